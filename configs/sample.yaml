@@ -1,0 +1,2 @@
+# gradattr collect --config sample
+proj_dim: 8192

@@ -1,0 +1,28 @@
+"""Which training examples cause which behaviour in a language model, and which to train on."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gradattr.errors import GradattrError
+from gradattr.version import __version__
+
+if TYPE_CHECKING:
+    from gradattr.store import open_store
+    from gradattr.verbs.collect import collect
+    from gradattr.verbs.export import export
+    from gradattr.verbs.info import info
+    from gradattr.verbs.score import score
+    from gradattr.verbs.train import train
+
+__all__ = ["GradattrError", "__version__", "collect", "export", "info", "open_store", "score", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, since torch takes seconds to load and only some verbs need it.
+    if name not in __all__:
+        raise AttributeError(f"module 'gradattr' has no attribute {name!r}")
+    return getattr(import_module("gradattr.store" if name == "open_store" else f"gradattr.verbs.{name}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

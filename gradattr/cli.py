@@ -1,0 +1,108 @@
+"""The command line: fire over the verbs, after checking what fire would let through."""
+
+import inspect
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import fire
+
+import gradattr
+from gradattr.console import note
+from gradattr.errors import GradattrError, did_you_mean
+from gradattr.options.declare import checked, declared, flag
+from gradattr.options.verb import flag_help
+
+
+class Verb(NamedTuple):
+    summary: str
+    arguments: tuple[str, ...] = ()  # a last name that ends in "..." may be repeated
+    prints_result: bool = False
+
+
+VERBS = {
+    "collect": Verb("Project each row's gradient into a store."),
+    "score": Verb("Rank training rows against targets.", ("TRAIN", "TARGET..."), prints_result=True),
+    "info": Verb("Describe a store, and check it.", ("STORE",), prints_result=True),
+    "export": Verb("Write a store as one float32 .npy file.", ("STORE",)),
+    "train": Verb("Fine-tune a model, keeping the optimizer state that collect can use."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has what it wanted. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (GradattrError, OSError) as error:
+        note(f"gradattr: error: {error}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        note("gradattr: interrupted.")
+        sys.exit(130)
+
+
+def _run(words: list[str]) -> None:
+    if not words or words[0] in ("-h", "--help", "help"):
+        listing = "\n".join(f"  {name:9}{verb.summary}" for name, verb in VERBS.items())
+        print(f"usage: gradattr VERB [options]\n\n{gradattr.__doc__}\n\n{listing}\n\nFor more: gradattr VERB --help")
+        return
+    if words[0] == "--version":
+        print(f"gradattr {gradattr.__version__}")
+        return
+    name, *words = words
+    if name not in VERBS:
+        raise GradattrError(f"Unknown verb {name}.{did_you_mean(name, VERBS)} The verbs are {', '.join(VERBS)}.")
+    verb = VERBS[name]
+    kind = getattr(import_module(f"gradattr.options.{name}"), f"{name.title()}Options")
+    usage = " ".join(["gradattr", name, *verb.arguments, "[options]"])
+    if "-h" in words or "--help" in words:
+        print(f"usage: {usage}\n\n{inspect.getdoc(kind)}\n{flag_help(kind)}")
+        return
+
+    arguments, flags = _split(words, kind)
+    checked(kind, flags)
+    if len(arguments) < len(verb.arguments):
+        raise GradattrError(f"{verb.arguments[len(arguments)].rstrip('.')} is missing. Usage: {usage}")
+    if len(arguments) > len(verb.arguments) and not "".join(verb.arguments).endswith("..."):
+        raise GradattrError(f"Unexpected argument {arguments[len(verb.arguments)]!r}. Usage: {usage}")
+
+    def call(*arguments: Any, **flags: Any) -> None:
+        result = getattr(gradattr, name)(*arguments, **flags)
+        if verb.prints_result:
+            encoding = sys.stdout.encoding or "utf-8"
+            print(str(result).encode(encoding, "backslashreplace").decode(encoding))
+
+    # fire reads values as Python literals, so quoting is what keeps `007` and `1e3` text.
+    fire.Fire(call, [*map(repr, arguments), *(f"--{key}={value!r}" for key, value in flags.items())], name=name)
+
+
+def _split(words: list[str], kind: type) -> tuple[list[str], dict[str, str]]:
+    """Arguments and flags. Unlike in fire, a switch never swallows the next word, and a value is never assumed."""
+    known = {item.key: item for item in declared(kind) if not item.python_only}
+    arguments: list[str] = []
+    flags: dict[str, str] = {}
+    while words:
+        word = words.pop(0)
+        if not word.startswith("-"):
+            arguments.append(word)
+            continue
+        typed, equals, value = word.partition("=")
+        key = typed.removeprefix("--").replace("-", "_")
+        if key not in known:
+            raise GradattrError(f"Unknown option {typed}.{did_you_mean(typed, map(flag, known))}")
+        if key in flags:
+            raise GradattrError(f"{flag(key)} is given twice.")
+        if not equals and known[key].kind is bool:
+            value = words.pop(0) if words and words[0].lower() in ("true", "false") else "true"
+        elif not equals:
+            if not words or words[0].startswith("--"):
+                raise GradattrError(f"{flag(key)} needs a value.")
+            value = words.pop(0)
+        flags[key] = value
+    return arguments, flags

@@ -1,0 +1,166 @@
+"""How a frozen dataclass declares options, and how flat keys and values become an instance of it."""
+
+import dataclasses
+import math
+import operator
+import os
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from gradattr.errors import GradattrError, did_you_mean
+
+T = TypeVar("T")
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def option(
+    default: Any, help: str, *, minimum: float | None = None, maximum: float | None = None, python_only: bool = False
+) -> Any:
+    """A field that is a flag, a YAML key and a Python keyword. Its annotation says how text is read.
+
+    Understood: bool, int, float, str (paths too), Literal, tuple[X, ...] (comma-separated), each with
+    `| None`, and Any, which passes Python objects through.
+    """
+    return dataclasses.field(
+        default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum, "python_only": python_only}
+    )
+
+
+def group(kind: type, title: str, *, prefix: str = "", inherits: str | None = None) -> Any:
+    """A field holding another options class, whose keys join the flat namespace behind `prefix`.
+
+    With `inherits`, keys that are not given take the values of that earlier group.
+    """
+    return dataclasses.field(
+        default_factory=kind, metadata={"group": kind, "title": title, "prefix": prefix, "inherits": inherits}
+    )
+
+
+@dataclass(frozen=True)
+class Declared:
+    """One option, as the flat namespace sees it."""
+
+    key: str
+    annotation: Any
+    default: Any
+    help: str
+    minimum: float | None
+    maximum: float | None
+    python_only: bool
+    title: str
+    prefix: str
+
+    @property
+    def kind(self) -> Any:
+        """The annotation without `| None`."""
+        if typing.get_origin(self.annotation) in (typing.Union, types.UnionType):
+            return next(arm for arm in typing.get_args(self.annotation) if arm is not type(None))
+        return self.annotation
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def declared(kind: type, title: str = "", prefix: str = "") -> Iterator[Declared]:
+    for field in dataclasses.fields(kind):
+        if "group" in field.metadata:
+            yield from declared(field.metadata["group"], field.metadata["title"], prefix + field.metadata["prefix"])
+        else:
+            yield Declared(prefix + field.name, field.type, field.default, **field.metadata, title=title, prefix=prefix)
+
+
+def checked(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The given values, each read as its option's type. None means "not given", and is left out."""
+    known = {item.key: item for item in declared(kind)}
+    result = {}
+    for key, value in values.items():
+        if key not in known:
+            raise GradattrError(f"Unknown option {flag(key)}.{did_you_mean(flag(key), map(flag, known))}")
+        if value is not None:
+            result[key] = _read(known[key], known[key].kind, value)
+    return result
+
+
+def parse(kind: type[T], values: Mapping[str, Any]) -> T:
+    """Build an options class from flat keys. Checks across options belong in its `__post_init__`."""
+    return _build(kind, checked(kind, values), "", None)
+
+
+def flatten(options: Any, prefix: str = "") -> dict[str, Any]:
+    """The inverse of `parse`."""
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        if "group" in field.metadata:
+            values |= flatten(value, prefix + field.metadata["prefix"])
+        else:
+            values[prefix + field.name] = value
+    return values
+
+
+def _build(kind: Any, values: Mapping[str, Any], prefix: str, parent: Any) -> Any:
+    built: dict[str, Any] = {}
+    for field in dataclasses.fields(kind):
+        if "group" in field.metadata:
+            inherited = built.get(field.metadata["inherits"])
+            built[field.name] = _build(field.metadata["group"], values, prefix + field.metadata["prefix"], inherited)
+        elif prefix + field.name in values:
+            built[field.name] = values[prefix + field.name]
+        elif parent is not None:
+            built[field.name] = getattr(parent, field.name)
+    return kind(**built)
+
+
+def _read(item: Declared, kind: Any, value: Any) -> Any:
+    def refusal(wanted: str) -> GradattrError:
+        return GradattrError(f"{flag(item.key)} must be {wanted}, not {value!r:.80}.")
+
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if kind is Any:
+        return value
+    if typing.get_origin(kind) is tuple:
+        parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+        parts = list(parts) if isinstance(parts, (list, tuple)) else [parts]
+        if not parts:
+            raise refusal("one value or more")
+        return tuple(_read(item, typing.get_args(kind)[0], part) for part in parts)
+    if typing.get_origin(kind) is Literal:
+        # str(torch.float16) is "torch.float16", so Python callers may pass the dtype itself.
+        word = str(value).removeprefix("torch.")
+        if word not in typing.get_args(kind):
+            raise refusal("one of " + ", ".join(typing.get_args(kind)))
+        return word
+    if kind is bool:
+        if str(value).lower() not in _TRUTH:
+            raise refusal("true or false")
+        return _TRUTH[str(value).lower()]
+    if kind is str:
+        if not isinstance(value, str) or not value:
+            raise refusal("some text")
+        return value
+
+    number = _number(kind, value)
+    if number is None:
+        raise refusal("a whole number" if kind is int else "a finite number")
+    if item.minimum is not None and number < item.minimum:
+        raise refusal(f"at least {item.minimum:,}")
+    if item.maximum is not None and number > item.maximum:
+        raise refusal(f"at most {item.maximum:,}")
+    return number
+
+
+def _number(kind: type, value: Any) -> float | None:
+    if isinstance(value, bool):
+        return None
+    try:
+        if kind is int:
+            return int(value) if isinstance(value, str) else operator.index(value)
+        return float(value) if math.isfinite(float(value)) else None
+    except (TypeError, ValueError, OverflowError):
+        return None
