@@ -1,0 +1,103 @@
+"""Parameter names that are the same however the model is wrapped, and the choice of parameters by name."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+
+from gradattr.errors import GradattrError
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer", "original_module"}
+_OUTER_PREFIX = re.compile(r"^(module\.)*(base_model\.model\.)?")
+_ADAPTER_NAME = re.compile(r"\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)\.(?!weight$|bias$)[^.]+")
+_SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
+
+
+def canonical_name(name: str) -> str:
+    """The name without wrappers or the adapter's name: `model.layers.0.self_attn.q_proj.lora_A.weight`."""
+    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return _SAVED_COPY.sub("", _ADAPTER_NAME.sub(r".\1", _OUTER_PREFIX.sub("", name)))
+
+
+def language_model(model: nn.Module) -> Any:
+    """The transformers model inside peft's and the engines' wrappers."""
+    while True:
+        inner = model._modules.keys() & {"module", "_orig_mod", "_fsdp_wrapped_module"}
+        if inner:
+            model = getattr(model, inner.pop())
+        elif isinstance(model, PeftModel):
+            model = model.get_base_model()
+        else:
+            return model
+
+
+def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters in use by canonical name, in the model's order. A tied weight appears once."""
+    weights: dict[str, nn.Parameter] = {}
+    seen: set[nn.Parameter] = set()
+    for name, parameter in _all_names(model):
+        if parameter not in seen and weights.setdefault(name, parameter) is not parameter:
+            raise GradattrError(f"Several adapters are active on {name}. Activate one, or combine them into one.")
+        seen.add(parameter)
+    return weights
+
+
+def adapter_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """What training the active adapter changes: its matrices, its `modules_to_save` and any biases it trains."""
+    own = {parameter for _, parameter, active in _adapter_parts(model) if active}
+    configs = getattr(language_model(model), "peft_config", {})
+    for layer in model.modules():
+        if isinstance(layer, BaseTunerLayer):
+            biases = {getattr(configs.get(name), "bias", "none") for name in layer.active_adapters}
+            if "all" in biases:
+                own.update(parameter for name, parameter in model.named_parameters() if name.endswith("bias"))
+                break
+            if biases != {"none"} and getattr(layer.get_base_layer(), "bias", None) is not None:
+                own.add(layer.get_base_layer().bias)
+    return {name: parameter for name, parameter in named_weights(model).items() if parameter in own}
+
+
+def select_parameters(model: nn.Module, params: str) -> dict[str, nn.Parameter]:
+    """The parameters that `--params` names: `full`, `lora`, or those in whose name a regular expression is found."""
+    weights = named_weights(model)
+    if params == "full":
+        selected = weights
+    elif params == "lora":
+        selected = adapter_weights(model)
+    else:
+        # A tied weight answers to each of its names.
+        matched = {parameter for name, parameter in _all_names(model) if re.search(params, name)}
+        selected = {name: parameter for name, parameter in weights.items() if parameter in matched}
+    if not selected:
+        examples = ", ".join(list(weights)[:: max(1, len(weights) // 3)][:3])
+        raise GradattrError(f"--params {params} selects no parameter. This model's names look like: {examples}.")
+    for name, parameter in selected.items():
+        if not parameter.is_floating_point() or hasattr(parameter, "quant_state"):
+            raise GradattrError(f"{name} is quantised, so it has no gradient. Use --params lora with a quantised base.")
+    return selected
+
+
+def _all_names(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    unused = {name for name, _, active in _adapter_parts(model) if not active}
+    for path, layer in model.named_modules():
+        if isinstance(layer, AuxiliaryTrainingWrapper) and set(layer.active_adapters) & set(
+            getattr(layer, "modules_to_save", ())
+        ):
+            unused.update(name for name, _ in layer.original_module.named_parameters(f"{path}.original_module"))
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name not in unused:
+            yield canonical_name(name), parameter
+
+
+def _adapter_parts(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, bool]]:
+    """Each adapter parameter with its full name, and whether its adapter is active."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, (BaseTunerLayer, AuxiliaryTrainingWrapper)):
+            for name, parameter in layer.named_parameters(remove_duplicate=False):
+                holder, _, rest = name.partition(".")
+                if holder in layer.adapter_layer_names:
+                    yield f"{path}.{name}", parameter, rest.partition(".")[0] in layer.active_adapters
