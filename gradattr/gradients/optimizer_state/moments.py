@@ -1,0 +1,124 @@
+"""One parameter's state as an optimizer keeps it, and how it becomes Adam's moments."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradattr.errors import GradattrError
+
+_NESTED_8BIT = "__bnb_optimizer_quant_state__"
+_BLOCK_8BIT = 256
+_KNOWN_KEYS = {"step", "exp_avg", "exp_avg_sq", "state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2"}
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Adam's running means of a parameter's gradient and squared gradient after `step` steps, not bias-corrected."""
+
+    first: torch.Tensor
+    second: torch.Tensor
+    step: int
+    betas: tuple[float, float]
+    eps: float
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A tensor that is still on disk."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A parameter's entry in an optimizer's `state`, and the group that holds its settings."""
+
+    state: Mapping[str, Any]
+    group: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any], group: Mapping[str, Any]) -> "Entry":
+        return cls(
+            {key: value for key, value in state.items() if key != _NESTED_8BIT} | state.get(_NESTED_8BIT, {}), group
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """None for a parameter that never had a gradient."""
+        first = self.state.get("exp_avg", self.state.get("state1"))
+        return None if first is None else tuple(first.shape)
+
+
+def tensor_of(value: Any) -> torch.Tensor:
+    if isinstance(value, Unread):
+        return value.read()
+    return value.full_tensor() if hasattr(value, "full_tensor") else torch.as_tensor(value)
+
+
+def require_adam(entry: Entry) -> None:
+    state, group = entry.state, entry.group
+    for setting in ("amsgrad", "maximize"):
+        if group.get(setting):
+            raise GradattrError(f"the optimizer ran with {setting}=True, so its step is not the one Adam would take.")
+    paired = not state or {"exp_avg", "exp_avg_sq"} <= state.keys() or {"state1", "state2"} <= state.keys()
+    # RAdam and LAMB keep the same tensors as Adam, and differ only in their settings.
+    lookalike = ("capturable" in group and "amsgrad" not in group) or "max_coeff" in group
+    if not paired or lookalike or state.keys() - _KNOWN_KEYS or len(group.get("betas", ())) != 2 or "eps" not in group:
+        settings = ", ".join(sorted(group.keys() - {"params", "param_names"}))
+        raise GradattrError(
+            f"this is not the state of Adam or AdamW (it keeps: {', '.join(sorted(state)) or 'nothing'}; "
+            f"its settings: {settings or 'none'}). Warm up with `gradattr train`, or use another --transform."
+        )
+
+
+def check_entry(name: str, entry: Entry, shape: tuple[int, ...]) -> None:
+    """Everything that can be checked without reading the moments."""
+    require_adam(entry)
+    if entry.shape is None or _step(name, entry) < 1:
+        raise GradattrError(f"{name} has no moments, as the optimizer never took a step on it.")
+    for key in entry.state.keys() & {"exp_avg", "exp_avg_sq", "state1", "state2"}:
+        if tuple(entry.state[key].shape) != shape:
+            raise GradattrError(
+                f"{name} has shape {list(shape)} in the model, but its moments have {list(entry.state[key].shape)}. "
+                "Use the model or adapter that was saved with this state."
+            )
+    blocks = (math.ceil(math.prod(shape) / _BLOCK_8BIT),)
+    if any(tuple(entry.state[key].shape) != blocks for key in entry.state.keys() & {"absmax1", "absmax2"}):
+        raise GradattrError(
+            f"the 8-bit moments of {name} are not in blocks of {_BLOCK_8BIT}, as bitsandbytes keeps them."
+        )
+
+
+def read_moments(name: str, entry: Entry) -> Moments:
+    first, second = _moment(name, entry, "exp_avg", "1"), _moment(name, entry, "exp_avg_sq", "2")
+    if not (first.isfinite().all() and second.isfinite().all()) or (second < 0).any():
+        raise GradattrError(
+            f"the moments of {name} hold NaN, infinity or a negative square. Use an earlier checkpoint."
+        )
+    beta1, beta2 = entry.group["betas"]
+    return Moments(first, second, _step(name, entry), (float(beta1), float(beta2)), float(entry.group["eps"]))
+
+
+def _step(name: str, entry: Entry) -> int:
+    step = entry.state.get("step", entry.group.get("step"))  # fused optimizers count for the whole group
+    if step is None:
+        raise GradattrError(f"the state of {name} does not say how many steps were taken.")
+    return int(tensor_of(step))
+
+
+def _moment(name: str, entry: Entry, plain_key: str, number: str) -> torch.Tensor:
+    state = entry.state
+    stored = tensor_of(state[plain_key] if plain_key in state else state["state" + number]).detach()
+    if stored.is_floating_point() and type(stored) is torch.Tensor:
+        return stored.to("cpu", torch.float32, copy=True)
+    if stored.dtype != torch.uint8 or not {"qmap" + number, "absmax" + number} <= state.keys():
+        raise GradattrError(
+            f"the moments of {name} are in an unknown number format ({type(stored).__name__}, {stored.dtype})."
+        )
+    levels, scales = (tensor_of(state[key + number]).to("cpu", torch.float32) for key in ("qmap", "absmax"))
+    values = levels[stored.cpu().flatten().int()]
+    return values.mul_(scales.repeat_interleave(_BLOCK_8BIT)[: len(values)]).view(stored.shape)

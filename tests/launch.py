@@ -1,0 +1,48 @@
+"""Running a script on several CPU ranks over gloo, on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def launch(*arguments, ranks=2, timeout=600, check=True):
+    """Run `python ARGUMENTS` under torchrun, and give the finished process with both streams in `stdout`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(timeout)
+        finally:
+            hung = process.poll() is None
+            if hung:
+                _kill_with_ranks(process)
+        log.seek(0)
+        output = log.read()
+    assert not hung, f"still running after {timeout} s:\n{output[-8000:]}"
+    assert not check or process.returncode == 0, output[-8000:]
+    return subprocess.CompletedProcess(command, process.returncode, output)
+
+
+def _kill_with_ranks(process):
+    # torchrun starts each rank in a session of its own, so they would outlive it.
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    process.kill()
+    process.wait()
