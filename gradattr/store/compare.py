@@ -1,0 +1,97 @@
+"""When two stores can be scored against each other, and when a run may continue a store."""
+
+import json
+from itertools import zip_longest
+from typing import Any
+
+from gradattr.errors import GradattrError
+from gradattr.store.header import Header
+
+# For each transform of training rows, the one that their targets must have.
+_TARGET_TRANSFORM = {"none": "none", "adam": "none", "less": "none", "sign": "none", "rms": "rms"}
+
+
+def require_comparable(train_header: Header, target_header: Header, train_name: str, target_name: str) -> None:
+    """Refuse two stores whose inner products would mean nothing."""
+    train, target = _comparable_key(train_header), _comparable_key(target_header)
+    layouts = [dict(zip(h.projection.dims, h.projection.layouts, strict=True)) for h in (train_header, target_header)]
+    shared = layouts[0].keys() & layouts[1].keys()
+    for key, header, layout in zip((train, target), (train_header, target_header), layouts, strict=True):
+        if not shared:
+            key["--proj-dim"] = list(layout)
+        key |= {f"layout of dimension {dim}": layout[dim] for dim in sorted(shared)}
+        if _TARGET_TRANSFORM.get(train_header.transform) != target_header.transform:
+            key["--transform"] = header.transform
+        elif header.transform == "rms":
+            key["optimizer state"] = header.checkpoints[0].optimizer
+
+    lines = differences(train, target, train_name, target_name, (train_header, target_header))
+    if train_header.transform == target_header.transform and "--transform" in train:
+        lines.append(f"  --transform: {train_header.transform} in {train_name}, and also in {target_name}")
+    if not lines:
+        return
+    remedy = f"Collect targets that fit with: gradattr collect --like {train_name} --data TARGETS --out NEW.npy"
+    if "--transform" in train:
+        remedy = (
+            "Training rows come first. Those of none, adam, less and sign take plain targets; rms takes rms.\n" + remedy
+        )
+    raise GradattrError("\n".join([f"{train_name} and {target_name} cannot be compared:", *lines, remedy]))
+
+
+def resume_key(header: Header) -> dict[str, Any]:
+    """Everything but the rows themselves that must stay the same within one store."""
+    return {
+        **header.fixed,
+        **_comparable_key(header),
+        "--proj-dim": list(header.projection.dims),
+        "projection layouts": list(header.projection.layouts),
+        "--transform": header.transform,
+        "optimizer state": header.checkpoints[0].optimizer,
+        "--store-dtype": header.number_format,
+        "tokenizer": header.tokenizer and header.tokenizer.get("fingerprint"),
+    }
+
+
+def differences(
+    left: dict[str, Any], right: dict[str, Any], left_name: str, right_name: str, headers: tuple[Header, Header]
+) -> list[str]:
+    """One line, with both values, for each key that differs."""
+    keys = [key for key in left | right if left.get(key) != right.get(key)]
+    if {"parameters", "--proj-dim", "--projector"} & set(keys):
+        keys = [key for key in keys if "layout" not in key]  # layouts only follow from those
+    lines = []
+    for key in keys:
+        shown = [_shown(left.get(key)), _shown(right.get(key))]
+        if key == "parameters":
+            shown = _parameter_difference(*headers)
+        elif key == "weights":
+            shown = [f"{value} ({header.checkpoints[0].name})" for value, header in zip(shown, headers, strict=True)]
+        lines.append(f"  {key}: {shown[0]} in {left_name}, but {shown[1]} in {right_name}")
+    return lines
+
+
+def _comparable_key(header: Header) -> dict[str, Any]:
+    checkpoint, projection = header.checkpoints[0], header.projection
+    return {
+        "--features": header.features,
+        "weights": checkpoint.weights,
+        "adapter": checkpoint.adapter,
+        **{f"model's {name}": value for name, value in checkpoint.variant.items()},
+        "parameters": header.parameters,
+        "--projector": projection.kind,
+        "projector version": projection.version,
+        "--seed": None if projection.kind == "none" else projection.seed,
+    }
+
+
+def _parameter_difference(left: Header, right: Header) -> list[str]:
+    first = next(pair for pair in zip_longest(left.parameters, right.parameters) if pair[0] != pair[1])
+    return [
+        f"{len(header.parameters):,} tensors" + (f" (with {item[0]} {list(item[1])})" if item else "")
+        for header, item in zip((left, right), first, strict=True)
+    ]
+
+
+def _shown(value: Any) -> str:
+    text = "none" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= 200 else text[:200] + "..."

@@ -1,0 +1,197 @@
+"""The files of a store's folder, and what they add up to."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from gradattr.errors import GradattrError
+from gradattr.store.documents import Damaged, parsing, read_document, seal
+from gradattr.store.files import TEMPORARY, atomic
+from gradattr.store.header import Header, header_from_json, header_to_json
+from gradattr.store.shard import Shard, open_shard
+from gradattr.store.tensors import TensorFile
+
+HEADER = "header.json"
+NEXT_HEADER = "header.next.json"  # a replacement that is still being collected
+LOCKS = ".locks"
+ATTACHMENTS = "attachments.safetensors"
+MAX_ROWS = 2**31 - 1
+_GENERATION = re.compile(r"shards-([1-9][0-9]{0,8})")
+_SHARD = re.compile(r"shard-.*\.safetensors")
+_APPEND = re.compile(r"append-[0-9]+\.json")
+_MARK = b'{"format": "gradattr-store"'
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which result a folder or a record holds."""
+
+    header: Header
+    key: str  # digest of all that must match on resume; every shard repeats it
+    rows: int
+    rows_digest: str  # of the rows' hashes, in order
+    attachments: str | None  # digest of the attachments
+
+    def to_json(self) -> dict:
+        return vars(self) | {"header": header_to_json(self.header)}
+
+
+def identity_from_json(content: dict, path: Path) -> Identity:
+    with parsing(path):
+        header = header_from_json(content["header"], path)
+        if not isinstance(content["rows"], int) or not 0 < content["rows"] <= MAX_ROWS:
+            raise Damaged(path, f"its number of rows is not between 1 and {MAX_ROWS:,}")
+        return Identity(header, content["key"], content["rows"], content["rows_digest"], content["attachments"])
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A header and the folder of shards that it names. A store has a second only while it is being replaced."""
+
+    identity: Identity
+    folder: Path
+    damaged: tuple[Damaged, ...] = ()  # append files that could not be read
+
+
+@dataclass
+class Survey:
+    generation: Generation
+    shards: list[Shard] = field(default_factory=list)
+    damaged: list[Damaged] = field(default_factory=list)
+
+    def covered(self, rows: int) -> np.ndarray:
+        mask = np.zeros(rows, bool)
+        for shard in self.shards:
+            mask[shard.rows[shard.rows < rows]] = True
+        return mask
+
+    @property
+    def rows(self) -> int:
+        """Shards reach past the header's count only when an append file was lost."""
+        return max([self.generation.identity.rows, *(int(shard.rows[-1]) + 1 for shard in self.shards)])
+
+    @property
+    def complete(self) -> bool:
+        return not self.damaged and self.rows == self.generation.identity.rows and bool(self.covered(self.rows).all())
+
+    def verify(self, wanted: np.ndarray | None = None) -> None:
+        """Read the vectors of every shard, or of those with a wanted row, and set aside the shards that fail."""
+        for shard in list(self.shards):
+            try:
+                if wanted is None or wanted[shard.rows[shard.rows < len(wanted)]].any():
+                    shard.verify()
+            except Damaged as error:
+                self.shards.remove(shard)
+                self.damaged.append(error)
+            except FileNotFoundError:  # another writer found it damaged first
+                self.shards.remove(shard)
+
+
+def is_ours(root: Path) -> bool:
+    """Whether the folder is a store, what is left of one, or empty."""
+    if not root.is_dir():
+        return False
+    names = os.listdir(root)
+    if HEADER in names and (root / HEADER).is_file():
+        with open(root / HEADER, "rb") as file:
+            if file.read(len(_MARK)) == _MARK:
+                return True
+    if any(_SHARD.fullmatch(path.name) for folder in generation_folders(root) for path in files_in(folder)):
+        return True
+    return all(name == LOCKS or TEMPORARY.fullmatch(name) for name in names)
+
+
+def read_generation(root: Path, name: str = HEADER) -> Generation | None:
+    path = root / name
+    try:
+        content = read_document(path, "store")
+    except FileNotFoundError:
+        return None
+    identity, damaged = identity_from_json(content, path), []
+    if not _GENERATION.fullmatch(str(content.get("folder"))):
+        raise Damaged(path, "it names no folder of shards")
+    folder = root / content["folder"]
+    for append in filter(lambda path: _APPEND.fullmatch(path.name), files_in(folder)):
+        try:
+            longer = identity_from_json(read_document(append, "append"), append)
+        except Damaged as error:
+            damaged.append(error)
+        else:
+            _require_member(append, longer.key, identity)
+            identity = max(identity, longer, key=lambda item: item.rows)
+    return Generation(identity, folder, tuple(damaged))
+
+
+def write_header(generation: Generation, name: str) -> None:
+    with atomic(generation.folder.parent / name) as file:
+        file.write(seal("store", {"folder": generation.folder.name, **generation.identity.to_json()}).encode())
+
+
+def write_append(generation: Generation, longer: Identity) -> Generation:
+    with atomic(generation.folder / f"append-{longer.rows}.json") as file:
+        file.write(seal("append", longer.to_json()).encode())
+    return replace(generation, identity=longer)
+
+
+def survey(generation: Generation) -> Survey:
+    """Open every shard, checking all but the vectors."""
+    result = Survey(generation, damaged=list(generation.damaged))
+    for path in shard_paths(generation.folder):
+        try:
+            with parsing(path):
+                tensors = TensorFile(path, "shard")
+                _require_member(path, tensors.content["key"], generation.identity)
+                shard = open_shard(tensors)
+                dims = generation.identity.header.projection.dims
+                if set(shard.vectors) != set(dims) or tensors.content["checkpoint"] != 0 or shard.rows[-1] >= MAX_ROWS:
+                    raise Damaged(path, "it does not fit the store's header")
+                result.shards.append(shard)
+        except Damaged as error:
+            result.damaged.append(error)
+        except FileNotFoundError:  # another writer found it damaged first
+            continue
+    return result
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    return [path for path in files_in(folder) if _SHARD.fullmatch(path.name)]
+
+
+def generation_folders(root: Path) -> list[Path]:
+    """Oldest first."""
+    folders = [path for path in files_in(root) if _GENERATION.fullmatch(path.name) and path.is_dir()]
+    return sorted(folders, key=_number)
+
+
+def new_generation_folder(root: Path, *named: Generation | None) -> Path:
+    taken = generation_folders(root) + [generation.folder for generation in named if generation]
+    return root / f"shards-{max(map(_number, taken), default=0) + 1}"
+
+
+def remove_generation(folder: Path) -> None:
+    """Delete the files that we write, and the folder unless the user keeps something else in it."""
+    for path in files_in(folder):
+        if path.name == ATTACHMENTS or any(pattern.fullmatch(path.name) for pattern in (_SHARD, _APPEND, TEMPORARY)):
+            path.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def files_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name.removeprefix("shards-"))
+
+
+def _require_member(path: Path, key: str, identity: Identity) -> None:
+    if key != identity.key:
+        raise GradattrError(f"{path} was collected with other settings than this store's. Move it out of the folder.")

@@ -1,0 +1,61 @@
+"""Number formats: a row is stored as values times a scale, so that neither tiny nor huge rows are lost."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+NUMBER_FORMATS = {"float16": np.dtype("<f2"), "float32": np.dtype("<f4")}
+# Sums in float32 stay accurate over this many terms; longer rows are summed in stretches, in float64.
+STRETCH = 1 << 16
+# A row's largest value goes just under 2^15, which leaves half precision its whole range below.
+_TOP_EXPONENT = 15
+# Within these norms, float32 products with a unit vector neither overflow nor lose digits.
+_SAFE_NORMS = (1e-12, 1e12)
+
+
+class Block(NamedTuple):
+    """Consecutive rows. Row i is `values[i] * scales[i]`, and has length `norms[i]`."""
+
+    values: np.ndarray  # float32 [n, k]
+    scales: np.ndarray  # float64 [n]
+    norms: np.ndarray  # float64 [n]
+
+    def plain(self) -> np.ndarray:
+        if (self.scales == 1).all():
+            return self.values
+        return np.multiply(self.values, self.scales[:, None], out=np.empty_like(self.values), casting="same_kind")
+
+
+def encode(rows: np.ndarray, number_format: str) -> tuple[np.ndarray, np.ndarray]:
+    """New values in the number format, and their scales. Scales are powers of two, and so add no rounding."""
+    if number_format == "float32":
+        return np.array(rows, "<f4", order="C"), np.ones(len(rows))
+    return rescaled(rows, NUMBER_FORMATS[number_format])
+
+
+def rescaled(rows: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    largest = np.maximum(rows.max(axis=1), -rows.min(axis=1))
+    exponents = np.maximum(np.frexp(largest)[1] - _TOP_EXPONENT, -1074)
+    values = np.ldexp(rows, -exponents[:, None], out=np.empty(rows.shape, dtype), casting="same_kind")
+    return values, np.ldexp(1.0, exponents)
+
+
+def row_norms(values: np.ndarray) -> np.ndarray:
+    """Lengths as float64, for values of float32 or less, whose squares float32 itself cannot always hold."""
+    squares = np.zeros(len(values))
+    for start in range(0, values.shape[1], STRETCH):
+        stretch = values[:, start : start + STRETCH]
+        squares += np.einsum("nk,nk->n", stretch, stretch, dtype=np.float64)
+    return np.sqrt(squares)
+
+
+def safe_for_products(block: Block) -> Block:
+    """The same rows, with values of a size that float32 arithmetic handles."""
+    sizes = block.norms / block.scales
+    extreme = (sizes > 0) & ((sizes < _SAFE_NORMS[0]) | (sizes > _SAFE_NORMS[1]))
+    if not extreme.any():
+        return block
+    values, scales = block.values.copy(), block.scales.copy()
+    values[extreme], factors = rescaled(values[extreme], values.dtype)
+    scales[extreme] *= factors
+    return Block(values, scales, block.norms)

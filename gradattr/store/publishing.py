@@ -1,0 +1,158 @@
+"""Collecting into NAME.npy: what is there already, taking its rows back into shards, and the final export."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from gradattr.console import counted, note
+from gradattr.errors import GradattrError
+from gradattr.store import folder
+from gradattr.store.documents import Damaged
+from gradattr.store.exporting import export_dimension
+from gradattr.store.facts import FACT_TYPES, RowFacts
+from gradattr.store.files import TEMPORARY
+from gradattr.store.folder import HEADER, Identity, Survey
+from gradattr.store.joining import readable_generation
+from gradattr.store.locks import remove_locks
+from gradattr.store.plan import Plan
+from gradattr.store.reader import open_survey, read_attachments, recorded_rows
+from gradattr.store.record import Record, dimension_paths, record_path, work_folder
+from gradattr.store.rows import ShardRows
+from gradattr.store.shard import encode_rows, spans, write_shard
+
+
+@dataclass
+class Published:
+    """What this run can keep of the .npy files under its name."""
+
+    usable: np.ndarray  # for each row, whether every dimension holds it intact
+    finished: bool = True
+    lost: int = 0  # rows on record that the files no longer hold
+    rows: dict[int, ShardRows] = field(default_factory=dict)
+
+
+def inspect(plan: Plan) -> Published:
+    """Refuse files that this run may not replace, and find the rows that it need not compute. Changes nothing."""
+    working = readable_generation(work_folder(plan.out), HEADER)
+    # An export that was cut off leaves old and new files mixed, and all rows still in the work folder.
+    exporting = bool(working and plan.is_same(working.identity) and folder.shard_paths(working.folder))
+    found = Published(np.ones(len(plan.hashes), bool))
+    for dim, path in dimension_paths(plan.out, plan.identity.header.projection.dims).items():
+        intact = np.zeros(len(plan.hashes), bool)
+        record = _our_record(path, plan.overwrite)
+        whole = False
+        if record and not plan.overwrite:
+            stored = folder.identity_from_json(record.tensors.content, record.tensors.path)
+            plan.require_continues(stored, [record.tensors])
+            held = record.intact()
+            if record.width != dim or (record.was_replaced(held) and not exporting):
+                raise GradattrError(
+                    f"{path} is no longer the array that its record describes. "
+                    "Choose another --out, or replace it with --overwrite."
+                )
+            if held.any():
+                intact[: len(held)], found.rows[dim] = held, recorded_rows(record)[1]
+            found.lost = max(found.lost, int((~held).sum()))
+            whole = bool(intact.all()) and record.has_recorded_layout() and _has_attachments(record, stored)
+        found.usable &= intact
+        found.finished &= whole
+    if found.finished and work_folder(plan.out).exists() and (working is None or plan.is_same(working.identity)):
+        found.finished = False  # going through the motions again clears the folder away
+    return found
+
+
+def take_back(plan: Plan, published: Published, found: Survey) -> bool:
+    """Inside the gate, copy usable rows into the work folder. Says whether there were any."""
+    wanted = published.usable & ~found.covered(len(plan.hashes))
+    if published.lost:
+        note(f"{plan.out} no longer holds {counted(published.lost, 'row')} of its record, which will be made again.")
+    if not wanted.any():
+        return False
+    header, any_rows = plan.identity.header, next(iter(published.rows.values()))
+    facts = any_rows.facts(np.arange(any_rows.count))
+    for start, stop in spans(len(wanted), sum(header.projection.dims)):
+        batches = []
+        edges = start + np.flatnonzero(np.diff(wanted[start:stop], prepend=False, append=False))
+        for first, last in edges.reshape(-1, 2).tolist():
+            vectors = {dim: rows.block(dim, first, last).plain() for dim, rows in published.rows.items()}
+            run = RowFacts(**{name: getattr(facts, name)[first:last] for name in (*FACT_TYPES, "preview")})
+            batches.append(
+                encode_rows(np.arange(first, last), plan.hashes[first:last], vectors, run, header.number_format)
+            )
+        if batches:
+            write_shard(found.generation.folder, found.generation.identity.key, header.number_format, batches)
+    return True
+
+
+def publish(out: Path, found: Survey) -> None:
+    """Inside the gate, export a complete work folder and remove it."""
+    root, identity = work_folder(out), found.generation.identity
+    store, paths = open_survey(out, found), dimension_paths(out, identity.header.projection.dims)
+    superseded = [path for path in _collected_with(out) if path not in paths.values()]
+    # NAME.npy comes last, so that its presence means that the others are there.
+    for dim, path in reversed(paths.items()):
+        export_dimension(store, identity, dim, path, scratch=root)
+    for path in superseded:
+        path.unlink(missing_ok=True)
+        record_path(path).unlink()
+    for path in folder.generation_folders(root):
+        folder.remove_generation(path)
+    for path in folder.files_in(root):
+        if path.name == HEADER or TEMPORARY.fullmatch(path.name):
+            path.unlink()
+    remove_locks(root)
+    with suppress(OSError):  # the user, or a writer that has just arrived, has put something there
+        root.rmdir()
+
+
+def _our_record(path: Path, overwrite: bool) -> Record | None:
+    if not os.path.lexists(path) and not os.path.lexists(record_path(path)):
+        return None
+    if path.is_dir() or not record_path(path).is_file():
+        raise GradattrError(
+            f"{path} exists with no record of being gradattr's, so it is left alone, even with --overwrite. "
+            "Choose another --out, or remove it yourself."
+        )
+    try:
+        record = Record(path)
+        if record.tensors.kind == "record" and path.exists():
+            recorded_rows(record)
+    except Damaged as error:
+        if overwrite:
+            return None
+        raise GradattrError(
+            f"{error.path} is damaged ({error.cause}), so {path} cannot be checked. Collect it again with --overwrite."
+        ) from None
+    if not path.exists():
+        return None  # the user deleted the result, and its record alone protects nothing
+    if record.tensors.kind == "scores" and not overwrite:
+        raise GradattrError(f"{path} holds scores. Choose another --out, or replace it with --overwrite.")
+    return record
+
+
+def _has_attachments(record: Record, stored: Identity) -> bool:
+    try:
+        read_attachments(record.tensors.path, stored)
+    except Damaged:
+        return False
+    return True
+
+
+def _collected_with(out: Path) -> list[Path]:
+    """The files of the other dimensions of the result that `out` holds now."""
+    try:
+        record = Record(out)
+        stored = folder.identity_from_json(record.tensors.content, record.tensors.path)
+    except (GradattrError, FileNotFoundError):
+        return []
+    paths = []
+    for path in list(dimension_paths(out, stored.header.projection.dims).values())[1:]:
+        with suppress(GradattrError, FileNotFoundError):
+            beside = Record(path)
+            same = folder.identity_from_json(beside.tensors.content, beside.tensors.path) == stored
+            if same and not beside.was_replaced(beside.intact()):
+                paths.append(path)
+    return paths

@@ -1,0 +1,224 @@
+"""Opening a finished store, in any of its forms, and reading it in row order."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradattr.console import counted, note
+from gradattr.errors import GradattrError
+from gradattr.store import folder
+from gradattr.store.bare import BareRows
+from gradattr.store.documents import Damaged, array_digest, digest, parsing
+from gradattr.store.facts import RowFacts
+from gradattr.store.folder import Generation, Identity, Survey
+from gradattr.store.header import Header
+from gradattr.store.numbers import Block
+from gradattr.store.record import ATTACHMENT_PREFIX, Record, dimension_paths, record_path, work_folder
+from gradattr.store.rows import ShardRows
+from gradattr.store.shard import Shard, spans
+from gradattr.store.tensors import TensorFile
+
+RESUME = "Rerun the collect command that started it, which keeps what is there."
+
+
+class Store:
+    """One vector for each row of the data, in the data's order. `np.asarray(store)` loads the first dimension.
+
+    `header` says how the vectors were made, and is None for a bare array. `dims` are the dimensions held.
+    """
+
+    def __init__(self, path: Path, rows: ShardRows | BareRows, identity: Identity | None, attached: Path | None):
+        self.path = path
+        self.header: Header | None = identity.header if identity else None
+        self.dims: tuple[int, ...] = (rows.dim,) if isinstance(rows, BareRows) else tuple(rows.shards[0].vectors)
+        self._rows, self._identity, self._attached = rows, identity, attached and attached.absolute()
+
+    def __len__(self) -> int:
+        return self._rows.count
+
+    def __repr__(self) -> str:
+        return f"<Store {str(self.path)!r}: {counted(len(self), 'row')} x {', '.join(map(str, self.dims))}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A store is read from disk, so it cannot become an array without a copy.")
+        array = np.empty((len(self), self.dims[0]), dtype or np.float32)
+        for start, stop in spans(*array.shape):
+            array[start:stop] = read_block(self, self.dims[0], start, stop).plain()
+        return array
+
+    def blocks(self, dim: int | None = None) -> Iterator[np.ndarray]:
+        """Every row in order, as float32 arrays of about 32 MB, each checked against its checksums."""
+        dim = dim or self.dims[0]
+        store = with_dimension(self, dim)
+        return (read_block(store, dim, start, stop).plain() for start, stop in spans(len(self), dim))
+
+    def facts(self, rows: Sequence[int] | np.ndarray | None = None) -> RowFacts:
+        """Loss, token counts, flags, place in the data and text, of every row or of the given ones."""
+        if isinstance(self._rows, BareRows):
+            raise GradattrError(f"{self.path} is a bare array, so nothing is known about its rows.")
+        wanted = np.arange(len(self)) if rows is None else np.asarray(rows).reshape(-1)
+        if len(wanted) and (wanted.dtype.kind not in "iu" or wanted.min() < 0 or wanted.max() >= len(self)):
+            raise GradattrError(f"The rows of {self.path} are numbered 0 to {len(self) - 1}.")
+        return self._rows.facts(wanted)
+
+    @property
+    def attachments(self) -> dict[str, np.ndarray]:
+        """What the transform needs for later targets. Read from disk on each use."""
+        return read_attachments(self._attached, self._identity) if self._attached and self._identity else {}
+
+
+def open_store(path: str | os.PathLike[str] | Store) -> Store:
+    """Open a store's folder, a .npy file with its record, or a bare .npy file."""
+    if isinstance(path, Store):
+        return path
+    path = as_path(path)
+    if path.is_dir():
+        store = open_survey(path, folder.survey(generation_of(path)))
+    elif not path.exists() and work_folder(path).is_dir():
+        raise GradattrError(f"{path} is unfinished: its rows so far are in {work_folder(path)}. {RESUME}")
+    elif not path.is_file():
+        raise GradattrError(f"{path} does not exist. Make it with `gradattr collect`, or check the path.")
+    elif record_path(path).exists():
+        store = _open_recorded(path)
+    else:
+        store = Store(path, BareRows(path, str(path)), None, None)
+    if has_replacement(path):
+        note(f"{path} is an earlier result: the run that will replace it is unfinished.")
+    return store
+
+
+def read_header(path: str | os.PathLike[str] | Store) -> Header:
+    """How a store, finished or not, was made."""
+    if not isinstance(path, Store):
+        path = as_path(path)
+        if path.is_dir() or (not path.exists() and work_folder(path).is_dir()):
+            return generation_of(path if path.is_dir() else work_folder(path)).identity.header
+    store = open_store(path)
+    if store.header is None:
+        raise GradattrError(
+            f"{store.path} has no record of how it was made. If it had one, put {record_path(store.path).name} beside it."
+        )
+    return store.header
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path) or "\0" in str(path):
+        raise GradattrError(f"Expected the path of a store, not {path!r:.80}.")
+    return Path(os.path.expanduser(path))
+
+
+def generation_of(root: Path) -> Generation:
+    if not folder.is_ours(root):
+        raise GradattrError(f"{root} is a folder but not a store. Name the --out of a `gradattr collect` run.")
+    if generation := folder.read_generation(root):
+        return generation
+    raise GradattrError(f"{root} is not a store yet: it has no {folder.HEADER}. Run or rerun `gradattr collect`.")
+
+
+def has_replacement(path: Path) -> bool:
+    if path.is_dir():
+        return (path / folder.NEXT_HEADER).exists() and any(
+            map(folder.shard_paths, folder.generation_folders(path)[1:])
+        )
+    return any(map(folder.shard_paths, folder.generation_folders(work_folder(path))))
+
+
+def open_survey(path: Path, survey: Survey) -> Store:
+    identity = survey.generation.identity
+    if survey.damaged:
+        raise survey.damaged[0]
+    if not survey.complete:
+        held = int(survey.covered(survey.rows).sum())
+        cause = f"it holds {held:,} of {counted(survey.rows, 'row')}" if held < survey.rows else "a file is missing"
+        raise GradattrError(f"{path} is unfinished: {cause}. {RESUME}")
+    rows = ShardRows(survey.shards, identity.rows)
+    if array_digest(rows.column("hash")) != identity.rows_digest:
+        raise GradattrError(f"{path} holds shards of other data than its own. Collect it again with --overwrite.")
+    return Store(path, rows, identity, survey.generation.folder / folder.ATTACHMENTS)
+
+
+def recorded_rows(record: Record) -> tuple[Identity, ShardRows]:
+    with parsing(record.tensors.path):
+        identity = folder.identity_from_json(record.tensors.content, record.tensors.path)
+        shard = Shard(record.tensors, {record.width: record.vectors()})
+        if not len(shard.rows) == shard.rows[-1] + 1 == identity.rows == record.shape[0]:
+            raise Damaged(record.tensors.path, "it does not cover its rows")
+    return identity, ShardRows([shard], identity.rows)
+
+
+def _open_recorded(path: Path) -> Store:
+    record = Record(path)
+    if record.tensors.kind == "scores":
+        raise GradattrError(f"{path} holds scores, not gradients. Name what `gradattr collect` wrote.")
+    if not record.has_recorded_layout():
+        raise GradattrError(
+            f"{path} no longer fits its record, which is of float32 {list(record.shape)}. Rerun the command that "
+            f"made it, or if you replaced the file, delete {record.tensors.path} to use it as a bare array."
+        )
+    identity, rows = recorded_rows(record)
+    return Store(path, rows, identity, record.tensors.path)
+
+
+def read_attachments(path: Path, identity: Identity) -> dict[str, np.ndarray]:
+    if identity.attachments is None:
+        return {}
+    if not path.exists():
+        raise Damaged(path, "it is missing")
+    tensors = TensorFile(path, "attachments", "record")
+    names = [name for name in tensors.entries if name.startswith(ATTACHMENT_PREFIX)]
+    attachments = {name.removeprefix(ATTACHMENT_PREFIX): tensors.read(name) for name in names}
+    if attachments_digest(attachments) != identity.attachments:
+        raise Damaged(path, "its attachments are not this store's")
+    return attachments
+
+
+def attachments_digest(attachments: dict[str, np.ndarray]) -> str | None:
+    listed = {name: [array.dtype.str, array.shape, array_digest(array)] for name, array in attachments.items()}
+    return digest(listed) if listed else None
+
+
+# The rest is for gradattr's own stages, and is kept off Store so that its public face stays small.
+
+
+def array_store(array: Any, name: str) -> Store:
+    return Store(Path(name), BareRows(array, name), None, None)
+
+
+def identity_of(store: Store) -> Identity | None:
+    return store._identity
+
+
+def shard_rows_of(store: Store) -> ShardRows | None:
+    return store._rows if isinstance(store._rows, ShardRows) else None
+
+
+def read_block(store: Store, dim: int, start: int, stop: int) -> Block:
+    rows = store._rows
+    return rows.block(start, stop) if isinstance(rows, BareRows) else rows.block(dim, start, stop)
+
+
+def offered_dims(store: Store) -> dict[int, Path]:
+    """The store's dimensions, and those that were collected with it and lie in .npy files beside it."""
+    offered = dict.fromkeys(store.dims, store.path)
+    if store.header and store.dims == store.header.projection.dims[:1]:
+        beside = dimension_paths(store.path, store.header.projection.dims)
+        offered |= {dim: path for dim, path in beside.items() if path.is_file()}
+    return offered
+
+
+def with_dimension(store: Store, dim: int) -> Store:
+    """The store, or the file beside it, that holds this dimension."""
+    offered = offered_dims(store)
+    if dim not in offered:
+        held = ", ".join(map(str, offered))
+        raise GradattrError(f"{store.path} has dimension {held}, not {dim}. Use --proj-dim {store.dims[0]}.")
+    if dim in store.dims:
+        return store
+    beside = open_store(offered[dim])
+    if beside._identity != store._identity or dim not in beside.dims:
+        raise GradattrError(f"{beside.path} was not collected together with {store.path}. Name it directly.")
+    return beside

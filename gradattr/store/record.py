@@ -1,0 +1,124 @@
+"""A float32 .npy file and the record beside it, which is a shard whose vectors lie in that file."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradattr.store.documents import Damaged, bytes_of, parsing
+from gradattr.store.files import Unchanged, atomic, sync
+from gradattr.store.shard import Vectors, row_checksums, spans
+from gradattr.store.tensors import TensorFile, read_array, write_tensors
+
+FLOAT32 = np.dtype("<f4")
+ATTACHMENT_PREFIX = "attachment."
+
+
+def is_npy(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def record_path(array: Path) -> Path:
+    return array.with_name(array.name + ".record")
+
+
+def work_folder(array: Path) -> Path:
+    return array.with_name(array.name + ".work")
+
+
+def dimension_paths(array: Path, dims: tuple[int, ...]) -> dict[int, Path]:
+    return {dim: array.with_suffix(f".{dim}{array.suffix}") if dim != dims[0] else array for dim in dims}
+
+
+def write_array(
+    path: Path,
+    shape: tuple[int, ...],
+    blocks: Iterable[np.ndarray],
+    kind: str,
+    content: dict[str, Any],
+    tensors: Callable[[], Mapping[str, np.ndarray]],
+    scratch: Path | None = None,
+) -> None:
+    """Stream rows into `path`, then write its record. `tensors` is asked for once the rows are written."""
+    with atomic(path, scratch) as file:
+        file.write(_preamble(shape))
+        sums = []
+        for block in blocks:
+            file.write(bytes_of(block))
+            sums.append(row_checksums(block))
+        sync(file)
+        # The record takes its name first. After a crash in between, the path is then still known to be ours.
+        with atomic(record_path(path), scratch) as record:
+            checksums = {_checksum_name(shape): np.concatenate(sums)}
+            write_tensors(record, kind, content | {"shape": list(shape)}, {**tensors(), **checksums})
+
+
+class Record:
+    """The record of an array of vectors (kind "record") or of scores (kind "scores")."""
+
+    def __init__(self, array: Path) -> None:
+        self.array = array
+        self.tensors = TensorFile(record_path(array), "record", "scores")
+        with parsing(self.tensors.path):
+            self.shape = tuple(map(int, self.tensors.content["shape"]))
+            self.width = self.shape[1] if len(self.shape) > 1 else 1
+            if self.width < 1 or self.tensors.entries[_checksum_name(self.shape)].shape != self.shape[:1]:
+                raise Damaged(self.tensors.path, "its checksums do not fit its shape")
+
+    def vectors(self) -> Vectors:
+        return Vectors(Unchanged(self.array), len(_preamble(self.shape)), FLOAT32)
+
+    def has_recorded_layout(self) -> bool:
+        """Whether the file has the shape, type and length on record."""
+        place = self.vectors()
+        return self._starts_right() and place.file.size == place.offset + 4 * self.shape[0] * self.width
+
+    def intact(self) -> np.ndarray:
+        """For each row, whether the file holds it as it was written."""
+        sums = self.tensors.read(_checksum_name(self.shape))
+        result = np.zeros(len(sums), bool)
+        if self.array.is_file():
+            place = self.vectors()
+            present = min(len(sums), max(0, place.file.size - place.offset) // (4 * self.width))
+            with place.file.open() as file:
+                for start, stop in spans(present, self.width):
+                    rows = read_array(file, place.offset + 4 * start * self.width, (stop - start, self.width), FLOAT32)
+                    result[start:stop] = row_checksums(rows) == sums[start:stop]
+        return result
+
+    def was_replaced(self, intact: np.ndarray) -> bool:
+        """Whether someone saved another array under this name, as opposed to ours being damaged or lost."""
+        if not self.array.exists():
+            return False
+        if not self.array.is_file():
+            return True
+        if self._starts_right() and not self.has_recorded_layout():
+            return False
+        zero = row_checksums(np.zeros((1, self.width), FLOAT32))
+        telling = self.tensors.read(_checksum_name(self.shape)) != zero  # any array may have rows of zeros
+        if telling.any() and not intact[telling].any():
+            return True
+        return not self._starts_right() and self._is_whole_array()
+
+    def _starts_right(self) -> bool:
+        expected = _preamble(self.shape)
+        with open(self.array, "rb") as file:
+            return expected.startswith(file.read(len(expected)))
+
+    def _is_whole_array(self) -> bool:
+        try:
+            np.lib.format.open_memmap(self.array, "r")
+        except Exception:  # numpy parses the header as Python source, and fails in many ways
+            return False
+        return True
+
+
+def _checksum_name(shape: tuple[int, ...]) -> str:
+    return f"checksum.{shape[1] if len(shape) > 1 else 1}"
+
+
+def _preamble(shape: tuple[int, ...]) -> bytes:
+    """The .npy header, spelled out here so that its bytes never depend on numpy's version."""
+    text = f"{{'descr': '<f4', 'fortran_order': False, 'shape': {tuple(map(int, shape))}, }}"
+    return b"\x93NUMPY\x01\x00\x76\x00" + text.ljust(117).encode() + b"\n"

@@ -1,0 +1,104 @@
+"""Safetensors files that carry a sealed description and checksums.
+
+The format is read and written here because the library can do neither in pieces without mapping the whole file.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from gradattr.store.documents import MAX_DOCUMENT_BYTES, Damaged, array_digest, bytes_of, parsing, seal, unseal
+from gradattr.store.files import Unchanged
+
+_TYPES = {
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+    "BOOL": np.dtype(bool),
+}
+_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+
+
+class Entry(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    offset: int
+    checksum: str | None
+
+
+def write_tensors(
+    file: BinaryIO, kind: str, content: dict[str, Any], tensors: Mapping[str, np.ndarray | Sequence[np.ndarray]]
+) -> None:
+    """A tensor given as a list of rows is never joined in memory, and gets no checksum of its own."""
+    table: dict[str, Any] = {}
+    listed = {}
+    pieces = {name: [tensor] if isinstance(tensor, np.ndarray) else tensor for name, tensor in tensors.items()}
+    names = sorted(tensors, key=lambda name: -pieces[name][0].itemsize)  # widest first keeps all aligned
+    offset = 0
+    for name in names:
+        tensor, first = tensors[name], pieces[name][0]
+        shape = list(first.shape) if isinstance(tensor, np.ndarray) else [len(tensor), *first.shape]
+        end = offset + math.prod(shape) * first.itemsize
+        table[name] = {"dtype": _TYPE_NAMES[first.dtype], "shape": shape, "data_offsets": [offset, end]}
+        listed[name] = table[name] | {"checksum": array_digest(tensor) if isinstance(tensor, np.ndarray) else None}
+        offset = end
+    head = json.dumps({"__metadata__": {"gradattr": seal(kind, content | {"tensors": listed})}, **table}).encode()
+    head += b" " * (-len(head) % 8)
+    file.write(len(head).to_bytes(8, "little") + head)
+    for name in names:
+        for piece in pieces[name]:
+            file.write(bytes_of(piece))
+
+
+class TensorFile:
+    def __init__(self, path: Path, *kinds: str) -> None:
+        self.path, self.file = path, Unchanged(path)
+        with self.file.open() as file:
+            length = int.from_bytes(file.read(8), "little")
+            if 8 + length > self.file.size:
+                raise Damaged(path, "it is cut short, or is not a safetensors file")
+            if length > MAX_DOCUMENT_BYTES:
+                raise Damaged(path, f"its description is larger than the limit of {MAX_DOCUMENT_BYTES:,} bytes")
+            head = file.read(length)
+        with parsing(path):
+            table = json.loads(head)
+            self.kind, self.content = unseal(table.pop("__metadata__")["gradattr"], path, *kinds)
+            self.entries: dict[str, Entry] = {}
+            end = 8 + length
+            for name, item in sorted(self.content.pop("tensors").items(), key=lambda pair: pair[1]["data_offsets"]):
+                entry = Entry(_TYPES[item["dtype"]], tuple(item["shape"]), end, item.pop("checksum"))
+                end += math.prod(entry.shape) * entry.dtype.itemsize
+                offsets = [entry.offset - 8 - length, end - 8 - length]
+                if table.pop(name) != item or item["data_offsets"] != offsets or min(entry.shape, default=0) < 0:
+                    raise Damaged(path, f"its entry for {name} was altered")
+                self.entries[name] = entry
+        if end != self.file.size:
+            raise Damaged(path, f"it has {self.file.size:,} bytes, not {end:,}")
+
+    def read(self, name: str) -> np.ndarray:
+        """A whole tensor, checked against its checksum."""
+        entry = self.entries[name]
+        with self.file.open() as file:
+            array = read_array(file, entry.offset, entry.shape, entry.dtype)
+        if array_digest(array) != entry.checksum:
+            raise Damaged(self.path, f"{name} fails its checksum")
+        return array
+
+    def read_spans(self, names: Sequence[str], start: int, stop: int) -> list[np.ndarray]:
+        """The same span of several columns that were checked before."""
+        with self.file.open() as file:
+            return [
+                read_array(file, entry.offset + start * entry.dtype.itemsize, (stop - start,), entry.dtype)
+                for entry in (self.entries[name] for name in names)
+            ]
+
+
+def read_array(file: BinaryIO, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    array = np.empty(shape, dtype)
+    file.seek(offset)
+    if file.readinto(bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]
+        raise Damaged(Path(file.name), "it is cut short")
+    return array

@@ -1,0 +1,205 @@
+"""Taking rows in any order and committing them as shards."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from types import TracebackType
+
+import numpy as np
+
+from gradattr.console import note
+from gradattr.errors import GradattrError
+from gradattr.flags import EMPTY, RowFlag
+from gradattr.store import folder, joining, locks, publishing
+from gradattr.store.compare import resume_key
+from gradattr.store.documents import array_digest, digest
+from gradattr.store.facts import FACT_TYPES, RowFacts
+from gradattr.store.files import explained
+from gradattr.store.folder import HEADER, MAX_ROWS, NEXT_HEADER, Generation, Identity
+from gradattr.store.header import Header
+from gradattr.store.plan import Plan, shard_row_bytes
+from gradattr.store.reader import Store, as_path, attachments_digest, open_store, open_survey
+from gradattr.store.record import is_npy, work_folder
+from gradattr.store.shard import EncodedRows, encode_rows, write_shard
+
+SHARD_BYTES = 256_000_000
+COMMIT_SECONDS = 60.0
+
+
+def open_writer(
+    out: str | os.PathLike[str],
+    header: Header,
+    *,
+    hashes: np.ndarray,
+    overwrite: bool,
+    shard_rows: int | None,
+    part: tuple[int, int] | None = None,
+    attachments: Mapping[str, np.ndarray] | None = None,
+) -> "Writer":
+    """Create, resume or append to the store at `out`, or refuse. `hashes` has one content hash for each row."""
+    hashes = np.array(hashes, "<u8")
+    if hashes.ndim != 1 or not 0 < len(hashes) <= MAX_ROWS:
+        raise GradattrError(f"A store holds between 1 and {MAX_ROWS:,} rows, and the data has {hashes.size:,}.")
+    if part and not 1 <= part[0] <= part[1]:
+        raise GradattrError(f"There is no part {part[0]}/{part[1]}: parts are numbered from 1 up to their count.")
+    if len(header.checkpoints) != 1:
+        raise ValueError("A writer takes a header of one checkpoint.")
+    attached = {name: np.asarray(array) for name, array in (attachments or {}).items()}
+    attached_digest = attachments_digest(attached)
+    # Unset values are left out, so that an option added later does not change the key of older stores.
+    key = digest([{name: value for name, value in resume_key(header).items() if value is not None}, attached_digest])
+    identity = Identity(header, key, len(hashes), array_digest(hashes), attached_digest)
+    return Writer(Plan(as_path(out), identity, hashes, attached, overwrite, part or (1, 1)), shard_rows)
+
+
+class Writer:
+    """A context manager. However it is left, the rows that it was given are committed."""
+
+    def __init__(self, plan: Plan, shard_rows: int | None) -> None:
+        self._plan, self._header = plan, plan.identity.header
+        self._root = work_folder(plan.out) if is_npy(plan.out) else plan.out
+        self._shard_rows = shard_rows or max(1, SHARD_BYTES // shard_row_bytes(self._header))
+        self._buffer: list[EncodedRows] = []
+        self._buffered_rows = 0
+        self._pending = np.zeros(len(plan.hashes), bool)
+        self._generation: Generation | None = None  # None when the store is finished
+        self._lock: int | None = None
+        try:
+            with explained(plan.out):
+                while not self._is_finished():
+                    with suppress(locks.FolderGone):
+                        self._join()
+                        break
+        except BaseException:
+            self._release()
+            raise
+        self._committed_at = time.monotonic()
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            self.commit()
+        except GradattrError as failure:
+            if error is None:
+                raise
+            if str(failure) != str(error):
+                note(str(failure))
+        finally:
+            self._release()
+
+    def pending(self) -> np.ndarray:
+        """The numbers of the rows that this writer has yet to be given."""
+        return np.flatnonzero(self._pending)
+
+    def add(self, rows: np.ndarray, vectors: Mapping[int, np.ndarray], facts: RowFacts) -> None:
+        """Take pending rows, with float32 [rows, k] for each dimension k."""
+        rows = np.asarray(rows, np.int64)
+        self._require_valid(rows, vectors, facts)
+        vectors, facts = _without_bad_rows({dim: vectors[dim] for dim in self._header.projection.dims}, facts)
+        start = 0
+        while start < len(rows):
+            taken = slice(start, start + max(1, self._shard_rows - self._buffered_rows))
+            encoded = encode_rows(
+                rows[taken],
+                self._plan.hashes[rows[taken]],
+                {dim: vector[taken] for dim, vector in vectors.items()},
+                RowFacts(**{name: column[taken] for name, column in vars(facts).items()}),
+                self._header.number_format,
+            )
+            self._buffer.append(encoded)
+            self._pending[rows[taken]] = False
+            self._buffered_rows += len(encoded.previews)
+            start = taken.stop
+            if self._buffered_rows >= self._shard_rows:
+                self.commit()
+        if time.monotonic() - self._committed_at >= COMMIT_SECONDS:
+            self.commit()
+
+    def commit(self) -> None:
+        if self._buffer and self._generation:
+            with explained(self._plan.out):
+                place, key = self._generation.folder, self._generation.identity.key
+                write_shard(place, key, self._header.number_format, self._buffer)
+            self._buffer, self._buffered_rows = [], 0
+            self._committed_at = time.monotonic()
+
+    def finish(self) -> Store | None:
+        """The complete store, or None while other parts are unfinished."""
+        self.commit()
+        if self._generation:
+            with explained(self._plan.out), suppress(locks.FolderGone), locks.gate(self._root):
+                if not self._complete(self._generation):
+                    return None
+            self._generation = None
+            self._release()
+        return open_store(self._plan.out)
+
+    def _is_finished(self) -> bool:
+        joining.require_ours(self._root)
+        if is_npy(self._plan.out):
+            return publishing.inspect(self._plan).finished
+        return not self._plan.overwrite and joining.is_finished(self._root, self._plan)
+
+    def _join(self) -> None:
+        plan = self._plan
+        if not self._root.exists():
+            plan.require_space(len(plan.hashes))
+            self._root.mkdir(parents=True, exist_ok=True)
+        with locks.gate(self._root):
+            self._lock, others_alive = locks.take_part(self._root, plan.part, plan.out)
+            # Looked at again, since another part may have exported before this one got the gate.
+            published = publishing.inspect(plan) if is_npy(plan.out) else None
+            found = joining.join(self._root, plan, others_alive)
+            if published and publishing.take_back(plan, published, found):
+                found.shards = folder.survey(found.generation).shards
+        # Outside the gate, so that parts check their shards side by side.
+        found.verify(plan.own_rows())
+        joining.drop_damaged(found)
+        self._generation, self._pending = found.generation, plan.own_rows() & ~found.covered(len(plan.hashes))
+
+    def _complete(self, own: Generation) -> bool:
+        named = (joining.readable_generation(self._root, name) for name in (HEADER, NEXT_HEADER))
+        # Read again, since another writer may have appended rows.
+        generation = next((item for item in named if item and item.folder == own.folder), own)
+        found = folder.survey(generation)
+        if not found.complete and self._plan.part != (1, 1):
+            return False
+        if is_npy(self._plan.out):
+            publishing.publish(self._plan.out, found)
+        else:
+            open_survey(self._plan.out, found)  # refuses unless it is whole
+            joining.promote(self._root, generation)
+        return True
+
+    def _require_valid(self, rows: np.ndarray, vectors: Mapping[int, np.ndarray], facts: RowFacts) -> None:
+        inside = rows.ndim == 1 and ((rows >= 0) & (rows < len(self._pending))).all()
+        if not inside or not self._pending[rows].all() or len(np.unique(rows)) != len(rows):
+            raise ValueError(f"Rows {rows} are not all pending, once each.")
+        shapes = {dim: np.shape(vector) for dim, vector in vectors.items()}
+        if shapes != {dim: (len(rows), dim) for dim in self._header.projection.dims}:
+            raise ValueError(
+                f"Vectors of shapes {shapes} do not fit {len(rows)} rows of {self._header.projection.dims}."
+            )
+        if any(len(getattr(facts, name)) != len(rows) for name in (*FACT_TYPES, "preview")):
+            raise ValueError(f"Every column of facts must have {len(rows)} entries.")
+
+    def _release(self) -> None:
+        if self._lock is not None:
+            locks.release(self._lock)
+            self._lock = None
+
+
+def _without_bad_rows(vectors: dict[int, np.ndarray], facts: RowFacts) -> tuple[dict[int, np.ndarray], RowFacts]:
+    """Flag rows that are not finite, and zero every row whose flags say that it is empty."""
+    flags = np.array(facts.flags, FACT_TYPES["flags"])
+    vectors = {dim: np.asarray(vector, np.float32) for dim, vector in vectors.items()}
+    for vector in vectors.values():
+        flags[~np.isfinite(vector).all(axis=1)] |= int(RowFlag.NON_FINITE)
+    empty = (flags & int(EMPTY)) != 0
+    if empty.any():
+        vectors = {dim: np.where(empty[:, None], np.float32(0), vector) for dim, vector in vectors.items()}
+    return vectors, replace(facts, flags=flags)
