@@ -1,0 +1,37 @@
+"""Groups rows of like length under a token budget, and pads them."""
+
+import numpy as np
+
+from gradattr.data.batch import IGNORED, Batch
+from gradattr.data.examples import Examples
+from gradattr.flags import EMPTY
+
+
+def plan_batches(examples: Examples, rows: np.ndarray, *, token_budget: int, max_rows: int | None) -> list[np.ndarray]:
+    """Batches of the given rows, without the empty ones. The longest come first, so that memory runs out early."""
+    rows = np.asarray(rows, dtype=np.int64)
+    rows = rows[examples.flags[rows] & int(EMPTY) == 0]
+    rows = rows[np.argsort(-examples.lengths[rows], kind="stable")]
+    batches = []
+    for sequences, kind in ((1, rows[~examples.is_pair[rows]]), (2, rows[examples.is_pair[rows]])):
+        fitting = np.clip(token_budget // (sequences * examples.lengths[kind].astype(np.int64)), 1, max_rows)
+        start = 0
+        while start < len(kind):
+            batches.append(kind[start : start + fitting[start]])
+            start += len(batches[-1])
+    return sorted(batches, key=lambda batch: -examples.lengths[batch[0]])
+
+
+def collate(examples: Examples, rows: np.ndarray) -> Batch:
+    """Each sequence stops at the position that predicts its last label."""
+    rows = np.asarray(rows, dtype=np.int64)
+    if not len(rows) or len(set(examples.is_pair[rows])) > 1 or (examples.flags[rows] & int(EMPTY)).any():
+        raise ValueError("A batch needs rows of one kind and no empty ones, as plan_batches gives them.")
+    sequences = [sequence for row in rows for sequence in examples.sequences(row)]
+    lengths_S = np.array([np.flatnonzero(sequence.labels != IGNORED)[-1] for sequence in sequences], dtype=np.int64)
+    ids_ST = np.zeros((len(sequences), lengths_S.max()), dtype=np.int64)
+    next_ST = np.full_like(ids_ST, IGNORED)
+    for index, (sequence, length) in enumerate(zip(sequences, lengths_S, strict=True)):
+        ids_ST[index, :length] = sequence.ids[:length]
+        next_ST[index, :length] = sequence.labels[1 : length + 1]
+    return Batch(rows, ids_ST, next_ST, lengths_S, np.array([s.weight for s in sequences], dtype=np.float32))

@@ -1,0 +1,175 @@
+"""What a row says, freed from the columns that said it."""
+
+from dataclasses import dataclass, field, replace
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+
+from gradattr.data import shapes
+from gradattr.data.batch import IGNORED
+from gradattr.data.columns import cell_text, fill_template
+from gradattr.data.messages import Message, holds_messages, read_messages, read_tools, read_turns, structured
+from gradattr.data.records import MAX_MESSAGES, BadRow
+from gradattr.options.data import RowOptions
+
+PREVIEW_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    prompt_turns: int  # how many messages come before the completion
+    tools: list[dict[str, Any]] | None = None
+    template_settings: dict[str, Any] = field(default_factory=dict)
+    instruction_and_input: tuple[str, str] | None = None  # the Alpaca format keeps these apart
+    span: Any = None
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+    loss_from: int = 0
+    span: Any = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: np.ndarray
+    labels: np.ndarray
+
+
+Content = Conversation | Document | Tokens
+
+
+def read_content(values: dict[str, Any], shape: shapes.Shape, options: RowOptions) -> list[Content]:
+    """One item, or the chosen and the rejected one."""
+    cells = {part: values[column] for part, column in (shape.columns | shape.extras).items()}
+    if shape.kind == shapes.IDS:
+        return [_tokens(cells)]
+    if shape.kind == shapes.TEXT:
+        return [Document(cell_text(cells["text"], shape.columns["text"]), span=cells.get("span"))]
+    if shape.kind == shapes.MESSAGES:
+        messages = read_messages(cells["messages"], shape.columns["messages"])
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        return [_conversation(cells, messages, replies[-1] if replies else len(messages))]
+
+    def turns(part: str, role: str, template: str | None = None) -> list[Message]:
+        if template:
+            return [{"role": role, "content": fill_template(template, shape.fields, values)}]
+        return read_turns(cells[part], role, shape.columns[part]) if part in cells else []
+
+    prompt = turns("prompt", "user", options.prompt_template)
+    apart = None
+    if extra := cell_text(cells.get("input", ""), "the input").strip() and cell_text(cells["input"], "the input"):
+        apart = (prompt[-1]["content"], extra)
+        prompt[-1]["content"] = "\n\n".join(apart)
+    if shape.kind == shapes.EXCHANGE:
+        sides = [prompt + turns("response", "assistant", options.response_template)]
+        shared = len(prompt)
+    elif not prompt and not holds_messages(cells["chosen"]):
+        return _document_pair(cell_text(cells["chosen"], "chosen"), cell_text(cells["rejected"], "rejected"))
+    else:
+        sides = [turns(part, "assistant") for part in ("chosen", "rejected")]
+        # Many sets repeat the prompt inside both conversations.
+        sides = [prompt + side if side[0]["role"] == "assistant" else _with_prompt(prompt, side) for side in sides]
+        common = next((i for i, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
+        shared = common
+    return [replace(_conversation(cells, side, shared), instruction_and_input=apart) for side in sides]
+
+
+def _with_prompt(prompt: list[Message], side: list[Message]) -> list[Message]:
+    """A side that opens with turns of its own either repeats the prompt or carries on from it."""
+    if any(message["role"] == "user" for message in side) and prompt and prompt[-1]["role"] == "user":
+        return side if side[0]["role"] == "system" else [m for m in prompt if m["role"] == "system"] + side
+    return prompt + side
+
+
+def _conversation(cells: dict[str, Any], messages: list[Message], prompt_turns: int) -> Conversation:
+    earlier = []
+    system = cell_text(cells.get("system") or cells.get("system_prompt") or "", "system")
+    history = structured(cells.get("history"), "history") or []
+    if not isinstance(history, list) or not all(isinstance(turn, (list, tuple)) and len(turn) == 2 for turn in history):
+        raise BadRow(f"history must be a list of [prompt, reply] pairs, not {history!r:.60}")
+    if system and messages[0]["role"] != "system":
+        earlier.append({"role": "system", "content": system})
+    for turn in history:
+        earlier += [
+            {"role": r, "content": cell_text(t, "history")} for r, t in zip(("user", "assistant"), turn, strict=True)
+        ]
+    if len(earlier) + len(messages) > MAX_MESSAGES:
+        raise BadRow(f"a conversation may have at most {MAX_MESSAGES:,} messages")
+    settings = structured(cells.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(settings, dict):
+        raise BadRow(f"chat_template_kwargs must be an object, not {settings!r:.60}")
+    tools = read_tools(cells.get("tools"))
+    return Conversation(earlier + messages, len(earlier) + prompt_turns, tools, settings, span=cells.get("span"))
+
+
+def _document_pair(chosen: str, rejected: str) -> list[Content]:
+    """Two texts whose shared beginning is the prompt. Its losses would cancel, so it gets no labels."""
+    start = max(commonprefix([chosen, rejected]).rfind(" "), 0)
+    return [Document(chosen, start), Document(rejected, start)]
+
+
+def _tokens(cells: dict[str, Any]) -> Tokens:
+    ids = _integers(cells, "input_ids", None)
+    labels = _integers(cells, "labels", len(ids)) if "labels" in cells else ids
+    for mask in ("completion_mask", "assistant_masks"):
+        if mask in cells and "labels" not in cells:
+            labels = np.where(_integers(cells, mask, len(ids)) != 0, labels, IGNORED)
+    if "attention_mask" in cells:
+        real = np.flatnonzero(_integers(cells, "attention_mask", len(ids)))
+        if len(real) and real[-1] - real[0] >= len(real):
+            raise BadRow("attention_mask has zeros between its ones. Pad only at the ends")
+    else:
+        real = np.arange(len(ids))
+    restarts = "position_ids" in cells and (np.diff(_integers(cells, "position_ids", len(ids))[real]) != 1).any()
+    if restarts or ("seq_lengths" in cells and len(_integers(cells, "seq_lengths", None)) > 1):
+        raise BadRow("several examples are packed into this row. Give the data as it was before packing")
+    return Tokens(ids[real], labels[real])
+
+
+def _integers(cells: dict[str, Any], column: str, length: int | None) -> np.ndarray:
+    value = structured(cells[column], column)
+    try:
+        numbers = np.asarray(value)
+    except ValueError:
+        numbers = np.asarray(None)
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in ("ib" if "mask" in column else "i")):
+        raise BadRow(f"{column} must be a flat list of whole numbers, not {value!r:.60}")
+    if length is not None and len(numbers) != length:
+        raise BadRow(f"{column} has {len(numbers):,} entries and input_ids has {length:,}. They must match")
+    return numbers.astype(np.int64)
+
+
+def preview(contents: list[Content]) -> str:
+    """The start of the prompt and the start of the reply. Token ids have none until they are decoded."""
+    first = contents[0]
+    if isinstance(first, Tokens):
+        return ""
+    if isinstance(first, Document):
+        replies = [item.text[item.loss_from :] for item in contents if isinstance(item, Document)]
+        return joined_preview(first.text[: first.loss_from], replies)
+    prompts = [message for message in first.messages[: first.prompt_turns] if message["role"] == "user"]
+    replies = [_reply(item) for item in contents if isinstance(item, Conversation)]
+    return joined_preview(prompts[-1]["content"] if prompts else "", replies)
+
+
+def _reply(conversation: Conversation) -> str:
+    for message in conversation.messages[conversation.prompt_turns :]:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        return " ".join([message["content"], *(f"{call['name']}({call['arguments']})" for call in calls)])
+    return ""
+
+
+def joined_preview(prompt: str, replies: list[str]) -> str:
+    head = _start(prompt, PREVIEW_CHARACTERS // 2 - 10)
+    room = (PREVIEW_CHARACTERS - len(head) - 12) // len(replies)
+    tail = " [over] ".join(_start(reply, room) for reply in replies)
+    return f"{head} -> {tail}" if head else tail
+
+
+def _start(text: str, room: int) -> str:
+    flat = " ".join(text[: 8 * room].split())
+    return flat if len(flat) <= room else flat[: room - 3] + "..."

@@ -1,0 +1,160 @@
+"""Tokenised rows: a few numbers each in memory, and their ids, labels and previews in a temporary file."""
+
+import contextlib
+import copy
+import tempfile
+import threading
+from array import array
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from gradattr import console
+from gradattr.data.batch import IGNORED
+from gradattr.data.content import Tokens, joined_preview
+from gradattr.errors import GradattrError
+from gradattr.flags import RowFlag
+
+_STORED = np.dtype("<i4")
+_TYPECODES = {"tokens": "i", "labelled": "i", "lengths": "i", "flags": "B", "hashes": "Q", "source": "i", "line": "q"}
+_TYPECODES |= {"origin": "q", "second": "i", "ends": "q"}
+
+
+class Sequence(NamedTuple):
+    """Labels follow the transformers convention. The row's loss sums `weight` times the summed cross-entropy."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+    weight: float
+
+
+class Spill:
+    """Takes rows one at a time, for Examples to read back."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile(prefix="gradattr-")  # noqa: SIM115 (Examples closes it)
+        self.columns = {name: array(code) for name, code in _TYPECODES.items()}
+        self._size = 0
+
+    def add(self, sides: list[Tokens], flags: int, preview: str, *, source: int, line: int, origin: int) -> None:
+        numbers = b"".join([part.astype(_STORED).tobytes() for side in sides for part in (side.ids, side.labels)])
+        places = [(side.labels != IGNORED).nonzero()[0] for side in sides]
+        second = len(sides[1].ids) if len(sides) == 2 else -1
+        try:
+            self._size += self.file.write(numbers + preview.encode(errors="backslashreplace"))
+        except OSError as error:
+            raise GradattrError(
+                f"The tokens cannot be written to {tempfile.gettempdir()}: {error}. Set TMPDIR to a folder with room."
+            ) from None
+        facts = {
+            "tokens": sum(len(side.ids) for side in sides),
+            "labelled": sum(map(len, places)),
+            "lengths": max((int(found[-1]) for found in places if len(found)), default=0),
+            "flags": flags,
+            # The weights follow from the labels and from whether the row is a pair, which the seed carries.
+            "hashes": xxhash.xxh3_64_intdigest(numbers, seed=second + 1),
+            "source": source,
+            "line": line,
+            "origin": origin,
+            "second": second,
+            "ends": self._size,
+        }
+        for name, value in facts.items():
+            self.columns[name].append(value)
+
+    def close(self) -> None:
+        # On a full disk, closing fails to flush data that nobody will read.
+        with contextlib.suppress(OSError):
+            self.file.close()
+
+
+class Examples:
+    """A pair counts as one row: its `tokens` and `labelled` cover both sides, and `lengths` is the longer one."""
+
+    def __init__(self, spill: Spill, tokenizer: Any, record: dict[str, Any]) -> None:
+        columns = {name: np.frombuffer(column, column.typecode) for name, column in spill.columns.items()}
+        self.tokens, self.labelled, self.lengths = columns["tokens"], columns["labelled"], columns["lengths"]
+        self.flags, self.hashes = columns["flags"], columns["hashes"].view(np.uint64)
+        self.source, self.line, self.origin = columns["source"], columns["line"], columns["origin"]
+        self._second, self._ends = columns["second"], columns["ends"]
+        self.is_pair = self._second >= 0
+        self._spill, self._tokenizer, self._record = spill, tokenizer, record
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __enter__(self) -> "Examples":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._spill.close()
+
+    def record(self) -> dict[str, Any]:
+        return copy.deepcopy(self._record)
+
+    def summary(self) -> str:
+        parts = [
+            console.counted(len(self), "row"),
+            f"{console.counted(int(self.tokens.sum()), 'token')} ({int(self.labelled.sum()):,} labelled)",
+        ]
+        names = {RowFlag.TRUNCATED: "truncated", RowFlag.NO_LABELS: "without labels", RowFlag.BAD_INPUT: "bad"}
+        return ", ".join(parts) + "; " + ", ".join(f"{self.count(flag):,} {name}" for flag, name in names.items())
+
+    def count(self, flag: RowFlag) -> int:
+        return int(np.count_nonzero(self.flags & int(flag)))
+
+    def sequences(self, row: int) -> list[Sequence]:
+        """One sequence, or a pair's chosen and rejected ones. A bad row has one with no tokens."""
+        tokens, second = int(self.tokens[row]), int(self._second[row])
+        numbers = np.frombuffer(self._read(row), _STORED, 2 * tokens).astype(np.int64)
+        if second < 0:
+            return [Sequence(numbers[:tokens], numbers[tokens:], 1 / max(int(self.labelled[row]), 1))]
+        first = tokens - second
+        ids, labels, other_ids, other_labels = np.split(numbers, [first, 2 * first, 2 * first + second])
+        return [Sequence(ids, labels, 1.0), Sequence(other_ids, other_labels, -1.0)]
+
+    def preview(self, row: int) -> str:
+        """One printable line with the start of the prompt and the start of the reply."""
+        text = self._read(row)[2 * _STORED.itemsize * int(self.tokens[row]) :].decode()
+        if not text:
+            ids, labels, _ = self.sequences(row)[0]
+            start = int(np.argmax(labels != IGNORED))
+            start = start if start > 1 else 0
+            text = joined_preview(self._decode(ids[:start][:128]), [self._decode(ids[start : start + 128])])
+        return text if text.isprintable() else console.printable(text)
+
+    def marked(self, row: int) -> str:
+        """The printable text of the row's tokens, with each labelled run between ⟦ and ⟧."""
+        if self.flags[row] & int(RowFlag.BAD_INPUT):
+            return self.preview(row)
+        texts = [self._marked(sequence) for sequence in self.sequences(row)]
+        text = texts[0] if len(texts) == 1 else f"chosen: {texts[0]}\nrejected: {texts[1]}"
+        return console.printable(text, keep="\n\t")
+
+    def _marked(self, sequence: Sequence) -> str:
+        text, done, seen = "", 0, ""
+        for labelled, run in groupby(sequence.labels != IGNORED):
+            done += len(list(run))
+            # Decoding a run alone would lose the space before its first word.
+            through = self._decode(sequence.ids[:done]).rstrip("\ufffd")
+            piece, seen = through[len(seen) :], through
+            text += f"⟦{piece}⟧" if labelled else piece
+        return text
+
+    def _decode(self, ids: np.ndarray) -> str:
+        if self._tokenizer is None:
+            return " ".join(map(str, ids.tolist()))
+        return self._tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+
+    def _read(self, row: int) -> bytes:
+        row = range(len(self))[row]
+        start = int(self._ends[row - 1]) if row else 0
+        with self._lock:
+            self._spill.file.seek(start)
+            return self._spill.file.read(int(self._ends[row]) - start)

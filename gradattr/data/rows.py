@@ -1,0 +1,153 @@
+"""The user's rows as they were written, each with the place it came from."""
+
+import datetime
+import decimal
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import xxhash
+
+from gradattr import console
+from gradattr.data.columns import is_gap, listed
+from gradattr.data.records import TOO_DEEP, BadRow, Source
+from gradattr.data.shapes import Recogniser, Shape
+from gradattr.data.sources import find_sources
+from gradattr.errors import GradattrError
+from gradattr.options.data import RowOptions
+
+_CACHED_LAYOUTS = 1024
+_ROWS_TRIED = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    values: dict[str, Any]  # every column, untouched; a bare string is {"text": ...}
+    source: int  # index into Rows.sources
+    line: int  # where the row starts in a text file, else its record number; from 1
+    fault: str | None = None  # why the row could not be parsed; `values` is then empty
+
+    def content(self) -> bytes:
+        """The row in a form that does not depend on the file's type, layout or place."""
+        filled = {key: value for key, value in self.values.items() if not is_gap(value)}
+        try:
+            return _CANONICAL.encode(filled).encode()
+        except (RecursionError, ValueError):
+            raise BadRow(TOO_DEEP) from None
+        except TypeError:
+            raise BadRow("the keys of its dicts must be text") from None
+
+
+class Rows:
+    """Read afresh at each iteration. A row that cannot be parsed is yielded too, with its fault."""
+
+    def __init__(self, sources: list[Source], options: RowOptions, recogniser: Recogniser) -> None:
+        self.options, self.flag = options, recogniser.flag
+        self.sources = [{"name": source.name, "path": source.path} for source in sources]
+        self.shapes: list[Shape] = []  # those met so far
+        self._sources, self._recogniser = sources, recogniser
+        self._layouts: dict[tuple[str, ...], Shape] = {}
+
+    def __iter__(self) -> Iterator[Row]:
+        return islice((row for index in range(len(self._sources)) for row in self._read(index)), self.options.limit)
+
+    def fingerprint(self) -> str:
+        """Equals the "fingerprint" in the record of Examples made from the same rows."""
+        digest = xxhash.xxh3_128()
+        for row in self:
+            try:
+                digest.update(row.content())
+            except BadRow:
+                digest.update(b"{}")
+        return digest.hexdigest()
+
+    def place(self, row: Row) -> str:
+        source = self._sources[row.source]
+        return f"{source.name}, {source.unit} {row.line}"
+
+    def refusal(self, row: Row, fault: BadRow, remedy: str = "") -> GradattrError:
+        return GradattrError(console.printable(f"{self.place(row)}: {str(fault).rstrip('.')}.{remedy}"))
+
+    def shape(self, row: Row) -> Shape:
+        """Rows are recognised one by one, since a file may mix shapes. Each new shape is announced."""
+        if row.fault:
+            raise BadRow(row.fault)
+        columns = tuple([key for key, value in row.values.items() if not is_gap(value)])
+        if columns not in self._layouts:
+            if len(self._layouts) >= _CACHED_LAYOUTS:
+                self._layouts.clear()
+            self._layouts[columns] = self._recogniser.recognise(columns)
+            self._announce(row, self._layouts[columns], columns)
+        return self._layouts[columns]
+
+    def check(self) -> None:
+        """Recognise the start of every source, so that most mistakes surface before a model is loaded."""
+        filled = False
+        for index, source in enumerate(self._sources):
+            refusals = []
+            for row in islice(self._read(index), _ROWS_TRIED if self.options.keep_bad_rows else 1):
+                try:
+                    self.shape(row)
+                except BadRow as fault:
+                    refusals.append(self.refusal(row, fault))
+                else:
+                    filled = True
+                    break
+            else:
+                if refusals:
+                    raise refusals[0]
+                if len(self._sources) > 1:
+                    console.note(f"{source.name} holds no rows.")
+        if not filled:
+            raise GradattrError(console.printable(f"There are no rows in {listed(s.name for s in self._sources)}."))
+
+    def _read(self, index: int) -> Iterator[Row]:
+        for line, value in self._sources[index].read():
+            if isinstance(value, str):
+                yield Row({"text": value}, index, line)
+            elif isinstance(value, dict):
+                yield Row({str(key): cell for key, cell in value.items()}, index, line)
+            elif isinstance(value, BadRow):
+                yield Row({}, index, line, str(value))
+            else:
+                yield Row({}, index, line, f"a row must be an object with named columns, not {type(value).__name__}")
+
+    def _announce(self, row: Row, shape: Shape, columns: tuple[str, ...]) -> None:
+        for known in self.shapes:
+            if (known.kind, known.columns, known.fields) == (shape.kind, shape.columns, shape.fields):
+                if set(shape.extras) - set(known.extras):
+                    self.shapes[self.shapes.index(known)] = Shape(
+                        known.kind, known.columns, known.extras | shape.extras, known.fields
+                    )
+                return
+        where = self.place(row) if self.shapes else self._sources[row.source].name
+        unused = [column for column in columns if column not in shape.used]
+        console.note(
+            f"{where}: read as {shape.kind} ({listed(shape.used)})"
+            + (f"; not used: {listed(unused)}." if unused else ".")
+            + (f" For the other reading, give {shape.remark}." if shape.remark else "")
+        )
+        self.shapes.append(shape)
+
+
+def open_rows(source: Any, options: RowOptions, *, prefix: str = "") -> Rows:
+    """Find and check the data, without a tokenizer. `prefix` goes before the flags that messages name."""
+    recogniser = Recogniser(options, prefix)
+    rows = Rows(find_sources(source, options, prefix, recogniser.known_columns()), options, recogniser)
+    rows.check()
+    return rows
+
+
+def _spelled(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, bytes):
+        return xxhash.xxh3_128_hexdigest(value)
+    # The text of other objects may hold their address, which differs from run to run.
+    simple = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
+    return str(value) if isinstance(value, simple) else type(value).__name__
+
+
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=_spelled)

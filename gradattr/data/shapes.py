@@ -1,0 +1,177 @@
+"""Tells from a row's columns, and the flags, which part each column plays."""
+
+from dataclasses import dataclass, field
+
+from gradattr.data.columns import find_column, folded, listed, named_column, template_fields
+from gradattr.data.records import BadRow
+from gradattr.errors import GradattrError
+from gradattr.options.data import RowOptions
+from gradattr.options.declare import flag
+
+IDS, MESSAGES, EXCHANGE, PAIR, TEXT = "token ids", "messages", "prompt and reply", "preference pair", "text"
+
+_MESSAGES = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question", "problem", "query")
+_REPLIES = ("completion", "response", "output", "answer", "solution")
+# Beside a prompt these probably belong in it, and beside `text` the others are probably its reply.
+_CONTEXTS = ("input", "context", "body", "passage", "story", "paragraph", "article", "choices", "options")
+_OTHER_REPLIES = ("code", "summary", "target", "translation", "reply", "chosen", "rejected")
+_CHAT_EXTRAS = ("system", "system_prompt", "history", "tools", "chat_template_kwargs")
+_ID_EXTRAS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths", "position_ids")
+_KNOWN = {"text", "input_ids", "chosen", "rejected", "input", *_MESSAGES, *_PROMPTS, *_REPLIES}
+
+
+@dataclass(frozen=True)
+class Shape:
+    kind: str
+    columns: dict[str, str]  # part -> column
+    extras: dict[str, str] = field(default_factory=dict)  # the same, for parts that a row may lack
+    fields: dict[str, str] = field(default_factory=dict)  # template field -> column
+    remark: str = ""
+
+    @property
+    def used(self) -> list[str]:
+        return list(dict.fromkeys([*self.fields.values(), *self.columns.values(), *self.extras.values()]))
+
+
+class Recogniser:
+    def __init__(self, options: RowOptions, prefix: str) -> None:
+        self._options, self._prefix = options, prefix
+        self._check_flags()
+
+    def flag(self, key: str) -> str:
+        return flag(self._prefix + key)
+
+    def known_columns(self) -> set[str]:
+        """Folded names that mark a table's header."""
+        options = self._options
+        named = [getattr(options, f"{part}_column") for part in ("messages", "prompt", "response", "text", "span")]
+        named += [*(options.pair_columns or ())]
+        named += template_fields(options.prompt_template or "") + template_fields(options.response_template or "")
+        return _KNOWN | {folded(name) for name in named if name}
+
+    def recognise(self, columns: tuple[str, ...]) -> Shape:
+        shape = self._from_flags(columns) or self._from_names(columns)
+        for part in {IDS: _ID_EXTRAS, TEXT: ()}.get(shape.kind, _CHAT_EXTRAS):
+            found = find_column(columns, part)
+            if found is not None and found not in shape.used:
+                shape.extras[part] = found
+        if self._options.span_column:
+            if shape.kind in (IDS, PAIR):
+                raise BadRow(f"{self.flag('span_column')} is for conversations and text, and this is {shape.kind}")
+            shape.extras["span"] = self._named(columns, "span_column")
+        if self._options.chunk_length and shape.kind not in (IDS, TEXT):
+            raise BadRow(f"{self.flag('chunk_length')} is for text and token ids, and this is {shape.kind}")
+        return shape
+
+    def _check_flags(self) -> None:
+        options = self._options
+        prompts, replies = ("prompt_column", "prompt_template"), ("response_column", "response_template")
+        whole = ("messages_column", "text_column")
+        for rivals in ((*whole, *prompts), (*whole, *replies, "pair_columns")):
+            given = [self.flag(key) for key in rivals if getattr(options, key)]
+            if len(given) > 1:
+                raise GradattrError(f"{given[0]} and {given[1]} exclude each other. Give one of them.")
+        if options.pair_columns and not len(set(options.pair_columns)) == len(options.pair_columns) == 2:
+            raise GradattrError(f"{self.flag('pair_columns')} takes two columns, the chosen one first: good,bad.")
+
+    def _named(self, columns: tuple[str, ...], key: str) -> str:
+        return named_column(columns, getattr(self._options, key), self.flag(key))
+
+    def _from_flags(self, columns: tuple[str, ...]) -> Shape | None:
+        options = self._options
+        if options.text_column:
+            return Shape(TEXT, {"text": self._named(columns, "text_column")})
+        if options.messages_column:
+            return Shape(MESSAGES, {"messages": self._named(columns, "messages_column")})
+        shape = Shape(EXCHANGE, {})
+        for part in ("prompt", "response"):
+            if getattr(options, f"{part}_column"):
+                shape.columns[part] = self._named(columns, f"{part}_column")
+            for name in template_fields(getattr(options, f"{part}_template") or ""):
+                shape.fields[name] = named_column(columns, name, self.flag(f"{part}_template"))
+        for part, name in zip(("chosen", "rejected"), options.pair_columns or (), strict=False):
+            shape.columns[part] = named_column(columns, name, self.flag("pair_columns"))
+        if not (shape.columns or options.prompt_template or options.response_template):
+            return None
+        return self._completed(shape, columns)
+
+    def _from_names(self, columns: tuple[str, ...]) -> Shape:
+        def among(*names: str) -> list[str]:
+            return _present(columns, names)
+
+        texts, messages, replies = among("text"), among(*_MESSAGES), among(*_REPLIES)
+        exchange = bool(replies and among(*_PROMPTS, "input"))
+        pair = len(among("chosen", "rejected")) == 2
+        rival = f"{self.flag('text_column')} {texts[0]}" if texts else ""
+        if ids := among("input_ids"):
+            rival = f"{self.flag('messages_column')} {messages[0]}" if messages else rival
+            return Shape(IDS, {"input_ids": ids[0]}, remark=rival)
+        if pair and (messages or exchange):
+            key, column = ("messages_column", messages[0]) if messages else ("response_column", replies[0])
+            raise BadRow(
+                f"the columns allow two readings. For preference pairs give {self.flag('pair_columns')} "
+                f"chosen,rejected; for one reply a row give {self.flag(key)} {column}"
+            )
+        if messages and not exchange and len(replies) == 1 and not among(*_PROMPTS):
+            raise BadRow(
+                f"the columns allow two readings. If {replies[0]} is the next turn give {self.flag('prompt_column')} "
+                f"{messages[0]}; if not, give {self.flag('messages_column')} {messages[0]}"
+            )
+        if pair:
+            return self._completed(Shape(PAIR, {part: among(part)[0] for part in ("chosen", "rejected")}), columns)
+        if messages:
+            rival = f"{self.flag('response_column')} {replies[0]}" if exchange else rival
+            return Shape(MESSAGES, {"messages": self._one(messages, "messages_column")}, remark=rival)
+        if exchange:
+            return self._completed(Shape(EXCHANGE, {}, remark=rival), columns)
+        if texts and (others := among(*_REPLIES, *_OTHER_REPLIES, *_PROMPTS)):
+            prompt, reply = (others[0], texts[0]) if folded(others[0]) in _PROMPTS else (texts[0], others[0])
+            raise BadRow(
+                f"{texts[0]} beside {others[0]} allows two readings. For a prompt and its reply give "
+                f"{self.flag('prompt_column')} {prompt} {self.flag('response_column')} {reply}; "
+                f"for plain documents give {rival}"
+            )
+        if texts:
+            return Shape(TEXT, {"text": texts[0]})
+        raise BadRow(
+            f"no known shape has the columns that are filled here ({listed(columns)}). Add what is missing, or give "
+            f"{self.flag('prompt_column')} and {self.flag('response_column')}, {self.flag('messages_column')}, "
+            f"or {self.flag('text_column')}"
+        )
+
+    def _completed(self, shape: Shape, columns: tuple[str, ...]) -> Shape:
+        """Find by their usual names the reply and the prompt that no flag has named."""
+        options, parts = self._options, shape.columns
+
+        def free(*names: str) -> list[str]:
+            return [column for column in _present(columns, names) if column not in shape.used]
+
+        if not ("response" in parts or "chosen" in parts or options.response_template):
+            if len(free("chosen", "rejected")) == 2 and not free(*_REPLIES):
+                parts.update(chosen=free("chosen")[0], rejected=free("rejected")[0])
+            else:
+                parts["response"] = self._one(free(*_REPLIES), "response_column")
+        if not ("prompt" in parts or options.prompt_template):
+            prompts = free(*_PROMPTS) or free("input") or free(*_MESSAGES)
+            if prompts or "chosen" not in parts:
+                parts["prompt"] = prompt = self._one(prompts, "prompt_column")
+                if folded(prompt) == "instruction" and (inputs := free("input", "context")):
+                    shape.extras["input"] = inputs[0]
+                if contexts := free(*_CONTEXTS):
+                    raise BadRow(
+                        f"{contexts[0]} may be part of the prompt. To include it give {self.flag('prompt_template')} "
+                        f"'{{{contexts[0]}}} {{{prompt}}}'; to leave it out give {self.flag('prompt_column')} {prompt}"
+                    )
+        return Shape(PAIR if "chosen" in parts else EXCHANGE, parts, shape.extras, shape.fields, shape.remark)
+
+    def _one(self, candidates: list[str], key: str) -> str:
+        if len(candidates) == 1:
+            return candidates[0]
+        part = key.removesuffix("_column")
+        cause = f"{' and '.join(candidates)} could each be" if candidates else "no filled column is known as"
+        raise BadRow(f"{cause} the {part}. Name it with {self.flag(key)}")
+
+
+def _present(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    return [found for name in names if (found := find_column(columns, name)) is not None]

@@ -1,0 +1,160 @@
+"""Renders a Jinja chat template and finds the assistant's turns in the result.
+
+Few templates mark those turns, and many rewrite earlier turns as a conversation grows, so prefixes of the
+conversation do not give them. Instead the whole conversation is rendered again with one turn swapped for a
+marker: the text that differs is that turn.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from gradattr.data.content import Conversation
+from gradattr.data.formats import Rendered, Span
+from gradattr.data.messages import Message, with_tools_as_text
+from gradattr.data.records import BadRow
+
+_MARK = "\ue000gradattr\ue001"
+_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
+# Wider than any template's own opening of a turn, such as an empty reasoning block.
+_OPENING_CHARACTERS = 64
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, template: str | None, note: Callable[[str], None]) -> None:
+        self._tokenizer, self._template, self._note = tokenizer, template, note
+        self._special = dict(tokenizer.special_tokens_map)
+        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
+        self._added_token = re.compile(r"\s*(?:" + ("|".join(map(re.escape, added)) or "(?!)") + ")")
+        question = Conversation([{"role": "user", "content": "?"}], 1)
+        asked = self._try(question, question.messages, add_generation_prompt=True) or ""
+        self._header = asked[shared_start(asked, self._try(question, question.messages) or asked) :]
+        answered = self._try(question, [*question.messages, {"role": "assistant", "content": _MARK}]) or ""
+        self._ending = answered.partition(_MARK)[2].rstrip()
+
+    @property
+    def has_generation_tags(self) -> bool:
+        return bool(_GENERATION_TAG.search(self._tokenizer.get_chat_template(self._template)))
+
+    def prepare(self, conversation: Conversation) -> tuple[Conversation, str]:
+        """The conversation in a form that this template can show, and its text."""
+        messages, tools = conversation.messages, conversation.tools
+        if (tools or any(_is_tool_use(m) for m in messages)) and not self._shows_tools(conversation):
+            self._note(
+                "The chat template has no place for tools, their calls or their results, so they are written "
+                "into the turns as <tools>, <tool_call> and <tool_response> text."
+            )
+            written = with_tools_as_text(messages, tools)
+            prompt_turns = conversation.prompt_turns + len(written) - len(messages)
+            conversation = replace(conversation, messages=written, tools=None, prompt_turns=prompt_turns)
+        text = self._render(conversation, conversation.messages)[0]
+        for index, message in enumerate(conversation.messages):
+            hidden = message["role"] != "assistant" and message["content"].strip() not in text
+            if hidden and not self._shows(conversation, index):
+                self._note(
+                    f"The chat template leaves out some {message['role']} turns, so the model does not see them."
+                )
+        return conversation, text
+
+    def locate(self, conversation: Conversation, text: str, turns: list[int]) -> Rendered:
+        return Rendered(text, {index: self._span(conversation, text, index) for index in turns})
+
+    def generation_spans(self, conversation: Conversation) -> list[Span]:
+        return self._render(conversation, conversation.messages, return_assistant_tokens_mask=True)[1]
+
+    def prompt(self, conversation: Conversation, turns: int) -> str:
+        return self._render(conversation, conversation.messages[:turns], add_generation_prompt=True)[0]
+
+    def _render(self, conversation: Conversation, messages: list[Message], **switches: bool) -> tuple[str, list[Span]]:
+        # apply_chat_template is this call too, but it gives the generation tags only as a token mask.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            texts, spans = render_jinja_template(
+                conversations=[messages],
+                tools=conversation.tools,
+                chat_template=self._tokenizer.get_chat_template(self._template, conversation.tools),
+                **switches,
+                **self._special | conversation.template_settings,
+            )
+        # A template is a program: it may raise anything.
+        except Exception as error:
+            raise BadRow(f"the chat template refuses this conversation ({str(error)[:200]})") from None
+        return texts[0], spans[0] if spans else []
+
+    def _try(self, conversation: Conversation, messages: list[Message], **switches: bool) -> str | None:
+        try:
+            return self._render(conversation, messages, **switches)[0] if messages else None
+        except BadRow:
+            return None
+
+    def _with_turn(self, conversation: Conversation, index: int, message: Message) -> str:
+        messages = conversation.messages
+        return self._try(conversation, [*messages[:index], message, *messages[index + 1 :]]) or ""
+
+    def _shows(self, conversation: Conversation, index: int) -> bool:
+        marked = self._with_turn(conversation, index, conversation.messages[index] | {"content": _MARK})
+        return "gradattr" in marked and (_MARK in marked or ascii(_MARK)[1:-1] in marked)
+
+    def _shows_tools(self, conversation: Conversation) -> bool:
+        messages = conversation.messages
+        text = self._try(conversation, messages)
+        if text is None or (conversation.tools and text == self._try(replace(conversation, tools=None), messages)):
+            return False
+        for index, message in enumerate(messages):
+            if message["role"] == "tool" and not self._shows(conversation, index):
+                return False
+            if calls := message.get("tool_calls"):
+                renamed = [call | {"function": call["function"] | {"name": _MARK}} for call in calls]
+                if self._with_turn(conversation, index, message | {"tool_calls": renamed}).count(_MARK) < len(calls):
+                    return False
+        return True
+
+    def _span(self, conversation: Conversation, text: str, index: int) -> Span:
+        marked = self._with_turn(conversation, index, {"role": "assistant", "content": _MARK})
+        before, found, after = marked.partition(_MARK)
+        start = self._start(conversation, text, index, before if found else None)
+        end = self._end(conversation, text, index, after if found else None)
+        if start is None or end is None or end < start:
+            raise BadRow(
+                f"message {index + 1} cannot be found in what the chat template makes of this conversation. "
+                "Use a template with generation tags, or put the loss on all tokens"
+            )
+        return start, end
+
+    def _start(self, conversation: Conversation, text: str, index: int, before: str | None) -> int | None:
+        """Where the model would begin to write: after the generation prompt, or else at the turn's own text."""
+        same = len(text) if before is None else shared_start(before, text)
+        if before is not None and same == len(before) and before.endswith(self._header):
+            return same
+        prompt = self._try(conversation, conversation.messages[:index], add_generation_prompt=True)
+        if prompt is not None and (self._header or before is None) and text.startswith(prompt) and len(prompt) <= same:
+            return len(prompt)
+        return same if before is not None and len(before) - same <= _OPENING_CHARACTERS else None
+
+    def _end(self, conversation: Conversation, text: str, index: int, after: str | None) -> int | None:
+        """Just past the end-of-turn token, and short of any white space that follows it."""
+        if after is not None:
+            token = self._added_token.match(after) if self._ending else None
+            ending = token.end() if token else len(self._ending) if after.startswith(self._ending) else 0
+            if text.endswith(after[ending:]):
+                return len(text) - len(after) + ending
+        # Later turns depend on this one, as a tool's result may on its call.
+        so_far = (self._try(conversation, conversation.messages[: index + 1]) or "").rstrip()
+        return len(so_far) if so_far and text.startswith(so_far) else None
+
+
+def _is_tool_use(message: Message) -> bool:
+    return message["role"] == "tool" or "tool_calls" in message
+
+
+def shared_start(first: Any, second: Any) -> int:
+    """The length of the common prefix of two strings or lists, by bisection so that C does the comparing."""
+    low, high = 0, min(len(first), len(second))
+    if first[:high] == second[:high]:
+        return high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle)
+    return low
