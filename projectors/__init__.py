@@ -1,0 +1,17 @@
+"""Linear maps from a model's per-example gradients to `k` numbers, fed one named parameter at a time.
+
+    buffer = projector.zeros(rows, device)
+    projector.add_dense(buffer, name, gradient)      # or add_factors, or add_lookup
+    vectors = projector.finish(buffer)
+
+Contributions add up, and a slice of the buffer's rows may be passed in its place. Tensors are float32, and the
+suffixes of their names give their shapes: B rows, T tokens, M and N a parameter's two sides, K outputs.
+"""
+
+from projectors.rademacher import Rademacher
+from projectors.sketch import Sketch
+from projectors.whole import Whole
+
+Projector = Sketch | Rademacher | Whole
+
+__all__ = ["Projector", "Rademacher", "Sketch", "Whole"]

@@ -1,0 +1,41 @@
+"""No projection: the gradient itself, each parameter flattened, one after another in the order given."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Whole:
+    KIND = "none"
+    VERSION = 1
+    layout = ""
+    rows_to_share = 1
+
+    def __init__(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        self._shapes = shapes
+        self._spans: dict[str, slice] = {}
+        offset = 0
+        for name, shape in shapes.items():
+            self._spans[name] = slice(offset, offset := offset + math.prod(shape))
+        self.dim = self.buffer_width = offset
+
+    def zeros(self, rows: int, device: torch.device | str) -> Tensor:
+        return torch.zeros(rows, self.buffer_width, dtype=torch.float32, device=device)
+
+    def add_dense(self, buffer_BP: Tensor, name: str, gradient_BMN: Tensor) -> None:
+        buffer_BP[:, self._spans[name]].add_(gradient_BMN.reshape(len(buffer_BP), -1))
+
+    def add_factors(self, buffer_BP: Tensor, name: str, left_BTM: Tensor, right_BTN: Tensor) -> None:
+        for gradient_MN, left_TM, right_TN in zip(self._matrices(buffer_BP, name), left_BTM, right_BTN, strict=True):
+            gradient_MN.addmm_(left_TM.T, right_TN)
+
+    def add_lookup(self, buffer_BP: Tensor, name: str, ids_BT: Tensor, right_BTN: Tensor) -> None:
+        self._matrices(buffer_BP, name).scatter_add_(1, ids_BT[..., None].expand_as(right_BTN), right_BTN)
+
+    def finish(self, buffer_BP: Tensor) -> Tensor:
+        return buffer_BP
+
+    def _matrices(self, buffer_BP: Tensor, name: str) -> Tensor:
+        return buffer_BP[:, self._spans[name]].unflatten(1, tuple(self._shapes[name]))
