@@ -1,5 +1,7 @@
 """From a store to a .npy file with its record."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from gradattr.errors import GradattrError
 from gradattr.store.documents import Damaged
 from gradattr.store.facts import FACT_TYPES, pack_texts
+from gradattr.store.files import explained, require_space, sweep
 from gradattr.store.folder import Identity
 from gradattr.store.reader import Store, shard_rows_of
 from gradattr.store.record import ATTACHMENT_PREFIX, Record, record_path, write_array
@@ -38,26 +41,37 @@ def row_tensors(store: Store) -> dict[str, np.ndarray]:
     return columns | {"preview": previews, "preview_end": ends}
 
 
-def require_replaceable(out: Path, kind: str, identity: Identity | None = None) -> None:
-    """Refuse to write over anything but our own file of this kind, and of this identity if one is given."""
-    if not out.exists() and not record_path(out).exists():
-        return
-    try:
-        record = Record(out)
-        same = identity is None or all(
-            record.tensors.content.get(name) == getattr(identity, name) for name in ("key", "rows_digest")
-        )
-        if not out.exists() or (record.tensors.kind == kind and same and not record.was_replaced(record.intact())):
-            return
-    except (Damaged, FileNotFoundError):
-        pass
-    taken = out if out.exists() else record_path(out)
-    raise GradattrError(f"{taken} exists and holds something else. Choose another --out, or pass --overwrite.")
-
-
-def require_not_input(out: Path, inputs: list[Store]) -> None:
+def prepare_output(
+    out: Path, shape: tuple[int, ...], inputs: Sequence[Store], overwrite: bool, identity: Identity | None
+) -> None:
+    """Make ready to write the rows of `identity`, or scores if it is None, unless something would be lost."""
     if out.is_dir():
         raise GradattrError(f"{out} is a folder. --out must name a file.")
-    for store in inputs:
-        if out.exists() and store.path.exists() and out.samefile(store.path):
-            raise GradattrError(f"{out} is also an input. Choose another --out.")
+    if any(out.exists() and store.path.exists() and out.samefile(store.path) for store in inputs):
+        raise GradattrError(f"{out} is also an input. Choose another --out.")
+    if not overwrite and not _is_replaceable(out, identity):
+        taken = out if out.exists() else record_path(out)
+        raise GradattrError(f"{taken} exists and holds something else. Choose another --out, or pass --overwrite.")
+    with explained(out):
+        sweep(out.parent)
+        require_space(out, 4 * math.prod(shape), "Free some, or choose another --out.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _is_replaceable(out: Path, identity: Identity | None) -> bool:
+    """Scores may replace scores, and an export an earlier export of the same rows."""
+    if not record_path(out).exists():
+        return not out.exists()
+    try:
+        record = Record(out)
+        if not out.exists():
+            return True
+        content = record.tensors.content
+        if identity is None:
+            same = record.tensors.kind == "scores"
+        else:
+            same = (content.get("key"), content.get("rows_digest")) == (identity.key, identity.rows_digest)
+            same &= record.tensors.kind == "record"
+        return same and not record.was_replaced(record.intact())
+    except Damaged:
+        return False

@@ -99,9 +99,8 @@ def read_header(path: str | os.PathLike[str] | Store) -> Header:
             return generation_of(path if path.is_dir() else work_folder(path)).identity.header
     store = open_store(path)
     if store.header is None:
-        raise GradattrError(
-            f"{store.path} has no record of how it was made. If it had one, put {record_path(store.path).name} beside it."
-        )
+        name = record_path(store.path).name
+        raise GradattrError(f"{store.path} has no record of how it was made. If it had one, put {name} beside it.")
     return store.header
 
 

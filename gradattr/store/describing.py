@@ -1,0 +1,180 @@
+"""What `gradattr info` says about a store, a bare array or a file of scores."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gradattr.console import byte_size, counted, printable
+from gradattr.errors import GradattrError
+from gradattr.flags import EMPTY, RowFlag
+from gradattr.store import folder
+from gradattr.store.documents import Damaged, parsing
+from gradattr.store.folder import Identity
+from gradattr.store.header import Header
+from gradattr.store.reader import (
+    RESUME,
+    generation_of,
+    has_replacement,
+    identity_of,
+    offered_dims,
+    open_store,
+    open_survey,
+    read_attachments,
+    shard_rows_of,
+    with_dimension,
+)
+from gradattr.store.record import Record, record_path, work_folder
+from gradattr.store.shard import Shard
+
+_MAX_LISTED = 5
+_FLAG_WORDS = {
+    RowFlag.TRUNCATED: "truncated",
+    RowFlag.NO_LABELS: "without labels",
+    RowFlag.BAD_INPUT: "unreadable",
+    RowFlag.NON_FINITE: "not finite",
+}
+
+Lines = list[tuple[str, str]]
+
+
+class Description(str):
+    """Text that a notebook or a prompt shows without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe(path: Path, verify: bool) -> Description:
+    if path.is_dir():
+        lines = _folder_lines(path, path, verify)
+    elif not path.exists() and work_folder(path).is_dir():
+        lines = _folder_lines(path, work_folder(path), verify)
+    elif path.is_file() and record_path(path).exists() and Record(path).tensors.kind == "scores":
+        lines = _scores_lines(Record(path), verify)
+    else:
+        lines = _array_lines(path, verify)
+    if path.exists() and has_replacement(path):
+        lines.append(("note", "This is an earlier result: the run that will replace it is unfinished."))
+    return Description("\n".join([printable(str(path)), *(printable(f"  {name:12}{text}") for name, text in lines)]))
+
+
+def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
+    found = folder.survey(generation_of(root))
+    identity = found.generation.identity
+    if verify:
+        found.verify()
+        try:
+            read_attachments(found.generation.folder / folder.ATTACHMENTS, identity)
+        except Damaged as error:
+            found.damaged.append(error)
+    missing = np.flatnonzero(~found.covered(found.rows))
+    faults = [("damaged", f"{error.path}: {error.cause}") for error in found.damaged]
+    if len(missing):
+        faults.append(("missing", f"{len(missing):,} of {counted(found.rows, 'row')}: {_ranges(missing)}"))
+    elif found.rows > identity.rows:
+        faults.append(("missing", "the file that records the appended rows"))
+    elif root != path:
+        faults.append(("missing", "only the export"))
+    if not faults:
+        open_survey(path, found)
+    elif verify:
+        listed = (f"  {name}: {text}" for name, text in faults)
+        raise GradattrError("\n".join([f"{path} is not whole:", *listed, RESUME]))
+    state = f"{'damaged' if found.damaged else 'unfinished'}. {RESUME}" if faults else _complete(verify)
+    size = byte_size(sum(shard.tensors.file.size for shard in found.shards))
+    held = f"{identity.header.number_format}, {size} in {counted(len(found.shards), 'shard')}"
+    return [("state", state), *faults, *_store_lines(identity, identity.header.projection.dims, found.shards, held)]
+
+
+def _array_lines(path: Path, verify: bool) -> Lines:
+    store = open_store(path)
+    dims = offered_dims(store)
+    if verify:
+        for dim in dims:
+            for _ in store.blocks(dim):
+                pass
+    identity, rows = identity_of(store), shard_rows_of(store)
+    size = byte_size(path.stat().st_size)
+    if not identity or not rows:
+        state = "a bare array, with no record of how it was made" + ("; every number is finite" if verify else "")
+        return [("state", state), ("rows", f"{len(store):,} x {store.dims[0]}, {size}")]
+    if verify:
+        read_attachments(record_path(path), identity)
+    beside = [("beside it", f"dimension {dim} in {place.name}") for dim, place in dims.items() if place != path]
+    return [("state", _complete(verify)), *_store_lines(identity, store.dims, rows.shards, f"float32, {size}"), *beside]
+
+
+def _scores_lines(record: Record, verify: bool) -> Lines:
+    if not record.has_recorded_layout() or (verify and not record.intact().all()):
+        raise GradattrError(f"{record.array} no longer fits its record. Run `gradattr score` again with --overwrite.")
+    content = record.tensors.content
+    with parsing(record.tensors.path):
+        method = content["metric"]
+        if content["aggregate"]:
+            method += f", {content['aggregate']} over targets, weights {', '.join(map(str, content['weights']))}"
+        return [
+            ("state", _complete(verify)),
+            ("scores", f"float32 {list(record.shape)}: {method}, at dimension {content['dim']}"),
+            ("train", content["train"]["name"]),
+            *(("targets", f"{item['name']}, {counted(item['rows'], 'row')}") for item in content["targets"]),
+        ]
+
+
+def _complete(verified: bool) -> str:
+    return "complete; every row fits its checksum" if verified else "complete (--verify checks every row)"
+
+
+def _store_lines(identity: Identity, dims: Sequence[int], shards: Sequence[Shard], held: str) -> Lines:
+    shape = f"{identity.rows:,} x {', '.join(map(str, dims))}"
+    return [("rows", f"{shape}, {held}"), *_header_lines(identity.header), *_fact_lines(shards)]
+
+
+def _header_lines(header: Header) -> Lines:
+    checkpoint, projection = header.checkpoints[0], header.projection
+    numbers = sum(math.prod(shape) for _, shape in header.parameters)
+    names = _some([name for name, _ in header.parameters], 2)
+    seed = "" if projection.kind == "none" else f" (version {projection.version}), seed {projection.seed}"
+    sources = [str(source.get("name")) for source in header.data.get("sources", ()) if isinstance(source, dict)]
+    lines = [
+        ("features", header.features),
+        ("model", f"{checkpoint.name} (weights {checkpoint.weights})"),
+        ("adapter", checkpoint.adapter),
+        ("parameters", header.parameters and f"{numbers:,} in {counted(len(header.parameters), 'tensor')}: {names}"),
+        ("projector", projection.kind + seed),
+        (
+            "transform",
+            header.transform + (f" (optimizer state {checkpoint.optimizer})" if checkpoint.optimizer else ""),
+        ),
+        ("tokenizer", header.tokenizer and header.tokenizer.get("fingerprint")),
+        ("data", _some(sources, _MAX_LISTED)),
+    ]
+    return [(name, str(text)) for name, text in lines if text]
+
+
+def _fact_lines(shards: Sequence[Shard]) -> Lines:
+    if not shards:
+        return []
+    once = np.unique(np.concatenate([shard.rows for shard in shards]), return_index=True)[1]
+    tokens, labelled, loss, flags = (
+        np.concatenate([shard.tensors.read(name) for shard in shards])[once]
+        for name in ("tokens", "labelled", "loss", "flags")
+    )
+    lines = [("tokens", f"{tokens.sum():,}, of which {labelled.sum():,} are labelled")]
+    losses = loss[((flags & int(EMPTY)) == 0) & np.isfinite(loss)]
+    if len(losses):
+        lines.append(("mean loss", f"{losses.mean(dtype=np.float64):.4g}"))
+    counts = {word: np.count_nonzero(flags & int(flag)) for flag, word in _FLAG_WORDS.items()}
+    return [*lines, ("flagged", ", ".join(f"{count:,} {word}" for word, count in counts.items() if count) or "none")]
+
+
+def _ranges(rows: np.ndarray) -> str:
+    breaks = np.flatnonzero(np.diff(rows) > 1)
+    firsts, lasts = rows[np.r_[0, breaks + 1]], rows[np.r_[breaks, -1]]
+    runs = zip(firsts[: _MAX_LISTED + 1], lasts, strict=False)
+    return _some([f"{first}-{last}" if last > first else f"{first}" for first, last in runs], _MAX_LISTED)
+
+
+def _some(items: list[str], most: int) -> str:
+    return ", ".join(items[:most] + ["..."] * (len(items) > most))

@@ -1,0 +1,28 @@
+import os
+from typing import Any
+
+from gradattr.console import counted, note
+from gradattr.errors import GradattrError
+from gradattr.options.declare import parse
+from gradattr.options.export import ExportOptions
+from gradattr.options.verb import takes
+from gradattr.store import Store, open_store
+from gradattr.store.exporting import export_dimension, prepare_output
+from gradattr.store.files import explained
+from gradattr.store.reader import as_path, identity_of, with_dimension
+
+
+@takes(ExportOptions)
+def export(store: str | os.PathLike[str] | Store, **options: Any) -> Store:
+    """Write a store as one float32 .npy file with its record, and return that file, opened."""
+    chosen = parse(ExportOptions, options)
+    source, out = open_store(store), as_path(chosen.out)
+    dim = chosen.proj_dim or source.dims[0]
+    holder = with_dimension(source, dim)
+    if not (identity := identity_of(holder)):
+        raise GradattrError(f"{source.path} is a bare array already, so there is nothing to export.")
+    prepare_output(out, (len(holder), dim), [source, holder], chosen.overwrite, identity)
+    with explained(out):
+        export_dimension(holder, identity, dim, out)
+    note(f"Wrote {counted(len(holder), 'row')} x {dim} to {out}.")
+    return open_store(out)

@@ -1,0 +1,16 @@
+import os
+from typing import Any
+
+from gradattr.options.declare import parse
+from gradattr.options.info import InfoOptions
+from gradattr.options.verb import takes
+from gradattr.store import Store
+from gradattr.store.describing import Description, describe
+from gradattr.store.reader import as_path
+
+
+@takes(InfoOptions)
+def info(store: str | os.PathLike[str] | Store, **options: Any) -> Description:
+    """Describe a store, finished or not, or a file of scores. The result is text to print."""
+    chosen = parse(InfoOptions, options)
+    return describe(store.path if isinstance(store, Store) else as_path(store), chosen.verify)
