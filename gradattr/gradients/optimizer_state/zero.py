@@ -14,6 +14,7 @@ from gradattr.gradients.optimizer_state.moments import Entry, Unread, require_ad
 from gradattr.gradients.optimizer_state.unpickle import load_tensors
 
 SHARDS = "*zero_pp_rank_*_optim_states.pt"
+_MOST_PADDING = 16  # numbers a rank, added to align the parts
 
 Span = tuple[int, int]  # start and length in one rank's flat tensor
 
@@ -40,7 +41,8 @@ def read_zero(folder: Path) -> dict[str, Entry]:
             raise GradattrError("the shards hold no moments: no step was taken, or they were offloaded to NVMe.")
         if len({int(state.get("step", 0)) for state in states}) > 1:
             raise GradattrError("the ranks' shards are from different steps. Copy them from one checkpoint.")
-        layout = _even_spans(shapes, states) if stage3 else _mapped_spans(shapes, shards, position)
+        gaps = paddings[position] if (paddings := shards[0].get("param_alignment_paddings")) else [0] * len(shapes)
+        layout = _even_spans(shapes, states) if stage3 else _cut_spans(shapes, states, gaps)
         for name, spans in layout:
             shape = tuple(shapes[name])
             if sum(length for _, length in spans) != math.prod(shape):
@@ -73,11 +75,20 @@ def _load_shards(folder: Path) -> list[dict[str, Any]]:
     return shards
 
 
-def _mapped_spans(shapes: dict[str, Any], shards: list[Any], position: int) -> Iterator[tuple[str, list[Span]]]:
-    """Stages 1 and 2 cut the joined parameters anywhere, and record where each piece lies."""
-    for name in shapes:
-        places = [shard["param_slice_mappings"][position].get(name) for shard in shards]
-        yield name, [(0, 0) if place is None else (place.start, place.numel) for place in places]
+def _cut_spans(shapes: dict[str, Any], states: list[Any], gaps: list[int]) -> Iterator[tuple[str, list[Span]]]:
+    """Stages 1 and 2 join the parameters, in the order of `shapes`, and cut the result into equal parts.
+
+    Their own record of this, `param_slice_mappings`, is wrong when `round_robin_gradients` has reordered them.
+    """
+    part = states[0]["exp_avg"].numel()
+    start = 0
+    for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
+        end = start + math.prod(shape)
+        cuts = [[min(max(edge - rank * part, 0), part) for edge in (start, end)] for rank in range(len(states))]
+        yield name, [(low, high - low) for low, high in cuts]
+        start = end + gap
+    if not 0 <= part * len(states) - start < _MOST_PADDING * len(states):
+        raise GradattrError("the shards' sizes do not fit the parameters that the model file names.")
 
 
 def _even_spans(shapes: dict[str, Any], states: list[Any]) -> Iterator[tuple[str, list[Span]]]:
