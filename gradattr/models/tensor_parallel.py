@@ -1,0 +1,80 @@
+"""torch's tensor parallelism, laid out by the plan in a transformers model's configuration."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch.distributed as dist
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from gradattr.errors import GradattrError
+
+# For each style: whether a linear layer's outputs are split (or else its inputs), and how they lie outside it.
+_LINEAR_STYLES = {
+    "colwise": (True, Shard(-1)),
+    "colwise_gather_output": (True, Replicate()),
+    "rowwise": (False, Shard(-1)),
+    "rowwise_split_input": (False, Replicate()),
+}
+_PER_HEAD = "replicated_with_grad_allreduce"  # a norm that each rank applies to its own heads
+_LEFT_WHOLE = "embedding_rowwise"
+
+
+def check_plan(config: Any, count: int) -> dict[str, str]:
+    """The model's plan, if it can be carried out on this many ranks. It needs only the configuration."""
+    plan = getattr(config, "base_model_tp_plan", None)
+    if not plan:
+        raise _refusal(f"a {config.model_type} model has no plan for it")
+    if unknown := sorted(set(plan.values()) - {*_LINEAR_STYLES, _PER_HEAD, _LEFT_WHOLE}):
+        raise _refusal(f"a {config.model_type} model needs styles that gradattr lacks ({', '.join(unknown)})")
+    for key in ("num_attention_heads", "num_key_value_heads"):
+        if (getattr(config, key, None) or 0) % count:
+            raise _refusal(f"{count} ranks do not divide {key}, which is {getattr(config, key)}")
+    return plan
+
+
+def split_layers(model: Any, mesh: DeviceMesh) -> None:
+    """Give each rank a slice of every attention and MLP layer. Embeddings, norms and the head stay whole."""
+    plan = check_plan(model.config, mesh.size())
+    for path, layer in list(model.base_model.named_modules()):
+        style = next((style for pattern, style in plan.items() if fnmatchcase(path, pattern)), None)
+        if style == _PER_HEAD:
+            for weight in layer.parameters():
+                if weight.requires_grad:
+                    weight.register_hook(_summed)
+        elif style in _LINEAR_STYLES:
+            for linear in _linear_parts(path, layer, by_output=_LINEAR_STYLES[style][0]):
+                _split(path, linear, mesh, *_LINEAR_STYLES[style])
+
+
+def _linear_parts(path: str, layer: nn.Module, *, by_output: bool) -> list[nn.Linear]:
+    """Under LoRA the matrix that touches the split side is split too, and the other stays whole."""
+    if type(layer) is nn.Linear:
+        return [layer]
+    if type(layer) is lora.Linear and not layer.lora_variant:
+        return [layer.base_layer, *(layer.lora_B if by_output else layer.lora_A).values()]
+    raise _refusal(f"{path} is neither a linear layer nor one under plain LoRA")
+
+
+def _split(path: str, linear: nn.Linear, mesh: DeviceMesh, by_output: bool, layout: Any) -> None:
+    width = linear.out_features if by_output else linear.in_features
+    if width % mesh.size():
+        raise _refusal(f"{mesh.size()} ranks do not divide the width of {path}, which is {width}")
+    flags = [weight.requires_grad for weight in linear.parameters()]
+    style = ColwiseParallel(output_layouts=layout) if by_output else RowwiseParallel(input_layouts=layout)
+    parallelize_module(linear, mesh, style, src_data_rank=None)
+    for weight, flag in zip(linear.parameters(), flags, strict=True):
+        weight.requires_grad_(flag)
+
+
+def _summed(gradient: Tensor) -> Tensor:
+    total = gradient.clone()
+    dist.all_reduce(total)
+    return total
+
+
+def _refusal(cause: str) -> GradattrError:
+    return GradattrError(f"--parallel tp cannot be used: {cause}. Use --parallel fsdp.")

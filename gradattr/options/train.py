@@ -1,0 +1,133 @@
+"""The options of `train`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gradattr.errors import GradattrError
+from gradattr.options.data import RowOptions, TokenOptions
+from gradattr.options.declare import flag, group, option
+from gradattr.options.model import LoraOptions, ModelOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    optimizer: Literal["adamw", "adamw-8bit"] = option("adamw", "The 8-bit one needs the bitsandbytes extra.")
+    lr: float = option(2e-5, "Peak learning rate.", minimum=0)
+    lora_lr: float | None = option(None, "Peak learning rate of LoRA's own matrices (default: --lr).", minimum=0)
+    betas: tuple[float, ...] = option((0.9, 0.999), "Adam's two decay rates.", minimum=0)
+    eps: float = option(1e-8, "Adam's epsilon.", minimum=1e-30)
+    weight_decay: float = option(0.0, "Decoupled weight decay, on all but biases and norms.", minimum=0)
+    max_grad_norm: float = option(1.0, "Clip each step's gradient to this length; 0 never clips.", minimum=0)
+    schedule: Literal["cosine", "linear", "constant"] = option("cosine", "How the rate falls after the warm-up.")
+    restarts: int = option(0, "Times that the cosine schedule jumps back to the peak.", minimum=0)
+    warmup: float = option(0.0, "Steps over which the rate rises from 0; below 1, a share of all steps.", minimum=0)
+
+    def __post_init__(self) -> None:
+        if len(self.betas) != 2 or max(self.betas) >= 1:
+            raise GradattrError("--betas must be two numbers below 1, such as 0.9,0.999.")
+        if self.restarts and self.schedule != "cosine":
+            raise GradattrError("--restarts needs --schedule cosine.")
+        _require_share_or_count("warmup", self.warmup)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """None of these changes the weights, so a resumed run may have others."""
+
+    save_every: int | None = option(None, "Save every N steps and at the end (default: every epoch).", minimum=1)
+    keep: int | None = option(None, "Keep only the last N checkpoints.", minimum=1)
+    log_every: int = option(1, "Print every N steps. The log files get every step.", minimum=1)
+    wandb: str | None = option(None, "Also log to this Weights & Biases project. Needs the wandb extra.")
+    overwrite: bool = option(False, "Start again, deleting the run that is in --out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    """Fine-tune a causal language model, whole or by LoRA, in one process or under torchrun.
+
+    Each checkpoint in --out holds the weights, tokenizer and optimizer state, ready for `collect --transform adam`.
+    Running an unfinished command again resumes it from its last checkpoint.
+
+        gradattr train --model M --data rows.jsonl --params lora --fraction 0.05 --epochs 4 --out warmup
+    """
+
+    config: str | None = option(None, "YAML file of options, or a shipped recipe's name. Flags override it.")
+    data: Any = option(None, "The rows to train on, in any form that collect takes.")
+    out: str | None = option(None, "Folder for the checkpoints and logs.")
+    params: Literal["full", "lora"] | None = option(None, "What is trained (default: lora with --adapter, else full).")
+    from_scratch: bool = option(False, "Take only the configuration from --model, and start from random weights.")
+    modules_to_save: tuple[str, ...] | None = option(None, "Layers trained whole beside a fresh adapter, at --lr.")
+    fraction: float = option(1.0, "Train on this random share of the rows.", minimum=1e-9, maximum=1)
+    holdout: float = option(0.0, "Rows set aside for a loss at each checkpoint; below 1, a share of all.", minimum=0)
+    seed: int = option(0, "Decides the rows, their order, fresh weights and dropout.", minimum=0, maximum=2**32 - 1)
+    epochs: int | None = option(None, "Passes over the rows (default: 1).", minimum=1)
+    steps: int | None = option(None, "Take N optimizer steps, whatever --epochs says.", minimum=1)
+    batch_size: int = option(32, "Rows in an optimizer step, over all ranks.", minimum=1)
+    micro_batch_size: int = option(4, "Rows that a rank runs at once. Gradients add up to --batch-size.", minimum=1)
+    lora_dropout: float = option(0.0, "Dropout on the input of a fresh adapter.", minimum=0, maximum=0.99)
+    residual_dropout: float = option(
+        0.0, "Dropout on what attention and MLP add in each block.", minimum=0, maximum=0.99
+    )
+    dropout_by_depth: bool = option(
+        False, "Let --residual-dropout rise from 0 in the first block to its value in the last."
+    )
+    compile: bool = option(False, "Compile each block with torch.compile.")
+    parallel: Literal["ddp", "fsdp", "zero", "tp"] | None = option(
+        None, "Under torchrun: replicas (the default), FSDP2, DeepSpeed ZeRO, or tensor parallelism."
+    )
+    deepspeed: str | None = option(None, "DeepSpeed JSON for --parallel zero (default: deepspeed/zero3.json).")
+
+    loading: ModelOptions = group(ModelOptions, "Model")
+    lora: LoraOptions = group(LoraOptions, "Fresh adapter")
+    rows: RowOptions = group(RowOptions, "Rows")
+    tokens: TokenOptions = group(TokenOptions, "Tokens")
+    optim: OptimizerOptions = group(OptimizerOptions, "Optimizer")
+    output: OutputOptions = group(OutputOptions, "Checkpoints and logs")
+
+    def __post_init__(self) -> None:
+        needed = {"model": self.loading.model or self.loading.adapter, "data": self.data, "out": self.out}
+        if missing := [flag(key) for key, value in needed.items() if value is None]:
+            raise GradattrError(f"train needs {' and '.join(missing)}.")
+        if not isinstance(self.loading.model, (str, type(None))):
+            raise GradattrError("train takes a model's name or folder, not a live model. Use save_pretrained first.")
+        _require_share_or_count("holdout", self.holdout)
+        if self.dropout_by_depth and not self.residual_dropout:
+            raise GradattrError("--dropout-by-depth needs --residual-dropout.")
+        if self.deepspeed and self.parallel != "zero":
+            raise GradattrError("--deepspeed needs --parallel zero.")
+        quantised = {"--quantize": self.loading.quantize, "--optimizer adamw-8bit": self.optim.optimizer != "adamw"}
+        for setting, used in quantised.items():
+            if used and self.parallel not in (None, "ddp"):
+                raise GradattrError(
+                    f"{setting} cannot be used with --parallel {self.parallel}, which would cut through its blocks of "
+                    "numbers. Use --parallel ddp."
+                )
+        self._check_what_is_trained()
+
+    @property
+    def trains_adapter(self) -> bool:
+        return self.params == "lora" or self.loading.adapter is not None
+
+    def _check_what_is_trained(self) -> None:
+        adapter = self.loading.adapter
+        if adapter and self.params == "full":
+            raise GradattrError("--params full cannot train a model under an adapter. Merge the adapter into it first.")
+        if self.from_scratch and self.trains_adapter:
+            raise GradattrError("--from-scratch needs --params full: an adapter is of no use on random weights.")
+
+    def require_used(self, given: set[str]) -> None:
+        """Refuse what only LoRA can use. This waits until it is known whether --model is itself an adapter."""
+        if self.loading.quantize and not self.trains_adapter:
+            raise GradattrError("Quantised weights cannot be trained. Add --params lora, or leave out --quantize.")
+        for key in sorted(key for key in given if key.startswith("lora_") or key == "modules_to_save"):
+            if not self.trains_adapter:
+                raise GradattrError(f"{flag(key)} needs --params lora.")
+            if self.loading.adapter and key != "lora_lr":
+                raise GradattrError(
+                    f"{flag(key)} is for a fresh adapter, and {self.loading.adapter} has its own settings."
+                )
+
+
+def _require_share_or_count(key: str, value: float) -> None:
+    if value >= 1 and value != int(value):
+        raise GradattrError(f"{flag(key)} must be a share below 1 or a whole number, not {value}.")

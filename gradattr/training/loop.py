@@ -1,0 +1,136 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradattr.data import Batch
+from gradattr.errors import GradattrError
+from gradattr.models.parallel import Ranks, bytes_held
+from gradattr.options.train import TrainOptions
+from gradattr.training import folder
+from gradattr.training.loss import masks_logits, summed_loss
+from gradattr.training.metrics import Metrics, Work, peak_memory
+from gradattr.training.model import save_weights, set_dropout
+from gradattr.training.optimizer import set_rates
+from gradattr.training.plan import Plan
+from gradattr.training.schedule import rate_factor
+from gradattr.training.torch_engine import TorchEngine
+from gradattr.training.zero_engine import ZeroEngine
+
+_MOST_TRIES = 24  # each halves float16's loss scale
+
+
+@dataclass(frozen=True)
+class Loop:
+    options: TrainOptions
+    settings: dict[str, Any]
+    plan: Plan
+    model: nn.Module
+    tokenizer: Any
+    engine: TorchEngine | ZeroEngine
+    ranks: Ranks
+    work: Work
+
+    def run(self, out: Path, done: int, report: Callable[[int, Metrics], None]) -> None:
+        saved = done
+        for step in range(done + 1, self.plan.steps + 1):
+            metrics = self._step(step)
+            saves = self.plan.saves_at(step)
+            if saves and len(self.plan.holdout):
+                metrics["holdout_loss"] = self._holdout_loss()
+            report(step, metrics)
+            if saves:
+                self._save(out, saved, step)
+                saved = step
+
+    def _step(self, step: int) -> Metrics:
+        started = time.perf_counter()
+        rows = self.plan.rows_of(step)
+        part, parts = self.ranks.data_part
+        passes = self.plan.passes(self.options.batch_size if self.ranks.mode == "zero" else len(rows), parts)
+        set_rates(self.engine.optimizer, rate_factor(self.options.optim, step - 1, self.plan.steps))
+        total = torch.zeros((), device=self.ranks.device)
+
+        def share_of_mean(batch: Batch) -> Tensor:
+            loss = self._loss(batch) / len(rows)
+            total.add_(loss.detach())
+            return loss
+
+        for _ in range(_MOST_TRIES):
+            total.zero_()
+            # Dropout needs no saved state, and ranks that split one row's work draw the same masks.
+            torch.manual_seed(int(np.random.SeedSequence([self.options.seed, step, part]).generate_state(1)[0]))
+            norm = self.engine.step([partial(share_of_mean, b) for b in self.plan.batches(rows, part, parts, passes)])
+            loss = self._over_ranks(total)
+            if norm is not None or not math.isfinite(loss):
+                break
+        if norm is None or not math.isfinite(norm + loss):
+            remedy = "Lower --lr" + (", or use --dtype bfloat16" if self.options.loading.dtype == "float16" else "")
+            raise GradattrError(f"Training diverged at step {step}: the loss or its gradient is not finite. {remedy}.")
+
+        lengths = self.plan.examples.lengths[rows].astype(np.float64)
+        labels = float(self.plan.examples.labelled[rows].sum())
+        work = self.work
+        operations = (
+            work.per_token * lengths.sum() + work.per_label * labels + work.per_token_pair * (lengths @ lengths)
+        )
+        if self.ranks.device.type == "cuda":
+            torch.cuda.synchronize(self.ranks.device)
+        seconds = time.perf_counter() - started
+        return {
+            "epoch": step / self.plan.steps_per_epoch,
+            "loss": loss,
+            "lr": self._rate(step),
+            "grad_norm": norm,
+            "seconds": seconds,
+            "tokens_per_second": float(lengths.sum()) / seconds,
+            "tflops": float(operations) / seconds / 1e12,
+            "peak_memory": peak_memory(self.ranks.device),
+            "weight_memory": bytes_held(self.model),
+        }
+
+    def _holdout_loss(self) -> float:
+        rows = self.plan.holdout
+        part, parts = self.ranks.data_part
+        total = torch.zeros((), device=self.ranks.device)
+        set_dropout(self.model, False)
+        with torch.no_grad():
+            for batch in self.plan.batches(rows, part, parts, self.plan.passes(len(rows), parts)):
+                total += self._loss(batch) / len(rows)
+        set_dropout(self.model, True)
+        return self._over_ranks(total)
+
+    def _save(self, out: Path, previous: int, step: int) -> None:
+        rates = [self._rate(number) for number in range(previous + 1, step + 1)]
+        with folder.new_checkpoint(out, step, self.ranks) as draft:
+            save_weights(self.model, self.options, self.ranks, draft)
+            engine = self.engine.save(draft)
+            if self.ranks.first:
+                if self.tokenizer is not None:
+                    self.tokenizer.save_pretrained(draft)
+                record = {"step": step, "previous_step": previous, "total_steps": self.plan.steps}
+                facts = {"epoch": step / self.plan.steps_per_epoch, "mean_lr": math.fsum(rates) / len(rates)}
+                folder.write_record(
+                    draft / folder.CHECKPOINT, record | facts | {"settings": self.settings, "engine": engine}
+                )
+        if self.ranks.first:
+            folder.tidy(out, self.options.output.keep)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        return summed_loss(self.engine, batch, self.ranks.device, masked=masks_logits(self.model))
+
+    def _over_ranks(self, total: Tensor) -> float:
+        return self.ranks.sum(total.clone()).item() * self.ranks.data_part[1] / self.ranks.count
+
+    def _rate(self, step: int) -> float:
+        optim = self.options.optim
+        return (optim.lr if optim.lora_lr is None else optim.lora_lr) * rate_factor(optim, step - 1, self.plan.steps)

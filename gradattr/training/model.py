@@ -1,0 +1,127 @@
+"""The model as a run trains it, and its weights in a checkpoint."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import load_peft_weights, set_peft_model_state_dict
+from peft.utils.other import ModulesToSaveWrapper, set_additional_trainable_modules
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from gradattr.errors import GradattrError
+from gradattr.models import (
+    adapter_weights,
+    attach_lora,
+    canonical_name,
+    enable_checkpointing,
+    language_model,
+    load_config,
+    load_model,
+)
+from gradattr.models.parallel import Ranks, blocks_of, whole
+from gradattr.options.train import TrainOptions
+from gradattr.training.dropout import add_residual_dropout
+
+
+def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) -> nn.Module:
+    """Trained weights are float32 whatever --dtype is, since half precision would round small steps away."""
+    sharded = ranks.mode in ("fsdp", "zero", "tp")
+    loading = dataclasses.replace(options.loading, device="cpu" if sharded else str(ranks.device))
+    if options.trains_adapter:
+        model = _adapted(load_model(loading), options, checkpoint)
+    elif options.from_scratch and checkpoint is None:
+        torch.manual_seed(options.seed)
+        attention = {"attn_implementation": loading.attention} if loading.attention else {}
+        model = AutoModelForCausalLM.from_config(
+            load_config(loading), dtype=torch.float32, trust_remote_code=loading.trust_remote_code, **attention
+        ).to(loading.device)
+    else:
+        model = load_model(dataclasses.replace(loading, model=str(checkpoint or loading.model), dtype="float32"))
+    if loading.activation_checkpointing:
+        enable_checkpointing(model)
+    if options.residual_dropout:
+        add_residual_dropout(model, options.residual_dropout, by_depth=options.dropout_by_depth)
+    if options.compile:
+        for block in blocks_of(model):
+            block.compile(dynamic=True)
+    return model.train()
+
+
+def set_dropout(model: nn.Module, on: bool) -> None:
+    model.train(on)
+    for module in model.modules():
+        if type(module).__module__.startswith("bitsandbytes"):
+            module.training = True  # its inference kernels would repack the weights for good
+
+
+def save_weights(model: Any, options: TrainOptions, ranks: Ranks, folder: Path) -> None:
+    """Write a folder that transformers or peft loads. Every rank takes part, and the first one writes."""
+    tensors = model.state_dict(keep_vars=True)
+    extra = {}
+    if options.trains_adapter:
+        # A saved adapter may have brought its own embeddings, which must not be lost.
+        brought = _brought_embeddings(model, options.loading.adapter)
+        kept = {id(weight) for weight in (*adapter_weights(model).values(), *brought)}
+        kept |= {id(buffer) for buffer in model.buffers()}
+        tensors = {name: tensor for name, tensor in tensors.items() if id(tensor) in kept}
+        extra["save_embedding_layers"] = bool(brought)
+    gathered = {}
+    for identity, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():  # tied weights stay one
+        tensor = whole(tensor)
+        if ranks.first:
+            gathered[identity] = tensor.cpu()
+    if not ranks.first:
+        return
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        model.save_pretrained(folder, state_dict={name: gathered[id(t)] for name, t in tensors.items()}, **extra)
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+def _adapted(model: Any, options: TrainOptions, checkpoint: Path | None) -> nn.Module:
+    if options.loading.adapter is None:
+        torch.manual_seed(options.seed)
+        model = attach_lora(model, options.lora, options.seed, options.lora_dropout)
+        if options.modules_to_save:
+            _train_whole(model, options.modules_to_save)
+    model.active_peft_config.base_model_name_or_path = options.loading.model
+    model.requires_grad_(False)
+    for weight in adapter_weights(model).values():
+        weight.data = weight.data.float()
+        weight.requires_grad_()
+    if checkpoint is not None:
+        set_peft_model_state_dict(model, load_peft_weights(str(checkpoint), device="cpu"))
+    return model
+
+
+def _train_whole(model: Any, names: tuple[str, ...]) -> None:
+    adapted = {name.partition(".lora_")[0] for name in adapter_weights(model)}
+    config = model.active_peft_config
+    config.modules_to_save = list(names)
+    layers = [(f".{canonical_name(path)}", layer) for path, layer in language_model(model).named_modules()]
+    for name in names:
+        chosen = [(path, layer) for path, layer in layers if path.endswith(f".{name}")]
+        if not chosen:
+            raise GradattrError(f"--modules-to-save names {name}, but this model has no such layer.")
+        for path, layer in chosen:
+            if any(f".{inner}.".startswith(f"{path}.") for inner in adapted):
+                raise GradattrError(f"{name} is in --modules-to-save and under LoRA as well. Choose one.")
+            if any(type(part).__module__.startswith("bitsandbytes") for part in layer.modules()):
+                raise GradattrError(f"--modules-to-save names {name}, which is quantised and cannot be trained.")
+    set_additional_trainable_modules(language_model(model), config, model.config, model.active_adapter)
+
+
+def _brought_embeddings(model: Any, adapter: str | None) -> list[nn.Parameter]:
+    if adapter is None:
+        return []
+    saved = {canonical_name(key) for key in load_peft_weights(adapter, device="cpu")}
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    frozen = [layer.weight for layer in layers if not isinstance(layer, ModulesToSaveWrapper)]
+    names = model.named_parameters(remove_duplicate=False)
+    return frozen if any(canonical_name(n) in saved and any(p is w for w in frozen) for n, p in names) else []

@@ -1,0 +1,68 @@
+"""All that is read and checked before the model is loaded."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from peft import load_peft_weights
+
+from gradattr.data import Examples, open_rows, tokenise
+from gradattr.errors import GradattrError
+from gradattr.models import load_config, load_tokenizer, resolve_names
+from gradattr.options.declare import flatten
+from gradattr.options.train import TrainOptions
+
+_OWN_SETTINGS = (
+    *("from_scratch", "modules_to_save", "fraction", "holdout", "seed", "batch_size"),
+    *("lora_dropout", "residual_dropout", "dropout_by_depth"),
+)
+
+
+def resolved(options: TrainOptions) -> TrainOptions:
+    """With model and adapter told apart, and folders by full path, since checkpoints record them."""
+    loading = resolve_names(options.loading)
+    out = Path(str(options.out)).resolve()
+    names = {"model": loading.model, "adapter": loading.adapter}
+    for key, name in names.items():
+        if name is not None and Path(name).is_dir():
+            names[key] = str(path := Path(name).resolve())
+            if path.parent == out and path.name.startswith("checkpoint-"):
+                raise GradattrError(
+                    f"--{key} is a checkpoint in --out. To resume, repeat the first command; "
+                    "to train on from this checkpoint, give another --out."
+                )
+    return dataclasses.replace(options, loading=dataclasses.replace(loading, **names))
+
+
+def read_data(options: TrainOptions) -> tuple[Examples, Any, Any]:
+    """The tokenised rows, the tokenizer and the model's configuration."""
+    rows = open_rows(options.data, options.rows)
+    config = load_config(options.loading).get_text_config()
+    tokenizer = load_tokenizer(options.loading)
+    sizes = [config.vocab_size]
+    if options.loading.adapter:
+        try:
+            saved = load_peft_weights(options.loading.adapter, device="cpu")
+        except (OSError, ValueError) as error:
+            raise GradattrError(f"Cannot load the adapter {options.loading.adapter}: {error}") from error
+        # An adapter may bring a larger vocabulary with it.
+        sizes += [len(t) for key, t in saved.items() if key.endswith(".weight") and ("embed" in key or "wte" in key)]
+    context = getattr(config, "max_position_embeddings", None)
+    return tokenise(rows, tokenizer, options.tokens, vocabulary=max(sizes), context=context), tokenizer, config
+
+
+def settings_of(options: TrainOptions, examples: Examples, zero: dict[str, Any] | None, ranks: int) -> dict[str, Any]:
+    """What decides the weights, and so must not change on resuming. The data counts by its tokens, not its place."""
+    loading = options.loading
+    settings = {"model": loading.model, "adapter": loading.adapter, "dtype": loading.dtype or "float32"}
+    settings |= {"quantize": loading.quantize, "rope_scaling": loading.rope_scaling}
+    settings |= {"params": "lora" if options.trains_adapter else "full"}
+    settings |= {"steps": options.steps, "epochs": None if options.steps else options.epochs or 1}
+    settings |= {key: getattr(options, key) for key in _OWN_SETTINGS} | flatten(options.lora) | flatten(options.optim)
+    settings["data"] = {"rows": len(examples), "digest": xxhash.xxh3_128_hexdigest(examples.hashes.tobytes())}
+    # DeepSpeed reads its shards back only into the layout that wrote them.
+    layout = ("stage", "round_robin_gradients", "parameter_alignment", "sub_group_size")
+    settings["zero"] = zero and {"ranks": ranks} | {k: v for k, v in zero["zero_optimization"].items() if k in layout}
+    return json.loads(json.dumps(settings))

@@ -1,0 +1,110 @@
+"""One run on one rank, from checked options to the last checkpoint."""
+
+import io
+import json
+from contextlib import ExitStack, nullcontext, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradattr.console import counted, note
+from gradattr.errors import GradattrError
+from gradattr.models.parallel import Ranks, import_deepspeed
+from gradattr.models.tensor_parallel import check_plan
+from gradattr.options.declare import flag
+from gradattr.options.train import TrainOptions
+from gradattr.training import folder
+from gradattr.training.loop import Loop
+from gradattr.training.metrics import Work, reporter, require_loggers
+from gradattr.training.model import build_model
+from gradattr.training.optimizer import require_optimizer
+from gradattr.training.plan import Plan
+from gradattr.training.prepare import read_data, settings_of
+from gradattr.training.torch_engine import TorchEngine
+from gradattr.training.zero_config import zero_config
+from gradattr.training.zero_engine import ZeroEngine
+from gradattr.version import __version__
+
+
+def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
+    require_optimizer(options.optim)
+    require_loggers(options.output)
+    out = Path(str(options.out))
+    with ExitStack() as stack:
+        stack.enter_context(folder.claimed(out, ranks))
+        stack.enter_context(torch.random.fork_rng(devices=[ranks.device] if ranks.device.type == "cuda" else []))
+        stack.enter_context(torch.enable_grad())
+        with nullcontext() if ranks.first else redirect_stderr(io.StringIO()):  # every rank would say the same
+            examples, tokenizer, config = read_data(options)
+            plan = Plan(stack.enter_context(examples), options)
+            zero = _check_mode(options, ranks, plan, config)
+        settings = settings_of(options, examples, zero, ranks.count)
+        checkpoint = None if options.output.overwrite else folder.resume_point(out, settings)
+        saved = folder.read_record(checkpoint / folder.CHECKPOINT) if checkpoint else {"step": 0}
+        ranks.wait()  # all have looked at the folder before it changes
+        if saved["step"] < plan.steps:
+            try:
+                _train(options, ranks, plan, tokenizer, settings, zero, checkpoint, saved)
+            except torch.OutOfMemoryError as error:
+                raise GradattrError(
+                    "Out of memory. Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
+                ) from error
+        elif ranks.first:
+            folder.tidy(out, options.output.keep)
+            note(f"{out} is already finished, at step {plan.steps}. To start again, add --overwrite.")
+        ranks.wait()
+        return folder.checkpoints(out)
+
+
+def _check_mode(options: TrainOptions, ranks: Ranks, plan: Plan, config: Any) -> dict[str, Any] | None:
+    """Refuse a mode that cannot work. For ZeRO, give DeepSpeed's configuration."""
+    if ranks.mode == "tp":
+        check_plan(config, ranks.count)
+    if ranks.mode != "zero":
+        return None
+    zero = zero_config(options, ranks.count, plan.passes(options.batch_size, ranks.count), config.hidden_size)
+    import_deepspeed()
+    return zero
+
+
+def _train(
+    options: TrainOptions,
+    ranks: Ranks,
+    plan: Plan,
+    tokenizer: Any,
+    settings: dict[str, Any],
+    zero: dict[str, Any] | None,
+    checkpoint: Path | None,
+    saved: dict[str, Any],
+) -> None:
+    out = Path(str(options.out))
+    model = build_model(options, ranks, checkpoint)
+    work = Work.of(model)
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    engine = TorchEngine(model, options, ranks) if zero is None else ZeroEngine(model, options, ranks, zero)
+    if checkpoint is not None:
+        engine.load(checkpoint, saved["engine"])
+    loop = Loop(options, settings, plan, model, tokenizer, engine, ranks, work)
+    ranks.wait()  # an old run is deleted only once every rank is ready to start
+    if not ranks.first:
+        loop.run(out, saved["step"], lambda step, metrics: None)
+        return
+
+    if checkpoint is None:
+        folder.write_record(
+            out / folder.RUN, {"gradattr": __version__, "settings": settings, "data": plan.examples.record()}
+        )
+        folder.clear(out)
+        (out / folder.ROWS).write_text(json.dumps({"train": plan.rows.tolist(), "holdout": plan.holdout.tolist()}))
+    spread = f"{counted(ranks.count, 'rank')} ({ranks.mode}, {ranks.device.type})" if ranks.mode else ranks.device
+    note(
+        f"Training {counted(trained, 'parameter')} on {len(plan.rows):,} of {counted(len(plan.examples), 'row')} for "
+        f"{counted(plan.steps, 'step')}, on {spread}." + (f" Resuming from {checkpoint}." if checkpoint else "")
+    )
+    with reporter(out, options.output, settings, saved["step"], plan.steps) as report:
+        loop.run(out, saved["step"], report)
+    # An adapter's files do not say how its base was loaded.
+    base = [f" {flag(key)} {settings[key]}" for key in ("quantize", "rope_scaling") if settings[key]]
+    use = f"--adapter {{}}{''.join(base)}" if options.trains_adapter else "--model {}"
+    note(f"Done. To use it: gradattr collect {use.format(folder.checkpoints(out)[-1])} --transform adam ...")

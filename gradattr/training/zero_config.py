@@ -1,0 +1,100 @@
+"""The user's DeepSpeed JSON, completed from the flags. Where the two disagree, the run is refused."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from gradattr.console import note
+from gradattr.errors import GradattrError
+from gradattr.options.recipes import find_recipe
+from gradattr.options.train import TrainOptions
+
+_AUTO = "auto"
+_IMPLEMENTATION_KEYS = ("torch_adam",)
+# These would split the model or the step in ways that the loop does not know of.
+_UNSUPPORTED = (
+    "tensor_parallel",
+    "expert_parallel",
+    "pipeline",
+    "sequence_parallel_size",
+    "elasticity",
+    "torch_autocast",
+)
+
+
+def zero_config(options: TrainOptions, ranks: int, passes: int, hidden_size: int) -> dict[str, Any]:
+    path = find_recipe(options.deepspeed or "deepspeed/zero3.json")
+    try:
+        return _completed(_read(path), options, ranks, passes, hidden_size)
+    except GradattrError as error:
+        raise GradattrError(f"{path}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise GradattrError(f"not valid JSON: {error}") from None
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
+    if not isinstance(zero, dict) or zero.get("stage") not in (1, 2, 3):
+        raise GradattrError("zero_optimization.stage must be 1, 2 or 3. For plain replicas use --parallel ddp.")
+    for key in ("optimizer", "scheduler", "fp16", "bf16"):
+        if not isinstance(config.get(key, {}), dict):
+            raise GradattrError(f"{key} must be a JSON object.")
+    for key in _UNSUPPORTED:
+        if key in config:
+            raise GradattrError(f"{key} is not supported. Remove it.")
+    offload = zero.get("offload_optimizer")
+    if isinstance(offload, dict) and offload.get("device") == "nvme":
+        raise GradattrError("optimizer state on NVMe is saved in a form that collect cannot read. Offload to cpu.")
+    return config
+
+
+def _completed(
+    config: dict[str, Any], options: TrainOptions, ranks: int, passes: int, hidden_size: int
+) -> dict[str, Any]:
+    for key in ("optimizer", "scheduler"):
+        if key in config:
+            _drop_section(config, key)
+    micro = min(options.micro_batch_size, -(-options.batch_size // ranks))
+    dtype = options.loading.dtype
+    _decide(config, "train_batch_size", options.batch_size, "--batch-size")
+    _decide(config, "train_micro_batch_size_per_gpu", micro, "--micro-batch-size")
+    _decide(config, "gradient_accumulation_steps", passes, "--batch-size")
+    _decide(config, "gradient_clipping", options.optim.max_grad_norm, "--max-grad-norm")
+    _decide(config, "managed_gradient_accumulation", True, "gradattr")
+    _decide(config.setdefault("bf16", {}), "enabled", dtype == "bfloat16", "--dtype", "bf16.")
+    _decide(config.setdefault("fp16", {}), "enabled", dtype == "float16", "--dtype", "fp16.")
+    # DeepSpeed wants the product, but the loop's batches need not divide evenly.
+    del config["train_batch_size"]
+    config["zero_force_ds_cpu_optimizer"] = False
+
+    zero = config["zero_optimization"]
+    sizes = {
+        "reduce_bucket_size": hidden_size**2,
+        "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+        "stage3_param_persistence_threshold": 10 * hidden_size,
+    }
+    zero |= {key: size for key, size in sizes.items() if zero.get(key) == _AUTO}
+    if options.compile and zero["stage"] == 3:
+        raise GradattrError("--compile cannot trace stage 3, which swaps weights in and out. Use stage 2 or FSDP.")
+    return config
+
+
+def _decide(section: dict[str, Any], key: str, value: Any, source: str, path: str = "") -> None:
+    if section.get(key, _AUTO) not in (_AUTO, value):
+        raise GradattrError(
+            f'{path}{key} is {json.dumps(section[key])}, but {source} makes it {json.dumps(value)}. Set it to "auto".'
+        )
+    section[key] = value
+
+
+def _drop_section(config: dict[str, Any], key: str) -> None:
+    section = config.pop(key)
+    params = section.get("params", {})
+    fixed = [name for name in params if params[name] != _AUTO and name not in _IMPLEMENTATION_KEYS]
+    if key == "optimizer" and str(section.get("type")).lower() not in ("adam", "adamw"):
+        fixed.insert(0, "type")
+    if fixed:
+        raise GradattrError(f"the {key} is set by flags, so its {fixed[0]} would be ignored. Remove the {key} section.")
+    note(f"The {key} section of the DeepSpeed configuration is not used: the flags decide the {key}.")

@@ -1,0 +1,26 @@
+"""gradattr train"""
+
+from pathlib import Path
+from typing import Any
+
+from gradattr.options.declare import parse
+from gradattr.options.recipes import with_recipe
+from gradattr.options.train import TrainOptions
+from gradattr.options.verb import takes
+
+
+@takes(TrainOptions)
+def train(**options: Any) -> list[Path]:
+    """Fine-tune a model into the folder `out`, or resume there. Returns its checkpoints, earliest first."""
+    given = with_recipe(TrainOptions, options)
+    chosen = parse(TrainOptions, given)
+
+    # Imported late, so that a wrong option is refused without waiting for torch.
+    from gradattr.models.parallel import joined
+    from gradattr.training.prepare import resolved
+    from gradattr.training.run import run
+
+    chosen = resolved(chosen)
+    chosen.require_used(set(given))
+    with joined(chosen.parallel, chosen.loading.device) as ranks:
+        return run(chosen, ranks)
