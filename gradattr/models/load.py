@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,8 @@ from transformers.utils import cached_file, logging
 from gradattr.console import note
 from gradattr.errors import GradattrError
 from gradattr.options.model import ModelOptions
+
+_VOCABULARY_WEIGHT = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$")
 
 
 def resolve_names(options: ModelOptions) -> ModelOptions:
@@ -108,21 +111,25 @@ def load_model(options: ModelOptions, *, as_saved: bool = False) -> nn.Module:
     return model.eval()
 
 
+def saved_vocabulary(adapter: str | None) -> int | None:
+    """The size of an embedding or head that peft saved with the adapter, as it does once the vocabulary is resized."""
+    if adapter is None:
+        return None
+    with _loading("adapter", adapter):
+        if PeftConfig.from_pretrained(adapter).is_prompt_learning:
+            raise GradattrError(f"{adapter} is a prompt-learning adapter, which gradattr does not support.")
+        weights = load_peft_weights(adapter, device="cpu")
+    return next((len(tensor) for key, tensor in weights.items() if _VOCABULARY_WEIGHT.search(key)), None)
+
+
 def _with_adapter(model: Any, adapter: str) -> nn.Module:
-    if PeftConfig.from_pretrained(adapter).is_prompt_learning:
-        raise GradattrError(f"{adapter} is a prompt-learning adapter, which gradattr does not support.")
-    embedding = model.get_input_embeddings()
-    path = next(name for name, module in model.named_modules() if module is embedding)
-    for key, tensor in load_peft_weights(adapter, device="cpu").items():
-        saved_embedding = key.replace(".base_layer", "").endswith(f"{path}.weight")
-        if saved_embedding and len(tensor) != len(embedding.weight):
-            note(f"Resizing the vocabulary from {len(embedding.weight):,} to the adapter's {len(tensor):,} tokens.")
-            known = len(embedding.weight)
-            model.resize_token_embeddings(len(tensor), mean_resizing=False)
-            # Whatever the adapter does not overwrite must not be random.
-            for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-                layer.weight.data[known:] = 0
-            break
+    known, wanted = model.get_input_embeddings().num_embeddings, saved_vocabulary(adapter)
+    if wanted not in (None, known):
+        note(f"Resizing the vocabulary from {known:,} to the adapter's {wanted:,} tokens.")
+        model.resize_token_embeddings(wanted, mean_resizing=False)
+        # Whatever the adapter does not overwrite must not be random.
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight.data[known:] = 0
     return PeftModel.from_pretrained(model, adapter, strict_adapter_check="error")
 
 

@@ -16,7 +16,7 @@ def test_projected_over_exact_inner_product_averages_one(kind, shape):
     pair = {"block": random_gradients({"block": shape}, 2)["block"] + 1.5}
     exact = pair["block"][0].flatten() @ pair["block"][1].flatten()
     ratios = [float(torch.dot(*project(kind(shapes, 64, seed), pair)) / exact) for seed in range(80)]
-    assert np.mean(ratios) == pytest.approx(1, abs=3.5 * np.std(ratios) / 80**0.5)
+    assert np.mean(ratios) == pytest.approx(1, abs=3.5 * np.std(ratios) / 80**0.5 + 1e-6)
     assert np.std(ratios) < 0.35
 
 

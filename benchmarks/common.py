@@ -1,0 +1,99 @@
+"""Rows, models and baselines that the benchmarks share. The baselines use no gradattr code."""
+
+import argparse
+import json
+import random
+from pathlib import Path
+
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLOOR_TOKENS = 512
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def arguments(description: str, rows: int = 24) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="folder with gsm8k_train.jsonl, dolly_sample.json and mbpp.jsonl")
+    parser.add_argument("--rows", type=int, default=rows)
+    return parser
+
+
+def load(lora_rank: int | None = None, targets: tuple[str, ...] = ("q_proj", "v_proj")) -> torch.nn.Module:
+    """With a rank, the model carries an adapter whose B is not zero, as after some training."""
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if lora_rank is not None:
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(r=lora_rank, lora_alpha=4 * lora_rank, target_modules=list(targets)))
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.02 / lora_rank**0.5)
+    return model.to(DEVICE).eval()
+
+
+def chat_rows(folder: Path, count: int, longest: int = 384) -> list[dict[str, list[int]]]:
+    """Rows drawn in turn from GSM8K, Dolly and MBPP, through the chat template, with the loss on the reply."""
+
+    def lines(name: str) -> list[dict[str, str]]:
+        return [json.loads(line) for line in (folder / name).read_text().splitlines()]
+
+    dolly = json.loads((folder / "dolly_sample.json").read_text())
+    sources = [
+        [(row["question"], row["answer"]) for row in lines("gsm8k_train.jsonl")],
+        [(f"{row['instruction']}\n\n{row['context']}".strip(), row["response"]) for row in dolly],
+        [(row["text"], row["code"]) for row in lines("mbpp.jsonl")],
+    ]
+    for source in sources:
+        random.Random(0).shuffle(source)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    rows: list[dict[str, list[int]]] = []
+    while len(rows) < count:
+        prompt, reply = sources[len(rows) % 3].pop()
+        asked = [{"role": "user", "content": prompt}]
+        start = len(tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"])
+        # The template's closing newline carries no loss, so the baselines are not charged for it either.
+        ids = tokenizer.apply_chat_template([*asked, {"role": "assistant", "content": reply}])["input_ids"][:-1]
+        if len(ids) <= longest:
+            rows.append({"input_ids": ids, "labels": [-100] * start + ids[start:]})
+    return rows
+
+
+def summed_row_losses(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> torch.Tensor:
+    width = max(len(row["input_ids"]) for row in rows)
+    ids = torch.tensor([row["input_ids"] + [0] * (width - len(row["input_ids"])) for row in rows], device=DEVICE)
+    following = [row["labels"][1:] + [-100] * (width + 1 - len(row["labels"])) for row in rows]
+    labels = torch.tensor(following, device=DEVICE)
+    keep = labels != -100
+    logits = model(input_ids=ids, logits_to_keep=keep, use_cache=False).logits
+    weights = (keep / keep.sum(1, keepdim=True))[keep]
+    return (cross_entropy(logits, labels[keep], reduction="none") * weights).sum()
+
+
+def run_floor(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> None:
+    """Forward and backward with every weight frozen, in length-sorted batches, with logits only where labelled."""
+    model.requires_grad_(False)
+    hook = model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
+    waiting = sorted(rows, key=lambda row: -len(row["input_ids"]))
+    while waiting:
+        size = max(1, FLOOR_TOKENS // len(waiting[0]["input_ids"]))
+        summed_row_losses(model, waiting[:size]).backward()
+        del waiting[:size]
+    hook.remove()
+
+
+def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """The adapter's, if there is one, else all; only these are left needing a gradient."""
+    every = dict(model.requires_grad_(False).named_parameters())
+    chosen = {name: parameter for name, parameter in every.items() if "lora_" in name} or every
+    return {name: parameter.requires_grad_() for name, parameter in chosen.items()}
+
+
+def run_autograd_loop(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> None:
+    """Plain autograd, one row at a time, with no projection."""
+    parameters = list(trained_parameters(model).values())
+    for row in rows:
+        torch.autograd.grad(summed_row_losses(model, [row]), parameters)

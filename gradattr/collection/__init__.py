@@ -1,0 +1,1 @@
+"""What `collect` is made of: it joins the stages from data to store."""

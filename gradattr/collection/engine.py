@@ -1,0 +1,172 @@
+"""Batches of row numbers in, vectors out."""
+
+import gc
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradattr.collection.subject import Subject
+from gradattr.console import counted, note
+from gradattr.data import IGNORED, Batch, Examples, collate, plan_batches
+from gradattr.errors import GradattrError
+from gradattr.gradients.hidden import HiddenStates
+from gradattr.gradients.per_example import PerExample
+from gradattr.gradients.survey import plain_survey, survey
+from gradattr.gradients.transforms import Transform
+from gradattr.options.collect import CollectOptions
+from projectors import Projector, Rademacher, Sketch, Whole
+
+_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
+_BUFFER_NUMBERS = 1 << 27
+
+
+class Computed(NamedTuple):
+    rows: np.ndarray
+    vectors: dict[int, np.ndarray]
+    losses: np.ndarray
+
+
+@dataclass
+class Engine:
+    source: PerExample | HiddenStates
+    projectors: Sequence[Projector]
+    device: torch.device
+    batch_tokens: int
+    batch_rows: int
+    whole_rows: bool  # whether tokens after the last label are needed
+
+    def with_transform(self, transform: Transform | None) -> "Engine":
+        return (
+            self
+            if isinstance(self.source, HiddenStates)
+            else replace(self, source=replace(self.source, transform=transform))
+        )
+
+    def plan(self, examples: Examples, rows: np.ndarray) -> list[list[np.ndarray]]:
+        """Groups of batches. A group is projected together, which is how dense blocks are shared."""
+        groups: list[list[np.ndarray]] = []
+        room = 0
+        for batch in plan_batches(examples, rows, token_budget=self.batch_tokens, max_rows=self.batch_rows):
+            if len(batch) > room:
+                groups.append([])
+                room = max(len(batch), self.projectors[0].rows_to_share // len(self.projectors))
+            groups[-1].append(batch)
+            room -= len(batch)
+        return groups
+
+    def compute(self, examples: Examples, group: list[np.ndarray]) -> Computed:
+        rows = np.concatenate(group)
+        buffers = [projector.zeros(len(rows), self.device) for projector in self.projectors]
+        losses, done = [], 0
+        for batch in group:
+            losses += self._fill(examples, batch, [buffer[done : done + len(batch)] for buffer in buffers])
+            done += len(batch)
+        with torch.autocast(self.device.type, enabled=False):
+            vectors = {p.dim: p.finish(b).cpu().numpy() for p, b in zip(self.projectors, buffers, strict=True)}
+        return Computed(rows, vectors, np.concatenate(losses))
+
+    def _fill(self, examples: Examples, rows: np.ndarray, buffers: list[Tensor]) -> Iterator[np.ndarray]:
+        """The rows' losses. A batch that does not fit in memory is halved, and so are those after it."""
+        tokens = int(examples.lengths[rows].max()) * len(rows) * (1 + int(examples.is_pair[rows[0]]))
+        if len(rows) == 1 or tokens <= self.batch_tokens:
+            batch = _untrimmed(examples, rows) if self.whole_rows else collate(examples, rows)
+            try:
+                yield self.source.add(batch, buffers)
+                return
+            except (RuntimeError, MemoryError) as error:
+                if not _out_of_memory(error):
+                    raise
+            if len(rows) == 1:
+                raise GradattrError(
+                    f"Out of memory on row {rows[0]} alone, which has {tokens:,} tokens. Try "
+                    "--activation-checkpointing, --dtype bfloat16 or a lower --max-length."
+                )
+            self.batch_tokens = tokens // 2
+            note(f"Out of memory: going on with --batch-tokens {self.batch_tokens}.")
+            gc.collect()
+            torch.cuda.empty_cache()
+        for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+            yield from self._fill(examples, rows[half], [buffer[half].zero_() for buffer in buffers])
+
+
+def build_engine(subject: Subject, options: CollectOptions) -> Engine:
+    gradient, work = options.gradient, options.work
+    asked = "loss_fn may use it in any way" if options.loss_fn else "--plain-autograd was given"
+    plain = options.loss_fn is not None or work.plain_autograd or gradient.features != "gradient"
+    found = plain_survey(subject.model, subject.selected, asked) if plain else survey(subject.model, subject.selected)
+    device = found.forward.device
+    source: PerExample | HiddenStates
+    if gradient.features == "gradient":
+        projectors = _projectors(subject, options)
+        source = PerExample(
+            found, subject.selected, subject.shapes, projectors, None, subject.dtype == "float16", options.loss_fn
+        )
+    else:
+        source = HiddenStates(found.forward, mean=gradient.features == "hidden-mean")
+        projectors = [Whole({"hidden": source.states(torch.zeros(1, 1, dtype=torch.long)).shape[-1:]})]
+
+    most_rows = max(1, _BUFFER_NUMBERS // sum(projector.buffer_width for projector in projectors))
+    if found.unruled:
+        most_rows = 1
+        note(_slow_path(found.unruled))
+    elif cause := _rows_interact(subject, device):
+        most_rows = 1
+        note(f"Rows are run one at a time, since {cause} would make each depend on its batch.")
+    if found.forward.backbone is None or not found.forward.masks_logits:
+        note("This model cannot give its logits in parts, so long rows need more memory than usual.")
+    return Engine(
+        source,
+        projectors,
+        device,
+        batch_tokens=work.batch_tokens or _BATCH_TOKENS[device.type],
+        batch_rows=min(most_rows, work.batch_size or most_rows),
+        whole_rows=options.loss_fn is not None or gradient.features != "gradient",
+    )
+
+
+def _projectors(subject: Subject, options: CollectOptions) -> list[Projector]:
+    gradient = options.gradient
+    if gradient.projector == "none":
+        return [Whole(subject.shapes)]
+    if gradient.projector == "rademacher":
+        return [Rademacher(subject.shapes, dim, gradient.seed, options.work.block_size) for dim in gradient.proj_dim]
+    return [Sketch(subject.shapes, dim, gradient.seed) for dim in gradient.proj_dim]
+
+
+def _slow_path(unruled: dict[str, str]) -> str:
+    kinds = {re.sub(r"\.\d+\.", ".N.", name): reason for name, reason in unruled.items()}
+    examples = "; ".join(f"{name} ({reason})" for name, reason in list(kinds.items())[:3])
+    more = f"; and {len(kinds) - 3} more kinds" if len(kinds) > 3 else ""
+    return (
+        f"Plain autograd is needed for {counted(len(unruled), 'parameter')}, so rows are run one at a time: "
+        f"exact, but slower. {examples}{more}."
+    )
+
+
+def _rows_interact(subject: Subject, device: torch.device) -> str | None:
+    variant = subject.checkpoint.variant
+    if variant.get("rope_type") in ("dynamic", "longrope"):
+        return f"{variant['rope_type']} RoPE scaling"
+    if variant.get("quantize") == "int8" and device.type == "cuda":
+        return "int8's choice of outlier columns"
+    return None
+
+
+def _untrimmed(examples: Examples, rows: np.ndarray) -> Batch:
+    sequences = [sequence for row in rows for sequence in examples.sequences(row)]
+    lengths_S = np.array([len(sequence.ids) for sequence in sequences])
+    ids_ST = np.zeros((len(sequences), lengths_S.max()), dtype=np.int64)
+    next_ST = np.full_like(ids_ST, IGNORED)
+    for index, (ids, labels, _) in enumerate(sequences):
+        ids_ST[index, : len(ids)], next_ST[index, : len(ids) - 1] = ids, labels[1:]
+    return Batch(rows, ids_ST, next_ST, lengths_S, np.array([sequence.weight for sequence in sequences], np.float32))
+
+
+def _out_of_memory(error: Exception) -> bool:
+    # On a CPU, torch raises a plain RuntimeError.
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error)

@@ -1,0 +1,71 @@
+"""The header that says how a set was collected."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from gradattr.collection.engine import Engine
+from gradattr.collection.request import Job, Request, recorded_settings
+from gradattr.collection.subject import Subject
+from gradattr.console import note
+from gradattr.data import Examples
+from gradattr.errors import GradattrError
+from gradattr.gradients.transforms import Transform
+from gradattr.models.fingerprint import combine_digests
+from gradattr.options.declare import flag
+from gradattr.store import Header, Projection, require_comparable
+
+_FEATURES = {"gradient": "gradient", "hidden": "hidden-last", "hidden-mean": "hidden-mean"}
+
+
+def describe(job: Job, examples: Examples, subject: Subject, engine: Engine, transform: Transform | None) -> Header:
+    gradient, data, first = job.options.gradient, examples.record(), engine.projectors[0]
+    tokenizer = data.pop("tokenizer")
+    fixed = {flag(key): value for key, value in data["token_options"].items()}
+    return Header(
+        features=_FEATURES[gradient.features],
+        checkpoints=(replace(subject.checkpoint, optimizer=transform.fingerprint if transform else None),),
+        parameters=tuple(subject.shapes.items()),
+        projection=Projection(
+            kind=first.KIND,
+            version=first.VERSION,
+            seed=gradient.seed,
+            dims=tuple(projector.dim for projector in engine.projectors),
+            layouts=tuple(projector.layout for projector in engine.projectors),
+        ),
+        transform=gradient.transform,
+        number_format=gradient.store_dtype or ("float32" if first.KIND == "none" else "float16"),
+        tokenizer=tokenizer and {"fingerprint": tokenizer},
+        data=data,
+        settings=recorded_settings(job.options) | {"out": job.out, "params": subject.params, "dtype": subject.dtype},
+        fixed=fixed | {"--dtype": subject.dtype, "loss_fn": _identity(job.options.loss_fn)},
+    )
+
+
+def require_like(request: Request, header: Header) -> None:
+    """With --like, what was loaded must be what the store was made with, wherever it now lies."""
+    if request.like is None:
+        return
+    name = str(getattr(request.options.like, "path", request.options.like))
+    try:
+        require_comparable(request.like, header, name, "this run")
+    except GradattrError as error:
+        differences = str(error).rpartition("\n")[0]
+        raise GradattrError(f"{differences}\nPoint --model and --adapter at what {name} was made with.") from None
+    if request.like.tokenizer and header.tokenizer and request.like.tokenizer != header.tokenizer:
+        if "tokenizer" not in request.given:
+            raise GradattrError(f"{name} was made with another tokenizer or chat template. Name it with --tokenizer.")
+        note(f"The tokenizer differs from the one that {name} was made with.")
+    if request.like.fixed.get("loss_fn") and not header.fixed["loss_fn"]:
+        note(f"{name} was made with a loss_fn, and these rows use the usual loss.")
+
+
+def _identity(function: Any) -> str | None:
+    """By source where there is one. What the function refers to outside itself cannot be seen."""
+    if function is None:
+        return None
+    try:
+        text = inspect.getsource(function)
+    except (OSError, TypeError):
+        text = ""
+    return f"{getattr(function, '__name__', type(function).__name__)} {combine_digests({'source': text})[:12]}"

@@ -1,0 +1,118 @@
+"""From what the user typed to the sets that are to be collected. Needs no torch, so mistakes surface at once."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from gradattr.console import note
+from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
+from gradattr.errors import GradattrError
+from gradattr.options.collect import CollectOptions, GradientOptions
+from gradattr.options.data import RowOptions
+from gradattr.options.declare import flag, flatten, parse
+from gradattr.options.model import LoraOptions
+from gradattr.options.recipes import with_recipe
+from gradattr.store import Header, read_header
+
+SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# What --like takes over to load the same model. Consent to run remote code is never among it.
+_LOADING_KEYS = ("model", "adapter", "tokenizer", "dtype", "quantize", "rope_scaling")
+_PLACES = ("model", "adapter", "tokenizer", "data", "optimizer_state", "like")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One set and its store. `options` are those that would collect this set alone."""
+
+    options: CollectOptions
+    out: str
+    prefix: str  # of the flags that concern it
+
+
+@dataclass(frozen=True)
+class Request:
+    options: CollectOptions
+    jobs: list[Job]
+    like: Header | None
+    given: frozenset[str]  # the keys that the user or their recipe set
+
+
+def read_request(values: Mapping[str, Any]) -> Request:
+    given = with_recipe(CollectOptions, values)
+    like = read_header(given["like"]) if "like" in given else None
+    options = parse(CollectOptions, _with_sample(given) if like is None else _inherited(like, given) | given)
+    _require_consistent(options, given)
+    jobs = []
+    if options.data is not None:
+        jobs.append(Job(options, options.out or ("train.npy" if like is None else "target.npy"), ""))
+    if options.target is not None:
+        alone = replace(
+            options,
+            data=options.target,
+            rows=options.target_rows,
+            tokens=options.target_tokens,
+            gradient=replace(options.gradient, transform=_transform_of_targets(options.gradient.transform)),
+        )
+        # With no other set, --out can only mean this one.
+        only_out = options.out if options.data is None and "target_out" not in given else None
+        jobs.append(Job(alone, only_out or options.target_out, "target_"))
+    places = [Path(job.out).resolve() for job in jobs]
+    if len(set(places)) < len(places):
+        raise GradattrError(f"Both sets would be written to {jobs[0].out}. Give another --out or --target-out.")
+    if like is not None and Path(getattr(options.like, "path", options.like)).resolve() in places:
+        raise GradattrError(f"--like {options.like} is also the output. Give another --out.")
+    return Request(options, jobs, like, frozenset(given))
+
+
+def recorded_settings(options: CollectOptions) -> dict[str, Any]:
+    """The options as a store keeps them: places in full, and no live objects."""
+    settings = {key: value for key, value in flatten(options).items() if not key.startswith("target")}
+    for key in _PLACES:
+        place = getattr(settings[key], "name_or_path", settings[key])
+        local = isinstance(place, str) and os.path.exists(place)
+        settings[key] = os.path.abspath(place) if local else place if isinstance(place, str) and place else None
+    return {key: value for key, value in settings.items() if key not in ("loss_fn", "config", "dry_run", "overwrite")}
+
+
+def _with_sample(given: dict[str, Any]) -> dict[str, Any]:
+    if given.keys() & {"model", "adapter", "data", "config"}:
+        return given
+    note(f"No --model or --data was given, so this runs the bundled sample on {SAMPLE_MODEL}.")
+    return {"model": SAMPLE_MODEL, "data": SAMPLE_TRAIN, "target": SAMPLE_TARGET} | given
+
+
+def _inherited(like: Header, given: Mapping[str, Any]) -> dict[str, Any]:
+    keys = [field.name for kind in (GradientOptions, LoraOptions) for field in fields(kind)]
+    keys += _LOADING_KEYS if isinstance(given.get("model", ""), str) else ["tokenizer"]
+    inherited = {key: like.settings.get(key) for key in keys} | like.data.get("token_options", {})
+    if "model" in given and inherited["tokenizer"] in (like.settings.get("model"), like.settings.get("adapter")):
+        inherited["tokenizer"] = None if isinstance(given["model"], str) else inherited["tokenizer"]
+    return inherited | {"transform": _transform_of_targets(like.transform)}
+
+
+def _transform_of_targets(transform: str) -> Any:
+    return "rms" if transform == "rms" else "none"
+
+
+def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> None:
+    if options.loading.model is None and options.loading.adapter is None:
+        raise GradattrError("--model is missing: give the hub name or folder of the model.")
+    if options.data is None and (options.like is None or options.target is None):
+        raise GradattrError("--data is missing: give the file or hub data set whose rows are to be collected.")
+    unused = [key for key in given if key.startswith("target_") and options.target is None]
+    if unused:
+        raise GradattrError(f"{flag(unused[0])} concerns --target, which is not given.")
+    unused = [field.name for field in fields(RowOptions) if field.name in given and options.data is None]
+    if unused:
+        raise GradattrError(f"{flag(unused[0])} concerns --data. For --target, use {flag('target_' + unused[0])}.")
+    if "optimizer_state" in given and options.gradient.transform in ("none", "sign"):
+        raise GradattrError("--optimizer-state is used only by --transform adam, less or rms.")
+    if options.loss_fn is not None and (not callable(options.loss_fn) or options.gradient.features != "gradient"):
+        raise GradattrError("loss_fn must be a function (model, batch), and works only with gradient features.")
+    if options.gradient.projector == "none" and "proj_dim" in given:
+        note("--projector none stores whole gradients, so --proj-dim has no effect.")
+    if options.gradient.features != "gradient" and given.keys() & {"params", "projector", "proj_dim"}:
+        note("Hidden states are stored as they are, so --params, --projector and --proj-dim have no effect.")

@@ -1,0 +1,43 @@
+"""The transform that a run asks for, with the optimizer state behind it."""
+
+import math
+from typing import Any
+
+import torch
+
+from gradattr.collection.request import Request
+from gradattr.collection.subject import Subject
+from gradattr.errors import GradattrError
+from gradattr.gradients.optimizer_state import find_state, load_moments
+from gradattr.gradients.transforms import NEEDS_STATE, Transform, rms_from_attachments, transform_from_moments
+from gradattr.options.collect import CollectOptions
+from gradattr.store import open_store
+
+
+def locate_state(options: CollectOptions) -> Any:
+    """Where the moments are, or None if the run needs none or takes them from its --like store."""
+    kind = options.gradient.transform
+    if kind not in NEEDS_STATE or options.optimizer_state is not None:
+        return options.optimizer_state
+    if kind == "rms" and options.like is not None:
+        return None
+    home = options.loading.adapter or options.loading.model
+    if not isinstance(home, str) or find_state(home) is None:
+        where = f"{home} holds none" if isinstance(home, str) else "a live model has none"
+        raise GradattrError(
+            f"--transform {kind} needs optimizer state, and {where}. "
+            "Name a checkpoint with --optimizer-state, or warm up with `gradattr train`."
+        )
+    return home
+
+
+def load_transform(request: Request, state: Any, subject: Subject, device: torch.device) -> Transform | None:
+    kind = request.options.gradient.transform
+    if kind not in NEEDS_STATE:
+        return None if kind == "none" else Transform(kind)
+    if state is None and request.like is not None:
+        return rms_from_attachments(open_store(request.options.like).attachments, request.like.checkpoints[0].optimizer)
+    if subject.fresh_adapter:
+        raise GradattrError("A fresh adapter has no optimizer state. Name the trained one with --adapter.")
+    moments = load_moments(state, subject.model, list(subject.selected))
+    return transform_from_moments(kind, moments, device, sum(map(math.prod, subject.shapes.values())))

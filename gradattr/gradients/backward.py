@@ -1,0 +1,107 @@
+"""One forward and backward pass over a batch, with logits only at labelled positions, a bounded number at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradattr.data.batch import IGNORED, Batch
+from gradattr.gradients.capture import Capture
+
+# The most logits that exist at once.
+LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
+
+
+@dataclass(frozen=True)
+class Forward:
+    """How a model gives logits. It is always called at its root, where sharding and soft-capping happen."""
+
+    model: nn.Module
+    device: torch.device
+    vocabulary: int
+    masks_logits: bool  # whether `logits_to_keep` takes a boolean mask
+    backbone: nn.Module | None  # all that comes before the head, if the root calls it once
+
+    def logits(self, ids_ST: Tensor, keep_ST: Tensor) -> Tensor:
+        # No attention mask: the padding is on the right, where a causal model cannot see it.
+        if self.masks_logits:
+            return self.model(input_ids=ids_ST, logits_to_keep=keep_ST, use_cache=False).logits
+        logits_STV = self.model(input_ids=ids_ST, use_cache=False).logits
+        return logits_STV[keep_ST.to(logits_STV.device)]
+
+
+def backpropagate(forward: Forward, batch: Batch, weights_S: np.ndarray, capture: Capture) -> np.ndarray:
+    """Send the weighted cross-entropy back through `capture`. Returns the loss at each position, [S, T]."""
+    rows, width = len(batch.rows_B), batch.ids_ST.shape[1]
+    labelled = np.flatnonzero(batch.next_ST != IGNORED)
+    calls = 1
+    if forward.masks_logits and forward.backbone is not None:
+        calls = min(len(labelled), -(-len(labelled) * forward.vocabulary // LOGITS_AT_ONCE[forward.device.type]))
+    ids_ST = torch.from_numpy(batch.ids_ST).to(forward.device)
+    losses = []
+    with capture.attached(), _computed_once(forward.backbone if calls > 1 else None, capture), torch.enable_grad():
+        for call, positions in enumerate(np.array_split(labelled, calls)):
+            keep_ST = np.zeros(batch.ids_ST.shape, dtype=bool)
+            keep_ST.flat[positions] = True
+            capture.logits_per_row = keep_ST.reshape(rows, -1).sum(1).tolist()
+            capture.last_call = call == calls - 1
+            logits_LV = forward.logits(ids_ST, torch.from_numpy(keep_ST).to(forward.device))
+            labels_L = torch.from_numpy(batch.next_ST.flat[positions]).to(logits_LV.device)
+            weights_L = torch.from_numpy(weights_S[positions // width]).to(logits_LV.device, torch.float32)
+            losses_L, slope_LV = _cross_entropy(logits_LV.detach(), labels_L, weights_L)
+            losses.append(losses_L)
+            if logits_LV.requires_grad:
+                # The edge stands in for the logits, so that they are freed before the backward pass.
+                edge = torch.autograd.graph.get_gradient_edge(logits_LV)
+                del logits_LV
+                torch.autograd.backward([edge], [slope_LV], inputs=capture.leaves)
+            del slope_LV
+    losses_ST = np.zeros(batch.ids_ST.shape)
+    losses_ST.flat[labelled] = torch.cat(losses).cpu().numpy()
+    return losses_ST
+
+
+def _cross_entropy(logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and the weighted sum's gradient, in one new tensor where autograd would make three."""
+    slope_LV = logits_LV.log_softmax(-1, dtype=torch.float32)
+    losses_L = -slope_LV.gather(1, labels_L[:, None])[:, 0]
+    slope_LV.exp_().scatter_(1, labels_L[:, None], torch.expm1(-losses_L)[:, None]).mul_(weights_L[:, None])
+    return losses_L, slope_LV.to(logits_LV.dtype)
+
+
+@contextmanager
+def _computed_once(backbone: nn.Module | None, capture: Capture) -> Iterator[None]:
+    """Let the root be called again and again for further logits, while the backbone runs once each way.
+
+    Earlier calls see a detached copy of its output, which gathers their gradients. The last call sees the output
+    itself, and takes those gradients along.
+    """
+    if backbone is None:
+        yield
+        return
+    run, replaced = backbone.forward, vars(backbone).get("forward")
+    kept: list[Any] = []
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not kept:
+            output = run(*args, **kwargs)
+            kept.extend([output, output.last_hidden_state, output.last_hidden_state.detach()])
+            if output.last_hidden_state.requires_grad:
+                capture.leaves.append(kept[2].requires_grad_())
+        output, hidden, stand_in = kept
+        if capture.last_call and hidden.requires_grad:
+            hidden.register_hook(lambda gradient: gradient + stand_in.grad)
+        output.last_hidden_state = hidden if capture.last_call else stand_in
+        return output
+
+    vars(backbone)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(backbone)["forward"]
+        if replaced is not None:
+            vars(backbone)["forward"] = replaced

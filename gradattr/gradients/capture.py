@@ -1,0 +1,133 @@
+"""Hooks that take per-example gradients out of one backward pass through a frozen model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from gradattr.errors import GradattrError
+from gradattr.gradients.pieces import Dense, Sink
+from gradattr.gradients.rules import Rule, bias_piece, layer_input
+
+# How a layer's tokens are arranged:
+#   sequences  [S, ...]           the usual
+#   flat       [S * T, features]  as in OPT's MLP
+#   shared     [1, T, features]   computed once for the batch, as GPT-2's positions are
+#   labelled   [L, features]      only where logits are needed, as in the output head
+Layout = Literal["sequences", "flat", "shared", "labelled"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A layer with a rule, and the canonical names of its selected parameters."""
+
+    path: str
+    layer: nn.Module
+    rule: Rule
+    layout: Layout
+    weight: str | None
+    bias: str | None
+
+
+class _Tap(torch.autograd.Function):
+    """Passes a layer's output through, and in the backward pass hands its gradient and the input to `deliver`.
+
+    The input is saved through autograd, so activation checkpointing drops and recomputes it like any other. The
+    anchor makes the output need a gradient, so the backward pass reaches the lowest tap and goes no further.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, x: Tensor, anchor: Tensor, deliver: Callable[..., None]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.deliver = deliver
+        return output.detach()  # not `output` itself, which could no longer be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None, None]:
+        ctx.deliver(ctx.saved_tensors[0], g)
+        return g, None, None, None
+
+
+class Capture:
+    """The hooks for one batch. `unruled` parameters go through plain autograd, which needs a batch of one row."""
+
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        unruled: Mapping[str, nn.Parameter],
+        sink: Sink,
+        rows: int,
+        shape_ST: Sequence[int],
+        unscale_B: Tensor | None = None,
+    ) -> None:
+        assert rows == 1 or not unruled
+        self._sites, self._unruled, self._sink = sites, unruled, sink
+        self._rows, self._shape_ST, self._unscale_B = rows, shape_ST, unscale_B
+        self._anchor = torch.zeros((), requires_grad=True)
+        self.leaves = [self._anchor, *unruled.values()]
+        # Set before each call of the model: the positions with logits in each row, and whether it is the last call.
+        self.logits_per_row: Sequence[int] = ()
+        self.last_call = True
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for site in self._sites:
+                # First in line, to see the output before any hook of the caller's changes it.
+                hook = site.layer.register_forward_hook(partial(self._tap, site), with_kwargs=True, prepend=True)
+                hooks.enter_context(hook)
+            for name, parameter in self._unruled.items():
+                hooks.callback(parameter.requires_grad_, parameter.requires_grad)
+                hooks.callback(setattr, parameter, "grad", None)
+                parameter.requires_grad_()
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._hand_over, name)))
+            yield
+            for name, parameter in self._unruled.items():
+                self._hand_over(name, parameter)
+
+    def _hand_over(self, name: str, parameter: Tensor) -> None:
+        if self.last_call and parameter.grad is not None:
+            self._sink(name, 0, Dense(self._unscaled(parameter.grad.to_dense()[None], 0)))
+            parameter.grad = None
+
+    def _tap(self, site: Site, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        x = layer_input(layer, args, kwargs)
+        sequences, positions = self._shape_ST
+        leading = {"sequences": sequences, "flat": sequences * positions, "shared": 1}
+        if x is None or len(output) != leading.get(site.layout, sum(self.logits_per_row)):
+            raise GradattrError(
+                f"{site.path} arranges its tokens differently from batch to batch, so its gradient cannot be split "
+                "by row. Add --plain-autograd."
+            )
+        if site.layout == "shared":
+            x, output = x.expand(sequences, *x.shape[1:]), output.expand(sequences, *output.shape[1:])
+        return _Tap.apply(output, x.detach(), self._anchor, partial(self._deliver, site, self.logits_per_row))
+
+    def _deliver(self, site: Site, logits_per_row: Sequence[int], x: Tensor, g: Tensor) -> None:
+        x = x.to(g.device)
+        if site.layout != "labelled":
+            # A pair's two sequences are adjacent, so this joins them into one row of twice the tokens.
+            features = x.shape[-1:] if x.is_floating_point() else ()
+            self._apply(site, 0, x.reshape(self._rows, -1, *features), g.reshape(self._rows, -1, g.shape[-1]))
+            return
+        for row, (x_TN, g_TM) in enumerate(zip(x.split(logits_per_row), g.split(logits_per_row), strict=True)):
+            if len(g_TM):
+                self._apply(site, row, x_TN[None], g_TM[None])
+
+    def _apply(self, site: Site, first_row: int, x: Tensor, g: Tensor) -> None:
+        with torch.autocast(g.device.type, enabled=False):
+            g = self._unscaled(g, first_row)
+            if site.weight is not None:
+                self._sink(site.weight, first_row, site.rule(site.layer, x, g))
+            if site.bias is not None:
+                self._sink(site.bias, first_row, bias_piece(g))
+
+    def _unscaled(self, g: Tensor, first_row: int) -> Tensor:
+        if self._unscale_B is None:
+            return g.float()
+        factors = self._unscale_B[first_row : first_row + len(g)].to(g.device)
+        return g.float() * factors.view(-1, *[1] * (g.ndim - 1))

@@ -1,0 +1,104 @@
+"""A batch in, each row's gradient added into the projectors' buffers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradattr.data.batch import IGNORED, Batch
+from gradattr.errors import GradattrError
+from gradattr.gradients.backward import backpropagate
+from gradattr.gradients.capture import Capture
+from gradattr.gradients.forming import Forming
+from gradattr.gradients.pieces import Piece
+from gradattr.gradients.survey import Survey
+from gradattr.gradients.transforms import Transform
+from projectors import Projector
+
+LossFunction = Callable[[nn.Module, dict[str, Tensor]], Tensor]
+
+# float16 spans too few powers of two for gradients, so each row's loss is scaled until its largest token slope
+# is near this, and scaled down again if that overflows.
+_FLOAT16_SLOPE = 256.0
+_FLOAT16_TRIES = 5
+
+
+@dataclass(frozen=True)
+class PerExample:
+    survey: Survey
+    selected: Mapping[str, nn.Parameter]
+    shapes: Mapping[str, Sequence[int]]
+    projectors: Sequence[Projector]
+    transform: Transform | None
+    float16: bool
+    loss_function: LossFunction | None = None
+
+    def add(self, batch: Batch, buffers: Sequence[Tensor]) -> np.ndarray:
+        """Fill one zeroed buffer for each projector. Returns the rows' losses."""
+        if not self.float16:
+            return self._pass(batch, buffers, None)[0]
+        weights_B = np.abs(batch.weights_S[:: batch.sequences_per_row]).astype(np.float64)
+        gains_B = np.full(len(batch.rows_B), _FLOAT16_SLOPE)
+        overflowed_B = np.zeros(len(batch.rows_B), dtype=bool)
+        for _ in range(_FLOAT16_TRIES):
+            for buffer in buffers:
+                buffer.zero_()
+            losses_B, slopes_B = self._pass(batch, buffers, np.exp2(np.round(np.log2(gains_B / weights_B))))
+            overflow_B = ~buffers[0].isfinite().all(1).cpu().numpy() & np.isfinite(losses_B)
+            overflowed_B |= overflow_B
+            faint_B = (slopes_B > 0) & (slopes_B * gains_B < _FLOAT16_SLOPE / 64) & ~overflowed_B
+            if not (overflow_B | faint_B).any():
+                break
+            gains_B[overflow_B] /= 32
+            gains_B[faint_B] = _FLOAT16_SLOPE / np.maximum(slopes_B[faint_B], 1e-20)
+        return losses_B
+
+    def _pass(
+        self, batch: Batch, buffers: Sequence[Tensor], scale_B: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's loss, and the largest slope of a token's loss against a logit."""
+        rows, forward = len(batch.rows_B), self.survey.forward
+
+        def project(name: str, first_row: int, piece: Piece) -> None:
+            for projector, buffer in zip(self.projectors, buffers, strict=True):
+                piece.project(projector, buffer[first_row : first_row + len(piece[0])], name)
+
+        forming = None
+        if self.transform is not None:
+            forming = Forming(self.transform, self.shapes, self.survey.repeated, rows, forward.device, project)
+        capture = Capture(
+            self.survey.sites,
+            {name: self.selected[name] for name in self.survey.unruled},
+            forming or project,
+            rows,
+            batch.ids_ST.shape,
+            None if scale_B is None else torch.tensor(1 / scale_B, dtype=torch.float32, device=forward.device),
+        )
+        scale_S = np.repeat(np.ones(rows) if scale_B is None else scale_B, batch.sequences_per_row)
+        if self.loss_function is not None:
+            losses_B, slopes_B = self._own_loss(self.loss_function, batch, scale_S[0], capture), np.ones(rows)
+        else:
+            losses_ST = backpropagate(forward, batch, batch.weights_S * scale_S, capture)
+            with np.errstate(invalid="ignore"):
+                losses_B = (losses_ST.sum(1) * batch.weights_S).reshape(rows, -1).sum(1)
+            slopes_B = -np.expm1(-losses_ST.reshape(rows, -1).max(1))
+        if forming is not None:
+            forming.close()
+        return losses_B, slopes_B
+
+    def _own_loss(self, function: LossFunction, batch: Batch, scale: float, capture: Capture) -> np.ndarray:
+        labels_ST = np.roll(batch.next_ST, 1, axis=1)
+        labels_ST[:, 0] = IGNORED
+        mask_ST = np.arange(batch.ids_ST.shape[1]) < batch.lengths_S[:, None]
+        inputs = {"input_ids": batch.ids_ST, "attention_mask": mask_ST.astype(np.int64), "labels": labels_ST}
+        forward = self.survey.forward
+        with capture.attached(), torch.enable_grad():
+            loss = function(forward.model, {key: torch.from_numpy(v).to(forward.device) for key, v in inputs.items()})
+            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+                raise GradattrError(
+                    "loss_fn must return one number, as a tensor computed from the selected parameters."
+                )
+            torch.autograd.backward(loss.float().reshape(()) * scale, inputs=capture.leaves)
+        return np.array([loss.item()])

@@ -1,0 +1,106 @@
+"""The options of `gradattr collect`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gradattr.errors import GradattrError
+from gradattr.options.data import RowOptions, TokenOptions
+from gradattr.options.declare import group, option
+from gradattr.options.model import LoraOptions, ModelOptions
+
+MAX_DIM = 1 << 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientOptions:
+    """What a row's vector is. `--like` takes these from its store."""
+
+    params: str | None = option(
+        None, "full, lora, or a regular expression over parameter names (default: lora with an adapter, else full)."
+    )
+    projector: Literal["sketch", "rademacher", "none"] = option(
+        "sketch", "The fast sketch, the classical dense map, or none to store whole gradients."
+    )
+    proj_dim: tuple[int, ...] = option(
+        (8192,), "Numbers kept for each row; several sizes are collected in one pass.", minimum=1, maximum=MAX_DIM
+    )
+    seed: int = option(0, "Seed of the projection and of a fresh adapter.", minimum=0, maximum=2**63 - 1)
+    transform: Literal["none", "sign", "adam", "less", "rms"] = option(
+        "none", "Applied to each gradient before the projection; the last three need optimizer state."
+    )
+    features: Literal["gradient", "hidden", "hidden-mean"] = option(
+        "gradient", "Store gradients, the final hidden state at the last labelled token, or its mean over them."
+    )
+    store_dtype: Literal["float16", "float32"] | None = option(
+        None, "Precision on disk (default: float16 with a scale for each row; float32 where nothing is projected)."
+    )
+
+    def __post_init__(self) -> None:
+        if len(set(self.proj_dim)) < len(self.proj_dim):
+            raise GradattrError("--proj-dim names a size twice.")
+        if self.features != "gradient" and self.transform != "none":
+            raise GradattrError(f"--transform {self.transform} works on gradients, not on --features {self.features}.")
+        try:
+            re.compile(self.params or "")
+        except re.error as error:
+            raise GradattrError(f"--params must be full, lora or a regular expression: {error}.") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkOptions:
+    """How the work is done. None of these changes a row, so a run may resume with others."""
+
+    batch_tokens: int | None = option(
+        None, "Tokens in a batch, padding included (default: 512 on a CPU, 4096 on a GPU).", minimum=1
+    )
+    batch_size: int | None = option(None, "The most rows in a batch.", minimum=1)
+    block_size: int = option(512, "Weights in each generated block of --projector rademacher.", minimum=1)
+    shard_rows: int | None = option(None, "The most rows in a shard (default: about 256 MB).", minimum=1)
+    plain_autograd: bool = option(False, "Skip the batched path, and take every gradient from autograd, row by row.")
+    parallel: Literal["ddp", "fsdp", "zero"] | None = option(
+        None, "Under torchrun: a replica on each rank, or one model sharded by FSDP2 or DeepSpeed ZeRO-3."
+    )
+    part: str | None = option(None, "Collect one part of the rows, such as 3/16, beside independent jobs.")
+
+    def __post_init__(self) -> None:
+        self.part_numbers()
+
+    def part_numbers(self) -> tuple[int, int] | None:
+        if self.part is None:
+            return None
+        match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", self.part)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise GradattrError(f"--part must look like 3/16, with parts numbered from 1, not {self.part!r}.")
+        return int(match[1]), int(match[2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectOptions:
+    """Project each row's gradient into a store.
+
+    With no model and no data, this runs a bundled sample. Rerun an unfinished command to resume it.
+    """
+
+    data: Any = option(None, "File, files, folder or hub data set; in Python also a Dataset, list or DataLoader.")
+    target: Any = option(None, "A second set, collected so that it can be compared with the first.")
+    out: str | None = option(None, "NAME.npy, or a folder for shards (default: train.npy; with --like, target.npy).")
+    target_out: str = option("target.npy", "Where --target goes.")
+    like: Any = option(None, "Collect --data as targets for this store, with the settings in its record.")
+    config: str | None = option(None, "YAML file of options, or the name of a shipped recipe. Flags override it.")
+    optimizer_state: Any = option(
+        None, "Checkpoint with Adam's moments (default: the adapter's or model's); in Python also a live optimizer."
+    )
+    loss_fn: Any = option(None, "A function (model, batch) that returns one row's loss.", python_only=True)
+    dry_run: bool = option(False, "Show rows, counts, parameters and the disk needed, and collect nothing.")
+    overwrite: bool = option(False, "Replace a store that is already there.")
+    loading: ModelOptions = group(ModelOptions, "Model")
+    gradient: GradientOptions = group(GradientOptions, "Gradients")
+    lora: LoraOptions = group(LoraOptions, "Fresh adapter")
+    rows: RowOptions = group(RowOptions, "Rows and columns")
+    tokens: TokenOptions = group(TokenOptions, "Tokens")
+    target_rows: RowOptions = group(RowOptions, "Rows and columns of --target, which inherits none", prefix="target_")
+    target_tokens: TokenOptions = group(
+        TokenOptions, "Tokens of --target, where they differ", prefix="target_", inherits="tokens"
+    )
+    work: WorkOptions = group(WorkOptions, "Work")

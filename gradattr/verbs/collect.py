@@ -1,0 +1,22 @@
+from typing import Any
+
+from gradattr.collection.request import read_request
+from gradattr.data import open_rows
+from gradattr.options.collect import CollectOptions
+from gradattr.options.verb import takes
+
+
+@takes(CollectOptions)
+def collect(model: Any = None, data: Any = None, **options: Any) -> Any:
+    """Project each row's gradient into a store.
+
+    Returns the store, or with both `data` and `target` the pair of them. In place of a store comes None after a
+    dry run, or while other parts are unfinished. A live model is given back as it was.
+    """
+    request = read_request({"model": model, "data": data, **options})
+    sets = [open_rows(job.options.data, job.options.rows, prefix=job.prefix) for job in request.jobs]
+    # Only now is torch imported, which takes seconds.
+    from gradattr.collection.run import run
+
+    stores = run(request, sets)
+    return stores[0] if len(stores) == 1 else tuple(stores)

@@ -1,0 +1,164 @@
+"""Other architectures: on the batched path where rules cover them, and exact through autograd where not."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import gradattr
+from gradattr.gradients import backward
+from tests.exact import assert_rows_equal, exact_rows, row_loss, whole_rows, with_lora
+from tests.tiny import VOCABULARY, tiny_model, token_rows
+
+ROWS = token_rows(5)
+BATCHED = {
+    "mistral": {"sliding_window": 6},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma2": {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 3.0, "sliding_window": 6},
+    "olmo2": {},
+    "gpt2": {},
+    "gpt_neox": {},
+    "opt": {},
+    "bloom": {},
+}
+
+
+@pytest.mark.parametrize("family", BATCHED)
+def test_families_take_the_batched_path(tmp_path, capsys, monkeypatch, family):
+    model = tiny_model(family, **BATCHED[family])
+    expected = exact_rows(model, ROWS)
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS), expected, 1e-4)
+    # Five rows that run five positions each: axis 0 cannot be told from axis 1 by its size.
+    square = [{"input_ids": list(range(10 * row, 10 * row + 6))} for row in range(5)]
+    assert_rows_equal(whole_rows(tmp_path, model, square), exact_rows(model, square), 1e-4)
+    monkeypatch.setitem(backward.LOGITS_AT_ONCE, "cpu", 10 * VOCABULARY)
+    assert_rows_equal(whole_rows(tmp_path, model.train(), ROWS, activation_checkpointing=True), expected, 1e-4)
+    messages = capsys.readouterr().err
+    assert "Plain autograd" not in messages and "cannot give its logits" not in messages
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "bloom"])
+def test_a_fresh_adapter_finds_the_attention_of_other_families(tmp_path, family):
+    store = gradattr.collect(tiny_model(family), ROWS, out=tmp_path / "store", params="lora", proj_dim=32)
+    assert len(store.header.parameters) == 4 and np.asarray(store).any(1).all()
+
+
+class Gate(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.gate = inner, nn.Parameter(torch.linspace(-1, 1, 32))
+
+    def forward(self, x):
+        return self.inner(x) * self.gate.sigmoid()
+
+
+class Reuses(Gate):
+    def forward(self, x):
+        return super().forward(x) + x * self.inner.up_proj.weight.mean(0)
+
+
+class TimeFirst(Gate):
+    def forward(self, x):
+        return super().forward(x.transpose(0, 1)).transpose(0, 1)
+
+
+class Reversed(Gate):
+    def forward(self, x):
+        return super().forward(x.flip(0)).flip(0)
+
+
+class SquaredRMSNorm(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.weight, self.eps = inner.weight, 1e-6
+
+    def forward(self, x):
+        return nn.functional.rms_norm(x, x.shape[-1:]) * self.weight.square()
+
+
+def with_layer(kind, attribute="mlp"):
+    model = tiny_model()
+    for block in model.model.layers:
+        setattr(block, attribute, kind(getattr(block, attribute)))
+    return model
+
+
+SLOW = {
+    "fused experts": (lambda: tiny_model("mixtral", num_local_experts=6), "no rule"),
+    "DoRA": (lambda: with_lora(tiny_model(), use_dora=True), "no rule"),
+    "LoRA on the embedding": (lambda: with_lora(tiny_model(), target_modules=["embed_tokens", "q_proj"]), "no rule"),
+    "own layer": (lambda: with_layer(Gate), "no rule"),
+    "weight used twice": (lambda: with_layer(Reuses), "used outside its layer"),
+    "time first": (lambda: with_layer(TimeFirst), "no rule"),
+    "rows reordered": (lambda: with_layer(Reversed), "disagrees with autograd"),
+    "misleading name": (lambda: with_layer(SquaredRMSNorm, "input_layernorm"), "disagrees with autograd"),
+    "layers bypassed": (lambda: tiny_model("bloom", pretraining_tp=2, slow_but_exact=True), "no rule"),
+}
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("case", SLOW)
+def test_what_the_rules_cannot_do_is_exact_through_autograd_and_says_so(tmp_path, capsys, case, checkpointing):
+    build, reason = SLOW[case]
+    model = build()
+    rows = whole_rows(tmp_path, model, ROWS, activation_checkpointing=checkpointing)
+    assert_rows_equal(rows, exact_rows(model, ROWS), 1e-4)
+    assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_modules_to_save_are_collected(tmp_path, tied):
+    model = with_lora(tiny_model(tie_word_embeddings=tied), modules_to_save=["lm_head", "embed_tokens", "norm"])
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS), exact_rows(model, ROWS), 1e-4)
+
+
+def test_a_layer_that_is_called_twice_sums_both_uses(tmp_path, capsys):
+    model = tiny_model()
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS), exact_rows(model, ROWS))
+    assert "Plain autograd" not in capsys.readouterr().err
+
+
+def test_a_model_without_logits_to_keep(tmp_path, capsys):
+    model = tiny_model(tie_word_embeddings=True)
+    expected, forward = exact_rows(model, ROWS), model.forward
+    model.forward = lambda input_ids, use_cache: forward(input_ids=input_ids)
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS), expected)
+    assert "cannot give its logits in parts" in capsys.readouterr().err
+
+
+def test_the_users_own_loss(tmp_path, capsys):
+    model = tiny_model(tie_word_embeddings=True)
+
+    def loss_fn(model, batch):
+        output = model(**batch)
+        return output.loss + output.logits[0, -1].square().mean() + model.model.norm.weight.square().sum()
+
+    def reference(model, row):
+        logits = model(torch.tensor([row["input_ids"]])).logits
+        return row_loss(model, row) + logits[0, -1].square().mean() + model.model.norm.weight.square().sum()
+
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS, loss_fn=loss_fn), exact_rows(model, ROWS, loss=reference))
+    assert "loss_fn" in capsys.readouterr().err
+    with pytest.raises(gradattr.GradattrError, match="must return one number"):
+        whole_rows(tmp_path, model, ROWS, loss_fn=lambda model, batch: 1.0)
+
+
+def test_a_model_that_looks_ahead_is_refused(tmp_path):
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + output.mean(1, keepdim=True))
+    with pytest.raises(gradattr.GradattrError, match="not causal"):
+        whole_rows(tmp_path, model, ROWS)
+
+
+@pytest.mark.parametrize("features", ["hidden", "hidden-mean"])
+def test_hidden_states(tmp_path, features):
+    model, expected = tiny_model(), []
+    for row in ROWS:
+        states = model.model(torch.tensor([row["input_ids"]])).last_hidden_state[0].detach()
+        labelled = [position for position, label in enumerate(row["labels"]) if position and label != -100]
+        expected.append(states[labelled[-1]] if features == "hidden" else states[labelled].mean(0))
+    store = gradattr.collect(model, ROWS, out=tmp_path / "hidden.npy", features=features)
+    assert_rows_equal(store, np.stack(expected))
+    assert np.diag(gradattr.score(store, store)) == pytest.approx(1, abs=1e-5)
