@@ -1,6 +1,6 @@
 """The scores of a training store, streamed: the metric, the aggregate within each TARGET, then the weighted sum."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from gradattr.store.shard import spans
 
 # Targets that take more than this are read again for each block of training rows.
 MAX_TARGET_BYTES = 512_000_000
-_AGGREGATES = {"mean": np.mean, "max": np.max}
+_AGGREGATES: dict[str, Callable[..., np.ndarray]] = {"mean": np.mean, "max": np.max}
 
 
 class ScoreBlock(NamedTuple):

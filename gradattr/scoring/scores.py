@@ -22,7 +22,7 @@ MAX_KEPT_BYTES = 64_000_000
 
 
 class Scores:
-    """`str()` lists the rankings. `np.asarray` gives float32 [train rows, target rows], or [train rows] if aggregated."""
+    """`str()` lists the rankings. `np.asarray` gives float32 [train, target], or [train] if aggregated."""
 
     def __init__(self, comparison: Comparison, ends: tuple[Leaders, Leaders], matrix: np.ndarray | None, empty: int):
         self.shape: tuple[int, ...] = comparison.shape

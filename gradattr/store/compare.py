@@ -4,6 +4,7 @@ import json
 from itertools import zip_longest
 from typing import Any
 
+from gradattr.console import counted
 from gradattr.errors import GradattrError
 from gradattr.store.header import Header
 
@@ -87,7 +88,7 @@ def _comparable_key(header: Header) -> dict[str, Any]:
 def _parameter_difference(left: Header, right: Header) -> list[str]:
     first = next(pair for pair in zip_longest(left.parameters, right.parameters) if pair[0] != pair[1])
     return [
-        f"{len(header.parameters):,} tensors" + (f" (with {item[0]} {list(item[1])})" if item else "")
+        counted(len(header.parameters), "tensor") + (f" (with {item[0]} {list(item[1])})" if item else "")
         for header, item in zip((left, right), first, strict=True)
     ]
 

@@ -23,7 +23,6 @@ from gradattr.store.reader import (
     open_survey,
     read_attachments,
     shard_rows_of,
-    with_dimension,
 )
 from gradattr.store.record import Record, record_path, work_folder
 from gradattr.store.shard import Shard

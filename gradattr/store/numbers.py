@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-NUMBER_FORMATS = {"float16": np.dtype("<f2"), "float32": np.dtype("<f4")}
+NUMBER_FORMATS: dict[str, np.dtype] = {"float16": np.dtype("<f2"), "float32": np.dtype("<f4")}
 # Sums in float32 stay accurate over this many terms; longer rows are summed in stretches, in float64.
 STRETCH = 1 << 16
 # A row's largest value goes just under 2^15, which leaves half precision its whole range below.
@@ -30,7 +30,12 @@ def encode(rows: np.ndarray, number_format: str) -> tuple[np.ndarray, np.ndarray
     """New values in the number format, and their scales. Scales are powers of two, and so add no rounding."""
     if number_format == "float32":
         return np.array(rows, "<f4", order="C"), np.ones(len(rows))
-    return rescaled(rows, NUMBER_FORMATS[number_format])
+    values, scales = rescaled(rows, NUMBER_FORMATS[number_format])
+    # Rounding up must not carry a row past the largest float32.
+    at_limit = scales * 2.0**_TOP_EXPONENT > float(np.finfo(np.float32).max)
+    below_top = np.nextafter(np.float16(2**_TOP_EXPONENT), np.float16(0))
+    values[at_limit] = values[at_limit].clip(-below_top, below_top)
+    return values, scales
 
 
 def rescaled(rows: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

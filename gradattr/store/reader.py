@@ -18,7 +18,7 @@ from gradattr.store.header import Header
 from gradattr.store.numbers import Block
 from gradattr.store.record import ATTACHMENT_PREFIX, Record, dimension_paths, record_path, work_folder
 from gradattr.store.rows import ShardRows
-from gradattr.store.shard import Shard, spans
+from gradattr.store.shard import Shard, misfit, spans
 from gradattr.store.tensors import TensorFile
 
 RESUME = "Rerun the collect command that started it, which keeps what is there."
@@ -154,10 +154,7 @@ def _open_recorded(path: Path) -> Store:
     if record.tensors.kind == "scores":
         raise GradattrError(f"{path} holds scores, not gradients. Name what `gradattr collect` wrote.")
     if not record.has_recorded_layout():
-        raise GradattrError(
-            f"{path} no longer fits its record, which is of float32 {list(record.shape)}. Rerun the command that "
-            f"made it, or if you replaced the file, delete {record.tensors.path} to use it as a bare array."
-        )
+        raise misfit(path, record.tensors.path, f"it is not a whole float32 array of {list(record.shape)}")
     identity, rows = recorded_rows(record)
     return Store(path, rows, identity, record.tensors.path)
 

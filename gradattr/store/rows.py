@@ -20,7 +20,7 @@ class ShardRows:
     def block(self, dim: int, start: int, stop: int) -> Block:
         block = Block(np.empty((stop - start, dim), np.float32), np.empty(stop - start), np.empty(stop - start))
         near = np.flatnonzero((self._first < stop) & (self._last >= start))
-        for shard in (self.shards[at] for at in near):
+        for shard in (self.shards[at] for at in near.tolist()):
             first, last = shard.span(start, stop)
             if first == last:
                 continue

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from gradattr.errors import GradattrError
 from gradattr.store.documents import Damaged, bytes_of
 from gradattr.store.facts import FACT_TYPES, RowFacts, pack_texts
 from gradattr.store.files import Unchanged, atomic
@@ -58,7 +59,7 @@ class Shard:
         if len(wrong):
             path, row = place.file.path, self.rows[start + wrong[0]]
             if path != self.tensors.path:
-                raise Damaged(path, f"row {row} no longer fits the record {self.tensors.path.name}")
+                raise misfit(path, self.tensors.path, f"row {row} has changed")
             raise Damaged(path, f"row {row} fails its checksum")
         return values, scales, norms
 
@@ -66,6 +67,13 @@ class Shard:
         for dim in self.vectors:
             for start, stop in spans(len(self.rows), dim):
                 self.read(dim, start, stop)
+
+
+def misfit(array: Path, record: Path, cause: str) -> GradattrError:
+    return GradattrError(
+        f"{array} no longer fits its record: {cause}. Rerun the command that made it, which redoes only what is "
+        f"lost. If you changed the file on purpose, delete {record} to use it as a bare array."
+    )
 
 
 def open_shard(tensors: TensorFile) -> Shard:
@@ -121,7 +129,7 @@ def row_checksums(values: np.ndarray) -> np.ndarray:
     return np.fromiter(sums, "<u8", len(values))
 
 
-def spans(rows: int, width: int, block_bytes: int = BLOCK_BYTES) -> Iterator[tuple[int, int]]:
-    """Ranges of rows that take about `block_bytes` as float32, or one row where a row is larger."""
-    step = max(1, block_bytes // (4 * width))
+def spans(rows: int, width: int) -> Iterator[tuple[int, int]]:
+    """Ranges of rows that take about BLOCK_BYTES as float32, or one row where a row is larger."""
+    step = max(1, BLOCK_BYTES // (4 * width))
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
