@@ -21,6 +21,7 @@ from gradattr.models import (
 )
 from gradattr.models.fingerprint import adapter_fingerprint, variant, weights_fingerprint
 from gradattr.models.load import saved_vocabulary
+from gradattr.models.names import input_embedding
 from gradattr.models.state import frozen
 from gradattr.options.collect import CollectOptions
 from gradattr.options.declare import flag
@@ -43,8 +44,8 @@ def token_limits(loading: ModelOptions) -> tuple[int, int | None]:
     """The embedding's size and the context length, without loading weights where the config settles them."""
     if not isinstance(loading.model, str):
         _require_usable(loading)
-        inner = language_model(loading.model)
-        config, vocabulary = getattr(inner, "config", None), inner.get_input_embeddings().num_embeddings
+        config = getattr(language_model(loading.model), "config", None)
+        vocabulary = input_embedding(loading.model).num_embeddings
     else:
         config = load_config(loading).get_text_config()
         vocabulary = saved_vocabulary(loading.adapter) or config.vocab_size
@@ -80,7 +81,7 @@ def open_subject(options: CollectOptions) -> Iterator[Subject]:
 
 
 def _precision(model: nn.Module) -> str:
-    weight = language_model(model).get_input_embeddings().weight
+    weight = input_embedding(model).weight
     autocast = torch.is_autocast_enabled(weight.device.type)
     return str(torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype).removeprefix("torch.")
 
@@ -94,7 +95,7 @@ def _require_usable(loading: ModelOptions) -> None:
         raise GradattrError("The model has a prompt-learning adapter, which gradattr does not support.")
     if torch.is_inference_mode_enabled():
         raise GradattrError("Gradients cannot be taken inside torch.inference_mode(). Call collect outside it.")
-    device = language_model(model).get_input_embeddings().weight.device
+    device = input_embedding(model).weight.device
     conflicts = [key for key in ("adapter", "quantize", "attention", "rope_scaling") if getattr(loading, key)]
     conflicts += ["dtype"] * (loading.dtype not in (None, _precision(model)))
     conflicts += ["device"] * (loading.device is not None and choose_device(loading.device).type != device.type)

@@ -24,12 +24,12 @@ from gradattr.gradients.backward import Forward, backpropagate
 from gradattr.gradients.capture import Capture, Layout, Site
 from gradattr.gradients.pieces import Piece, rows_of
 from gradattr.gradients.rules import layer_input, rule_for
-from gradattr.models.names import canonical_name, language_model
+from gradattr.models.names import canonical_name, input_embedding, language_model
 from gradattr.models.state import restored
 
 # The trial batch's sizes all differ, so that a layer's shape tells which axis is which.
 _SEQUENCES, _POSITIONS, _LABELLED_POSITIONS = 3, 7, [1, 2, 3]
-_CHECKED_ROW = 1
+_CHECKED_ROW = 0
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 
 
@@ -43,7 +43,7 @@ class Survey:
 
 def survey(model: nn.Module, selected: Mapping[str, nn.Parameter]) -> Survey:
     """`model` must be frozen."""
-    embedding = language_model(model).get_input_embeddings()
+    embedding = input_embedding(model)
     batch = _trial_batch(embedding.num_embeddings, embedding.padding_idx)
     forward = _find_forward(model, batch)
     sites, calls, uses = _trace(forward, batch, selected)
@@ -61,14 +61,15 @@ def survey(model: nn.Module, selected: Mapping[str, nn.Parameter]) -> Survey:
 
 def plain_survey(model: nn.Module, selected: Mapping[str, nn.Parameter], reason: str) -> Survey:
     """Every parameter through plain autograd."""
-    forward = _find_forward(model, _trial_batch(language_model(model).get_input_embeddings().num_embeddings, None))
+    forward = _find_forward(model, _trial_batch(input_embedding(model).num_embeddings, None))
     return Survey(forward, [], frozenset(), dict.fromkeys(selected, reason))
 
 
 def _trial_batch(vocabulary: int, padding_id: int | None) -> Batch:
     """The last two rows differ only after their last label."""
-    ids_ST = (np.arange(_SEQUENCES * _POSITIONS).reshape(_SEQUENCES, -1) * 37 + 11) % vocabulary
-    ids_ST[1, 2] = ids_ST[1, 2] if padding_id is None else padding_id
+    ids_ST = np.random.default_rng(0).integers(vocabulary, size=(_SEQUENCES, _POSITIONS))
+    if padding_id is not None:
+        ids_ST[_CHECKED_ROW, 2] = padding_id
     ids_ST[2, : _LABELLED_POSITIONS[-1] + 1] = ids_ST[1, : _LABELLED_POSITIONS[-1] + 1]
     next_ST = np.full_like(ids_ST, IGNORED)
     next_ST[:, _LABELLED_POSITIONS] = ids_ST[0, -len(_LABELLED_POSITIONS) :]
@@ -81,7 +82,7 @@ def _inputs(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def _find_forward(model: nn.Module, batch: Batch) -> Forward:
     inner = language_model(model)
-    device = inner.get_input_embeddings().weight.device
+    device = input_embedding(model).weight.device
     ids_ST, keep_ST = _inputs(batch, device)
     backbone = inner.get_decoder() if hasattr(inner, "get_decoder") else inner
     outputs: list[Any] = []

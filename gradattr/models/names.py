@@ -35,6 +35,11 @@ def language_model(model: nn.Module) -> Any:
             return model
 
 
+def input_embedding(model: nn.Module) -> Any:
+    embedding = language_model(model).get_input_embeddings()
+    return embedding.get_base_layer() if isinstance(embedding, BaseTunerLayer) else embedding
+
+
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters in use by canonical name, in the model's order. A tied weight appears once."""
     weights: dict[str, nn.Parameter] = {}

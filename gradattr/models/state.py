@@ -11,13 +11,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gradattr.errors import GradattrError
 
-_SWITCHES = ("training", "gradient_checkpointing", "_gradient_checkpointing_func")
+_SWITCHES = ("training", "forward")
 _recompute = partial(checkpoint, use_reentrant=False)
 
 
 @contextmanager
 def restored(model: nn.Module) -> Iterator[None]:
-    """On leaving, every parameter has its `.grad` and flag back, and every module its mode."""
+    """On leaving, every parameter has its `.grad` and flag back, and every module its mode and `forward`."""
     parameters = [(parameter, parameter.requires_grad, parameter.grad) for parameter in model.parameters()]
     modules = [
         (vars(module), {key: vars(module)[key] for key in _SWITCHES if key in vars(module)})
@@ -40,10 +40,7 @@ def enable_checkpointing(model: nn.Module) -> None:
     transformers' own switch also makes the embeddings require a gradient, which would send the backward pass
     through blocks that hold no selected parameter.
     """
-    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not blocks:
-        raise GradattrError("--activation-checkpointing cannot be used: this model has no blocks that support it.")
-    for block in blocks:
+    for block in _blocks(model):
         vars(block).update(gradient_checkpointing=True, _gradient_checkpointing_func=_recompute)
 
 
@@ -57,25 +54,19 @@ def frozen(model: nn.Module, *, checkpointing: bool) -> Iterator[None]:
         for parameter in model.parameters():
             parameter.requires_grad_(False).grad = None
         model.eval()
-        if checkpointing:
-            enable_checkpointing(model)
+        for block in _blocks(model) if checkpointing else model.modules():
+            if isinstance(block, GradientCheckpointingLayer) and (checkpointing or block.gradient_checkpointing):
+                # transformers checkpoints only in training mode, from which some blocks also take their dropout.
+                vars(block)["forward"] = partial(_recompute, block.forward)
         for module in model.modules():
-            if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
-                _checkpoint_without_dropout(module)
-            elif type(module).__module__.startswith("bitsandbytes"):
+            if type(module).__module__.startswith("bitsandbytes"):
                 # Its inference kernels repack the weights in place and pass no gradient back.
                 module.training = True
         yield
 
 
-def _checkpoint_without_dropout(block: nn.Module) -> None:
-    """A block checkpoints only in training mode, but some (OPT's) also take their dropout from that mode."""
-
-    def in_eval_mode(forward: partial, *args: object) -> object:
-        block.training = False
-        try:
-            return forward(*args)
-        finally:
-            block.training = True
-
-    vars(block).update(training=True, _gradient_checkpointing_func=partial(_recompute, in_eval_mode))
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not blocks:
+        raise GradattrError("--activation-checkpointing cannot be used: this model has no blocks that support it.")
+    return blocks
