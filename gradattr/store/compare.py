@@ -40,7 +40,10 @@ def require_comparable(train_header: Header, target_header: Header, train_name: 
 
 
 def resume_key(header: Header) -> dict[str, Any]:
-    """Everything but the rows themselves that must stay the same within one store."""
+    """Everything but the rows themselves that must stay the same within one store.
+
+    Shards carry a digest of this, so its names are part of the format.
+    """
     return {
         **header.fixed,
         **_comparable_key(header),

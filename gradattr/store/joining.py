@@ -109,9 +109,7 @@ def _replace(root: Path, plan: Plan, current: Generation | None, others_alive: b
         raise GradattrError(
             f"{plan.out} is in use by a run with other settings. Wait for it or stop it, or choose another --out."
         )
-    # A work folder holds no finished result, so there is nothing in it to keep until this run ends.
-    keep = not is_npy(plan.out) and _holds_rows(folder.generation_folders(root))
-    return _start(root, plan, NEXT_HEADER if keep else HEADER)
+    return _start(root, plan, NEXT_HEADER if _holds_rows(folder.generation_folders(root)) else HEADER)
 
 
 def _start(root: Path, plan: Plan, name: str) -> Survey:

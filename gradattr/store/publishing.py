@@ -14,11 +14,11 @@ from gradattr.store.documents import Damaged
 from gradattr.store.exporting import export_dimension
 from gradattr.store.facts import FACT_TYPES, RowFacts
 from gradattr.store.files import TEMPORARY
-from gradattr.store.folder import HEADER, Identity, Survey
+from gradattr.store.folder import HEADER, NEXT_HEADER, Identity, Survey
 from gradattr.store.joining import readable_generation
 from gradattr.store.locks import remove_locks
 from gradattr.store.plan import Plan
-from gradattr.store.reader import open_survey, read_attachments, recorded_rows
+from gradattr.store.reader import Store, read_attachments, recorded_rows
 from gradattr.store.record import Record, dimension_paths, record_path, work_folder
 from gradattr.store.rows import ShardRows
 from gradattr.store.shard import encode_rows, spans, write_shard
@@ -87,10 +87,10 @@ def take_back(plan: Plan, published: Published, found: Survey) -> bool:
     return True
 
 
-def publish(out: Path, found: Survey) -> None:
+def publish(store: Store, identity: Identity) -> None:
     """Inside the gate, export a complete work folder and remove it."""
-    root, identity = work_folder(out), found.generation.identity
-    store, paths = open_survey(out, found), dimension_paths(out, identity.header.projection.dims)
+    out, root = store.path, work_folder(store.path)
+    paths = dimension_paths(out, identity.header.projection.dims)
     superseded = [path for path in _collected_with(out) if path not in paths.values()]
     # NAME.npy comes last, so that its presence means that the others are there.
     for dim, path in reversed(paths.items()):
@@ -101,7 +101,7 @@ def publish(out: Path, found: Survey) -> None:
     for path in folder.generation_folders(root):
         folder.remove_generation(path)
     for path in folder.files_in(root):
-        if path.name == HEADER or TEMPORARY.fullmatch(path.name):
+        if path.name in (HEADER, NEXT_HEADER) or TEMPORARY.fullmatch(path.name):
             path.unlink()
     remove_locks(root)
     with suppress(OSError):  # the user, or a writer that has just arrived, has put something there

@@ -168,11 +168,10 @@ class Writer:
         found = folder.survey(generation)
         if not found.complete and self._plan.part != (1, 1):
             return False
+        store = open_survey(self._plan.out, found)  # refuses unless it is whole
+        joining.promote(self._root, generation)
         if is_npy(self._plan.out):
-            publishing.publish(self._plan.out, found)
-        else:
-            open_survey(self._plan.out, found)  # refuses unless it is whole
-            joining.promote(self._root, generation)
+            publishing.publish(store, generation.identity)
         return True
 
     def _require_valid(self, rows: np.ndarray, vectors: Mapping[int, np.ndarray], facts: RowFacts) -> None:

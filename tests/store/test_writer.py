@@ -210,6 +210,22 @@ def test_overwrite_keeps_the_old_result_until_the_new_one_is_whole(out, capsys):
     assert len(collect(out, header=new, overwrite=True)[1]) == 10
 
 
+def test_an_unfinished_run_also_survives_an_overwrite_that_fails_to_start(out):
+    with writer_for(out) as writer:
+        add_rows(writer, range(6))
+    with writer_for(out, header=make_header(seed=1), overwrite=True):
+        pass
+    assert collect(out)[1] == [6, 7, 8, 9]
+    assert holds(out) and not out.with_name("s.npy.work").exists()
+
+
+def test_overwrite_replaces_an_unfinished_run(out):
+    with writer_for(out) as writer:
+        add_rows(writer, range(6))
+    assert len(collect(out, header=make_header(seed=1), overwrite=True)[1]) == 10
+    assert holds(out, seed=1) and not out.with_name("s.npy.work").exists()
+
+
 def test_overwrite_removes_only_our_own_files(tmp_path):
     collect(tmp_path / "s")
     collect(tmp_path / "a.npy", header=make_header((8, 4)))
