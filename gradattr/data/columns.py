@@ -23,7 +23,7 @@ def is_gap(value: Any) -> bool:
 
 def listed(names: Iterable[str]) -> str:
     names = list(names)
-    return ", ".join(name[:40] for name in names[:12]) + (", ..." if len(names) > 12 else "") or "none"
+    return ", ".join(name[:200] for name in names[:12]) + (", ..." if len(names) > 12 else "") or "none"
 
 
 def find_column(columns: Iterable[str], name: str) -> str | None:

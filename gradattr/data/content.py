@@ -61,7 +61,8 @@ def read_content(values: dict[str, Any], shape: shapes.Shape, options: RowOption
 
     prompt = turns("prompt", "user", options.prompt_template)
     apart = None
-    if extra := cell_text(cells.get("input", ""), "the input").strip() and cell_text(cells["input"], "the input"):
+    extra = cell_text(cells.get("input", ""), "the input")
+    if extra.strip():
         apart = (prompt[-1]["content"], extra)
         prompt[-1]["content"] = "\n\n".join(apart)
     if shape.kind == shapes.EXCHANGE:
@@ -73,8 +74,7 @@ def read_content(values: dict[str, Any], shape: shapes.Shape, options: RowOption
         sides = [turns(part, "assistant") for part in ("chosen", "rejected")]
         # Many sets repeat the prompt inside both conversations.
         sides = [prompt + side if side[0]["role"] == "assistant" else _with_prompt(prompt, side) for side in sides]
-        common = next((i for i, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
-        shared = common
+        shared = next((i for i, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
     return [replace(_conversation(cells, side, shared), instruction_and_input=apart) for side in sides]
 
 

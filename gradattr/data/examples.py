@@ -122,7 +122,7 @@ class Examples:
     def preview(self, row: int) -> str:
         """One printable line with the start of the prompt and the start of the reply."""
         text = self._read(row)[2 * _STORED.itemsize * int(self.tokens[row]) :].decode()
-        if not text:
+        if not text and self.tokens[row]:
             ids, labels, _ = self.sequences(row)[0]
             start = int(np.argmax(labels != IGNORED))
             start = start if start > 1 else 0

@@ -10,6 +10,11 @@ Span = tuple[int, int]
 
 _ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 _ALPACA_INPUT = ", paired with an input that provides further context"
+_LLAMA2_FOLLOWS: dict[str, list[str | None]] = {
+    "system": [None],
+    "user": [None, "system", "assistant"],
+    "assistant": ["user"],
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ def _turn(name: str, conversation: Conversation, messages: list[Message], index:
             "\n\n",
         )
     previous = _role(messages[index - 1]) if index else None
-    if previous not in {"system": [None], "user": [None, "system", "assistant"], "assistant": ["user"]}[role]:
+    if previous not in _LLAMA2_FOLLOWS[role]:
         raise BadRow("the llama2 format needs user and assistant turns that alternate, after at most one system turn")
     if role == "system":
         return "[INST] <<SYS>>\n", content, "\n<</SYS>>\n\n"

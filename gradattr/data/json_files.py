@@ -94,7 +94,7 @@ def _read_array(file: TextFile, wrapper_length: int | None) -> Iterator[Record]:
         scanner = _Scanner(file, stream)
         scanner.advance(wrapper_length or 0)
         scanner.expect("[")
-        closed = scanner.peek() == "]" and scanner.expect("]")
+        closed = scanner.peek() == "]" and scanner.expect("]") == "]"
         while not closed:
             yield scanner.value()
             closed = scanner.expect(",]") == "]"

@@ -69,9 +69,9 @@ class Labeller:
     def encode(self, texts: list[Marked]) -> list[Tokens]:
         if not texts:
             return []
-        fast = self._tokenizer.is_fast
-        encoded = self._encode([marked.text for marked in texts], return_offsets_mapping=fast)
-        offsets = encoded["offset_mapping"] if fast else [None] * len(texts)
+        with_offsets = self._tokenizer.is_fast and any(marked.spans for marked in texts)
+        encoded = self._encode([marked.text for marked in texts], return_offsets_mapping=with_offsets)
+        offsets = encoded["offset_mapping"] if with_offsets else [None] * len(texts)
         return [self._labelled(*item) for item in zip(texts, encoded["input_ids"], offsets, strict=True)]
 
     def _encode(self, text: str | list[str], **switches: bool) -> Any:
@@ -120,7 +120,7 @@ class Labeller:
 
     def _conversation(self, conversation: Conversation, in_pair: bool) -> Marked:
         template, loss_on = self._template, self._loss_on
-        if conversation.span is not None and loss_on != "last" or in_pair and loss_on != "completion":
+        if (conversation.span is not None and loss_on != "last") or (in_pair and loss_on != "completion"):
             loss_on = "assistant"
         if loss_on == "generation" and not (template and template.has_generation_tags):
             raise GradattrError(

@@ -93,5 +93,5 @@ def _unbatched(batch: Any) -> Iterator[dict[str, Any]]:
         yield {
             key: _plain(value[index][kept] if getattr(value, "shape", None) == shape else value[index])
             for key, value in batch.items()
-            if _is_indexed(value) and getattr(value, "ndim", 1) and len(value) == shape[0]
+            if _is_indexed(value) and getattr(value, "ndim", None) != 0 and len(value) == shape[0]
         }

@@ -101,7 +101,7 @@ class Recogniser:
             return _present(columns, names)
 
         texts, messages, replies = among("text"), among(*_MESSAGES), among(*_REPLIES)
-        exchange = bool(replies and among(*_PROMPTS, "input"))
+        exchange = bool(replies and among(*_PROMPTS))
         pair = len(among("chosen", "rejected")) == 2
         rival = f"{self.flag('text_column')} {texts[0]}" if texts else ""
         if ids := among("input_ids"):
@@ -113,7 +113,7 @@ class Recogniser:
                 f"the columns allow two readings. For preference pairs give {self.flag('pair_columns')} "
                 f"chosen,rejected; for one reply a row give {self.flag(key)} {column}"
             )
-        if messages and not exchange and len(replies) == 1 and not among(*_PROMPTS):
+        if messages and replies and not exchange:
             raise BadRow(
                 f"the columns allow two readings. If {replies[0]} is the next turn give {self.flag('prompt_column')} "
                 f"{messages[0]}; if not, give {self.flag('messages_column')} {messages[0]}"
@@ -153,7 +153,7 @@ class Recogniser:
             else:
                 parts["response"] = self._one(free(*_REPLIES), "response_column")
         if not ("prompt" in parts or options.prompt_template):
-            prompts = free(*_PROMPTS) or free("input") or free(*_MESSAGES)
+            prompts = free(*_PROMPTS) or free(*_MESSAGES)
             if prompts or "chosen" not in parts:
                 parts["prompt"] = prompt = self._one(prompts, "prompt_column")
                 if folded(prompt) == "instruction" and (inputs := free("input", "context")):
@@ -163,6 +163,7 @@ class Recogniser:
                         f"{contexts[0]} may be part of the prompt. To include it give {self.flag('prompt_template')} "
                         f"'{{{contexts[0]}}} {{{prompt}}}'; to leave it out give {self.flag('prompt_column')} {prompt}"
                     )
+        parts = dict(sorted(parts.items(), key=lambda item: item[0] != "prompt"))
         return Shape(PAIR if "chosen" in parts else EXCHANGE, parts, shape.extras, shape.fields, shape.remark)
 
     def _one(self, candidates: list[str], key: str) -> str:

@@ -31,9 +31,11 @@ class _Header:
 
 def read_table(file: TextFile, known_columns: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    head = list(islice(file.lines(), MAX_TITLE_LINES + 1))
+    head = list(islice(file.lines(), MAX_TITLE_LINES))
     header = _find_header(head, known_columns)
     if header is None:
+        if any(line.strip() for line in file.lines()):
+            raise file.error(1, f"no header in the first {MAX_TITLE_LINES} lines. Put the column names at the top")
         return
     if any(line.strip() for line in head[: header.line - 1]):
         file.note(f"the header is on line {header.line}; the lines above it are taken for a title.")

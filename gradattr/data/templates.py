@@ -8,6 +8,7 @@ marker: the text that differs is that turn.
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from gradattr.data.content import Conversation
@@ -19,6 +20,13 @@ _MARK = "\ue000gradattr\ue001"
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 # Wider than any template's own opening of a turn, such as an empty reasoning block.
 _OPENING_CHARACTERS = 64
+# A template that prints today's date would give other tokens tomorrow, and no run could be resumed.
+_DATE = datetime(2024, 7, 26)
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{_DATE.strftime('%' + code[-1])}')" for code in [*"aAbBdHmMSyY", "-d"])
+    + " }}{% endmacro %}{{ '' }}"
+)
 
 
 class ChatTemplate:
@@ -49,6 +57,8 @@ class ChatTemplate:
             prompt_turns = conversation.prompt_turns + len(written) - len(messages)
             conversation = replace(conversation, messages=written, tools=None, prompt_turns=prompt_turns)
         text = self._render(conversation, conversation.messages)[0]
+        if getattr(self._tokenizer, "sanitize_control_tokens", False):
+            self._refuse_control_tokens(conversation)
         for index, message in enumerate(conversation.messages):
             hidden = message["role"] != "assistant" and message["content"].strip() not in text
             if hidden and not self._shows(conversation, index):
@@ -66,15 +76,25 @@ class ChatTemplate:
     def prompt(self, conversation: Conversation, turns: int) -> str:
         return self._render(conversation, conversation.messages[:turns], add_generation_prompt=True)[0]
 
+    def _refuse_control_tokens(self, conversation: Conversation) -> None:
+        """Such a tokenizer spells out control tokens found in messages, and the rendered text cannot show which."""
+        for token in self._tokenizer.all_special_tokens:
+            if any(token in message["content"] for message in conversation.messages):
+                raise BadRow(f"a message holds {token}, which this tokenizer would escape. Give the row as input_ids")
+
     def _render(self, conversation: Conversation, messages: list[Message], **switches: bool) -> tuple[str, list[Span]]:
         # apply_chat_template is this call too, but it gives the generation tags only as a token mask.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
+            source = self._tokenizer.get_chat_template(self._template, conversation.tools)
+            if "strftime_now" in source:
+                self._note(f"The chat template asks for today's date, and gets {_DATE:%d %B %Y} so that runs agree.")
+                source = _FIXED_CLOCK + source
             texts, spans = render_jinja_template(
                 conversations=[messages],
                 tools=conversation.tools,
-                chat_template=self._tokenizer.get_chat_template(self._template, conversation.tools),
+                chat_template=source,
                 **switches,
                 **self._special | conversation.template_settings,
             )
@@ -114,6 +134,8 @@ class ChatTemplate:
     def _span(self, conversation: Conversation, text: str, index: int) -> Span:
         marked = self._with_turn(conversation, index, {"role": "assistant", "content": _MARK})
         before, found, after = marked.partition(_MARK)
+        if marked and not found and conversation.messages[index]["content"].strip() not in text:
+            raise BadRow(f"the chat template leaves out the text of message {index + 1}. Choose another chat format")
         start = self._start(conversation, text, index, before if found else None)
         end = self._end(conversation, text, index, after if found else None)
         if start is None or end is None or end < start:
@@ -135,13 +157,20 @@ class ChatTemplate:
 
     def _end(self, conversation: Conversation, text: str, index: int, after: str | None) -> int | None:
         """Just past the end-of-turn token, and short of any white space that follows it."""
+        messages, latest = conversation.messages, len(text)
+        if index + 1 < len(messages) and messages[index + 1]["role"] == "tool":
+            # Some templates write a tool's result inside the turn that called it.
+            latest = shared_start(
+                text, self._with_turn(conversation, index + 1, messages[index + 1] | {"content": _MARK})
+            )
         if after is not None:
             token = self._added_token.match(after) if self._ending else None
             ending = token.end() if token else len(self._ending) if after.startswith(self._ending) else 0
-            if text.endswith(after[ending:]):
-                return len(text) - len(after) + ending
+            end = len(text) - len(after) + ending
+            if text.endswith(after[ending:]) and end <= latest:
+                return end
         # Later turns depend on this one, as a tool's result may on its call.
-        so_far = (self._try(conversation, conversation.messages[: index + 1]) or "").rstrip()
+        so_far = (self._try(conversation, messages[: index + 1]) or "").rstrip()
         return len(so_far) if so_far and text.startswith(so_far) else None
 
 

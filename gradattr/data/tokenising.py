@@ -16,6 +16,7 @@ from gradattr.data.examples import Examples, Spill
 from gradattr.data.labelling import Labeller, Marked, resolve_chat_format
 from gradattr.data.records import BadRow
 from gradattr.data.rows import Row, Rows
+from gradattr.data.shapes import IDS
 from gradattr.errors import GradattrError
 from gradattr.flags import RowFlag
 from gradattr.options.data import TokenOptions
@@ -56,6 +57,8 @@ def tokenise(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: i
         "tokenizer": tokenizer_fingerprint(tokenizer),
     }
     examples = Examples(spill, tokenizer, record)
+    if options.loss_on != "assistant" and any(shape.kind == IDS for shape in rows.shapes):
+        console.note(f"{rows.flag('loss_on')} does not change rows of token ids, which keep their own labels.")
     if cut := examples.count(RowFlag.TRUNCATED):
         console.note(f"{console.counted(cut, 'row')} cut to {options.max_length:,} tokens ({rows.flag('max_length')}).")
     if empty := examples.count(RowFlag.NO_LABELS):

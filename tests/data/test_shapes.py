@@ -1,0 +1,150 @@
+import json
+
+import pytest
+
+from gradattr.data import open_rows
+from gradattr.errors import GradattrError
+from gradattr.options.data import RowOptions
+from tests.data.support import END, assistant, examples_of, labels_of, system, text_and_labels, user
+
+CHAT = [user("Add\n\n1 2"), assistant("3")]
+TWO_TURNS = [user("a"), assistant("b"), user("c"), assistant("d")]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({"conversations": [{"from": "human", "value": "Add\n\n1 2"}, {"from": "gpt", "value": "3"}]}, {}),
+        ({"messages": [user([{"type": "text", "text": "Add\n\n"}, {"type": "text", "text": "1 2"}]), CHAT[1]]}, {}),
+        ({"messages": json.dumps(CHAT)}, {}),
+        ({"messages": CHAT, "prompt": "unused", "text": "unused"}, {}),
+        ({"instruction": "Add", "input": "1 2", "output": "3", "text": "unused"}, {}),
+        ({"instruction": "Add", "context": "1 2", "response": "3", "category": "maths"}, {}),
+        ({"instruction": "Add\n\n1 2", "input": "", "output": "3"}, {}),
+        ({"prompt": "Add\n\n1 2", "completion": "3"}, {}),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}),
+        ({" Question": "Add\n\n1 2", "ANSWER ": 3}, {}),
+        ({"text": "Add\n\n1 2", "code": "3"}, {"prompt_column": "text", "response_column": "Code"}),
+        ({"question": "Add\n\n1 2", "sum": "3"}, {"response_column": "sum"}),
+        ({"a.b": 1, "c d": 2, "answer": "3"}, {"prompt_template": r"Add\n\n{a.b} {c d}"}),
+        ({"prompt": "Add\n\n1 2", "n": 3}, {"response_template": "{n}"}),
+        ({"dialogue": CHAT}, {"messages_column": "dialogue"}),
+    ],
+)
+def test_one_conversation_gives_one_row_in_every_shape(row, flags):
+    assert examples_of([row], **flags).hashes == examples_of([{"messages": CHAT}]).hashes
+
+
+def test_system_and_history_columns_come_first():
+    row = {"system": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"}
+    assert examples_of([row]).hashes == examples_of([{"messages": [system("s"), *TWO_TURNS]}]).hashes
+
+
+def test_what_was_recognised_is_printed_once_a_shape(capsys):
+    examples_of([{"question": "a", "answer": "b", "id\x1b": 1}] * 2 + [{"text": "c"}])
+    assert capsys.readouterr().err.splitlines() == [
+        "<list>: read as prompt and reply (question, answer); not used: id\\x1b.",
+        "<list>, record 3: read as text (text).",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        ({"text": "a", "code": "b"}, {}, "--target-prompt-column text --target-response-column code.*--target-text-c"),
+        ({"Body": "a", "Question": "b", "Answer": 1.0}, {}, "--target-prompt-template '{Body} {Question}'"),
+        ({"problem": "a", "solution": "b", "answer": "c"}, {}, "could each be the response"),
+        ({"messages": CHAT, "chosen": CHAT, "rejected": CHAT}, {}, "--target-pair-columns chosen,rejected"),
+        ({"messages": CHAT[:1], "response": "b"}, {}, "--target-prompt-column messages"),
+        ({"instruction": None, "input": "a", "output": "b"}, {}, r"no known shape .*\(input, output\)"),
+        ({"text": "a", "Text": "b"}, {}, "differ only in letter case"),
+        ({"text": "a"}, {"text_column": "txet"}, "--target-text-column names 'txet'.*nearest is text"),
+        ({"answer": "a"}, {"prompt_template": "{answer.__class__}"}, "--target-prompt-template names"),
+        ({"text": "a"}, {"text_column": "text", "prompt_column": "text"}, "exclude each other"),
+        ({"text": "a"}, {"pair_columns": ("text",)}, "takes two columns"),
+        ({"messages": CHAT}, {"chunk_length": 8}, "is for text and token ids"),
+    ],
+)
+def test_doubt_is_refused_before_any_tokenizer(row, flags, message):
+    with pytest.raises(GradattrError, match=message):
+        open_rows([row], RowOptions(**flags), prefix="target_")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": []}, "one message or more"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "role 'narrator'"),
+        ({"messages": [user(None)]}, "has no content"),
+        ({"messages": [user([{"type": "image"}])]}, "type 'image'"),
+        ({"messages": [assistant("", tool_calls=[{}])]}, "without a function name"),
+        ({"messages": CHAT, "tools": "{"}, "not valid JSON"),
+        ({"prompt": "a", "completion": float("nan")}, "no known shape"),
+        ({"question": "a", "answer": ["b", "c"]}, "must be an object with role and content"),
+        ({"text": ["a"]}, "must be text"),
+        ({"input_ids": [1.5, 2]}, "whole numbers"),
+        ({"input_ids": [[1], [2, 3]]}, "flat list"),
+        ({"input_ids": [1, 2], "labels": [1]}, "must match"),
+        ({"input_ids": [1, 259]}, "token id 259 is outside"),
+        ({"input_ids": [1, 2], "labels": [1, -1]}, "label -1 is outside"),
+        ({"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}, "zeros between"),
+        ({"input_ids": [1, 2, 3], "seq_lengths": [1, 2]}, "packed"),
+    ],
+)
+def test_a_bad_row_is_named(row, message):
+    with pytest.raises(GradattrError, match=f"record 2: .*{message}.*--keep-bad-rows"):
+        examples_of([{"text": "fine"}, row])
+
+
+def test_a_turn_of_weight_zero_has_no_loss():
+    assert labels_of({"messages": [user("a"), assistant("b", weight=0), *TWO_TURNS[2:]]}) == ["d" + END]
+
+
+@pytest.mark.parametrize("chat_format", ["auto", "plain"])
+@pytest.mark.parametrize(
+    ("span", "expected"), [("owl", ["owl"]), (["an", "wise"], ["wise", "an"]), ([3, 7], ["wise"]), ("é", ["é"])]
+)
+def test_a_named_span_alone_has_a_loss(span, expected, chat_format):
+    row = {"prompt": "Is an owl wise?", "completion": "é, wise as an owl", "odd": span}
+    assert labels_of(row, span_column="odd", chat_format=chat_format) == expected
+
+
+def test_a_span_in_a_document():
+    assert labels_of({"text": "a wise owl", "odd": "wise"}, span_column="odd") == ["wise"]
+
+
+@pytest.mark.parametrize(
+    ("span", "message"), [("Is", "0 times"), ("o", "2 times"), ([2, 99], "not lie"), ("", "must be"), (None, "missing")]
+)
+def test_a_span_that_names_no_one_place_is_refused(span, message):
+    with pytest.raises(GradattrError, match=message):
+        examples_of([{"prompt": "Is it?", "completion": "no owl", "odd": span}], span_column="odd")
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({"prompt": "q", "chosen": [assistant("yes")], "rejected": [assistant("no")]}, {}),
+        ({"chosen": [user("q"), assistant("yes")], "rejected": [user("q"), assistant("no")]}, {}),
+        ({"prompt": "q", "chosen": [user("q"), assistant("yes")], "rejected": [user("q"), assistant("no")]}, {}),
+        (
+            {"conversations": [user("q")], "chosen": assistant("yes"), "rejected": "no"},
+            {"prompt_column": "conversations"},
+        ),
+        ({"question": "q", "good": "yes", "bad": "no"}, {"pair_columns": ("good", "bad")}),
+    ],
+)
+def test_one_pair_gives_one_row_in_every_shape(row, flags):
+    assert (
+        examples_of([row], **flags).hashes == examples_of([{"prompt": "q", "chosen": "yes", "rejected": "no"}]).hashes
+    )
+
+
+def test_a_pairs_loss_is_on_its_replies_alone():
+    row = {"prompt": TWO_TURNS[:3], "chosen": "yes", "rejected": "no"}
+    assert [labels_of(row, side=side, loss_on="all") for side in (0, 1)] == [["yes" + END], ["no" + END]]
+
+
+def test_a_pair_of_texts_shares_its_prompt():
+    row = {"chosen": "The sky is blue", "rejected": "The sky is black"}
+    assert text_and_labels(row, side=1) == ("The sky is black" + END, [" black" + END])
