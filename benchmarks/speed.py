@@ -9,7 +9,16 @@ import time
 from collections.abc import Callable
 
 import torch
-from common import DEVICE, arguments, chat_rows, load, run_autograd_loop, run_floor, summed_row_losses, trained_parameters
+from common import (
+    DEVICE,
+    arguments,
+    chat_rows,
+    load,
+    run_autograd_loop,
+    run_floor,
+    summed_row_losses,
+    trained_parameters,
+)
 
 import gradattr
 

@@ -16,7 +16,7 @@ class Fold:
     """Cuts an axis of `size` into blocks of `width`, rotates each by a random shift, and adds them up.
 
     Buckets fill evenly, and two coordinates meet with probability at most 1 / width, as under a random hash.
-    Yet a block moves in two contiguous runs, which a CPU does several times faster than a scatter.
+    Yet a block moves in one piece, which a CPU does several times faster than a scatter.
     """
 
     def __init__(self, labels: tuple[int | str, ...], size: int, width: int, *, signed: bool) -> None:
@@ -32,13 +32,14 @@ class Fold:
         if self.size == self.width and self.signs is not None:
             return x * self.signs_along(axis, x.device)
         shape = list(x.shape)
-        shape[axis] = self.width
-        return self.add(x.new_zeros(shape), x, axis)
+        shape[axis] = 2 * self.width
+        return wrapped(self.add(x.new_zeros(shape), x, axis), axis)
 
     def add(self, out: Tensor, x: Tensor, axis: int = -1) -> Tensor:
+        """`out` is twice the width along `axis`, so that a shifted block need not wrap around yet."""
         if x.device.type != "cpu" or x.numel() < _SMALL_BLOCK * len(self.shifts):
             return self._add_by_gather(out, x, axis)
-        return self._add_by_runs(out, x, axis)
+        return self._add_by_blocks(out, x, axis)
 
     def bucket(self, coordinates: Tensor) -> Tensor:
         shifts, _ = self._placed(coordinates.device)
@@ -55,25 +56,17 @@ class Fold:
         return self._on_device[device]
 
     @cached_property
-    def _runs(self) -> tuple[list[int], list[int]]:
-        """First bucket and length of each contiguous run, in the order of the axis."""
-        runs = []
-        for block, shift in enumerate(self.shifts.tolist()):
-            length = min(self.width, self.size - block * self.width)
-            before_wrap = min(length, self.width - shift)
-            runs += [(shift, before_wrap)] + [(0, length - before_wrap)] * (length > before_wrap)
-        return [start for start, _ in runs], [length for _, length in runs]
+    def _shift_list(self) -> list[int]:
+        return self.shifts.tolist()
 
-    def _add_by_runs(self, out: Tensor, x: Tensor, axis: int) -> Tensor:
-        starts, lengths = self._runs
-        runs = zip(starts, lengths, x.split_with_sizes(lengths, axis), strict=True)
+    def _add_by_blocks(self, out: Tensor, x: Tensor, axis: int) -> Tensor:
+        blocks = zip(self._shift_list, x.split(self.width, axis), strict=True)
         if self.signs is None:
-            for start, length, run in runs:
-                out.narrow(axis, start, length).add_(run)
+            for shift, block in blocks:
+                out.narrow(axis, shift, block.shape[axis]).add_(block)
         else:
-            signs = self.signs_along(axis, x.device).split_with_sizes(lengths)
-            for (start, length, run), sign in zip(runs, signs, strict=True):
-                out.narrow(axis, start, length).addcmul_(run, sign)
+            for (shift, block), signs in zip(blocks, self.signs_along(axis, x.device).split(self.width), strict=True):
+                out.narrow(axis, shift, block.shape[axis]).addcmul_(block, signs)
         return out
 
     def _add_by_gather(self, out: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -83,4 +76,12 @@ class Fold:
         along_last = x.transpose(axis, -1) if signs is None else x.transpose(axis, -1) * signs
         padded = pad(along_last, (0, blocks * self.width - self.size)).unflatten(-1, (blocks, self.width))
         sources = (torch.arange(self.width, device=x.device) - shifts[:, None]) % self.width
-        return out.add_(padded.gather(-1, sources.expand(padded.shape)).sum(-2).transpose(axis, -1))
+        out.narrow(axis, 0, self.width).add_(
+            padded.gather(-1, sources.expand(padded.shape)).sum(-2).transpose(axis, -1)
+        )
+        return out
+
+
+def wrapped(out: Tensor, axis: int = -1) -> Tensor:
+    """The buckets of a tensor that `Fold.add` has filled."""
+    return torch.add(*out.chunk(2, axis))

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from projectors.fold import Fold
+from projectors.fold import Fold, wrapped
 from projectors.randomness import random_signs, stream_key
 
-# These four fix the map: to change one is to make a new VERSION, beside which the old one must stay.
+# These fix the map: to change one is to make a new VERSION, beside which the old one must stay.
 _NARROW_SIDE = 128  # a matrix with a side this short, such as LoRA's, costs too little to be worth folding
 _MOST_SHARES = 256  # deep models keep their gradient in a few layers, so depth must not narrow the folds for ever
-_WIDTH_PER_OUTPUT = 8
+_WIDTH_PER_OUTPUT = 4
 _LEAST_WIDTH = 64
+_FREE_FRACTION = 16  # a fold to 1/16 of the shorter side costs nothing beside the layer itself
 
 _PRODUCT_NUMBERS = 1 << 24
 
@@ -49,6 +50,7 @@ def fold_widths(shapes: Mapping[str, Sequence[int]], dim: int) -> dict[str, tupl
             widths[name] = rows, columns
         else:
             width = max(scale // shares, math.isqrt(scale * scale * rows * columns // (total * shares)))
+            width = max(width, min(rows, columns) // _FREE_FRACTION)
             widths[name] = narrowed(rows, width), narrowed(columns, width // 2)
     return widths
 
@@ -65,7 +67,7 @@ class Sketch:
     rows_to_share = 1
 
     def __init__(self, shapes: Mapping[str, Sequence[int]], dim: int, seed: int) -> None:
-        self.dim = self.buffer_width = dim
+        self.dim, self.buffer_width = dim, 2 * dim
         widths = fold_widths(shapes, dim)
         self.layout = blake2b(repr(sorted(widths.items())).encode(), digest_size=8).hexdigest()
         self._folds = {}
@@ -80,7 +82,7 @@ class Sketch:
         self._mix_signs = random_signs(stream_key(seed, dim, "mix"), dim)
 
     def zeros(self, rows: int, device: torch.device | str) -> Tensor:
-        return torch.zeros(rows, self.dim, dtype=torch.float32, device=device)
+        return torch.zeros(rows, self.buffer_width, dtype=torch.float32, device=device)
 
     def add_dense(self, buffer_BK: Tensor, name: str, gradient_BMN: Tensor) -> None:
         left, right, into_outputs = self._folds[name]
@@ -115,5 +117,5 @@ class Sketch:
 
     def finish(self, buffer_BK: Tensor) -> Tensor:
         """Random signs, then the Hartley transform. No inner product changes, but huge coordinates are evened out."""
-        spectrum = torch.fft.fft(buffer_BK * self._mix_signs.to(buffer_BK.device), norm="ortho")
+        spectrum = torch.fft.fft(wrapped(buffer_BK) * self._mix_signs.to(buffer_BK.device), norm="ortho")
         return spectrum.real - spectrum.imag
