@@ -2,7 +2,6 @@
 #   torchrun --nproc-per-node 8 -m gradattr train --config train/llama2-7b-zero3 --data rows.jsonl --out run
 model: meta-llama/Llama-2-7b-hf
 parallel: zero
-deepspeed: deepspeed/zero3.json
 dtype: bfloat16
 activation_checkpointing: true
 max_length: 2048

@@ -1,5 +1,6 @@
 """Spreading an unchanged model over the ranks that torchrun started."""
 
+import copy
 import importlib.util
 import os
 from collections.abc import Iterator
@@ -109,13 +110,26 @@ def import_deepspeed() -> Any:
     return deepspeed
 
 
-def zero_engine(
-    model: nn.Module, ranks: Ranks, config: dict[str, Any], optimizer: torch.optim.Optimizer | None = None
-) -> Any:
+def check_zero(config: dict[str, Any], ranks: Ranks) -> None:
+    """Have DeepSpeed read its configuration, which needs no model."""
     deepspeed = import_deepspeed()
-    if (chosen := deepspeed.get_accelerator().device_name()) != ranks.device.type:
-        raise GradattrError(f"DeepSpeed would run on {chosen}. Set DS_ACCELERATOR={ranks.device.type}.")
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    accelerator = deepspeed.get_accelerator()
+    if accelerator.device_name() != ranks.device.type:
+        raise GradattrError(
+            f"DeepSpeed would run on {accelerator.device_name()}. Set DS_ACCELERATOR={ranks.device.type}."
+        )
+    if config.get("fp16", {}).get("enabled") and not accelerator.is_fp16_supported():
+        raise GradattrError("DeepSpeed does not support float16 on this device. Use --dtype bfloat16.")
+    deepspeed.init_distributed()
+    try:
+        deepspeed.DeepSpeedConfig(copy.deepcopy(config))
+    except (AssertionError, TypeError, ValueError, deepspeed.DeepSpeedConfigError) as error:
+        raise GradattrError(f"DeepSpeed refuses its configuration: {' '.join(str(error).split()):.400}") from error
+
+
+def zero_engine(model: nn.Module, config: dict[str, Any], optimizer: torch.optim.Optimizer | None = None) -> Any:
+    """DeepSpeed's engine around a model on the CPU, for a configuration that passed `check_zero`."""
+    return import_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -133,7 +147,7 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 def whole(tensor: Tensor) -> Tensor:
     """All of a tensor that may be sharded. Every rank must ask for the same tensors in the same order."""
     if isinstance(tensor, DTensor):
-        return tensor.detach().full_tensor()
+        return tensor.full_tensor().detach()
     if hasattr(tensor, "ds_id"):
         with import_deepspeed().zero.GatheredParameters(tensor):
             return tensor.detach().clone()

@@ -50,7 +50,7 @@ def split_layers(model: Any, mesh: DeviceMesh) -> None:
                 _split(path, linear, mesh, *_LINEAR_STYLES[style])
 
 
-def _linear_parts(path: str, layer: nn.Module, *, by_output: bool) -> list[nn.Linear]:
+def _linear_parts(path: str, layer: Any, *, by_output: bool) -> list[nn.Linear]:
     """Under LoRA the matrix that touches the split side is split too, and the other stays whole."""
     if type(layer) is nn.Linear:
         return [layer]

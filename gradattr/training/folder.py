@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from gradattr.errors import GradattrError
 from gradattr.models.parallel import Ranks
 from gradattr.options.declare import flag
@@ -112,7 +114,13 @@ def new_checkpoint(out: Path, step: int, ranks: Ranks) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
     ranks.wait()
-    yield draft
+    try:
+        yield draft
+    except (OSError, SafetensorError) as error:
+        raise GradattrError(
+            f"Cannot write the checkpoint of step {step} in {out}: {error}. Earlier ones are whole, "
+            "so make room and run the command again."
+        ) from error
     ranks.wait()
     if ranks.first:
         for path in (*draft.rglob("*"), draft):

@@ -19,7 +19,7 @@ from gradattr.options.train import TrainOptions
 from gradattr.training import folder
 from gradattr.training.loss import masks_logits, summed_loss
 from gradattr.training.metrics import Metrics, Work, peak_memory
-from gradattr.training.model import save_weights, set_dropout
+from gradattr.training.model import set_dropout
 from gradattr.training.optimizer import set_rates
 from gradattr.training.plan import Plan
 from gradattr.training.schedule import rate_factor
@@ -35,7 +35,7 @@ class Loop:
     settings: dict[str, Any]
     plan: Plan
     model: nn.Module
-    tokenizer: Any
+    write_weights: Callable[[Path], None]
     engine: TorchEngine | ZeroEngine
     ranks: Ranks
     work: Work
@@ -112,11 +112,9 @@ class Loop:
     def _save(self, out: Path, previous: int, step: int) -> None:
         rates = [self._rate(number) for number in range(previous + 1, step + 1)]
         with folder.new_checkpoint(out, step, self.ranks) as draft:
-            save_weights(self.model, self.options, self.ranks, draft)
+            self.write_weights(draft)
             engine = self.engine.save(draft)
             if self.ranks.first:
-                if self.tokenizer is not None:
-                    self.tokenizer.save_pretrained(draft)
                 record = {"step": step, "previous_step": previous, "total_steps": self.plan.steps}
                 facts = {"epoch": step / self.plan.steps_per_epoch, "mean_lr": math.fsum(rates) / len(rates)}
                 folder.write_record(

@@ -59,21 +59,27 @@ def require_loggers(options: OutputOptions) -> None:
 
 @contextmanager
 def reporter(
-    out: Path, options: OutputOptions, settings: dict[str, Any], done: int, total: int
+    out: Path, options: OutputOptions, settings: dict[str, Any], done: int, total: int, begin: Callable[[], None]
 ) -> Iterator[Callable[[int, Metrics], None]]:
-    """A function that reports one step. Steps after `done` that an interrupted run had logged are dropped."""
-    with ExitStack() as stack:
-        _cut_after(out / METRICS, done)
-        log = stack.enter_context((out / METRICS).open("a", buffering=1))
-        board = None
-        if importlib.util.find_spec("tensorboard") is not None:
-            from torch.utils.tensorboard import SummaryWriter
+    """A function that reports one step. Steps after `done` that an interrupted run had logged are dropped.
 
-            board = stack.enter_context(SummaryWriter(str(out / TENSORBOARD), purge_step=done + 1 if done else None))
+    No log file is touched until the first step has succeeded. `begin` is called just before that.
+    """
+    with ExitStack() as stack:
         remote = stack.enter_context(_wandb_run(options.wandb, out, settings)) if options.wandb else None
+        board = None
 
         def report(step: int, metrics: Metrics) -> None:
-            log.write(json.dumps({"step": step} | metrics) + "\n")
+            nonlocal board
+            if step == done + 1:
+                begin()
+                _cut_after(out / METRICS, done)
+                if importlib.util.find_spec("tensorboard") is not None:
+                    from torch.utils.tensorboard import SummaryWriter
+
+                    board = stack.enter_context(SummaryWriter(str(out / TENSORBOARD), purge_step=step))
+            with (out / METRICS).open("a") as log:
+                log.write(json.dumps({"step": step} | metrics) + "\n")
             if board is not None:
                 for name, value in metrics.items():
                     board.add_scalar(name, value, step)

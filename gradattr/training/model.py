@@ -1,6 +1,7 @@
 """The model as a run trains it, and its weights in a checkpoint."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -57,31 +58,43 @@ def set_dropout(model: nn.Module, on: bool) -> None:
             module.training = True  # its inference kernels would repack the weights for good
 
 
-def save_weights(model: Any, options: TrainOptions, ranks: Ranks, folder: Path) -> None:
-    """Write a folder that transformers or peft loads. Every rank takes part, and the first one writes."""
-    tensors = model.state_dict(keep_vars=True)
+def weights_writer(model: Any, tokenizer: Any, options: TrainOptions, ranks: Ranks) -> Callable[[Path], None]:
+    """A function that fills a folder for transformers or peft to load. Every rank calls it, and the first writes."""
+    names = list(tensors := model.state_dict(keep_vars=True))
     extra = {}
     if options.trains_adapter:
         # A saved adapter may have brought its own embeddings, which must not be lost.
         brought = _brought_embeddings(model, options.loading.adapter)
-        kept = {id(weight) for weight in (*adapter_weights(model).values(), *brought)}
-        kept |= {id(buffer) for buffer in model.buffers()}
-        tensors = {name: tensor for name, tensor in tensors.items() if id(tensor) in kept}
+        kept = {id(tensor) for tensor in (*adapter_weights(model).values(), *brought, *model.buffers())}
+        names = [name for name in names if id(tensors[name]) in kept]
         extra["save_embedding_layers"] = bool(brought)
-    gathered = {}
-    for identity, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():  # tied weights stay one
+
+    def write(folder: Path) -> None:
+        state = _gathered(model, names, ranks)
+        if not ranks.first:
+            return
+        shown = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()
+        try:
+            model.save_pretrained(folder, state_dict=state, **extra)
+        finally:
+            if shown:
+                logging.enable_progress_bar()
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+
+    return write
+
+
+def _gathered(model: nn.Module, names: list[str], ranks: Ranks) -> dict[str, torch.Tensor]:
+    """Whole tensors on the first rank's CPU. Tied weights stay one tensor."""
+    tensors = model.state_dict(keep_vars=True)
+    copies = {}
+    for identity, tensor in {id(tensors[name]): tensors[name] for name in names}.items():
         tensor = whole(tensor)
         if ranks.first:
-            gathered[identity] = tensor.cpu()
-    if not ranks.first:
-        return
-    shown = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        model.save_pretrained(folder, state_dict={name: gathered[id(t)] for name, t in tensors.items()}, **extra)
-    finally:
-        if shown:
-            logging.enable_progress_bar()
+            copies[identity] = tensor.cpu()
+    return {name: copies[id(tensors[name])] for name in names} if ranks.first else {}
 
 
 def _adapted(model: Any, options: TrainOptions, checkpoint: Path | None) -> nn.Module:

@@ -1,7 +1,6 @@
 """One run on one rank, from checked options to the last checkpoint."""
 
 import io
-import json
 from contextlib import ExitStack, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,14 @@ import torch
 
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError
-from gradattr.models.parallel import Ranks, import_deepspeed
+from gradattr.models.parallel import Ranks, check_zero
 from gradattr.models.tensor_parallel import check_plan
 from gradattr.options.declare import flag
 from gradattr.options.train import TrainOptions
 from gradattr.training import folder
 from gradattr.training.loop import Loop
 from gradattr.training.metrics import Work, reporter, require_loggers
-from gradattr.training.model import build_model
+from gradattr.training.model import build_model, weights_writer
 from gradattr.training.optimizer import require_optimizer
 from gradattr.training.plan import Plan
 from gradattr.training.prepare import read_data, settings_of
@@ -64,7 +63,7 @@ def _check_mode(options: TrainOptions, ranks: Ranks, plan: Plan, config: Any) ->
     if ranks.mode != "zero":
         return None
     zero = zero_config(options, ranks.count, plan.passes(options.batch_size, ranks.count), config.hidden_size)
-    import_deepspeed()
+    check_zero(zero, ranks)
     return zero
 
 
@@ -81,28 +80,29 @@ def _train(
     out = Path(str(options.out))
     model = build_model(options, ranks, checkpoint)
     work = Work.of(model)
+    write_weights = weights_writer(model, tokenizer, options, ranks)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     engine = TorchEngine(model, options, ranks) if zero is None else ZeroEngine(model, options, ranks, zero)
     if checkpoint is not None:
         engine.load(checkpoint, saved["engine"])
-    loop = Loop(options, settings, plan, model, tokenizer, engine, ranks, work)
-    ranks.wait()  # an old run is deleted only once every rank is ready to start
+    loop = Loop(options, settings, plan, model, write_weights, engine, ranks, work)
     if not ranks.first:
         loop.run(out, saved["step"], lambda step, metrics: None)
         return
 
-    if checkpoint is None:
-        folder.write_record(
-            out / folder.RUN, {"gradattr": __version__, "settings": settings, "data": plan.examples.record()}
-        )
-        folder.clear(out)
-        (out / folder.ROWS).write_text(json.dumps({"train": plan.rows.tolist(), "holdout": plan.holdout.tolist()}))
+    def begin() -> None:
+        if checkpoint is None:
+            record = {"gradattr": __version__, "settings": settings, "data": plan.examples.record()}
+            folder.write_record(out / folder.RUN, record)
+            folder.clear(out)
+            folder.write_record(out / folder.ROWS, {"train": plan.rows.tolist(), "holdout": plan.holdout.tolist()})
+
     spread = f"{counted(ranks.count, 'rank')} ({ranks.mode}, {ranks.device.type})" if ranks.mode else ranks.device
     note(
         f"Training {counted(trained, 'parameter')} on {len(plan.rows):,} of {counted(len(plan.examples), 'row')} for "
         f"{counted(plan.steps, 'step')}, on {spread}." + (f" Resuming from {checkpoint}." if checkpoint else "")
     )
-    with reporter(out, options.output, settings, saved["step"], plan.steps) as report:
+    with reporter(out, options.output, settings, saved["step"], plan.steps, begin) as report:
         loop.run(out, saved["step"], report)
     # An adapter's files do not say how its base was loaded.
     base = [f" {flag(key)} {settings[key]}" for key in ("quantize", "rope_scaling") if settings[key]]

@@ -21,7 +21,7 @@ class ZeroEngine:
     def __init__(self, model: nn.Module, options: TrainOptions, ranks: Ranks, config: dict[str, Any]) -> None:
         self._ranks = ranks
         self.optimizer = make_optimizer(model, options.optim)
-        self._engine = zero_engine(model, ranks, config, self.optimizer)
+        self._engine = zero_engine(model, config, self.optimizer)
 
     def __call__(self, **inputs: Any) -> Any:
         return self._engine(**inputs)

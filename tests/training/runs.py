@@ -17,7 +17,7 @@ ROWS = token_rows(14)
 # 11 rows make batches of 5, 5 and 1: uneven over two ranks, and once fewer rows than ranks. The large epsilon makes
 # a step depend on the gradient's size, which Adam would otherwise hide.
 BASE = {"data": ROWS, "holdout": 3, "epochs": 2, "batch_size": 5, "micro_batch_size": 2, "lr": 1e-2, "eps": 1e-3}
-BASE |= {"weight_decay": 0.1, "max_grad_norm": 2.0}
+BASE |= {"weight_decay": 0.1, "max_grad_norm": 2.0, "device": "cpu"}
 # One label a step gives gradients near 1, which the first loss scale takes past float16's largest number.
 OVERFLOWING = {"max_response_length": 1, "batch_size": 1, "steps": 3, "lr": 1e-3}
 

@@ -26,7 +26,9 @@ def read_zero(folder: Path) -> dict[str, Entry]:
         raise GradattrError("*_model_states.pt, which names the parameters, is missing. Copy it beside the shards.")
     group_shapes = load_tensors(model_files[0], stand_ins=True)["param_shapes"]
     stage3 = "fp32_flat_groups" in shards[0]
-    optimizers = [shard.get("optimizer_state_dict" if stage3 else "base_optimizer_state") for shard in shards]
+    optimizers: list[Any] = [
+        shard.get("optimizer_state_dict" if stage3 else "base_optimizer_state") for shard in shards
+    ]
     if not isinstance(optimizers[0], dict) or shards[0].get("ds_zero_partition_groups"):
         raise GradattrError("elastic and expert-parallel ZeRO checkpoints cannot be read.")
     flats = [(number, group) for group in optimizers[0]["param_groups"] for number in group["params"]]

@@ -1,0 +1,172 @@
+"""The verb as users meet it: recipes, reruns, and refusals."""
+
+import fcntl
+import json
+import os
+import shutil
+import sys
+from unittest.mock import patch
+
+import pytest
+
+import gradattr
+from gradattr.cli import main
+from gradattr.errors import GradattrError
+from gradattr.options.declare import parse
+from gradattr.options.recipes import shipped_folder, with_recipe
+from gradattr.options.train import TrainOptions
+from gradattr.training.zero_config import zero_config
+from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
+from tests.training.runs import ROWS, assert_agree, interrupted_after, logged, train
+
+CHATS = [{"prompt": f"What is {n} + {n}?", "completion": f"It is {2 * n}."} for n in range(40)]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("path", sorted(shipped_folder().glob("train/*")), ids=lambda path: path.name)
+def test_every_recipe_loads(path):
+    given = with_recipe(TrainOptions, {"config": f"train/{path.stem}", "data": "d", "out": "o"})
+    options = parse(TrainOptions, given)
+    options.require_used(set(given))
+    assert options.loading.model == "meta-llama/Llama-2-7b-hf"
+
+
+@pytest.mark.parametrize("path", sorted(shipped_folder().glob("deepspeed/*")), ids=lambda path: path.name)
+def test_every_deepspeed_file_loads(path):
+    given = {"model": "m", "data": "d", "out": "o", "parallel": "zero", "deepspeed": f"deepspeed/{path.name}"}
+    config = zero_config(parse(TrainOptions, given), 8, 1, 4096)
+    assert f"zero{config['zero_optimization']['stage']}" in path.name and "auto" not in json.dumps(config)
+
+
+@pytest.mark.parametrize("recipe, epochs, rows", [("less", 4, 2), ("lora-8bit", 3, 39)])
+def test_the_recipes_for_one_process_train_a_tiny_model(recipe, epochs, rows, llama_folder, tmp_path, capsys):
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, CHATS)))
+    flags = ["--model", llama_folder, "--data", str(tmp_path / "chats.jsonl"), "--out", str(tmp_path / "run")]
+    main(["train", "--config", f"train/llama2-7b-{recipe}", *flags])
+    captured = capsys.readouterr()
+    assert captured.out == "" and f"on {rows} of 40 rows" in captured.err
+    assert f"collect --adapter {tmp_path}/run/checkpoint-{epochs}" in captured.err
+    assert ("--quantize int8" in captured.err) == ("8bit" in recipe)
+    assert len(list(tmp_path.glob("run/checkpoint-*/adapter_model.safetensors"))) == epochs
+
+
+def test_a_finished_run_is_left_alone_and_other_settings_are_refused(llama_folder, tmp_path, capsys):
+    checkpoints = train(llama_folder, tmp_path)
+    before = snapshot(tmp_path)
+    assert train(llama_folder, tmp_path, micro_batch_size=1, log_every=5) == checkpoints
+    assert "already finished" in capsys.readouterr().err
+    for options, cause in [
+        ({"lr": 0.5}, "--lr was 0.01 and is now 0.5"),
+        ({"epochs": 3}, "--epochs was 2 and is now 3"),
+        ({"data": ROWS[::-1]}, "the tokenised data was"),
+        ({"max_length": 8}, "the tokenised data was"),
+    ]:
+        with pytest.raises(GradattrError, match=cause):
+            train(llama_folder, tmp_path, **options)
+    with pytest.raises(GradattrError, match="is a checkpoint in --out"):
+        train(tmp_path / "last", tmp_path, overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_overwrite_deletes_only_our_files_and_only_once_a_step_has_succeeded(llama_folder, tmp_path):
+    out = tmp_path / "run"
+    train(llama_folder, out)
+    (out / "notes.txt").write_text("mine")
+    before = snapshot(out)
+    broken = tiny_model()
+    broken.model.norm.weight.data[0] = float("nan")
+    broken.save_pretrained(tmp_path / "broken")
+    with pytest.raises(GradattrError, match="at step 1"):
+        train(tmp_path / "broken", out, overwrite=True)
+    assert snapshot(out) == before
+    assert [path.name for path in train(llama_folder, out, overwrite=True, steps=2)] == ["checkpoint-2"]
+    assert logged(out, "step") == [1, 2] and (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_checkpoint_that_fails_half_way_is_never_seen(llama_folder, tmp_path):
+    train(llama_folder, tmp_path / "whole", keep=1)
+    with interrupted_after(4):
+        train(llama_folder, tmp_path / "run", keep=1)
+    full_disk = patch("gradattr.gradients.optimizer_state.native.save_file", side_effect=OSError("No space left"))
+    with full_disk, pytest.raises(GradattrError, match="No space left"):
+        train(llama_folder, tmp_path / "run", keep=1)
+    assert [path.name for path in tmp_path.glob("run/checkpoint-*")] == ["checkpoint-3"]
+    train(llama_folder, shutil.move(tmp_path / "run", tmp_path / "moved"), keep=1)
+    assert_agree(tmp_path / "moved", tmp_path / "whole")
+
+
+def test_folders_that_are_not_ours_to_write_are_refused(llama_folder, tmp_path):
+    (tmp_path / "theirs/checkpoint-500").mkdir(parents=True)
+    with pytest.raises(GradattrError, match="checkpoint-500, which gradattr train did not write"):
+        train(llama_folder, tmp_path / "theirs", overwrite=True)
+    (tmp_path / "file").touch()
+    with pytest.raises(GradattrError, match="is a file"):
+        train(llama_folder, tmp_path / "file")
+    other_run = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(other_run, fcntl.LOCK_EX)
+    with pytest.raises(GradattrError, match="Another run is writing"):
+        train(llama_folder, tmp_path)
+    os.close(other_run)
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ({"data": None}, "train needs --data"),
+        ({"model": tiny_model()}, "not a live model"),
+        ({"betas": "0.9"}, "--betas must be two numbers"),
+        ({"warmup": 2.5}, "--warmup must be a share below 1 or a whole number"),
+        ({"schedule": "linear", "restarts": 1}, "--restarts needs"),
+        ({"dropout_by_depth": True}, "needs --residual-dropout"),
+        ({"lora_rank": 4}, "--lora-rank needs --params lora"),
+        ({"quantize": "int8"}, "Add --params lora"),
+        ({"params": "lora", "from_scratch": True}, "--from-scratch needs --params full"),
+        ({"adapter": "a", "params": "full"}, "Merge the adapter"),
+        ({"adapter": "a", "lora_dropout": 0.1}, "has its own settings"),
+        ({"params": "lora", "quantize": "nf4", "parallel": "fsdp"}, "--quantize cannot be used with --parallel fsdp"),
+        ({"optimizer": "adamw-8bit", "parallel": "zero"}, "adamw-8bit cannot be used with --parallel zero"),
+        ({"deepspeed": "x.json"}, "--deepspeed needs --parallel zero"),
+        ({"parallel": "fsdp"}, "needs a launcher: torchrun"),
+        ({"holdout": 14}, "No row is left to train on"),
+        ({"data": [{"prompt": "a", "chosen": "b", "rejected": "c"}]}, "Preference pairs cannot be trained on"),
+    ],
+)
+def test_bad_requests_are_refused_before_the_weights_are_read(options, cause, tmp_path):
+    tiny_model().config.save_pretrained(tmp_path / "no-weights")
+    tiny_tokenizer().save_pretrained(tmp_path / "no-weights")
+    with pytest.raises(GradattrError, match=cause):
+        train(**{"model": tmp_path / "no-weights", "out": tmp_path / "run"} | options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_remedy_for_preference_pairs_works(llama_folder, tmp_path):
+    pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
+    gradattr.train(model=llama_folder, data=pairs, out=tmp_path, prompt_column="prompt", response_column="chosen")
+    assert logged(tmp_path, "step") == [1]
+
+
+@pytest.mark.parametrize("name, cause", [("nrom", "no such layer"), ("self_attn", "under LoRA as well")])
+def test_layers_that_cannot_be_trained_whole_are_refused(name, cause, llama_folder, tmp_path):
+    with pytest.raises(GradattrError, match=cause):
+        train(llama_folder, tmp_path, params="lora", modules_to_save=name)
+
+
+@pytest.mark.parametrize("package, options", [("wandb", {"wandb": "p"}), ("bitsandbytes", {"optimizer": "adamw-8bit"})])
+def test_a_missing_extra_is_named(package, options, llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(GradattrError, match=f"pip install {package}"):
+        train(llama_folder, tmp_path, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-3), ("bfloat16", 0.05), ("float16", 0.02)])
+def test_cuda_agrees_with_the_cpu(dtype, tolerance, tmp_path):
+    folder = save_tiny(tmp_path / "model")
+    train(folder, tmp_path / "cpu", device="cpu")
+    with interrupted_after(4):
+        train(folder, tmp_path / "cuda", device="cuda", dtype=dtype)
+    train(folder, tmp_path / "cuda", device="cuda", dtype=dtype)
+    assert_agree(tmp_path / "cuda", tmp_path / "cpu", tolerance)

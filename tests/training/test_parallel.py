@@ -1,0 +1,158 @@
+"""Every parallel mode, on two ranks of its real engine, against one process."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from gradattr.errors import GradattrError
+from gradattr.gradients.optimizer_state import load_moments
+from gradattr.models import load_model, named_weights, resolve_names, select_parameters
+from gradattr.options.model import ModelOptions
+from tests.gradients.optimizer_state.cases import assert_same, with_lora
+from tests.launch import launch
+from tests.tiny import save_tiny, tiny_model
+from tests.training.runs import OVERFLOWING, ROWS, assert_agree, logged, train, weights
+
+MODES = {
+    "ddp": {"parallel": "ddp"},
+    "fsdp": {"parallel": "fsdp"},
+    "tp": {"parallel": "tp"},
+    "zero1": {"parallel": "zero", "deepspeed": "deepspeed/zero1.json"},
+    "zero2": {"parallel": "zero", "deepspeed": "deepspeed/zero2.json"},
+    "zero3": {"parallel": "zero"},
+    "offload": {"parallel": "zero", "deepspeed": "deepspeed/zero3-offload.json"},
+}
+SHARDED = ("fsdp", "tp", "zero3")
+KINDS = {
+    "full": {},
+    "lora": {"params": "lora", "lora_targets": "all-linear", "lora_lr": 3e-3, "modules_to_save": "norm"},
+    "recomputed": {"activation_checkpointing": True, "from_scratch": True},
+    "dropout": {"residual_dropout": 0.2, "lora_dropout": 0.1, "params": "lora"},
+    "bfloat16": {"dtype": "bfloat16", "params": "lora", "lr": 1e-3},
+    "float16": {"dtype": "float16"} | OVERFLOWING,
+    "nf4": {"params": "lora", "quantize": "nf4", "optimizer": "adamw-8bit"},
+    "qwen3": {"model": "qwen3"},
+    "olmo2": {"model": "olmo2"},
+    "gpt_neox": {"model": "gpt_neox"},
+    "gpt2": {"model": "gpt2"},
+    "odd": {"model": "odd"},
+    "dora": {"adapter": "dora"},
+    "7b": {"config": "train/llama2-7b-zero3", "warmup": 1},
+    "long": {"config": "train/llama2-7b-long-context", "steps": 6, "warmup": 1, "lora_lr": 1e-2},
+    "misspelt": {"deepspeed": "misspelt.json"},
+    "diverging": {"lr": 1e30, "save_every": 99},
+}
+AGREEING = [f"{mode}-{kind}" for mode in MODES for kind in ("full", "lora")]
+AGREEING += [f"{mode}-recomputed" for mode in ("ddp", *SHARDED)]
+AGREEING += ["ddp-nf4", "tp-qwen3", "tp-olmo2", "tp-gpt_neox", "fsdp-odd", "zero3-odd", "fsdp-dora"]
+HALF = [f"{mode}-{kind}" for mode in ("ddp", *SHARDED) for kind in ("bfloat16", "float16")]
+HALF.remove("zero3-float16")  # DeepSpeed allows it on few CPUs
+RESUMED = [f"{mode}-{kind}" for mode in ("ddp", "zero2", *SHARDED) for kind in ("full", "dropout")] + ["zero3-bfloat16"]
+RECIPES = ["zero3-7b", "fsdp-long"]
+STOPPED = ["fsdp-full", "tp-lora", "zero3-full"]
+REFUSED = {"tp-gpt2": "has no plan", "tp-odd": "2 ranks do not divide the width", "tp-dora": "plain LoRA"}
+REFUSED["zero3-misspelt"] = "DeepSpeed refuses its configuration: 1 validation error"
+REFUSED |= {f"{mode}-diverging": "diverged at step" for mode in ("fsdp", "zero2", "zero3")}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parallel")
+    save_tiny(folder / "llama", tie_word_embeddings=True, attention_bias=True)
+    save_tiny(folder / "odd", intermediate_size=45)
+    for family in ("qwen3", "olmo2", "gpt_neox", "gpt2"):
+        save_tiny(folder / family, family)
+    with_lora(tiny_model(tie_word_embeddings=True, attention_bias=True), use_dora=True).save_pretrained(folder / "dora")
+    (folder / "misspelt.json").write_text('{"zero_optimization": {"stage": 3, "overlap_com": true}}')
+    names = [*AGREEING, *HALF, *RESUMED, *REFUSED, *RECIPES]
+    names += [f"{case}-resumed" for case in RESUMED] + [f"{case}-stopped" for case in STOPPED]
+    cases = {name: MODES[name.split("-")[0]] | options_of(name, folder) for name in names}
+    (folder / "cases.json").write_text(json.dumps(cases))
+    launch(Path(__file__).with_name("ranks.py"), folder)
+    assert {path.stem: path.read_text() for path in folder.glob("*.refusal") if path.stem not in REFUSED} == {}
+    return folder
+
+
+def options_of(case, folder):
+    options = {"model": "llama"} | KINDS[case.split("-")[1]]
+    return {
+        key: str(folder / value) if key in ("model", "adapter", "deepspeed") else value
+        for key, value in options.items()
+    }
+
+
+def alone(case, folder):
+    out = folder / f"alone-{case.split('-')[1]}"
+    train(out=out, **options_of(case, folder))
+    return out
+
+
+@pytest.mark.parametrize("case", AGREEING)
+def test_losses_weights_and_moments_agree_with_one_process(case, folder):
+    expected = alone(case, folder)
+    assert_agree(folder / case, expected, 5e-5)
+    model = load_model(resolve_names(ModelOptions(model=str(folder / case / "last"))))
+    names = list(select_parameters(model, "lora") if hasattr(model, "peft_config") else named_weights(model))
+    # A key's bias has no effect on attention, so where RoPE spares it, its gradient is rounding error.
+    names = [name for name in names if not name.endswith("k_proj.bias")]
+    assert_same(folder / case / "last", model, load_moments(expected / "last", model, names), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("case", HALF)
+def test_mixed_precision_agrees_with_one_process(case, folder):
+    expected = alone(case, folder)
+    for key in ("loss", "grad_norm", "holdout_loss"):
+        assert logged(folder / case, key) == pytest.approx(logged(expected, key), rel=0.05), key
+    torch.testing.assert_close(
+        weights(folder / case / "last"), weights(expected / "last"), rtol=0, atol=5e-3, check_dtype=False
+    )
+
+
+def test_sharded_modes_hold_only_their_share(folder):
+    sizes = {name: tensor.nbytes for name, tensor in weights(folder / "ddp-full/last").items()}
+    total = sum(sizes.values())
+    held = {mode: max(logged(folder / f"{mode}-full", "weight_memory")) for mode in ("ddp", *SHARDED)}
+    assert held["ddp"] == total
+    assert held["fsdp"] == pytest.approx(total / 2, rel=0.01)
+    # ZeRO-3 also keeps vectors whole, and tensor parallelism all but the layers inside blocks.
+    assert total / 2 <= held["zero3"] < 0.53 * total
+    split = sum(size for name, size in sizes.items() if "_proj" in name and not name.endswith("o_proj.bias"))
+    assert held["tp"] == total - split / 2
+
+
+@pytest.mark.parametrize("case", RESUMED)
+def test_a_resumed_run_equals_an_unbroken_one(case, folder):
+    assert_agree(folder / f"{case}-resumed", folder / case, 1e-6)
+
+
+@pytest.mark.parametrize("case", STOPPED)
+def test_one_process_resumes_any_mode_but_zero(case, folder):
+    out = folder / f"{case}-stopped"
+    if case.startswith("zero"):
+        with pytest.raises(GradattrError, match='ZeRO\'s layout was {"ranks": 2, "stage": 3} and is now null'):
+            train(out=out, **options_of(case, folder))
+    else:
+        train(out=out, **options_of(case, folder))
+        assert_agree(out, alone(case, folder), 5e-5)
+
+
+@pytest.mark.parametrize("case", RECIPES)
+def test_the_recipes_for_several_ranks_train_a_tiny_model(case, folder):
+    assert logged(folder / case, "step") == [1, 2, 3, 4, 5, 6]
+    assert logged(folder / case, "loss")[4] < logged(folder / case, "loss")[0]
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_what_cannot_work_is_refused(case, folder):
+    assert REFUSED[case] in (folder / f"{case}.refusal").read_text()
+    assert not list(folder.glob(f"{case}/checkpoint-*"))
+
+
+def test_the_command_under_torchrun_replicates_and_speaks_once(llama_folder, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    flags = ["--model", llama_folder, "--data", tmp_path / "rows.jsonl", "--out", tmp_path / "run", "--batch-size", 7]
+    output = launch("-m", "gradattr", "train", *flags).stdout
+    assert output.count("on 2 ranks (ddp, cpu)") == output.count("step 2/2") == 1
+    assert (tmp_path / "run/checkpoint-2/model.safetensors").is_file()
