@@ -1,19 +1,59 @@
 """When two stores can be scored against each other, and when a run may continue a store."""
 
 import json
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 from gradattr.console import counted
 from gradattr.errors import GradattrError
-from gradattr.store.header import Header
+from gradattr.store.header import Checkpoint, Header
 
 # For each transform of training rows, the one that their targets must have.
 _TARGET_TRANSFORM = {"none": "none", "adam": "none", "less": "none", "sign": "none", "rms": "rms"}
 
 
-def require_comparable(train_header: Header, target_header: Header, train_name: str, target_name: str) -> None:
-    """Refuse two stores whose inner products would mean nothing."""
+def require_comparable(train_header: Header, target_header: Header, train_name: str, target_name: str) -> list[int]:
+    """Refuse two stores whose inner products would mean nothing.
+
+    Gives, for each checkpoint of the training rows, the index of the same checkpoint among the target's.
+    """
+    partners = _partners(train_header, target_header, train_name, target_name)
+    for checkpoint, partner in zip(train_header.checkpoints, partners, strict=True):
+        train = replace(train_header, checkpoints=(checkpoint,))
+        target = replace(target_header, checkpoints=(target_header.checkpoints[partner],))
+        _require_same_space(train, target, train_name, target_name)
+    return partners
+
+
+def _partners(train: Header, target: Header, train_name: str, target_name: str) -> list[int]:
+    if len(train.checkpoints) == len(target.checkpoints) == 1:
+        return [0]
+    scaled = train.transform == target.transform == "rms"
+
+    def identity(checkpoint: Checkpoint) -> tuple[str | None, ...]:
+        return checkpoint.weights, checkpoint.adapter, checkpoint.optimizer if scaled else None
+
+    held = [list(map(identity, header.checkpoints)) for header in (train, target)]
+    sides = ((train, held[1], train_name, target_name), (target, held[0], target_name, train_name))
+    lines = [
+        f"  checkpoint {item.name} ({', '.join(filter(None, identity(item)))}) is in {name}, but not in {other_name}"
+        for header, others, name, other_name in sides
+        for item in header.checkpoints
+        if identity(item) not in others
+    ]
+    if lines:
+        raise GradattrError(
+            "\n".join([f"{train_name} and {target_name} cannot be compared:", *lines, _like(train_name)])
+        )
+    return [held[1].index(item) for item in held[0]]
+
+
+def _like(train_name: str) -> str:
+    return f"Collect targets that fit with: gradattr collect --like {train_name} --data TARGETS --out NEW.npy"
+
+
+def _require_same_space(train_header: Header, target_header: Header, train_name: str, target_name: str) -> None:
     train, target = _comparable_key(train_header), _comparable_key(target_header)
     layouts = [dict(zip(h.projection.dims, h.projection.layouts, strict=True)) for h in (train_header, target_header)]
     shared = layouts[0].keys() & layouts[1].keys()
@@ -31,7 +71,7 @@ def require_comparable(train_header: Header, target_header: Header, train_name: 
         lines.append(f"  --transform: {train_header.transform} in {train_name}, and also in {target_name}")
     if not lines:
         return
-    remedy = f"Collect targets that fit with: gradattr collect --like {train_name} --data TARGETS --out NEW.npy"
+    remedy = _like(train_name)
     if "--transform" in train:
         remedy = (
             "Training rows come first. Those of none, adam, less and sign take plain targets; rms takes rms.\n" + remedy
@@ -44,7 +84,12 @@ def resume_key(header: Header) -> dict[str, Any]:
 
     Shards carry a digest of this, so its names are part of the format.
     """
+    later = {
+        f"checkpoint {at}": [item.weights, item.adapter, item.optimizer, item.variant]
+        for at, item in enumerate(header.checkpoints[1:], 1)
+    }
     return {
+        **later,
         **header.fixed,
         **_comparable_key(header),
         "--proj-dim": list(header.projection.dims),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +12,18 @@ from gradattr.errors import GradattrError
 from gradattr.flags import EMPTY, RowFlag
 from gradattr.store import folder
 from gradattr.store.documents import Damaged, parsing
-from gradattr.store.folder import Identity
 from gradattr.store.header import Header
 from gradattr.store.reader import (
     RESUME,
+    checkpoint_count,
     generation_of,
     has_replacement,
-    identity_of,
     offered_dims,
     open_store,
     open_survey,
     read_attachments,
     shard_rows_of,
+    with_dimension,
 )
 from gradattr.store.record import Record, record_path, work_folder
 from gradattr.store.shard import Shard
@@ -64,14 +65,18 @@ def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
     identity = found.generation.identity
     if verify:
         found.verify()
-        try:
-            read_attachments(found.generation.folder / folder.ATTACHMENTS, identity)
-        except Damaged as error:
-            found.damaged.append(error)
-    missing = np.flatnonzero(~found.covered(found.rows))
+        for checkpoint in identity.checkpoints:
+            try:
+                read_attachments(found.generation.attachments_path(checkpoint), found.attached(checkpoint))
+            except Damaged as error:
+                found.damaged.append(error)
+    covered = found.covered(found.rows)
     faults = [("damaged", f"{error.path}: {error.cause}") for error in found.damaged]
-    if len(missing):
-        faults.append(("missing", f"{len(missing):,} of {counted(found.rows, 'row')}: {_ranges(missing)}"))
+    if not covered.all():
+        for checkpoint in np.flatnonzero(~covered.all(axis=1)):
+            missing = np.flatnonzero(~covered[checkpoint])
+            where = f" of checkpoint {checkpoint}" * (len(covered) > 1)
+            faults.append(("missing", f"{len(missing):,} of {counted(found.rows, 'row')}{where}: {_ranges(missing)}"))
     elif found.rows > identity.rows:
         faults.append(("missing", "the file that records the appended rows"))
     elif root != path:
@@ -84,25 +89,30 @@ def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
     state = f"{'damaged' if found.damaged else 'unfinished'}. {RESUME}" if faults else _complete(verify)
     size = byte_size(sum(shard.tensors.file.size for shard in found.shards))
     held = f"{identity.header.number_format}, {size} in {counted(len(found.shards), 'shard')}"
-    return [("state", state), *faults, *_store_lines(identity, identity.header.projection.dims, found.shards, held)]
+    latest = found.shards_of(max((shard.checkpoint for shard in found.shards), default=0))
+    described = _store_lines(identity.header, identity.rows, identity.header.projection.dims, latest, held)
+    return [("state", state), *faults, *described]
 
 
 def _array_lines(path: Path, verify: bool) -> Lines:
     store = open_store(path)
     dims = offered_dims(store)
+    members = [store.checkpoint(at) for at in range(checkpoint_count(store))]
     if verify:
-        for dim in dims:
-            for _ in store.blocks(dim):
+        for dim, at in product(dims, range(len(members))):
+            for _ in with_dimension(store, dim).checkpoint(at).blocks(dim):
                 pass
-    identity, rows = identity_of(store), shard_rows_of(store)
+    rows = shard_rows_of(store)
     size = byte_size(path.stat().st_size)
-    if not identity or not rows:
+    if not store.header or not rows:
         state = "a bare array, with no record of how it was made" + ("; every number is finite" if verify else "")
         return [("state", state), ("rows", f"{len(store):,} x {store.dims[0]}, {size}")]
-    if verify:
-        read_attachments(record_path(path), identity)
+    for member in members if verify else ():
+        _ = member.attachments
     beside = [("beside it", f"dimension {dim} in {place.name}") for dim, place in dims.items() if place != path]
-    return [("state", _complete(verify)), *_store_lines(identity, store.dims, rows.shards, f"float32, {size}"), *beside]
+    beside += [("beside it", f"checkpoint {at} in {member.path.name}") for at, member in enumerate(members[:-1])]
+    described = _store_lines(store.header, len(store), store.dims, rows.shards, f"float32, {size}")
+    return [("state", _complete(verify)), *described, *beside]
 
 
 def _scores_lines(record: Record, verify: bool) -> Lines:
@@ -125,13 +135,13 @@ def _complete(verified: bool) -> str:
     return "complete; every row fits its checksum" if verified else "complete (--verify checks every row)"
 
 
-def _store_lines(identity: Identity, dims: Sequence[int], shards: Sequence[Shard], held: str) -> Lines:
-    shape = f"{identity.rows:,} x {', '.join(map(str, dims))}"
-    return [("rows", f"{shape}, {held}"), *_header_lines(identity.header), *_fact_lines(shards)]
+def _store_lines(header: Header, rows: int, dims: Sequence[int], shards: Sequence[Shard], held: str) -> Lines:
+    shape = f"{rows:,} x {', '.join(map(str, dims))}"
+    return [("rows", f"{shape}, {held}"), *_header_lines(header), *_fact_lines(shards)]
 
 
 def _header_lines(header: Header) -> Lines:
-    checkpoint, projection = header.checkpoints[0], header.projection
+    checkpoint, projection = header.checkpoints[-1], header.projection
     numbers = sum(math.prod(shape) for _, shape in header.parameters)
     names = _some([name for name, _ in header.parameters], 2)
     seed = "" if projection.kind == "none" else f" (version {projection.version}), seed {projection.seed}"
@@ -140,6 +150,13 @@ def _header_lines(header: Header) -> Lines:
         ("features", header.features),
         ("model", f"{checkpoint.name} (weights {checkpoint.weights})"),
         ("adapter", checkpoint.adapter),
+        *(
+            (
+                "checkpoint",
+                f"{at}: {item.name}" + (f", learning rate {item.learning_rate:.3g}" if item.learning_rate else ""),
+            )
+            for at, item in enumerate(header.checkpoints if len(header.checkpoints) > 1 else ())
+        ),
         ("parameters", header.parameters and f"{numbers:,} in {counted(len(header.parameters), 'tensor')}: {names}"),
         ("projector", projection.kind + seed),
         (

@@ -11,7 +11,7 @@ from gradattr.store.documents import Damaged
 from gradattr.store.facts import FACT_TYPES, pack_texts
 from gradattr.store.files import explained, require_space, sweep
 from gradattr.store.folder import Identity
-from gradattr.store.reader import Store, shard_rows_of
+from gradattr.store.reader import Store, checkpoint_count, shard_rows_of
 from gradattr.store.record import ATTACHMENT_PREFIX, Record, record_path, write_array
 
 
@@ -27,17 +27,24 @@ def export_dimension(store: Store, identity: Identity, dim: int, out: Path, scra
             **{ATTACHMENT_PREFIX + name: array for name, array in store.attachments.items()},
         }
 
-    write_array(out, (len(store), dim), store.blocks(dim), "record", identity.to_json(), tensors, scratch)
+    content = identity.to_json() | {
+        "checkpoint": rows.shards[0].checkpoint,
+        "attached": identity.attached_to(rows.shards[0].tensors),
+        "series": checkpoint_count(store) > 1,
+    }
+    write_array(out, (len(store), dim), store.blocks(dim), "record", content, tensors, scratch)
 
 
-def row_tensors(store: Store) -> dict[str, np.ndarray]:
-    """The columns that a record keeps about each row; none for a bare array."""
+def row_tensors(store: Store, of_series: bool = False) -> dict[str, np.ndarray]:
+    """The columns that a record keeps about each row; none for a bare array. A series has all its flags."""
     if not (rows := shard_rows_of(store)):
         return {}
     facts = store.facts()
     previews, ends = pack_texts(facts.preview)
     columns = {name: getattr(facts, name) for name in FACT_TYPES}
     columns |= {"row": np.arange(len(store), dtype="<i8"), "hash": rows.column("hash")}
+    for checkpoint in range(checkpoint_count(store) - 1) if of_series else ():
+        columns["flags"] |= store.checkpoint(checkpoint).facts().flags
     return columns | {"preview": previews, "preview_end": ends}
 
 

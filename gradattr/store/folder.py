@@ -18,11 +18,11 @@ from gradattr.store.tensors import TensorFile
 HEADER = "header.json"
 NEXT_HEADER = "header.next.json"  # a replacement that is still being collected
 LOCKS = ".locks"
-ATTACHMENTS = "attachments.safetensors"
 MAX_ROWS = 2**31 - 1
 _GENERATION = re.compile(r"shards-([1-9][0-9]{0,8})")
 _SHARD = re.compile(r"shard-.*\.safetensors")
 _APPEND = re.compile(r"append-[0-9]+\.json")
+_ATTACHMENTS = re.compile(r"attachments(-[0-9]+)?\.safetensors")
 _MARK = b'{"format": "gradattr-store"'
 
 
@@ -34,7 +34,15 @@ class Identity:
     key: str  # digest of all that must match on resume; every shard repeats it
     rows: int
     rows_digest: str  # of the rows' hashes, in order
-    attachments: str | None  # digest of the attachments
+    attachments: str | None  # digest of the attachments; in a series, each checkpoint's shards have it instead
+
+    @property
+    def checkpoints(self) -> range:
+        return range(len(self.header.checkpoints))
+
+    def attached_to(self, tensors: TensorFile) -> str | None:
+        """The digest of the attachments that go with this shard or record."""
+        return self.attachments or tensors.content.get("attached")
 
     def to_json(self) -> dict:
         return vars(self) | {"header": header_to_json(self.header)}
@@ -56,6 +64,10 @@ class Generation:
     folder: Path
     damaged: tuple[Damaged, ...] = ()  # append files that could not be read
 
+    def attachments_path(self, checkpoint: int) -> Path:
+        number = f"-{checkpoint}" if len(self.identity.checkpoints) > 1 else ""
+        return self.folder / f"attachments{number}.safetensors"
+
 
 @dataclass
 class Survey:
@@ -64,10 +76,18 @@ class Survey:
     damaged: list[Damaged] = field(default_factory=list)
 
     def covered(self, rows: int) -> np.ndarray:
-        mask = np.zeros(rows, bool)
+        """A mask of [checkpoints, rows]."""
+        mask = np.zeros((len(self.generation.identity.checkpoints), rows), bool)
         for shard in self.shards:
-            mask[shard.rows[shard.rows < rows]] = True
+            mask[shard.checkpoint, shard.rows[shard.rows < rows]] = True
         return mask
+
+    def shards_of(self, checkpoint: int) -> list[Shard]:
+        return [shard for shard in self.shards if shard.checkpoint == checkpoint]
+
+    def attached(self, checkpoint: int) -> str | None:
+        identity, shards = self.generation.identity, self.shards_of(checkpoint)
+        return identity.attached_to(shards[0].tensors) if shards else identity.attachments
 
     @property
     def rows(self) -> int:
@@ -78,9 +98,9 @@ class Survey:
     def complete(self) -> bool:
         return not self.damaged and self.rows == self.generation.identity.rows and bool(self.covered(self.rows).all())
 
-    def verify(self, wanted: np.ndarray | None = None) -> None:
+    def verify(self, wanted: np.ndarray | None = None, first_checkpoint: int = 0) -> None:
         """Read the vectors of every shard, or of those with a wanted row, and set aside the shards that fail."""
-        for shard in list(self.shards):
+        for shard in [shard for shard in self.shards if shard.checkpoint >= first_checkpoint]:
             try:
                 if wanted is None or wanted[shard.rows[shard.rows < len(wanted)]].any():
                     shard.verify()
@@ -147,7 +167,8 @@ def survey(generation: Generation) -> Survey:
                 _require_member(path, tensors.content["key"], generation.identity)
                 shard = open_shard(tensors)
                 dims = generation.identity.header.projection.dims
-                if set(shard.vectors) != set(dims) or tensors.content["checkpoint"] != 0 or shard.rows[-1] >= MAX_ROWS:
+                listed = shard.checkpoint in generation.identity.checkpoints
+                if set(shard.vectors) != set(dims) or not listed or shard.rows[-1] >= MAX_ROWS:
                     raise Damaged(path, "it does not fit the store's header")
                 result.shards.append(shard)
         except Damaged as error:
@@ -175,7 +196,7 @@ def new_generation_folder(root: Path, *named: Generation | None) -> Path:
 def remove_generation(folder: Path) -> None:
     """Delete the files that we write, and the folder unless the user keeps something else in it."""
     for path in files_in(folder):
-        if path.name == ATTACHMENTS or any(pattern.fullmatch(path.name) for pattern in (_SHARD, _APPEND, TEMPORARY)):
+        if any(pattern.fullmatch(path.name) for pattern in (_SHARD, _APPEND, _ATTACHMENTS, TEMPORARY)):
             path.unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.store.documents import parsing, too_new
+from gradattr.store.documents import Damaged, parsing, too_new
 from gradattr.store.numbers import NUMBER_FORMATS
 
 
@@ -20,7 +20,7 @@ class Checkpoint:
     optimizer: str | None
     variant: dict[str, Any]  # what else changes the function: model type, RoPE scaling, quantisation
     name: str  # for messages only
-    learning_rate: float | None
+    learning_rate: float | None  # the mean since the checkpoint before; its weight in a series
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "variant", _as_stored(dict(self.variant)))
@@ -74,8 +74,8 @@ def header_from_json(content: Any, path: Path) -> Header:
         header = Header(**values)
         if header.number_format not in NUMBER_FORMATS:
             raise too_new(path, f"the number format {header.number_format}")
-        if len(header.checkpoints) != 1:
-            raise too_new(path, f"a series of {len(header.checkpoints)} checkpoints")
+        if not header.checkpoints:
+            raise Damaged(path, "it lists no checkpoint")
         return header
 
 

@@ -11,7 +11,7 @@ from gradattr.errors import GradattrError
 from gradattr.store import folder
 from gradattr.store.documents import Damaged
 from gradattr.store.files import atomic, sweep, sync_folder
-from gradattr.store.folder import ATTACHMENTS, HEADER, NEXT_HEADER, Generation, Survey
+from gradattr.store.folder import HEADER, NEXT_HEADER, Generation, Survey
 from gradattr.store.plan import Plan
 from gradattr.store.reader import read_attachments
 from gradattr.store.record import ATTACHMENT_PREFIX, is_npy
@@ -29,9 +29,11 @@ def require_ours(root: Path) -> None:
 def is_finished(root: Path, plan: Plan) -> bool:
     """Whether the folder already holds this result, whole and with nothing to tidy. Changes nothing."""
     current = readable_generation(root, HEADER)
-    if not current or not plan.is_same(current.identity) or _leftovers(root) or not _has_attachments(current):
+    if not current or not plan.is_same(current.identity) or _leftovers(root):
         return False
     found = folder.survey(current)
+    if not has_attachments(found):
+        return False
     if found.complete:
         found.verify(plan.own_rows())
     return found.complete and plan.first_changed_row([shard.tensors for shard in found.shards]) is None
@@ -47,7 +49,7 @@ def join(root: Path, plan: Plan, others_alive: bool) -> Survey:
         folder.remove_generation(leftover)
     sweep(root)
     sweep(found.generation.folder)
-    plan.require_space(int((~found.covered(len(plan.hashes))).sum()))
+    plan.require_space(int(found.covered(len(plan.hashes)).sum()))
     found.generation.folder.mkdir(exist_ok=True)
     sync_folder(root)
     drop_damaged(found)
@@ -56,8 +58,8 @@ def join(root: Path, plan: Plan, others_alive: bool) -> Survey:
         found.generation = folder.write_append(
             found.generation, replace(plan.identity, key=found.generation.identity.key)
         )
-    if not _has_attachments(found.generation):
-        with atomic(found.generation.folder / ATTACHMENTS) as file:
+    if not _fits(place := found.generation.attachments_path(plan.checkpoint), plan.attached):
+        with atomic(place) as file:
             tensors = {ATTACHMENT_PREFIX + name: array for name, array in plan.attachments.items()}
             write_tensors(file, "attachments", {}, tensors)
     return found
@@ -68,6 +70,11 @@ def drop_damaged(found: Survey) -> None:
         note(f"{error.path} is damaged ({error.cause}), so what it held will be collected again.")
         error.path.unlink(missing_ok=True)
     found.damaged.clear()
+
+
+def has_attachments(found: Survey) -> bool:
+    generation = found.generation
+    return all(_fits(generation.attachments_path(at), found.attached(at)) for at in generation.identity.checkpoints)
 
 
 def promote(root: Path, generation: Generation) -> None:
@@ -113,7 +120,7 @@ def _replace(root: Path, plan: Plan, current: Generation | None, others_alive: b
 
 
 def _start(root: Path, plan: Plan, name: str) -> Survey:
-    plan.require_space(len(plan.hashes))
+    plan.require_space()
     named = [readable_generation(root, name) for name in (HEADER, NEXT_HEADER)]
     generation = Generation(plan.identity, folder.new_generation_folder(root, *named))
     folder.write_header(generation, name)
@@ -158,9 +165,9 @@ def _holds_rows(folders: Iterable[Path]) -> bool:
     return any(map(folder.shard_paths, folders))
 
 
-def _has_attachments(generation: Generation) -> bool:
+def _fits(path: Path, attached: str | None) -> bool:
     try:
-        read_attachments(generation.folder / ATTACHMENTS, generation.identity)
+        read_attachments(path, attached)
     except Damaged:
         return False
     return True

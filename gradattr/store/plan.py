@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ _FACT_BYTES = 500  # a row's columns and a typical preview
 
 def bytes_needed(header: Header, rows: int, out: str | PathLike[str]) -> int:
     """The most disk that collecting takes at one time. For a .npy file, the shards and the array exist together."""
-    return rows * (shard_row_bytes(header) + (_array_row_bytes(header) if is_npy(Path(out)) else 0))
+    row_bytes = shard_row_bytes(header) + (_array_row_bytes(header) if is_npy(Path(out)) else 0)
+    return len(header.checkpoints) * rows * row_bytes
 
 
 def shard_row_bytes(header: Header) -> int:
@@ -42,6 +44,12 @@ class Plan:
     attachments: dict[str, np.ndarray]
     overwrite: bool
     part: tuple[int, int]
+    checkpoint: int
+    attached: str | None  # digest of `attachments`
+
+    def shard_label(self, key: str) -> dict[str, Any]:
+        number_format = self.identity.header.number_format
+        return {"key": key, "checkpoint": self.checkpoint, "attached": self.attached, "number_format": number_format}
 
     def own_rows(self) -> np.ndarray:
         """A mask. Parts interleave, which balances them and keeps each row in its part when rows are appended."""
@@ -59,6 +67,9 @@ class Plan:
     def require_continues(self, stored: Identity, held: Sequence[TensorFile]) -> None:
         """Refuse, with both values, a stored result that this run cannot go on with. `held` are its shards."""
         lines = self._differences(stored)
+        own = (tensors for tensors in held if tensors.content.get("checkpoint", 0) == self.checkpoint)
+        if not lines and (others := {stored.attached_to(tensors) for tensors in own} - {self.attached}):
+            lines.append(f"  attachments: {others.pop()} in {self.out}, but {self.attached} in this run")
         changed = self.first_changed_row(held)
         if stored.rows > len(self.hashes) or changed is not None or not (lines or self.continues(stored)):
             lines.append(
@@ -77,11 +88,13 @@ class Plan:
             changed += rows[known][tensors.read("hash")[known] != self.hashes[rows[known]]][:1].tolist()
         return min(changed, default=None)
 
-    def require_space(self, missing: int) -> None:
+    def require_space(self, held: int = 0) -> None:
+        """For the whole series, of which shards hold this many rows already."""
         header, attached = self.identity.header, sum(array.nbytes for array in self.attachments.values())
-        needed = missing * shard_row_bytes(header) + (attached if missing == len(self.hashes) else 0)
+        rows, attached = len(self.hashes) * len(header.checkpoints), attached * len(header.checkpoints)
+        needed = (rows - held) * shard_row_bytes(header) + (0 if held else attached)
         if is_npy(self.out):
-            needed += len(self.hashes) * _array_row_bytes(header) + attached * len(header.projection.dims)
+            needed += rows * _array_row_bytes(header) + attached * len(header.projection.dims)
         require_space(self.out, needed, "Free some, choose another --out, or store fewer rows or dimensions.")
 
     def _differences(self, stored: Identity) -> list[str]:

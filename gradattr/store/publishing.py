@@ -18,8 +18,8 @@ from gradattr.store.folder import HEADER, NEXT_HEADER, Identity, Survey
 from gradattr.store.joining import readable_generation
 from gradattr.store.locks import remove_locks
 from gradattr.store.plan import Plan
-from gradattr.store.reader import Store, read_attachments, recorded_rows
-from gradattr.store.record import Record, dimension_paths, record_path, work_folder
+from gradattr.store.reader import Store, member_of, read_attachments, recorded_rows
+from gradattr.store.record import Record, array_paths, record_path, work_folder
 from gradattr.store.rows import ShardRows
 from gradattr.store.shard import encode_rows, spans, write_shard
 
@@ -28,7 +28,7 @@ from gradattr.store.shard import encode_rows, spans, write_shard
 class Published:
     """What this run can keep of the .npy files under its name."""
 
-    usable: np.ndarray  # for each row, whether every dimension holds it intact
+    usable: np.ndarray  # for each row, whether every dimension holds it intact at the run's checkpoint
     finished: bool = True
     lost: int = 0  # rows on record that the files no longer hold
     rows: dict[int, ShardRows] = field(default_factory=dict)
@@ -40,7 +40,8 @@ def inspect(plan: Plan) -> Published:
     # An export that was cut off leaves old and new files mixed, and all rows still in the work folder.
     exporting = bool(working and plan.is_same(working.identity) and folder.shard_paths(working.folder))
     found = Published(np.ones(len(plan.hashes), bool))
-    for dim, path in dimension_paths(plan.out, plan.identity.header.projection.dims).items():
+    for (dim, checkpoint), path in array_paths(plan.out, plan.identity.header).items():
+        own = checkpoint == plan.checkpoint
         intact = np.zeros(len(plan.hashes), bool)
         record = _our_record(path, plan.overwrite)
         whole = False
@@ -48,16 +49,18 @@ def inspect(plan: Plan) -> Published:
             stored = folder.identity_from_json(record.tensors.content, record.tensors.path)
             plan.require_continues(stored, [record.tensors])
             held = record.intact()
-            if record.width != dim or (record.was_replaced(held) and not exporting):
+            in_place = (record.width, record.tensors.content.get("checkpoint", 0)) == (dim, checkpoint)
+            if not in_place or (record.was_replaced(held) and not exporting):
                 raise GradattrError(
                     f"{path} is no longer the array that its record describes. "
                     "Choose another --out, or replace it with --overwrite."
                 )
-            if held.any():
-                intact[: len(held)], found.rows[dim] = held, recorded_rows(record)[1]
-            found.lost = max(found.lost, int((~held).sum()))
+            intact[: len(held)] = held
+            if own and held.any():
+                found.rows[dim] = recorded_rows(record)[1]
+            found.lost = max(found.lost, int((~held).sum()) * own)
             whole = bool(intact.all()) and record.has_recorded_layout() and _has_attachments(record, stored)
-        found.usable &= intact
+        found.usable &= intact | (not own)
         found.finished &= whole
     if found.finished and work_folder(plan.out).exists() and (working is None or plan.is_same(working.identity)):
         found.finished = False  # going through the motions again clears the folder away
@@ -66,7 +69,7 @@ def inspect(plan: Plan) -> Published:
 
 def take_back(plan: Plan, published: Published, found: Survey) -> bool:
     """Inside the gate, copy usable rows into the work folder. Says whether there were any."""
-    wanted = published.usable & ~found.covered(len(plan.hashes))
+    wanted = published.usable & ~found.covered(len(plan.hashes))[plan.checkpoint]
     if published.lost:
         note(f"{plan.out} no longer holds {counted(published.lost, 'row')} of its record, which will be made again.")
     if not wanted.any():
@@ -83,18 +86,18 @@ def take_back(plan: Plan, published: Published, found: Survey) -> bool:
                 encode_rows(np.arange(first, last), plan.hashes[first:last], vectors, run, header.number_format)
             )
         if batches:
-            write_shard(found.generation.folder, found.generation.identity.key, header.number_format, batches)
+            write_shard(found.generation.folder, plan.shard_label(found.generation.identity.key), batches)
     return True
 
 
 def publish(store: Store, identity: Identity) -> None:
     """Inside the gate, export a complete work folder and remove it."""
     out, root = store.path, work_folder(store.path)
-    paths = dimension_paths(out, identity.header.projection.dims)
+    paths = array_paths(out, identity.header)
     superseded = [path for path in _collected_with(out) if path not in paths.values()]
     # NAME.npy comes last, so that its presence means that the others are there.
-    for dim, path in reversed(paths.items()):
-        export_dimension(store, identity, dim, path, scratch=root)
+    for (dim, checkpoint), path in reversed(paths.items()):
+        export_dimension(member_of(store, checkpoint), identity, dim, path, scratch=root)
     for path in superseded:
         path.unlink(missing_ok=True)
         record_path(path).unlink()
@@ -135,21 +138,21 @@ def _our_record(path: Path, overwrite: bool) -> Record | None:
 
 def _has_attachments(record: Record, stored: Identity) -> bool:
     try:
-        read_attachments(record.tensors.path, stored)
+        read_attachments(record.tensors.path, stored.attached_to(record.tensors))
     except Damaged:
         return False
     return True
 
 
 def _collected_with(out: Path) -> list[Path]:
-    """The files of the other dimensions of the result that `out` holds now."""
+    """The files of the other dimensions and checkpoints of the result that `out` holds now."""
     try:
         record = Record(out)
         stored = folder.identity_from_json(record.tensors.content, record.tensors.path)
     except (GradattrError, FileNotFoundError):
         return []
     paths = []
-    for path in list(dimension_paths(out, stored.header.projection.dims).values())[1:]:
+    for path in list(array_paths(out, stored.header).values())[1:]:
         with suppress(GradattrError, FileNotFoundError):
             beside = Record(path)
             same = folder.identity_from_json(beside.tensors.content, beside.tensors.path) == stored

@@ -1,9 +1,11 @@
 """Opening a finished store, in any of its forms, and reading it in row order."""
 
+import operator
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from gradattr.store.facts import RowFacts
 from gradattr.store.folder import Generation, Identity, Survey
 from gradattr.store.header import Header
 from gradattr.store.numbers import Block
-from gradattr.store.record import ATTACHMENT_PREFIX, Record, dimension_paths, record_path, work_folder
+from gradattr.store.record import ATTACHMENT_PREFIX, Record, checkpoint_path, dimension_paths, record_path, work_folder
 from gradattr.store.rows import ShardRows
 from gradattr.store.shard import Shard, misfit, spans
 from gradattr.store.tensors import TensorFile
@@ -24,23 +26,36 @@ from gradattr.store.tensors import TensorFile
 RESUME = "Rerun the collect command that started it, which keeps what is there."
 
 
+class Held(NamedTuple):
+    """The rows of one checkpoint, and the file of its attachments."""
+
+    rows: ShardRows | BareRows
+    attached: Path | None = None
+
+
 class Store:
     """One vector for each row of the data, in the data's order. `np.asarray(store)` loads the first dimension.
 
     `header` says how the vectors were made, and is None for a bare array. `dims` are the dimensions held.
+    A series of checkpoints reads as its last one; `checkpoint` gives the others.
     """
 
-    def __init__(self, path: Path, rows: ShardRows | BareRows, identity: Identity | None, attached: Path | None):
-        self.path = path
+    def __init__(self, path: Path, held: Sequence[Held], identity: Identity | None = None, series: bool = False):
+        # A folder's series holds every checkpoint. That of a .npy file finds the earlier ones in files beside it.
+        rows, attached = held[-1]
+        self.path, self._held = path, held
         self.header: Header | None = identity.header if identity else None
+        if self.header and isinstance(rows, ShardRows) and not series:
+            self.header = replace(self.header, checkpoints=(self.header.checkpoints[rows.shards[0].checkpoint],))
         self.dims: tuple[int, ...] = (rows.dim,) if isinstance(rows, BareRows) else tuple(rows.shards[0].vectors)
-        self._rows, self._identity, self._attached = rows, identity, attached and attached.absolute()
+        self._rows, self._identity, self._attached = rows, identity, attached
 
     def __len__(self) -> int:
         return self._rows.count
 
     def __repr__(self) -> str:
-        return f"<Store {str(self.path)!r}: {counted(len(self), 'row')} x {', '.join(map(str, self.dims))}>"
+        series = f", at {checkpoint_count(self)} checkpoints" if checkpoint_count(self) > 1 else ""
+        return f"<Store {str(self.path)!r}: {counted(len(self), 'row')} x {', '.join(map(str, self.dims))}{series}>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -68,7 +83,26 @@ class Store:
     @property
     def attachments(self) -> dict[str, np.ndarray]:
         """What the transform needs for later targets. Read from disk on each use."""
-        return read_attachments(self._attached, self._identity) if self._attached and self._identity else {}
+        if not (self._attached and self._identity and isinstance(self._rows, ShardRows)):
+            return {}
+        return read_attachments(self._attached, self._identity.attached_to(self._rows.shards[0].tensors))
+
+    def checkpoint(self, index: int) -> "Store":
+        """The rows at `header.checkpoints[index]`, as a store of that checkpoint alone."""
+        count = checkpoint_count(self)
+        if not -count <= operator.index(index) < count:
+            raise GradattrError(f"The checkpoints of {self.path} are numbered 0 to {count - 1}.")
+        index %= count
+        if index >= count - len(self._held):
+            return Store(self.path, [self._held[index - count]], self._identity)
+        path = checkpoint_path(self.path, index, count)
+        if not path.is_file():
+            raise GradattrError(f"{path}, a checkpoint of {self.path}, is missing. Put it back. Or: {RESUME}")
+        beside = open_store(path)
+        rows = shard_rows_of(beside)
+        if beside._identity != self._identity or beside.dims != self.dims or not rows or rows.checkpoint != index:
+            raise GradattrError(f"{path} was not collected together with {self.path}. Collect both again.")
+        return beside
 
 
 def open_store(path: str | os.PathLike[str] | Store) -> Store:
@@ -85,7 +119,7 @@ def open_store(path: str | os.PathLike[str] | Store) -> Store:
     elif record_path(path).exists():
         store = _open_recorded(path)
     else:
-        store = Store(path, BareRows(path, str(path)), None, None)
+        store = Store(path, [Held(BareRows(path, str(path)))])
     if has_replacement(path):
         note(f"{path} is an earlier result: the run that will replace it is unfinished.")
     return store
@@ -131,13 +165,19 @@ def open_survey(path: Path, survey: Survey) -> Store:
     if survey.damaged:
         raise survey.damaged[0]
     if not survey.complete:
-        held = int(survey.covered(survey.rows).sum())
-        cause = f"it holds {held:,} of {counted(survey.rows, 'row')}" if held < survey.rows else "a file is missing"
+        counts = survey.covered(survey.rows).sum(axis=1)
+        at = int(np.argmax(counts < survey.rows))
+        cause = f"it holds {counts[at]:,} of {counted(survey.rows, 'row')}"
+        cause += f" of checkpoint {identity.header.checkpoints[at].name}" * (len(counts) > 1)
+        cause = cause if counts[at] < survey.rows else "a file is missing"
         raise GradattrError(f"{path} is unfinished: {cause}. {RESUME}")
-    rows = ShardRows(survey.shards, identity.rows)
-    if array_digest(rows.column("hash")) != identity.rows_digest:
-        raise GradattrError(f"{path} holds shards of other data than its own. Collect it again with --overwrite.")
-    return Store(path, rows, identity, survey.generation.folder / folder.ATTACHMENTS)
+    held = []
+    for checkpoint in identity.checkpoints:
+        rows = ShardRows(survey.shards_of(checkpoint), identity.rows)
+        if array_digest(rows.column("hash")) != identity.rows_digest:
+            raise GradattrError(f"{path} holds shards of other data than its own. Collect it again with --overwrite.")
+        held.append(Held(rows, survey.generation.attachments_path(checkpoint).absolute()))
+    return Store(path, held, identity, series=True)
 
 
 def recorded_rows(record: Record) -> tuple[Identity, ShardRows]:
@@ -146,6 +186,8 @@ def recorded_rows(record: Record) -> tuple[Identity, ShardRows]:
         shard = Shard(record.tensors, {record.width: record.vectors()})
         if not len(shard.rows) == shard.rows[-1] + 1 == identity.rows == record.shape[0]:
             raise Damaged(record.tensors.path, "it does not cover its rows")
+        if shard.checkpoint not in identity.checkpoints:
+            raise Damaged(record.tensors.path, "its checkpoint is not in its header")
     return identity, ShardRows([shard], identity.rows)
 
 
@@ -156,18 +198,20 @@ def _open_recorded(path: Path) -> Store:
     if not record.has_recorded_layout():
         raise misfit(path, record.tensors.path, f"it is not a whole float32 array of {list(record.shape)}")
     identity, rows = recorded_rows(record)
-    return Store(path, rows, identity, record.tensors.path)
+    return Store(
+        path, [Held(rows, record.tensors.path.absolute())], identity, record.tensors.content.get("series", False)
+    )
 
 
-def read_attachments(path: Path, identity: Identity) -> dict[str, np.ndarray]:
-    if identity.attachments is None:
+def read_attachments(path: Path, expected_digest: str | None) -> dict[str, np.ndarray]:
+    if expected_digest is None:
         return {}
     if not path.exists():
         raise Damaged(path, "it is missing")
     tensors = TensorFile(path, "attachments", "record")
     names = [name for name in tensors.entries if name.startswith(ATTACHMENT_PREFIX)]
     attachments = {name.removeprefix(ATTACHMENT_PREFIX): tensors.read(name) for name in names}
-    if attachments_digest(attachments) != identity.attachments:
+    if attachments_digest(attachments) != expected_digest:
         raise Damaged(path, "its attachments are not this store's")
     return attachments
 
@@ -181,11 +225,20 @@ def attachments_digest(attachments: dict[str, np.ndarray]) -> str | None:
 
 
 def array_store(array: Any, name: str) -> Store:
-    return Store(Path(name), BareRows(array, name), None, None)
+    return Store(Path(name), [Held(BareRows(array, name))])
 
 
 def identity_of(store: Store) -> Identity | None:
     return store._identity
+
+
+def checkpoint_count(store: Store) -> int:
+    return len(store.header.checkpoints) if store.header else 1
+
+
+def member_of(store: Store, checkpoint: int) -> Store:
+    """What the .npy file of this checkpoint is written from: the last one stands for the series."""
+    return store if checkpoint == checkpoint_count(store) - 1 else store.checkpoint(checkpoint)
 
 
 def shard_rows_of(store: Store) -> ShardRows | None:
@@ -200,7 +253,8 @@ def read_block(store: Store, dim: int, start: int, stop: int) -> Block:
 def offered_dims(store: Store) -> dict[int, Path]:
     """The store's dimensions, and those that were collected with it and lie in .npy files beside it."""
     offered = dict.fromkeys(store.dims, store.path)
-    if store.header and store.dims == store.header.projection.dims[:1]:
+    whole = store._identity and store.header == store._identity.header  # not one checkpoint out of a series
+    if whole and store.header and store.dims == store.header.projection.dims[:1]:
         beside = dimension_paths(store.path, store.header.projection.dims)
         offered |= {dim: path for dim, path in beside.items() if path.is_file()}
     return offered
@@ -215,6 +269,6 @@ def with_dimension(store: Store, dim: int) -> Store:
     if dim in store.dims:
         return store
     beside = open_store(offered[dim])
-    if beside._identity != store._identity or dim not in beside.dims:
+    if (beside._identity, beside.header) != (store._identity, store.header) or dim not in beside.dims:
         raise GradattrError(f"{beside.path} was not collected together with {store.path}. Name it directly.")
     return beside

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradattr.store.documents import Damaged, bytes_of, parsing
 from gradattr.store.files import Unchanged, atomic, sync
+from gradattr.store.header import Header
 from gradattr.store.shard import Vectors, row_checksums, spans
 from gradattr.store.tensors import TensorFile, read_array, write_tensors
 
@@ -29,6 +30,21 @@ def work_folder(array: Path) -> Path:
 
 def dimension_paths(array: Path, dims: tuple[int, ...]) -> dict[int, Path]:
     return {dim: array.with_suffix(f".{dim}{array.suffix}") if dim != dims[0] else array for dim in dims}
+
+
+def checkpoint_path(array: Path, checkpoint: int, count: int) -> Path:
+    """The last checkpoint of a series has the name itself."""
+    return array if checkpoint == count - 1 else array.with_suffix(f".checkpoint-{checkpoint}{array.suffix}")
+
+
+def array_paths(array: Path, header: Header) -> dict[tuple[int, int], Path]:
+    """Every file of a result by dimension and checkpoint, starting with `array` itself."""
+    count = len(header.checkpoints)
+    return {
+        (dim, checkpoint): checkpoint_path(path, checkpoint, count)
+        for dim, path in dimension_paths(array, header.projection.dims).items()
+        for checkpoint in reversed(range(count))
+    }
 
 
 def write_array(

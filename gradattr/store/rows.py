@@ -13,7 +13,7 @@ class ShardRows:
     """The shards must cover all `count` rows. Where two hold a row, the later one is read."""
 
     def __init__(self, shards: Sequence[Shard], count: int) -> None:
-        self.shards, self.count = shards, count
+        self.shards, self.count, self.checkpoint = shards, count, shards[0].checkpoint
         self._first = np.array([shard.rows[0] for shard in shards])
         self._last = np.array([shard.rows[-1] for shard in shards])
 

@@ -31,6 +31,7 @@ class Shard:
 
     def __init__(self, tensors: TensorFile, vectors: Mapping[int, Vectors]) -> None:
         self.tensors, self.vectors = tensors, vectors
+        self.checkpoint: int = tensors.content.get("checkpoint", 0)
         types = {"row": "<i8", "hash": "<u8", "preview_end": "<i8", **FACT_TYPES}
         for dim in vectors:
             types |= {f"scale.{dim}": "<f8", f"norm.{dim}": "<f8", f"checksum.{dim}": "<u8"}
@@ -108,7 +109,7 @@ def encode_rows(
     return EncodedRows(columns, stored, list(facts.preview))
 
 
-def write_shard(folder: Path, key: str, number_format: str, batches: Sequence[EncodedRows]) -> None:
+def write_shard(folder: Path, label: dict[str, Any], batches: Sequence[EncodedRows]) -> None:
     columns = {name: np.concatenate([batch.columns[name] for batch in batches]) for name in batches[0].columns}
     order = np.argsort(columns["row"])
     tensors: dict[str, Any] = {name: column[order] for name, column in columns.items()}
@@ -117,7 +118,7 @@ def write_shard(folder: Path, key: str, number_format: str, batches: Sequence[En
     for dim in batches[0].values:
         rows = [row for batch in batches for row in batch.values[dim]]
         tensors[f"values.{dim}"] = [rows[at] for at in order]
-    content = {"key": key, "checkpoint": 0, "number_format": number_format, "dims": list(batches[0].values)}
+    content = label | {"dims": list(batches[0].values)}
     # The random part means that removing a damaged shard can never hit its replacement.
     with atomic(folder / f"shard-{tensors['row'][0]:010d}-{secrets.token_hex(4)}.safetensors") as file:
         write_tensors(file, "shard", content, tensors)

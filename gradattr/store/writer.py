@@ -37,21 +37,36 @@ def open_writer(
     shard_rows: int | None,
     part: tuple[int, int] | None = None,
     attachments: Mapping[str, np.ndarray] | None = None,
+    checkpoint: int = 0,
 ) -> "Writer":
-    """Create, resume or append to the store at `out`, or refuse. `hashes` has one content hash for each row."""
+    """Create, resume or append to the store at `out`, or refuse. `hashes` has one content hash for each row.
+
+    A series is filled one checkpoint at a time, with the same header, which lists them all, and the same hashes,
+    `overwrite` and `part`. `attachments` are those of `checkpoint`, an index into `header.checkpoints`:
+
+        for index in range(len(header.checkpoints)):
+            with open_writer(out, header, checkpoint=index, ...) as writer:
+                ...  # load that model, unless nothing is pending, and add the pending rows
+                if (store := writer.finish()) is not None:
+                    break  # the whole series is complete; under `overwrite`, another writer would start it afresh
+
+    `finish` gives None until then. Only one writer of the same `out` and `part` may be open at a time.
+    """
     hashes = np.array(hashes, "<u8")
     if hashes.ndim != 1 or not 0 < len(hashes) <= MAX_ROWS:
         raise GradattrError(f"A store holds between 1 and {MAX_ROWS:,} rows, and the data has {hashes.size:,}.")
     if part and not 1 <= part[0] <= part[1]:
         raise GradattrError(f"There is no part {part[0]}/{part[1]}: parts are numbered from 1 up to their count.")
-    if len(header.checkpoints) != 1:
-        raise ValueError("A writer takes a header of one checkpoint.")
+    if not 0 <= checkpoint < len(header.checkpoints):
+        raise ValueError(f"The header lists no checkpoint {checkpoint}.")
     attached = {name: np.asarray(array) for name, array in (attachments or {}).items()}
-    attached_digest = attachments_digest(attached)
+    own_digest = attachments_digest(attached)
+    attached_digest = own_digest if len(header.checkpoints) == 1 else None
     # Unset values are left out, so that an option added later does not change the key of older stores.
     key = digest([{name: value for name, value in resume_key(header).items() if value is not None}, attached_digest])
     identity = Identity(header, key, len(hashes), array_digest(hashes), attached_digest)
-    return Writer(Plan(as_path(out), identity, hashes, attached, overwrite, part or (1, 1)), shard_rows)
+    plan = Plan(as_path(out), identity, hashes, attached, overwrite, part or (1, 1), checkpoint, own_digest)
+    return Writer(plan, shard_rows)
 
 
 class Writer:
@@ -123,12 +138,12 @@ class Writer:
         if self._buffer and self._generation:
             with explained(self._plan.out):
                 place, key = self._generation.folder, self._generation.identity.key
-                write_shard(place, key, self._header.number_format, self._buffer)
+                write_shard(place, self._plan.shard_label(key), self._buffer)
             self._buffer, self._buffered_rows = [], 0
             self._committed_at = time.monotonic()
 
     def finish(self) -> Store | None:
-        """The complete store, or None while other parts are unfinished."""
+        """The complete store, or None while other parts or checkpoints are unfinished."""
         self.commit()
         if self._generation:
             with explained(self._plan.out), suppress(locks.FolderGone), locks.gate(self._root):
@@ -147,7 +162,7 @@ class Writer:
     def _join(self) -> None:
         plan = self._plan
         if not self._root.exists():
-            plan.require_space(len(plan.hashes))
+            plan.require_space()
             self._root.mkdir(parents=True, exist_ok=True)
         with locks.gate(self._root):
             self._lock, others_alive = locks.take_part(self._root, plan.part, plan.out)
@@ -157,9 +172,10 @@ class Writer:
             if published and publishing.take_back(plan, published, found):
                 found.shards = folder.survey(found.generation).shards
         # Outside the gate, so that parts check their shards side by side.
-        found.verify(plan.own_rows())
+        found.verify(plan.own_rows(), plan.checkpoint)  # earlier checkpoints had their turn
         joining.drop_damaged(found)
-        self._generation, self._pending = found.generation, plan.own_rows() & ~found.covered(len(plan.hashes))
+        self._generation = found.generation
+        self._pending = plan.own_rows() & ~found.covered(len(plan.hashes))[plan.checkpoint]
 
     def _complete(self, own: Generation) -> bool:
         named = (joining.readable_generation(self._root, name) for name in (HEADER, NEXT_HEADER))
@@ -167,6 +183,9 @@ class Writer:
         generation = next((item for item in named if item and item.folder == own.folder), own)
         found = folder.survey(generation)
         if not found.complete and self._plan.part != (1, 1):
+            return False
+        series = len(generation.identity.checkpoints) > 1
+        if series and not self._pending.any() and not (found.complete and joining.has_attachments(found)):
             return False
         store = open_survey(self._plan.out, found)  # refuses unless it is whole
         joining.promote(self._root, generation)

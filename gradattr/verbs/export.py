@@ -9,7 +9,8 @@ from gradattr.options.verb import takes
 from gradattr.store import Store, open_store
 from gradattr.store.exporting import export_dimension, prepare_output
 from gradattr.store.files import explained
-from gradattr.store.reader import as_path, identity_of, with_dimension
+from gradattr.store.reader import as_path, checkpoint_count, identity_of, member_of, with_dimension
+from gradattr.store.record import checkpoint_path
 
 
 @takes(ExportOptions)
@@ -21,8 +22,12 @@ def export(store: str | os.PathLike[str] | Store, **options: Any) -> Store:
     holder = with_dimension(source, dim)
     if not (identity := identity_of(holder)):
         raise GradattrError(f"{source.path} is a bare array already, so there is nothing to export.")
-    prepare_output(out, (len(holder), dim), [source, holder], chosen.overwrite, identity)
-    with explained(out):
-        export_dimension(holder, identity, dim, out)
-    note(f"Wrote {counted(len(holder), 'row')} x {dim} to {out}.")
+    count = checkpoint_count(holder)
+    members = {checkpoint_path(out, at, count): member_of(holder, at) for at in range(count)}
+    for path in members:
+        prepare_output(path, (count, len(holder), dim), [source, *members.values()], chosen.overwrite, identity)
+    for path, member in members.items():
+        with explained(path):
+            export_dimension(member, identity, dim, path)
+    note(f"Wrote {counted(len(holder), 'row')} x {dim} to {', '.join(map(str, members))}.")
     return open_store(out)

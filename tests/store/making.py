@@ -24,6 +24,13 @@ def make_header(dims=(8,), seed=0, kind="sketch", checkpoint=None, **changes):
     return replace(header, **changes)
 
 
+def series_header(letters, rates=None, **changes):
+    """One checkpoint for each letter, which is its fingerprint."""
+    pairs = zip(letters, rates or [None] * len(letters), strict=True)
+    checkpoints = [Checkpoint(letter, None, None, {}, f"step-{letter}", rate) for letter, rate in pairs]
+    return make_header(checkpoints=checkpoints, **changes)
+
+
 def hashes_for(count):
     return (np.arange(count, dtype=np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
 

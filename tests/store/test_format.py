@@ -181,7 +181,6 @@ def test_shards_of_another_store_are_refused(tmp_path):
     [
         lambda document: document.update(version=2),
         lambda document: document["content"]["header"].update(number_format="int4"),
-        lambda document: (points := document["content"]["header"]["checkpoints"]).append(points[0]),
     ],
 )
 def test_a_later_format_asks_for_an_upgrade_and_is_never_replaced(tmp_path, change):
