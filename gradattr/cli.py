@@ -1,7 +1,9 @@
 """The command line: fire over the verbs, after checking what fire would let through."""
 
 import inspect
+import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 import fire
 
 import gradattr
-from gradattr.console import note
+from gradattr.console import alarm
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.options.declare import checked, declared, flag
 from gradattr.options.verb import flag_help
@@ -32,6 +34,10 @@ VERBS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    # A scheduler's SIGTERM is taken like Ctrl-C, so that finished work is committed on the way out.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -40,11 +46,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (GradattrError, OSError) as error:
-        note(f"gradattr: error: {error}")
+        alarm(f"gradattr: error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
-        note("gradattr: interrupted.")
+        alarm("gradattr: interrupted.")
         sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _run(words: list[str]) -> None:
@@ -75,8 +83,7 @@ def _run(words: list[str]) -> None:
     def call(*arguments: Any, **flags: Any) -> None:
         result = getattr(gradattr, name)(*arguments, **flags)
         if verb.prints_result:
-            encoding = sys.stdout.encoding or "utf-8"
-            print(str(result).encode(encoding, "backslashreplace").decode(encoding))
+            print(result)
 
     # fire reads values as Python literals, so quoting is what keeps `007` and `1e3` text.
     fire.Fire(call, [*map(repr, arguments), *(f"--{key}={value!r}" for key, value in flags.items())], name=name)

@@ -1,5 +1,6 @@
 """What goes to the terminal beside results."""
 
+import os
 import sys
 import unicodedata
 
@@ -19,7 +20,13 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def note(message: str) -> None:
-    """Tell the user something on stderr, above any progress bar."""
+    """Tell the user something on stderr, above any progress bar. Under torchrun, the first rank speaks for all."""
+    if os.environ.get("RANK", "0") == "0":
+        alarm(message)
+
+
+def alarm(message: str) -> None:
+    """A note from whichever rank this is."""
     tqdm.write(printable(message, keep="\n"), file=sys.stderr)
 
 

@@ -11,18 +11,23 @@ import torch
 from torch import Tensor
 
 from gradattr.collection.subject import Subject
+from gradattr.collection.team import Team
 from gradattr.console import counted, note
 from gradattr.data import IGNORED, Batch, Examples, collate, plan_batches
 from gradattr.errors import GradattrError
 from gradattr.gradients.hidden import HiddenStates
 from gradattr.gradients.per_example import PerExample
-from gradattr.gradients.survey import plain_survey, survey
+from gradattr.gradients.survey import Survey, survey
 from gradattr.gradients.transforms import Transform
+from gradattr.gradients.trial import find_forward
 from gradattr.options.collect import CollectOptions
 from projectors import Projector, Rademacher, Sketch, Whole
 
 _BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 _BUFFER_NUMBERS = 1 << 27
+
+
+Group = list[np.ndarray]  # batches of row numbers that are projected together
 
 
 class Computed(NamedTuple):
@@ -39,6 +44,7 @@ class Engine:
     batch_tokens: int
     batch_rows: int
     whole_rows: bool  # whether tokens after the last label are needed
+    in_step: bool  # whether the model is sharded
 
     def with_transform(self, transform: Transform | None) -> "Engine":
         return (
@@ -47,9 +53,9 @@ class Engine:
             else replace(self, source=replace(self.source, transform=transform))
         )
 
-    def plan(self, examples: Examples, rows: np.ndarray) -> list[list[np.ndarray]]:
-        """Groups of batches. A group is projected together, which is how dense blocks are shared."""
-        groups: list[list[np.ndarray]] = []
+    def plan(self, examples: Examples, rows: np.ndarray) -> list[Group]:
+        """A group has several batches only where rows share the blocks of a dense projection."""
+        groups: list[Group] = []
         room = 0
         for batch in plan_batches(examples, rows, token_budget=self.batch_tokens, max_rows=self.batch_rows):
             if len(batch) > room:
@@ -59,7 +65,7 @@ class Engine:
             room -= len(batch)
         return groups
 
-    def compute(self, examples: Examples, group: list[np.ndarray]) -> Computed:
+    def compute(self, examples: Examples, group: Group) -> Computed:
         rows = np.concatenate(group)
         buffers = [projector.zeros(len(rows), self.device) for projector in self.projectors]
         losses, done = [], 0
@@ -70,9 +76,18 @@ class Engine:
             vectors = {p.dim: p.finish(b).cpu().numpy() for p, b in zip(self.projectors, buffers, strict=True)}
         return Computed(rows, vectors, np.concatenate(losses))
 
+    def idle(self) -> None:
+        """Run two tokens and discard the result, so that ranks which still have rows can gather weights."""
+        batch = Batch(np.zeros(1, int), np.zeros((1, 2), int), np.array([[0, IGNORED]]), np.array([2]), np.ones(1))
+        self.source.add(batch, [projector.zeros(1, self.device) for projector in self.projectors])
+
+    @staticmethod
+    def padded_tokens(examples: Examples, rows: np.ndarray) -> int:
+        return int(examples.lengths[rows].max()) * len(rows) * (1 + int(examples.is_pair[rows[0]]))
+
     def _fill(self, examples: Examples, rows: np.ndarray, buffers: list[Tensor]) -> Iterator[np.ndarray]:
         """The rows' losses. A batch that does not fit in memory is halved, and so are those after it."""
-        tokens = int(examples.lengths[rows].max()) * len(rows) * (1 + int(examples.is_pair[rows[0]]))
+        tokens = self.padded_tokens(examples, rows)
         if len(rows) == 1 or tokens <= self.batch_tokens:
             batch = _untrimmed(examples, rows) if self.whole_rows else collate(examples, rows)
             try:
@@ -86,6 +101,11 @@ class Engine:
                     f"Out of memory on row {rows[0]} alone, which has {tokens:,} tokens. Try "
                     "--activation-checkpointing, --dtype bfloat16 or a lower --max-length."
                 )
+            if self.in_step:
+                raise GradattrError(
+                    f"Out of memory on a batch of {tokens:,} tokens, which sharded ranks cannot retry. "
+                    f"Rerun with --batch-tokens {tokens // 2} to resume."
+                )
             self.batch_tokens = tokens // 2
             note(f"Out of memory: going on with --batch-tokens {self.batch_tokens}.")
             gc.collect()
@@ -94,30 +114,38 @@ class Engine:
             yield from self._fill(examples, rows[half], [buffer[half].zero_() for buffer in buffers])
 
 
-def build_engine(subject: Subject, options: CollectOptions) -> Engine:
+def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engine:
     gradient, work = options.gradient, options.work
     asked = "loss_fn may use it in any way" if options.loss_fn else "--plain-autograd was given"
     plain = options.loss_fn is not None or work.plain_autograd or gradient.features != "gradient"
-    found = plain_survey(subject.model, subject.selected, asked) if plain else survey(subject.model, subject.selected)
-    device = found.forward.device
+    device, selection = subject.device, subject.selection
+    forward = find_forward(subject.model, device, team.in_step, team.most)
+    if plain:
+        found = Survey(forward, [], frozenset(), dict.fromkeys(selection.shapes, asked))
+    else:
+        found = survey(forward, selection)
+    if found.unruled and team.in_step:
+        raise GradattrError(
+            f"{_needs_autograd(found.unruled)} Sharded ranks would average it over different rows. "
+            "Use --parallel ddp, or leave these parameters out with --params."
+        )
     source: PerExample | HiddenStates
     if gradient.features == "gradient":
         projectors = _projectors(subject, options)
-        source = PerExample(
-            found, subject.selected, subject.shapes, projectors, None, subject.dtype == "float16", options.loss_fn
-        )
+        float16 = subject.dtype == "float16" or forward.dtype == torch.float16
+        source = PerExample(found, selection, projectors, None, float16, options.loss_fn)
     else:
-        source = HiddenStates(found.forward, mean=gradient.features == "hidden-mean")
+        source = HiddenStates(forward, mean=gradient.features == "hidden-mean")
         projectors = [Whole({"hidden": source.states(torch.zeros(1, 1, dtype=torch.long)).shape[-1:]})]
 
     most_rows = max(1, _BUFFER_NUMBERS // sum(projector.buffer_width for projector in projectors))
     if found.unruled:
         most_rows = 1
-        note(_slow_path(found.unruled))
+        note(f"{_needs_autograd(found.unruled)} So rows are run one at a time: exact, but slower.")
     elif cause := _rows_interact(subject, device):
         most_rows = 1
         note(f"Rows are run one at a time, since {cause} would make each depend on its batch.")
-    if found.forward.backbone is None or not found.forward.masks_logits:
+    if forward.backbone is None or not forward.masks_logits:
         note("This model cannot give its logits in parts, so long rows need more memory than usual.")
     return Engine(
         source,
@@ -126,26 +154,27 @@ def build_engine(subject: Subject, options: CollectOptions) -> Engine:
         batch_tokens=work.batch_tokens or _BATCH_TOKENS[device.type],
         batch_rows=min(most_rows, work.batch_size or most_rows),
         whole_rows=options.loss_fn is not None or gradient.features != "gradient",
+        in_step=team.in_step,
     )
 
 
 def _projectors(subject: Subject, options: CollectOptions) -> list[Projector]:
     gradient = options.gradient
     if gradient.projector == "none":
-        return [Whole(subject.shapes)]
+        return [Whole(subject.selection.shapes)]
     if gradient.projector == "rademacher":
-        return [Rademacher(subject.shapes, dim, gradient.seed, options.work.block_size) for dim in gradient.proj_dim]
-    return [Sketch(subject.shapes, dim, gradient.seed) for dim in gradient.proj_dim]
+        return [
+            Rademacher(subject.selection.shapes, dim, gradient.seed, options.work.block_size)
+            for dim in gradient.proj_dim
+        ]
+    return [Sketch(subject.selection.shapes, dim, gradient.seed) for dim in gradient.proj_dim]
 
 
-def _slow_path(unruled: dict[str, str]) -> str:
+def _needs_autograd(unruled: dict[str, str]) -> str:
     kinds = {re.sub(r"\.\d+\.", ".N.", name): reason for name, reason in unruled.items()}
     examples = "; ".join(f"{name} ({reason})" for name, reason in list(kinds.items())[:3])
     more = f"; and {len(kinds) - 3} more kinds" if len(kinds) > 3 else ""
-    return (
-        f"Plain autograd is needed for {counted(len(unruled), 'parameter')}, so rows are run one at a time: "
-        f"exact, but slower. {examples}{more}."
-    )
+    return f"Plain autograd is needed for {counted(len(unruled), 'parameter')}: {examples}{more}."
 
 
 def _rows_interact(subject: Subject, device: torch.device) -> str | None:

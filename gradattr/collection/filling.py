@@ -1,9 +1,14 @@
-"""Computing a store's pending rows."""
+"""Computing a store's pending rows. The first rank plans and writes, and every rank computes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
 
 import numpy as np
 from tqdm import tqdm
 
-from gradattr.collection.engine import Computed, Engine
+from gradattr.collection.engine import Computed, Engine, Group
+from gradattr.collection.team import Team
 from gradattr.console import counted, note
 from gradattr.data import Examples
 from gradattr.flags import EMPTY, RowFlag
@@ -12,30 +17,24 @@ from projectors import Rademacher
 
 # Rows are sorted by length within windows of this many, which keeps both the padding and the plan small.
 _WINDOW_ROWS = 4096
+# Ranks report back this often: seldom enough for uneven batches to even out, and often enough to lose little.
+_ROUND_SECONDS = 20
+_ROUND_NUMBERS = 1 << 24
 
 
-def fill(writer: Writer, examples: Examples, engine: Engine, out: str) -> None:
-    pending = writer.pending()
-    if not len(pending):
-        return
-    if len(pending) < len(examples):
-        note(f"{out}: {len(pending):,} of {counted(len(examples), 'row')} to compute.")
-    announce_dense_cost(engine, len(pending))
-    non_finite = 0
-    tokens = int(examples.tokens[pending].sum())
-    with tqdm(total=tokens, desc=out, unit=" tokens", unit_scale=True, smoothing=0.05, mininterval=1) as progress:
-        for start in range(0, len(pending), _WINDOW_ROWS):
-            window = pending[start : start + _WINDOW_ROWS]
-            for row in window[examples.flags[window] & int(EMPTY) != 0]:
-                zeros = {projector.dim: np.zeros((1, projector.dim), np.float32) for projector in engine.projectors}
-                _store(writer, examples, Computed(np.array([row]), zeros, np.zeros(1)), progress)
-            for group in engine.plan(examples, window):
-                non_finite += _store(writer, examples, engine.compute(examples, group), progress)
-    if non_finite:
-        note(
-            f"{out}: {counted(non_finite, 'row')} had a gradient that is not finite. Such rows are flagged, stored as "
-            "zeros and never ranked. If the run was in float16, try --dtype bfloat16."
-        )
+def fill(writer: Writer | None, examples: Examples, engine: Engine, team: Team, out: str) -> None:
+    """Only the first rank has the writer."""
+    with _Lead(writer, examples, engine, team.ranks.count, out) if writer else nullcontext() as lead:
+        reports: list[list[Computed]] = []
+        while shares := team.from_first(lambda: lead.next_round(reports) if lead else []):  # noqa: B023
+            own = shares[team.ranks.rank]
+            # Ranks in step cannot share an error: the others are waiting inside the model.
+            with nullcontext() if team.in_step else team.together():
+                results = [engine.compute(examples, group) for group in own]
+                if team.in_step:
+                    for _ in range(max(sum(map(len, share)) for share in shares) - sum(map(len, own))):
+                        engine.idle()
+            reports = team.to_first(results)
 
 
 def announce_dense_cost(engine: Engine, rows: int) -> None:
@@ -45,20 +44,87 @@ def announce_dense_cost(engine: Engine, rows: int) -> None:
         note(f"The dense projection alone will take about {tqdm.format_interval(seconds)}; the sketch needs far less.")
 
 
-def _store(writer: Writer, examples: Examples, computed: Computed, progress: tqdm) -> int:
-    """Returns the number of rows that were not finite."""
-    rows = computed.rows
-    finite = np.logical_and.reduce([np.isfinite(vectors).all(1) for vectors in computed.vectors.values()])
-    facts = RowFacts(
-        loss=np.where(finite, computed.losses, 0).astype(np.float32),
-        tokens=examples.tokens[rows],
-        labelled=examples.labelled[rows],
-        flags=examples.flags[rows] | np.where(finite, 0, RowFlag.NON_FINITE),
-        source=examples.source[rows],
-        line=examples.line[rows],
-        origin=examples.origin[rows],
-        preview=[examples.preview(row) for row in rows],
-    )
-    writer.add(rows, computed.vectors, facts)
-    progress.update(int(examples.tokens[rows].sum()))
-    return int((~finite).sum())
+def balance(groups: list[Group], costs: list[int], ranks: int, *, equal_counts: bool) -> list[list[Group]]:
+    """The costliest group goes to the rank with the least work, and so on."""
+    shares: list[list[Group]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for index in sorted(range(len(groups)), key=lambda index: -costs[index]):
+        rank = min(range(ranks), key=lambda rank: (len(shares[rank]) * equal_counts, loads[rank]))
+        shares[rank].append(groups[index])
+        loads[rank] += costs[index]
+    return shares
+
+
+class _Lead:
+    """The first rank's part: it hands out rounds of batches, and stores what comes back."""
+
+    def __init__(self, writer: Writer, examples: Examples, engine: Engine, ranks: int, out: str) -> None:
+        self._writer, self._examples, self._engine, self._ranks, self._out = writer, examples, engine, ranks, out
+        pending = writer.pending()
+        if 0 < len(pending) < len(examples):
+            note(f"{out}: {len(pending):,} of {counted(len(examples), 'row')} to compute.")
+        if len(pending):
+            announce_dense_cost(engine, -(-len(pending) // ranks))
+        self._groups = self._plan(pending)
+        self._round_began, self._groups_a_rank = time.monotonic(), 0
+        self._non_finite = 0
+        tokens = int(examples.tokens[pending].sum())
+        self._progress = tqdm(
+            total=tokens, desc=out, unit=" tokens", unit_scale=True, smoothing=0.05, mininterval=1, disable=not tokens
+        )
+
+    def __enter__(self) -> "_Lead":
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self._progress.close()
+        if self._non_finite:
+            note(
+                f"{self._out}: {counted(self._non_finite, 'row')} had a gradient that is not finite. Such rows are "
+                "flagged, stored as zeros and never ranked. If the run was in float16, try --dtype bfloat16."
+            )
+        if kind is KeyboardInterrupt:
+            note(f"{self._out}: the finished rows are kept. Rerun the same command to go on.")
+
+    def next_round(self, reports: list[list[Computed]]) -> list[list[Group]]:
+        """Store the last round's rows. Returns each rank's next groups, or nothing once all is done."""
+        for report in reports:
+            for computed in report:
+                self._store(computed)
+        pace = self._groups_a_rank / (time.monotonic() - self._round_began + 1e-9)
+        each = int(pace * _ROUND_SECONDS) if self._ranks > 1 else 1
+        groups, numbers = [], 0
+        for group in self._groups:
+            groups.append(group)
+            numbers += sum(map(len, group)) * sum(projector.dim for projector in self._engine.projectors)
+            full = len(groups) >= each * self._ranks or numbers >= _ROUND_NUMBERS * self._ranks
+            if full and len(groups) % self._ranks == 0:
+                break
+        self._round_began, self._groups_a_rank = time.monotonic(), -(-len(groups) // self._ranks)
+        costs = [sum(self._engine.padded_tokens(self._examples, batch) for batch in group) for group in groups]
+        return balance(groups, costs, self._ranks, equal_counts=self._engine.in_step) if groups else []
+
+    def _plan(self, pending: np.ndarray) -> Iterator[Group]:
+        for start in range(0, len(pending), _WINDOW_ROWS):
+            window = pending[start : start + _WINDOW_ROWS]
+            for row in window[self._examples.flags[window] & int(EMPTY) != 0]:
+                zeros = {p.dim: np.zeros((1, p.dim), np.float32) for p in self._engine.projectors}
+                self._store(Computed(np.array([row]), zeros, np.zeros(1)))
+            yield from self._engine.plan(self._examples, window)
+
+    def _store(self, computed: Computed) -> None:
+        rows, examples = computed.rows, self._examples
+        finite = np.logical_and.reduce([np.isfinite(vectors).all(1) for vectors in computed.vectors.values()])
+        facts = RowFacts(
+            loss=np.where(finite, computed.losses, 0).astype(np.float32),
+            tokens=examples.tokens[rows],
+            labelled=examples.labelled[rows],
+            flags=examples.flags[rows] | np.where(finite, 0, RowFlag.NON_FINITE),
+            source=examples.source[rows],
+            line=examples.line[rows],
+            origin=examples.origin[rows],
+            preview=[examples.preview(row) for row in rows],
+        )
+        self._writer.add(rows, computed.vectors, facts)
+        self._non_finite += int((~finite).sum())
+        self._progress.update(int(examples.tokens[rows].sum()))

@@ -9,6 +9,7 @@ from gradattr.collection.subject import Subject
 from gradattr.console import byte_size, counted, printable
 from gradattr.data import Examples
 from gradattr.models import named_weights
+from gradattr.models.sharded import with_plain_parameters
 from gradattr.store import Header, bytes_needed
 
 _ROWS_SHOWN = 3
@@ -29,10 +30,11 @@ def preview_set(job: Job, examples: Examples, header: Header) -> str:
 
 
 def preview_parameters(subject: Subject) -> str:
-    if not subject.shapes:
+    if not subject.selection.shapes:
         return "Parameters: none, since hidden states are stored."
-    kinds = Counter((re.sub(r"\.\d+\.", ".N.", name), shape) for name, shape in subject.shapes.items())
-    weights = sum(map(math.prod, subject.shapes.values()))
-    total = counted(len(named_weights(subject.model)), "tensor")
-    lines = [f"Parameters: {len(subject.shapes):,} of the model's {total}, with {counted(weights, 'weight')}"]
+    kinds = Counter((re.sub(r"\.\d+\.", ".N.", name), shape) for name, shape in subject.selection.shapes.items())
+    weights = sum(map(math.prod, subject.selection.shapes.values()))
+    with with_plain_parameters(subject.model):
+        total = counted(len(named_weights(subject.model)), "tensor")
+    lines = [f"Parameters: {len(subject.selection.shapes):,} of the model's {total}, with {counted(weights, 'weight')}"]
     return "\n".join(lines + [f"{count:6} x {printable(name)} {list(shape)}" for (name, shape), count in kinds.items()])

@@ -4,9 +4,12 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
+import xxhash
+
 from gradattr.collection.engine import Engine
 from gradattr.collection.request import Job, Request, recorded_settings
 from gradattr.collection.subject import Subject
+from gradattr.collection.team import Team
 from gradattr.console import note
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
@@ -25,7 +28,7 @@ def describe(job: Job, examples: Examples, subject: Subject, engine: Engine, tra
     return Header(
         features=_FEATURES[gradient.features],
         checkpoints=(replace(subject.checkpoint, optimizer=transform.fingerprint if transform else None),),
-        parameters=tuple(subject.shapes.items()),
+        parameters=tuple(subject.selection.shapes.items()),
         projection=Projection(
             kind=first.KIND,
             version=first.VERSION,
@@ -40,6 +43,18 @@ def describe(job: Job, examples: Examples, subject: Subject, engine: Engine, tra
         settings=recorded_settings(job.options) | {"out": job.out, "params": subject.params, "dtype": subject.dtype},
         fixed=fixed | {"--dtype": subject.dtype, "loss_fn": _identity(job.options.loss_fn)},
     )
+
+
+def require_same_on_all_ranks(team: Team, header: Header, examples: Examples) -> None:
+    own = {
+        "rows": xxhash.xxh3_128_hexdigest(examples.hashes.tobytes()),
+        "weights or optimizer state": replace(header.checkpoints[0], name=""),
+        "settings": (header.parameters, header.projection, header.transform, header.fixed),
+    }
+    for rank, other in enumerate(shared := team.share(own)):
+        for what in own:
+            if other[what] != shared[0][what]:
+                raise GradattrError(f"Rank {rank} has other {what} than rank 0. Give every rank the same, whole.")
 
 
 def require_like(request: Request, header: Header) -> None:

@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
-import torch
-
 from gradattr.collection.request import Request
 from gradattr.collection.subject import Subject
+from gradattr.collection.team import Team
 from gradattr.errors import GradattrError
+from gradattr.gradients.held_state import HeldState
 from gradattr.gradients.optimizer_state import find_state, load_moments
 from gradattr.gradients.transforms import NEEDS_STATE, Transform, rms_from_attachments, transform_from_moments
+from gradattr.models.sharded import with_plain_parameters
 from gradattr.options.collect import CollectOptions
 from gradattr.store import open_store
 
@@ -31,13 +32,18 @@ def locate_state(options: CollectOptions) -> Any:
     return home
 
 
-def load_transform(request: Request, state: Any, subject: Subject, device: torch.device) -> Transform | None:
-    kind = request.options.gradient.transform
+def load_transform(request: Request, state: Any, subject: Subject, team: Team) -> Transform | None:
+    kind, shapes = request.options.gradient.transform, subject.selection.shapes
     if kind not in NEEDS_STATE:
         return None if kind == "none" else Transform(kind)
+    sharded = team.ranks if team.in_step else None
+    numbers = 2 * sum(map(math.prod, shapes.values())) // (sharded.count if sharded else 1)
+    held = HeldState(subject.device, numbers, sharded)
     if state is None and request.like is not None:
-        return rms_from_attachments(open_store(request.options.like).attachments, request.like.checkpoints[0].optimizer)
+        attachments = open_store(request.options.like).attachments
+        return rms_from_attachments(attachments, request.like.checkpoints[0].optimizer, held)
     if subject.fresh_adapter:
         raise GradattrError("A fresh adapter has no optimizer state. Name the trained one with --adapter.")
-    moments = load_moments(state, subject.model, list(subject.selected))
-    return transform_from_moments(kind, moments, device, sum(map(math.prod, subject.shapes.values())))
+    with with_plain_parameters(subject.model):
+        moments = load_moments(state, subject.model, list(shapes))
+    return transform_from_moments(kind, moments, held)

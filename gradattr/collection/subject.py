@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradattr.collection.team import Team
 from gradattr.console import note
 from gradattr.errors import GradattrError
+from gradattr.gradients.selection import Selection
 from gradattr.models import (
     adapter_weights,
     choose_device,
@@ -22,6 +24,7 @@ from gradattr.models import (
 from gradattr.models.fingerprint import adapter_fingerprint, variant, weights_fingerprint
 from gradattr.models.load import saved_vocabulary
 from gradattr.models.names import input_embedding
+from gradattr.models.sharded import callable_root, load_mapped, release, shard, with_plain_parameters
 from gradattr.models.state import frozen
 from gradattr.options.collect import CollectOptions
 from gradattr.options.declare import flag
@@ -32,9 +35,9 @@ from gradattr.store import Checkpoint
 @dataclass(frozen=True)
 class Subject:
     model: nn.Module  # frozen, with dropout off
+    device: torch.device
     params: str
-    selected: dict[str, nn.Parameter]
-    shapes: dict[str, tuple[int, ...]]
+    selection: Selection
     checkpoint: Checkpoint
     dtype: str
     fresh_adapter: bool
@@ -53,35 +56,42 @@ def token_limits(loading: ModelOptions) -> tuple[int, int | None]:
 
 
 @contextmanager
-def open_subject(options: CollectOptions) -> Iterator[Subject]:
+def open_subject(options: CollectOptions, team: Team) -> Iterator[Subject]:
     loading, gradient = options.loading, options.gradient
-    model = load_model(loading) if isinstance(loading.model, str) else loading.model
-    weights = weights_fingerprint(model, loading)
-    adapted = bool(adapter_weights(model))
+    to_shard = team.in_step and isinstance(loading.model, str)
+    with team.together():
+        if isinstance(loading.model, str):
+            model = load_mapped(loading) if to_shard else load_model(loading)
+        else:
+            model = callable_root(loading.model)
+    release(model)
+    with with_plain_parameters(model):
+        weights = weights_fingerprint(model, None if to_shard else loading)
+        adapted = bool(adapter_weights(model))
     params = gradient.params or ("lora" if adapted else "full")
     fresh = params == "lora" and not adapted and gradient.features == "gradient"
     if not fresh and options.lora != LoraOptions() and options.like is None:
         raise GradattrError("The --lora-* options shape a fresh adapter, which needs --params lora and no --adapter.")
+    if fresh and team.in_step and not to_shard:
+        raise GradattrError("A fresh adapter cannot join a model that is already sharded. Attach it before sharding.")
     with ExitStack() as stack:
         if fresh:
             model = stack.enter_context(fresh_lora(model, options.lora, gradient.seed))
             note(f"Attached a fresh adapter of rank {options.lora.lora_rank}, drawn from seed {gradient.seed}.")
+        if to_shard:
+            shard(model, loading, team.ranks)
+        with with_plain_parameters(model):
+            selection = Selection.of(model, select_parameters(model, params) if gradient.features == "gradient" else {})
+            name = loading.adapter or str(getattr(language_model(model), "name_or_path", "") or "a live model")
+            checkpoint = Checkpoint(weights, adapter_fingerprint(model), None, variant(model), name, None)
         stack.enter_context(frozen(model, checkpointing=loading.activation_checkpointing))
-        selected = select_parameters(model, params) if gradient.features == "gradient" else {}
-        name = loading.adapter or str(getattr(language_model(model), "name_or_path", "") or "a live model")
-        yield Subject(
-            model=model,
-            params=params,
-            selected=selected,
-            shapes={key: tuple(parameter.shape) for key, parameter in selected.items()},
-            checkpoint=Checkpoint(weights, adapter_fingerprint(model), None, variant(model), name, None),
-            dtype=_precision(model),
-            fresh_adapter=fresh,
-        )
+        stack.callback(release, model)
+        device = team.ranks.device if team.in_step else input_embedding(model).weight.device
+        yield Subject(model, device, params, selection, checkpoint, _precision(model), fresh)
 
 
 def _precision(model: nn.Module) -> str:
-    weight = input_embedding(model).weight
+    weight = next(model.parameters())
     autocast = torch.is_autocast_enabled(weight.device.type)
     return str(torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype).removeprefix("torch.")
 
@@ -95,7 +105,7 @@ def _require_usable(loading: ModelOptions) -> None:
         raise GradattrError("The model has a prompt-learning adapter, which gradattr does not support.")
     if torch.is_inference_mode_enabled():
         raise GradattrError("Gradients cannot be taken inside torch.inference_mode(). Call collect outside it.")
-    device = input_embedding(model).weight.device
+    device = next(model.parameters()).device
     conflicts = [key for key in ("adapter", "quantize", "attention", "rope_scaling") if getattr(loading, key)]
     conflicts += ["dtype"] * (loading.dtype not in (None, _precision(model)))
     conflicts += ["device"] * (loading.device is not None and choose_device(loading.device).type != device.type)

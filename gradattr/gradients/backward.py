@@ -1,6 +1,6 @@
 """One forward and backward pass over a batch, with logits only at labelled positions, a bounded number at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +22,12 @@ class Forward:
 
     model: nn.Module
     device: torch.device
-    vocabulary: int
+    sharded: bool
+    most: Callable[[int], int]  # the largest of a number over the ranks that must make the same calls
     masks_logits: bool  # whether `logits_to_keep` takes a boolean mask
-    backbone: nn.Module | None  # all that comes before the head, if the root calls it once
+    backbone: nn.Module | None = None  # all that comes before the head, if the root calls it once
+    vocabulary: int = 0
+    dtype: torch.dtype = torch.float32  # of the logits
 
     def logits(self, ids_ST: Tensor, keep_ST: Tensor) -> Tensor:
         # No attention mask: the padding is on the right, where a causal model cannot see it.
@@ -41,6 +44,7 @@ def backpropagate(forward: Forward, batch: Batch, weights_S: np.ndarray, capture
     calls = 1
     if forward.masks_logits and forward.backbone is not None:
         calls = min(len(labelled), -(-len(labelled) * forward.vocabulary // LOGITS_AT_ONCE[forward.device.type]))
+        calls = forward.most(calls)
     ids_ST = torch.from_numpy(batch.ids_ST).to(forward.device)
     losses = []
     with capture.attached(), _computed_once(forward.backbone if calls > 1 else None, capture), torch.enable_grad():

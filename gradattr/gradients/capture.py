@@ -29,8 +29,7 @@ class Site:
     layer: nn.Module
     rule: Rule
     layout: Layout
-    weight: str | None
-    bias: str | None
+    names: dict[str, str]  # by attribute, `weight` or `bias`
 
 
 class _Tap(torch.autograd.Function):
@@ -121,10 +120,8 @@ class Capture:
     def _apply(self, site: Site, first_row: int, x: Tensor, g: Tensor) -> None:
         with torch.autocast(g.device.type, enabled=False):
             g = self._unscaled(g, first_row)
-            if site.weight is not None:
-                self._sink(site.weight, first_row, site.rule(site.layer, x, g))
-            if site.bias is not None:
-                self._sink(site.bias, first_row, bias_piece(g))
+            for attribute, name in site.names.items():
+                self._sink(name, first_row, site.rule(site.layer, x, g) if attribute == "weight" else bias_piece(g))
 
     def _unscaled(self, g: Tensor, first_row: int) -> Tensor:
         if self._unscale_B is None:

@@ -1,6 +1,6 @@
 """A batch in, each row's gradient added into the projectors' buffers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from gradattr.gradients.backward import backpropagate
 from gradattr.gradients.capture import Capture
 from gradattr.gradients.forming import Forming
 from gradattr.gradients.pieces import Piece
+from gradattr.gradients.selection import Selection
 from gradattr.gradients.survey import Survey
 from gradattr.gradients.transforms import Transform
 from projectors import Projector
@@ -28,8 +29,7 @@ _FLOAT16_TRIES = 5
 @dataclass(frozen=True)
 class PerExample:
     survey: Survey
-    selected: Mapping[str, nn.Parameter]
-    shapes: Mapping[str, Sequence[int]]
+    selection: Selection
     projectors: Sequence[Projector]
     transform: Transform | None
     float16: bool
@@ -49,7 +49,7 @@ class PerExample:
             overflow_B = ~buffers[0].isfinite().all(1).cpu().numpy() & np.isfinite(losses_B)
             overflowed_B |= overflow_B
             faint_B = (slopes_B > 0) & (slopes_B * gains_B < _FLOAT16_SLOPE / 64) & ~overflowed_B
-            if not (overflow_B | faint_B).any():
+            if not self.survey.forward.most(int((overflow_B | faint_B).any())):
                 break
             gains_B[overflow_B] /= 32
             gains_B[faint_B] = _FLOAT16_SLOPE / np.maximum(slopes_B[faint_B], 1e-20)
@@ -67,10 +67,12 @@ class PerExample:
 
         forming = None
         if self.transform is not None:
-            forming = Forming(self.transform, self.shapes, self.survey.repeated, rows, forward.device, project)
+            forming = Forming(
+                self.transform, self.selection.shapes, self.survey.repeated, rows, forward.device, project
+            )
         capture = Capture(
             self.survey.sites,
-            {name: self.selected[name] for name in self.survey.unruled},
+            {name: self.selection.parameters[name] for name in self.survey.unruled},
             forming or project,
             rows,
             batch.ids_ST.shape,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradattr.models.load import load_config, load_model
 from gradattr.models.names import adapter_weights, canonical_name, language_model, named_weights
+from gradattr.models.sharded import gathered
 from gradattr.options.model import ModelOptions
 
 _CHUNK = 1 << 22
@@ -28,16 +29,20 @@ def combine_digests(digests: Mapping[str, object]) -> str:
     return xxhash.xxh3_128_hexdigest("\n".join(f"{name} {digests[name]}" for name in sorted(digests)).encode())
 
 
-def weights_fingerprint(model: nn.Module, options: ModelOptions) -> str:
+def weights_fingerprint(model: nn.Module, options: ModelOptions | None) -> str:
     """Of all but the adapter. A model that was rounded while loading is read once more, as it was saved."""
-    if isinstance(options.model, str) and _rounded_on_loading(options):
+    if options and isinstance(options.model, str) and _rounded_on_loading(options):
         model = load_model(dataclasses.replace(options, device="cpu", quantize=None, attention=None), as_saved=True)
     adapter = adapter_weights(model)
-    return combine_digests({name: tensor_digest(w) for name, w in named_weights(model).items() if name not in adapter})
+    return combine_digests(
+        {name: tensor_digest(gathered(w)) for name, w in named_weights(model).items() if name not in adapter}
+    )
 
 
 def adapter_fingerprint(model: nn.Module) -> str | None:
-    digests: dict[str, object] = {name: tensor_digest(weight) for name, weight in adapter_weights(model).items()}
+    digests: dict[str, object] = {
+        name: tensor_digest(gathered(weight)) for name, weight in adapter_weights(model).items()
+    }
     for path, layer in model.named_modules():
         if isinstance(layer, BaseTunerLayer) and isinstance(getattr(layer, "scaling", None), dict):
             for name in layer.scaling.keys() & layer.active_adapters:

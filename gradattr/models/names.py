@@ -37,6 +37,7 @@ def language_model(model: nn.Module) -> Any:
 
 def input_embedding(model: nn.Module) -> Any:
     embedding = language_model(model).get_input_embeddings()
+    embedding = getattr(embedding, "_fsdp_wrapped_module", embedding)
     return embedding.get_base_layer() if isinstance(embedding, BaseTunerLayer) else embedding
 
 

@@ -1,0 +1,82 @@
+"""Checks the rules against autograd on the trial batch."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradattr.gradients.backward import Forward, backpropagate
+from gradattr.gradients.capture import Capture, Site
+from gradattr.gradients.pieces import Piece, rows_of
+from gradattr.gradients.trial import SEQUENCES, TOLERANCE, trial_batch
+from gradattr.models.state import restored
+
+_NOISE = 1e-6  # some gradients, such as a key bias's, are zero but for rounding
+
+
+def disagreeing(forward: Forward, sites: list[Site]) -> list[Site]:
+    """Only the first row has a loss, so autograd's gradient is that row's, and the other rows' must be zero.
+
+    Each layer computes with a stand-in for its parameters, which gives autograd's gradient for that one use, and
+    keeps sharding engines from averaging it.
+    """
+    apart = [dataclasses.replace(site, names={key: f"{site.path}.{key}" for key in site.names}) for site in sites]
+    pieces: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
+    batch = trial_batch(forward.model)
+    capture = Capture(apart, {}, lambda name, *piece: pieces[name].append(piece), SEQUENCES, batch.ids_ST.shape)
+    stand_ins: dict[str, Tensor] = {}
+
+    def with_stand_ins(site: Site, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for key, name in site.names.items():
+            if name not in stand_ins:
+                # An engine frees a sharded weight's memory between the forward and the backward pass.
+                weight = getattr(site.layer, key).detach()
+                stand_ins[name] = (weight.clone() if forward.sharded else weight).requires_grad_()
+                capture.leaves.append(stand_ins[name])
+        attributes = vars(site.layer)
+        hidden = {key: attributes[key] for key in site.names if key in attributes}
+        attributes.update({key: stand_ins[name] for key, name in site.names.items()})
+        try:
+            return run(*args, **kwargs)
+        finally:
+            for key in site.names:
+                del attributes[key]
+            attributes.update(hidden)
+
+    with restored(forward.model):
+        for site in apart:
+            vars(site.layer)["forward"] = partial(with_stand_ins, site, site.layer.forward)
+        backpropagate(forward, batch, np.eye(SEQUENCES)[0], capture)
+    return [
+        site
+        for site, own in zip(sites, apart, strict=True)
+        if not all(_agrees(stand_ins.pop(name), pieces.pop(name, []), forward.dtype) for name in own.names.values())
+    ]
+
+
+def _agrees(parameter: Tensor, pieces: list[tuple[int, Piece]], computed_in: torch.dtype) -> bool:
+    gradient, parameter.grad = parameter.grad, None
+    difference = torch.zeros_like(parameter).float() if gradient is None else gradient.to_dense().float().neg_()
+    size = difference.norm()
+    if not size.isfinite():
+        return True  # nothing can be learnt; rows that overflow like this are flagged later
+    for first_row, piece in pieces:
+        for offset in range(len(piece[0])):
+            own = rows_of(piece, offset, offset + 1)
+            if first_row + offset > 0:
+                if all(tensor.any() for tensor in own):
+                    return False
+                continue
+            try:
+                own.add_to(difference[None])
+            except RuntimeError:  # the rule's shape is not the parameter's
+                return False
+    # Autograd's own result is rounded to the parameter's precision, whose smallest step may be coarse.
+    step = torch.finfo(parameter.dtype).tiny * torch.finfo(parameter.dtype).eps
+    tolerance = max(TOLERANCE[parameter.dtype], TOLERANCE[computed_in])
+    return bool(difference.norm() <= tolerance * size + step * parameter.numel() ** 0.5 + _NOISE)

@@ -1,0 +1,65 @@
+"""The small batch on which a model is tried out before any real row, and what it tells of the forward pass."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradattr.data.batch import IGNORED, Batch
+from gradattr.errors import GradattrError
+from gradattr.gradients.backward import Forward
+from gradattr.models.names import input_embedding, language_model
+from gradattr.models.sharded import fsdp1_units
+
+# These sizes and their products all differ, so that a tensor's shape tells which axis is which.
+SEQUENCES, POSITIONS, LABELLED_POSITIONS = 3, 7, [1, 2, 3]
+TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
+
+
+def trial_batch(model: nn.Module) -> Batch:
+    """The first row holds the padding id. The other two differ only after their last label."""
+    embedding = input_embedding(model)
+    ids_ST = np.random.default_rng(0).integers(embedding.num_embeddings, size=(SEQUENCES, POSITIONS))
+    if embedding.padding_idx is not None:
+        ids_ST[0, 2] = embedding.padding_idx
+    ids_ST[2, : LABELLED_POSITIONS[-1] + 1] = ids_ST[1, : LABELLED_POSITIONS[-1] + 1]
+    next_ST = np.full_like(ids_ST, IGNORED)
+    next_ST[:, LABELLED_POSITIONS] = ids_ST[0, -len(LABELLED_POSITIONS) :]
+    return Batch(np.arange(SEQUENCES), ids_ST, next_ST, np.full(SEQUENCES, POSITIONS), np.ones(SEQUENCES))
+
+
+def trial_logits(forward: Forward) -> Tensor:
+    batch = trial_batch(forward.model)
+    return forward.logits(*(torch.from_numpy(x).to(forward.device) for x in (batch.ids_ST, batch.next_ST != IGNORED)))
+
+
+def find_forward(model: nn.Module, device: torch.device, sharded: bool, most: Callable[[int], int]) -> Forward:
+    """How to call a frozen model."""
+    inner = language_model(model)
+    backbone = inner.get_decoder() if hasattr(inner, "get_decoder") else inner
+    outputs: list[Any] = []
+    with torch.no_grad(), backbone.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        forward = Forward(model, device, sharded, most, "logits_to_keep" in inspect.signature(inner.forward).parameters)
+        try:
+            logits_LV = trial_logits(forward)
+        except (IndexError, RuntimeError, TypeError, ValueError):
+            if not forward.masks_logits:
+                raise
+            logits_LV = torch.empty(0)
+        if logits_LV.shape[:-1] != (SEQUENCES * len(LABELLED_POSITIONS),):
+            outputs.clear()
+            forward = dataclasses.replace(forward, masks_logits=False)
+            logits_LV = trial_logits(forward)
+    _, second, third = logits_LV.float().chunk(SEQUENCES)
+    if (second - third).norm() > TOLERANCE[logits_LV.dtype] * second.norm():
+        raise GradattrError("This model is not causal: its predictions depend on the tokens that come after them.")
+    separable = backbone is not inner and len(outputs) == 1 and hasattr(outputs[0], "last_hidden_state")
+    # Once a backward pass has ended, FSDP1 no longer gathers weights for the forward pass before it.
+    separable = separable and not fsdp1_units(model)
+    return dataclasses.replace(
+        forward, backbone=backbone if separable else None, vocabulary=logits_LV.shape[-1], dtype=logits_LV.dtype
+    )

@@ -1,0 +1,209 @@
+"""Run under torchrun by test_ranks.py: each case collects on two ranks and is compared with one process.
+
+Writes what happened to each case into results.json, so that one slow launch serves many tests.
+"""
+
+import json
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+import gradattr
+from gradattr.collection import engine
+from gradattr.gradients import backward
+from gradattr.models.parallel import bytes_held, import_deepspeed
+from tests.exact import assert_rows_equal, row_loss, with_lora
+from tests.tiny import VOCABULARY, save_tiny, tiny_model, token_rows
+
+MODES = ("ddp", "fsdp", "zero")
+WRAPPERS = ("DDP", "FSDP1", "FSDP1 with original parameters", "FSDP2", "ZeRO-2", "ZeRO-3")
+UNEVEN = token_rows(8) + token_rows(1, seed=1, longest=300) + [{"input_ids": [5, 6], "labels": [-100, -100]}]
+# name: (model, collect's options); values that begin with @ are folders made by `prepare`
+SETTINGS = {
+    "tied": ("tied", {}),
+    "untied, sketched, checkpointing": (
+        "untied",
+        {"projector": "sketch", "proj_dim": 64, "activation_checkpointing": True},
+    ),
+    "fewer rows than ranks": ("tied", {"limit": 1}),
+    "adapter": ("tied", {"adapter": "@lora"}),
+    "fresh adapter, dense": ("tied", {"params": "lora", "projector": "rademacher", "proj_dim": 32}),
+    "last block": ("tied", {"params": r"layers\.1\."}),
+    "adam": ("tied", {"transform": "adam", "optimizer_state": "@tied/optimizer.pt"}),
+    "adam on an adapter": ("tied", {"adapter": "@lora", "transform": "adam"}),
+    "rms": ("tied", {"adapter": "@lora", "transform": "rms"}),
+    "half checkpoint": ("gemma", {}),
+    "bfloat16 under an adapter": ("tied", {"adapter": "@lora", "dtype": "bfloat16", "batch_size": 1}),
+    "hidden": ("tied", {"features": "hidden"}),
+}
+CASES = [f"{mode}: {name}" for mode in MODES for name in [*SETTINGS, "DoRA"]]
+CASES += [f"live {wrapper}: {kind}" for wrapper in WRAPPERS for kind in ("full", "lora")]
+CASES += ["shares", "an error on one rank", "other data on one rank", "one rank by itself"]
+
+
+def prepare(folder):
+    save_tiny(folder / "tied", tie_word_embeddings=True)
+    save_tiny(folder / "untied", attention_bias=True)
+    tiny_model("gemma2").to(torch.bfloat16).save_pretrained(folder / "gemma")
+    with_lora(tiny_model(tie_word_embeddings=True), use_dora=True).save_pretrained(folder / "dora")
+    for name, model in [
+        ("tied", tiny_model(tie_word_embeddings=True)),
+        ("lora", with_lora(tiny_model(tie_word_embeddings=True))),
+    ]:
+        model.save_pretrained(folder / name)
+        optimizer = torch.optim.Adam([pair for pair in model.named_parameters() if pair[1].requires_grad], eps=1e-4)
+        for row in token_rows(3, seed=9, longest=80):
+            row_loss(model, row).backward()
+            optimizer.step()
+        torch.save(optimizer.state_dict(), folder / name / "optimizer.pt")
+
+
+def collect(out, model, rows=UNEVEN, **options):
+    options = {"projector": "none", "store_dtype": "float32", "batch_tokens": 50} | options
+    return gradattr.collect(model, rows, out=out, **options)
+
+
+def compare(out, spread, alone, tolerance=1e-5):
+    """`alone` runs on each rank by itself."""
+    together, expected = spread(out), alone(f"{out}-alone{dist.get_rank()}")
+    assert_rows_equal(together, expected, tolerance)
+    assert together.facts().loss == pytest.approx(expected.facts().loss, rel=1e-4, nan_ok=True)
+    assert together.header.checkpoints[0].weights == expected.header.checkpoints[0].weights
+    assert together.header.checkpoints[0].adapter == expected.header.checkpoints[0].adapter
+    assert together.header.parameters == expected.header.parameters
+
+
+def named_case(folder, out, mode, name):
+    model, options = SETTINGS.get(name, ("tied", {"adapter": "@dora"}))
+    options = {key: folder / value[1:] if str(value).startswith("@") else value for key, value in options.items()}
+    alone = partial(collect, model=folder / model, **options)
+    if name == "DoRA" and mode != "ddp":
+        with pytest.raises(gradattr.GradattrError, match="lora_magnitude_vector.*average"):
+            alone(out, parallel=mode)
+    else:
+        compare(out, partial(alone, parallel=mode), alone, 0.02 if "dtype" in options else 1e-5)
+
+
+def wrap(model, wrapper):
+    """The wrapped model, and a function that takes a training step with it."""
+    if wrapper.startswith("ZeRO"):
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": int(wrapper[-1])}}
+        config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.0)
+        model = import_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
+        return model, lambda loss: (model.backward(loss), model.step())
+    if wrapper == "DDP":
+        model = DistributedDataParallel(model)
+    elif wrapper == "FSDP2":
+        for block in [module for module in model.modules() if isinstance(module, LlamaDecoderLayer)]:
+            fully_shard(block)
+        fully_shard(model)
+    else:
+        original = wrapper != "FSDP1" or not all(p.requires_grad for p in model.parameters())
+        policy = ModuleWrapPolicy({LlamaDecoderLayer})
+        model = FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=original
+        )
+    return model, lambda loss: loss.backward()
+
+
+def live_case(out, wrapper, kind):
+    def build():
+        model = tiny_model(tie_word_embeddings=True)
+        return with_lora(model) if kind == "lora" else model
+
+    def train():
+        """The gradients of one more pass, which show whether the engine still works as before."""
+        model.zero_grad()
+        ids = torch.tensor([[5, 6, 7, 8 + dist.get_rank()]])
+        step(model(input_ids=ids, labels=ids).loss)
+        if wrapper.startswith("ZeRO"):
+            return [float(model.get_global_grad_norm())]
+        return [
+            getattr(p.grad, "_local_tensor", p.grad).norm().item() for p in model.parameters() if p.grad is not None
+        ]
+
+    model, step = wrap(build(), wrapper)
+    before = train()
+    compare(out, partial(collect, model=model), partial(collect, model=build()))
+    assert train() == pytest.approx(before, rel=1e-5) and any(before)
+
+
+def shares(folder, out):
+    """At no batch does a sharded rank hold more than half of Adam's state, or of the weights and one whole embedding."""
+    weights = load_file(folder / "tied/model.safetensors")
+    whole, embedding = sum(weight.nbytes for weight in weights.values()), weights["model.embed_tokens.weight"].nbytes
+    compute = engine.Engine.compute
+    for mode in ("fsdp", "zero"):
+        held = []
+
+        def watched(self, *args, held=held):
+            state = sum(values.nbytes for values, _ in self.source.transform.held._kept.values())
+            held.append(((bytes_held(self.source.survey.forward.model) - embedding) / whole, state / (2 * whole)))
+            return compute(self, *args)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(engine.Engine, "compute", watched)
+            collect(f"{out}{mode}", folder / "tied", transform="adam", parallel=mode)
+        assert held and np.max(held) < 0.52, held
+
+
+def error_on_one_rank(out):
+    model = tiny_model()
+
+    def fail(_, inputs):
+        if dist.get_rank() == 1 and inputs[0].shape[1] not in (7, 1):
+            raise ZeroDivisionError("only here")
+
+    hook = model.model.embed_tokens.register_forward_pre_hook(fail)
+    with pytest.raises((ZeroDivisionError, gradattr.GradattrError), match="only here"):
+        collect(out, model, parallel="ddp")
+    hook.remove()
+    compare(out, partial(collect, model=model, parallel="ddp"), partial(collect, model=model))
+
+
+def run_case(folder, out, case):
+    head, _, tail = case.partition(": ")
+    if head in MODES:
+        named_case(folder, out, head, tail)
+    elif head.startswith("live "):
+        live_case(out, head.removeprefix("live "), tail)
+    elif case == "shares":
+        shares(folder, out)
+    elif case == "an error on one rank":
+        error_on_one_rank(out)
+    elif case == "other data on one rank":
+        with pytest.raises(gradattr.GradattrError, match="Rank 1 has other rows"):
+            collect(out, tiny_model(), UNEVEN[dist.get_rank() :: 2], parallel="ddp")
+    elif dist.get_rank() == 1:
+        assert len(collect(out, tiny_model())) == len(UNEVEN)
+
+
+if __name__ == "__main__":
+    base = Path(sys.argv[1])
+    dist.init_process_group("gloo")
+    # So that the long row's logits come in parts, on one rank and not the other.
+    backward.LOGITS_AT_ONCE["cpu"] = 40 * VOCABULARY
+    for index, name in enumerate(CASES):
+        if not any(word in name for word in sys.argv[2:] or [""]):
+            continue
+        try:
+            run_case(base, base / f"out{index}", name)
+            outcome = "ok"
+        except BaseException:
+            outcome = traceback.format_exc()
+        with open(base / f"results{dist.get_rank()}.jsonl", "a") as results:
+            print(json.dumps([name, outcome]), file=results)
+        dist.barrier()
+    dist.destroy_process_group()
