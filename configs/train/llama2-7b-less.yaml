@@ -11,7 +11,7 @@ lora_dropout: 0.1
 lora_targets: [q_proj, k_proj, v_proj, o_proj]
 fraction: 0.05
 epochs: 4
-batch_size: 128
+batch_size: 128  # its script adds up 32 rows on each device
 micro_batch_size: 1
 lr: 2e-5
 schedule: linear

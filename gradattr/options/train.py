@@ -95,6 +95,10 @@ class TrainOptions:
             raise GradattrError("--dropout-by-depth needs --residual-dropout.")
         if self.deepspeed and self.parallel != "zero":
             raise GradattrError("--deepspeed needs --parallel zero.")
+        if self.compile and self.parallel == "tp":
+            raise GradattrError(
+                "--compile fails on split layers when lengths vary. Leave it out, or use --parallel fsdp."
+            )
         quantised = {"--quantize": self.loading.quantize, "--optimizer adamw-8bit": self.optim.optimizer != "adamw"}
         for setting, used in quantised.items():
             if used and self.parallel not in (None, "ddp"):

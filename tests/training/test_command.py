@@ -7,14 +7,19 @@ import shutil
 import sys
 from unittest.mock import patch
 
+import numpy as np
 import pytest
+import torch
 
 import gradattr
 from gradattr.cli import main
 from gradattr.errors import GradattrError
+from gradattr.models import load_model, resolve_names, select_parameters
 from gradattr.options.declare import parse
+from gradattr.options.model import ModelOptions
 from gradattr.options.recipes import shipped_folder, with_recipe
 from gradattr.options.train import TrainOptions
+from gradattr.training.optimizer import load_state
 from gradattr.training.zero_config import zero_config
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.training.runs import ROWS, assert_agree, interrupted_after, logged, train
@@ -51,6 +56,25 @@ def test_the_recipes_for_one_process_train_a_tiny_model(recipe, epochs, rows, ll
     assert f"collect --adapter {tmp_path}/run/checkpoint-{epochs}" in captured.err
     assert ("--quantize int8" in captured.err) == ("8bit" in recipe)
     assert len(list(tmp_path.glob("run/checkpoint-*/adapter_model.safetensors"))) == epochs
+
+
+@pytest.mark.parametrize("params, key", [("full", "model"), ("lora", "adapter")])
+def test_collect_gives_the_step_that_adam_would_take_from_a_checkpoint(params, key, llama_folder, tmp_path):
+    last = train(llama_folder, tmp_path / "run", params=params)[-1]
+    out = tmp_path / "adam.npy"
+    gradattr.collect(**{key: last}, data=ROWS[:2], out=out, transform="adam", projector="none", store_dtype="float32")
+
+    model = load_model(resolve_names(ModelOptions(model=str(last))))
+    chosen = select_parameters(model.requires_grad_(), params)
+    model(**{name: torch.tensor([values]) for name, values in ROWS[0].items()}).loss.backward()
+    optimizer = torch.optim.Adam(chosen.values(), lr=1, eps=1e-3)
+    load_state(optimizer, model, last)
+    for weight in chosen.values():
+        weight.data = torch.zeros_like(weight)
+    optimizer.step()
+    step = -torch.cat([weight.detach().flatten() for weight in chosen.values()])
+    # Sorted, since the order of the columns is the projector's business.
+    np.testing.assert_allclose(np.sort(np.load(out)[0]), np.sort(step), atol=1e-4)
 
 
 def test_a_finished_run_is_left_alone_and_other_settings_are_refused(llama_folder, tmp_path, capsys):
@@ -129,6 +153,7 @@ def test_folders_that_are_not_ours_to_write_are_refused(llama_folder, tmp_path):
         ({"params": "lora", "quantize": "nf4", "parallel": "fsdp"}, "--quantize cannot be used with --parallel fsdp"),
         ({"optimizer": "adamw-8bit", "parallel": "zero"}, "adamw-8bit cannot be used with --parallel zero"),
         ({"deepspeed": "x.json"}, "--deepspeed needs --parallel zero"),
+        ({"compile": True, "parallel": "tp"}, "--compile fails on split layers"),
         ({"parallel": "fsdp"}, "needs a launcher: torchrun"),
         ({"holdout": 14}, "No row is left to train on"),
         ({"data": [{"prompt": "a", "chosen": "b", "rejected": "c"}]}, "Preference pairs cannot be trained on"),
