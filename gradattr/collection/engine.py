@@ -68,7 +68,8 @@ class Engine:
     def compute(self, examples: Examples, group: Group) -> Computed:
         rows = np.concatenate(group)
         buffers = [projector.zeros(len(rows), self.device) for projector in self.projectors]
-        losses, done = [], 0
+        losses: list[np.ndarray] = []
+        done = 0
         for batch in group:
             losses += self._fill(examples, batch, [buffer[done : done + len(batch)] for buffer in buffers])
             done += len(batch)

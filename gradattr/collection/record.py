@@ -1,6 +1,7 @@
 """The header that says how a set was collected."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,21 +14,24 @@ from gradattr.collection.team import Team
 from gradattr.console import note
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
-from gradattr.gradients.transforms import Transform
 from gradattr.models.fingerprint import combine_digests
 from gradattr.options.declare import flag
-from gradattr.store import Header, Projection, require_comparable
+from gradattr.store import Checkpoint, Header, Projection, require_comparable
 
 _FEATURES = {"gradient": "gradient", "hidden": "hidden-last", "hidden-mean": "hidden-mean"}
 
 
-def describe(job: Job, examples: Examples, subject: Subject, engine: Engine, transform: Transform | None) -> Header:
+def describe(
+    job: Job, examples: Examples, subject: Subject, engine: Engine, checkpoints: Sequence[Checkpoint]
+) -> Header:
     gradient, data, first = job.options.gradient, examples.record(), engine.projectors[0]
     tokenizer = data.pop("tokenizer")
     fixed = {flag(key): value for key, value in data["token_options"].items()}
     return Header(
         features=_FEATURES[gradient.features],
-        checkpoints=(replace(subject.checkpoint, optimizer=transform.fingerprint if transform else None),),
+        checkpoints=tuple(
+            replace(item, optimizer=None) if gradient.transform == "none" else item for item in checkpoints
+        ),
         parameters=tuple(subject.selection.shapes.items()),
         projection=Projection(
             kind=first.KIND,
@@ -48,7 +52,7 @@ def describe(job: Job, examples: Examples, subject: Subject, engine: Engine, tra
 def require_same_on_all_ranks(team: Team, header: Header, examples: Examples) -> None:
     own = {
         "rows": xxhash.xxh3_128_hexdigest(examples.hashes.tobytes()),
-        "weights or optimizer state": replace(header.checkpoints[0], name=""),
+        "weights or optimizer state": [replace(item, name="") for item in header.checkpoints],
         "settings": (header.parameters, header.projection, header.transform, header.fixed),
     }
     for rank, other in enumerate(shared := team.share(own)):
@@ -65,8 +69,9 @@ def require_like(request: Request, header: Header) -> None:
     try:
         require_comparable(request.like, header, name, "this run")
     except GradattrError as error:
+        places = "--checkpoints" if request.options.checkpoints else "--adapter"
         differences = str(error).rpartition("\n")[0]
-        raise GradattrError(f"{differences}\nPoint --model and --adapter at what {name} was made with.") from None
+        raise GradattrError(f"{differences}\nPoint --model and {places} at what {name} was made with.") from None
     if request.like.tokenizer and header.tokenizer and request.like.tokenizer != header.tokenizer:
         if "tokenizer" not in request.given:
             raise GradattrError(f"{name} was made with another tokenizer or chat template. Name it with --tokenizer.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from gradattr.collection.series import find_checkpoints
 from gradattr.console import note
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
 from gradattr.errors import GradattrError
@@ -45,6 +46,8 @@ def read_request(values: Mapping[str, Any]) -> Request:
     like = read_header(given["like"]) if "like" in given else None
     options = parse(CollectOptions, _with_sample(given) if like is None else _inherited(like, given) | given)
     _require_consistent(options, given)
+    if options.checkpoints is not None:
+        options = replace(options, checkpoints=tuple(map(str, find_checkpoints(options.checkpoints))))
     jobs = []
     if options.data is not None:
         jobs.append(Job(options, options.out or ("train.npy" if like is None else "target.npy"), ""))
@@ -78,7 +81,7 @@ def recorded_settings(options: CollectOptions) -> dict[str, Any]:
 
 
 def _with_sample(given: dict[str, Any]) -> dict[str, Any]:
-    if given.keys() & {"model", "adapter", "data", "config"}:
+    if given.keys() & {"model", "adapter", "checkpoints", "data", "config"}:
         return given
     note(f"No --model or --data was given, so this runs the bundled sample on {SAMPLE_MODEL}.")
     return {"model": SAMPLE_MODEL, "data": SAMPLE_TRAIN, "target": SAMPLE_TARGET} | given
@@ -87,9 +90,13 @@ def _with_sample(given: dict[str, Any]) -> dict[str, Any]:
 def _inherited(like: Header, given: Mapping[str, Any]) -> dict[str, Any]:
     keys = [field.name for kind in (GradientOptions, LoraOptions) for field in fields(kind)]
     keys += _LOADING_KEYS if isinstance(given.get("model", ""), str) else ["tokenizer"]
+    if len(like.checkpoints) > 1 or not given.keys() & {"model", "adapter"}:
+        keys.append("checkpoints")
     inherited = {key: like.settings.get(key) for key in keys} | like.data.get("token_options", {})
-    if "model" in given and inherited["tokenizer"] in (like.settings.get("model"), like.settings.get("adapter")):
-        inherited["tokenizer"] = None if isinstance(given["model"], str) else inherited["tokenizer"]
+    for key in ("model", "adapter"):
+        # A tokenizer that lay with the model has moved with it.
+        if isinstance(given.get(key), str) and inherited["tokenizer"] and inherited["tokenizer"] == inherited[key]:
+            inherited["tokenizer"] = given[key]
     return inherited | {"transform": _transform_of_targets(like.transform)}
 
 
@@ -98,8 +105,13 @@ def _transform_of_targets(transform: str) -> Any:
 
 
 def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> None:
-    if options.loading.model is None and options.loading.adapter is None:
+    if options.loading.model is None and options.loading.adapter is None and options.checkpoints is None:
         raise GradattrError("--model is missing: give the hub name or folder of the model.")
+    if options.checkpoints is not None:
+        for key in sorted(given.keys() & {"adapter", "optimizer_state"}):
+            raise GradattrError(f"{flag(key)} cannot be used with --checkpoints: each checkpoint has its own.")
+        if not isinstance(options.loading.model, (str, type(None))):
+            raise GradattrError("--checkpoints loads each checkpoint itself, so it cannot take a live model.")
     if options.data is None and (options.like is None or options.target is None):
         raise GradattrError("--data is missing: give the file or hub data set whose rows are to be collected.")
     unused = [key for key in given if key.startswith("target_") and options.target is None]

@@ -1,90 +1,137 @@
 """A collection run, from opened rows to finished stores."""
 
+import gc
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradattr.collection.engine import build_engine
 from gradattr.collection.filling import announce_dense_cost, fill
 from gradattr.collection.preview import preview_parameters, preview_set
 from gradattr.collection.record import describe, require_like, require_same_on_all_ranks
-from gradattr.collection.request import Request
+from gradattr.collection.request import Job, Request
+from gradattr.collection.series import Stage, stages_of
 from gradattr.collection.state import load_transform, locate_state
-from gradattr.collection.subject import open_subject, token_limits
+from gradattr.collection.subject import Subject, open_subject, token_limits
 from gradattr.collection.team import Team, assembled
 from gradattr.console import counted, note
-from gradattr.data import Rows, tokenise
+from gradattr.data import Examples, Rows, tokenise
+from gradattr.errors import GradattrError
+from gradattr.gradients.transforms import Transform
 from gradattr.models import choose_device, load_tokenizer, resolve_names
-from gradattr.store import Store, Writer, open_store, open_writer
+from gradattr.store import Checkpoint, Store, Writer, open_store, open_writer
+
+
+@dataclass
+class _Task:
+    job: Job
+    examples: Examples
+    computed: bool = False
+    complete: bool = False
+    store: Store | None = None
 
 
 def run(request: Request, sets: list[Rows]) -> list[Store | None]:
     """Everything that can refuse comes first, for both sets, so that no gradient is computed in vain."""
-    loading = resolve_names(request.options.loading)
+    stages = [
+        replace(stage, options=replace(stage.options, loading=resolve_names(stage.options.loading)))
+        for stage in stages_of(request.options)
+    ]
+    loading = stages[0].options.loading
     choose_device(loading.device)
-    options = replace(request.options, loading=loading)
-    jobs = [replace(job, options=replace(job.options, loading=loading)) for job in request.jobs]
-    with assembled(options) as team, ExitStack() as stack:
+    with assembled(stages[0].options) as team, ExitStack() as stack:
+        tasks = []
         with team.together():
             vocabulary, context = token_limits(loading)
-            state = locate_state(options)
+            for stage in stages:
+                locate_state(stage.options)
             tokenizer = load_tokenizer(loading)
-            examples = [
-                stack.enter_context(
-                    tokenise(rows, tokenizer, job.options.tokens, vocabulary=vocabulary, context=context)
+            for job, rows in zip(request.jobs, sets, strict=True):
+                examples = tokenise(rows, tokenizer, job.options.tokens, vocabulary=vocabulary, context=context)
+                named = job.options.loading if request.options.checkpoints else loading
+                tasks.append(
+                    _Task(replace(job, options=replace(job.options, loading=named)), stack.enter_context(examples))
                 )
-                for job, rows in zip(jobs, sets, strict=True)
-            ]
-        subject = stack.enter_context(open_subject(options, team))
-        engine = build_engine(subject, options, team)
-        transform = load_transform(request, state, subject, team)
 
-        tasks = []
-        for job, own in zip(jobs, examples, strict=True):
-            own_transform = None if job.options.gradient.transform == "none" else transform
-            header = describe(job, own, subject, engine, own_transform)
-            require_same_on_all_ranks(team, header, own)
+        # A header lists all its checkpoints, so those of a series are each loaded once beforehand.
+        series = [_identify(request, stage, team) for stage in stages] if len(stages) > 1 else []
+        for index, stage in enumerate(stages):
+            gc.collect()  # the last checkpoint's model
+            if series:
+                note(f"Checkpoint {index + 1} of {len(series)}: {series[index].name}")
+            _run_stage(request, stage, team, [task for task in tasks if not task.complete], series, index)
+            if request.options.dry_run or all(task.complete for task in tasks):
+                break
+    for task in tasks:
+        if not task.complete and not request.options.dry_run:
+            note(f"{task.job.out}: this part is done. The store is complete once the other parts are.")
+    return [task.store for task in tasks]
+
+
+def _identify(request: Request, stage: Stage, team: Team) -> Checkpoint:
+    gc.collect()
+    with open_subject(stage.options, team) as subject:
+        return _checkpoint(stage, subject, load_transform(request, stage.options, subject, team))
+
+
+def _checkpoint(stage: Stage, subject: Subject, transform: Transform | None) -> Checkpoint:
+    optimizer = transform.fingerprint if transform else None
+    return replace(subject.checkpoint, optimizer=optimizer, learning_rate=stage.learning_rate)
+
+
+def _run_stage(
+    request: Request, stage: Stage, team: Team, tasks: list[_Task], series: Sequence[Checkpoint], index: int
+) -> None:
+    options = stage.options
+    with open_subject(options, team) as subject, ExitStack() as stack:
+        engine = build_engine(subject, options, team)
+        transform = load_transform(request, options, subject, team)
+        checkpoint = _checkpoint(stage, subject, transform)
+        if series and checkpoint != series[index]:
+            raise GradattrError(f"{checkpoint.name} changed during the run. Wait until training has finished.")
+        started = []
+        for task in tasks:
+            own_transform = None if task.job.options.gradient.transform == "none" else transform
+            header = describe(task.job, task.examples, subject, engine, series or [checkpoint])
+            require_same_on_all_ranks(team, header, task.examples)
             require_like(request, header)
             attachments = own_transform.attachments(keep=team.ranks.first) if own_transform else None
             writer = None
             with team.together():
                 if team.ranks.first and options.dry_run:
-                    print(preview_set(job, own, header))
+                    print(preview_set(task.job, task.examples, header))
                 elif team.ranks.first:
                     writer = open_writer(
-                        job.out,
+                        task.job.out,
                         header,
-                        hashes=own.hashes,
+                        hashes=task.examples.hashes,
                         overwrite=options.overwrite,
                         shard_rows=options.work.shard_rows,
                         part=options.work.part_numbers(),
                         attachments=attachments,
+                        checkpoint=index,
                     )
                     stack.enter_context(writer)
-            tasks.append((job.out, own, engine.with_transform(own_transform), writer))
+            started.append((task, engine.with_transform(own_transform), writer))
         if options.dry_run:
             if team.ranks.first:
                 print(preview_parameters(subject))
-                announce_dense_cost(engine, sum(map(len, examples)))
-            return [None] * len(jobs)
-
-        stores = []
-        for out, own, own_engine, writer in tasks:
-            had_work = writer is not None and len(writer.pending()) > 0
-            fill(writer, own, own_engine, team, out)
-            stores.append(_finish(writer, team, out, had_work))
-        return stores
+                announce_dense_cost(engine, max(1, len(series)) * sum(len(task.examples) for task in tasks))
+            return
+        for task, own_engine, writer in started:
+            task.computed |= writer is not None and len(writer.pending()) > 0
+            fill(writer, task.examples, own_engine, team, task.job.out)
+            _finish(task, writer, team)
 
 
-def _finish(writer: Writer | None, team: Team, out: str, had_work: bool) -> Store | None:
+def _finish(task: _Task, writer: Writer | None, team: Team) -> None:
+    out = task.job.out
     with team.together():
-        store = writer.finish() if writer else None
-    if not team.share(store is not None)[0]:
-        note(f"{out}: this part is done. The store is complete once the other parts are.")
-    elif store is None:
-        # Other nodes need not see the first rank's disk.
-        return open_store(out) if Path(out).exists() else None
-    else:
-        size = f"{counted(len(store), 'row')} x {', '.join(map(str, store.dims))}"
-        note(f"Wrote {out}: {size}." if had_work else f"{out} is already complete: {size}.")
-    return store
+        task.store = writer.finish() if writer else None
+    task.complete = team.share(task.store is not None)[0]
+    if task.store is not None:
+        size = f"{counted(len(task.store), 'row')} x {', '.join(map(str, task.store.dims))}"
+        note(f"Wrote {out}: {size}." if task.computed else f"{out} is already complete: {size}.")
+    elif task.complete and Path(out).exists():  # other nodes need not see the first rank's disk
+        task.store = open_store(out)

@@ -32,16 +32,19 @@ def locate_state(options: CollectOptions) -> Any:
     return home
 
 
-def load_transform(request: Request, state: Any, subject: Subject, team: Team) -> Transform | None:
-    kind, shapes = request.options.gradient.transform, subject.selection.shapes
+def load_transform(request: Request, options: CollectOptions, subject: Subject, team: Team) -> Transform | None:
+    kind, shapes, state = options.gradient.transform, subject.selection.shapes, locate_state(options)
     if kind not in NEEDS_STATE:
         return None if kind == "none" else Transform(kind)
     sharded = team.ranks if team.in_step else None
     numbers = 2 * sum(map(math.prod, shapes.values())) // (sharded.count if sharded else 1)
     held = HeldState(subject.device, numbers, sharded)
     if state is None and request.like is not None:
-        attachments = open_store(request.options.like).attachments
-        return rms_from_attachments(attachments, request.like.checkpoints[0].optimizer, held)
+        held_for = [(item.weights, item.adapter) for item in request.like.checkpoints]
+        own = (subject.checkpoint.weights, subject.checkpoint.adapter)
+        index = held_for.index(own) if own in held_for else 0  # other weights are refused with the header
+        attachments = open_store(options.like).checkpoint(index).attachments
+        return rms_from_attachments(attachments, request.like.checkpoints[index].optimizer, held)
     if subject.fresh_adapter:
         raise GradattrError("A fresh adapter has no optimizer state. Name the trained one with --adapter.")
     with with_plain_parameters(subject.model):

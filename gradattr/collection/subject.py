@@ -79,7 +79,7 @@ def open_subject(options: CollectOptions, team: Team) -> Iterator[Subject]:
             model = stack.enter_context(fresh_lora(model, options.lora, gradient.seed))
             note(f"Attached a fresh adapter of rank {options.lora.lora_rank}, drawn from seed {gradient.seed}.")
         if to_shard:
-            shard(model, loading, team.ranks)
+            shard(model, loading, team.ranks, stack)
         with with_plain_parameters(model):
             selection = Selection.of(model, select_parameters(model, params) if gradient.features == "gradient" else {})
             name = loading.adapter or str(getattr(language_model(model), "name_or_path", "") or "a live model")

@@ -55,4 +55,4 @@ Sink = Callable[[str, int, Piece], None]
 
 
 def rows_of(piece: Piece, start: int, stop: int) -> Piece:
-    return piece._make(tensor[start:stop] for tensor in piece)
+    return type(piece)(*(tensor[start:stop] for tensor in piece))

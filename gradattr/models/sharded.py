@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ def load_mapped(options: ModelOptions) -> nn.Module:
     return load_model(dataclasses.replace(options, device="cpu"), as_saved=True)
 
 
-def shard(model: nn.Module, options: ModelOptions, ranks: Ranks) -> None:
+def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitStack) -> None:
     """Cast and split a mapped model a block at a time, so that at most one block is ever whole."""
     dtype = getattr(torch, options.dtype or "float32")
     _rebuild_buffers(model, options, dtype)
@@ -71,7 +71,8 @@ def shard(model: nn.Module, options: ModelOptions, ranks: Ranks) -> None:
         else:
             import_deepspeed().zero.Init(module=unit, config_dict_or_path=config, mem_efficient_linear=False)
     if ranks.mode == "zero":
-        zero_engine(model.to(ranks.device), config)
+        # Until it is destroyed, DeepSpeed keeps the model alive.
+        cleanup.callback(zero_engine(model.to(ranks.device), config).destroy)
 
 
 def _zero_config(model: nn.Module) -> dict[str, Any]:

@@ -87,6 +87,9 @@ class CollectOptions:
     out: str | None = option(None, "NAME.npy, or a folder for shards (default: train.npy; with --like, target.npy).")
     target_out: str = option("target.npy", "Where --target goes.")
     like: Any = option(None, "Collect --data as targets for this store, with the settings in its record.")
+    checkpoints: tuple[str, ...] | None = option(
+        None, "Collect at each checkpoint of this training run, ours or a Trainer's, or at each of these folders."
+    )
     config: str | None = option(None, "YAML file of options, or the name of a shipped recipe. Flags override it.")
     optimizer_state: Any = option(
         None, "Checkpoint with Adam's moments (default: the adapter's or model's); in Python also a live optimizer."

@@ -1,2 +1,0 @@
-# gradattr collect --config sample
-proj_dim: 8192

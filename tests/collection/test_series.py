@@ -1,0 +1,71 @@
+"""`collect --checkpoints` over our own runs and a Trainer's."""
+
+import shutil
+
+import numpy as np
+import pytest
+from transformers import Trainer, TrainingArguments
+
+import gradattr
+from gradattr import GradattrError
+from tests.exact import assert_rows_equal
+from tests.tiny import tiny_model, token_rows
+
+ROWS = token_rows(8)
+LINEAR_RATES = [1e-2 * (1 + 0.75) / 2, 1e-2 * (0.5 + 0.25) / 2]
+
+
+@pytest.fixture(scope="module", params=["lora", "full"])
+def run(request, tmp_path_factory, llama_folder):
+    out = tmp_path_factory.mktemp("run")
+    options = {"epochs": 2, "batch_size": 4, "lr": 1e-2, "schedule": "linear"}
+    gradattr.train(model=llama_folder, data=ROWS, out=out, params=request.param, **options)
+    return out
+
+
+@pytest.mark.parametrize("transform", ["adam", "rms"])
+def test_scores_are_the_mean_of_each_checkpoints_weighted_by_its_rate(tmp_path, run, transform):
+    options = {"data": ROWS, "target": ROWS[:3], "transform": transform, "proj_dim": 64, "store_dtype": "float32"}
+    train, target = gradattr.collect(checkpoints=run, out=tmp_path / "train.npy", target_out=tmp_path / "t", **options)
+    assert [item.learning_rate for item in train.header.checkpoints] == pytest.approx(LINEAR_RATES)
+    single = [
+        gradattr.score(*gradattr.collect(run / name, out=tmp_path / name, target_out=tmp_path / f"{name}-t", **options))
+        for name in ("checkpoint-2", "checkpoint-4")
+    ]
+    expected = np.average(list(map(np.asarray, single)), axis=0, weights=LINEAR_RATES)
+    assert np.asarray(gradattr.score(train, target)) == pytest.approx(expected, abs=1e-5)
+
+    moved = shutil.copytree(run, tmp_path / "moved")
+    backwards = [moved / "checkpoint-4", moved / "checkpoint-2"]
+    for index, places in enumerate([{}, {"checkpoints": backwards}]):
+        later = gradattr.collect(data=ROWS[:3], like=train, out=tmp_path / f"later{index}.npy", **places)
+        assert np.asarray(gradattr.score(train, later)) == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(GradattrError, match="checkpoint-2.* but not in this run"):
+        gradattr.collect(data=ROWS[:3], like=train, out=tmp_path / "one.npy", checkpoints=backwards[0])
+
+
+def test_a_series_in_parts_equals_one_run(tmp_path, run):
+    options = {"checkpoints": run, "data": ROWS, "proj_dim": 16, "store_dtype": "float32"}
+    assert gradattr.collect(out=tmp_path / "parts", part="2/2", **options) is None
+    parts = gradattr.collect(out=tmp_path / "parts", part="1/2", **options)
+    whole = gradattr.collect(out=tmp_path / "whole", **options)
+    for index in (0, 1):
+        assert_rows_equal(parts.checkpoint(index), whole.checkpoint(index))
+
+
+@pytest.mark.parametrize("logging_steps", [1, 1000])
+def test_a_trainers_run(tmp_path, llama_folder, logging_steps):
+    settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 1, "learning_rate": 1e-2}
+    arguments = TrainingArguments(tmp_path / "run", logging_steps=logging_steps, use_cpu=True, report_to=[], **settings)
+    Trainer(tiny_model(tie_word_embeddings=True), arguments, train_dataset=ROWS).train()
+    options = {"data": ["Some text."], "transform": "adam", "proj_dim": 16}
+    store = gradattr.collect(llama_folder, checkpoints=tmp_path / "run", out=tmp_path / "store", **options)
+    rates = [item.learning_rate for item in store.header.checkpoints]
+    assert rates == (pytest.approx(LINEAR_RATES) if logging_steps == 1 else [None, None])
+
+
+def test_what_is_no_run_is_refused(tmp_path):
+    with pytest.raises(GradattrError, match="no model or adapter"):
+        gradattr.collect(checkpoints=tmp_path, data=ROWS)
+    with pytest.raises(GradattrError, match="--adapter cannot be used with --checkpoints"):
+        gradattr.collect(checkpoints=tmp_path, adapter="a", data=ROWS)

@@ -1,0 +1,132 @@
+"""The command line, its options, and the recipes."""
+
+import inspect
+import json
+import subprocess
+import sys
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+import gradattr
+from gradattr.cli import VERBS, main
+from gradattr.options.collect import CollectOptions
+from gradattr.options.declare import declared, flag
+from gradattr.options.recipes import shipped_folder, with_recipe
+from tests.tiny import token_rows
+
+
+@pytest.fixture(autouse=True)
+def in_folder_with_rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in token_rows(3)))
+
+
+def refusal(capsys, *words):
+    with pytest.raises(SystemExit) as stopped:
+        main(words)
+    out, err = capsys.readouterr()
+    assert stopped.value.code == 2 and not out and err.count("gradattr: error: ") == 1
+    return err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("colect", "Did you mean collect?"),
+        ("collect --proj-dimm 8", "Did you mean --proj-dim?"),
+        ("collect --proj-dim", "--proj-dim needs a value"),
+        ("collect --proj-dim 1e3", "must be a whole number, not '1e3'"),
+        ("collect --proj-dim 0", "at least 1"),
+        ("collect --proj-dim 99999999999", "at most 16,777,216"),
+        ("collect --proj-dim 8,8", "twice"),
+        ("collect --seed 1 --seed 2", "given twice"),
+        ("collect --projector fast", "one of sketch, rademacher, none"),
+        ("collect rows.jsonl", "Unexpected argument"),
+        ("collect --model m", "--data is missing"),
+        ("collect --data rows.jsonl", "--model is missing"),
+        ("collect --model m --data lost.jsonl", "lost.jsonl"),
+        ("collect --model ./lost --data rows.jsonl", "./lost is not a folder"),
+        ("collect --model . --data rows.jsonl", "Cannot load the model"),
+        ("collect --config lost.yaml", "neither a file nor a recipe"),
+        ("collect --like lost.npy --data rows.jsonl", "lost.npy does not exist"),
+        ("collect --part 0/4", "numbered from 1"),
+        ("collect --loss-fn f", "Unknown option"),
+        ("score", "TRAIN is missing"),
+        ("info --verify lost", "lost does not exist"),
+    ],
+)
+def test_a_mistake_ends_in_one_message(capsys, line, message):
+    assert message in refusal(capsys, *line.split())
+
+
+def test_values_that_look_like_python_stay_text(tmp_path, llama_folder, capsys):
+    for name in ("007", "1e3", "None", "a,b"):
+        main(["collect", "--model", llama_folder, "--data=rows.jsonl", "--out", name, "--proj_dim", "008"])
+        assert gradattr.open_store(tmp_path / name).dims == (8,)
+    assert not capsys.readouterr().out
+    main(["score", "007", "1e3", "None", "--aggregate", "mean", "--weights", "-1,1", "--out", "scores.npy"])
+    assert np.load("scores.npy") == pytest.approx(np.zeros(3), abs=1e-6) and "row 2" in capsys.readouterr().out
+
+
+def test_help_and_early_refusals_do_not_import_torch():
+    code = (
+        "import sys; from gradattr.cli import VERBS, main\n"
+        "for words in [[], ['--version'], *([verb, '--help'] for verb in VERBS)]: main(words)\n"
+        "assert not {'torch', 'numpy'} & set(sys.modules)\n"
+        "try: main(['collect', '--model', 'm', '--data', 'lost.jsonl'])\n"
+        "except SystemExit: assert 'torch' not in sys.modules\n"
+    )
+    assert (
+        "--proj-dim" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    )
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_each_option_is_a_flag_and_a_keyword(capsys, verb):
+    main([verb, "--help"])
+    shown, keywords = capsys.readouterr().out, inspect.signature(getattr(gradattr, verb)).parameters
+    for item in declared(getattr(import_module(f"gradattr.options.{verb}"), f"{verb.title()}Options")):
+        assert item.key in keywords and (item.python_only or flag(item.key) in shown)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_is_read_as_flags_are_and_flags_override_it(tmp_path, encoding):
+    text = "proj-dim: [010, 32]\r\nlora_alpha: 1e1\r\nout: 007\r\nseed: 5\r\nparams:\r\noverwrite: yes\r\n"
+    (tmp_path / "r.yaml").write_bytes(text.encode(encoding))
+    values = with_recipe(CollectOptions, {"config": "r.yaml", "seed": "6"})
+    assert values == {
+        "proj_dim": (10, 32),
+        "lora_alpha": 10,
+        "out": "007",
+        "seed": 6,
+        "overwrite": True,
+        "config": "r.yaml",
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sed: 1", "Did you mean --seed?"),
+        ("seed: 1\nseed: 2", "line 2: seed is given twice"),
+        ("seed: {a: 1}", "line 1: expected a plain value"),
+        ("- seed", "option: value"),
+        ("seed: [", "not valid YAML"),
+        ("seed: " + "[" * 5000, "not valid YAML"),
+        ("#" * 1_000_001, "at most 1,000,000 bytes"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_recipe_is_refused(tmp_path, capsys, text, message):
+    (tmp_path / "r.yaml").write_text(text)
+    assert message in refusal(capsys, "collect", "--config", "r.yaml")
+
+
+@pytest.mark.parametrize("path", sorted((shipped_folder() / "collect").glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_shipped_collect_recipes_run(tmp_path, llama_folder, path):
+    options = {"model": llama_folder, "data": "rows.jsonl", "dtype": "float32"}
+    if "transform" in with_recipe(CollectOptions, {"config": path}):
+        options["adapter"] = gradattr.train(out="warmup", params="lora", **options)[-1]
+    assert np.asarray(gradattr.collect(config=f"collect/{path.stem}", **options)).any(1).all()
