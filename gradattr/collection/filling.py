@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import numpy as np
 from tqdm import tqdm
 
 from gradattr.collection.engine import Computed, Engine, Group
+from gradattr.collection.signals import work_then_save
 from gradattr.collection.team import Team
 from gradattr.console import counted, note
 from gradattr.data import Examples
+from gradattr.errors import GradattrError
 from gradattr.flags import EMPTY, RowFlag
 from gradattr.store import RowFacts, Writer
 from projectors import Rademacher
@@ -24,17 +26,24 @@ _ROUND_NUMBERS = 1 << 24
 
 def fill(writer: Writer | None, examples: Examples, engine: Engine, team: Team, out: str) -> None:
     """Only the first rank has the writer."""
-    with _Lead(writer, examples, engine, team.ranks.count, out) if writer else nullcontext() as lead:
-        reports: list[list[Computed]] = []
-        while shares := team.from_first(lambda: lead.next_round(reports) if lead else []):  # noqa: B023
-            own = shares[team.ranks.rank]
-            # Ranks in step cannot share an error: the others are waiting inside the model.
-            with nullcontext() if team.in_step else team.together():
-                results = [engine.compute(examples, group) for group in own]
-                if team.in_step:
-                    for _ in range(max(sum(map(len, share)) for share in shares) - sum(map(len, own))):
-                        engine.idle()
-            reports = team.to_first(results)
+    if writer is None:
+        _take_rounds(None, examples, engine, team)
+    else:
+        lead = _Lead(writer, examples, engine, team.ranks.count, out)
+        work_then_save(lambda: _take_rounds(lead, examples, engine, team), lead.close)
+
+
+def _take_rounds(lead: "_Lead | None", examples: Examples, engine: Engine, team: Team) -> None:
+    reports: list[list[Computed]] = []
+    while shares := team.from_first(lambda: lead.next_round(reports) if lead else []):  # noqa: B023
+        own = shares[team.ranks.rank]
+        # Ranks in step cannot share an error: the others are waiting inside the model.
+        with nullcontext() if team.in_step else team.together():
+            results = [engine.compute(examples, group) for group in own]
+            if team.in_step:
+                for _ in range(max(sum(map(len, share)) for share in shares) - sum(map(len, own))):
+                    engine.idle()
+        reports = team.to_first(results)
 
 
 def announce_dense_cost(engine: Engine, rows: int) -> None:
@@ -66,42 +75,41 @@ class _Lead:
         if len(pending):
             announce_dense_cost(engine, -(-len(pending) // ranks))
         self._groups = self._plan(pending)
-        self._round_began, self._groups_a_rank = time.monotonic(), 0
+        self._round_began, self._round_cost = time.monotonic(), 0
         self._non_finite = 0
         tokens = int(examples.tokens[pending].sum())
         self._progress = tqdm(
             total=tokens, desc=out, unit=" tokens", unit_scale=True, smoothing=0.05, mininterval=1, disable=not tokens
         )
 
-    def __enter__(self) -> "_Lead":
-        return self
-
-    def __exit__(self, kind: type | None, *_: object) -> None:
+    def close(self) -> None:
+        with suppress(GradattrError):  # the writer tries again as it finishes or is left, and reports it then
+            self._writer.commit()
         self._progress.close()
         if self._non_finite:
             note(
                 f"{self._out}: {counted(self._non_finite, 'row')} had a gradient that is not finite. Such rows are "
                 "flagged, stored as zeros and never ranked. If the run was in float16, try --dtype bfloat16."
             )
-        if kind is KeyboardInterrupt:
-            note(f"{self._out}: the finished rows are kept. Rerun the same command to go on.")
 
     def next_round(self, reports: list[list[Computed]]) -> list[list[Group]]:
         """Store the last round's rows. Returns each rank's next groups, or nothing once all is done."""
         for report in reports:
             for computed in report:
                 self._store(computed)
-        pace = self._groups_a_rank / (time.monotonic() - self._round_began + 1e-9)
-        each = int(pace * _ROUND_SECONDS) if self._ranks > 1 else 1
-        groups, numbers = [], 0
+        # In tokens, not batches: the short rows that end a window are followed by the longest of the next.
+        pace = self._round_cost / (time.monotonic() - self._round_began + 1e-9)
+        budget = pace * _ROUND_SECONDS if self._ranks > 1 else 0
+        groups, costs, cost, numbers = [], [], 0, 0
         for group in self._groups:
             groups.append(group)
+            costs.append(sum(self._engine.padded_tokens(self._examples, batch) for batch in group))
+            cost += costs[-1]
             numbers += sum(map(len, group)) * sum(projector.dim for projector in self._engine.projectors)
-            full = len(groups) >= each * self._ranks or numbers >= _ROUND_NUMBERS * self._ranks
+            full = cost >= budget or numbers >= _ROUND_NUMBERS * self._ranks
             if full and len(groups) % self._ranks == 0:
                 break
-        self._round_began, self._groups_a_rank = time.monotonic(), -(-len(groups) // self._ranks)
-        costs = [sum(self._engine.padded_tokens(self._examples, batch) for batch in group) for group in groups]
+        self._round_began, self._round_cost = time.monotonic(), cost
         return balance(groups, costs, self._ranks, equal_counts=self._engine.in_step) if groups else []
 
     def _plan(self, pending: np.ndarray) -> Iterator[Group]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from gradattr.console import note
 from gradattr.errors import GradattrError
 from gradattr.models.parallel import Ranks, joined
 from gradattr.models.sharded import engine_of
@@ -76,11 +77,29 @@ def assembled(options: CollectOptions) -> Iterator[Team]:
         state = f"is already under {wrapped}" if wrapped else "is taken as it is: shard it yourself, or pass its name"
         raise GradattrError(f"--parallel {mode} cannot be applied, since a live model {state}.")
     mode = wrapped or mode
-    if mode is None and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1):
-        # Within a training script, one rank may well be collecting by itself.
-        yield Team(Ranks(None, 0, 1, torch.device("cpu")))
-        return
-    with joined(mode, options.loading.device) as ranks:
+    try:
+        if mode is None and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1):
+            # Within a training script, one rank may well be collecting by itself.
+            yield Team(Ranks(None, 0, 1, torch.device("cpu")))
+        else:
+            with _joined_team(mode, options.loading.device) as team:
+                yield team
+    except KeyboardInterrupt:
+        if not options.dry_run:
+            note("Stopping: the finished rows are kept. Rerun the same command to go on.")
+        raise
+
+
+def tell_other_ranks(error: Exception) -> None:
+    """Join only to pass on an error that came first. Other nodes would wait half an hour for this one."""
+    if not dist.is_initialized():
+        with suppress(Exception), _joined_team(None, None) as team, team.together():
+            raise error
+
+
+@contextmanager
+def _joined_team(mode: str | None, device: str | None) -> Iterator[Team]:
+    with joined(mode, device) as ranks:
         control = dist.new_group(backend="gloo", timeout=_PATIENCE)
         try:
             yield Team(ranks, control)

@@ -36,7 +36,13 @@ def callable_root(model: Any) -> nn.Module:
     """What to call: the model without wrappers that only average gradients or compile, which hooks cannot use."""
     while _is_replica_wrapper(model) or "_orig_mod" in model._modules:
         model = model._modules.get("_orig_mod") or model.module
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            # The backward pass keeps every weight that the forward pass fetched, so offloading would save nothing.
+            raise GradattrError(
+                f"{name} is offloaded or was never loaded (it is on the meta device), and a backward pass needs "
+                "every weight. Give device_map room for the whole model, or use --parallel fsdp or --quantize."
+            )
         mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
         if mesh is not None and (engine_of(model) != "fsdp" or "tp" in (mesh.mesh_dim_names or ())):
             raise GradattrError("Collection under tensor parallelism is not supported. Use FSDP or ZeRO-3.")

@@ -1,3 +1,4 @@
+import os
 from typing import Any
 
 from gradattr.collection.request import read_request
@@ -13,8 +14,16 @@ def collect(model: Any = None, data: Any = None, **options: Any) -> Any:
     Returns the store, or with both `data` and `target` the pair of them. In place of a store comes None after a
     dry run, or while other parts are unfinished. A live model is given back as it was.
     """
-    request = read_request({"model": model, "data": data, **options})
-    sets = [open_rows(job.options.data, job.options.rows, prefix=job.prefix) for job in request.jobs]
+    try:
+        request = read_request({"model": model, "data": data, **options})
+        sets = [open_rows(job.options.data, job.options.rows, prefix=job.prefix) for job in request.jobs]
+    except Exception as error:
+        # torchrun stops the ranks of its own node, but not those of the others.
+        if os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
+            from gradattr.collection.team import tell_other_ranks
+
+            tell_other_ranks(error)
+        raise
     # Only now is torch imported, which takes seconds.
     from gradattr.collection.run import run
 
