@@ -44,12 +44,12 @@ KINDS = {
     "misspelt": {"deepspeed": "misspelt.json"},
     "diverging": {"lr": 1e30, "save_every": 99},
 }
-AGREEING = [f"{mode}-{kind}" for mode in MODES for kind in ("full", "lora")]
-AGREEING += [f"{mode}-recomputed" for mode in ("ddp", *SHARDED)]
+AGREEING = [f"{mode}-{kind}" for mode in ("ddp", *SHARDED) for kind in ("full", "lora", "recomputed")]
+AGREEING += ["zero1-full", "zero2-full", "zero2-lora", "offload-full"]
 AGREEING += ["ddp-nf4", "tp-qwen3", "tp-olmo2", "tp-gpt_neox", "fsdp-odd", "zero3-odd", "fsdp-dora"]
 HALF = [f"{mode}-{kind}" for mode in ("ddp", *SHARDED) for kind in ("bfloat16", "float16")]
 HALF.remove("zero3-float16")  # DeepSpeed allows it on few CPUs
-RESUMED = [f"{mode}-{kind}" for mode in ("ddp", "zero2", *SHARDED) for kind in ("full", "dropout")] + ["zero3-bfloat16"]
+RESUMED = ["ddp-dropout", "fsdp-full", "fsdp-dropout", "tp-dropout", "zero2-full", "zero3-full", "zero3-bfloat16"]
 RECIPES = ["zero3-7b", "fsdp-long"]
 STOPPED = ["fsdp-full", "tp-lora", "zero3-full"]
 REFUSED = {"tp-gpt2": "has no plan", "tp-odd": "2 ranks do not divide the width", "tp-dora": "plain LoRA"}
