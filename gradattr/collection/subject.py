@@ -105,7 +105,7 @@ def _require_usable(loading: ModelOptions) -> None:
         raise GradattrError("The model has a prompt-learning adapter, which gradattr does not support.")
     if torch.is_inference_mode_enabled():
         raise GradattrError("Gradients cannot be taken inside torch.inference_mode(). Call collect outside it.")
-    device = next(model.parameters()).device
+    device = next(callable_root(model).parameters()).device
     conflicts = [key for key in ("adapter", "quantize", "attention", "rope_scaling") if getattr(loading, key)]
     conflicts += ["dtype"] * (loading.dtype not in (None, _precision(model)))
     conflicts += ["device"] * (loading.device is not None and choose_device(loading.device).type != device.type)
