@@ -27,6 +27,7 @@ class Verb(NamedTuple):
 VERBS = {
     "collect": Verb("Project each row's gradient into a store."),
     "score": Verb("Rank training rows against targets.", ("TRAIN", "TARGET..."), prints_result=True),
+    "select": Verb("Write the best rows of the data, by their scores.", ("SCORES",), prints_result=True),
     "info": Verb("Describe a store, and check it.", ("STORE",), prints_result=True),
     "export": Verb("Write a store as one float32 .npy file.", ("STORE",)),
     "train": Verb("Fine-tune a model, keeping the optimizer state that collect can use."),

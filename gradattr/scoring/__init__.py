@@ -1,1 +1,1 @@
-"""From stores to scores and rankings, a block of training rows at a time. Nothing here imports torch."""
+"""From stores to scores, rankings and selections. torch is imported only to use a GPU."""

@@ -1,95 +1,115 @@
-"""The scores of a training store, streamed: the metric, the aggregate within each TARGET, then the weighted sum."""
+"""Scoring stores: the metric at each checkpoint, their weighted mean, each TARGET's aggregate, the weighted sum."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
 
-from gradattr.console import counted, note
+from gradattr.console import note
 from gradattr.errors import GradattrError
+from gradattr.options.score import DAMPING, ScoreOptions
+from gradattr.scoring.groups import Groups, aggregate_groups, set_weights, target_places
 from gradattr.scoring.inputs import Inputs
-from gradattr.scoring.metrics import METRICS
+from gradattr.scoring.metrics import cosine, dot
+from gradattr.scoring.noise import CALIBRATION, Noise
+from gradattr.scoring.products import choose_products
+from gradattr.scoring.source import Method, ScoreBlock, ScoreSource
 from gradattr.scoring.targets import TargetSet
+from gradattr.store import Store
 from gradattr.store.numbers import Block, safe_for_products
 from gradattr.store.reader import read_block
 from gradattr.store.shard import spans
 
 # Targets that take more than this are read again for each block of training rows.
 MAX_TARGET_BYTES = 512_000_000
-_AGGREGATES: dict[str, Callable[..., np.ndarray]] = {"mean": np.mean, "max": np.max}
 
 
-class ScoreBlock(NamedTuple):
-    start: int
-    scores: np.ndarray  # float32 [rows, columns]
-    usable: np.ndarray  # for each row, whether it has a gradient and so may be ranked
+def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
+    method = Method(
+        metric=options.metric,
+        aggregate=options.aggregate,
+        weights=set_weights(options.weights, len(inputs.targets)) if options.aggregate else (),
+        dim=inputs.dim,
+        checkpoint_weights=inputs.checkpoint_weights,
+        damping=(options.damping or DAMPING) if "influence" in options.metric else None,
+        group_by=options.group_by,
+    )
+    in_memory = 4 * sum(side.count for side in inputs.targets) * inputs.dim * len(inputs.stages) <= MAX_TARGET_BYTES
+    sets = [[TargetSet(store, inputs.dim, in_memory) for store in stage.targets] for stage in inputs.stages]
+    usable = [np.all([item.norms > 0 for item in stages], axis=0) for stages in zip(*sets, strict=True)]
+    groups = [
+        aggregate_groups(options.aggregate, side, own, options.group_by, place)
+        for side, own, place in zip(
+            inputs.targets, usable, target_places(options.target_data, len(usable)), strict=True
+        )
+        if options.aggregate
+    ]
+    usable_targets = np.concatenate([np.zeros(0, bool), *usable])
+    known_noise = method.damping is None and inputs.projector in CALIBRATION
+    return ScoreSource(
+        method=method,
+        train=inputs.train,
+        targets=inputs.targets,
+        usable_targets=usable_targets,
+        blocks=_Comparison(inputs, method, sets, groups, usable_targets).blocks,
+        errors=Noise(inputs, method.metric == "cosine", sets, groups, method.weights) if known_noise else None,
+        files=tuple(str(store.path) for stage in inputs.stages for store in (stage.train, *stage.targets)),
+    )
 
 
-class Comparison:
-    """Has a column for each target row, or a single one when there is an aggregate."""
-
-    def __init__(self, inputs: Inputs, metric: str, aggregate: str | None, weights: tuple[float, ...] | None) -> None:
-        self.inputs, self.metric, self.aggregate = inputs, metric, aggregate
-        self.weights = _checked_weights(weights, len(inputs.targets)) if aggregate else ()
-        self._target_rows = sum(map(len, inputs.targets))
-        in_memory = 4 * self._target_rows * inputs.dim <= MAX_TARGET_BYTES
-        self.sets = [TargetSet(store, inputs.dim, in_memory) for store in inputs.targets]
-        self.shape = (len(inputs.train),) if aggregate else (len(inputs.train), self._target_rows)
-        self.usable_columns = np.ones(1, bool) if aggregate else np.concatenate([item.usable for item in self.sets])
-        for item in self.sets if aggregate else ():
-            _check_aggregable(item)
+class _Comparison:
+    def __init__(
+        self, inputs: Inputs, method: Method, sets: list[list[TargetSet]], groups: list[Groups], usable: np.ndarray
+    ) -> None:
+        self._inputs, self._method, self._sets, self._groups, self._usable = inputs, method, sets, groups, usable
+        self._metrics: list[Callable[[int, Block], np.ndarray]] = []
 
     def blocks(self) -> Iterator[ScoreBlock]:
-        train, dim = self.inputs.train, self.inputs.dim
-        warned = False
-        with tqdm(total=len(train), desc="scoring", unit="row", delay=2, leave=False, disable=None) as progress:
+        inputs, warned = self._inputs, False
+        # Not earlier, since factorising is slow and --out may yet be refused.
+        self._metrics = self._metrics or list(map(self._metric, (stage.train for stage in inputs.stages), self._sets))
+        with tqdm(total=inputs.train.count, desc="scoring", unit="row", delay=2, leave=False, disable=None) as progress:
             # A row costs its numbers, or its scores in float64 and their copies, whichever is more.
-            for start, stop in spans(len(train), max(dim, 4 * self._target_rows)):
-                block = safe_for_products(read_block(train, dim, start, stop))
+            for start, stop in spans(inputs.train.count, max(inputs.dim, 4 * len(self._usable))):
                 with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-                    exact = self._scores(block)
-                    scores = exact.astype(np.float32)
-                if not np.isfinite(scores).all():
-                    row = start + np.flatnonzero(~np.isfinite(scores).all(axis=1))[0]
+                    exact, usable = self._over_checkpoints(start, stop)
+                    exact, by_set = self._aggregated(exact)
+                    scores, by_set = exact.astype(np.float32), by_set.astype(np.float32)
+                if not (finite := np.isfinite(scores).all(axis=1) & np.isfinite(by_set).all(axis=1)).all():
                     raise GradattrError(
-                        f"The score of row {row} is too large for float32. Use --metric cosine, or smaller --weights."
+                        f"The score of row {start + np.argmin(finite)} is too large for float32. "
+                        "Use --metric cosine, or smaller --weights."
                     )
                 if not warned and np.count_nonzero(scores) < np.count_nonzero(exact):
                     note("Some scores are too small for float32 and became 0. --metric cosine is free of scale.")
                     warned = True
-                yield ScoreBlock(start, scores + np.float32(0), block.norms > 0)  # adding zero clears -0.0
+                yield ScoreBlock(start, scores + np.float32(0), usable, by_set)  # adding zero clears -0.0
                 progress.update(stop - start)
 
-    def _scores(self, block: Block) -> np.ndarray:
-        metric = METRICS[self.metric]
-        by_set = [np.hstack([metric(block, targets) for targets in item.blocks()]) for item in self.sets]
-        if not self.aggregate:
-            return np.hstack(by_set)
-        total = np.zeros((len(block.norms), 1))
-        for scores, item, weight in zip(by_set, self.sets, self.weights, strict=True):
-            total[:, 0] += weight * _AGGREGATES[self.aggregate](scores[:, item.usable], axis=1)
-        return total
+    def _metric(self, train: Store, sets: Sequence[TargetSet]) -> Callable[[int, Block], np.ndarray]:
+        method, numbers = self._method, len(train) * self._inputs.dim
+        if method.damping is not None:
+            from gradattr.scoring.influence import influence_on  # scipy is slow to import
 
+            multiply = choose_products(numbers * min(len(train), method.dim))
+            return influence_on(sets, train, method.dim, method.damping, multiply)
+        metric, multiply = cosine if method.metric == "cosine" else dot, choose_products(numbers * len(self._usable))
+        return lambda _, block: np.hstack([metric(block, other, multiply) for item in sets for other in item.blocks()])
 
-def _checked_weights(weights: tuple[float, ...] | None, sets: int) -> tuple[float, ...]:
-    if weights is None and sets == 1:
-        return (1.0,)
-    if weights is None or len(weights) != sets:
-        given = f", and {len(weights)} given" if weights else ""
-        raise GradattrError(
-            f"Aggregating needs one of --weights for each TARGET: there are {sets}{given}. "
-            f"For their plain sum, pass --weights {','.join('1' * sets)}."
-        )
-    return weights
+    def _over_checkpoints(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """A row or target that lacks a gradient at any checkpoint scores 0, since a part of its mean is missing."""
+        total, usable = np.zeros((stop - start, len(self._usable) or 1)), np.ones(stop - start, bool)
+        for stage, metric in zip(self._inputs.stages, self._metrics, strict=True):
+            block = safe_for_products(read_block(stage.train, self._inputs.dim, start, stop))
+            total += stage.weight * metric(start, block)
+            usable &= block.norms > 0
+        total[~usable] = 0
+        total[:, np.flatnonzero(~self._usable)] = 0
+        return total, usable
 
-
-def _check_aggregable(targets: TargetSet) -> None:
-    empty = int((~targets.usable).sum())
-    if empty == len(targets.usable):
-        raise GradattrError(
-            f"No row of {targets.store.path} has a gradient, so there is nothing to aggregate. "
-            "Check that its rows have labelled tokens."
-        )
-    if empty:
-        note(f"Left out of the aggregate: {counted(empty, 'row')} of {targets.store.path} with no gradient.")
+    def _aggregated(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not self._groups:
+            return scores, scores[:, :0]
+        parts = np.split(scores, np.cumsum([side.count for side in self._inputs.targets[:-1]], dtype=int), axis=1)
+        by_set = np.stack([item.means(part).max(axis=1) for item, part in zip(self._groups, parts, strict=True)], 1)
+        return (by_set * self._method.weights).sum(axis=1, keepdims=True), by_set if len(parts) > 1 else by_set[:, :0]

@@ -1,46 +1,127 @@
-"""Opening what is to be scored, and checking that it can be compared."""
+"""Opening what is to be scored, checking that it can be compared, and pairing its checkpoints."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from gradattr.console import note
+from gradattr.console import counted, note
 from gradattr.errors import GradattrError
+from gradattr.scoring.source import Side, side_of
 from gradattr.store import Store, open_store, require_comparable
-from gradattr.store.reader import array_store, offered_dims, with_dimension
+from gradattr.store.foreign import numbered_paths
+from gradattr.store.reader import array_store, checkpoint_count, offered_dims, with_dimension
+
+
+class Stage(NamedTuple):
+    """The training rows and every TARGET at one checkpoint."""
+
+    weight: float
+    train: Store
+    targets: tuple[Store, ...]
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Stores that all hold the dimension `dim`."""
+    """Stores that all hold the dimension `dim`. Checkpoints of weight 0 have no stage."""
 
-    train: Store
-    targets: tuple[Store, ...]
+    train: Side
+    targets: tuple[Side, ...]
     dim: int
+    checkpoint_weights: tuple[float, ...]  # they sum to 1
+    stages: tuple[Stage, ...]
+    projector: str | None  # its kind, if any record says
 
 
-def open_inputs(train: Any, targets: Sequence[Any], dim: int | None) -> Inputs:
-    if not targets:
-        raise GradattrError("There is nothing to score against. Give one target or more after the training rows.")
+class _Opened(NamedTuple):
+    name: str
+    store: Store
+    numbered: dict[int, Store]  # for a path with {} in it, what each checkpoint number gives
+
+
+def open_inputs(train: Any, targets: Sequence[Any], dim: int | None, weights: Sequence[float] | None = None) -> Inputs:
     names = [f"target array {number}" for number in range(1, len(targets) + 1)] if targets[1:] else ["the target array"]
-    stores = [_open(train, "the training array"), *map(_open, targets, names)]
-    first, *rest = stores
-    for target in rest:
-        if first.header and target.header:
-            require_comparable(first.header, target.header, str(first.path), str(target.path))
-    dim = dim or _shared_dimension(stores)
-    first, *rest = (with_dimension(store, dim) for store in stores)
-    if bare := list(dict.fromkeys(str(store.path) for store in stores if store.header is None)):
+    opened = [_open(train, "the training array"), *map(_open, targets, names)]
+    first = opened[0]
+    partners = [_partners(first, other) for other in opened]
+    dim = dim or _shared_dimension([item.store for item in opened])
+    members = [_members(item, dim) for item in opened]
+    if bare := list(dict.fromkeys(item.name for item in opened if targets and item.store.header is None)):
         note(
             f"No record says how {' or '.join(bare)} was made, so nothing could be checked: "
             "the scores mean something only if both sides share one model and one projection."
         )
-    return Inputs(first, tuple(rest), dim)
+    shares = _shares(first, len(members[0]), weights)
+    paired = zip(*([own[at] for at in order] for own, order in zip(members, partners, strict=True)), strict=True)
+    stages = [Stage(share, stores[0], stores[1:]) for share, stores in zip(shares, paired, strict=True) if share]
+    sides = [side_of(own[-1], item.name) for own, item in zip(members, opened, strict=True)]
+    projector = next((item.store.header.projection.kind for item in opened if item.store.header), None)
+    return Inputs(sides[0], tuple(sides[1:]), dim, shares, tuple(stages), projector)
 
 
-def _open(source: Any, name: str) -> Store:
-    return open_store(source) if isinstance(source, (str, os.PathLike, Store)) else array_store(source, name)
+def _open(source: Any, name: str) -> _Opened:
+    if isinstance(source, (str, os.PathLike)) and (paths := numbered_paths(source)):
+        numbered = {number: open_store(path) for number, path in paths.items()}
+        first = next(iter(numbered.values()))
+        for store in numbered.values():
+            if store.header:
+                raise GradattrError(
+                    f"{{}} is for other tools' files, and {store.path} is a gradattr store. "
+                    "Collect a series with: gradattr collect --checkpoints RUN"
+                )
+            if len(store) != len(first):
+                raise GradattrError(
+                    f"{first.path} has {len(first):,} rows, but {store.path} has {len(store):,}. "
+                    "Every checkpoint must hold the same rows."
+                )
+        return _Opened(str(source), first, numbered)
+    store = open_store(source) if isinstance(source, (str, os.PathLike, Store)) else array_store(source, name)
+    return _Opened(str(store.path), store, {})
+
+
+def _partners(train: _Opened, other: _Opened) -> list[int]:
+    """For each of TRAIN's checkpoints, which of the other's it is."""
+    counts = [len(item.numbered) or checkpoint_count(item.store) for item in (train, other)]
+    if other is train:
+        return list(range(counts[0]))
+    if train.store.header and other.store.header:
+        return require_comparable(train.store.header, other.store.header, train.name, other.name)
+    if train.numbered.keys() == other.numbered.keys() and (train.numbered or counts == [1, 1]):
+        return list(range(counts[0]))
+    held = [
+        f"{item.name} has " + (f"checkpoints {list(item.numbered)}" if item.numbered else counted(count, "checkpoint"))
+        for item, count in zip((train, other), counts, strict=True)
+    ]
+    raise GradattrError(
+        f"The checkpoints cannot be paired: {held[0]}, but {held[1]}. Both sides need the same ones, "
+        "known from their records or from the number that {} stands for in both paths."
+    )
+
+
+def _members(opened: _Opened, dim: int) -> list[Store]:
+    if opened.numbered:
+        return [with_dimension(store, dim) for store in opened.numbered.values()]
+    store = with_dimension(opened.store, dim)
+    return [store.checkpoint(at) for at in range(checkpoint_count(store))]
+
+
+def _shares(train: _Opened, count: int, given: Sequence[float] | None) -> tuple[float, ...]:
+    if given and (len(given) != count or not any(given)):
+        raise GradattrError(
+            f"--checkpoint-weights needs one weight for each checkpoint, not all 0, and {train.name} has {count}. "
+            "`gradattr info` lists them in order."
+        )
+    recorded = [item.learning_rate for item in train.store.header.checkpoints] if train.store.header else [None]
+    weights = list(given or [rate for rate in recorded if rate is not None])
+    if len(weights) < count or not any(weights):
+        weights = [1.0] * count
+        if count > 1:
+            note(
+                f"The learning rates of {train.name} are unknown, so its {count} checkpoints get equal weights. "
+                "Give others with --checkpoint-weights."
+            )
+    relative = [weight / max(weights) for weight in weights]
+    return tuple(weight / sum(relative) for weight in relative)
 
 
 def _shared_dimension(stores: list[Store]) -> int:

@@ -1,47 +1,50 @@
 """Scores as a .npy file, with a record of which rows they belong to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gradattr.console import note
-from gradattr.scoring.comparison import Comparison, ScoreBlock
-from gradattr.store import Store
+from gradattr.scoring.source import ScoreBlock, ScoreSource, Side
 from gradattr.store.exporting import prepare_output, row_tensors
 from gradattr.store.files import explained
-from gradattr.store.reader import identity_of
 from gradattr.store.record import write_array
 
 
-def save_scores(comparison: Comparison, blocks: Iterable[ScoreBlock], out: Path, overwrite: bool) -> None:
-    inputs = comparison.inputs
-    prepare_output(out, comparison.shape, [inputs.train, *inputs.targets], overwrite, None)
-    usable = np.zeros(len(inputs.train), bool)
+def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path, overwrite: bool) -> None:
+    prepare_output(out, source.shape, list(map(Path, source.files)), overwrite, None)
+    usable, by_set = [], []
 
-    def scores() -> Iterable[np.ndarray]:
+    def scores() -> Iterator[np.ndarray]:
         for block in blocks:
-            usable[block.start : block.start + len(block.usable)] = block.usable
+            usable.append(block.usable)
+            by_set.append(block.by_set)
             yield block.scores
 
     def tensors() -> dict[str, np.ndarray]:
-        targets = np.concatenate([item.usable for item in comparison.sets])
-        return row_tensors(inputs.train) | {"usable": usable, "target_usable": targets}
+        sets = {"by_set": np.concatenate(by_set)} if by_set[0].size else {}
+        return record_tensors(source, np.concatenate(usable)) | sets
 
-    content = {
-        "metric": comparison.metric,
-        "aggregate": comparison.aggregate,
-        "weights": list(comparison.weights),
-        "dim": inputs.dim,
-        "train": _source(inputs.train),
-        "targets": [_source(store) for store in inputs.targets],
-    }
     with explained(out):
-        write_array(out, comparison.shape, scores(), "scores", content, tensors)
-    note(f"Wrote float32 {list(comparison.shape)} to {out}.")
+        write_array(out, source.shape, scores(), "scores", record_content(source), tensors)
+    note(f"Wrote float32 {list(source.shape)} to {out}.")
 
 
-def _source(store: Store) -> dict[str, Any]:
-    identity = identity_of(store)
-    return {"name": str(store.path), "rows": len(store), **(identity.to_json() if identity else {"header": None})}
+def record_content(source: ScoreSource) -> dict[str, Any]:
+    return asdict(source.method) | {"train": _described(source.train), "targets": list(map(_described, source.targets))}
+
+
+def record_tensors(source: ScoreSource, usable: np.ndarray) -> dict[str, np.ndarray]:
+    train = source.train
+    known = row_tensors(train.facts(np.arange(train.count)), train.hashes()) if train.facts and train.hashes else {}
+    rows = [np.arange(side.count) for side in source.targets]
+    origins = [side.facts(own).origin if side.facts else own for side, own in zip(source.targets, rows, strict=True)]
+    targets = {"target_usable": source.usable_targets, "target_origin": np.concatenate(origins)} if origins else {}
+    return known | targets | {"usable": usable}
+
+
+def _described(side: Side) -> dict[str, Any]:
+    return {"header": None, **(side.made_by or {}), "name": side.name, "rows": side.count, "data": side.data}

@@ -9,105 +9,126 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.console import counted, printable
+from gradattr.console import printable
 from gradattr.errors import GradattrError
-from gradattr.scoring.comparison import Comparison, ScoreBlock
-from gradattr.scoring.listing import Ranked, ranking_lines
-from gradattr.scoring.ranking import Leaders
-from gradattr.scoring.saving import save_scores
-from gradattr.store import Store
+from gradattr.scoring.listing import noise_lines, opening_lines, ranking_lines, titles
+from gradattr.scoring.ranking import Leaders, Ranked
+from gradattr.scoring.saving import save_array
+from gradattr.scoring.source import ScoreBlock, ScoreSource
+from gradattr.scoring.tables import require_no_input, taken
+from gradattr.scoring.tabulating import save_every_row, save_rankings
+from gradattr.store.record import is_npy
+from gradattr.store.shard import spans
 
 # More scores than fit in this are not kept, so that ranking takes the same memory at any size.
 MAX_KEPT_BYTES = 64_000_000
 
 
+class _Pass:
+    """What is kept of the scores as they stream by."""
+
+    def __init__(self, source: ScoreSource, top_k: int) -> None:
+        self.source, self.top_k, columns = source, top_k, source.usable_columns
+        # Whether the first place is safe depends on the second, listed or not.
+        self.ends = Leaders(columns, top_k + (top_k == 1), 1), Leaders(columns, top_k, -1)
+        small = 4 * math.prod(source.shape) <= MAX_KEPT_BYTES
+        self.matrix = np.empty((source.train.count, len(columns)), np.float32) if small else None
+        self.usable = np.zeros(source.train.count, bool)
+
+    def blocks(self) -> Iterator[ScoreBlock]:
+        for block in self.source.blocks():
+            rows = slice(block.start, block.start + len(block.scores))
+            for end in self.ends:
+                end.add(block)
+            if self.matrix is not None:
+                self.matrix[rows] = block.scores
+            self.usable[rows] = block.usable
+            yield block
+
+
 class Scores:
     """`str()` lists the rankings. `np.asarray` gives float32 [train, target], or [train] if aggregated."""
 
-    def __init__(self, comparison: Comparison, ends: tuple[Leaders, Leaders], matrix: np.ndarray | None, empty: int):
-        self.shape: tuple[int, ...] = comparison.shape
-        self._comparison, self._ends, self._matrix, self._empty = comparison, ends, matrix, empty
-        listed = np.unique(np.concatenate([rows for end in ends for rows in end.rows]))
-        self._texts = dict(zip(listed.tolist(), _texts(comparison.inputs.train, listed), strict=True))
-        self._titles = _titles(comparison)
+    def __init__(self, done: _Pass) -> None:
+        self.shape: tuple[int, ...] = done.source.shape
+        self._source, self._top_k, self._matrix, self._usable = done.source, done.top_k, done.matrix, done.usable
+        listed = np.unique(np.concatenate([rows for end in done.ends for rows in end.rows]))
+        texts = dict(zip(listed.tolist(), self._source.train.texts(listed), strict=True))
+        self._tops, self._bottoms = ([self._ranked(end, at, texts) for at in range(len(end.rows))] for end in done.ends)
+        self._titles = titles(self._source)
 
     def top(self, target: int = 0) -> list[Ranked]:
-        """A target's `top_k` highest rows, highest first, as (row, score, text). Several TARGETs count on as one."""
-        return self._end(self._ends[0], target)
+        """A target's `top_k` highest rows, highest first. Several TARGETs count on as one."""
+        return self._tops[self._checked(target)][: self._top_k]
 
     def bottom(self, target: int = 0) -> list[Ranked]:
         """A target's `top_k` lowest rows, lowest first."""
-        return self._end(self._ends[1], target)
+        return list(self._bottoms[self._checked(target)])
+
+    def errors(self) -> np.ndarray:
+        """The standard error of every score, in the same shape. NaN for rows and targets with no gradient."""
+        source, scores = self._source, np.asarray(self).reshape(self.shape[0], -1)
+        if source.errors is None:
+            raise GradattrError("Standard errors are known only for cosine and dot scores of stores with a record.")
+        errors, columns = np.empty(scores.shape, np.float32), np.arange(scores.shape[1])
+        for start, stop in spans(len(scores), 8 * len(columns)):
+            errors[start:stop] = source.errors(np.arange(start, stop), columns, scores[start:stop])
+        errors[~self._usable] = errors[:, ~source.usable_columns] = np.nan
+        return errors.reshape(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self._matrix is None:
             matrix = np.empty((self.shape[0], math.prod(self.shape[1:])), np.float32)
-            for block in self._comparison.blocks():
+            for block in self._source.blocks():
                 matrix[block.start : block.start + len(block.scores)] = block.scores
             self._matrix = matrix
         return np.array(self._matrix.reshape(self.shape), dtype, copy=copy)
 
     def __repr__(self) -> str:
-        return f"<Scores: {self._comparison.metric} {list(self.shape)}; print it to read the rankings>"
+        return f"<Scores: {self._source.method.metric} {list(self.shape)}; print it to read the rankings>"
 
     def __str__(self) -> str:
-        comparison, inputs = self._comparison, self._comparison.inputs
-        lines = [
-            f"{comparison.metric.title()} scores of {counted(len(inputs.train), 'training row')} against "
-            f"{counted(sum(map(len, inputs.targets)), 'target')}, from {counted(inputs.dim, 'dimension')}.",
-            "Higher means that training on the row lowers the target's loss more. Rows count from 0.",
-        ]
-        if self._empty:
-            lines.append(f"Not ranked: {counted(self._empty, 'training row')} with no gradient.")
-        for column, title in enumerate(self._titles if self._ends[0].count else ()):
-            lines += ["", *ranking_lines(title, self.top(column), self.bottom(column), comparison.metric)]
+        ranked, noisy = int(self._usable.sum()), any(item.error for top in self._tops for item in top)
+        lines = opening_lines(self._source, len(self._usable) - ranked, noisy)
+        for column, title in enumerate(self._titles if self._top_k else ()):
+            lines += ["", *ranking_lines(title, self.top(column), self.bottom(column), self._source.method.metric)]
+            lines += noise_lines(self._tops[column], ranked)
         return printable("\n".join(lines), keep="\n")
 
-    def _end(self, end: Leaders, target: int) -> list[Ranked]:
-        if not 0 <= operator.index(target) < len(end.rows):
-            raise GradattrError(f"There is no ranking {target}: these scores have 0 to {len(end.rows) - 1}.")
-        pairs = zip(end.rows[target].tolist(), end.scores[target].tolist(), strict=True)
-        return [Ranked(row, score, self._texts[row]) for row, score in pairs]
+    def _checked(self, target: int) -> int:
+        if not 0 <= operator.index(target) < len(self._tops):
+            raise GradattrError(f"There is no ranking {target}: these scores have 0 to {len(self._tops) - 1}.")
+        return target
+
+    def _ranked(self, end: Leaders, column: int, texts: dict[int, str]) -> list[Ranked]:
+        rows, scores, errors_of = end.rows[column], end.scores[column], self._source.errors
+        errors = (
+            errors_of(rows, np.array([column]), scores[:, None])[:, 0].tolist() if errors_of else [None] * len(rows)
+        )
+        cells = zip(rows.tolist(), scores.tolist(), errors, end.by_set[column].tolist(), strict=True)
+        return [Ranked(row, score, texts[row], error, tuple(by_set)) for row, score, error, by_set in cells]
 
 
-def compute_scores(comparison: Comparison, top_k: int, out: Path | None, overwrite: bool) -> Scores:
+def compute_scores(source: ScoreSource, top_k: int, out: Path | None, overwrite: bool) -> Scores:
     """One pass over the training rows ranks them and writes `out`."""
-    columns = comparison.usable_columns
-    ends = Leaders(columns, top_k, 1), Leaders(columns, top_k, -1)
-    small = 4 * math.prod(comparison.shape) <= MAX_KEPT_BYTES
-    matrix = np.empty((comparison.shape[0], len(columns)), np.float32) if small else None
-    empty = 0
-
-    def observed() -> Iterator[ScoreBlock]:
-        nonlocal empty
-        for block in comparison.blocks():
-            for end in ends:
-                end.add(block)
-            if matrix is not None:
-                matrix[block.start : block.start + len(block.scores)] = block.scores
-            empty += int((~block.usable).sum())
-            yield block
-
-    if out:
-        save_scores(comparison, observed(), out, overwrite)
+    done, table = _Pass(source, top_k), out if out and not is_npy(out) else None
+    if table:
+        data = [side.data.get("sources", ()) for side in (source.train, *source.targets) if side.data]
+        require_no_input(table, [*source.files, *(item["path"] for own in data for item in own if item["path"])])
+        if table.exists() and not overwrite:
+            raise taken(table)
+    if table and len(source.shape) == 1:
+        save_every_row(source, done.blocks(), table)
+    elif out and not table:
+        save_array(source, done.blocks(), out, overwrite)
     else:
-        deque(observed(), maxlen=0)
-    return Scores(comparison, ends, matrix, empty)
+        deque(done.blocks(), maxlen=0)
+    scores = Scores(done)
+    if table and len(source.shape) == 2:
+        save_rankings(source, {"top": scores.top, "bottom": scores.bottom}, table)
+    return scores
 
 
-def _titles(comparison: Comparison) -> list[str]:
-    stores = comparison.inputs.targets
-    if comparison.aggregate:
-        terms = [f"{comparison.aggregate} over {store.path}" for store in stores]
-        if comparison.weights != (1.0,):
-            terms = [f"{weight:+g} x {term}" for weight, term in zip(comparison.weights, terms, strict=True)]
-        return ["All targets: " + " ".join(terms)]
-    return [
-        f"Target {row}" + (f" of {store.path}" if len(stores) > 1 else "") + (f": {text}" if text else "")
-        for store in stores
-        for row, text in enumerate(_texts(store, np.arange(len(store))))
-    ]
-
-
-def _texts(store: Store, rows: np.ndarray) -> list[str]:
-    return store.facts(rows).preview if store.header else [""] * len(rows)
+def source_of(scores: Scores) -> tuple[ScoreSource, np.ndarray]:
+    """For gradattr's own stages: where the scores came from, and which training rows have a gradient."""
+    return scores._source, scores._usable

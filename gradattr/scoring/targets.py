@@ -1,4 +1,4 @@
-"""One TARGET's rows, which every block of training rows must meet."""
+"""One TARGET's rows at one checkpoint, which every block of training rows must meet."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ class TargetSet:
     def __init__(self, store: Store, dim: int, in_memory: bool) -> None:
         self.store, self._dim = store, dim
         self._kept = list(self._read()) if in_memory else None
-        self.usable = np.concatenate([block.norms > 0 for block in self.blocks()])
+        self.norms = np.concatenate([block.norms for block in self.blocks()])
 
     def blocks(self) -> Iterator[Block]:
         return iter(self._kept) if self._kept else self._read()

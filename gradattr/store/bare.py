@@ -16,7 +16,7 @@ class BareRows:
     """Rows of real numbers. One vector alone is taken as one row."""
 
     def __init__(self, source: Path | Any, name: str) -> None:
-        self.name = name
+        self.name, self.on_disk = name, isinstance(source, Path)
         self._file = Unchanged(source) if isinstance(source, Path) else None
         if self._file:
             shape, self._fortran, self._dtype, self._offset = _read_preamble(self._file)
@@ -31,6 +31,7 @@ class BareRows:
             raise GradattrError(f"{name} holds {self._dtype} values, not real numbers. Save it as an array of floats.")
         if len(shape) not in (1, 2) or min(shape) < 1:
             raise GradattrError(f"{name} has shape {list(shape)}. It must be [rows, dimensions], with neither empty.")
+        self._shape = shape
         self.count, self.dim = shape if len(shape) == 2 else (1, shape[0])
         if self._file and self._file.size < (needed := self._offset + math.prod(shape) * self._dtype.itemsize):
             raise GradattrError(f"{name} is cut short: it has {self._file.size:,} of {needed:,} bytes. Copy it again.")
@@ -47,6 +48,10 @@ class BareRows:
             row = start + np.flatnonzero(~np.isfinite(norms))[0]
             raise GradattrError(f"Row {row} of {self.name} holds NaN or infinity. Set such rows to zero, or drop them.")
         return Block(values, scales, norms)
+
+    def as_given(self) -> np.ndarray:
+        """All of it as float64, in its own shape."""
+        return self._read(0, self.count).astype(np.float64).reshape(self._shape)
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         if not self._file:

@@ -12,6 +12,7 @@ from gradattr.errors import GradattrError
 from gradattr.flags import EMPTY, RowFlag
 from gradattr.store import folder
 from gradattr.store.documents import Damaged, parsing
+from gradattr.store.foreign import features_in
 from gradattr.store.header import Header
 from gradattr.store.reader import (
     RESUME,
@@ -47,6 +48,8 @@ class Description(str):
 
 
 def describe(path: Path, verify: bool) -> Description:
+    if path.is_dir() and not folder.is_ours(path):
+        path = features_in(path) or path
     if path.is_dir():
         lines = _folder_lines(path, path, verify)
     elif not path.exists() and work_folder(path).is_dir():
@@ -73,7 +76,7 @@ def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
     covered = found.covered(found.rows)
     faults = [("damaged", f"{error.path}: {error.cause}") for error in found.damaged]
     if not covered.all():
-        for checkpoint in np.flatnonzero(~covered.all(axis=1)):
+        for checkpoint in np.flatnonzero(~covered.all(axis=1)).tolist():
             missing = np.flatnonzero(~covered[checkpoint])
             where = f" of checkpoint {checkpoint}" * (len(covered) > 1)
             faults.append(("missing", f"{len(missing):,} of {counted(found.rows, 'row')}{where}: {_ranges(missing)}"))
@@ -123,6 +126,8 @@ def _scores_lines(record: Record, verify: bool) -> Lines:
         method = content["metric"]
         if content["aggregate"]:
             method += f", {content['aggregate']} over targets, weights {', '.join(map(str, content['weights']))}"
+        if len(content["checkpoint_weights"]) > 1:
+            method += f", over {len(content['checkpoint_weights'])} checkpoints"
         return [
             ("state", _complete(verify)),
             ("scores", f"float32 {list(record.shape)}: {method}, at dimension {content['dim']}"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradattr.errors import GradattrError
 from gradattr.store.documents import Damaged
-from gradattr.store.facts import FACT_TYPES, pack_texts
+from gradattr.store.facts import FACT_TYPES, RowFacts, pack_texts
 from gradattr.store.files import explained, require_space, sweep
 from gradattr.store.folder import Identity
 from gradattr.store.reader import Store, checkpoint_count, shard_rows_of
@@ -21,7 +21,7 @@ def export_dimension(store: Store, identity: Identity, dim: int, out: Path, scra
 
     def tensors() -> dict[str, np.ndarray]:
         return {
-            **row_tensors(store),
+            **row_tensors(store.facts(), rows.column("hash")),
             f"scale.{dim}": np.ones(len(store)),
             f"norm.{dim}": rows.column(f"norm.{dim}"),
             **{ATTACHMENT_PREFIX + name: array for name, array in store.attachments.items()},
@@ -35,26 +35,25 @@ def export_dimension(store: Store, identity: Identity, dim: int, out: Path, scra
     write_array(out, (len(store), dim), store.blocks(dim), "record", content, tensors, scratch)
 
 
-def row_tensors(store: Store, of_series: bool = False) -> dict[str, np.ndarray]:
-    """The columns that a record keeps about each row; none for a bare array. A series has all its flags."""
-    if not (rows := shard_rows_of(store)):
-        return {}
-    facts = store.facts()
+def row_tensors(facts: RowFacts, hashes: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns that a record keeps about each row."""
     previews, ends = pack_texts(facts.preview)
-    columns = {name: getattr(facts, name) for name in FACT_TYPES}
-    columns |= {"row": np.arange(len(store), dtype="<i8"), "hash": rows.column("hash")}
-    for checkpoint in range(checkpoint_count(store) - 1) if of_series else ():
-        columns["flags"] |= store.checkpoint(checkpoint).facts().flags
-    return columns | {"preview": previews, "preview_end": ends}
+    columns = {name: np.asarray(getattr(facts, name), dtype) for name, dtype in FACT_TYPES.items()}
+    return columns | {
+        "row": np.arange(len(hashes), dtype="<i8"),
+        "hash": hashes,
+        "preview": previews,
+        "preview_end": ends,
+    }
 
 
 def prepare_output(
-    out: Path, shape: tuple[int, ...], inputs: Sequence[Store], overwrite: bool, identity: Identity | None
+    out: Path, shape: tuple[int, ...], inputs: Sequence[Path], overwrite: bool, identity: Identity | None
 ) -> None:
     """Make ready to write the rows of `identity`, or scores if it is None, unless something would be lost."""
     if out.is_dir():
         raise GradattrError(f"{out} is a folder. --out must name a file.")
-    if any(out.exists() and store.path.exists() and out.samefile(store.path) for store in inputs):
+    if any(out.exists() and path.exists() and out.samefile(path) for path in inputs):
         raise GradattrError(f"{out} is also an input. Choose another --out.")
     if not overwrite and not _is_replaceable(out, identity):
         taken = out if out.exists() else record_path(out)

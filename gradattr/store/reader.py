@@ -16,6 +16,7 @@ from gradattr.store.bare import BareRows
 from gradattr.store.documents import Damaged, array_digest, digest, parsing
 from gradattr.store.facts import RowFacts
 from gradattr.store.folder import Generation, Identity, Survey
+from gradattr.store.foreign import bare_file, features_in
 from gradattr.store.header import Header
 from gradattr.store.numbers import Block
 from gradattr.store.record import ATTACHMENT_PREFIX, Record, checkpoint_path, dimension_paths, record_path, work_folder
@@ -106,10 +107,12 @@ class Store:
 
 
 def open_store(path: str | os.PathLike[str] | Store) -> Store:
-    """Open a store's folder, a .npy file with its record, or a bare .npy file."""
+    """Open a store's folder, a .npy file with its record, a bare .npy file, or features of LESS or TRAK."""
     if isinstance(path, Store):
         return path
     path = as_path(path)
+    if path.is_dir() and not folder.is_ours(path):
+        path = features_in(path) or path
     if path.is_dir():
         store = open_survey(path, folder.survey(generation_of(path)))
     elif not path.exists() and work_folder(path).is_dir():
@@ -119,7 +122,7 @@ def open_store(path: str | os.PathLike[str] | Store) -> Store:
     elif record_path(path).exists():
         store = _open_recorded(path)
     else:
-        store = Store(path, [Held(BareRows(path, str(path)))])
+        store = Store(path, [Held(bare_file(path))])
     if has_replacement(path):
         note(f"{path} is an earlier result: the run that will replace it is unfinished.")
     return store
@@ -248,6 +251,22 @@ def shard_rows_of(store: Store) -> ShardRows | None:
 def read_block(store: Store, dim: int, start: int, stop: int) -> Block:
     rows = store._rows
     return rows.block(start, stop) if isinstance(rows, BareRows) else rows.block(dim, start, stop)
+
+
+def read_rows(store: Store, dim: int, rows: np.ndarray) -> Block:
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    blocks = [read_block(store, dim, int(run[0]), int(run[-1]) + 1) for run in runs]
+    return Block(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def read_norms(store: Store, dim: int) -> np.ndarray:
+    if rows := shard_rows_of(store):
+        return rows.column(f"norm.{dim}")
+    return np.concatenate([read_block(store, dim, start, stop).norms for start, stop in spans(len(store), dim)])
+
+
+def is_on_disk(store: Store) -> bool:
+    return not isinstance(store._rows, BareRows) or store._rows.on_disk
 
 
 def offered_dims(store: Store) -> dict[int, Path]:

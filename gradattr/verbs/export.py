@@ -24,8 +24,9 @@ def export(store: str | os.PathLike[str] | Store, **options: Any) -> Store:
         raise GradattrError(f"{source.path} is a bare array already, so there is nothing to export.")
     count = checkpoint_count(holder)
     members = {checkpoint_path(out, at, count): member_of(holder, at) for at in range(count)}
+    inputs = [item.path for item in (source, *members.values())]
     for path in members:
-        prepare_output(path, (count, len(holder), dim), [source, *members.values()], chosen.overwrite, identity)
+        prepare_output(path, (count, len(holder), dim), inputs, chosen.overwrite, identity)
     for path, member in members.items():
         with explained(path):
             export_dimension(member, identity, dim, path)

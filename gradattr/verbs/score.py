@@ -1,9 +1,10 @@
 from typing import Any
 
+from gradattr.errors import GradattrError
 from gradattr.options.declare import parse
 from gradattr.options.score import ScoreOptions
 from gradattr.options.verb import takes
-from gradattr.scoring.comparison import Comparison
+from gradattr.scoring.comparison import compare
 from gradattr.scoring.inputs import open_inputs
 from gradattr.scoring.scores import Scores, compute_scores
 from gradattr.store.reader import as_path
@@ -16,6 +17,11 @@ def score(train: Any, *targets: Any, **options: Any) -> Scores:
     Print the result to read the rankings; `np.asarray` of it gives every score.
     """
     chosen = parse(ScoreOptions, options)
-    inputs = open_inputs(train, targets, chosen.proj_dim)
-    comparison = Comparison(inputs, chosen.metric, chosen.aggregate, chosen.weights)
-    return compute_scores(comparison, chosen.top_k, as_path(chosen.out) if chosen.out else None, chosen.overwrite)
+    if chosen.metric == "self-influence":
+        if any(target is not train and not (isinstance(target, str) and target == str(train)) for target in targets):
+            raise GradattrError("Self-influence scores TRAIN against itself, so it takes no other TARGET.")
+        targets = ()
+    elif not targets:
+        raise GradattrError("There is nothing to score against. Give one TARGET or more after the training rows.")
+    source = compare(open_inputs(train, targets, chosen.proj_dim, chosen.checkpoint_weights), chosen)
+    return compute_scores(source, chosen.top_k, as_path(chosen.out) if chosen.out else None, chosen.overwrite)

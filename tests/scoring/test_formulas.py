@@ -9,14 +9,8 @@ import gradattr
 from gradattr.flags import RowFlag
 from gradattr.scoring import comparison, scores
 from gradattr.store import shard
+from tests.scoring.support import reference
 from tests.store.making import collect, make_header, store_of, vectors_for
-
-
-def reference(train, targets, metric="cosine"):
-    train, targets = np.asarray(train, np.float64), np.asarray(targets, np.float64)
-    if metric == "cosine":
-        train, targets = (rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-300) for rows in (train, targets))
-    return train @ targets.T
 
 
 @given(
@@ -57,7 +51,7 @@ def test_scores_and_rankings_equal_numpy(
     for target, column in enumerate(actual.reshape(count, -1).T):
         for end, sign in ((result.top, -1), (result.bottom, 1)):
             order = usable[np.argsort(sign * column[usable], kind="stable")[:top_k]]
-            assert end(target) == [(row, column[row], f"text é{row}") for row in order]
+            assert [item[:3] for item in end(target)] == [(row, column[row], f"text é{row}") for row in order]
 
 
 @pytest.mark.parametrize("number_format", ["float16", "float32"])

@@ -12,12 +12,6 @@ from gradattr.flags import RowFlag
 from tests.store.making import collect, flip_byte, hashes_for, make_header, snapshot, store_of, vectors_for
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "80")
-
-
 def test_the_listing(capsys):
     texts = ["same", "near\n\x1b[2Jby", "no labels", "opposite " + "x" * 99]
     store_of("train.npy", [[2, 0], [1, 1], [1, 0], [-1, 0]], flags=[0, 0, RowFlag.NO_LABELS, 0], texts=texts)
@@ -27,14 +21,16 @@ def test_the_listing(capsys):
     assert printed.out.splitlines() == [
         "Cosine scores of 4 training rows against 2 targets, from 2 dimensions.",
         "Higher means that training on the row lowers the target's loss more. Rows count from 0.",
+        "After ± stands the standard error that the projection adds.",
         "Not ranked: 1 training row with no gradient.",
         "",
         "Target 0: the question",
         "  most similar",
-        "    +1.0000  row 0  same",
-        "    +0.7071  row 1  near \\x1b[2Jby",
+        "    +1.0000 exact    row 0  same",
+        "    +0.7071 ±0.3536  row 1  near \\x1b[2Jby",
         "  least similar",
-        "    -1.0000  row 3  opposite " + "x" * 47 + "...",
+        "    -1.0000 exact    row 3  opposite " + "x" * 39 + "...",
+        "  The first place is within the noise: another seed of the projection could put another row there.",
         "",
         "Target 1: broken",
         "  Nothing to rank: this target, or every training row, has no gradient.",
@@ -46,7 +42,8 @@ def test_weighted_sets_from_the_command_line(capsys):
     for name, rows in (("train", [[1, 0], [0, 1]]), ("a", [[1, 0]]), ("b", [[0, 1]])):
         store_of(name, rows)
     main(["score", "train", "a", "b", "--aggregate", "mean", "--weights", "-1,2", "--out", "s.npy"])
-    assert "-1 x mean over a +2 x mean over b" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "-1 x mean over a +2 x mean over b" in printed and "[+0.0000 +1.0000]  row 1" in printed
     assert np.load("s.npy").tolist() == [-1, 2]
 
 
@@ -107,7 +104,15 @@ def test_a_file_of_another_run_is_not_taken_for_a_further_dimension():
         (["a", "a"], {"aggregate": "max"}, "pass --weights 1,1"),
         (["a"], {"aggregate": "max", "weights": "1,2"}, "there are 1, and 2 given"),
         (["a"], {"proj_dim": 4}, "has dimension 8, not 4"),
-        (["a"], {"out": "s.csv"}, "must end in .npy"),
+        (["a"], {"out": "s.txt"}, "must end in .npy"),
+        (["a"], {"aggregate": "group-max"}, "go together"),
+        (["a"], {"aggregate": "mean", "group_by": "task"}, "go together"),
+        (["a"], {"target_data": "t.jsonl"}, "only for --group-by"),
+        (["a"], {"damping": 1}, "only by --metric influence"),
+        (["a"], {"metric": "influence", "damping": 0}, "at least"),
+        (["b"], {"metric": "self-influence"}, "no other TARGET"),
+        (["a"], {"checkpoint_weights": "1,2"}, "a has 1"),
+        (["a"], {"checkpoint_weights": "0"}, "not all 0"),
         ([np.ones((2, 3))], {}, "a has 8; the target array has 3"),
         ([None], {}, "must be a path, a store or an array"),
         ([[[1], [1, 2]]], {}, "cannot be read as an array"),

@@ -84,6 +84,20 @@ def store_of(out, array, *, flags=None, texts=None, shuffle=0, **changes):
         return writer.finish()
 
 
+def series_of(out, arrays, header, *, flags=None, facts=None):
+    """One array for each of the header's checkpoints, each written out of order in shards of uneven sizes."""
+    random, count = np.random.default_rng(0), len(arrays[0])
+    for index, array in enumerate(arrays):
+        with writer_for(out, count, header, shard_rows=None, checkpoint=index) as writer:
+            for rows in np.split(random.permutation(count), np.sort(random.integers(0, count, 2))):
+                own = facts_for(rows, None if flags is None else flags[index])
+                own = replace(own, **{name: np.asarray(column)[rows] for name, column in (facts or {}).items()})
+                writer.add(rows, {array.shape[1]: array[rows]}, own)
+                writer.commit()
+            store = writer.finish()
+    return store
+
+
 def snapshot(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}

@@ -207,5 +207,6 @@ def test_descriptions_past_the_limits_are_refused(tmp_path):
 
 
 def test_stores_and_scoring_do_not_load_torch():
-    code = "import sys, gradattr; gradattr.score, gradattr.info, gradattr.export; sys.exit('torch' in sys.modules)"
+    code = "import sys, gradattr; gradattr.score, gradattr.select, gradattr.info, gradattr.export"
+    code += "; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,90 @@
+"""Groups of target rows. Every aggregate is the largest group mean: one group gives mean, one a row gives max."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradattr.console import counted, note
+from gradattr.data.columns import is_gap, named_column
+from gradattr.data.records import BadRow
+from gradattr.errors import GradattrError
+from gradattr.scoring.originals import Originals
+from gradattr.scoring.source import Side
+
+
+class Groups:
+    """From a name for each row. Rows that are not usable belong to no group. Groups are in order of appearance."""
+
+    def __init__(self, names: Sequence[str], usable: np.ndarray) -> None:
+        numbers: dict[str, int] = {}
+        pairs = zip(names, usable, strict=True)
+        self._labels = np.array([numbers.setdefault(name, len(numbers)) if used else -1 for name, used in pairs])
+        self.names = list(numbers)
+        self._sizes = np.bincount(self._labels[usable])
+        self._order = np.argsort(self._labels, kind="stable")[np.count_nonzero(~usable) :]
+
+    def means(self, scores: np.ndarray) -> np.ndarray:
+        """From [rows, targets] to [rows, groups]."""
+        starts = np.cumsum(self._sizes) - self._sizes
+        return np.add.reduceat(scores[:, self._order], starts, axis=1, dtype=np.float64) / self._sizes
+
+    def shares(self, groups: np.ndarray) -> np.ndarray:
+        """For each of these groups, the weight that its mean gives to each target."""
+        return (self._labels == groups[:, None]) / self._sizes[groups, None]
+
+
+def aggregate_groups(aggregate: str, side: Side, usable: np.ndarray, column: str | None, place: Any) -> Groups:
+    if not usable.any():
+        raise GradattrError(
+            f"No row of {side.name} has a gradient, so there is nothing to aggregate. "
+            "Check that its rows have labelled tokens."
+        )
+    if empty := int((~usable).sum()):
+        note(f"Left out of the aggregate: {counted(empty, 'row')} of {side.name} with no gradient.")
+    if column:
+        origins = side.facts(np.arange(side.count)).origin if side.facts else np.arange(side.count)
+        return Groups(read_column(side, origins, usable, column, place), usable)
+    return Groups([str(row) if aggregate == "max" else "" for row in range(side.count)], usable)
+
+
+def read_column(side: Side, origins: np.ndarray, usable: np.ndarray, column: str, place: Any) -> list[str]:
+    """For each row of a TARGET, its cell of this column in the data, as text."""
+    originals = Originals(side, place, "--target-data")
+    rows = list(originals)
+    names = [""] * side.count
+    for at in np.flatnonzero(usable):
+        row = rows[origins[at]]
+        try:
+            filled = tuple(key for key, value in row.values.items() if not is_gap(value))
+            names[at] = cell_name(row.values[named_column(filled, column, "--group-by")])
+        except BadRow as fault:
+            raise originals.rows.refusal(row, fault, " Every target needs a group.") from None
+    return names
+
+
+def cell_name(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+
+
+def target_places(given: Any, sets: int) -> list[Any]:
+    """--target-data as one entry for each TARGET."""
+    if given is None or sets == 1:
+        return [given] * sets
+    places = given.split(",") if isinstance(given, str) else given
+    if not isinstance(places, (list, tuple)) or len(places) != sets:
+        raise GradattrError(f"--target-data needs one file, folder or pattern for each of the {sets} TARGETs.")
+    return list(places)
+
+
+def set_weights(weights: tuple[float, ...] | None, sets: int) -> tuple[float, ...]:
+    if weights is None and sets == 1:
+        return (1.0,)
+    if weights is None or len(weights) != sets:
+        given = f", and {len(weights)} given" if weights else ""
+        raise GradattrError(
+            f"Aggregating needs one of --weights for each TARGET: there are {sets}{given}. "
+            f"For their plain sum, pass --weights {','.join('1' * sets)}."
+        )
+    return weights

@@ -1,0 +1,114 @@
+"""Standard errors of cosine and dot scores: how far another seed of the projection would move them.
+
+To first order, a score's error is a sum of one independent term for each projected coordinate, so the sum of those
+terms' squares is its variance. That holds for any weighted sum of scores, however its targets and checkpoints are
+correlated. For one pair at one checkpoint, the expected value has a closed form.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from statistics import NormalDist
+
+import numpy as np
+
+from gradattr.scoring.groups import Groups
+from gradattr.scoring.inputs import Inputs
+from gradattr.scoring.metrics import as_float64
+from gradattr.scoring.targets import TargetSet
+from gradattr.store.numbers import Block
+from gradattr.store.reader import read_norms, read_rows
+from gradattr.store.shard import spans
+
+# Each projector's error over that of a dense random map. benchmarks/standard_errors.py measures the sketch's.
+CALIBRATION = {"sketch": 1.0, "rademacher": 1.0, "none": 0.0}
+# A group whose mean is within this many errors of the best one's may be the true best.
+_CONTENDING = 3
+
+_Blocks = Callable[[], Iterator[Block]]
+
+
+def largest_of(draws: int) -> float:
+    """What the largest of this many standard normal numbers stays below, 95% of the time."""
+    return NormalDist().inv_cdf(0.95 ** (1 / draws))
+
+
+class Noise:
+    """`sets` has the TARGETs of each stage. `groups` and `weights` are empty unless there is an aggregate."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        unit: bool,
+        sets: Sequence[Sequence[TargetSet]],
+        groups: Sequence[Groups],
+        weights: Sequence[float],
+    ) -> None:
+        self._stages, self._dim, self._calibration = inputs.stages, inputs.dim, CALIBRATION[str(inputs.projector)]
+        self._unit, self._sets, self._groups, self._weights = unit, sets, groups, weights
+        self._starts = np.cumsum([0, *(side.count for side in inputs.targets)])
+
+    def __call__(self, rows: np.ndarray, columns: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        errors = np.zeros(scores.shape)
+        if not self._calibration:
+            return errors
+        if len(self._stages) == 1 and not self._groups:
+            return self._calibration * self._of_pairs(rows, columns, scores.astype(np.float64))
+        width = max(self._dim, self._starts[-1] if self._groups else 0)
+        for start, stop in spans(len(rows), 8 * width * len(self._stages)):
+            blocks = (read_rows(stage.train, self._dim, rows[start:stop]) for stage in self._stages)
+            vectors = [as_float64(block, self._unit) for block in blocks]
+            for at, column in enumerate(columns):
+                errors[start:stop, at] = self._of_total(vectors) if self._groups else self._of_column(vectors, column)
+        return errors
+
+    @cached_property
+    def _norms(self) -> tuple[np.ndarray, np.ndarray]:
+        return read_norms(self._stages[0].train, self._dim), np.concatenate([item.norms for item in self._sets[0]])
+
+    def _of_pairs(self, rows: np.ndarray, columns: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        if self._unit:
+            return (1 - scores**2) / np.sqrt(self._dim)
+        return np.hypot(np.outer(self._norms[0][rows], self._norms[1][columns]), scores) / np.sqrt(self._dim)
+
+    def _of_column(self, vectors: list[np.ndarray], column: int) -> np.ndarray:
+        at = int(self._starts.searchsorted(column, "right")) - 1
+        row = np.array([column - self._starts[at]])
+        targets = [partial(iter, [read_rows(stage.targets[at], self._dim, row)]) for stage in self._stages]
+        return self._spread(self._terms(vectors, targets, Groups([""], np.ones(1, bool)))[0])
+
+    def _of_total(self, vectors: list[np.ndarray]) -> np.ndarray:
+        total, widening = np.zeros(vectors[0].shape), np.zeros(len(vectors[0]))
+        for at, (groups, weight) in enumerate(zip(self._groups, self._weights, strict=True)):
+            terms, means = self._terms(vectors, [sets[at].blocks for sets in self._sets], groups)
+            total += weight * terms
+            # The largest of several noisy means is too large on average, the more so the more of them are close.
+            spread = self._spread(terms)
+            contenders = (means >= (means.max(axis=1) - _CONTENDING * spread)[:, None]).sum(axis=1)
+            factors = np.array([max(1, largest_of(count) / 2) for count in contenders.tolist()])
+            widening += (weight * spread) ** 2 * (factors**2 - 1)
+        return np.sqrt(self._spread(total) ** 2 + widening)
+
+    def _terms(
+        self, vectors: list[np.ndarray], targets: Sequence[_Blocks], groups: Groups
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each coordinate's part in the error of the best group's mean, and the means of all groups."""
+        by_stage = [
+            np.hstack([rows @ as_float64(block, self._unit).T for block in blocks()])
+            for rows, blocks in zip(vectors, targets, strict=True)
+        ]
+        means = groups.means(np.tensordot([stage.weight for stage in self._stages], by_stage, 1))
+        shares = groups.shares(means.argmax(axis=1))
+        terms = np.zeros(vectors[0].shape)
+        for stage, rows, blocks, scores in zip(self._stages, vectors, targets, by_stage, strict=True):
+            done = 0
+            for block in blocks():
+                others, columns = as_float64(block, self._unit), slice(done, done := done + len(block.norms))
+                weights = stage.weight * shares[:, columns]
+                terms += rows * (weights @ others)
+                if self._unit:  # both lengths are projected too, which cancels part of the product's error
+                    halves = weights * scores[:, columns] / 2
+                    terms -= halves.sum(axis=1, keepdims=True) * rows**2 + halves @ others**2
+        return terms - terms.mean(axis=1, keepdims=True), means
+
+    def _spread(self, terms: np.ndarray) -> np.ndarray:
+        return self._calibration * np.sqrt(np.einsum("nk,nk->n", terms, terms))

@@ -1,0 +1,40 @@
+"""Float64 references, and stores that stand for real data files."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from gradattr.data import open_rows
+from gradattr.options.data import RowOptions
+from tests.store.making import make_header, series_of
+
+
+def reference(train, targets, metric="cosine", damping=0.1):
+    train, targets = np.asarray(train, np.float64), np.asarray(targets, np.float64)
+    if metric == "cosine":
+        train, targets = (rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-300) for rows in (train, targets))
+    if metric == "influence":
+        fisher, dim = train.T @ train / len(train), train.shape[1]
+        return train @ np.linalg.solve(fisher + damping * np.trace(fisher) / dim * np.eye(dim), targets.T)
+    return train @ targets.T
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def data_record(path):
+    rows = open_rows(str(path), RowOptions())
+    return {"sources": rows.sources, "original_rows": len(list(rows)), "fingerprint": rows.fingerprint()}
+
+
+def store_for(out, data, vectors, flags=None, **facts):
+    vectors = np.asarray(vectors, np.float32)
+    header = make_header((vectors.shape[1],), data=data_record(data))
+    return series_of(out, [vectors], header, flags=None if flags is None else [flags], facts=facts)
