@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 from common import (
     DEVICE,
+    MODEL,
     arguments,
     chat_rows,
     load,
@@ -19,8 +20,10 @@ from common import (
     summed_row_losses,
     trained_parameters,
 )
+from transformers import AutoTokenizer
 
 import gradattr
+from gradattr.models.onednn import mkl_is_slow
 
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 # name: (adapter, collect's options, whether the autograd loop is timed too)
@@ -58,11 +61,15 @@ def measure(case: str, rows: list, repeats: int) -> None:
     if "transform" in options:
         options = options | {"optimizer_state": adam_state(model, rows)}
 
-    def collect() -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            gradattr.collect(model, rows, out=f"{folder}/store", **options)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
-    works = {"floor": lambda: run_floor(model, rows), "collect": collect}
+    def collect(onednn: bool) -> None:
+        with tempfile.TemporaryDirectory() as folder, torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
+            gradattr.collect(model, rows, tokenizer=tokenizer, out=f"{folder}/store", **options)
+
+    works = {"floor": lambda: run_floor(model, rows), "collect": lambda: collect(True)}
+    if DEVICE.type == "cpu" and mkl_is_slow():
+        works["without oneDNN"] = lambda: collect(False)
     if with_loop:
         works["autograd loop"] = lambda: run_autograd_loop(model, rows)
     run_floor(model, rows[:3])
@@ -80,7 +87,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     sample = chat_rows(args.data, args.rows)
-    import gradattr.collection.run  # noqa: F401  (imports are not part of the work)
+    import gradattr.collection.run
 
     print(f"{len(sample)} rows of {statistics.mean(len(row['input_ids']) for row in sample):.0f} tokens on {DEVICE}")
     for name in args.cases:

@@ -57,8 +57,8 @@ def run(request: Request, sets: list[Rows]) -> list[Store | None]:
         # A header lists all its checkpoints, so those of a series are each loaded once beforehand.
         series = [_identify(request, stage, team) for stage in stages] if len(stages) > 1 else []
         for index, stage in enumerate(stages):
-            gc.collect()  # the last checkpoint's model
             if series:
+                gc.collect()  # the last checkpoint's model
                 note(f"Checkpoint {index + 1} of {len(series)}: {series[index].name}")
             _run_stage(request, stage, team, [task for task in tasks if not task.complete], series, index)
             if request.options.dry_run or all(task.complete for task in tasks):

@@ -24,6 +24,7 @@ from gradattr.models import (
 from gradattr.models.fingerprint import adapter_fingerprint, variant, weights_fingerprint
 from gradattr.models.load import saved_vocabulary
 from gradattr.models.names import input_embedding
+from gradattr.models.onednn import faster_linears
 from gradattr.models.sharded import callable_root, load_mapped, release, shard, with_plain_parameters
 from gradattr.models.state import frozen
 from gradattr.options.collect import CollectOptions
@@ -85,6 +86,8 @@ def open_subject(options: CollectOptions, team: Team) -> Iterator[Subject]:
             name = loading.adapter or str(getattr(language_model(model), "name_or_path", "") or "a live model")
             checkpoint = Checkpoint(weights, adapter_fingerprint(model), None, variant(model), name, None)
         stack.enter_context(frozen(model, checkpointing=loading.activation_checkpointing))
+        if not (team.in_step or options.work.plain_autograd or options.loss_fn):
+            stack.enter_context(faster_linears(model))
         stack.callback(release, model)
         device = team.ranks.device if team.in_step else input_embedding(model).weight.device
         yield Subject(model, device, params, selection, checkpoint, _precision(model), fresh)

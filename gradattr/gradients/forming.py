@@ -9,8 +9,9 @@ import torch
 from gradattr.errors import GradattrError
 from gradattr.gradients.pieces import Dense, Factors, Piece, Sink, rows_of
 from gradattr.gradients.transforms import Transform
+from gradattr.models.onednn import product
 
-_NUMBERS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
+_NUMBERS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
 class Forming:
@@ -62,7 +63,8 @@ class Forming:
 
     def _formed(self, name: str, rows: int, pieces: list[Piece]) -> torch.Tensor:
         if pieces and isinstance(pieces[0], Factors):
-            total, pieces = pieces[0].left_BTM.mT @ pieces[0].right_BTN, pieces[1:]
+            (left_BTM, right_BTN), pieces = pieces[0], pieces[1:]
+            total = left_BTM.mT @ right_BTN if rows > 1 else product(left_BTM[0].T, right_BTN[0].T)[None]
         else:
             total = torch.zeros(rows, *self._shapes[name], dtype=torch.float32, device=self._device)
         for piece in pieces:

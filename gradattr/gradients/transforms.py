@@ -15,7 +15,7 @@ NEEDS_STATE = ("adam", "less", "rms")
 _LESS_EPSILON = 1e-8
 _ATTACHED = "rms/"
 # On a CPU, all of a transform's passes over this many numbers stay within the cache.
-_CACHED_NUMBERS = 1 << 17
+_CACHED_NUMBERS = 1 << 18
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from transformers.utils import cached_file, logging
 
 from gradattr.console import note
 from gradattr.errors import GradattrError
+from gradattr.options.declare import checked, flag
 from gradattr.options.model import ModelOptions
 
 _VOCABULARY_WEIGHT = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$")
@@ -34,7 +36,24 @@ def resolve_names(options: ModelOptions) -> ModelOptions:
         if not model:
             raise GradattrError(f"The adapter {adapter} does not name its base model. Give it with --model.")
         note(f"Using the adapter {adapter} on its base model, {model}.")
-    return dataclasses.replace(options, model=model, adapter=adapter)
+    return _as_trained(dataclasses.replace(options, model=model, adapter=adapter))
+
+
+def _as_trained(options: ModelOptions) -> ModelOptions:
+    """An adapter's own files do not say how its base was loaded, but the record that `train` leaves with it does."""
+    record = Path(options.adapter or "", "checkpoint.json")
+    if options.adapter is None or not isinstance(options.model, str) or not record.is_file():
+        return options
+    with _loading("adapter", options.adapter):
+        settings = json.loads(record.read_bytes()).get("settings", {})
+        trained = checked(ModelOptions, {key: settings.get(key) for key in ("rope_scaling", "quantize")})
+    if options.rope_scaling is None and "rope_scaling" in trained:
+        note(f"Using --rope-scaling {trained['rope_scaling']:g}, as when {options.adapter} was trained.")
+        options = dataclasses.replace(options, rope_scaling=trained["rope_scaling"])
+    for key, value in trained.items():
+        if getattr(options, key) != value:
+            note(f"{options.adapter} was trained with {flag(key)} {value}, so its gradients here differ from those.")
+    return options
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -166,3 +166,9 @@ def test_names_lose_their_wrappers(wrapped, plain):
 def test_a_device_that_is_not_there(tmp_path, llama_folder):
     with pytest.raises(GradattrError, match="torch sees 0 CUDA devices"):
         whole_rows(tmp_path, llama_folder, ROWS, device="cuda")
+
+
+def test_an_adapter_from_train_brings_its_rope_scaling(tmp_path, llama_folder):
+    [adapter] = gradattr.train(model=llama_folder, data=ROWS, out=tmp_path / "run", params="lora", rope_scaling=4)
+    assert checkpoint_of(tmp_path, adapter).variant["rope_factor"] == 4
+    assert checkpoint_of(tmp_path, adapter, rope_scaling=1).variant["rope_factor"] == 1

@@ -1,0 +1,63 @@
+"""Float32 matrix products through oneDNN, on the CPUs where torch's default, MKL, runs at half its speed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from gradattr.models.state import restored
+
+_LEAST_SIDE = 128  # below this, oneDNN's set-up costs more than it saves
+
+
+@cache
+def mkl_is_slow() -> bool:
+    """MKL does not use AVX-512 on AMD's processors."""
+    maker = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    usable = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return usable and "AMD" in maker and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, for tensors that need no gradient."""
+    if _pays(x, weight):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return linear(x, weight, bias)
+
+
+@contextmanager
+def faster_linears(model: nn.Module) -> Iterator[None]:
+    """For a model that is not sharded. `torch.backends.mkldnn.enabled = False` turns this off."""
+    with restored(model):
+        for layer in model.modules() if mkl_is_slow() else ():
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                vars(layer)["forward"] = partial(_forward, layer)
+        yield
+
+
+def _pays(x: Tensor, weight: Tensor) -> bool:
+    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    large = min(len(weight), x.numel() // max(1, x.shape[-1]) * 8) >= _LEAST_SIDE and weight.shape[1] >= 32
+    return plain and large and mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
+
+
+def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    trained = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
+    if trained or not _pays(input, layer.weight):
+        return linear(input, layer.weight, layer.bias)
+    return _FrozenLinear.apply(input, layer.weight, layer.bias)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return product(x, weight, bias).detach()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None]:
+        return product(g, ctx.weight.T), None, None
