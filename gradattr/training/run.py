@@ -11,7 +11,6 @@ from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.models.parallel import Ranks, check_zero
 from gradattr.models.tensor_parallel import check_plan
-from gradattr.options.declare import flag
 from gradattr.options.train import TrainOptions
 from gradattr.training import folder
 from gradattr.training.loop import Loop
@@ -104,7 +103,6 @@ def _train(
     )
     with reporter(out, options.output, settings, saved["step"], plan.steps, begin) as report:
         loop.run(out, saved["step"], report)
-    # An adapter's files do not say how its base was loaded.
-    base = [f" {flag(key)} {settings[key]}" for key in ("quantize", "rope_scaling") if settings[key]]
-    use = f"--adapter {{}}{''.join(base)}" if options.trains_adapter else "--model {}"
+    base = f" --quantize {settings['quantize']}" if settings["quantize"] else ""
+    use = f"--adapter {{}}{base}" if options.trains_adapter else "--model {}"
     note(f"Done. To use it: gradattr collect {use.format(folder.checkpoints(out)[-1])} --transform adam ...")

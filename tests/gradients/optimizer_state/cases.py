@@ -1,11 +1,16 @@
 """Models, optimizers and comparisons that the one-process and two-rank tests share."""
 
+import re
+import tempfile
+from pathlib import Path
+
 import torch
 from peft import LoraConfig, get_peft_model
 
 from gradattr.gradients.optimizer_state import load_moments
 from gradattr.models import named_weights
-from tests.tiny import VOCABULARY, tiny_model
+from tests.exact import assert_rows_equal, whole_rows
+from tests.tiny import VOCABULARY, tiny_model, token_rows
 
 SETTINGS = {"lr": 1e-3, "betas": (0.8, 0.95), "eps": 1e-6}
 
@@ -58,3 +63,22 @@ def assert_same(source, model, expected, tolerance=0.0):
         for a, b in ((ours.first, theirs.first), (ours.second, theirs.second)):
             assert a.dtype == torch.float32 and a.shape == b.shape, name
             assert (a - b).abs().max() <= tolerance * b.abs().max(), name
+    # Adam divides by each entry's own size, which magnifies the rounding between two separate trainings.
+    assert_same_rows(source, model, expected, max(1e-5, 10 * tolerance))
+
+
+def assert_same_rows(source, model, expected, tolerance):
+    """`collect --transform adam` from `source` gives the step that the expected moments lead to."""
+    rows, params = token_rows(2), "|".join(f"^{re.escape(name)}$" for name in expected)
+    with tempfile.TemporaryDirectory() as folder:
+        plain = whole_rows(Path(folder), model, rows, params=params)
+        found = whole_rows(Path(folder), model, rows, params=params, transform="adam", optimizer_state=source)
+    ordered = [expected[name] for name in named_weights(model) if name in expected]
+    steps = []
+    for g, state in zip(
+        torch.tensor(plain).double().split([s.first.numel() for s in ordered], 1), ordered, strict=True
+    ):
+        (b1, b2), t = state.betas, state.step + 1
+        first, second = b1 * state.first.flatten() + (1 - b1) * g, b2 * state.second.flatten() + (1 - b2) * g**2
+        steps.append(first / (1 - b1**t) / ((second / (1 - b2**t)).sqrt() + state.eps))
+    assert_rows_equal(found, torch.cat(steps, 1), tolerance)
