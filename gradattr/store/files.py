@@ -61,12 +61,12 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def sweep(folder: Path) -> None:
+def sweep(folder: Path, *, alone: bool = False) -> None:
     """Remove the temporary files of killed writers."""
     for path in folder.glob("gradattr-*.tmp"):
         # An empty one may belong to a writer that has yet to lock it.
         with suppress(OSError):
-            if TEMPORARY.fullmatch(path.name) and path.stat().st_size:
+            if TEMPORARY.fullmatch(path.name) and (alone or path.stat().st_size):
                 with open(path, "r+b") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     path.unlink()

@@ -47,8 +47,8 @@ def join(root: Path, plan: Plan, others_alive: bool) -> Survey:
     )
     for leftover in _leftovers(root):
         folder.remove_generation(leftover)
-    sweep(root)
-    sweep(found.generation.folder)
+    sweep(root, alone=not others_alive)
+    sweep(found.generation.folder, alone=not others_alive)
     plan.require_space(int(found.covered(len(plan.hashes)).sum()))
     found.generation.folder.mkdir(exist_ok=True)
     sync_folder(root)
