@@ -142,10 +142,10 @@ def _complete(verified: bool) -> str:
 
 def _store_lines(header: Header, rows: int, dims: Sequence[int], shards: Sequence[Shard], held: str) -> Lines:
     shape = f"{rows:,} x {', '.join(map(str, dims))}"
-    return [("rows", f"{shape}, {held}"), *_header_lines(header), *_fact_lines(shards)]
+    return [("rows", f"{shape}, {held}"), *header_lines(header), *_fact_lines(shards)]
 
 
-def _header_lines(header: Header) -> Lines:
+def header_lines(header: Header) -> Lines:
     checkpoint, projection = header.checkpoints[-1], header.projection
     numbers = sum(math.prod(shape) for _, shape in header.parameters)
     names = _some([name for name, _ in header.parameters], 2)
