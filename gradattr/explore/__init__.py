@@ -1,0 +1,1 @@
+"""Scores and stores for people to read: notebook displays, frames, plots and reports."""

@@ -1,0 +1,114 @@
+"""Rows sorted into a few named groups, by a column of their data or by their file."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradattr.data.columns import folded, is_gap, listed
+from gradattr.data.rows import Row
+from gradattr.errors import GradattrError, did_you_mean
+from gradattr.explore.cells import origins_of
+from gradattr.explore.wording import source_names
+from gradattr.scoring.groups import cell_name
+from gradattr.scoring.source import Side
+
+MOST_GROUPS = 15
+_USUAL_COLUMNS = ("source", "dataset", "category")
+_MOST_GUESSED_KINDS = 100
+_MOST_GUESSED_COLUMNS = 50
+
+
+@dataclass(frozen=True)
+class Grouping:
+    by: str
+    names: list[str]
+    labels: np.ndarray  # for each row, an index into names
+
+    def largest(self, usable: np.ndarray) -> "Grouping":
+        """The largest groups of the usable rows, with the rest as one. Other rows get the label -1."""
+        sizes = np.bincount(self.labels[usable], minlength=len(self.names))
+        held = np.count_nonzero(sizes)
+        kept = np.sort(np.argsort(-sizes, kind="stable")[: held if held <= MOST_GROUPS else MOST_GROUPS - 1])
+        numbers = np.full(len(self.names), len(kept))
+        numbers[kept] = np.arange(len(kept))
+        names = [self.names[at] for at in kept] + [f"({held - len(kept):,} others)"] * (held > len(kept))
+        return Grouping(self.by, names, np.where(usable, numbers[self.labels], -1))
+
+    def members(self) -> list[np.ndarray]:
+        return [np.flatnonzero(self.labels == at) for at in range(len(self.names))]
+
+
+class _Column:
+    def __init__(self) -> None:
+        self.kinds: dict[str, int] = {}
+        self.records, self.labels = array("q"), array("q")
+
+    def grouping(self, name: str, count: int) -> Grouping:
+        labels = np.full(count, len(self.kinds))
+        labels[np.asarray(self.records)] = self.labels
+        return Grouping(name, [*self.kinds, "(none)"], labels)
+
+
+def read_groupings(side: Side, records: Iterable[Row], wanted: str | None, used: set[str]) -> dict[str, Grouping]:
+    """By folded name: the wanted column, or else every column that could name groups, other than the `used` ones."""
+    columns: dict[str, _Column | None] = {}
+    count, key = 0, wanted and folded(wanted)
+    for count, record in enumerate(records, 1):
+        for name, cell in record.values.items():
+            if name not in columns:
+                roomy = not wanted and name not in used and len(columns) < _MOST_GUESSED_COLUMNS
+                columns[name] = _Column() if roomy or folded(name) in ([key] if key else _USUAL_COLUMNS) else None
+            if (column := columns[name]) is None or is_gap(cell):
+                continue
+            guessed = not wanted and folded(name) not in _USUAL_COLUMNS
+            if guessed and (not isinstance(cell, (str, int)) or len(column.kinds) > _MOST_GUESSED_KINDS):
+                columns[name] = None
+                continue
+            column.records.append(count - 1)
+            column.labels.append(column.kinds.setdefault(cell_name(cell), len(column.kinds)))
+    origins = origins_of(side, np.arange(side.count))
+    found = {name: column.grouping(name, count) for name, column in columns.items() if column and column.kinds}
+    if wanted and not found:
+        raise GradattrError(
+            f"No row of the data behind {side.name} has the column {wanted!r:.80} to group by. "
+            f"Columns: {listed(columns)}.{did_you_mean(wanted, columns)}"
+        )
+    if wanted and len(found) > 1 and wanted not in found:
+        raise GradattrError(f"The columns {listed(map(repr, found))} differ only in case or spaces. Name one exactly.")
+    # Of columns that differ only in case, the one that was named exactly comes last, and so is kept.
+    ordered = sorted(found.values(), key=lambda item: item.by == wanted)
+    return {folded(item.by): Grouping(item.by, item.names, item.labels[origins]) for item in ordered}
+
+
+def choose_grouping(side: Side, found: dict[str, Grouping], wanted: str | None) -> Grouping | None:
+    """Unless one is wanted: a usual column, else the files, else the first column whose cells repeat."""
+    if wanted:
+        return found[folded(wanted)]
+    usual = [found[name] for name in _USUAL_COLUMNS if name in found]
+    files = source_names(side)
+    by_file = [Grouping("file", files, side.facts(np.arange(side.count)).source)] if side.facts and files[1:] else []
+    repeating = [item for item in found.values() if 2 * (len(item.names) - 1) <= side.count]
+    return next((item for item in (*usual, *by_file, *repeating) if np.ptp(item.labels)), None)
+
+
+def target_grouping(sides: Sequence[Side], found: Sequence[dict[str, Grouping]], like: str | None) -> Grouping:
+    """By the column `like` if every TARGET has it, else by TARGET, else by a guess, else each target alone."""
+    if like and all(folded(like) in own for own in found):
+        parts = [own[folded(like)] for own in found]
+        numbers: dict[str, int] = {}
+        labels = [np.array([numbers.setdefault(x, len(numbers)) for x in item.names])[item.labels] for item in parts]
+        return Grouping(parts[0].by, list(numbers), np.concatenate(labels))
+    if len(sides) > 1:
+        labels_by_set = np.repeat(np.arange(len(sides)), [side.count for side in sides])
+        return Grouping("set", [side.name for side in sides], labels_by_set)
+    alone = Grouping("number", [f"target {at}" for at in range(sides[0].count)], np.arange(sides[0].count))
+    return choose_grouping(sides[0], found[0], None) or alone
+
+
+def checked_column(name: Any, what: str) -> str | None:
+    if name is not None and (not isinstance(name, str) or not name.strip()):
+        raise GradattrError(f"{what} must name a column of the data, not {name!r:.80}.")
+    return name

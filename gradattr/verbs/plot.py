@@ -1,0 +1,110 @@
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from gradattr.console import counted
+from gradattr.errors import GradattrError, did_you_mean
+from gradattr.explore.cells import from_data
+from gradattr.explore.columns import checked_target, score_columns
+from gradattr.explore.grouping import Grouping, checked_column, choose_grouping, read_groupings, target_grouping
+from gradattr.explore.summaries import Lengths, distribution, group_means
+from gradattr.explore.wording import column_titles, with_short_names
+from gradattr.scoring.groups import target_places
+from gradattr.scoring.scores import Scores, source_of
+from gradattr.scoring.source import ScoreSource, Side
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_KEYWORDS = {
+    "distribution": ("target",),
+    "groups": ("target", "by", "data"),
+    "map": ("by", "data", "target_by", "target_data"),
+    "length": ("target",),
+}
+
+
+def plot(
+    scores: Scores,
+    kind: Literal["distribution", "groups", "map", "length"] = "distribution",
+    *,
+    target: int | None = None,
+    by: str | None = None,
+    target_by: str | None = None,
+    data: Any = None,
+    target_data: Any = None,
+) -> "Figure":
+    """A matplotlib figure of what `score` returned. A notebook shows it, and its `savefig` writes it.
+
+    kind: "distribution" of one target's scores, with the noise band; the scores of "groups" of training rows;
+        a "map" of those groups against groups of targets; or score against "length".
+    target: Which target (default: 0). For all at once, score with aggregate="mean".
+    by, target_by: The columns that name the groups (default: source, dataset, category, the file, or a guess).
+    data, target_data: Where the data is now, if it has moved.
+    """
+    _check(scores, kind, target=target, by=by, target_by=target_by, data=data, target_data=target_data)
+    from gradattr.explore import plots
+
+    source, usable = source_of(scores)
+    rows, label = np.flatnonzero(usable), f"{source.method.metric} score"
+    extent = _extent(usable, "training row")
+    if kind == "map":
+        if len(scores.shape) == 1:
+            raise GradattrError("A map needs a score for each target. Score against targets, without aggregate.")
+        extent += " " + _extent(source.usable_targets, "target")
+        train = _train_groups(source, by, data).largest(usable)
+        places = target_places(target_data, len(source.targets))
+        found = [_groupings(side, target_by, at, "target_data=") for side, at in zip(source.targets, places, strict=True)]
+        targets = target_grouping(with_short_names(source).targets, found, target_by or train.by)
+        targets = targets.largest(source.usable_targets)
+        return plots.map_plot(group_means(scores, train, targets), train, targets, label, extent)
+
+    target = checked_target(scores, 0 if target is None else target)
+    if not source.usable_columns[target]:
+        raise GradattrError(f"Target {target} has no gradient, so it has no scores. Choose another with target=.")
+    [column], title = score_columns(scores, [target]), column_titles(source)[target]
+    if kind == "distribution":
+        return plots.distribution_plot(distribution(source, target, column, rows), title, label, extent)
+    if kind == "groups":
+        return plots.groups_plot(column, _train_groups(source, by, data).largest(usable), title, label, extent)
+    if not source.train.facts:
+        raise GradattrError(f"The lengths of the rows of {source.train.name} are unknown, since it has no record.")
+    lengths = Lengths(source.train.facts(np.arange(len(usable))).labelled, rows)
+    return plots.length_plot(column, lengths, title, label, extent)
+
+
+def _check(scores: Any, kind: Any, **keywords: Any) -> None:
+    if not isinstance(scores, Scores):
+        raise GradattrError(f"plot takes what gradattr.score returned, not {type(scores).__name__}.")
+    if not isinstance(kind, str) or kind not in _KEYWORDS:
+        hint = did_you_mean(str(kind), _KEYWORDS)
+        raise GradattrError(f"There is no plot {kind!r:.40}.{hint} The kinds are {', '.join(_KEYWORDS)}.")
+    for key, value in keywords.items():
+        if value is not None and key not in _KEYWORDS[kind]:
+            raise GradattrError(f"The {kind} plot does not use {key}=. Drop it, or choose another kind.")
+    checked_column(keywords["by"], "by=")
+    checked_column(keywords["target_by"], "target_by=")
+    if not find_spec("matplotlib"):
+        raise GradattrError('Plots need matplotlib. Install it with: pip install "gradattr[plots]"')
+
+
+def _extent(usable: np.ndarray, noun: str) -> str:
+    if not usable.any():
+        raise GradattrError(f"No {noun} has a gradient, so there is nothing to plot. Check that they have labels.")
+    empty = np.count_nonzero(~usable)
+    return counted(len(usable) - empty, noun) + f", leaving out {empty:,} with no gradient" * bool(empty) + "."
+
+
+def _groupings(side: Side, column: str | None, place: Any, flag: str) -> dict[str, Grouping]:
+    found = from_data(side, place, flag, lambda own: read_groupings(side, own, column, own.used_columns), bool(column))
+    return found or {}
+
+
+def _train_groups(source: ScoreSource, by: str | None, data: Any) -> Grouping:
+    if groups := choose_grouping(source.train, _groupings(source.train, by, data, "data="), by):
+        return groups
+    raise GradattrError(
+        f"Nothing was found to group the rows of {source.train.name} by. "
+        "Name a column with by=, and the data with data= if it has moved."
+    )
