@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from gradattr.store.record import ATTACHMENT_PREFIX, Record, checkpoint_path, di
 from gradattr.store.rows import ShardRows
 from gradattr.store.shard import Shard, misfit, spans
 from gradattr.store.tensors import TensorFile
+
+if TYPE_CHECKING:
+    import pandas
 
 RESUME = "Rerun the collect command that started it, which keeps what is there."
 
@@ -80,6 +83,17 @@ class Store:
         if len(wanted) and (wanted.dtype.kind not in "iu" or wanted.min() < 0 or wanted.max() >= len(self)):
             raise GradattrError(f"The rows of {self.path} are numbered 0 to {len(self) - 1}.")
         return self._rows.facts(wanted)
+
+    def to_pandas(self, data: Any = None) -> "pandas.DataFrame":
+        """Each row's text, facts and original columns. `data` says where the data is, if it has moved."""
+        from gradattr.explore.frames import store_frame
+
+        return store_frame(self, data)
+
+    def _repr_html_(self) -> str:
+        from gradattr.explore.display import store_html
+
+        return store_html(self)
 
     @property
     def attachments(self) -> dict[str, np.ndarray]:
