@@ -11,11 +11,23 @@ if TYPE_CHECKING:
     from gradattr.verbs.collect import collect
     from gradattr.verbs.export import export
     from gradattr.verbs.info import info
+    from gradattr.verbs.plot import plot
     from gradattr.verbs.score import score
     from gradattr.verbs.select import select
     from gradattr.verbs.train import train
 
-__all__ = ["GradattrError", "__version__", "collect", "export", "info", "open_store", "score", "select", "train"]
+__all__ = [
+    "GradattrError",
+    "__version__",
+    "collect",
+    "export",
+    "info",
+    "open_store",
+    "plot",
+    "score",
+    "select",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
