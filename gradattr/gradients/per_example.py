@@ -34,6 +34,7 @@ class PerExample:
     transform: Transform | None
     float16: bool
     loss_function: LossFunction | None = None
+    capture: Callable[..., Capture] = Capture  # called once for each pass
 
     def add(self, batch: Batch, buffers: Sequence[Tensor]) -> np.ndarray:
         """Fill one zeroed buffer for each projector. Returns the rows' losses."""
@@ -70,7 +71,7 @@ class PerExample:
             forming = Forming(
                 self.transform, self.selection.shapes, self.survey.repeated, rows, forward.device, project
             )
-        capture = Capture(
+        capture = self.capture(
             self.survey.sites,
             {name: self.selection.parameters[name] for name in self.survey.unruled},
             forming or project,
