@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gradattr.verbs.plot import plot
     from gradattr.verbs.score import score
     from gradattr.verbs.select import select
+    from gradattr.verbs.session import session
     from gradattr.verbs.train import train
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "plot",
     "score",
     "select",
+    "session",
     "train",
 ]
 

@@ -1,0 +1,105 @@
+"""The rows that a session works on: a typed target, one training row read again, and the store in memory."""
+
+import io
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import redirect_stderr
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from gradattr.data import Examples, Row, Rows, open_rows
+from gradattr.errors import GradattrError
+from gradattr.exact.sets import take
+from gradattr.flags import EMPTY
+from gradattr.options.data import RowOptions
+from gradattr.scoring.originals import Originals
+from gradattr.scoring.source import Side
+from gradattr.store import Store
+from gradattr.store.numbers import Block
+from gradattr.store.reader import Held, identity_of, shard_rows_of
+from gradattr.store.rows import ShardRows
+from gradattr.store.shard import spans
+
+# A larger store is read from disk for each question.
+MAX_KEPT_BYTES = 2_000_000_000
+
+
+def target_rows(target: Any, prompt: str | None, reply: str | None) -> Rows:
+    if target is None and isinstance(prompt, str) and isinstance(reply, str):
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        return own_rows([{"messages": turns}])
+    if target is None or prompt is not None or reply is not None:
+        raise GradattrError("Give either prompt= and reply=, both as text, or a target: one row, a list or a file.")
+    if isinstance(target, Store):
+        raise GradattrError("A session computes its targets' gradients itself. Give the rows, not their store.")
+    one_row = isinstance(target, Mapping) and not type(target).__name__.endswith("DatasetDict")
+    return open_rows([dict(target)] if one_row else target, RowOptions())
+
+
+def own_rows(rows: list[dict[str, Any]]) -> Rows:
+    """Rows that gradattr itself has shaped, so that there is no need to say how they were read."""
+    with redirect_stderr(io.StringIO()):
+        return open_rows(rows, RowOptions())
+
+
+class _OneRow(Rows):
+    def __init__(self, rows: Rows, origin: int) -> None:
+        vars(self).update(vars(rows))
+        self._origin = origin
+
+    def __iter__(self) -> Iterator[Row]:
+        return islice(super().__iter__(), self._origin, self._origin + 1)
+
+
+def row_number(train: Side, row: Any) -> int:
+    """Takes an item of `Scores.top` too."""
+    try:
+        number = operator.index(getattr(row, "row", row))
+    except TypeError:
+        number = -1
+    if isinstance(row, bool) or not 0 <= number < train.count:
+        raise GradattrError(
+            f"The rows of {train.name} are numbered 0 to {train.count - 1}, and {row!r:.60} is not one."
+        )
+    return number
+
+
+def training_row(train: Side, row: int, data: Any, tokenised: Callable[[Rows], Examples]) -> Examples:
+    """Only this row is tokenised, and it must come out with the very tokens and labels that were collected."""
+    assert train.facts and train.hashes
+    facts = train.facts(np.array([row]))
+    if facts.flags[0] & int(EMPTY):
+        raise GradattrError(f"Row {row} of {train.name} has no gradient, so it has no score to explain.")
+    rows = _OneRow(Originals(train, data, "data= when the session starts").rows, int(facts.origin[0]))
+    # How the data is read and cut was said when it was collected.
+    with redirect_stderr(io.StringIO()), tokenised(rows) as chunks:
+        same = np.flatnonzero(chunks.hashes == train.hashes()[row])
+        if len(same):
+            return take(chunks, same[:1])
+    raise GradattrError(
+        f"Row {row} of the data does not have the tokens and labels that {train.name} was collected from. "
+        "Start the session with the data= and tokenizer= of that time."
+    )
+
+
+class _KeptRows(ShardRows):
+    def __init__(self, rows: ShardRows, dim: int) -> None:
+        super().__init__(rows.shards, rows.count)
+        self._kept = Block(np.empty((rows.count, dim), np.float32), np.empty(rows.count), np.empty(rows.count))
+        for start, stop in spans(rows.count, dim):
+            for whole, part in zip(self._kept, rows.block(dim, start, stop), strict=True):
+                whole[start:stop] = part
+
+    def block(self, dim: int, start: int, stop: int) -> Block:
+        # Copies, since a reader may take a block for its own.
+        return Block(*(whole[start:stop].copy() for whole in self._kept))
+
+
+def in_memory(store: Store, dim: int) -> Store:
+    """The same store, for reading this dimension alone."""
+    rows = shard_rows_of(store)
+    if rows is None or 4 * len(store) * dim > MAX_KEPT_BYTES:
+        return store
+    return Store(store.path, [Held(_KeptRows(rows, dim))], identity_of(store))
