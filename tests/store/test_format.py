@@ -21,6 +21,8 @@ from tests.store.making import (
     facts_for,
     flip_byte,
     make_header,
+    series_header,
+    series_of,
     shards_of,
     store_of,
     vectors_for,
@@ -34,7 +36,7 @@ FROZEN_ROWS = np.array([[1, -2, 0.5, 0], [0, 0, 0, 0], [3 * 2.0**-100, 0, 0, -(2
 def documented_reader():
     page = (Path(__file__).parents[2] / "docs" / "store.md").read_text()
     code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    assert len(code.splitlines()) <= 20
+    assert len(code.splitlines()) <= 22
     names = {}
     exec(code, names)
     return names["read_store"]
@@ -69,6 +71,9 @@ def test_the_documented_reader_reads_stores(tmp_path):
     assert np.array_equal(read_store(tmp_path / "s"), vectors_for(11))
     assert np.array_equal(read_store(tmp_path / "s", 4), vectors_for(11, 4))
     assert np.array_equal(read_store(FROZEN / "folder"), FROZEN_ROWS)
+    series = [vectors_for(5, seed=seed) for seed in (0, 1)]
+    series_of(tmp_path / "series", series, series_header("ab"))
+    assert np.array_equal([read_store(tmp_path / "series", checkpoint=at) for at in (0, 1)], series)
     shards_of(tmp_path / "s")[0].unlink()
     with pytest.raises(ValueError, match="unfinished"):
         read_store(tmp_path / "s")
