@@ -1,6 +1,8 @@
 """Models whose weights are spread over ranks: making one for collection, and seeing through the caller's."""
 
+import ctypes
 import dataclasses
+import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -19,6 +21,8 @@ from gradattr.models.load import load_config, load_model
 from gradattr.models.names import adapter_weights, language_model
 from gradattr.models.parallel import Ranks, blocks_of, check_zero, import_deepspeed, whole, zero_engine
 from gradattr.options.model import ModelOptions
+
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 def engine_of(model: Any) -> str | None:
@@ -58,6 +62,9 @@ def load_mapped(options: ModelOptions) -> nn.Module:
 
 def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitStack) -> None:
     """Cast and split a mapped model a block at a time, so that at most one block is ever whole."""
+    if ranks.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Left to raise this limit, malloc keeps the freed copies of gathered blocks, until a rank outgrows a replica.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
     dtype = getattr(torch, options.dtype or "float32")
     _rebuild_buffers(model, options, dtype)
     model.requires_grad_(False)
@@ -109,6 +116,9 @@ def shape_of(weight: Tensor) -> tuple[int, ...]:
 
 def gathered(weight: Tensor) -> Tensor:
     """A weight's values. Every rank must ask for the same weights in the same order."""
+    if hasattr(weight, "ds_status") and weight.ds_status.name == "AVAILABLE":
+        # ZeRO-3 keeps small weights whole, and may refuse to split them again after a gather of ours.
+        return weight.detach()
     return weight.gather_from_fsdp1() if hasattr(weight, "gather_from_fsdp1") else whole(weight)
 
 
