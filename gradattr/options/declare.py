@@ -30,6 +30,12 @@ def option(
     )
 
 
+def option_of(kind: type, name: str) -> Any:
+    """An option that another class declares, for a verb that passes it on."""
+    field = next(field for field in dataclasses.fields(kind) if field.name == name)
+    return dataclasses.field(default=field.default, metadata=field.metadata)
+
+
 def group(kind: type, title: str, *, prefix: str = "", inherits: str | None = None) -> Any:
     """A field holding another options class, whose keys join the flat namespace behind `prefix`.
 

@@ -51,7 +51,9 @@ def open_inputs(train: Any, targets: Sequence[Any], dim: int | None, weights: Se
             f"No record says how {' or '.join(bare)} was made, so nothing could be checked: "
             "the scores mean something only if both sides share one model and one projection."
         )
-    shares = _shares(first, len(members[0]), weights)
+    header = first.store.header
+    rates = [item.learning_rate for item in header.checkpoints] if header else [None] * len(members[0])
+    shares = checkpoint_shares(first.name, rates, weights)
     paired = zip(*([own[at] for at in order] for own, order in zip(members, partners, strict=True)), strict=True)
     stages = [Stage(share, stores[0], stores[1:]) for share, stores in zip(shares, paired, strict=True) if share]
     sides = [side_of(own[-1], item.name) for own, item in zip(members, opened, strict=True)]
@@ -105,19 +107,19 @@ def _members(opened: _Opened, dim: int) -> list[Store]:
     return [store.checkpoint(at) for at in range(checkpoint_count(store))]
 
 
-def _shares(train: _Opened, count: int, given: Sequence[float] | None) -> tuple[float, ...]:
+def checkpoint_shares(name: str, rates: Sequence[float | None], given: Sequence[float] | None) -> tuple[float, ...]:
+    count = len(rates)
     if given and (len(given) != count or not any(given)):
         raise GradattrError(
-            f"--checkpoint-weights needs one weight for each checkpoint, not all 0, and {train.name} has {count}. "
+            f"--checkpoint-weights needs one weight for each checkpoint, not all 0, and {name} has {count}. "
             "`gradattr info` lists them in order."
         )
-    recorded = [item.learning_rate for item in train.store.header.checkpoints] if train.store.header else [None]
-    weights = list(given or [rate for rate in recorded if rate is not None])
+    weights = list(given or [rate for rate in rates if rate is not None])
     if len(weights) < count or not any(weights):
         weights = [1.0] * count
         if count > 1:
             note(
-                f"The learning rates of {train.name} are unknown, so its {count} checkpoints get equal weights. "
+                f"The learning rates of {name} are unknown, so its {count} checkpoints get equal weights. "
                 "Give others with --checkpoint-weights."
             )
     relative = [weight / max(weights) for weight in weights]

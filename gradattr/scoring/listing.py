@@ -26,6 +26,9 @@ def opening_lines(source: ScoreSource, empty: int, noisy: bool) -> list[str]:
         + ".",
         f"Higher means that {meaning}. Rows count from 0.",
     ]
+    if source.exact is not False:
+        which = "All scores" if source.exact is True else "Scores marked exact"
+        lines.append(f"{which} come from the whole gradients, with no projection.")
     if noisy:
         lines.append("After ± stands the standard error that the projection adds.")
     if len(method.weights) > 1:

@@ -9,13 +9,12 @@ import numpy as np
 
 from gradattr.console import note
 from gradattr.scoring.source import ScoreBlock, ScoreSource, Side
-from gradattr.store.exporting import prepare_output, row_tensors
+from gradattr.store.exporting import row_tensors
 from gradattr.store.files import explained
 from gradattr.store.record import write_array
 
 
-def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path, overwrite: bool) -> None:
-    prepare_output(out, source.shape, list(map(Path, source.files)), overwrite, None)
+def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path) -> None:
     usable, by_set = [], []
 
     def scores() -> Iterator[np.ndarray]:
@@ -34,7 +33,8 @@ def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path, ove
 
 
 def record_content(source: ScoreSource) -> dict[str, Any]:
-    return asdict(source.method) | {"train": _described(source.train), "targets": list(map(_described, source.targets))}
+    sides = {"train": _described(source.train), "targets": list(map(_described, source.targets))}
+    return asdict(source.method) | sides | {"all_exact": source.exact is True}
 
 
 def record_tensors(source: ScoreSource, usable: np.ndarray) -> dict[str, np.ndarray]:
@@ -43,7 +43,8 @@ def record_tensors(source: ScoreSource, usable: np.ndarray) -> dict[str, np.ndar
     rows = [np.arange(side.count) for side in source.targets]
     origins = [side.facts(own).origin if side.facts else own for side, own in zip(source.targets, rows, strict=True)]
     targets = {"target_usable": source.usable_targets, "target_origin": np.concatenate(origins)} if origins else {}
-    return known | targets | {"usable": usable}
+    exact = {"exact": source.exact} if isinstance(source.exact, np.ndarray) else {}
+    return known | targets | exact | {"usable": usable}
 
 
 def _described(side: Side) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from gradattr.scoring.saving import save_array
 from gradattr.scoring.source import ScoreBlock, ScoreSource
 from gradattr.scoring.tables import require_no_input, taken
 from gradattr.scoring.tabulating import save_every_row, save_rankings
+from gradattr.store.exporting import prepare_output
 from gradattr.store.record import is_npy
 from gradattr.store.shard import spans
 
@@ -109,18 +110,26 @@ class Scores:
         return [Ranked(row, score, texts[row], error, tuple(by_set)) for row, score, error, by_set in cells]
 
 
+def require_free(source: ScoreSource, out: Path, overwrite: bool) -> None:
+    """Refuse an `out` that would lose something."""
+    if is_npy(out):
+        prepare_output(out, source.shape, list(map(Path, source.files)), overwrite, None)
+        return
+    data = [side.data.get("sources", ()) for side in (source.train, *source.targets) if side.data]
+    require_no_input(out, [*source.files, *(item["path"] for own in data for item in own if item["path"])])
+    if out.exists() and not overwrite:
+        raise taken(out)
+
+
 def compute_scores(source: ScoreSource, top_k: int, out: Path | None, overwrite: bool) -> Scores:
     """One pass over the training rows ranks them and writes `out`."""
     done, table = _Pass(source, top_k), out if out and not is_npy(out) else None
-    if table:
-        data = [side.data.get("sources", ()) for side in (source.train, *source.targets) if side.data]
-        require_no_input(table, [*source.files, *(item["path"] for own in data for item in own if item["path"])])
-        if table.exists() and not overwrite:
-            raise taken(table)
+    if out:
+        require_free(source, out, overwrite)
     if table and len(source.shape) == 1:
         save_every_row(source, done.blocks(), table)
     elif out and not table:
-        save_array(source, done.blocks(), out, overwrite)
+        save_array(source, done.blocks(), out)
     else:
         deque(done.blocks(), maxlen=0)
     scores = Scores(done)

@@ -55,6 +55,7 @@ class ScoreSource:
     # From row numbers, column numbers and those [rows, columns] scores to their standard errors. 0 means exact.
     errors: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None
     files: tuple[str, ...] = ()  # that were read, and that --out must never replace
+    exact: np.ndarray | bool = False  # whether the model gave all scores, or the [n, 2] rows and columns that it gave
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 from typing import Any
 
 from gradattr.errors import GradattrError
-from gradattr.options.declare import parse
+from gradattr.options.declare import checked, declared, flag, parse
+from gradattr.options.exact import ExactOptions
 from gradattr.options.score import ScoreOptions
 from gradattr.options.verb import takes
 from gradattr.scoring.comparison import compare
@@ -14,6 +15,8 @@ from gradattr.store.reader import as_path
 def score(train: Any, *targets: Any, **options: Any) -> Scores:
     """Score training rows against targets. Each is a path, a store or an array of [rows, dimensions].
 
+    With `exact=True` they may be data instead, in any form that `collect` takes.
+
     Print the result to read the rankings; `np.asarray` of it gives every score.
     """
     chosen = parse(ScoreOptions, options)
@@ -23,5 +26,12 @@ def score(train: Any, *targets: Any, **options: Any) -> Scores:
         targets = ()
     elif not targets:
         raise GradattrError("There is nothing to score against. Give one TARGET or more after the training rows.")
+    given = checked(ScoreOptions, options)
+    if chosen.exact:
+        from gradattr.verbs.exact import score_exactly
+
+        return score_exactly(train, targets, chosen, given)
+    if unused := [item.key for item in declared(ExactOptions) if item.key in given]:
+        raise GradattrError(f"{flag(unused[0])} is used only with --exact.")
     source = compare(open_inputs(train, targets, chosen.proj_dim, chosen.checkpoint_weights), chosen)
     return compute_scores(source, chosen.top_k, as_path(chosen.out) if chosen.out else None, chosen.overwrite)

@@ -1,0 +1,154 @@
+"""Exact scores of rows against means of targets, over checkpoints, in as many passes as memory demands."""
+
+import gc
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gradattr.collection.engine import Engine, build_engine
+from gradattr.collection.filling import fill
+from gradattr.collection.record import describe, require_same_on_all_ranks
+from gradattr.collection.request import Job, Request
+from gradattr.collection.series import Stage, stages_of
+from gradattr.collection.state import load_transform
+from gradattr.collection.subject import Subject, open_subject
+from gradattr.collection.team import Team
+from gradattr.console import byte_size, counted, note
+from gradattr.data import Examples
+from gradattr.exact.products import for_products, for_whole_gradients
+from gradattr.exact.sets import take
+from gradattr.exact.targets import Mean, mean_vectors, means_digest
+from gradattr.gradients.transforms import Transform
+from gradattr.models import choose_device, resolve_names
+from gradattr.store import Checkpoint, Header, Projection, Store, open_writer
+from gradattr.store.compare import resume_key
+from gradattr.store.documents import array_digest, digest
+
+
+class Loaded(NamedTuple):
+    subject: Subject
+    transform: Transform | None
+    checkpoint: Checkpoint
+
+
+class Measured(NamedTuple):
+    scores: np.ndarray  # float32 [rows, means]; NaN where not asked for, or where the row has no gradient
+    losses: np.ndarray  # at the last checkpoint
+    flags: np.ndarray  # from any checkpoint
+    parameters: int
+
+
+def resolved_stages(request: Request) -> list[Stage]:
+    choose_device(request.options.loading.device)
+    return [
+        replace(stage, options=replace(stage.options, loading=resolve_names(stage.options.loading)))
+        for stage in stages_of(request.options)
+    ]
+
+
+@contextmanager
+def loaded(request: Request, stage: Stage, team: Team) -> Iterator[Loaded]:
+    if request.options.checkpoints:
+        gc.collect()  # the last checkpoint's model
+    with open_subject(stage.options, team) as subject:
+        transform = load_transform(request, stage.options, subject, team)
+        yield Loaded(subject, transform, replace(subject.checkpoint, optimizer=transform and transform.fingerprint))
+
+
+@contextmanager
+def work_folder(out: Path | None) -> Iterator[Path]:
+    """Beside --out it stays, so that a rerun computes only what is missing."""
+    if out:
+        yield out.with_name(out.name + ".exact")
+    else:
+        with tempfile.TemporaryDirectory(prefix="gradattr-") as folder:
+            yield Path(folder)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meter:
+    request: Request
+    team: Team
+    stages: Sequence[tuple[float, Stage]]  # each with its weight
+    train: Examples
+    means: Sequence[Mean]
+    unit: bool  # cosines, not dot products
+    memory: float  # bytes for the vectors of one pass
+    folder: Path
+    check: Callable[[int, Loaded], object] | None = None  # may refuse what was loaded for one of `stages`
+
+    def measure(self, rows: np.ndarray, wanted: np.ndarray | None = None) -> Measured:
+        """`wanted` is [rows, means]. Scores that were not asked for may come free with those that were."""
+        scores = np.zeros((len(rows), len(self.means)), np.float32)
+        losses, flags = np.zeros(len(rows), np.float32), np.zeros(len(rows), np.uint32)
+        for at, (weight, stage) in enumerate(self.stages):
+            with loaded(self.request, stage, self.team) as model:
+                if self.check:
+                    self.check(at, model)
+                if len(self.stages) > 1:
+                    note(f"Checkpoint {at + 1} of {len(self.stages)}: {model.checkpoint.name}")
+                engine = build_engine(model.subject, stage.options, self.team)
+                size = sum(map(math.prod, model.subject.selection.shapes.values()))
+                for columns in self._passes(size, announce=not at):
+                    asked = np.ones(len(rows), bool) if wanted is None else wanted[:, columns].any(axis=1)
+                    scores[~asked, columns] = np.nan
+                    if asked.any():
+                        own, own_losses, own_flags = self._pass(stage, model, engine, rows[asked], self.means[columns])
+                        scores[asked, columns] += weight * own
+                        losses[asked] = own_losses
+                        flags[asked] |= own_flags
+                del model, engine  # or they would lie beside the next checkpoint's
+        return Measured(scores, losses, flags, size)
+
+    def _passes(self, size: int, announce: bool) -> list[slice]:
+        count, step = len(self.means), max(1, int(self.memory // (4 * size)))
+        passes = [slice(start, start + step) for start in range(0, count, step)]
+        if announce and len(passes) > 1:
+            note(
+                f"The {count:,} target vectors take {byte_size(4 * size)} each, so {step:,} fit in --target-memory "
+                f"{self.memory / 1e9:g} and there will be {len(passes):,} passes at each checkpoint. "
+                "--aggregate mean needs only one vector for each TARGET."
+            )
+        return passes
+
+    def _pass(
+        self, stage: Stage, model: Loaded, engine: Engine, rows: np.ndarray, means: Sequence[Mean]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        team, transform = self.team, model.transform
+        with ExitStack() as stack:
+            examples = self.train if len(rows) == len(self.train) else stack.enter_context(take(self.train, rows))
+            header = self._header(stage, model, engine, examples, means)
+            require_same_on_all_ranks(team, header, examples)
+            # Named by all that decides its numbers, so that work with other settings is neither used nor lost.
+            place = self.folder / digest([resume_key(header), array_digest(examples.hashes)])
+            writer = None
+            with team.together():
+                if team.ranks.first:
+                    writer = open_writer(place, header, hashes=examples.hashes, overwrite=False, shard_rows=None)
+                    stack.enter_context(writer)
+            if team.from_first(lambda: writer and len(writer.pending())):
+                whole = for_whole_gradients(engine, transform if header.transform == "rms" else None)
+                own = for_products(engine, transform, mean_vectors(means, self.unit, whole, team))
+                fill(writer, examples, own, team, "exact scores")
+            else:
+                note(f"The exact scores of {counted(len(rows), 'row')} are already in {self.folder}.")
+            return team.from_first(lambda: self._scores(writer and writer.finish()))
+
+    def _header(self, stage: Stage, model: Loaded, engine: Engine, rows: Examples, means: Sequence[Mean]) -> Header:
+        header = describe(Job(stage.options, str(self.folder), ""), rows, model.subject, engine, [model.checkpoint])
+        projection = Projection("products", 1, 0, (len(means) + 1,), (digest([means_digest(means), self.unit]),))
+        return replace(header, features="products", projection=projection, number_format="float32")
+
+    def _scores(self, store: Store | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        assert store is not None
+        numbers, facts = np.asarray(store), store.facts()
+        scores, lengths = numbers[:, :-1], numbers[:, -1:]
+        if self.unit:
+            scores = (scores / np.where(lengths > 0, lengths, 1)).clip(-1, 1)
+        return np.where(lengths > 0, scores, np.float32("nan")), facts.loss, facts.flags

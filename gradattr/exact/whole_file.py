@@ -1,0 +1,98 @@
+"""Every row of a data file scored exactly, with no store of gradients."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradattr.collection.request import Request
+from gradattr.collection.state import locate_state
+from gradattr.collection.team import Team
+from gradattr.console import note
+from gradattr.data import Rows
+from gradattr.errors import GradattrError
+from gradattr.exact.combining import combine
+from gradattr.exact.measuring import Meter, resolved_stages, work_folder
+from gradattr.exact.sets import Reader, side_of_examples
+from gradattr.exact.targets import means_of, one_for_each
+from gradattr.flags import EMPTY
+from gradattr.options.score import ScoreOptions
+from gradattr.scoring.groups import aggregate_groups, set_weights
+from gradattr.scoring.inputs import checkpoint_shares
+from gradattr.scoring.scores import require_free
+from gradattr.scoring.source import Method, ScoreBlock, ScoreSource
+from gradattr.store.shard import spans
+
+
+def score_files(
+    request: Request, sets: Sequence[Rows], places: Sequence[Any], options: ScoreOptions, out: Path | None, team: Team
+) -> ScoreSource:
+    """`sets` are TRAIN and then each TARGET, and `places` what the user gave for the latter."""
+    with ExitStack() as stack:
+        with team.together():
+            stages = resolved_stages(request)
+            rates = [stage.learning_rate for stage in stages]
+            shares = checkpoint_shares("the model", rates, options.checkpoint_weights)
+            weighted = [(share, stage) for share, stage in zip(shares, stages, strict=True) if share]
+            for _, stage in weighted:
+                locate_state(stage.options)
+            reader = Reader(stages[0].options.loading, stack)
+            targets = [reader.read(rows, request.options.target_tokens) for rows in sets[1:]]
+            sides, usable = list(map(side_of_examples, targets)), [own.flags & int(EMPTY) == 0 for own in targets]
+            groups = [
+                aggregate_groups(options.aggregate, side, own, options.group_by, place)
+                if options.aggregate
+                else one_for_each(own)
+                for side, own, place in zip(sides, usable, places, strict=True)
+            ]
+            means = [
+                mean for side, *own in zip(sides, targets, groups, strict=True) for mean in means_of(side.name, *own)
+            ]
+            if not means:
+                raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
+            train = reader.read(sets[0], request.options.tokens)
+            method = Method(
+                metric=options.metric,
+                aggregate=options.aggregate,
+                weights=set_weights(options.weights, len(targets)) if options.aggregate else (),
+                dim=0,
+                checkpoint_weights=shares,
+                group_by=options.group_by,
+            )
+            source = ScoreSource(
+                method=method,
+                train=side_of_examples(train),
+                targets=tuple(sides),
+                usable_targets=np.concatenate(usable),
+                blocks=lambda: iter(()),
+                errors=lambda rows, columns, scores: np.zeros(scores.shape),
+                exact=True,
+            )
+            if out and team.ranks.first:
+                require_free(source, out, options.overwrite)
+        if out is None:
+            note("Without --out, nothing is kept if this run is stopped.")
+        meter = Meter(
+            request=request,
+            team=team,
+            stages=weighted,
+            train=train,
+            means=means,
+            unit=options.metric == "cosine",
+            memory=options.recomputing.target_memory * 1e9,
+            folder=stack.enter_context(work_folder(out)),
+        )
+        measured = meter.measure(np.arange(len(train)))
+        side = side_of_examples(train, measured.losses, measured.flags)
+
+    def blocks() -> Iterator[ScoreBlock]:
+        for start, stop in spans(len(measured.scores), len(source.usable_targets)):
+            known = ~np.isnan(measured.scores[start:stop]).any(axis=1)
+            own = np.where(known[:, None], measured.scores[start:stop], np.float32(0))
+            scores, by_set = combine(own, groups, method.weights, source.usable_targets)
+            yield ScoreBlock(start, scores + np.float32(0), known, by_set)  # adding zero clears -0.0
+
+    return replace(source, method=replace(method, dim=measured.parameters), train=side, blocks=blocks)

@@ -1,0 +1,107 @@
+"""`score --exact`. All that can be refused without torch is refused before it is imported."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradattr.collection.request import Request, read_request
+from gradattr.console import note
+from gradattr.data import open_rows
+from gradattr.errors import GradattrError
+from gradattr.options.declare import declared, flag
+from gradattr.options.exact import DataFileOptions, ExactOptions
+from gradattr.options.score import ScoreOptions
+from gradattr.scoring.comparison import compare
+from gradattr.scoring.groups import set_weights
+from gradattr.scoring.inputs import open_inputs
+from gradattr.scoring.scores import Scores, compute_scores
+from gradattr.scoring.source import ScoreSource
+from gradattr.store import Store, open_store
+from gradattr.store.folder import is_ours
+from gradattr.store.reader import as_path
+
+# The engine is built around a projector, which is then replaced. This one costs nothing.
+_NOT_COLLECTED = {"projector": "sketch", "proj_dim": 16, "out": os.devnull}
+
+
+def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, given: Mapping[str, Any]) -> Scores:
+    if len({_holds_gradients(item) for item in (train, *targets)}) > 1:
+        raise GradattrError(
+            "--exact takes stores alone, or data files alone. To score a store against new targets, "
+            "collect them first: gradattr collect --like TRAIN --data TARGETS"
+        )
+    if options.aggregate:
+        set_weights(options.weights, len(targets))
+    passed_on = {item.key for item in declared(ExactOptions)} - {"data", "target_memory"}
+    values = {key: value for key, value in given.items() if key in passed_on} | _NOT_COLLECTED
+    out = as_path(options.out) if options.out else None
+    if _holds_gradients(train):
+        _refuse(given, [item.key for item in declared(DataFileOptions)], "comes from the stores' records")
+        return _from_stores(train, targets, options, values, out)
+    _refuse(given, ["data", "target_data", "proj_dim"], "concerns stores, and TRAIN is data")
+    request = read_request(values | {"data": train, "target": targets[0]})
+    sets = [open_rows(train, request.options.rows)]
+    sets += [open_rows(target, request.options.target_rows, prefix="target_") for target in targets]
+    from gradattr.exact.whole_file import score_files
+
+    return _on_all_ranks(request, options, out, lambda team: score_files(request, sets, targets, options, out, team))
+
+
+def _from_stores(
+    train: Any, targets: Sequence[Any], options: ScoreOptions, values: dict[str, Any], out: Path | None
+) -> Scores:
+    inputs = open_inputs(train, targets, options.proj_dim, options.checkpoint_weights)
+    first = inputs.stages[0]
+    for side, store in zip((inputs.train, *inputs.targets), (first.train, *first.targets), strict=True):
+        if store.header is None:
+            raise GradattrError(
+                f"No record says how {side.name} was made, so its rows cannot be computed again. "
+                "Drop --exact, or name the data files and --model."
+            )
+        if store.header.fixed.get("loss_fn") and inputs.projector != "none":
+            raise GradattrError(f"{side.name} was made with a loss_fn, which --exact cannot repeat. Drop --exact.")
+    source = compare(inputs, options)
+    if inputs.projector == "none":
+        note("These stores were not projected, so --exact has nothing to add.")
+        return compute_scores(source, options.top_k, out, options.overwrite)
+    if not options.top_k:
+        raise GradattrError("--exact computes the rows at both ends of a ranking again, so --top-k must be above 0.")
+    store = open_store(train)
+    assert store.header
+    # A state that has moved with its checkpoint is found there.
+    state = store.header.settings.get("optimizer_state")
+    stayed = state and os.path.exists(state) and store.header.transform != "rms" and "checkpoints" not in values
+    recorded = {"like": store, "transform": store.header.transform, "optimizer_state": state if stayed else None}
+    # The rows are read by their own record later. This only says that there are some.
+    request = read_request(recorded | values | {"data": inputs.train.name})
+    from gradattr.exact.reranking import rerank
+
+    return _on_all_ranks(request, options, out, lambda team: rerank(request, inputs, source, options, out, team))
+
+
+def _on_all_ranks(
+    request: Request, options: ScoreOptions, out: Path | None, work: Callable[[Any], ScoreSource]
+) -> Scores:
+    """Every rank gets the scores, and the first writes them."""
+    from gradattr.collection.team import assembled
+
+    with assembled(request.options) as team:
+        source = work(team)
+        with team.together():
+            return compute_scores(source, options.top_k, out if team.ranks.first else None, options.overwrite)
+
+
+def _holds_gradients(item: Any) -> bool:
+    if isinstance(item, (str, os.PathLike)):
+        path = as_path(item)
+        return path.suffix.lower() in (".npy", ".pt", ".mmap") or is_ours(path)
+    return isinstance(item, (Store, np.ndarray))
+
+
+def _refuse(given: Mapping[str, Any], keys: Sequence[str], reason: str) -> None:
+    for key in keys:
+        if key in given:
+            raise GradattrError(f"{flag(key)} {reason}. Drop it.")
