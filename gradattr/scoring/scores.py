@@ -5,12 +5,13 @@ import operator
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gradattr.console import printable
 from gradattr.errors import GradattrError
+from gradattr.explore.ranking import Ranking
 from gradattr.scoring.listing import noise_lines, opening_lines, ranking_lines, titles
 from gradattr.scoring.ranking import Leaders, Ranked
 from gradattr.scoring.saving import save_array
@@ -20,6 +21,9 @@ from gradattr.scoring.tabulating import save_every_row, save_rankings
 from gradattr.store.exporting import prepare_output
 from gradattr.store.record import is_npy
 from gradattr.store.shard import spans
+
+if TYPE_CHECKING:
+    import pandas
 
 # More scores than fit in this are not kept, so that ranking takes the same memory at any size.
 MAX_KEPT_BYTES = 64_000_000
@@ -58,13 +62,27 @@ class Scores:
         self._tops, self._bottoms = ([self._ranked(end, at, texts) for at in range(len(end.rows))] for end in done.ends)
         self._titles = titles(self._source)
 
-    def top(self, target: int = 0) -> list[Ranked]:
+    def top(self, target: int = 0) -> Ranking:
         """A target's `top_k` highest rows, highest first. Several TARGETs count on as one."""
-        return self._tops[self._checked(target)][: self._top_k]
+        return Ranking(self._tops[self._checked(target)][: self._top_k], self._source, target, True)
 
-    def bottom(self, target: int = 0) -> list[Ranked]:
+    def bottom(self, target: int = 0) -> Ranking:
         """A target's `top_k` lowest rows, lowest first."""
-        return list(self._bottoms[self._checked(target)])
+        return Ranking(self._bottoms[self._checked(target)], self._source, target, False)
+
+    def to_pandas(self, target: int | None = None, data: Any = None) -> "pandas.DataFrame":
+        """Every training row with its text and original columns, and its scores for one target or for all.
+
+        `data` says where the data is, if it has moved. A row with no gradient has NaN for a score.
+        """
+        from gradattr.explore.frames import scores_frame
+
+        return scores_frame(self, target, data)
+
+    def _repr_html_(self) -> str:
+        from gradattr.explore.display import scores_html
+
+        return scores_html(self)
 
     def errors(self) -> np.ndarray:
         """The standard error of every score, in the same shape. NaN for rows and targets with no gradient."""
