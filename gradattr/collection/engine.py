@@ -12,8 +12,9 @@ from torch import Tensor
 
 from gradattr.collection.subject import Subject
 from gradattr.collection.team import Team
-from gradattr.console import counted, note
+from gradattr.console import alarm, counted, note
 from gradattr.data import IGNORED, Batch, Examples, collate, plan_batches
+from gradattr.data.batching import Stop
 from gradattr.errors import GradattrError
 from gradattr.gradients.hidden import HiddenStates
 from gradattr.gradients.per_example import PerExample
@@ -43,15 +44,13 @@ class Engine:
     device: torch.device
     batch_tokens: int
     batch_rows: int
-    whole_rows: bool  # whether tokens after the last label are needed
+    stop: Stop
     in_step: bool  # whether the model is sharded
 
     def with_transform(self, transform: Transform | None) -> "Engine":
-        return (
-            self
-            if isinstance(self.source, HiddenStates)
-            else replace(self, source=replace(self.source, transform=transform))
-        )
+        if isinstance(self.source, HiddenStates):
+            return self
+        return replace(self, source=replace(self.source, transform=transform))
 
     def plan(self, examples: Examples, rows: np.ndarray) -> list[Group]:
         """A group has several batches only where rows share the blocks of a dense projection."""
@@ -90,7 +89,7 @@ class Engine:
         """The rows' losses. A batch that does not fit in memory is halved, and so are those after it."""
         tokens = self.padded_tokens(examples, rows)
         if len(rows) == 1 or tokens <= self.batch_tokens:
-            batch = _untrimmed(examples, rows) if self.whole_rows else collate(examples, rows)
+            batch = collate(examples, rows, self.stop)
             try:
                 yield self.source.add(batch, buffers)
                 return
@@ -108,7 +107,7 @@ class Engine:
                     f"Rerun with --batch-tokens {tokens // 2} to resume."
                 )
             self.batch_tokens = tokens // 2
-            note(f"Out of memory: going on with --batch-tokens {self.batch_tokens}.")
+            alarm(f"Out of memory: going on with --batch-tokens {self.batch_tokens}.")
             gc.collect()
             torch.cuda.empty_cache()
         for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
@@ -120,6 +119,8 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
     asked = "loss_fn may use it in any way" if options.loss_fn else "--plain-autograd was given"
     plain = options.loss_fn is not None or work.plain_autograd or gradient.features != "gradient"
     device, selection = subject.device, subject.selection
+    if device.type not in _BATCH_TOKENS:
+        raise GradattrError(f"The model is on {device}, and gradattr runs on cpu and cuda. Move it to one of those.")
     forward = find_forward(subject.model, device, team.in_step, team.most)
     if plain:
         found = Survey(forward, [], frozenset(), dict.fromkeys(selection.shapes, asked))
@@ -140,12 +141,13 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
         projectors = [Whole({"hidden": source.states(torch.zeros(1, 1, dtype=torch.long)).shape[-1:]})]
 
     most_rows = max(1, _BUFFER_NUMBERS // sum(projector.buffer_width for projector in projectors))
+    stop: Stop = "end" if options.loss_fn else "prediction" if gradient.features == "gradient" else "label"
     if found.unruled:
         most_rows = 1
         note(f"{_needs_autograd(found.unruled)} So rows are run one at a time: exact, but slower.")
-    elif cause := _rows_interact(subject, device):
-        most_rows = 1
-        note(f"Rows are run one at a time, since {cause} would make each depend on its batch.")
+    if cause := _rows_interact(subject, device):
+        most_rows, stop = 1, "end"
+        note(f"Rows are run whole and one at a time, since {cause} would make each depend on its batch.")
     if forward.backbone is None or not forward.masks_logits:
         note("This model cannot give its logits in parts, so long rows need more memory than usual.")
     return Engine(
@@ -154,7 +156,7 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
         device,
         batch_tokens=work.batch_tokens or _BATCH_TOKENS[device.type],
         batch_rows=min(most_rows, work.batch_size or most_rows),
-        whole_rows=options.loss_fn is not None or gradient.features != "gradient",
+        stop=stop,
         in_step=team.in_step,
     )
 
@@ -185,16 +187,6 @@ def _rows_interact(subject: Subject, device: torch.device) -> str | None:
     if variant.get("quantize") == "int8" and device.type == "cuda":
         return "int8's choice of outlier columns"
     return None
-
-
-def _untrimmed(examples: Examples, rows: np.ndarray) -> Batch:
-    sequences = [sequence for row in rows for sequence in examples.sequences(row)]
-    lengths_S = np.array([len(sequence.ids) for sequence in sequences])
-    ids_ST = np.zeros((len(sequences), lengths_S.max()), dtype=np.int64)
-    next_ST = np.full_like(ids_ST, IGNORED)
-    for index, (ids, labels, _) in enumerate(sequences):
-        ids_ST[index, : len(ids)], next_ST[index, : len(ids) - 1] = ids, labels[1:]
-    return Batch(rows, ids_ST, next_ST, lengths_S, np.array([sequence.weight for sequence in sequences], np.float32))
 
 
 def _out_of_memory(error: Exception) -> bool:

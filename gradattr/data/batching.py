@@ -1,10 +1,14 @@
 """Groups rows of like length under a token budget, and pads them."""
 
+from typing import Literal
+
 import numpy as np
 
 from gradattr.data.batch import IGNORED, Batch
 from gradattr.data.examples import Examples
 from gradattr.flags import EMPTY
+
+Stop = Literal["prediction", "label", "end"]
 
 
 def plan_batches(examples: Examples, rows: np.ndarray, *, token_budget: int, max_rows: int | None) -> list[np.ndarray]:
@@ -22,16 +26,19 @@ def plan_batches(examples: Examples, rows: np.ndarray, *, token_budget: int, max
     return sorted(batches, key=lambda batch: -examples.lengths[batch[0]])
 
 
-def collate(examples: Examples, rows: np.ndarray) -> Batch:
-    """Each sequence stops at the position that predicts its last label."""
+def collate(examples: Examples, rows: np.ndarray, stop: Stop = "prediction") -> Batch:
+    """Each sequence stops at the position that predicts its last label, at that label, or at its end."""
     rows = np.asarray(rows, dtype=np.int64)
     if not len(rows) or len(set(examples.is_pair[rows])) > 1 or (examples.flags[rows] & int(EMPTY)).any():
         raise ValueError("A batch needs rows of one kind and no empty ones, as plan_batches gives them.")
     sequences = [sequence for row in rows for sequence in examples.sequences(row)]
     lengths_S = np.array([np.flatnonzero(sequence.labels != IGNORED)[-1] for sequence in sequences], dtype=np.int64)
+    if stop != "prediction":
+        lengths_S = lengths_S + 1 if stop == "label" else np.array([len(sequence.ids) for sequence in sequences])
     ids_ST = np.zeros((len(sequences), lengths_S.max()), dtype=np.int64)
     next_ST = np.full_like(ids_ST, IGNORED)
     for index, (sequence, length) in enumerate(zip(sequences, lengths_S, strict=True)):
         ids_ST[index, :length] = sequence.ids[:length]
-        next_ST[index, :length] = sequence.labels[1 : length + 1]
+        following = sequence.labels[1 : length + 1]
+        next_ST[index, : len(following)] = following
     return Batch(rows, ids_ST, next_ST, lengths_S, np.array([s.weight for s in sequences], dtype=np.float32))

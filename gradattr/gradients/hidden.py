@@ -19,7 +19,7 @@ class HiddenStates:
     def add(self, batch: Batch, buffers: Sequence[Tensor]) -> np.ndarray:
         """Store the state at the last labelled token, or the mean over them; for a pair, chosen minus rejected.
 
-        `batch` must be untrimmed, so that the last labelled token is an input too. Returns NaN for the losses,
+        `batch` must have the last labelled token as an input too. Returns NaN for the losses,
         which would need the output head.
         """
         labelled_ST = np.roll(batch.next_ST != IGNORED, 1, axis=1)

@@ -128,6 +128,14 @@ def test_a_model_without_logits_to_keep(tmp_path, capsys):
     assert "cannot give its logits in parts" in capsys.readouterr().err
 
 
+def test_rope_that_follows_the_length_sees_each_row_whole_and_alone(tmp_path, capsys):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 12}
+    model = tiny_model(rope_parameters={"rope_type": "longrope", "rope_theta": 100.0, "factor": 2.0, **factors})
+    rows = [*ROWS, {"input_ids": list(range(20)), "labels": list(range(8)) + [-100] * 12}]
+    assert_rows_equal(whole_rows(tmp_path, model, rows), exact_rows(model, rows))
+    assert "longrope" in capsys.readouterr().err
+
+
 def test_the_users_own_loss(tmp_path, capsys):
     model = tiny_model(tie_word_embeddings=True)
 
