@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from gradattr.verbs.export import export
     from gradattr.verbs.info import info
     from gradattr.verbs.plot import plot
+    from gradattr.verbs.report import report
+    from gradattr.verbs.run import run
     from gradattr.verbs.score import score
     from gradattr.verbs.select import select
     from gradattr.verbs.session import session
@@ -25,6 +27,8 @@ __all__ = [
     "info",
     "open_store",
     "plot",
+    "report",
+    "run",
     "score",
     "select",
     "session",

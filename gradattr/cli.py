@@ -28,9 +28,11 @@ VERBS = {
     "collect": Verb("Project each row's gradient into a store."),
     "score": Verb("Rank training rows against targets.", ("TRAIN", "TARGET..."), prints_result=True),
     "select": Verb("Write the best rows of the data, by their scores.", ("SCORES",), prints_result=True),
+    "report": Verb("Write one HTML file for reading the scores.", ("TRAIN", "TARGET...")),
     "info": Verb("Describe a store, and check it.", ("STORE",), prints_result=True),
     "export": Verb("Write a store as one float32 .npy file.", ("STORE",)),
     "train": Verb("Fine-tune a model, keeping the optimizer state that collect can use."),
+    "run": Verb("Warm up, collect, score and select, as a recipe says.", ("RECIPE",), prints_result=True),
 }
 
 
@@ -83,7 +85,7 @@ def _run(words: list[str]) -> None:
 
     def call(*arguments: Any, **flags: Any) -> None:
         result = getattr(gradattr, name)(*arguments, **flags)
-        if verb.prints_result:
+        if verb.prints_result and os.environ.get("RANK", "0") == "0":
             print(result)
 
     # fire reads values as Python literals, so quoting is what keeps `007` and `1e3` text.
