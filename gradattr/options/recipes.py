@@ -1,6 +1,6 @@
 """YAML recipes: files of options, named by path or taken from those that ship with the package."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +40,13 @@ def with_recipe(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
         return values
     path = find_recipe(values["config"])
     try:
-        return checked(kind, _read_recipe(path)) | values
+        return checked(kind, read_recipe(path)) | values
     except GradattrError as error:
         raise GradattrError(f"{path}: {error}") from None
 
 
-def _read_recipe(path: Path) -> dict[str, Any]:
+def read_recipe(path: Path, sections: Collection[str] = ()) -> dict[str, Any]:
+    """The keys in `sections` hold options of their own."""
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise GradattrError(f"a recipe may be at most {MAX_RECIPE_BYTES:,} bytes.")
     try:
@@ -55,13 +56,28 @@ def _read_recipe(path: Path) -> dict[str, Any]:
         raise GradattrError(f"not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(root, yaml.MappingNode):
         raise GradattrError("a recipe must hold `option: value` lines.")
+    return _values(root, sections)
+
+
+def _values(root: yaml.MappingNode, sections: Collection[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key_node, node in root.value:
         key = str(_scalar(key_node)).replace("-", "_")
         if key in values or key == "config":
             cause = "a recipe cannot name another recipe" if key == "config" else f"{key} is given twice"
             raise GradattrError(f"line {key_node.start_mark.line + 1}: {cause}.")
-        values[key] = [_scalar(part) for part in node.value] if isinstance(node, yaml.SequenceNode) else _scalar(node)
+        nested = isinstance(node, yaml.MappingNode)
+        if sections and nested != (key in sections):
+            wanted = (
+                f"is not one of the sections, {', '.join(sections)}" if nested else "needs indented options below it"
+            )
+            raise GradattrError(f"line {key_node.start_mark.line + 1}: {key} {wanted}.")
+        if key in sections:
+            values[key] = _values(node, ())
+        elif isinstance(node, yaml.SequenceNode):
+            values[key] = [_scalar(part) for part in node.value]
+        else:
+            values[key] = _scalar(node)
     return values
 
 

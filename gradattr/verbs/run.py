@@ -1,0 +1,88 @@
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import gradattr
+from gradattr.collection.request import read_request
+from gradattr.console import note
+from gradattr.data import Rows, open_rows
+from gradattr.errors import GradattrError
+from gradattr.flags import EMPTY
+from gradattr.options.collect import CollectOptions
+from gradattr.options.declare import parse
+from gradattr.options.run import RunOptions
+from gradattr.options.steps import Steps, read_steps
+from gradattr.options.train import TrainOptions
+from gradattr.options.verb import takes
+from gradattr.scoring.groups import read_column
+from gradattr.scoring.selection import Selection
+
+
+@takes(RunOptions)
+def run(recipe: Any, **options: Any) -> Selection:
+    """Warm up, collect at each checkpoint, score and select, as the recipe says. Returns the selection."""
+    steps = read_steps(recipe, options)
+    chosen, values = steps.options, steps.values
+    # The checkpoints do not exist yet, so the model stands in for them.
+    early = values["collect"] | {"checkpoints": None, "model": chosen.loading.model or chosen.loading.adapter}
+    collecting = read_request(early).options
+    open_rows(chosen.data, chosen.rows)
+    target = open_rows(chosen.target, chosen.target_rows, prefix="target_")
+    # Only now is torch imported, which takes seconds.
+    from gradattr.collection.team import assembled
+    from gradattr.models.parallel import joined
+
+    _require_runnable(steps, collecting, target)
+    # One process group serves all steps. Inside one, a verb works alone unless it is given a mode.
+    with joined(collecting.work.parallel, chosen.loading.device) as ranks:
+        mode = {"parallel": "ddp"} if ranks.count > 1 else {}
+        with assembled(replace(collecting, work=replace(collecting.work, parallel=mode.get("parallel")))) as team:
+            with _step(1, "train", values):
+                gradattr.train(**mode | values["train"])
+            with _step(2, "collect", values):
+                gradattr.collect(**mode | values["collect"])
+            stores = values["collect"]["out"], values["collect"]["target_out"]
+            with _step(3, "score", values):
+                if values["score"].get("exact"):
+                    gradattr.score(*stores, **mode | values["score"])
+                else:
+                    team.from_first(lambda: gradattr.score(*stores, **values["score"]).shape)
+            with _step(4, "select", values):
+                return team.from_first(lambda: gradattr.select(values["score"]["out"], **values["select"]))
+
+
+def _require_runnable(steps: Steps, collecting: CollectOptions, target: Rows) -> None:
+    """The checks of later steps that need the model's tokenizer or kind, though not its weights."""
+    from gradattr.exact.sets import Reader, side_of_examples
+    from gradattr.options.model import LoraOptions
+    from gradattr.training.prepare import resolved
+
+    training = resolved(parse(TrainOptions, steps.values["train"]))
+    fresh = collecting.gradient.params == "lora" and not training.trains_adapter
+    if fresh and collecting.gradient.transform not in ("none", "sign"):
+        raise GradattrError("collect's params: lora has no optimizer state unless train has params: lora too.")
+    if not fresh and collecting.lora != LoraOptions():
+        raise GradattrError("The lora_* options shape the adapter that is warmed up. Move them from collect to train.")
+    with ExitStack() as stack:
+        examples = Reader(training.loading, stack).read(target, collecting.target_tokens)
+        usable = examples.flags & int(EMPTY) == 0
+        if not usable.any():
+            raise GradattrError("No row of --target has a token that carries a loss. Check its columns and lengths.")
+        for name in ("score", "select"):
+            if column := steps.values[name].get("group_by"):
+                read_column(side_of_examples(examples), examples.origin, usable, column, steps.options.target)
+
+
+@contextmanager
+def _step(number: int, name: str, values: dict[str, dict[str, Any]]) -> Iterator[None]:
+    note(f"Step {number} of {len(values)}: {name}")
+    try:
+        yield
+    except GradattrError as error:
+        if "--overwrite" not in str(error):
+            raise
+        raise GradattrError(
+            f"{error}\ngradattr run has no --overwrite: delete what is named above to do it again. "
+            "For other targets or another selection, give another --name."
+        ) from None
