@@ -92,8 +92,17 @@ def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     return {name: parameter.requires_grad_() for name, parameter in chosen.items()}
 
 
-def run_autograd_loop(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> None:
-    """Plain autograd, one row at a time, with no projection."""
+def run_usual_loop(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> None:
+    """One row at a time: the model's own loss, `backward`, and the gradients joined into a vector. No projection."""
+    parameters = list(trained_parameters(model).values())
+    for row in rows:
+        model(**{key: torch.tensor([ids], device=DEVICE) for key, ids in row.items()}, use_cache=False).loss.backward()
+        torch.cat([parameter.grad.flatten() for parameter in parameters])
+        model.zero_grad()
+
+
+def run_lean_loop(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> None:
+    """The least that autograd needs for one row at a time: logits only where labelled, and no vector."""
     parameters = list(trained_parameters(model).values())
     for row in rows:
         torch.autograd.grad(summed_row_losses(model, [row]), parameters)

@@ -1,4 +1,4 @@
-"""Time of `collect` over the floor's, both timed in turn in one process.
+"""Time of `collect` over the floor's, which is timed before and after each round in the same process.
 
 `collect` is timed whole on a loaded model: fingerprint, trial run, projection and writing included.
 """
@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from common import (
@@ -15,8 +16,9 @@ from common import (
     arguments,
     chat_rows,
     load,
-    run_autograd_loop,
     run_floor,
+    run_lean_loop,
+    run_usual_loop,
     summed_row_losses,
     trained_parameters,
 )
@@ -25,17 +27,13 @@ from transformers import AutoTokenizer
 import gradattr
 from gradattr.models.onednn import mkl_is_slow
 
-ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-# name: (adapter, collect's options, whether the autograd loop is timed too)
-CASES = {
-    "full": ({}, {}, True),
-    "lora": ({"lora_rank": 8}, {}, True),
-    "wide": ({}, {"proj_dim": 131072}, False),
-    "wide-lora": ({"lora_rank": 8}, {"proj_dim": 131072}, False),
-    "adam-full": ({}, {"transform": "adam"}, True),
-    "adam-lora8": ({"lora_rank": 8}, {"transform": "adam"}, False),
-    "adam-lora128": ({"lora_rank": 128, "targets": ATTENTION}, {"transform": "adam"}, False),
+ADAPTERS = {
+    "full": {},
+    "lora8": {"lora_rank": 8},
+    "lora128": {"lora_rank": 128, "targets": ("q_proj", "k_proj", "v_proj", "o_proj")},
 }
+COLLECTS = {"plain": {}, "wide": {"proj_dim": 131072}, "adam": {"transform": "adam"}}
+LOOPS = {"usual-loop": run_usual_loop, "lean-loop": run_lean_loop}
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -55,40 +53,39 @@ def adam_state(model: torch.nn.Module, rows: list) -> torch.optim.Optimizer:
     return optimizer
 
 
-def measure(case: str, rows: list, repeats: int) -> None:
-    adapter, options, with_loop = CASES[case]
-    model = load(**adapter)
-    if "transform" in options:
-        options = options | {"optimizer_state": adam_state(model, rows)}
+def measure(params: str, cases: list[str], rows: list, repeats: int) -> None:
+    model, tokenizer = load(**ADAPTERS[params]), AutoTokenizer.from_pretrained(MODEL)
+    state = adam_state(model, rows) if "adam" in cases else None
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-
-    def collect(onednn: bool) -> None:
+    def collect(case: str, onednn: bool = True) -> None:
+        options = COLLECTS[case] | {"optimizer_state": state if case == "adam" else None}
         with tempfile.TemporaryDirectory() as folder, torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
             gradattr.collect(model, rows, tokenizer=tokenizer, out=f"{folder}/store", **options)
 
-    works = {"floor": lambda: run_floor(model, rows), "collect": lambda: collect(True)}
-    if DEVICE.type == "cpu" and mkl_is_slow():
-        works["without oneDNN"] = lambda: collect(False)
-    if with_loop:
-        works["autograd loop"] = lambda: run_autograd_loop(model, rows)
+    works = {case: partial(LOOPS[case], model, rows) if case in LOOPS else partial(collect, case) for case in cases}
+    if DEVICE.type == "cpu" and mkl_is_slow():  # the baselines do not have this advantage
+        works |= {f"{case} without oneDNN": partial(collect, case, False) for case in cases if case in COLLECTS}
     run_floor(model, rows[:3])
-    rounds = [{name: seconds(work) for name, work in works.items()} for _ in range(repeats)]
-    line = f"{case:13} floor {statistics.median(r['floor'] for r in rounds) / len(rows):.3f} s a row"
-    for name in list(works)[1:]:
-        ratios = [r[name] / r["floor"] for r in rounds]
-        line += f" | {name} {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(line, flush=True)
+    floors, ratios = [seconds(partial(run_floor, model, rows))], {name: [] for name in works}
+    for _ in range(repeats):
+        times = {name: seconds(work) for name, work in works.items()}
+        floors.append(seconds(partial(run_floor, model, rows)))
+        for name, taken in times.items():
+            ratios[name].append(taken / statistics.mean(floors[-2:]))
+    print(f"{params}: the floor takes {min(floors) / len(rows):.3f} to {max(floors) / len(rows):.3f} s a row")
+    for name, own in ratios.items():
+        print(f"  {name:10} {statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})", flush=True)
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser = arguments(__doc__, rows=36)
+    parser.add_argument("--params", nargs="+", choices=ADAPTERS, default=list(ADAPTERS))
+    parser.add_argument("--cases", nargs="+", choices=[*COLLECTS, *LOOPS], default=[*COLLECTS, *LOOPS])
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     sample = chat_rows(args.data, args.rows)
     import gradattr.collection.run
 
     print(f"{len(sample)} rows of {statistics.mean(len(row['input_ids']) for row in sample):.0f} tokens on {DEVICE}")
-    for name in args.cases:
-        measure(name, sample, args.repeats)
+    for name in args.params:
+        measure(name, args.cases, sample, args.repeats)

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 
 from projectors.randomness import random_integers, random_signs, stream_key
 
@@ -31,6 +31,13 @@ class Fold:
         """A new tensor, folded along `axis`, which is -1 or -2."""
         if self.size == self.width and self.signs is not None:
             return x * self.signs_along(axis, x.device)
+        if axis == -2 and x.is_cpu and x.is_contiguous() and self.signs is not None:
+            members, starts, signs = self._bags
+            folded = [
+                embedding_bag(members, matrix, starts, mode="sum", per_sample_weights=signs.to(x.dtype))
+                for matrix in x.flatten(0, -3)
+            ]
+            return torch.stack(folded).unflatten(0, x.shape[:-2])
         shape = list(x.shape)
         shape[axis] = 2 * self.width
         return wrapped(self.add(x.new_zeros(shape), x, axis), axis)
@@ -54,6 +61,13 @@ class Fold:
         if device not in self._on_device:
             self._on_device[device] = self.shifts.to(device), None if self.signs is None else self.signs.to(device)
         return self._on_device[device]
+
+    @cached_property
+    def _bags(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Coordinates by bucket, each bucket's start, and their signs: one kernel then folds a matrix's rows."""
+        assert self.signs is not None
+        buckets, members = self.bucket(torch.arange(self.size)).sort(stable=True)
+        return members, torch.searchsorted(buckets, torch.arange(self.width)), self.signs[members]
 
     @cached_property
     def _shift_list(self) -> list[int]:

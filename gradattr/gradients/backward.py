@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradattr.data.batch import IGNORED, Batch
 from gradattr.gradients.capture import Capture
+from gradattr.models.memory import empty_float32
 
 # The most logits that exist at once.
 LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
@@ -71,9 +72,12 @@ def backpropagate(forward: Forward, batch: Batch, weights_S: np.ndarray, capture
 
 def _cross_entropy(logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and the weighted sum's gradient, in one new tensor where autograd would make three."""
-    slope_LV = logits_LV.log_softmax(-1, dtype=torch.float32)
-    losses_L = -slope_LV.gather(1, labels_L[:, None])[:, 0]
-    slope_LV.exp_().scatter_(1, labels_L[:, None], torch.expm1(-losses_L)[:, None]).mul_(weights_L[:, None])
+    slope_LV = empty_float32(*logits_LV.shape, device=logits_LV.device)
+    torch.softmax(logits_LV, -1, dtype=torch.float32, out=slope_LV)
+    # The label's own probability may have underflowed, so its loss is reckoned from the likeliest token's.
+    gaps_L = logits_LV.amax(1).float() - logits_LV.gather(1, labels_L[:, None])[:, 0].float()
+    losses_L = gaps_L - slope_LV.amax(1).log()
+    slope_LV.scatter_(1, labels_L[:, None], torch.expm1(-losses_L)[:, None]).mul_(weights_L[:, None])
     return losses_L, slope_LV.to(logits_LV.dtype)
 
 

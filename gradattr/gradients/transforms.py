@@ -10,12 +10,13 @@ from torch import Tensor
 from gradattr.gradients.held_state import HeldState
 from gradattr.gradients.optimizer_state import Moments
 from gradattr.models.fingerprint import combine_digests, tensor_digest
+from gradattr.models.memory import empty_float32
 
 NEEDS_STATE = ("adam", "less", "rms")
 _LESS_EPSILON = 1e-8
 _ATTACHED = "rms/"
 # On a CPU, all of a transform's passes over this many numbers stay within the cache.
-_CACHED_NUMBERS = 1 << 18
+_CACHED_NUMBERS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def transform_from_moments(kind: str, moments: Mapping[str, Moments], held: Held
             continue
         corrections = (1 - beta1 ** (state.step + 1), 1 - beta2 ** (state.step + 1)) if kind == "adam" else (1, 1)
         root = ((1 - beta2) / corrections[1]) ** 0.5
-        state_CP = torch.stack([first, second])
+        state_CP = torch.stack([first, second], out=empty_float32(2, len(first), device=first.device))
         state_CP[0].mul_(beta1 / corrections[0] / root)
         state_CP[1].mul_(beta2).add_(_LESS_EPSILON if kind == "less" else 0).div_(1 - beta2)
         held[name] = state_CP

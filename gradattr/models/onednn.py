@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from gradattr.models.memory import empty_float32
 from gradattr.models.state import restored
 
 _LEAST_SIDE = 128  # below this, oneDNN's set-up costs more than it saves
@@ -26,6 +27,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, for tensors that need no gradient."""
     if _pays(x, weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if x.is_cpu and x.ndim == 2 and bias is None and x.dtype == weight.dtype == torch.float32:
+        return torch.mm(x, weight.T, out=empty_float32(len(x), len(weight), device=x.device))
     return linear(x, weight, bias)
 
 

@@ -95,7 +95,8 @@ def check_entry(name: str, entry: Entry, shape: tuple[int, ...]) -> None:
 
 def read_moments(name: str, entry: Entry) -> Moments:
     first, second = _moment(name, entry, "exp_avg", "1"), _moment(name, entry, "exp_avg_sq", "2")
-    if not (first.isfinite().all() and second.isfinite().all()) or (second < 0).any():
+    extremes = torch.stack([*first.aminmax(), *second.aminmax()]) if first.numel() else torch.zeros(4)
+    if not extremes.isfinite().all() or extremes[2] < 0:
         raise GradattrError(
             f"the moments of {name} hold NaN, infinity or a negative square. Use an earlier checkpoint."
         )
