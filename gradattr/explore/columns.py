@@ -1,7 +1,6 @@
 """Some targets' scores over all training rows, without holding those of every target."""
 
 import math
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,9 +17,9 @@ MAX_FETCHED_BYTES = 256_000_000
 
 def checked_target(scores: Scores, target: Any) -> int:
     count = math.prod(scores.shape[1:])
-    if not hasattr(target, "__index__") or not 0 <= operator.index(target) < count:
+    if not isinstance(target, (int, np.integer)) or not 0 <= target < count:
         raise GradattrError(f"There is no target {target!r:.40}: these scores have 0 to {count - 1}.")
-    return operator.index(target)
+    return int(target)
 
 
 def score_blocks(scores: Scores) -> Iterator[tuple[slice, np.ndarray]]:

@@ -1,5 +1,6 @@
 """Rows sorted into a few named groups, by a column of their data or by their file."""
 
+import re
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -28,17 +29,23 @@ class Grouping:
     labels: np.ndarray  # for each row, an index into names
 
     def largest(self, usable: np.ndarray) -> "Grouping":
-        """The largest groups of the usable rows, with the rest as one. Other rows get the label -1."""
+        """The largest groups of the usable rows in order of name, then the rest as one. Other rows get the label -1."""
         sizes = np.bincount(self.labels[usable], minlength=len(self.names))
-        held = np.count_nonzero(sizes)
-        kept = np.sort(np.argsort(-sizes, kind="stable")[: held if held <= MOST_GROUPS else MOST_GROUPS - 1])
+        held = int(np.count_nonzero(sizes))
+        largest = np.argsort(-sizes, kind="stable")[: held if held <= MOST_GROUPS else MOST_GROUPS - 1]
+        kept = sorted(largest.tolist(), key=lambda at: _natural(self.names[at]))
         numbers = np.full(len(self.names), len(kept))
         numbers[kept] = np.arange(len(kept))
-        names = [self.names[at] for at in kept] + [f"({held - len(kept):,} others)"] * (held > len(kept))
+        names = [self.names[at] for at in kept] + [f"{held - len(kept):,} others"] * (held > len(kept))
         return Grouping(self.by, names, np.where(usable, numbers[self.labels], -1))
 
     def members(self) -> list[np.ndarray]:
         return [np.flatnonzero(self.labels == at) for at in range(len(self.names))]
+
+
+def _natural(name: str) -> str:
+    """Puts 'part 2' before 'Part 10'."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name[:1000].casefold())
 
 
 class _Column:

@@ -7,10 +7,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from gradattr.explore.grouping import Grouping
+from gradattr.explore.lettering import letters_in, literal, with_fonts
 from gradattr.explore.summaries import Distribution, Lengths, spread
+from gradattr.explore.wording import mean_texts
 from gradattr.scoring.listing import one_line
 
 _BLUE, _PALE, _ORANGE, _GREY = "#2563b0", "#a9c6ea", "#c2570c", "#777777"
@@ -28,8 +31,9 @@ class Plot(Figure):
 
 def new_axes(title: str, caption: str, height: float = 4.0) -> tuple[Plot, Axes]:
     figure = Plot(figsize=(7.5, height), layout="constrained")
-    figure.suptitle(_literal(textwrap.fill(one_line(title, 170), 90)), x=0.01, ha="left", fontsize=10)
-    figure.supxlabel(_literal(textwrap.fill(caption, 115)), x=0.01, ha="left", fontsize=8.5, alpha=0.75)
+    width = letters_in(88, one_line(title, 170))
+    figure.suptitle(literal(textwrap.fill(one_line(title, 2 * width - 10), width)), x=0.01, ha="left", fontsize=10)
+    figure.supxlabel(literal(textwrap.fill(caption, 115)), x=0.01, ha="left", fontsize=8.5, alpha=0.75)
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
@@ -41,7 +45,7 @@ def distribution_plot(found: Distribution, title: str, label: str, counted: str)
     if found.band:
         axes.axvspan(-found.band, found.band, color=_GREY, alpha=0.35, linewidth=0)
     for side in (-found.reach, found.reach) if found.reach else ():
-        axes.axvline(side, color=_GREY, linestyle="--", linewidth=1)
+        axes.axvline(side, color="black", linestyle="--", linewidth=1)
     axes.use_sticky_edges = False
     # The rows that matter are the few in the tails.
     if is_tall := found.counts.max() > 100:
@@ -51,7 +55,7 @@ def distribution_plot(found: Distribution, title: str, label: str, counted: str)
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set(xlabel=label, ylabel="training rows" + " (log scale)" * bool(is_tall))
-    return figure
+    return with_fonts(figure)
 
 
 def groups_plot(column: np.ndarray, groups: Grouping, title: str, label: str, counted: str) -> Figure:
@@ -63,8 +67,8 @@ def groups_plot(column: np.ndarray, groups: Grouping, title: str, label: str, co
     axes.plot(found.mean[order], places, "o", color=_BLUE)
     axes.axvline(0, color=_GREY, linewidth=0.8)
     axes.set_yticks(places, np.array(_group_labels(groups))[order])
-    axes.set(xlabel=label, ylabel=_literal(one_line(groups.by, 20)), ylim=(-0.6, len(places) - 0.4))
-    return figure
+    axes.set(xlabel=label, ylabel=literal(one_line(groups.by, 20)), ylim=(-0.6, len(places) - 0.4))
+    return with_fonts(figure)
 
 
 def length_plot(column: np.ndarray, lengths: Lengths, title: str, label: str, counted: str) -> Figure:
@@ -75,12 +79,14 @@ def length_plot(column: np.ndarray, lengths: Lengths, title: str, label: str, co
         axes.plot(lengths.lengths, values, "o", color=_BLUE, alpha=0.6, markersize=4, markeredgewidth=0)
     else:
         # Edges between whole numbers, or short lengths would leave stripes.
-        steps = (np.geomspace if lengths.is_wide else np.linspace)(lengths.lengths.min(), lengths.lengths.max() + 1, 60)
+        steps = (np.geomspace if lengths.is_wide else np.linspace)(lengths.lengths.min(), lengths.lengths.max() + 1, 36)
         counts, across, up = np.histogram2d(lengths.lengths, values, [np.unique(steps.round()) - 0.5, 60])
         shades = LinearSegmentedColormap.from_list("rows", [_PALE, _BLUE, "#0b2545"])
         mesh = axes.pcolormesh(across, up, counts.T, norm=LogNorm(1, max(10, counts.max())), cmap=shades)
         figure.colorbar(mesh, label="training rows", format="{x:,.0f}").minorticks_off()
-    axes.plot(lengths.centres, spread(column, lengths.members).median, "o-", color=_ORANGE, markersize=3)
+        axes.use_sticky_edges = False
+    medians, outline = spread(column, lengths.members).median, withStroke(linewidth=3.5, foreground="white")
+    axes.plot(lengths.centres, medians, "o-", color=_ORANGE, markersize=3, path_effects=[outline])
     if lengths.is_wide:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
@@ -89,7 +95,7 @@ def length_plot(column: np.ndarray, lengths: Lengths, title: str, label: str, co
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set(xlabel="labelled tokens" + " (log scale)" * lengths.is_wide, ylabel=label)
-    return figure
+    return with_fonts(figure)
 
 
 def map_plot(means: np.ndarray, train: Grouping, targets: Grouping, label: str, counted: str) -> Figure:
@@ -98,27 +104,23 @@ def map_plot(means: np.ndarray, train: Grouping, targets: Grouping, label: str, 
     figure, axes = new_axes(title, caption, 2.6 + 0.3 * len(train.names))
     most = np.abs(means).max() or 1
     figure.colorbar(axes.imshow(means, cmap="RdBu", vmin=-most, vmax=most, aspect="auto"), label=f"mean {label}")
-    style = ".2g" if not 0.01 <= most < 10 else ".3f"
+    texts = mean_texts(means)
     for (row, column), mean in np.ndenumerate(means if means.shape[1] <= 8 else []):
         colour = "white" if abs(mean) > 0.6 * most else "black"
-        axes.text(column, row, format(mean, style), ha="center", va="center", fontsize=8, color=colour)
+        axes.text(column, row, texts[row][column], ha="center", va="center", fontsize=8, color=colour)
     axes.set_yticks(range(len(train.names)), _group_labels(train))
     axes.set_xticks(range(len(targets.names)), _group_labels(targets), rotation=35, ha="right", rotation_mode="anchor")
-    axes.set_xlabel(_literal(f"targets by {one_line(targets.by, 20)}"))
-    axes.set_ylabel(_literal(f"training rows by {one_line(train.by, 20)}"))
-    return figure
+    axes.set_xlabel(literal(f"targets by {one_line(targets.by, 20)}"))
+    axes.set_ylabel(literal(f"training rows by {one_line(train.by, 20)}"))
+    return with_fonts(figure)
 
 
 def _group_labels(groups: Grouping) -> list[str]:
     pairs = zip(groups.names, groups.members(), strict=True)
-    return [_literal(f"{_abridged(one_line(name, 1000))} ({len(rows):,})") for name, rows in pairs]
+    return [literal(f"{_abridged(one_line(name, 1000))} ({len(rows):,})") for name, rows in pairs]
 
 
 def _abridged(name: str) -> str:
     """Names of files and tasks often differ only at their ends."""
-    half = _NAME_CHARACTERS // 2
-    return name if len(name) <= _NAME_CHARACTERS else f"{name[: half - 1]}…{name[-half:]}"
-
-
-def _literal(text: str) -> str:
-    return text.replace("$", r"\$")
+    half = (most := letters_in(_NAME_CHARACTERS, name)) // 2
+    return name if len(name) <= most else f"{name[: half - 1]}…{name[-half:]}"

@@ -52,7 +52,7 @@ def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.
     error = float(np.median(errors))
     alike = source.method.metric == "cosine" and not source.method.aggregate
     noise = f"Grey: the projection's noise, ±2 standard errors (the median of {counted(len(errors), 'row')})."
-    noise += " Dashed: the furthest that noise alone carries any of this many rows." * alike
+    noise += " Dashed: noise alone rarely carries any of this many rows further." * alike
     return Distribution(edges, counts, 2 * error, largest_of(2 * len(rows)) * error if alike else None, noise)
 
 

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from gradattr.console import counted
+from gradattr.explore.ranking import Ranking, origin_of
 from gradattr.scoring.listing import noise_lines, opening_lines, titles
-from gradattr.scoring.ranking import Ranked
 from gradattr.scoring.source import ScoreSource, Side
 from gradattr.store.describing import header_lines
 from gradattr.store.header import header_from_json
@@ -45,17 +48,29 @@ def introduction(source: ScoreSource, empty: int) -> str:
     return " ".join(line for line in lines if "brackets" not in line)
 
 
-def ranking_remarks(source: ScoreSource, top: Sequence[Ranked], bottom: Sequence[Ranked], ranked: int) -> list[str]:
-    remarks = [" ".join(line.strip() for line in noise_lines(top, ranked))]
-    if source.targets and top and top[0].score <= 0:
-        remarks.append("No row scores above 0, so the proponents are merely the highest.")
-    if source.targets and bottom and bottom[0].score >= 0:
-        remarks.append("No row scores below 0, so the opponents are merely the lowest.")
+def ranking_remarks(ranking: Ranking) -> list[str]:
+    """What would mislead a reader of these rows, if it went unsaid."""
+    source, _, is_top, leaders, ranked = origin_of(ranking)
+    remarks = [" ".join(line.strip() for line in noise_lines(leaders, ranked))] * is_top
+    sign, side, end = (1, "above", "highest") if is_top else (-1, "below", "lowest")
+    if source.targets and any(sign * item.score <= 0 for item in ranking):
+        if count := sum(sign * item.score > 0 for item in leaders):
+            rows = f"{counted(count, 'row')} score{'s' * (count == 1)}"
+            remarks.append(f"Only {rows} {side} 0. The others here are merely the next {end}.")
+        else:
+            remarks.append(f"No row scores {side} 0. These are merely the {end}.")
     return list(filter(None, remarks))
 
 
 def score_text(score: float, metric: str) -> str:
     return format(score, "+.4f" if metric == "cosine" else "+.3e")
+
+
+def mean_texts(means: np.ndarray) -> list[list[str]]:
+    """A map's cells, all in one style."""
+    most = np.abs(means).max()
+    style = ".1e" if not 0.01 <= most < 1e5 else ".3f" if most < 10 else ".1f" if most < 1000 else ",.0f"
+    return [[format(mean, style) for mean in row] for row in means.tolist()]
 
 
 def error_text(error: float | None, metric: str) -> str:

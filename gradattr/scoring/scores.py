@@ -1,7 +1,6 @@
 """The result of scoring: both ends of each ranking, and every score on request."""
 
 import math
-import operator
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from gradattr.console import printable
 from gradattr.errors import GradattrError
-from gradattr.explore.ranking import Ranking
+from gradattr.explore.ranking import Ends, Origin, Ranking
 from gradattr.scoring.listing import noise_lines, opening_lines, ranking_lines, titles
 from gradattr.scoring.ranking import Leaders, Ranked
 from gradattr.scoring.saving import save_array
@@ -57,6 +56,7 @@ class Scores:
     def __init__(self, done: _Pass) -> None:
         self.shape: tuple[int, ...] = done.source.shape
         self._source, self._top_k, self._matrix, self._usable = done.source, done.top_k, done.matrix, done.usable
+        self._ranked_rows = int(self._usable.sum())
         listed = np.unique(np.concatenate([rows for end in done.ends for rows in end.rows]))
         texts = dict(zip(listed.tolist(), self._source.train.texts(listed), strict=True))
         self._tops, self._bottoms = ([self._ranked(end, at, texts) for at in range(len(end.rows))] for end in done.ends)
@@ -64,11 +64,18 @@ class Scores:
 
     def top(self, target: int = 0) -> Ranking:
         """A target's `top_k` highest rows, highest first. Several TARGETs count on as one."""
-        return Ranking(self._tops[self._checked(target)][: self._top_k], self._source, target, True)
+        return self._end(target, True)
 
     def bottom(self, target: int = 0) -> Ranking:
         """A target's `top_k` lowest rows, lowest first."""
-        return Ranking(self._bottoms[self._checked(target)], self._source, target, False)
+        return self._end(target, False)
+
+    def ends(self, target: int = 0) -> Ends:
+        """A target's proponents and opponents: `top` and `bottom`, except that no row is in both."""
+        top, bottom = self.top(target)[: (self._ranked_rows + 1) // 2], self.bottom(target)
+        listed = {item.row for item in top}
+        bottom[:] = [item for item in bottom if item.row not in listed]
+        return Ends(top, bottom)
 
     def to_pandas(self, target: int | None = None, data: Any = None) -> "pandas.DataFrame":
         """Every training row with its text and original columns, and its scores for one target or for all.
@@ -107,17 +114,18 @@ class Scores:
         return f"<Scores: {self._source.method.metric} {list(self.shape)}; print it to read the rankings>"
 
     def __str__(self) -> str:
-        ranked, noisy = int(self._usable.sum()), any(item.error for top in self._tops for item in top)
+        ranked, noisy = self._ranked_rows, any(item.error for top in self._tops for item in top)
         lines = opening_lines(self._source, len(self._usable) - ranked, noisy)
         for column, title in enumerate(self._titles if self._top_k else ()):
             lines += ["", *ranking_lines(title, self.top(column), self.bottom(column), self._source.method.metric)]
             lines += noise_lines(self._tops[column], ranked)
         return printable("\n".join(lines), keep="\n")
 
-    def _checked(self, target: int) -> int:
-        if not 0 <= operator.index(target) < len(self._tops):
-            raise GradattrError(f"There is no ranking {target}: these scores have 0 to {len(self._tops) - 1}.")
-        return target
+    def _end(self, target: int, is_top: bool) -> Ranking:
+        if not isinstance(target, (int, np.integer)) or not 0 <= target < len(self._tops):
+            raise GradattrError(f"There is no ranking {target!r:.40}: these scores have 0 to {len(self._tops) - 1}.")
+        leaders = (self._tops if is_top else self._bottoms)[target]
+        return Ranking(leaders[: self._top_k], Origin(self._source, target, is_top, leaders, self._ranked_rows))
 
     def _ranked(self, end: Leaders, column: int, texts: dict[int, str]) -> list[Ranked]:
         rows, scores, errors_of = end.rows[column], end.scores[column], self._source.errors

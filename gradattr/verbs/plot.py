@@ -1,5 +1,7 @@
+import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from gradattr.explore.summaries import Lengths, distribution, group_means
 from gradattr.explore.wording import column_titles, with_short_names
 from gradattr.scoring.groups import target_places
 from gradattr.scoring.scores import Scores, source_of
-from gradattr.scoring.source import ScoreSource, Side
+from gradattr.scoring.source import Side
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,6 +25,8 @@ _KEYWORDS = {
     "map": ("by", "data", "target_by", "target_data"),
     "length": ("target",),
 }
+# Reading the data is most of a grouped plot's time. What matched a store's fingerprint once cannot go stale.
+_KEPT_GROUPINGS: WeakKeyDictionary[Scores, dict[Any, dict[str, Grouping]]] = WeakKeyDictionary()
 
 
 def plot(
@@ -53,9 +57,12 @@ def plot(
         if len(scores.shape) == 1:
             raise GradattrError("A map needs a score for each target. Score against targets, without aggregate.")
         extent += " " + _extent(source.usable_targets, "target")
-        train = _train_groups(source, by, data).largest(usable)
+        train = _train_groups(scores, by, data).largest(usable)
         places = target_places(target_data, len(source.targets))
-        found = [_groupings(side, target_by, at, "target_data=") for side, at in zip(source.targets, places, strict=True)]
+        found = [
+            _groupings(scores, side, target_by, at, "target_data=")
+            for side, at in zip(source.targets, places, strict=True)
+        ]
         targets = target_grouping(with_short_names(source).targets, found, target_by or train.by)
         targets = targets.largest(source.usable_targets)
         return plots.map_plot(group_means(scores, train, targets), train, targets, label, extent)
@@ -67,7 +74,7 @@ def plot(
     if kind == "distribution":
         return plots.distribution_plot(distribution(source, target, column, rows), title, label, extent)
     if kind == "groups":
-        return plots.groups_plot(column, _train_groups(source, by, data).largest(usable), title, label, extent)
+        return plots.groups_plot(column, _train_groups(scores, by, data).largest(usable), title, label, extent)
     if not source.train.facts:
         raise GradattrError(f"The lengths of the rows of {source.train.name} are unknown, since it has no record.")
     lengths = Lengths(source.train.facts(np.arange(len(usable))).labelled, rows)
@@ -96,13 +103,23 @@ def _extent(usable: np.ndarray, noun: str) -> str:
     return counted(len(usable) - empty, noun) + f", leaving out {empty:,} with no gradient" * bool(empty) + "."
 
 
-def _groupings(side: Side, column: str | None, place: Any, flag: str) -> dict[str, Grouping]:
-    found = from_data(side, place, flag, lambda own: read_groupings(side, own, column, own.used_columns), bool(column))
-    return found or {}
+def _groupings(scores: Scores, side: Side, column: str | None, place: Any, flag: str) -> dict[str, Grouping]:
+    def read() -> dict[str, Grouping]:
+        return (
+            from_data(side, place, flag, lambda own: read_groupings(side, own, column, own.used_columns), bool(column))
+            or {}
+        )
+
+    if not (side.data or {}).get("fingerprint") or not isinstance(place, (str, os.PathLike, type(None))):
+        return read()
+    kept, key = _KEPT_GROUPINGS.setdefault(scores, {}), (id(side), column, place)
+    kept[key] = kept.get(key) or read()
+    return kept[key]
 
 
-def _train_groups(source: ScoreSource, by: str | None, data: Any) -> Grouping:
-    if groups := choose_grouping(source.train, _groupings(source.train, by, data, "data="), by):
+def _train_groups(scores: Scores, by: str | None, data: Any) -> Grouping:
+    source = source_of(scores)[0]
+    if groups := choose_grouping(source.train, _groupings(scores, source.train, by, data, "data="), by):
         return groups
     raise GradattrError(
         f"Nothing was found to group the rows of {source.train.name} by. "

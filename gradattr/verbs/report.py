@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Any
+
+from gradattr.errors import GradattrError
+from gradattr.explore.report.content import report_content
+from gradattr.explore.report.page import require_replaceable, write_page
+from gradattr.options.declare import checked, declared, flag, parse
+from gradattr.options.report import ReportOptions
+from gradattr.options.score import ScoreOptions
+from gradattr.options.verb import takes
+from gradattr.scoring.scores import Scores
+from gradattr.store.reader import as_path
+from gradattr.verbs.score import score
+
+
+@takes(ReportOptions)
+def report(train: Any, *targets: Any, **options: Any) -> Path:
+    """Write an HTML report of training rows against targets, or of what `score` returned. Gives the file's path."""
+    chosen = parse(ReportOptions, options)
+    out = as_path(chosen.out)
+    require_replaceable(out, chosen.overwrite)
+    shared = {item.key for item in declared(ScoreOptions) if not item.title} - {"out", "overwrite", "target_data"}
+    scoring = {key: value for key, value in checked(ReportOptions, options).items() if key in shared}
+    if not isinstance(train, Scores):
+        place = chosen.target_data if chosen.group_by else None
+        train = score(train, *targets, **{"top_k": chosen.top_k, "target_data": place, **scoring})
+    elif targets or scoring:
+        extra = "A TARGET" if targets else flag(next(iter(scoring)))
+        raise GradattrError(f"{extra} cannot change scores that are already computed. Give it to gradattr.score.")
+    write_page(report_content(train, chosen), out)
+    return out
