@@ -83,8 +83,12 @@ class Meter:
     folder: Path
     check: Callable[[int, Loaded], object] | None = None  # may refuse what was loaded for one of `stages`
 
-    def measure(self, rows: np.ndarray, wanted: np.ndarray | None = None) -> Measured:
-        """`wanted` is [rows, means]. Scores that were not asked for may come free with those that were."""
+    def measure(self, rows: np.ndarray, wanted: np.ndarray | None = None, shares: Sequence[float] = ()) -> Measured:
+        """`wanted` is [rows, means]. Scores that were not asked for may come free with those that were.
+
+        With `shares`, whose sizes sum to at most 1, means that do not fit in memory together give way to their
+        weighted sum, and the scores have that one column.
+        """
         scores = np.zeros((len(rows), len(self.means)), np.float32)
         losses, flags = np.zeros(len(rows), np.float32), np.zeros(len(rows), np.uint32)
         for at, (weight, stage) in enumerate(self.stages):
@@ -95,35 +99,48 @@ class Meter:
                     note(f"Checkpoint {at + 1} of {len(self.stages)}: {model.checkpoint.name}")
                 engine = build_engine(model.subject, stage.options, self.team)
                 size = sum(map(math.prod, model.subject.selection.shapes.values()))
-                for columns in self._passes(size, announce=not at):
+                summed = shares if len(self.means) > self._fitting(size) else ()
+                for columns in [slice(None)] if summed else self._passes(size, announce=not at):
                     asked = np.ones(len(rows), bool) if wanted is None else wanted[:, columns].any(axis=1)
                     scores[~asked, columns] = np.nan
                     if asked.any():
-                        own, own_losses, own_flags = self._pass(stage, model, engine, rows[asked], self.means[columns])
+                        means = self.means[columns]
+                        own, own_losses, own_flags = self._pass(stage, model, engine, rows[asked], means, summed)
                         scores[asked, columns] += weight * own
                         losses[asked] = own_losses
                         flags[asked] |= own_flags
                 del model, engine  # or they would lie beside the next checkpoint's
-        return Measured(scores, losses, flags, size)
+        return Measured(scores[:, :1] if summed else scores, losses, flags, size)
+
+    def _fitting(self, size: int) -> int:
+        return max(1, int(self.memory // (4 * size)))
 
     def _passes(self, size: int, announce: bool) -> list[slice]:
-        count, step = len(self.means), max(1, int(self.memory // (4 * size)))
+        count, step = len(self.means), self._fitting(size)
         passes = [slice(start, start + step) for start in range(0, count, step)]
         if announce and len(passes) > 1:
+            targets = len({mean.examples for mean in self.means})
             note(
                 f"The {count:,} target vectors take {byte_size(4 * size)} each, so {step:,} fit in --target-memory "
-                f"{self.memory / 1e9:g} and there will be {len(passes):,} passes at each checkpoint. "
-                "--aggregate mean needs only one vector for each TARGET."
+                f"{self.memory / 1e9:g} and there will be {len(passes):,} passes at each checkpoint."
+                + " --aggregate mean needs only one vector for each TARGET."
+                * (count > targets)
             )
         return passes
 
     def _pass(
-        self, stage: Stage, model: Loaded, engine: Engine, rows: np.ndarray, means: Sequence[Mean]
+        self,
+        stage: Stage,
+        model: Loaded,
+        engine: Engine,
+        rows: np.ndarray,
+        means: Sequence[Mean],
+        shares: Sequence[float],
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         team, transform = self.team, model.transform
         with ExitStack() as stack:
             examples = self.train if len(rows) == len(self.train) else stack.enter_context(take(self.train, rows))
-            header = self._header(stage, model, engine, examples, means)
+            header = self._header(stage, model, engine, examples, means, shares)
             require_same_on_all_ranks(team, header, examples)
             # Named by all that decides its numbers, so that work with other settings is neither used nor lost.
             place = self.folder / digest([resume_key(header), array_digest(examples.hashes)])
@@ -134,15 +151,24 @@ class Meter:
                     stack.enter_context(writer)
             if team.from_first(lambda: writer and len(writer.pending())):
                 whole = for_whole_gradients(engine, transform if header.transform == "rms" else None)
-                own = for_products(engine, transform, mean_vectors(means, self.unit, whole, team))
+                own = for_products(engine, transform, mean_vectors(means, shares, self.unit, whole, team))
                 fill(writer, examples, own, team, "exact scores")
             else:
                 note(f"The exact scores of {counted(len(rows), 'row')} are already in {self.folder}.")
             return team.from_first(lambda: self._scores(writer and writer.finish()))
 
-    def _header(self, stage: Stage, model: Loaded, engine: Engine, rows: Examples, means: Sequence[Mean]) -> Header:
+    def _header(
+        self,
+        stage: Stage,
+        model: Loaded,
+        engine: Engine,
+        rows: Examples,
+        means: Sequence[Mean],
+        shares: Sequence[float],
+    ) -> Header:
         header = describe(Job(stage.options, str(self.folder), ""), rows, model.subject, engine, [model.checkpoint])
-        projection = Projection("products", 1, 0, (len(means) + 1,), (digest([means_digest(means), self.unit]),))
+        vectors, layout = 1 if shares else len(means), digest([means_digest(means), self.unit, *shares])
+        projection = Projection("products", 1, 0, (vectors + 1,), (layout,))
         return replace(header, features="products", projection=projection, number_format="float32")
 
     def _scores(self, store: Store | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

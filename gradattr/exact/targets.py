@@ -41,8 +41,11 @@ def means_digest(means: Sequence[Mean]) -> str:
     return xxhash.xxh3_128_hexdigest(repr([mean.examples.hashes[mean.rows].tolist() for mean in means]).encode())
 
 
-def mean_vectors(means: Sequence[Mean], unit: bool, engine: Engine, team: Team) -> Tensor:
-    """[means, parameters] on every rank. `engine` gives whole gradients, which `unit` first scales to length 1."""
+def mean_vectors(means: Sequence[Mean], shares: Sequence[float], unit: bool, engine: Engine, team: Team) -> Tensor:
+    """[means, parameters] on every rank, or with `shares` their weighted sum as [1, parameters].
+
+    `engine` gives whole gradients, which `unit` first scales to length 1.
+    """
     size, ranks = engine.projectors[0].dim, team.ranks
     places: dict[Examples, dict[int, int]] = {}
     for at, mean in enumerate(means):
@@ -50,15 +53,15 @@ def mean_vectors(means: Sequence[Mean], unit: bool, engine: Engine, team: Team) 
     work = [(own, group) for own, rows in places.items() for group in engine.plan(own, np.array(sorted(rows)))]
     share, faults = work[ranks.rank :: ranks.count], []
     with nullcontext() if team.in_step else team.together():
-        vectors_DP = torch.zeros(len(means), size, dtype=torch.float32)
+        vectors_DP = torch.zeros(1 if shares else len(means), size, dtype=torch.float32)
         for examples, group in tqdm(share, "targets", unit=" batches", delay=2, leave=False, disable=not ranks.first):
             rows, gradients, _ = engine.compute(examples, group)
             for row, gradient, length in zip(rows.tolist(), gradients[size], row_norms(gradients[size]), strict=True):
                 at = places[examples][row]
                 if _SHORTEST < length < np.inf:
-                    vectors_DP[at].add_(
-                        torch.from_numpy(gradient), alpha=(1 / length if unit else 1) / len(means[at].rows)
-                    )
+                    vector_P, weight = (vectors_DP[0], shares[at]) if shares else (vectors_DP[at], 1.0)
+                    weight /= len(means[at].rows) * (length if unit else 1)
+                    vector_P.add_(torch.from_numpy(gradient), alpha=weight)
                 else:
                     faults.append(_fault(means[at].name, row, length))
         if team.in_step and len(share) * ranks.count < len(work):

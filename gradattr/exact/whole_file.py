@@ -85,14 +85,36 @@ def score_files(
             memory=options.recomputing.target_memory * 1e9,
             folder=stack.enter_context(work_folder(out)),
         )
-        measured = meter.measure(np.arange(len(train)))
+        scale = sum(map(abs, method.weights)) or 1.0
+        set_shares = [weight / scale for weight in method.weights] if options.aggregate == "mean" else []
+        measured = meter.measure(np.arange(len(train)), shares=set_shares)
         side = side_of_examples(train, measured.losses, measured.flags)
+        weights, by_set = method.weights, None
+        if measured.scores.shape[1] < len(means):
+            groups, weights = groups[:1], (scale,)
+            totals = combine(measured.scores, groups, weights, source.usable_targets)[0]
+            by_set = _by_set_at_the_ends(meter, totals[:, 0], options.top_k)
 
     def blocks() -> Iterator[ScoreBlock]:
         for start, stop in spans(len(measured.scores), len(source.usable_targets)):
             known = ~np.isnan(measured.scores[start:stop]).any(axis=1)
             own = np.where(known[:, None], measured.scores[start:stop], np.float32(0))
-            scores, by_set = combine(own, groups, method.weights, source.usable_targets)
-            yield ScoreBlock(start, scores + np.float32(0), known, by_set)  # adding zero clears -0.0
+            scores, own_sets = combine(own, groups, weights, source.usable_targets)
+            # Adding zero clears -0.0.
+            yield ScoreBlock(start, scores + np.float32(0), known, own_sets if by_set is None else by_set[start:stop])
 
     return replace(source, method=replace(method, dim=measured.parameters), train=side, blocks=blocks)
+
+
+def _by_set_at_the_ends(meter: Meter, totals: np.ndarray, top_k: int) -> np.ndarray:
+    """Each TARGET's own score for the rows that will be listed, and NaN for the others."""
+    note(
+        "The TARGETs' vectors did not fit in --target-memory together, so one pass took their weighted sum. "
+        "Each one's own score is computed only for the rows that are listed."
+    )
+    scored = np.flatnonzero(~np.isnan(totals))
+    listed = np.unique([scored[np.argsort(sign * totals[scored], kind="stable")[:top_k]] for sign in (1, -1)])
+    by_set = np.full((len(totals), len(meter.means)), np.nan, np.float32)
+    if len(listed):
+        by_set[listed] = meter.measure(listed).scores
+    return by_set

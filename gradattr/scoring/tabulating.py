@@ -1,5 +1,6 @@
 """Scores as a table with row numbers and text."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -37,7 +38,8 @@ def save_every_row(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path)
             rows = block.start + np.arange(len(block.scores))
             errors = source.errors(rows, np.zeros(1, int), block.scores)[:, 0].tolist() if source.errors else None
             for at, row in enumerate(rows.tolist()):
-                numbers = [block.scores[at, 0].item(), errors[at] if errors else None, *block.by_set[at].tolist()]
+                by_set = [None if math.isnan(score) else score for score in block.by_set[at].tolist()]
+                numbers = [block.scores[at, 0].item(), errors[at] if errors else None, *by_set]
                 cells = [row, *(number if block.usable[at] else None for number in numbers), texts[row]]
                 yield dict(zip(columns, cells, strict=True))
 

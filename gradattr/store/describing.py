@@ -131,9 +131,17 @@ def _scores_lines(record: Record, verify: bool) -> Lines:
         return [
             ("state", _complete(verify)),
             ("scores", f"float32 {list(record.shape)}: {method}, at dimension {content['dim']}"),
+            *_exact_lines(record),
             ("train", content["train"]["name"]),
             *(("targets", f"{item['name']}, {counted(item['rows'], 'row')}") for item in content["targets"]),
         ]
+
+
+def _exact_lines(record: Record) -> Lines:
+    if record.tensors.content.get("all_exact"):
+        return [("exact", "every score")]
+    cells = record.tensors.entries.get("exact")
+    return [("exact", f"{cells.shape[0]:,} of {counted(math.prod(record.shape), 'score')}")] if cells else []
 
 
 def _complete(verified: bool) -> str:

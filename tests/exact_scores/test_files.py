@@ -50,6 +50,7 @@ def test_the_command_shows_each_set_and_feeds_select(case, tmp_path, capsys):
     best = np.argsort(b - a)[:5]
     assert f"exact    [{a[best[0]]:+.4f} {b[best[0]]:+.4f}]  row {best[0]}" in capsys.readouterr().out
     assert_close(np.load(out), a - b)
+    assert "exact       every score" in gradattr.info(out)
     main(["select", str(out), "--count", "5", "--out", str(tmp_path / "picked.jsonl")])
     picked = list(map(json.loads, (tmp_path / "picked.jsonl").read_text().splitlines()))
     assert [row["input_ids"] for row in picked] == [case.rows["train"][row]["input_ids"] for row in best]
@@ -79,6 +80,30 @@ def test_targets_that_do_not_fit_take_several_passes(case, capsys):
     scores = gradattr.score(*case.files.values(), model=case.model, exact=True, limit=5, target_memory=two)
     assert "3 passes" in capsys.readouterr().err
     assert_close(scores, np.hstack([against(case, "a"), against(case, "b")])[:5])
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot"])
+def test_means_that_do_not_fit_become_one_vector(case, tmp_path, monkeypatch, metric):
+    computed, compute = [], Engine.compute
+
+    def counting(engine, examples, group):
+        computed.extend(group[0].tolist() * (len(examples) == 13))
+        return compute(engine, examples, group)
+
+    monkeypatch.setattr(Engine, "compute", counting)
+    rows = [*case.rows["train"][:12], {"input_ids": [5, 6], "labels": [-100, -100]}]
+    options = {"model": case.model, "exact": True, "aggregate": "mean", "metric": metric, "target_memory": 0}
+    options |= {"top_k": 2, "out": tmp_path / "scores.jsonl", "overwrite": True}
+    by_set = np.stack([against(case, name, metric)[:12].mean(1) for name in "ab"], axis=1)
+    for weights in ((30, -20), (1, 2)):
+        computed.clear()
+        scores = gradattr.score(rows, case.files["a"], case.files["b"], weights=weights, **options)
+        assert_close(scores, [*by_set @ weights, 0])
+        assert len(computed) == len(set(computed)) >= 12
+        listed = [*scores.top(), *scores.bottom()]
+        assert_close([item.by_set for item in listed], by_set[[item.row for item in listed]])
+        lines = map(json.loads, options["out"].read_text().splitlines())
+        assert {line["row"] for line in lines if line["score_2"] is not None} == {item.row for item in listed}
 
 
 def test_rows_without_labels_are_neither_ranked_nor_averaged(case):

@@ -66,6 +66,7 @@ def test_each_pass_takes_only_its_own_targets_rows_and_files_mark_them(case, sto
     assert (exact.any(axis=1) & ~exact.all(axis=1)).any()
     assert np.array_equal(np.load(tmp_path / "s.npy"), scores)
     assert np.array_equal(Record(tmp_path / "s.npy").tensors.read("exact"), np.argwhere(exact))
+    assert f"exact       {exact.sum()} of 240 scores" in gradattr.info(tmp_path / "s.npy")
     assert str(scores).count(" exact ") == 1 + 3 * 2 * TOP and "±" not in str(scores)
     gradattr.score(*stores[:2], out=tmp_path / "s.csv", **options)
     assert {float(line["error"]) for line in csv.DictReader((tmp_path / "s.csv").read_text().splitlines())} == {0}
