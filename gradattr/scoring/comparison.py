@@ -1,6 +1,8 @@
 """Scoring stores: the metric at each checkpoint, their weighted mean, each TARGET's aggregate, the weighted sum."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from tqdm import tqdm
@@ -45,7 +47,9 @@ def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
         if options.aggregate
     ]
     usable_targets = np.concatenate([np.zeros(0, bool), *usable])
-    known_noise = method.damping is None and inputs.projector in CALIBRATION
+    # One projected number has no spread to measure, and every score would pass for exact.
+    measurable = inputs.projector in CALIBRATION and (inputs.dim > 1 or inputs.projector == "none")
+    known_noise = method.damping is None and measurable
     return ScoreSource(
         method=method,
         train=inputs.train,
@@ -55,6 +59,16 @@ def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
         errors=Noise(inputs, method.metric == "cosine", sets, groups, method.weights) if known_noise else None,
         files=tuple(str(store.path) for stage in inputs.stages for store in (stage.train, *stage.targets)),
     )
+
+
+def _ahead(reads: Iterator[Callable[[], Block]]) -> Iterator[Block]:
+    """Each block is read while the one before is multiplied, which hides the disk for stores that are not cached."""
+    with ThreadPoolExecutor(1) as reader:
+        pending = reader.submit(next(reads))
+        for read in reads:
+            block, pending = pending.result(), reader.submit(read)
+            yield block
+        yield pending.result()
 
 
 class _Comparison:
@@ -68,11 +82,13 @@ class _Comparison:
         inputs, warned = self._inputs, False
         # Not earlier, since factorising is slow and --out may yet be refused.
         self._metrics = self._metrics or list(map(self._metric, (stage.train for stage in inputs.stages), self._sets))
+        # A row costs its numbers, or its scores in float64 and their copies, whichever is more.
+        ranges = list(spans(inputs.train.count, max(inputs.dim, 4 * len(self._usable))))
+        read = _ahead(partial(read_block, stage.train, inputs.dim, *span) for span in ranges for stage in inputs.stages)
         with tqdm(total=inputs.train.count, desc="scoring", unit="row", delay=2, leave=False, disable=None) as progress:
-            # A row costs its numbers, or its scores in float64 and their copies, whichever is more.
-            for start, stop in spans(inputs.train.count, max(inputs.dim, 4 * len(self._usable))):
+            for start, stop in ranges:
                 with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-                    exact, usable = self._over_checkpoints(start, stop)
+                    exact, usable = self._over_checkpoints(start, stop, read)
                     exact, by_set = self._aggregated(exact)
                     scores, by_set = exact.astype(np.float32), by_set.astype(np.float32)
                 if not (finite := np.isfinite(scores).all(axis=1) & np.isfinite(by_set).all(axis=1)).all():
@@ -96,11 +112,11 @@ class _Comparison:
         metric, multiply = cosine if method.metric == "cosine" else dot, choose_products(numbers * len(self._usable))
         return lambda _, block: np.hstack([metric(block, other, multiply) for item in sets for other in item.blocks()])
 
-    def _over_checkpoints(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    def _over_checkpoints(self, start: int, stop: int, read: Iterator[Block]) -> tuple[np.ndarray, np.ndarray]:
         """A row or target that lacks a gradient at any checkpoint scores 0, since a part of its mean is missing."""
         total, usable = np.zeros((stop - start, len(self._usable) or 1)), np.ones(stop - start, bool)
         for stage, metric in zip(self._inputs.stages, self._metrics, strict=True):
-            block = safe_for_products(read_block(stage.train, self._inputs.dim, start, stop))
+            block = safe_for_products(next(read))
             total += stage.weight * metric(start, block)
             usable &= block.norms > 0
         total[~usable] = 0

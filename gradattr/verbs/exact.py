@@ -29,8 +29,12 @@ _NOT_COLLECTED = {"projector": "sketch", "proj_dim": 16, "out": os.devnull}
 
 def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, given: Mapping[str, Any]) -> Scores:
     if len({_holds_gradients(item) for item in (train, *targets)}) > 1:
+        other = next(item for item in (train, *targets) if not _holds_gradients(item))
+        cause = "One of these is data"
+        if isinstance(other, (str, os.PathLike)):
+            cause = f"{other} is no store" if as_path(other).exists() else f"There is no store at {other}"
         raise GradattrError(
-            "--exact takes stores alone, or data files alone. To score a store against new targets, "
+            f"{cause}, and --exact takes stores alone, or data files alone. To score a store against new targets, "
             "collect them first: gradattr collect --like TRAIN --data TARGETS"
         )
     if options.aggregate:
@@ -67,6 +71,11 @@ def _from_stores(
     if inputs.projector == "none":
         note("These stores were not projected, so --exact has nothing to add.")
         return compute_scores(source, options.top_k, out, options.overwrite)
+    if source.errors is None:
+        raise GradattrError(
+            f"--exact chooses rows by their standard errors, which are not known for {inputs.train.name}. "
+            "Collect with a larger --proj-dim, or name the data files and --model."
+        )
     if not options.top_k:
         raise GradattrError("--exact computes the rows at both ends of a ranking again, so --top-k must be above 0.")
     store = open_store(train)

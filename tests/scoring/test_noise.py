@@ -75,6 +75,13 @@ def test_one_pair_has_the_closed_form():
     assert np.allclose(gradattr.score(store, store, metric="dot").errors()[:4, :4], expected)
 
 
+def test_one_dimension_never_passes_for_exact():
+    store = store_of("s", [[1], [-2]])
+    assert gradattr.score(store, store).top()[0].error is None
+    with pytest.raises(GradattrError, match="standard errors, which are not known"):
+        gradattr.score(store, store, exact=True)
+
+
 def test_whole_gradients_have_no_noise_and_bare_arrays_no_known_noise():
     store = store_of("s", vectors_for(4), kind="none")
     assert not gradattr.score(store, store).errors().any() and "noise" not in str(gradattr.score(store, store))
