@@ -113,6 +113,11 @@ def test_a_mistake_in_any_step_is_refused_before_the_first(tmp_path, given, old,
     assert not given["out"].exists()
 
 
+def test_out_must_be_a_folder(given):
+    with pytest.raises(GradattrError, match="pool.jsonl is a file"):
+        gradattr.run("run/quick", **given | {"out": given["data"]})
+
+
 def test_flags_override_sections_which_override_the_top(tmp_path, given):
     (recipe := tmp_path / "recipe.yaml").write_text("dtype: bfloat16" + RECIPE.replace("adam", "adam, dtype: float32"))
     for own, expected in [({}, ["bfloat16", "float32"]), ({"dtype": "float16"}, ["float16", "float16"])]:

@@ -38,6 +38,6 @@ class RunOptions:
         needed = {"model": self.loading.model or self.loading.adapter, "data": self.data}
         needed |= {"target": self.target, "out": self.out}
         if missing := [flag(key) for key, value in needed.items() if value is None]:
-            raise GradattrError(f"run needs {' and '.join(missing)}.")
+            raise GradattrError(f"run needs {', '.join(missing)}.")
         if self.name and ("/" in self.name or not self.name.isprintable()):
             raise GradattrError(f"--name must be a plain name for a folder, not {self.name!r}.")

@@ -26,7 +26,7 @@ class ScoreOptions:
     metric: Literal["cosine", "dot", "influence", "self-influence"] = option(
         "cosine",
         "cosine compares directions, dot also lengths, and influence discounts what many training rows share. "
-        "self-influence scores each training row against itself, to find odd and mislabelled ones.",
+        "self-influence scores each training row against itself, to find odd and mislabelled ones: give TRAIN twice.",
     )
     damping: float | None = option(
         None, f"For influence, as a share of the mean curvature (default: {DAMPING}).", minimum=1e-8, maximum=10**8
@@ -69,3 +69,9 @@ class ScoreOptions:
             raise GradattrError("Self-influence gives each row one score already. Drop --aggregate.")
         if self.out and not self.out.lower().endswith((".npy", *TABLE_SUFFIXES)):
             raise GradattrError(f"--out must end in .npy, {', '.join(TABLE_SUFFIXES)}, and {self.out} does not.")
+        per_target = not self.aggregate and self.metric != "self-influence"
+        if per_target and not self.top_k and self.out and self.out.lower().endswith(TABLE_SUFFIXES):
+            raise GradattrError(
+                f"{self.out} would hold the --top-k rows of each target, and so be empty. "
+                "For every score, write a .npy file, or pass --aggregate."
+            )

@@ -49,6 +49,8 @@ def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
     options = parse(RunOptions, top | flags)
     shared = {key: value for key, value in (top | flags).items() if key not in ("out", "name")}
     out = Path(str(options.out)).expanduser()
+    if out.exists() and not out.is_dir():
+        raise GradattrError(f"{out} is a file. --out must name a folder.")
     results = out / f"for-{options.name or _name_of(options.target)}"
 
     def given(name: str, keys: set[str]) -> dict[str, Any]:

@@ -28,6 +28,8 @@ def find_candidates(saved: Saved, options: SelectOptions) -> Candidates:
         )
     if saved.targets and not saved.columns["target_usable"].any():
         raise GradattrError(f"No target of {saved.name} has a gradient. Check that the targets have labelled tokens.")
+    if not saved.columns["usable"].any():
+        raise GradattrError(f"No row of {saved.train.name} has a gradient. Check that the rows have labelled tokens.")
     if options.quota or (options.random and scores.shape[1] > 1):
         # A random draw shows each row's mean over the targets as its score.
         groups = Groups(_group_names(saved, options), saved.columns["target_usable"])

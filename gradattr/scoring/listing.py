@@ -81,7 +81,7 @@ def noise_lines(top: Sequence[Ranked], ranked: int) -> list[str]:
     if abs(first.score) < largest_of(2 * ranked) * error:
         return [
             f"  The top is within the noise: among {counted(ranked, 'row')}, noise alone can give such a score.",
-            "  A larger --proj-dim would show whether any row stands out.",
+            "  --exact, or a larger --proj-dim, would show whether any row stands out.",
         ]
     if any(first.score - item.score < 2 * math.hypot(error, item.error or 0) for item in top[1:]):
         return ["  The first place is within the noise: another seed of the projection could put another row there."]

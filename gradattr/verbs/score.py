@@ -1,9 +1,10 @@
+import os
 from typing import Any
 
 from gradattr.errors import GradattrError
 from gradattr.options.declare import checked, declared, flag, parse
 from gradattr.options.exact import ExactOptions
-from gradattr.options.score import ScoreOptions
+from gradattr.options.score import TABLE_SUFFIXES, ScoreOptions
 from gradattr.options.verb import takes
 from gradattr.scoring.comparison import compare
 from gradattr.scoring.inputs import open_inputs
@@ -21,7 +22,7 @@ def score(train: Any, *targets: Any, **options: Any) -> Scores:
     """
     chosen = parse(ScoreOptions, options)
     if chosen.metric == "self-influence":
-        if any(target is not train and not (isinstance(target, str) and target == str(train)) for target in targets):
+        if not all(_is_same(target, train) for target in targets):
             raise GradattrError("Self-influence scores TRAIN against itself, so it takes no other TARGET.")
         targets = ()
     elif not targets:
@@ -33,5 +34,18 @@ def score(train: Any, *targets: Any, **options: Any) -> Scores:
         return score_exactly(train, targets, chosen, given)
     if unused := [item.key for item in declared(ExactOptions) if item.key in given]:
         raise GradattrError(f"{flag(unused[0])} is used only with --exact.")
+    for item in filter(_is_data_file, (train, *targets)):
+        raise GradattrError(f"{item} is data, not gradients. Collect it first, or pass --exact and --model.")
     source = compare(open_inputs(train, targets, chosen.proj_dim, chosen.checkpoint_weights), chosen)
     return compute_scores(source, chosen.top_k, as_path(chosen.out) if chosen.out else None, chosen.overwrite)
+
+
+def _is_same(target: Any, train: Any) -> bool:
+    if isinstance(target, (str, os.PathLike)) and isinstance(train, (str, os.PathLike)):
+        return os.path.realpath(as_path(target)) == os.path.realpath(as_path(train))
+    return target is train
+
+
+def _is_data_file(item: Any) -> bool:
+    named = isinstance(item, (str, os.PathLike)) and str(item).lower().endswith((*TABLE_SUFFIXES, ".txt"))
+    return named and as_path(item).is_file()

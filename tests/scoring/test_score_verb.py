@@ -105,6 +105,9 @@ def test_a_file_of_another_run_is_not_taken_for_a_further_dimension():
         (["a"], {"aggregate": "max", "weights": "1,2"}, "there are 1, and 2 given"),
         (["a"], {"proj_dim": 4}, "has dimension 8, not 4"),
         (["a"], {"out": "s.txt"}, "must end in .npy"),
+        (["a"], {"out": "s.csv", "top_k": 0}, "be empty"),
+        (["rows.jsonl"], {}, "rows.jsonl is data.*--exact"),
+        (["typo"], {"exact": True}, "There is no store at typo"),
         (["a"], {"aggregate": "group-max"}, "go together"),
         (["a"], {"aggregate": "mean", "group_by": "task"}, "go together"),
         (["a"], {"target_data": "t.jsonl"}, "only for --group-by"),
@@ -122,6 +125,7 @@ def test_a_file_of_another_run_is_not_taken_for_a_further_dimension():
 )
 def test_mistakes_are_named(targets, options, message):
     collect("a")
+    Path("rows.jsonl").write_text('{"text": "a row"}')
     with pytest.raises(GradattrError, match=message):
         gradattr.score("a", *targets, **options)
 

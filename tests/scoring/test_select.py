@@ -192,6 +192,12 @@ def test_mistakes_are_named(scores, source, options, message):
         gradattr.select(source, **options)
 
 
+def test_with_no_usable_row_the_cause_is_named():
+    scored(ROWS[:2], [1, 2], flags=[RowFlag.NO_LABELS] * 2)
+    with pytest.raises(GradattrError, match="No row of .* has a gradient"):
+        gradattr.select("s.npy", tokens=100)
+
+
 def test_altered_scores_and_gradients_are_not_taken_for_scores(scores):
     flip_byte(Path("s.npy"), -1)
     gradattr.export("train", out="train.npy")
