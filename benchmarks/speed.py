@@ -25,7 +25,7 @@ from common import (
 from transformers import AutoTokenizer
 
 import gradattr
-from gradattr.models.onednn import mkl_is_slow
+from gradattr.models.linears import mkl_is_slow
 
 ADAPTERS = {
     "full": {},

@@ -70,17 +70,24 @@ class Fold:
         return members, torch.searchsorted(buckets, torch.arange(self.width)), self.signs[members]
 
     @cached_property
-    def _shift_list(self) -> list[int]:
-        return self.shifts.tolist()
+    def _blocks(self) -> list[tuple[int, int, Tensor | None]]:
+        """Each block's shift, length and signs."""
+        starts = zip(self.shifts.tolist(), range(0, self.size, self.width), strict=True)
+        return [
+            (
+                shift,
+                min(self.width, self.size - start),
+                None if self.signs is None else self.signs[start:][: self.width],
+            )
+            for shift, start in starts
+        ]
 
     def _add_by_blocks(self, out: Tensor, x: Tensor, axis: int) -> Tensor:
-        blocks = zip(self._shift_list, x.split(self.width, axis), strict=True)
-        if self.signs is None:
-            for shift, block in blocks:
-                out.narrow(axis, shift, block.shape[axis]).add_(block)
-        else:
-            for (shift, block), signs in zip(blocks, self.signs_along(axis, x.device).split(self.width), strict=True):
-                out.narrow(axis, shift, block.shape[axis]).addcmul_(block, signs)
+        for (shift, length, signs), block in zip(self._blocks, x.split(self.width, axis), strict=True):
+            if signs is None:
+                out.narrow(axis, shift, length).add_(block)
+            else:
+                out.narrow(axis, shift, length).addcmul_(block, signs if axis == -1 else signs[:, None])
         return out
 
     def _add_by_gather(self, out: Tensor, x: Tensor, axis: int) -> Tensor:

@@ -22,9 +22,9 @@ from gradattr.models import (
     select_parameters,
 )
 from gradattr.models.fingerprint import adapter_fingerprint, variant, weights_fingerprint
+from gradattr.models.linears import faster_linears
 from gradattr.models.load import saved_vocabulary
 from gradattr.models.names import input_embedding
-from gradattr.models.onednn import faster_linears
 from gradattr.models.sharded import callable_root, load_mapped, release, shard, with_plain_parameters
 from gradattr.models.state import frozen
 from gradattr.options.collect import CollectOptions

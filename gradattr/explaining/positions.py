@@ -15,7 +15,7 @@ from gradattr.gradients.capture import Capture, Site
 from gradattr.gradients.pieces import Dense, Factors, Piece
 from gradattr.gradients.rules import bias_piece
 from gradattr.gradients.survey import Survey
-from gradattr.models.onednn import product
+from gradattr.models.linears import product
 
 _PROBED_WIDTHS = (2, 3)
 

@@ -9,7 +9,7 @@ import torch
 from gradattr.errors import GradattrError
 from gradattr.gradients.pieces import Dense, Factors, Piece, Sink, rows_of
 from gradattr.gradients.transforms import Transform
-from gradattr.models.onednn import product
+from gradattr.models.linears import product
 
 _NUMBERS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 26}
 

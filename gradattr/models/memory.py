@@ -6,11 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MAPPED_AFRESH = 1 << 23  # numbers; malloc recycles anything smaller
+# Both count numbers. malloc recycles anything smaller than the first.
+_MAPPED_AFRESH = 1 << 22
+_CACHE_LINE = 16
 
 
 def empty_float32(*shape: int, device: torch.device) -> Tensor:
     """On a CPU, numpy asks the kernel for huge pages. Faulting in small ones costs more than most passes over them."""
-    if device.type == "cpu" and math.prod(shape) >= _MAPPED_AFRESH:
-        return torch.from_numpy(np.empty(shape, np.float32))
-    return torch.empty(shape, dtype=torch.float32, device=device)
+    count = math.prod(shape)
+    if device.type != "cpu" or count < _MAPPED_AFRESH:
+        return torch.empty(shape, dtype=torch.float32, device=device)
+    room = np.empty(count + _CACHE_LINE, np.float32)
+    start = -room.ctypes.data // room.itemsize % _CACHE_LINE
+    return torch.from_numpy(room[start : start + count].reshape(shape))

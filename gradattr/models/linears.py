@@ -1,4 +1,8 @@
-"""Float32 matrix products through oneDNN, on the CPUs where torch's default, MKL, runs at half its speed."""
+"""Faster float32 linear layers on a CPU.
+
+They go through oneDNN where torch's default, MKL, runs at half its speed. Elsewhere, only outputs as wide as a
+vocabulary gain, by being written to huge pages.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +17,7 @@ from gradattr.models.memory import empty_float32
 from gradattr.models.state import restored
 
 _LEAST_SIDE = 128  # below this, oneDNN's set-up costs more than it saves
+_WIDE = 1 << 14
 
 
 @cache
@@ -25,32 +30,37 @@ def mkl_is_slow() -> bool:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, for tensors that need no gradient."""
-    if _pays(x, weight):
+    if _onednn_pays(x, weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    if x.is_cpu and x.ndim == 2 and bias is None and x.dtype == weight.dtype == torch.float32:
+    if _plain(x, weight) and x.ndim == 2 and bias is None:
         return torch.mm(x, weight.T, out=empty_float32(len(x), len(weight), device=x.device))
     return linear(x, weight, bias)
 
 
 @contextmanager
 def faster_linears(model: nn.Module) -> Iterator[None]:
-    """For a model that is not sharded. `torch.backends.mkldnn.enabled = False` turns this off."""
+    """For a model that is not sharded. `torch.backends.mkldnn.enabled = False` keeps oneDNN out of it."""
     with restored(model):
-        for layer in model.modules() if mkl_is_slow() else ():
-            if type(layer) is nn.Linear and "forward" not in vars(layer):
+        for layer in model.modules():
+            gains = type(layer) is nn.Linear and (mkl_is_slow() or layer.out_features >= _WIDE)
+            if gains and layer.weight.is_cpu and "forward" not in vars(layer):
                 vars(layer)["forward"] = partial(_forward, layer)
         yield
 
 
-def _pays(x: Tensor, weight: Tensor) -> bool:
-    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+def _plain(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def _onednn_pays(x: Tensor, weight: Tensor) -> bool:
     large = min(len(weight), x.numel() // max(1, x.shape[-1]) * 8) >= _LEAST_SIDE and weight.shape[1] >= 32
-    return plain and large and mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
+    return _plain(x, weight) and large and mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
 
 
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     trained = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
-    if trained or not _pays(input, layer.weight):
+    wide = layer.out_features >= _WIDE and _plain(input, layer.weight)
+    if trained or not (wide or _onednn_pays(input, layer.weight)):
         return linear(input, layer.weight, layer.bias)
     return _FrozenLinear.apply(input, layer.weight, layer.bias)
 
