@@ -26,7 +26,7 @@ from gradattr.exact.sets import take
 from gradattr.exact.targets import Mean, mean_vectors, means_digest
 from gradattr.gradients.transforms import Transform
 from gradattr.models import choose_device, resolve_names
-from gradattr.store import Checkpoint, Header, Projection, Store, open_writer
+from gradattr.store import Checkpoint, Header, Projection, Writer, open_writer
 from gradattr.store.compare import resume_key
 from gradattr.store.documents import array_digest, digest
 
@@ -58,7 +58,8 @@ def loaded(request: Request, stage: Stage, team: Team) -> Iterator[Loaded]:
         gc.collect()  # the last checkpoint's model
     with open_subject(stage.options, team) as subject:
         transform = load_transform(request, stage.options, subject, team)
-        yield Loaded(subject, transform, replace(subject.checkpoint, optimizer=transform and transform.fingerprint))
+        optimizer = transform.fingerprint if transform else None
+        yield Loaded(subject, transform, replace(subject.checkpoint, optimizer=optimizer))
 
 
 @contextmanager
@@ -155,7 +156,7 @@ class Meter:
                 fill(writer, examples, own, team, "exact scores")
             else:
                 note(f"The exact scores of {counted(len(rows), 'row')} are already in {self.folder}.")
-            return team.from_first(lambda: self._scores(writer and writer.finish()))
+            return team.from_first(lambda: self._scores(writer))
 
     def _header(
         self,
@@ -171,7 +172,8 @@ class Meter:
         projection = Projection("products", 1, 0, (vectors + 1,), (layout,))
         return replace(header, features="products", projection=projection, number_format="float32")
 
-    def _scores(self, store: Store | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _scores(self, writer: Writer | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        store = writer.finish() if writer else None
         assert store is not None
         numbers, facts = np.asarray(store), store.facts()
         scores, lengths = numbers[:, :-1], numbers[:, -1:]

@@ -79,7 +79,7 @@ def recompute(meter: Meter, source: ScoreSource, groups: Sequence[Groups], top_k
         )
         scores = meter.measure(rows, None if source.method.aggregate else wanted[:, source.usable_targets]).scores
         found = Known(rows, *combine(scores, groups, source.method.weights, source.usable_targets))
-        if lost := np.count_nonzero((np.isnan(found.scores) & wanted).any(axis=1)):
+        if lost := int((np.isnan(found.scores) & wanted).any(axis=1).sum()):
             note(f"The gradient of {counted(lost, 'row')} was zero or not finite this time. Those stay projected.")
         known = known.joined(found) if known else found
     return known

@@ -49,7 +49,9 @@ def score_files(
                 for side, own, place in zip(sides, usable, places, strict=True)
             ]
             means = [
-                mean for side, *own in zip(sides, targets, groups, strict=True) for mean in means_of(side.name, *own)
+                mean
+                for side, examples, own in zip(sides, targets, groups, strict=True)
+                for mean in means_of(side.name, examples, own)
             ]
             if not means:
                 raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")

@@ -56,7 +56,7 @@ def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
     def given(name: str, keys: set[str]) -> dict[str, Any]:
         return {key: shared[key] for key in keys & shared.keys() if key in flags or key not in sections[name]}
 
-    own = {
+    own: dict[str, dict[str, Any]] = {
         "train": given("train", _keys(TrainOptions)) | {"out": out / "warmup"},
         # Each checkpoint names its own base.
         "collect": given("collect", _keys(CollectOptions) - {"model", "adapter"})

@@ -36,7 +36,7 @@ def run(recipe: Any, **options: Any) -> Selection:
     _require_runnable(steps, collecting, target)
     # One process group serves all steps. Inside one, a verb works alone unless it is given a mode.
     with joined(collecting.work.parallel, chosen.loading.device) as ranks:
-        mode = {"parallel": "ddp"} if ranks.count > 1 else {}
+        mode: dict[str, Any] = {"parallel": "ddp"} if ranks.count > 1 else {}
         with assembled(replace(collecting, work=replace(collecting.work, parallel=mode.get("parallel")))) as team:
             with _step(1, "train", values):
                 gradattr.train(**mode | values["train"])

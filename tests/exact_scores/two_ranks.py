@@ -10,8 +10,9 @@ import gradattr
 model, out, *files = sys.argv[1:]
 dist.init_process_group("gloo")
 options = {"exact": True, "aggregate": "mean", "weights": "1,-1", "batch_tokens": 24}
-for mode in ("ddp", "fsdp"):
-    scores = gradattr.score(*files, model=model, limit=21, parallel=mode, out=f"{out}/{mode}.npy", **options)
+for mode, memory in (("ddp", 4), ("fsdp", 0)):
+    own = {"parallel": mode, "target_memory": memory, "top_k": 1, "out": f"{out}/{mode}.npy"}
+    scores = gradattr.score(*files, model=model, limit=21, **own, **options)
     assert np.array_equal(scores, np.load(f"{out}/{mode}.npy"))
 stores = [gradattr.collect(model, file, out=f"{out}/store{at}", parallel="ddp") for at, file in enumerate(files)]
 gradattr.score(*stores, top_k=1, parallel="ddp", out=f"{out}/reranked.npy", **options)
