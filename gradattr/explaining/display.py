@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 _RAISES, _LOWERS, _STRONGEST = "40,130,240", "240,120,20", 0.65
 _LISTED = 6
 _TARGET_CHARACTERS = 240
-_CONTEXT_CHARACTERS = 24
+_CONTEXT_CHARACTERS = 16
+_CELL = "padding:1px 0.6em 1px 0;border:0;text-align:left;vertical-align:middle"
 _MEANING = "A token's share arises where the model reads it and predicts the next one."
+
+Shares = list[tuple[str, float]]
 
 
 class _Word(NamedTuple):
@@ -31,19 +34,12 @@ class _Word(NamedTuple):
 
 def as_text(why: "Explanation", transform: str, target: str) -> str:
     lines = [_headline(why), f"Target: {one_line(target, _TARGET_CHARACTERS)}", *_caveats(why, transform)]
-    placed = []
     for side, words in _sides(why.tokens):
-        text = ""
-        for word in words:
-            placed.append((word, side, text[-_CONTEXT_CHARACTERS:]))
-            text += word.text
-        lines += ["", *[f"{side}:"] * bool(side), text.strip()]
-    lines += ["", f"Largest shares by token. {_MEANING}"]
-    for word, side, before in sorted(placed, key=lambda item: -abs(item[0].share))[:_LISTED]:
-        lines.append(f"  {_number(word.share, why)}  {f'{side}: ' * bool(side)}{printable(f'{before}⟦{word.text}⟧')}")
-    for frame in (why.layers, why.modules):
-        lines += ["", f"Largest shares by {frame.index.name}"]
-        lines += [f"  {_number(share, why)}  {name}" for name, share in _largest(frame)]
+        lines += ["", *[f"{side}:"] * bool(side), "".join(word.text for word in words).strip()]
+    lines += ["", _MEANING]
+    for title, shares in _splits(why).items():
+        lines += ["", f"Largest shares by {title}"]
+        lines += [f"  {_number(share, why)}  {name}" for name, share in _largest(shares)]
     return printable("\n".join(lines), keep="\n\t")
 
 
@@ -59,7 +55,7 @@ def as_html(why: "Explanation", transform: str, target: str) -> str:
         parts.append(
             '<div dir="auto" style="white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace;line-height:1.7;'
             'margin:0.6em 0;padding:0.6em;border:1px solid rgba(128,128,128,0.4);border-radius:4px">'
-            + f"<b>{side}</b>\n" * bool(side)
+            + f"<b>{side}</b><br>" * bool(side)
             + "".join(_highlighted(word, peak, why) for word in words)
             + "</div>"
         )
@@ -68,8 +64,10 @@ def as_html(why: "Explanation", transform: str, target: str) -> str:
         f'<span style="background:{_colour(-1)}">orange</span> lowers it, by at most {_number(peak, why)[1:]} here. '
         f"{_MEANING} Underlined tokens carry the loss.</div>"
     )
-    bars = "".join(_bars(frame, why) for frame in (why.layers, why.modules))
-    parts.append(f'<div style="display:flex;flex-wrap:wrap;gap:0.6em 3em;margin-top:0.8em">{bars}</div>')
+    bars = "".join(_bars(title, shares, why) for title, shares in _splits(why).items())
+    parts.append(
+        f'<div style="display:flex;flex-wrap:wrap;align-items:start;gap:0.6em 2em;margin-top:0.8em">{bars}</div>'
+    )
     return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:62em">{"".join(parts)}</div>'
 
 
@@ -106,33 +104,46 @@ def _sides(tokens: pd.DataFrame) -> Iterator[tuple[str, list[_Word]]]:
 def _highlighted(word: _Word, peak: float, why: "Explanation") -> str:
     style = f"background:{_colour(word.share / peak)}" + ";border-bottom:1px solid" * bool(word.labelled)
     # A line end has no width to colour.
-    text = _escaped(word.text).replace("\n", "↵\n")
+    text = _escaped(word.text).replace("\n", "↵<br>")
     return f'<span title="{_number(word.share, why)}" style="{style}">{text}</span>'
 
 
-def _bars(frame: pd.DataFrame, why: "Explanation") -> str:
-    listed = _largest(frame)
-    peak = max(abs(share) for _, share in listed) or 1.0
-    cells = "".join(
-        f'<span>{_escaped(name)}</span><span style="font-family:monospace">{_number(share, why)}</span>'
-        f'<span style="height:0.8em;width:{abs(share) / peak:.0%};background:{_colour(1 if share > 0 else -1)}"></span>'
-        for name, share in listed
-    )
-    return (
-        f'<div style="font-size:0.9em"><b>Largest shares by {frame.index.name}</b><div style="display:grid;'
-        f'grid-template-columns:auto auto 7em;gap:0.1em 0.8em;align-items:center">{cells}</div></div>'
-    )
+def _splits(why: "Explanation") -> dict[str, Shares]:
+    """A token is named with the text before it."""
+    tokens = []
+    for side, words in _sides(why.tokens):
+        before = ""
+        for word in words:
+            marked = f"{side}: " * bool(side) + f"{before}⟦{word.text}⟧"
+            tokens.append((printable(marked.replace("\n", "↵")), word.share))
+            before = (before + word.text)[-_CONTEXT_CHARACTERS:]
+    return {"token": tokens} | {frame.index.name: list(frame["share"].items()) for frame in (why.layers, why.modules)}
 
 
-def _largest(frame: pd.DataFrame) -> list[tuple[str, float]]:
-    ranked = sorted(frame["share"].items(), key=lambda item: -abs(item[1]))
+def _bars(title: str, shares: Shares, why: "Explanation") -> str:
+    """A table, which still reads where styles are stripped."""
+    listed, peak = _largest(shares), max(abs(share) for _, share in shares) or 1.0
+    rows = [f'<tr style="background:none"><th colspan="3" style="{_CELL}">Largest shares by {title}</th></tr>']
+    for at, (name, share) in enumerate(listed):
+        # The sum of the others gets no bar, which would dwarf the rest.
+        width = 0 if at == _LISTED < len(shares) - 1 else 3 * abs(share) / peak
+        bar = f'<div style="height:0.8em;width:{width:.2f}em;background:{_colour(1 if share > 0 else -1)}"></div>'
+        cells = "".join(f'<td style="{_CELL}">{cell}</td>' for cell in (_escaped(name), _number(share, why), bar))
+        rows.append(f'<tr style="background:none">{cells}</tr>')
+    style = "font-size:0.9em;color:inherit;table-layout:auto;margin:0;border:0;font-variant-numeric:tabular-nums"
+    return f'<table style="{style}">{"".join(rows)}</table>'
+
+
+def _largest(shares: Shares) -> Shares:
+    ranked = sorted(shares, key=lambda item: -abs(item[1]))
     if len(ranked) <= _LISTED + 1:
         return ranked
     return [*ranked[:_LISTED], (f"the other {len(ranked) - _LISTED}", sum(share for _, share in ranked[_LISTED:]))]
 
 
 def _colour(strength: float) -> str:
-    return f"rgba({_RAISES if strength > 0 else _LOWERS},{abs(strength) * _STRONGEST:.2f})"
+    """By the square root, or one large share, often the first token's, would leave all others blank."""
+    return f"rgba({_RAISES if strength > 0 else _LOWERS},{abs(strength) ** 0.5 * _STRONGEST:.2f})"
 
 
 def _number(value: float, why: "Explanation") -> str:

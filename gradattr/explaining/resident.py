@@ -1,6 +1,7 @@
 """The model of a store, checked by content and ready for one call after another."""
 
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -46,10 +47,8 @@ class Resident:
             self._engine = build_engine(self._subject, self._options, ALONE)
             with self.tokenised(own_rows([{"input_ids": [0, 0]}])) as probe:
                 require_like(request, describe(request.jobs[0], probe, self._subject, self._engine, [checkpoint]))
-            self._held = ExitStack() if self._live else stack.pop_all()
-
-    def close(self) -> None:
-        self._held.close()
+            # A session that is never closed must be unwound before Python, on exit, takes its modules apart.
+            self.close = weakref.finalize(self, (ExitStack() if self._live else stack.pop_all()).close)
 
     def tokenised(self, rows: Rows) -> Examples:
         return tokenise(rows, self.tokenizer, self._options.tokens, vocabulary=self._vocabulary, context=self._context)

@@ -136,5 +136,5 @@ class Session:
         if key not in self._last_target:
             self._last_target.clear()
             whole = for_whole_gradients(engine, self._open()[0].of_targets)
-            self._last_target[key] = mean_vectors(means, metric == "cosine", whole, ALONE)[0]
+            self._last_target[key] = mean_vectors(means, (), metric == "cosine", whole, ALONE)[0]
         return self._last_target[key]

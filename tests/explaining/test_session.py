@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from html.parser import HTMLParser
 
 import numpy as np
@@ -75,6 +77,12 @@ def test_a_typed_target_needs_no_load_and_outlives_its_session(store, llama_fold
     assert scores.errors().shape == (4, 1) and "It is 5." in str(scores)
     with pytest.raises(GradattrError, match="closed"):
         session.score(TARGET)
+
+
+def test_a_session_may_be_left_open_at_exit(store):
+    code = f"import gradattr; live = gradattr.session({str(store.path)!r}); print(live.explain(0, {TARGET}).row)"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert ended.stdout == "0\n" and "Traceback" not in ended.stderr
 
 
 @pytest.mark.parametrize(
@@ -208,6 +216,17 @@ def test_a_bare_array_names_no_model(tmp_path):
         gradattr.session(tmp_path / "bare.npy")
 
 
+def test_the_listed_shares_are_the_largest_and_sum_to_the_score(live):
+    why = live.explain(0, TARGET)
+    for section, frame in zip(
+        str(why).split("Largest shares by ")[1:], (why.tokens, why.layers, why.modules), strict=True
+    ):
+        listed = [float(line.split()[0]) for line in section.strip().splitlines()[1:]]
+        assert abs(listed[0]) == pytest.approx(frame["share"].abs().max(), abs=1e-4)
+        assert sum(listed) == pytest.approx(why.score, abs=4e-4)
+        assert all(f">{share:+.4f}</td>" in why._repr_html_() for share in listed)
+
+
 def test_markup_stays_text(live):
     why = live.explain(2, prompt="<img src=x> $a$", reply="<b>$b$</b>")
     assert "".join(why.tokens["text"][why.tokens["labelled"]]) == HOSTILE + "<|im_end|>"
@@ -215,7 +234,7 @@ def test_markup_stays_text(live):
     parser = HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     parser.feed(why._repr_html_())
-    assert tags == {"div", "span", "b"}
+    assert tags == {"div", "span", "b", "br", "table", "tr", "th", "td"}
     assert all(len(text) == 1 for text in texts if "$" in text or "\\" in text)
     for shown in ("".join(texts), str(why)):
         assert HOSTILE.replace("\x1b", "\\x1b") in shown and "<img src=x> $a$" in shown
