@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradattr.errors import GradattrError
-from gradattr.scoring import scores as scoring
-from gradattr.scoring.scores import Scores, source_of
+from gradattr.scoring.scores import Scores, kept_matrix, source_of
 from gradattr.store.shard import spans
 
 # Columns that take more than this together are fetched in several passes.
@@ -24,8 +23,7 @@ def checked_target(scores: Scores, target: Any) -> int:
 
 def score_blocks(scores: Scores) -> Iterator[tuple[slice, np.ndarray]]:
     """Training rows in order, with their [rows, columns] scores. Large ones are computed again."""
-    if 4 * math.prod(scores.shape) <= scoring.MAX_KEPT_BYTES:
-        matrix = np.asarray(scores).reshape(scores.shape[0], -1)
+    if (matrix := kept_matrix(scores)) is not None:
         return ((slice(start, stop), matrix[start:stop]) for start, stop in spans(*matrix.shape))
     blocks = source_of(scores)[0].blocks()
     return ((slice(block.start, block.start + len(block.scores)), block.scores) for block in blocks)

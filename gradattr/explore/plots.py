@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.patheffects import withStroke
+from matplotlib.patheffects import Normal, withStroke
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from gradattr.explore.grouping import Grouping
@@ -85,7 +85,8 @@ def length_plot(column: np.ndarray, lengths: Lengths, title: str, label: str, co
         mesh = axes.pcolormesh(across, up, counts.T, norm=LogNorm(1, max(10, counts.max())), cmap=shades)
         figure.colorbar(mesh, label="training rows", format="{x:,.0f}").minorticks_off()
         axes.use_sticky_edges = False
-    medians, outline = spread(column, lengths.members).median, withStroke(linewidth=3.5, foreground="white")
+    medians = spread(column, lengths.members).median
+    outline = withStroke(linewidth=3.5, foreground="white") if len(values) > _MOST_POINTS else Normal()
     axes.plot(lengths.centres, medians, "o-", color=_ORANGE, markersize=3, path_effects=[outline])
     if lengths.is_wide:
         axes.set_xscale("log")

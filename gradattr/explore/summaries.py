@@ -27,7 +27,6 @@ class Distribution(NamedTuple):
 class Spread(NamedTuple):
     """For each of several sets of rows."""
 
-    count: np.ndarray
     mean: np.ndarray
     low: np.ndarray  # the 10th percentile
     median: np.ndarray
@@ -59,7 +58,7 @@ def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.
 def spread(column: np.ndarray, members: list[np.ndarray]) -> Spread:
     parts = [column[rows].astype(np.float64) for rows in members]
     low, median, high = np.array([np.quantile(part, [0.1, 0.5, 0.9]) for part in parts]).T
-    return Spread(np.array(list(map(len, parts))), np.array([part.mean() for part in parts]), low, median, high)
+    return Spread(np.array([part.mean() for part in parts]), low, median, high)
 
 
 class Lengths:

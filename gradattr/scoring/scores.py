@@ -164,6 +164,11 @@ def compute_scores(source: ScoreSource, top_k: int, out: Path | None, overwrite:
     return scores
 
 
+def kept_matrix(scores: Scores) -> np.ndarray | None:
+    """For gradattr's own stages: the [rows, columns] scores, if they are few or `np.asarray` has fetched them."""
+    return scores._matrix
+
+
 def source_of(scores: Scores) -> tuple[ScoreSource, np.ndarray]:
     """For gradattr's own stages: where the scores came from, and which training rows have a gradient."""
     return scores._source, scores._usable

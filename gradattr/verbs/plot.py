@@ -99,7 +99,7 @@ def _check(scores: Any, kind: Any, **keywords: Any) -> None:
 def _extent(usable: np.ndarray, noun: str) -> str:
     if not usable.any():
         raise GradattrError(f"No {noun} has a gradient, so there is nothing to plot. Check that they have labels.")
-    empty = np.count_nonzero(~usable)
+    empty = int(np.count_nonzero(~usable))
     return counted(len(usable) - empty, noun) + f", leaving out {empty:,} with no gradient" * bool(empty) + "."
 
 

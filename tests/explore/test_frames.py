@@ -34,6 +34,14 @@ def test_scores_too_many_to_keep_are_computed_again(corpus, monkeypatch):
     np.testing.assert_allclose(frame.score[:EMPTY_ROW], corpus.expected[:EMPTY_ROW, 3], atol=1e-6)
 
 
+def test_scores_that_were_fetched_need_the_store_no_more(corpus, monkeypatch):
+    monkeypatch.setattr("gradattr.scoring.scores.MAX_KEPT_BYTES", 0)
+    scores = gradattr.score(corpus.train, corpus.targets)
+    matrix = np.asarray(scores)
+    monkeypatch.delattr("gradattr.scoring.comparison.read_block")
+    np.testing.assert_array_equal(scores.to_pandas(3).score[:EMPTY_ROW], matrix[:EMPTY_ROW, 3])
+
+
 def test_a_ranking_s_frame_keeps_its_order(corpus):
     scores, rows = gradattr.score(corpus.train, corpus.targets), ranked_rows(corpus, 1)[::-1][:4]
     frame = scores.bottom(1)[:4].to_pandas()

@@ -105,7 +105,7 @@ class _Report:
             )
         if len(self._ends) < usable:
             limits.append(f"{len(self._ends):,} of {usable:,} targets are listed, evenly spaced.")
-        if empty := np.count_nonzero(~source.usable_targets):
+        if empty := int(np.count_nonzero(~source.usable_targets)):
             limits.append(f"Left out: {counted(empty, 'target')} with no gradient.")
         if any(own.files is None for own in (self._train, *self._targets)):
             limits.append("Where the original data was not at hand, a row shows at most the start of its text.")
