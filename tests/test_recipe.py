@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 import gradattr
@@ -12,7 +13,7 @@ from gradattr.collection.engine import Engine
 from gradattr.options.recipes import shipped_folder
 from gradattr.options.steps import read_steps
 from tests.exact_scores.reference import write_rows
-from tests.launch import launch
+from tests.launch import ROOT, launch
 from tests.tiny import token_rows
 
 RECIPE = """
@@ -111,6 +112,17 @@ def test_a_mistake_in_any_step_is_refused_before_the_first(tmp_path, given, old,
     with pytest.raises(GradattrError, match=message):
         gradattr.run(tmp_path / "recipe.yaml", **given)
     assert not given["out"].exists()
+
+
+def test_the_documented_recipe_runs(tmp_path, given):
+    (recipe := tmp_path / "mine.yaml").write_text(
+        (ROOT / "docs/recipe.md").read_text().split("```yaml")[1].split("```")[0]
+    )
+    targets = [row | {"task": task} for row, task in zip(ROWS, "aab", strict=False)]
+    selection = gradattr.run(recipe, max_length=20, **given | {"target": targets})
+    written = pyarrow.parquet.read_table(given["out"] / "for-target" / "chosen.parquet").to_pylist()
+    assert [row["input_ids"] for row in written] == [ROWS[row]["input_ids"] for row in selection.rows]
+    assert len(written) == len(ROWS)
 
 
 def test_out_must_be_a_folder(given):
