@@ -49,13 +49,20 @@ def test_the_two_commands_work_as_typed_from_a_wheel(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "params"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", r"embed|norm|layers\.(0|29)\."), ("EleutherAI/pythia-14m", ".")],
+    ("name", "params", "tolerance"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", r"embed|norm|layers\.(0|29)\.", 1e-4),
+        ("EleutherAI/pythia-14m", ".", 5e-3),  # float32 holds its attention logits, near 70,000, only to 0.008
+    ],
 )
-def test_real_models_match_autograd(tmp_path, capsys, name, params):
+def test_real_models_match_autograd(tmp_path, capsys, name, params, tolerance):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
     texts = [f"The sky is blue.{tokenizer.eos_token} Why?", "Light scatters off the air, and short waves scatter most."]
+    texts += ["Rain falls when droplets grow too heavy to float in a cloud, so they drop."]
     rows = [{"input_ids": tokenizer(text)["input_ids"]} for text in texts]
-    chosen = [parameter for key, parameter in model.named_parameters() if re.search(params, key)]
-    assert_rows_equal(whole_rows(tmp_path, model, rows, params=params), exact_rows(model, rows, chosen), 1e-3)
-    assert "Plain autograd" not in capsys.readouterr().err
+    ours = whole_rows(tmp_path, model, rows, params=params)
+    notes = capsys.readouterr().err
+    assert "Plain autograd" not in notes and ("fused kernel" in notes) == ("pythia" in name)
+    # In float32, plain autograd on pythia is itself 12% off for the second row, and 42% for the third.
+    chosen = [parameter for key, parameter in model.double().named_parameters() if re.search(params, key)]
+    assert_rows_equal(ours, exact_rows(model, rows, chosen), tolerance)

@@ -16,6 +16,7 @@ from gradattr.console import alarm, counted, note
 from gradattr.data import IGNORED, Batch, Examples, collate, plan_batches
 from gradattr.data.batching import Stop
 from gradattr.errors import GradattrError
+from gradattr.gradients.attention import finding_fragile
 from gradattr.gradients.hidden import HiddenStates
 from gradattr.gradients.per_example import PerExample
 from gradattr.gradients.survey import Survey, survey
@@ -121,7 +122,15 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
     device, selection = subject.device, subject.selection
     if device.type not in _BATCH_TOKENS:
         raise GradattrError(f"The model is on {device}, and gradattr runs on cpu and cuda. Move it to one of those.")
-    forward = find_forward(subject.model, device, team.in_step, team.most)
+    with finding_fragile(subject.model) as fragile:
+        forward = find_forward(subject.model, device, team.in_step, team.most)
+    if fragile and gradient.features == "gradient":
+        cause = f"Attention's logits are very large in {counted(len(fragile), 'layer')}"
+        if options.loading.attention == "sdpa":
+            note(f"{cause}, so the fused kernel's gradients may be far off. Leave out --attention sdpa to avoid it.")
+        else:
+            note(f"{cause}, where the fused kernel's gradients would be off. Long rows need more memory without it.")
+            forward = replace(forward, fragile=tuple(fragile))
     if plain:
         found = Survey(forward, [], frozenset(), dict.fromkeys(selection.shapes, asked))
     else:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gradattr.data.batch import IGNORED, Batch
 from gradattr.gradients.capture import Capture
 from gradattr.models.memory import empty_float32
+from gradattr.models.state import wrapped_forward
 
 # The most logits that exist at once.
 LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
@@ -29,6 +30,7 @@ class Forward:
     backbone: nn.Module | None = None  # all that comes before the head, if the root calls it once
     vocabulary: int = 0
     dtype: torch.dtype = torch.float32  # of the logits
+    fragile: tuple[nn.Module, ...] = ()  # attention layers that must not use the fused kernel
 
     def logits(self, ids_ST: Tensor, keep_ST: Tensor) -> Tensor:
         # No attention mask: the padding is on the right, where a causal model cannot see it.
@@ -91,10 +93,9 @@ def _computed_once(backbone: nn.Module | None, capture: Capture) -> Iterator[Non
     if backbone is None:
         yield
         return
-    run, replaced = backbone.forward, vars(backbone).get("forward")
     kept: list[Any] = []
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not kept:
             output = run(*args, **kwargs)
             kept.extend([output, output.last_hidden_state, output.last_hidden_state.detach()])
@@ -106,10 +107,5 @@ def _computed_once(backbone: nn.Module | None, capture: Capture) -> Iterator[Non
         output.last_hidden_state = hidden if capture.last_call else stand_in
         return output
 
-    vars(backbone)["forward"] = forward
-    try:
+    with wrapped_forward(backbone, forward):
         yield
-    finally:
-        del vars(backbone)["forward"]
-        if replaced is not None:
-            vars(backbone)["forward"] = replaced

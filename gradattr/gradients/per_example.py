@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradattr.data.batch import IGNORED, Batch
 from gradattr.errors import GradattrError
+from gradattr.gradients.attention import unfused
 from gradattr.gradients.backward import backpropagate
 from gradattr.gradients.capture import Capture
 from gradattr.gradients.forming import Forming
@@ -80,13 +81,14 @@ class PerExample:
             None if scale_B is None else torch.tensor(1 / scale_B, dtype=torch.float32, device=forward.device),
         )
         scale_S = np.repeat(np.ones(rows) if scale_B is None else scale_B, batch.sequences_per_row)
-        if self.loss_function is not None:
-            losses_B, slopes_B = self._own_loss(self.loss_function, batch, scale_S[0], capture), np.ones(rows)
-        else:
-            losses_ST = backpropagate(forward, batch, batch.weights_S * scale_S, capture)
-            with np.errstate(invalid="ignore"):
-                losses_B = (losses_ST.sum(1) * batch.weights_S).reshape(rows, -1).sum(1)
-            slopes_B = -np.expm1(-losses_ST.reshape(rows, -1).max(1))
+        with unfused(forward.fragile):
+            if self.loss_function is not None:
+                losses_B, slopes_B = self._own_loss(self.loss_function, batch, scale_S[0], capture), np.ones(rows)
+            else:
+                losses_ST = backpropagate(forward, batch, batch.weights_S * scale_S, capture)
+                with np.errstate(invalid="ignore"):
+                    losses_B = (losses_ST.sum(1) * batch.weights_S).reshape(rows, -1).sum(1)
+                slopes_B = -np.expm1(-losses_ST.reshape(rows, -1).max(1))
         if forming is not None:
             forming.close()
         return losses_B, slopes_B

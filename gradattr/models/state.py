@@ -1,8 +1,9 @@
 """Putting a model into the state that collection needs, and giving it back as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
@@ -32,6 +33,19 @@ def restored(model: nn.Module) -> Iterator[None]:
             for key in _SWITCHES:
                 attributes.pop(key, None)
             attributes.update(saved)
+
+
+@contextmanager
+def wrapped_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """The module computes `wrapper(its forward, *args, **kwargs)`."""
+    replaced = vars(module).get("forward")
+    vars(module)["forward"] = partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if replaced is not None:
+            vars(module)["forward"] = replaced
 
 
 def enable_checkpointing(model: nn.Module) -> None:

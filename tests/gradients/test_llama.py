@@ -191,3 +191,24 @@ def test_a_gpu_gives_the_rows_of_a_cpu(tmp_path, kind, options):
     model = MODELS[kind]()
     expected = whole_rows(tmp_path, model, ROWS, **options)
     assert_rows_equal(whole_rows(tmp_path, model.cuda(), ROWS, **options), expected, 1e-4)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_huge_attention_logits_avoid_the_fused_kernel(tmp_path, capsys, checkpointing):
+    model, rows = tiny_model(attention_bias=True), token_rows(4)
+    attention = model.model.layers[1].self_attn
+    # RoPE barely turns a head's last coordinate, so this adds much the same to every logit.
+    for layer in (attention.q_proj, attention.k_proj):
+        layer.bias.data[attention.head_dim - 1 :: attention.head_dim] = 60
+    fused = {}
+
+    def record(layer, *_):
+        fused[layer] = torch.backends.cuda.flash_sdp_enabled()
+
+    for block in model.model.layers:
+        block.self_attn.o_proj.register_forward_hook(record)
+    ours = whole_rows(tmp_path, model, rows, activation_checkpointing=checkpointing)
+    assert "very large in 1 layer" in capsys.readouterr().err
+    assert [layer for layer, on in fused.items() if not on] == [attention.o_proj]
+    assert "forward" not in vars(attention)
+    assert_rows_equal(ours, exact_rows(model.double(), rows), 1e-3)

@@ -38,7 +38,9 @@ def test_float16_keeps_the_gradient_of_a_row_that_is_all_but_learnt(tmp_path):
 
     def precise_loss(model, row):
         ids = torch.tensor([row["input_ids"]])
-        return torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], torch.tensor(row.get("labels", row["input_ids"]))[1:])
+        return torch.nn.functional.cross_entropy(
+            model(ids).logits[0, :-1], torch.tensor(row.get("labels", row["input_ids"]))[1:]
+        )
 
     layers = copy.deepcopy(model).double()
     expected = exact_rows(layers, rows, list(layers.model.parameters()), precise_loss)
