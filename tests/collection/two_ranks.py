@@ -1,6 +1,6 @@
 """Run under torchrun by test_ranks.py: each case collects on two ranks and is compared with one process.
 
-Writes what happened to each case into results.json, so that one slow launch serves many tests.
+Writes what happened to each case into resultsRANK.jsonl, so that one slow launch serves many tests.
 """
 
 import json
@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
@@ -23,11 +25,13 @@ import gradattr
 from gradattr.collection import engine
 from gradattr.gradients import backward
 from gradattr.models.parallel import bytes_held, import_deepspeed
+from gradattr.models.sharded import load_mapped
+from gradattr.options.model import ModelOptions
 from tests.exact import assert_rows_equal, row_loss, with_lora
 from tests.tiny import VOCABULARY, save_tiny, tiny_model, token_rows
 
 MODES = ("ddp", "fsdp", "zero")
-WRAPPERS = ("DDP", "FSDP1", "FSDP1 with original parameters", "FSDP2", "ZeRO-2", "ZeRO-3")
+WRAPPERS = ("DDP", "FSDP1", "FSDP1 with original parameters", "FSDP2", "ZeRO-2", "ZeRO-3", "ZeRO's default stage 3")
 UNEVEN = token_rows(8) + token_rows(1, seed=1, longest=300) + [{"input_ids": [5, 6], "labels": [-100, -100]}]
 # name: (model, collect's options); values that begin with @ are folders made by `prepare`
 SETTINGS = {
@@ -50,12 +54,15 @@ SETTINGS = {
 CASES = [f"{mode}: {name}" for mode in MODES for name in [*SETTINGS, "DoRA"]]
 CASES += [f"live {wrapper}: {kind}" for wrapper in WRAPPERS for kind in ("full", "lora")]
 CASES += ["shares", "an error on one rank", "other data on one rank", "one rank by itself"]
+CASES += ["state of FSDP2", "state of ZeRO-3", "retries in float16", "mapped checkpoints"]
 
 
 def prepare(folder):
     save_tiny(folder / "tied", tie_word_embeddings=True)
     save_tiny(folder / "untied", attention_bias=True)
     tiny_model("gemma2").to(torch.bfloat16).save_pretrained(folder / "gemma")
+    tiny_model().config.save_pretrained(folder / "pickled")
+    torch.save(tiny_model().state_dict(), folder / "pickled/pytorch_model.bin")
     with_lora(tiny_model(tie_word_embeddings=True), use_dora=True).save_pretrained(folder / "dora")
     for name, model in [
         ("tied", tiny_model(tie_word_embeddings=True)),
@@ -99,7 +106,9 @@ def wrap(model, wrapper):
     """The wrapped model, and a function that takes a training step with it."""
     if wrapper.startswith("ZeRO"):
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": int(wrapper[-1])}}
-        config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
+        config["zero_optimization"]["reduce_bucket_size"] = 10**5
+        if "default" not in wrapper:  # which keeps all weights as small as these whole
+            config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.0)
         model = import_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
         return model, lambda loss: (model.backward(loss), model.step())
@@ -141,7 +150,7 @@ def live_case(out, wrapper, kind):
 
 
 def shares(folder, out):
-    """At no batch does a sharded rank hold more than half of Adam's state, or of the weights and one whole embedding."""
+    """Between batches, a sharded rank holds half of Adam's state, and half of the weights plus one embedding."""
     weights = load_file(folder / "tied/model.safetensors")
     whole, embedding = sum(weight.nbytes for weight in weights.values()), weights["model.embed_tokens.weight"].nbytes
     compute = engine.Engine.compute
@@ -157,6 +166,68 @@ def shares(folder, out):
             patch.setattr(engine.Engine, "compute", watched)
             collect(f"{out}{mode}", folder / "tied", transform="adam", parallel=mode)
         assert held and np.max(held) < 0.52, held
+
+
+def sharded_state(folder, out, wrapper):
+    """Moments that are spread over the ranks, live or saved, give the rows that one process's moments give."""
+    model, plain = tiny_model(tie_word_embeddings=True), tiny_model(tie_word_embeddings=True)
+    settings, saved = {"lr": 0.0, "eps": 1e-2}, f"{out}-state"
+    if wrapper == "FSDP2":
+        model, _ = wrap(model, wrapper)
+    optimizer, expected = (torch.optim.AdamW(each.parameters(), **settings) for each in (model, plain))
+    if wrapper == "ZeRO-3":
+        config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0}
+        config["zero_optimization"] = {"stage": 3, "reduce_bucket_size": 10**5}
+        model = import_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
+    for row in token_rows(3, seed=9, longest=80):
+        ids = torch.tensor([row["input_ids"]])
+        for each, own in ((model, optimizer), (plain, expected)):
+            loss = each(input_ids=ids, labels=ids).loss
+            if hasattr(each, "step"):
+                each.backward(loss), each.step()
+            else:
+                loss.backward(), own.step(), own.zero_grad()
+    alone = partial(collect, model=plain, transform="adam", optimizer_state=expected)
+    live = partial(collect, model=model, transform="adam")
+    if wrapper == "FSDP2":
+        compare(f"{out}live", partial(live, optimizer_state=optimizer), alone)
+        dcp.save({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=saved)
+    else:
+        for unreadable in (optimizer, model.optimizer):
+            with pytest.raises(gradattr.GradattrError, match="checkpoint"):
+                live(f"{out}live", optimizer_state=unreadable)
+        model.save_checkpoint(saved)
+    compare(f"{out}saved", partial(live, optimizer_state=saved), alone)
+    for mode in ("fsdp", "zero"):
+        named = partial(collect, model=folder / "tied", transform="adam", optimizer_state=saved, parallel=mode)
+        compare(f"{out}{mode}", named, alone)
+
+
+def retries_in_float16(folder, out):
+    """Only one rank overflows, and the other must repeat its batch all the same."""
+    for mode in ("fsdp", "zero"):
+        passes = []
+
+        def overflow(module, inputs, passes=passes):
+            if isinstance(module, LlamaDecoderLayer) and module.self_attn.layer_idx == 1 and inputs[0].shape[1] > 100:
+                passes.append(inputs[0].register_hook(lambda g: g * (torch.inf if len(passes) < 3 else 1)))
+
+        alone = partial(collect, model=folder / "tied", dtype="float16", batch_size=1)
+        with torch.nn.modules.module.register_module_forward_pre_hook(overflow):
+            together = alone(f"{out}{mode}", parallel=mode)
+        counts = [None, None]
+        dist.all_gather_object(counts, len(passes))
+        assert sorted(counts) == [0, 3], (mode, counts)
+        assert_rows_equal(together, alone(f"{out}{mode}-alone{dist.get_rank()}"), 0.01)
+
+
+def mapped_checkpoints(folder):
+    """Before it is sharded, a model takes none of the rank's own memory: its weights lie in mapped files."""
+    for name in ("tied", "gemma", "pickled"):
+        model = load_mapped(ModelOptions(model=str(folder / name)))
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines if str(folder / name) in line]
+        assert all(any(low <= weight.data_ptr() < high for low, high in spans) for weight in model.parameters()), name
 
 
 def error_on_one_rank(out):
@@ -181,6 +252,13 @@ def run_case(folder, out, case):
         live_case(out, head.removeprefix("live "), tail)
     elif case == "shares":
         shares(folder, out)
+    elif case.startswith("state of "):
+        sharded_state(folder, out, case.removeprefix("state of "))
+    elif case == "retries in float16":
+        retries_in_float16(folder, out)
+    elif case == "mapped checkpoints":
+        if sys.platform == "linux":
+            mapped_checkpoints(folder)
     elif case == "an error on one rank":
         error_on_one_rank(out)
     elif case == "other data on one rank":
