@@ -20,6 +20,11 @@ _TARGET_CHARACTERS = 240
 _CONTEXT_CHARACTERS = 16
 _CELL = "padding:1px 0.6em 1px 0;border:0;text-align:left;vertical-align:middle"
 _MEANING = "A token's share arises where the model reads it and predicts the next one."
+_HEADINGS = {
+    "token": "Largest shares by ⟦token⟧",
+    "layer": "Largest shares by layer",
+    "module": "Largest shares by kind of module",
+}
 
 Shares = list[tuple[str, float]]
 
@@ -38,7 +43,7 @@ def as_text(why: "Explanation", transform: str, target: str) -> str:
         lines += ["", *[f"{side}:"] * bool(side), "".join(word.text for word in words).strip()]
     lines += ["", _MEANING]
     for title, shares in _splits(why).items():
-        lines += ["", f"Largest shares by {title}"]
+        lines += ["", _HEADINGS[title]]
         lines += [f"  {_number(share, why)}  {name}" for name, share in _largest(shares)]
     return printable("\n".join(lines), keep="\n\t")
 
@@ -114,16 +119,17 @@ def _splits(why: "Explanation") -> dict[str, Shares]:
     for side, words in _sides(why.tokens):
         before = ""
         for word in words:
-            marked = f"{side}: " * bool(side) + f"{before}⟦{word.text}⟧"
+            context = "…" * (len(before) > _CONTEXT_CHARACTERS) + before[-_CONTEXT_CHARACTERS:]
+            marked = f"{side}: " * bool(side) + f"{context}⟦{word.text}⟧"
             tokens.append((printable(marked.replace("\n", "↵")), word.share))
-            before = (before + word.text)[-_CONTEXT_CHARACTERS:]
+            before += word.text
     return {"token": tokens} | {frame.index.name: list(frame["share"].items()) for frame in (why.layers, why.modules)}
 
 
 def _bars(title: str, shares: Shares, why: "Explanation") -> str:
     """A table, which still reads where styles are stripped."""
     listed, peak = _largest(shares), max(abs(share) for _, share in shares) or 1.0
-    rows = [f'<tr style="background:none"><th colspan="3" style="{_CELL}">Largest shares by {title}</th></tr>']
+    rows = [f'<tr style="background:none"><th colspan="3" style="{_CELL}">{_HEADINGS[title]}</th></tr>']
     for at, (name, share) in enumerate(listed):
         # The sum of the others gets no bar, which would dwarf the rest.
         width = 0 if at == _LISTED < len(shares) - 1 else 3 * abs(share) / peak
