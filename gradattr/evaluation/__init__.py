@@ -1,0 +1,1 @@
+"""Whether scores predict retraining, whether selections help, and what a projection loses."""

@@ -1,0 +1,30 @@
+"""BM25 over token ids: the baseline that needs no model."""
+
+import numpy as np
+from scipy import sparse
+
+from gradattr.data import Examples
+
+K1, B = 1.2, 0.75  # as in Lucene
+
+
+def bm25(train: Examples, targets: Examples) -> np.ndarray:
+    """[rows, targets]. A target is the query, and a token counts as often as it occurs in it."""
+    rows, queries = _counts(train), _counts(targets)
+    width = max(rows.shape[1], queries.shape[1])
+    rows.resize(len(train), width)
+    queries.resize(len(targets), width)
+    holding = np.bincount(rows.indices, minlength=width)
+    rarity = np.log1p((len(train) - holding + 0.5) / (holding + 0.5))
+    lengths = rows.sum(axis=1)
+    damping = np.repeat(K1 * (1 - B + B * lengths / lengths.mean()), np.diff(rows.indptr))
+    rows.data = rarity[rows.indices] * rows.data * (K1 + 1) / (rows.data + damping)
+    return (rows @ queries.T).toarray().astype(np.float32)
+
+
+def _counts(examples: Examples) -> sparse.csr_array:
+    """Of a preference pair, the chosen side counts."""
+    found = [np.unique(examples.sequences(row)[0].ids, return_counts=True) for row in range(len(examples))]
+    ids, counts = (np.concatenate(part) for part in zip(*found, strict=True))
+    starts = np.cumsum([0, *(len(own) for own, _ in found)])
+    return sparse.csr_array((counts.astype(np.float64), ids, starts), (len(examples), ids.max(initial=0) + 1))

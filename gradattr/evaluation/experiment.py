@@ -1,0 +1,147 @@
+"""The model, the data and the folder, checked against each other and ready for retraining."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from gradattr.collection.subject import token_limits
+from gradattr.console import counted, note
+from gradattr.data import Examples, open_rows, tokenise
+from gradattr.errors import GradattrError
+from gradattr.evaluation.bm25 import bm25
+from gradattr.evaluation.retraining import Retrainer
+from gradattr.evaluation.truth import CHECKPOINT, Truth
+from gradattr.flags import EMPTY
+from gradattr.models import choose_device, load_tokenizer
+from gradattr.models.fingerprint import adapter_fingerprint, combine_digests, variant, weights_fingerprint
+from gradattr.models.linears import faster_linears
+from gradattr.models.parallel import Ranks
+from gradattr.options.evaluate import EvaluateOptions
+from gradattr.options.train import TrainOptions
+from gradattr.store.documents import array_digest
+from gradattr.training.folder import claimed
+from gradattr.training.optimizer import require_optimizer
+from gradattr.training.plan import Plan
+from gradattr.training.prepare import resolved, settings_of
+
+
+@dataclass(frozen=True)
+class Sets:
+    """All that is read before the model is loaded."""
+
+    options: TrainOptions
+    pattern: str | None  # of the parameters that are trained, unless they are all or the adapter's
+    tokenizer: Any
+    train: Examples
+    targets: Examples
+    rows: np.ndarray  # those that carry a loss
+
+    def records(self) -> dict[str, Any]:
+        return {"data": self.train.record(), "target": self.targets.record()}
+
+    def usable_targets(self) -> np.ndarray:
+        return self.targets.flags & int(EMPTY) == 0
+
+
+@dataclass(frozen=True)
+class Experiment:
+    sets: Sets
+    retrainer: Retrainer
+    truth: Truth
+    record: dict[str, Any]
+
+    def keep_baselines(self, *, trained: bool) -> None:
+        """With `trained`, hidden states are those of the model trained on all rows, which is kept as a checkpoint."""
+        sets, retrainer, truth = self.sets, self.retrainer, self.truth
+        if not truth.has("start"):
+            retrainer.reset()
+            self._keep("start", sets.rows[:0])
+        if trained and not (truth.has("all") and truth.has("baselines") and (truth.folder / CHECKPOINT).is_dir()):
+            note(f"Training on all {counted(len(sets.rows), 'row')}, for {truth.folder / CHECKPOINT}.")
+            settings = settings_of(sets.options, sets.train, None, 1)
+            settings["params"] = sets.pattern or settings["params"]
+            with retrainer.trained_and_saved(sets.rows, truth.folder / CHECKPOINT, settings, sets.tokenizer):
+                self._keep("all", sets.rows)
+                self._keep_scores()
+        elif not truth.has("baselines"):
+            retrainer.reset()
+            self._keep_scores()
+
+    def keep_runs(self, runs: Mapping[str, tuple[np.ndarray, int]]) -> None:
+        """Train those that are missing. Each has its rows, and the number of its repeat."""
+        missing = [name for name in runs if not self.truth.has(name)]
+        if missing:
+            note(f"Training {counted(len(missing), 'model')}; {len(runs) - len(missing):,} are in {self.truth.folder}.")
+        for name in tqdm(missing, "retraining", unit=" models", delay=2, leave=False):
+            self.retrainer.train(*runs[name])
+            self._keep(name, runs[name][0])
+
+    def _keep(self, name: str, rows: np.ndarray) -> None:
+        losses = self.retrainer.target_losses()
+        if not np.isfinite(losses[self.sets.usable_targets()]).all():
+            raise GradattrError("A target's loss is not finite. Lower --lr, or use --dtype float32.")
+        self.truth.write(name, rows=rows, losses=losses)
+
+    def _keep_scores(self) -> None:
+        self.truth.write(
+            "baselines", bm25=bm25(self.sets.train, self.sets.targets), hidden=self.retrainer.hidden_cosines()
+        )
+
+
+@contextmanager
+def read_sets(options: EvaluateOptions, given: set[str]) -> Iterator[Sets]:
+    training = options.training
+    pattern = None if training.params in (None, "full", "lora") else training.params
+    passed_on = {item.name: getattr(training, item.name) for item in dataclasses.fields(training)}
+    passed_on |= {key: getattr(options, key) for key in ("data", "out", "seed", "loading", "rows", "tokens")}
+    chosen = resolved(TrainOptions(**passed_on | {"params": None if pattern else training.params}))
+    if pattern and chosen.trains_adapter:
+        raise GradattrError("Under an adapter, the whole adapter is trained. Drop --params, or merge the adapter.")
+    chosen.require_used(given)
+    require_optimizer(chosen.optim)
+    rows, targets = (
+        open_rows(options.data, options.rows),
+        open_rows(options.target, options.target_rows, prefix="target_"),
+    )
+    tokenizer, (vocabulary, context) = load_tokenizer(chosen.loading), token_limits(chosen.loading)
+    with (
+        tokenise(rows, tokenizer, options.tokens, vocabulary=vocabulary, context=context) as train,
+        tokenise(targets, tokenizer, options.target_tokens, vocabulary=vocabulary, context=context) as target,
+    ):
+        yield Sets(chosen, pattern, tokenizer, train, target, Plan(train, chosen).rows)
+
+
+@contextmanager
+def open_experiment(sets: Sets, truth: Truth, extra: dict[str, Any], facts: dict[str, Any]) -> Iterator[Experiment]:
+    """`extra` joins the settings that must not change, and `facts` is only recorded."""
+    options = sets.options
+    ranks = Ranks(None, 0, 1, choose_device(options.loading.device))
+    settings = {k: v for k, v in settings_of(options, sets.train, None, 1).items() if k not in ("model", "adapter")}
+    settings |= {"params": sets.pattern or settings["params"], "attention": options.loading.attention}
+    settings |= {"target": array_digest(sets.targets.hashes)} | json.loads(json.dumps(extra))
+    with ExitStack() as stack:
+        stack.enter_context(claimed(truth.folder, ranks))
+        truth = Truth(truth.folder, truth.measure)  # another run may have begun it before the lock was ours
+        truth.require_settings(settings)
+        stack.enter_context(torch.random.fork_rng(devices=[ranks.device] if ranks.device.type == "cuda" else []))
+        try:
+            retrainer = Retrainer(options, sets.pattern, ranks, sets.train, sets.targets)
+            model = retrainer.model
+            settings["model"] = combine_digests(variant(model) | {"weights": weights_fingerprint(model, None)})
+            settings["adapter"] = adapter_fingerprint(model)
+            truth.require_settings(settings)
+            stack.enter_context(faster_linears(model))
+            record = {"settings": settings} | sets.records() | facts
+            truth.write_record(record)
+            yield Experiment(sets, retrainer, truth, record)
+        except torch.OutOfMemoryError as error:
+            raise GradattrError(
+                "Out of memory. Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
+            ) from error

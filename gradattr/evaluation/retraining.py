@@ -1,0 +1,141 @@
+"""One loaded model that is trained again and again from the same start, by the loop of `gradattr train`."""
+
+import dataclasses
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy, normalize
+
+from gradattr.data import IGNORED, Batch, Examples, collate, plan_batches
+from gradattr.data.batching import Stop
+from gradattr.gradients.backward import Forward
+from gradattr.gradients.hidden import HiddenStates
+from gradattr.models import language_model, select_parameters
+from gradattr.models.parallel import Ranks
+from gradattr.options.train import TrainOptions
+from gradattr.training.folder import checkpoints
+from gradattr.training.loop import Loop
+from gradattr.training.loss import masks_logits
+from gradattr.training.metrics import Work
+from gradattr.training.model import build_model, set_dropout, weights_writer
+from gradattr.training.plan import Plan
+from gradattr.training.torch_engine import TorchEngine
+
+_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+class SubsetPlan(Plan):
+    """Some of the rows, in the relative order that training on all would give, so that order adds little noise."""
+
+    def __init__(self, examples: Examples, options: TrainOptions, rows: np.ndarray, saves: bool) -> None:
+        super().__init__(examples, options)
+        self._batches: list[np.ndarray] = []
+        for first in range(1, self.steps + 1, self.steps_per_epoch):
+            order = np.concatenate([Plan.rows_of(self, first + step) for step in range(self.steps_per_epoch)])
+            self._batches += np.split(
+                order[np.isin(order, rows)], range(options.batch_size, len(rows), options.batch_size)
+            )
+        self.rows, self._saves = rows, saves
+        self.steps, self.steps_per_epoch = len(self._batches), math.ceil(len(rows) / options.batch_size)
+
+    def rows_of(self, step: int) -> np.ndarray:
+        return self._batches[step - 1]
+
+    def saves_at(self, step: int) -> bool:
+        return self._saves and step == self.steps
+
+
+class Retrainer:
+    def __init__(
+        self, options: TrainOptions, pattern: str | None, ranks: Ranks, train: Examples, targets: Examples
+    ) -> None:
+        self._options, self._ranks, self._train, self._targets = options, ranks, train, targets
+        self.model = build_model(options, ranks, None)
+        if pattern:
+            self.model.requires_grad_(False)
+            for weight in select_parameters(self.model, pattern).values():
+                weight.requires_grad_()
+        self._start = [(w, w.detach().to("cpu", copy=True)) for w in self.model.parameters() if w.requires_grad]
+        self._forward = Forward(self.model, ranks.device, False, int, masks_logits(self.model))
+
+    def reset(self) -> None:
+        for weight, start in self._start:
+            weight.data.copy_(start)
+
+    def train(self, rows: np.ndarray, repeat: int = 0) -> None:
+        """Each `repeat` has its own order of rows, and the same weights to start from."""
+        options = dataclasses.replace(self._options, seed=(self._options.seed + repeat) % 2**32)
+        self._run(options, SubsetPlan(self._train, options, rows, saves=False), Path(), {}, None)
+
+    @contextmanager
+    def trained_and_saved(
+        self, rows: np.ndarray, out: Path, settings: dict[str, Any], tokenizer: Any
+    ) -> Iterator[None]:
+        """The checkpoint takes the name `out` only once the caller is done with the trained model."""
+        drafts = out.with_name(".training")
+        shutil.rmtree(drafts, ignore_errors=True)
+        drafts.mkdir()
+        try:
+            plan = SubsetPlan(self._train, self._options, rows, saves=True)
+            self._run(self._options, plan, drafts, settings, tokenizer)
+            yield
+            shutil.rmtree(out, ignore_errors=True)
+            checkpoints(drafts)[-1].rename(out)
+        finally:
+            shutil.rmtree(drafts, ignore_errors=True)
+
+    def target_losses(self) -> np.ndarray:
+        """NaN for a target in which no token carries a loss."""
+        losses = np.full(len(self._targets), np.nan)
+        with self._measuring():
+            for batch in self._batches(self._targets, "prediction"):
+                ids_ST, next_ST = (torch.from_numpy(a).to(self._ranks.device) for a in (batch.ids_ST, batch.next_ST))
+                labelled_ST = next_ST != IGNORED
+                logits_NV = self._forward.logits(ids_ST, labelled_ST).float()
+                losses_ST = np.zeros(batch.ids_ST.shape)
+                losses_N = cross_entropy(logits_NV, next_ST[labelled_ST], reduction="none")
+                losses_ST[batch.next_ST != IGNORED] = losses_N.cpu().numpy()
+                losses[batch.rows_B] = (losses_ST.sum(1) * batch.weights_S).reshape(len(batch.rows_B), -1).sum(1)
+        return losses
+
+    def hidden_cosines(self) -> np.ndarray:
+        """[rows, targets], between final hidden states averaged over the labelled tokens."""
+        train, targets = (normalize(self._hidden_states(examples)) for examples in (self._train, self._targets))
+        return (train @ targets.T).numpy()
+
+    def _hidden_states(self, examples: Examples) -> torch.Tensor:
+        width = language_model(self.model).get_input_embeddings().weight.shape[1]
+        states_ND = torch.zeros(len(examples), width)
+        with self._measuring():
+            for batch in self._batches(examples, "label"):
+                pooled_BD = torch.zeros(len(batch.rows_B), width)
+                HiddenStates(self._forward, mean=True).add(batch, [pooled_BD])
+                states_ND[batch.rows_B] = pooled_BD
+        return states_ND
+
+    def _run(self, options: TrainOptions, plan: Plan, out: Path, settings: dict[str, Any], tokenizer: Any) -> None:
+        self.reset()
+        set_dropout(self.model, True)
+        write_weights = weights_writer(self.model, tokenizer, options, self._ranks)
+        engine = TorchEngine(self.model, options, self._ranks)
+        loop = Loop(options, settings, plan, self.model, write_weights, engine, self._ranks, Work.of(self.model))
+        with torch.enable_grad():
+            loop.run(out, 0, lambda step, metrics: None)
+
+    def _batches(self, examples: Examples, stop: Stop) -> Iterator[Batch]:
+        budget = _BATCH_TOKENS[self._ranks.device.type]
+        for rows in plan_batches(examples, np.arange(len(examples)), token_budget=budget, max_rows=None):
+            yield collate(examples, rows, stop)
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        dtype = getattr(torch, self._options.loading.dtype or "float32")
+        set_dropout(self.model, False)
+        with torch.no_grad(), torch.autocast(self._ranks.device.type, dtype, enabled=dtype != torch.float32):
+            yield
