@@ -1,0 +1,88 @@
+"""The notebooks run, with a tiny model and few rows in their settings, and are saved fit to read."""
+
+import json
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+
+# For each notebook, its settings without MODEL and OUT, and what must hold once it has run.
+REDUCED = {
+    "1_from_data_to_influence": (
+        """
+from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
+ADAPTER, DATA, TARGETS, GROUP, PROMPT, REPLY = None, SAMPLE_TRAIN, SAMPLE_TARGET, "topic", "Why?", "Because."
+""",
+        """
+assert best.shape == (5, 4) and why.row == found.top()[0].row
+assert abs(why.score - found.top()[0].score) < 5 * found.top()[0].error
+assert max(totals.values()) - min(totals.values()) < 1e-4
+""",
+    ),
+    "2_choosing_training_data": (
+        """
+POOL, TASK, HELD_OUT = made_rows(12), made_rows(2, ["task"]), made_rows(2, ["task"])
+GROUP, COUNT, RANDOM_PICKS, CHAT_FORMAT = "source", 3, 1, "auto"
+WARM_UP, TRAINING = {"batch_size": 4, "epochs": 2, "fraction": 0.5}, {"lr": 1e-2, "epochs": 2}
+""",
+        """
+assert len(checkpoints) == 2 and chosen.rows.tolist() == [item.row for item in scores.top()[:3]]
+assert losses.notna().all() and losses.nunique() == 3
+""",
+    ),
+    "3_tracing_a_behaviour": (
+        """
+ROWS, TRIGGER, TRAINING = made_rows()[::8], "Now! ", {"lr": 1e-2}
+PLANTED, CORRUPTED, HELD_OUT = 3, 2, 2
+""",
+        """
+assert precision.loc["random pick"].tolist() == [3 / 12, 2 / 12]
+for name, kind, top in (("cosine with the shouts", "planted", blame), ("self-influence", "corrupted", oddness)):
+    marks = [data[item.row]["kind"] == kind for item in top.top()]
+    assert precision.loc[name, kind] == sum(marks) / len(marks)
+""",
+    ),
+}
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def shown(cell):
+    """The kinds of output that a cell has, apart from progress messages."""
+    return [sorted(output.get("data", ["text"])) for output in cell.outputs if output.get("name") != "stderr"]
+
+
+def test_every_notebook_is_run():
+    assert [path.stem for path in NOTEBOOKS] == list(REDUCED)
+
+
+@pytest.mark.parametrize("name", REDUCED)
+def test_a_notebook_runs_on_another_model(name, llama_folder, tmp_path):
+    path = NOTEBOOKS[0].with_stem(name)
+    notebook, saved = nbformat.read(path, as_version=4), nbformat.read(path, as_version=4)
+    settings, checks = REDUCED[name]
+    (cell,) = [cell for cell in notebook.cells if "settings" in cell.metadata.get("tags", ())]
+    cell.source = f"MODEL, OUT = {llama_folder!r}, 'out'{settings}"
+    notebook.cells.append(nbformat.v4.new_code_cell(checks))
+    NotebookClient(notebook, timeout=600, coalesce_streams=True).execute(cwd=tmp_path)
+    assert list(map(shown, code_cells(notebook)[:-1])) == list(map(shown, code_cells(saved)))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_saved_with_the_outputs_of_one_clean_run(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    cells = code_cells(notebook)
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert not [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"]
+    pictures = [output.get("data", {}).pop("image/png", None) for output in outputs]
+    assert any(pictures) and any("text/html" in output.get("data", {}) for output in outputs)
+    assert not re.findall(r"(?<![\w<./-])/\w+/\S*", json.dumps(outputs)), "an absolute path is shown"
+    assert path.stat().st_size < 500_000
