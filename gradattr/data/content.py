@@ -51,8 +51,7 @@ def read_content(values: dict[str, Any], shape: shapes.Shape, options: RowOption
         return [Document(cell_text(cells["text"], shape.columns["text"]), span=cells.get("span"))]
     if shape.kind == shapes.MESSAGES:
         messages = read_messages(cells["messages"], shape.columns["messages"])
-        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        return [_conversation(cells, messages, replies[-1] if replies else len(messages))]
+        return [_conversation(cells, messages, _last_reply(messages))]
 
     def turns(part: str, role: str, template: str | None = None) -> list[Message]:
         if template:
@@ -66,28 +65,38 @@ def read_content(values: dict[str, Any], shape: shapes.Shape, options: RowOption
         apart = (prompt[-1]["content"], extra)
         prompt[-1]["content"] = "\n\n".join(apart)
     if shape.kind == shapes.EXCHANGE:
-        sides = [prompt + turns("response", "assistant", options.response_template)]
-        shared = len(prompt)
-    elif not prompt and not holds_messages(cells["chosen"]):
+        reply = turns("response", "assistant", options.response_template)
+        sides = [_with_prompt(prompt, reply)]
+        shared = len(prompt) if len(sides[0]) == len(prompt) + len(reply) else _last_reply(sides[0])
+    elif not (prompt or _system(cells) or holds_messages(cells["chosen"]) or holds_messages(cells["rejected"])):
         return _document_pair(cell_text(cells["chosen"], "chosen"), cell_text(cells["rejected"], "rejected"))
     else:
-        sides = [turns(part, "assistant") for part in ("chosen", "rejected")]
-        # Many sets repeat the prompt inside both conversations.
-        sides = [prompt + side if side[0]["role"] == "assistant" else _with_prompt(prompt, side) for side in sides]
+        sides = [_with_prompt(prompt, turns(part, "assistant")) for part in ("chosen", "rejected")]
+        if (sides[0][0]["role"] == "assistant") != (sides[1][0]["role"] == "assistant"):
+            raise BadRow("only one side of this pair holds the prompt. Put it in both, or in a column of its own")
         shared = next((i for i, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
     return [replace(_conversation(cells, side, shared), instruction_and_input=apart) for side in sides]
 
 
 def _with_prompt(prompt: list[Message], side: list[Message]) -> list[Message]:
-    """A side that opens with turns of its own either repeats the prompt or carries on from it."""
-    if any(message["role"] == "user" for message in side) and prompt and prompt[-1]["role"] == "user":
+    """A reply or a pair's side carries on from the prompt, or, as in many sets, repeats it."""
+    asks = side[0]["role"] != "assistant" and any(message["role"] == "user" for message in side)
+    if asks and prompt and prompt[-1]["role"] == "user":
         return side if side[0]["role"] == "system" else [m for m in prompt if m["role"] == "system"] + side
     return prompt + side
 
 
+def _last_reply(messages: list[Message]) -> int:
+    return max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=len(messages))
+
+
+def _system(cells: dict[str, Any]) -> str:
+    return cell_text(cells.get("system") or cells.get("system_prompt") or "", "system")
+
+
 def _conversation(cells: dict[str, Any], messages: list[Message], prompt_turns: int) -> Conversation:
     earlier = []
-    system = cell_text(cells.get("system") or cells.get("system_prompt") or "", "system")
+    system = _system(cells)
     history = structured(cells.get("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(turn, (list, tuple)) and len(turn) == 2 for turn in history):
         raise BadRow(f"history must be a list of [prompt, reply] pairs, not {history!r:.60}")

@@ -4,6 +4,7 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -15,6 +16,7 @@ from gradattr import console
 from gradattr.data.batch import IGNORED
 from gradattr.data.content import Conversation, Document, Tokens
 from gradattr.data.formats import Span, render_format
+from gradattr.data.json_files import parse_json
 from gradattr.data.records import MAX_ROW_CHARACTERS, TOO_LONG, BadRow
 from gradattr.data.templates import ChatTemplate, shared_start
 from gradattr.errors import GradattrError
@@ -59,6 +61,11 @@ class Labeller:
 
     def mark(self, content: Conversation | Document, in_pair: bool) -> Marked:
         marked = self._document(content) if isinstance(content, Document) else self._conversation(content, in_pair)
+        if in_pair and isinstance(content, Document) and not content.loss_from:
+            self._note(
+                "Some pairs have no prompt: their two texts differ from the first word. "
+                f"If a column holds it, name that with {self._flag('prompt_column')}."
+            )
         if len(marked.text) > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LONG)
         if broken := _BROKEN.search(marked.text):
@@ -127,6 +134,11 @@ class Labeller:
                 f"{self._flag('loss_on')} generation needs a chat template with generation tags. "
                 f"Name one with {self._flag('chat_format')} FILE.jinja, or use {self._flag('loss_on')} assistant."
             )
+        if self._eos and self._format != "raw" and self._eos in conversation.messages[0]["content"]:
+            self._note(
+                f"Some prompts already hold {self._eos}, and are put into a chat format again. "
+                f"If the rows are formatted as they stand, give {self._flag('chat_format')} raw."
+            )
         if template is None:
             return self._in_format(conversation, loss_on, in_pair)
         conversation, text = template.prepare(conversation)
@@ -176,6 +188,9 @@ def _narrowed(conversation: Conversation, text: str, replies: dict[int, Span]) -
 
 def _named_spans(span: Any, text: str, within: list[Span], reply: str) -> list[Span]:
     """A phrase, a list of phrases, or [start, end] in the characters of the last reply."""
+    if isinstance(span, str) and span.startswith("[") and span not in text:
+        with suppress(BadRow):  # tables hold lists as JSON text
+            span = parse_json(span)
     if isinstance(span, (list, tuple)) and len(span) == 2 and all(type(bound) is int for bound in span):
         if not 0 <= span[0] < span[1] <= len(reply):
             raise BadRow(f"the span {list(span)} does not lie within the reply's {len(reply):,} characters")

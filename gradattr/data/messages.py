@@ -15,6 +15,8 @@ _ROLES |= {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model":
 _ROLES |= {"function_call": "assistant", "observation": "tool", "function": "tool", "ipython": "tool"}
 _KEYS = {"from": "role", "value": "content"}
 _SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
+_SPEECH = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""")
 
 
 def structured(value: Any, column: str) -> Any:
@@ -28,7 +30,10 @@ def structured(value: Any, column: str) -> Any:
 
 
 def holds_messages(value: Any) -> bool:
-    return isinstance(value, (list, tuple, dict)) or (isinstance(value, str) and bool(_SERIALISED.match(value)))
+    """Other JSON in a text cell, such as the reply [{"from": "Paris", "to": "Rome"}], is text."""
+    if isinstance(value, str):
+        return bool(_SERIALISED.match(value) and _SPEAKER.search(value) and _SPEECH.search(value))
+    return isinstance(value, (list, tuple, dict))
 
 
 def read_turns(value: Any, role: str, column: str) -> list[Message]:

@@ -118,6 +118,11 @@ class Recogniser:
                 f"the columns allow two readings. If {replies[0]} is the next turn give {self.flag('prompt_column')} "
                 f"{messages[0]}; if not, give {self.flag('messages_column')} {messages[0]}"
             )
+        if pair and not among(*_PROMPTS) and (others := among(*_CONTEXTS, "text")):
+            raise BadRow(
+                f"{others[0]} may be the prompt of these pairs. If so give {self.flag('prompt_column')} {others[0]}; "
+                f"to leave it out give {self.flag('pair_columns')} chosen,rejected"
+            )
         if pair:
             return self._completed(Shape(PAIR, {part: among(part)[0] for part in ("chosen", "rejected")}), columns)
         if messages:

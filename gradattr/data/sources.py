@@ -43,6 +43,8 @@ def find_sources(data: Any, options: RowOptions, prefix: str, known_columns: Col
         files = _files(name, path)
         if options.split or options.subset:
             raise _no_splits(name, prefix)
+        if len(files) > 1:
+            console.note(f"{name}: reading {len(files):,} files in turn: {listed(shown for shown, _ in files)}.")
         sources += [_file_source(shown, file, options, known_columns) for shown, file in files]
     return sources
 

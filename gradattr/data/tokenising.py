@@ -59,6 +59,8 @@ def tokenise(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: i
     examples = Examples(spill, tokenizer, record)
     if options.loss_on != "assistant" and any(shape.kind == IDS for shape in rows.shapes):
         console.note(f"{rows.flag('loss_on')} does not change rows of token ids, which keep their own labels.")
+    if _looks_shifted(examples):
+        console.note("The labels look shifted already: each is the next token. Give them unshifted, beside their ids.")
     if cut := examples.count(RowFlag.TRUNCATED):
         console.note(f"{console.counted(cut, 'row')} cut to {options.max_length:,} tokens ({rows.flag('max_length')}).")
     if empty := examples.count(RowFlag.NO_LABELS):
@@ -77,6 +79,15 @@ def tokenizer_fingerprint(tokenizer: Any) -> str | None:
     probe = tokenizer("The tokenizer's 12,345 tests:\n\tnaïve  CAFÉ, 日本語 (it's done)!", verbose=False)["input_ids"]
     facts = [sorted(tokenizer.get_vocab().items()), tokenizer.bos_token, tokenizer.eos_token, tokenizer.chat_template]
     return xxhash.xxh3_128_hexdigest(json.dumps([*facts, probe], sort_keys=True).encode())
+
+
+def _looks_shifted(examples: Examples) -> bool:
+    """By the row with the most labels. Those made from text are never shifted."""
+    if not len(examples):
+        return False
+    ids, labels, _ = examples.sequences(int(examples.labelled.argmax()))[0]
+    places = np.flatnonzero(labels[:-1] != IGNORED)
+    return bool((labels[places] == ids[places + 1]).all() and (labels[places] != ids[places]).any())
 
 
 def _resolved(rows: Rows, options: TokenOptions, context: int | None) -> TokenOptions:

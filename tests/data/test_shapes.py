@@ -5,7 +5,7 @@ import pytest
 from gradattr.data import open_rows
 from gradattr.errors import GradattrError
 from gradattr.options.data import RowOptions
-from tests.data.support import END, assistant, examples_of, labels_of, system, text_and_labels, user
+from tests.data.support import END, assistant, examples_of, labels_of, system, text_and_labels, user, written
 
 CHAT = [user("Add\n\n1 2"), assistant("3")]
 TWO_TURNS = [user("a"), assistant("b"), user("c"), assistant("d")]
@@ -148,3 +148,61 @@ def test_a_pairs_loss_is_on_its_replies_alone():
 def test_a_pair_of_texts_shares_its_prompt():
     row = {"chosen": "The sky is blue", "rejected": "The sky is black"}
     assert text_and_labels(row, side=1) == ("The sky is black" + END, [" black" + END])
+
+
+@pytest.mark.parametrize("reply", ['[{"value": 3, "unit": "kg"}]', '[{"from": "Paris", "to": "Rome"}]'])
+def test_a_reply_of_other_json_is_text(reply):
+    assert labels_of({"prompt": "Extract", "completion": reply}) == [reply + END]
+
+
+@pytest.mark.parametrize("loss_on", ["assistant", "completion"])
+def test_a_reply_that_repeats_its_prompt_has_it_once(loss_on):
+    row = {"prompt": CHAT[0]["content"], "chosen": CHAT, "rejected": "no"}
+    repeated = examples_of([row], prompt_column="prompt", response_column="chosen", loss_on=loss_on)
+    assert repeated.hashes == examples_of([{"messages": CHAT}], loss_on=loss_on).hashes
+
+
+def test_a_pair_never_loses_its_prompt_unnoticed(capsys):
+    sides = {"chosen": "yes", "rejected": "no"}
+    expected = examples_of([{"system": "s", "prompt": "q"} | sides]).hashes
+    for column in ("input", "context", "text"):
+        with pytest.raises(GradattrError, match=f"--prompt-column {column}; to leave it out give --pair-columns"):
+            examples_of([{column: "q"} | sides])
+        assert examples_of([{"system": "s", column: "q"} | sides], prompt_column=column).hashes == expected
+    for lopsided in ({"chosen": CHAT}, {"rejected": CHAT}):
+        with pytest.raises(GradattrError, match="only one side of this pair holds the prompt"):
+            examples_of([sides | lopsided])
+    assert text_and_labels({"system": "s"} | sides) == text_and_labels({"messages": [system("s"), assistant("yes")]})
+    assert "no prompt" not in capsys.readouterr().err
+    examples_of([{"asked": "q"} | sides])
+    assert "Some pairs have no prompt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cell", "labels"), [("[0, 3]", ["The"]), ('["The", "owl"]', ["The", "owl"]), ("[1]", ["[1]"])]
+)
+def test_a_table_holds_a_list_of_spans_as_json_text(cell, labels):
+    assert labels_of({"prompt": "?", "completion": "The owl [1]", "odd": cell}, span_column="odd") == labels
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "remark"),
+    [
+        ({"input_ids": [5, 6, 7, 8], "labels": [6, 7, 8, -100]}, {}, "look shifted"),
+        ({"input_ids": [5, 5, 5, 5], "labels": [-100, 5, 5, 5]}, {}, None),
+        ({"prompt": f"<|im_start|>user\na{END}\n", "completion": "b"}, {}, "--chat-format raw"),
+        ({"prompt": f"<|im_start|>user\na{END}\n", "completion": "b"}, {"chat_format": "raw"}, None),
+    ],
+)
+def test_rows_that_were_already_shifted_or_formatted_are_remarked_on(capsys, row, flags, remark):
+    examples_of([row], **flags)
+    remarks = capsys.readouterr().err.splitlines()[1:]
+    assert [remark in line for line in remarks] == ([True] if remark else [])
+
+
+def test_a_folder_says_which_files_it_reads(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train", "test"):
+        written(tmp_path / "set" / f"{name}.txt", name)
+    open_rows("set", RowOptions())
+    assert "set: reading 2 files in turn: set/test.txt, set/train.txt." in capsys.readouterr().err
