@@ -33,6 +33,7 @@ VERBS = {
     "export": Verb("Write a store as one float32 .npy file.", ("STORE",)),
     "train": Verb("Fine-tune a model, keeping the optimizer state that collect can use."),
     "run": Verb("Warm up, collect, score and select, as a recipe says.", ("RECIPE",), prints_result=True),
+    "evaluate": Verb("Measure scores against retraining, or a projection's error.", ("MEASURE",), prints_result=True),
 }
 
 
@@ -81,7 +82,8 @@ def _run(words: list[str]) -> None:
     if len(arguments) < len(verb.arguments):
         raise GradattrError(f"{verb.arguments[len(arguments)].rstrip('.')} is missing. Usage: {usage}")
     if len(arguments) > len(verb.arguments) and not "".join(verb.arguments).endswith("..."):
-        raise GradattrError(f"Unexpected argument {arguments[len(verb.arguments)]!r}. Usage: {usage}")
+        hint = " Join a flag's several values with commas, and put a pattern in quotes." if flags else ""
+        raise GradattrError(f"Unexpected argument {arguments[len(verb.arguments)]!r}.{hint} Usage: {usage}")
 
     def call(*arguments: Any, **flags: Any) -> None:
         result = getattr(gradattr, name)(*arguments, **flags)

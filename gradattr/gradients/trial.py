@@ -34,7 +34,16 @@ def trial_batch(model: nn.Module) -> Batch:
 
 def trial_logits(forward: Forward) -> Tensor:
     batch = trial_batch(forward.model)
-    return forward.logits(*(torch.from_numpy(x).to(forward.device) for x in (batch.ids_ST, batch.next_ST != IGNORED)))
+    ids_ST, keep_ST = (torch.from_numpy(x).to(forward.device) for x in (batch.ids_ST, batch.next_ST != IGNORED))
+    try:
+        return forward.logits(ids_ST, keep_ST)
+    except (AttributeError, IndexError) as error:
+        inner = language_model(forward.model)
+        if not hasattr(inner, "get_output_embeddings") or inner.get_output_embeddings() is not None:
+            raise
+        raise GradattrError(
+            f"A {type(inner).__name__} does not predict tokens. Load the model with AutoModelForCausalLM."
+        ) from error
 
 
 def find_forward(model: nn.Module, device: torch.device, sharded: bool, most: Callable[[int], int]) -> Forward:

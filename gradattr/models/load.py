@@ -20,7 +20,9 @@ from gradattr.errors import GradattrError
 from gradattr.options.declare import checked, flag
 from gradattr.options.model import ModelOptions
 
-_VOCABULARY_WEIGHT = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$")
+_VOCABULARY_WEIGHT = re.compile(
+    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 
 
 def resolve_names(options: ModelOptions) -> ModelOptions:
@@ -87,6 +89,9 @@ def load_config(options: ModelOptions) -> Any:
 def load_tokenizer(options: ModelOptions) -> Any:
     """The tokenizer given, else the adapter's, else the model's; None if neither has one."""
     if options.tokenizer is not None and not isinstance(options.tokenizer, str):
+        if not hasattr(options.tokenizer, "get_added_vocab"):
+            kind = type(options.tokenizer).__name__
+            raise GradattrError(f"tokenizer must be a name, a folder or a transformers tokenizer, not {kind}.")
         return options.tokenizer
     name = options.tokenizer
     if name is None:
@@ -128,6 +133,15 @@ def load_model(options: ModelOptions, *, as_saved: bool = False) -> nn.Module:
         with _loading("adapter", options.adapter):
             model = _with_adapter(model, options.adapter)
     return model.eval()
+
+
+def random_model(options: ModelOptions) -> nn.Module:
+    """Fresh float32 weights for the model's configuration, drawn from torch's random state."""
+    extra = {"attn_implementation": options.attention} if options.attention else {}
+    with _loading("model", options.model):
+        return AutoModelForCausalLM.from_config(
+            load_config(options), dtype=torch.float32, trust_remote_code=options.trust_remote_code, **extra
+        ).to(options.device)
 
 
 def saved_vocabulary(adapter: str | None) -> int | None:
@@ -178,6 +192,16 @@ def _is_path(name: str) -> bool:
     return name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).is_absolute()
 
 
+def _mistaken_folder(what: str, name: str) -> str | None:
+    folder = Path(name)
+    if what == "tokenizer" or (folder / "adapter_config.json").is_file():
+        return None
+    if (folder / "config.json").is_file():
+        return "it is a whole model. Give it with --model." if what == "adapter" else None
+    saved = sorted(folder.glob("checkpoint-[0-9]*"), key=lambda path: (len(path.name), path.name))
+    return f"it is a training run. Name one of its checkpoints, such as {saved[-1]}." if saved else None
+
+
 @contextmanager
 def _loading(what: str, name: str) -> Iterator[None]:
     """Turn the libraries' many kinds of failure into one message, and keep their progress bars for downloads."""
@@ -194,7 +218,7 @@ def _loading(what: str, name: str) -> Iterator[None]:
         cause = " ".join(str(error).split())[:400]
         if "trust_remote_code" in str(error):
             cause = "it comes with its own Python code. If you trust that code, add --trust-remote-code."
-        raise GradattrError(f"Cannot load the {what} {name}: {cause}") from error
+        raise GradattrError(f"Cannot load the {what} {name}: {_mistaken_folder(what, name) or cause}") from error
     finally:
         if quiet:
             logging.enable_progress_bar()

@@ -12,8 +12,11 @@ from torch import nn
 from gradattr.errors import GradattrError
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer", "original_module"}
+_WRAPPERS |= {"token_adapter"}
 _OUTER_PREFIX = re.compile(r"^(module\.)*(base_model\.model\.)?")
-_ADAPTER_NAME = re.compile(r"\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)\.(?!weight$|bias$)[^.]+")
+_ADAPTER_NAME = re.compile(
+    r"\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta)\.(?!weight$|bias$)[^.]+"
+)
 _SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 
 
@@ -38,6 +41,7 @@ def language_model(model: nn.Module) -> Any:
 def input_embedding(model: nn.Module) -> Any:
     embedding = language_model(model).get_input_embeddings()
     embedding = getattr(embedding, "_fsdp_wrapped_module", embedding)
+    embedding = getattr(embedding, "token_adapter", embedding)
     return embedding.get_base_layer() if isinstance(embedding, BaseTunerLayer) else embedding
 
 

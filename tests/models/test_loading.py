@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel, PromptTuningConfig, get_peft_model
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -172,3 +172,17 @@ def test_an_adapter_from_train_brings_its_rope_scaling(tmp_path, llama_folder):
     [adapter] = gradattr.train(model=llama_folder, data=ROWS, out=tmp_path / "run", params="lora", rope_scaling=4)
     assert checkpoint_of(tmp_path, adapter).variant["rope_factor"] == 4
     assert checkpoint_of(tmp_path, adapter, rope_scaling=1).variant["rope_factor"] == 1
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_with_trainable_tokens_matches_autograd(tmp_path, tied):
+    folder = save_tiny(tmp_path / "base", tie_word_embeddings=tied)
+    config = LoraConfig(r=2, init_lora_weights=False, trainable_token_indices=ROWS[0]["input_ids"][:2])
+    model = get_peft_model(tiny_model(tie_word_embeddings=tied), config).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    model(torch.tensor([ROWS[0]["input_ids"]]), labels=torch.tensor([ROWS[0]["labels"]])).loss.backward()
+    expected = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
+    store = gradattr.collect(folder, ROWS[:1], adapter=tmp_path / "adapter", out=tmp_path / "s", projector="none")
+    assert_rows_equal(np.asarray(store), expected[None].numpy())
+    assert store.header.parameters[0][0] == "model.embed_tokens.trainable_tokens_delta"
+    assert store.header.checkpoints[0].weights == checkpoint_of(tmp_path, folder).weights
