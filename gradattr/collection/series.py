@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import numpy as np
 from gradattr.console import note
 from gradattr.errors import GradattrError
 from gradattr.options.collect import CollectOptions
+from gradattr.options.declare import as_flags
+from gradattr.options.model import ModelOptions
 
 _OUR_RECORD, _TRAINER_RECORD = "checkpoint.json", "trainer_state.json"
 
@@ -54,6 +57,21 @@ def stages_of(options: CollectOptions) -> list[Stage]:
             own = replace(loading, model=str(folder), tokenizer=loading.tokenizer or loading.model)
         stages.append(Stage(replace(options, loading=own), rate))
     return stages
+
+
+def is_adapter_alone(model: object) -> bool:
+    return isinstance(model, str) and _is_adapter(Path(model)) and not Path(model, "config.json").is_file()
+
+
+def note_trained_tokens(loading: ModelOptions, given: Collection[str]) -> None:
+    """Rows should be tokenised as in training, and `train` records how that was. A flag that is given stands."""
+    home = loading.adapter or loading.model
+    try:
+        trained = dict(json.loads(Path(home, _OUR_RECORD).read_bytes())["tokens"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return
+    if flags := as_flags({key: value for key, value in trained.items() if key not in given}):
+        note(f"{home} was trained with {flags}, which this run does not use. Add that to collect on the same tokens.")
 
 
 def _is_adapter(folder: Path) -> bool:

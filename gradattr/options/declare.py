@@ -4,6 +4,7 @@ import dataclasses
 import math
 import operator
 import os
+import shlex
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -18,16 +19,21 @@ _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 
 
 def option(
-    default: Any, help: str, *, minimum: float | None = None, maximum: float | None = None, python_only: bool = False
+    default: Any,
+    help: str,
+    *,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    python_only: bool = False,
+    path: bool = False,
 ) -> Any:
     """A field that is a flag, a YAML key and a Python keyword. Its annotation says how text is read.
 
     Understood: bool, int, float, str (paths too), Literal, tuple[X, ...] (comma-separated), each with
-    `| None`, and Any, which passes Python objects through.
+    `| None`, and Any, which passes Python objects through. In a `path`, `~` is the home folder.
     """
-    return dataclasses.field(
-        default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum, "python_only": python_only}
-    )
+    metadata = {"help": help, "minimum": minimum, "maximum": maximum, "python_only": python_only, "path": path}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def option_of(kind: type, name: str) -> Any:
@@ -57,6 +63,7 @@ class Declared:
     minimum: float | None
     maximum: float | None
     python_only: bool
+    path: bool
     title: str
     prefix: str
 
@@ -70,6 +77,17 @@ class Declared:
 
 def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    """As they would be typed in a shell."""
+    return " ".join(f"{flag(key)} {shlex.quote(str(value))}" for key, value in values.items())
+
+
+def changed(options: Any) -> dict[str, Any]:
+    """The values that are not the defaults."""
+    defaults = flatten(type(options)())
+    return {key: value for key, value in flatten(options).items() if value != defaults[key]}
 
 
 def declared(kind: type, title: str = "", prefix: str = "") -> Iterator[Declared]:
@@ -128,6 +146,8 @@ def _read(item: Declared, kind: Any, value: Any) -> Any:
 
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if item.path and isinstance(value, str):
+        value = os.path.expanduser(value)
     if kind is Any:
         return value
     if typing.get_origin(kind) is tuple:
@@ -147,6 +167,7 @@ def _read(item: Declared, kind: Any, value: Any) -> Any:
             raise refusal("true or false")
         return _TRUTH[str(value).lower()]
     if kind is str:
+        value = str(value) if type(value).__name__ == "device" else value  # torch's, without importing it
         if not isinstance(value, str) or not value:
             raise refusal("some text")
         return value

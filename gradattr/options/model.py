@@ -8,9 +8,11 @@ from gradattr.options.declare import option
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    model: Any = option(None, "Hub name or folder of a causal language model; in Python also a live model.")
-    adapter: str | None = option(None, "Hub name or folder of a peft adapter for that model.")
-    tokenizer: Any = option(None, "Hub name or folder of the tokenizer (default: the adapter's, else the model's).")
+    model: Any = option(None, "Hub name or folder of a causal language model; in Python also a live model.", path=True)
+    adapter: str | None = option(None, "Hub name or folder of a peft adapter for that model.", path=True)
+    tokenizer: Any = option(
+        None, "Hub name or folder of the tokenizer (default: the adapter's, else the model's).", path=True
+    )
     dtype: Literal["float32", "bfloat16", "float16"] | None = option(
         None, "Precision of the computation (default: float32; a live model keeps its own)."
     )

@@ -51,9 +51,9 @@ class TrainOptions:
         gradattr train --model M --data rows.jsonl --params lora --fraction 0.05 --epochs 4 --out warmup
     """
 
-    config: str | None = option(None, "YAML file of options, or a shipped recipe's name. Flags override it.")
+    config: str | None = option(None, "YAML file of options, or a shipped recipe's name. Flags override it.", path=True)
     data: Any = option(None, "The rows to train on, in any form that collect takes.")
-    out: str | None = option(None, "Folder for the checkpoints and logs.")
+    out: str | None = option(None, "Folder for the checkpoints and logs.", path=True)
     params: Literal["full", "lora"] | None = option(None, "What is trained (default: lora with --adapter, else full).")
     from_scratch: bool = option(False, "Take only the configuration from --model, and start from random weights.")
     modules_to_save: tuple[str, ...] | None = option(None, "Layers trained whole beside a fresh adapter, at --lr.")
@@ -75,7 +75,9 @@ class TrainOptions:
     parallel: Literal["ddp", "fsdp", "zero", "tp"] | None = option(
         None, "Under torchrun: replicas (the default), FSDP2, DeepSpeed ZeRO, or tensor parallelism."
     )
-    deepspeed: str | None = option(None, "DeepSpeed JSON for --parallel zero (default: deepspeed/zero3.json).")
+    deepspeed: str | None = option(
+        None, "DeepSpeed JSON for --parallel zero (default: deepspeed/zero3.json).", path=True
+    )
 
     loading: ModelOptions = group(ModelOptions, "Model")
     lora: LoraOptions = group(LoraOptions, "Fresh adapter")

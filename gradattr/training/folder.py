@@ -84,6 +84,10 @@ def claimed(out: Path, ranks: Ranks) -> Iterator[None]:
 def resume_point(out: Path, settings: dict[str, Any]) -> Path | None:
     """The latest checkpoint, if there is one and it was made with these settings."""
     found = checkpoints(out)
+    if _last_is_a_copy(out):
+        name = f"checkpoint-{read_record(out / LAST / CHECKPOINT)['step']}"
+        if out / name not in found:
+            raise GradattrError(f"{out / LAST} is the only copy of {name}. Rename it to that, to resume from it.")
     if not found:
         return None
     before = read_record(found[-1] / CHECKPOINT)["settings"]
@@ -102,8 +106,9 @@ def clear(out: Path) -> None:
     for checkpoint in checkpoints(out):
         _remove(checkpoint)
     shutil.rmtree(out / TENSORBOARD, ignore_errors=True)
-    for name in (METRICS, ROWS, LAST):
+    for name in (METRICS, ROWS):
         (out / name).unlink(missing_ok=True)
+    _remove_last(out)
 
 
 @contextmanager
@@ -133,10 +138,22 @@ def tidy(out: Path, keep: int | None) -> None:
     """Point `last` at the latest checkpoint, and delete those past the limit."""
     found = checkpoints(out)
     with suppress(OSError):  # not every file system has links
-        (out / LAST).unlink(missing_ok=True)
+        _remove_last(out)
         (out / LAST).symlink_to(found[-1].name, target_is_directory=True)
     for checkpoint in found[:-keep] if keep else []:
         _remove(checkpoint)
+
+
+def _last_is_a_copy(out: Path) -> bool:
+    """scp, zip and cloud storage turn the link into a folder."""
+    return not (out / LAST).is_symlink() and (out / LAST / CHECKPOINT).is_file()
+
+
+def _remove_last(out: Path) -> None:
+    if _last_is_a_copy(out):
+        _remove(out / LAST)
+    elif (out / LAST).is_symlink() or (out / LAST).is_file():
+        (out / LAST).unlink()
 
 
 def _remove(checkpoint: Path) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from gradattr.data import Batch
 from gradattr.errors import GradattrError
 from gradattr.models.parallel import Ranks, bytes_held
+from gradattr.options.declare import changed
 from gradattr.options.train import TrainOptions
 from gradattr.training import folder
 from gradattr.training.loss import masks_logits, summed_loss
@@ -117,9 +118,8 @@ class Loop:
             if self.ranks.first:
                 record = {"step": step, "previous_step": previous, "total_steps": self.plan.steps}
                 facts = {"epoch": step / self.plan.steps_per_epoch, "mean_lr": math.fsum(rates) / len(rates)}
-                folder.write_record(
-                    draft / folder.CHECKPOINT, record | facts | {"settings": self.settings, "engine": engine}
-                )
+                how = {"settings": self.settings, "tokens": changed(self.options.tokens), "engine": engine}
+                folder.write_record(draft / folder.CHECKPOINT, record | facts | how)
         if self.ranks.first:
             folder.tidy(out, self.options.output.keep)
 

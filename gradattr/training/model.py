@@ -9,7 +9,6 @@ import torch
 from peft import load_peft_weights, set_peft_model_state_dict
 from peft.utils.other import ModulesToSaveWrapper, set_additional_trainable_modules
 from torch import nn
-from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from gradattr.errors import GradattrError
@@ -19,9 +18,9 @@ from gradattr.models import (
     canonical_name,
     enable_checkpointing,
     language_model,
-    load_config,
     load_model,
 )
+from gradattr.models.load import random_model
 from gradattr.models.parallel import Ranks, blocks_of, whole
 from gradattr.options.train import TrainOptions
 from gradattr.training.dropout import add_residual_dropout
@@ -35,10 +34,7 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
         model = _adapted(load_model(loading), options, checkpoint)
     elif options.from_scratch and checkpoint is None:
         torch.manual_seed(options.seed)
-        attention = {"attn_implementation": loading.attention} if loading.attention else {}
-        model = AutoModelForCausalLM.from_config(
-            load_config(loading), dtype=torch.float32, trust_remote_code=loading.trust_remote_code, **attention
-        ).to(loading.device)
+        model = random_model(loading)
     else:
         model = load_model(dataclasses.replace(loading, model=str(checkpoint or loading.model), dtype="float32"))
     if loading.activation_checkpointing:

@@ -13,6 +13,7 @@ from gradattr.errors import GradattrError
 from gradattr.models import load_config, load_tokenizer, resolve_names
 from gradattr.options.declare import flatten
 from gradattr.options.train import TrainOptions
+from gradattr.training.folder import LAST
 
 _OWN_SETTINGS = (
     *("from_scratch", "modules_to_save", "fraction", "holdout", "seed", "batch_size"),
@@ -28,7 +29,7 @@ def resolved(options: TrainOptions) -> TrainOptions:
     for key, name in names.items():
         if name is not None and Path(name).is_dir():
             names[key] = str(path := Path(name).resolve())
-            if path.parent == out and path.name.startswith("checkpoint-"):
+            if path.parent == out and (path.name.startswith("checkpoint-") or path.name == LAST):
                 raise GradattrError(
                     f"--{key} is a checkpoint in --out. To resume, repeat the first command; "
                     "to train on from this checkpoint, give another --out."

@@ -11,6 +11,7 @@ from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.models.parallel import Ranks, check_zero
 from gradattr.models.tensor_parallel import check_plan
+from gradattr.options.declare import as_flags, changed
 from gradattr.options.train import TrainOptions
 from gradattr.training import folder
 from gradattr.training.loop import Loop
@@ -48,6 +49,11 @@ def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
                 raise GradattrError(
                     "Out of memory. Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
                 ) from error
+            except KeyboardInterrupt:
+                if found := folder.checkpoints(out):
+                    how = "without --overwrite" if options.output.overwrite else "as it is"
+                    note(f"Stopping. To go on from {found[-1]}, rerun its command {how}.")
+                raise
         elif ranks.first:
             folder.tidy(out, options.output.keep)
             note(f"{out} is already finished, at step {plan.steps}. To start again, add --overwrite.")
@@ -103,6 +109,6 @@ def _train(
     )
     with reporter(out, options.output, settings, saved["step"], plan.steps, begin) as report:
         loop.run(out, saved["step"], report)
-    base = f" --quantize {settings['quantize']}" if settings["quantize"] else ""
-    use = f"--adapter {{}}{base}" if options.trains_adapter else "--model {}"
-    note(f"Done. To use it: gradattr collect {use.format(folder.checkpoints(out)[-1])} --transform adam ...")
+    use: dict[str, Any] = {"adapter" if options.trains_adapter else "model": folder.checkpoints(out)[-1]}
+    use |= ({"quantize": settings["quantize"]} if settings["quantize"] else {}) | changed(options.tokens)
+    note(f"Done. To use it: gradattr collect {as_flags(use)} --transform adam ...")
