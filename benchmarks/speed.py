@@ -1,20 +1,24 @@
-"""Time of `collect` over the floor's, which is timed before and after each round in the same process.
+"""Time of `collect`, and of autograd loops, over the floor's.
 
-`collect` is timed whole on a loaded model: fingerprint, trial run, projection and writing included.
+`collect` is timed whole on a loaded model: fingerprint, trial run, projection and writing included. A shared machine's
+speed drifts by a tenth within a minute, so the floor runs on a second copy of the model, in turns of one batch.
 """
 
+import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from common import (
     DEVICE,
+    FLOOR_TOKENS,
     MODEL,
     arguments,
     chat_rows,
+    floor_batches,
     load,
     run_floor,
     run_lean_loop,
@@ -36,12 +40,28 @@ COLLECTS = {"plain": {}, "wide": {"proj_dim": 131072}, "adam": {"transform": "ad
 LOOPS = {"usual-loop": run_usual_loop, "lean-loop": run_lean_loop}
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
+def now() -> float:
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return time.perf_counter()
+
+
+def beside_floor(work: Callable[[], object], model: torch.nn.Module, floor: Iterator[int]) -> tuple[float, float]:
+    """The seconds of `work` and of the floor, which catches up whenever `model` starts on a batch."""
+    behind, floor_seconds = 0, 0.0
+
+    def catch_up(tokens: float) -> None:
+        nonlocal behind, floor_seconds
+        start, behind = now(), behind + tokens
+        while behind > FLOOR_TOKENS / 2 and (done := next(floor, None)):
+            behind -= done
+        floor_seconds += now() - start
+
+    start = now()
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: catch_up(ids[0].numel())):
+        work()
+    catch_up(math.inf)
+    return now() - start - floor_seconds, floor_seconds
 
 
 def adam_state(model: torch.nn.Module, rows: list) -> torch.optim.Optimizer:
@@ -65,23 +85,22 @@ def measure(params: str, cases: list[str], rows: list, repeats: int) -> None:
     works = {case: partial(LOOPS[case], model, rows) if case in LOOPS else partial(collect, case) for case in cases}
     if DEVICE.type == "cpu" and mkl_is_slow():  # the baselines do not have this advantage
         works |= {f"{case} without oneDNN": partial(collect, case, False) for case in cases if case in COLLECTS}
-    run_floor(model, rows[:3])
-    floors, ratios = [seconds(partial(run_floor, model, rows))], {name: [] for name in works}
-    for _ in range(repeats):
-        times = {name: seconds(work) for name, work in works.items()}
-        floors.append(seconds(partial(run_floor, model, rows)))
-        for name, taken in times.items():
-            ratios[name].append(taken / statistics.mean(floors[-2:]))
-    print(f"{params}: the floor takes {min(floors) / len(rows):.3f} to {max(floors) / len(rows):.3f} s a row")
-    for name, own in ratios.items():
-        print(f"  {name:10} {statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})", flush=True)
+    twin = load(**ADAPTERS[params])
+    run_floor(twin, rows[:2])
+    for name, work in works.items():
+        ours, floors = zip(*(beside_floor(work, model, floor_batches(twin, rows)) for _ in range(repeats)), strict=True)
+        ratios = ", ".join(f"{own / floor:.2f}" for own, floor in zip(ours, floors, strict=True))
+        print(
+            f"{params:8}{name:12} {ratios} times a floor of {statistics.mean(floors) / len(rows):.2f} s a row",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     parser = arguments(__doc__, rows=36)
     parser.add_argument("--params", nargs="+", choices=ADAPTERS, default=list(ADAPTERS))
     parser.add_argument("--cases", nargs="+", choices=[*COLLECTS, *LOOPS], default=[*COLLECTS, *LOOPS])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     sample = chat_rows(args.data, args.rows)
     import gradattr.collection.run
