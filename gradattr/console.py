@@ -30,6 +30,11 @@ def alarm(message: str) -> None:
     tqdm.write(printable(message, keep="\n"), file=sys.stderr)
 
 
+def bars_hidden() -> bool:
+    """tqdm reads TQDM_DISABLE only for a bar that is not told what to do."""
+    return os.environ.get("TQDM_DISABLE", "") not in ("", "0")
+
+
 def byte_size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from gradattr.collection.engine import Computed, Engine, Group
 from gradattr.collection.signals import work_then_save
 from gradattr.collection.team import Team
-from gradattr.console import counted, note
+from gradattr.console import bars_hidden, counted, note
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.flags import EMPTY, RowFlag
@@ -79,7 +79,13 @@ class _Lead:
         self._non_finite = 0
         tokens = int(examples.tokens[pending].sum())
         self._progress = tqdm(
-            total=tokens, desc=out, unit=" tokens", unit_scale=True, smoothing=0.05, mininterval=1, disable=not tokens
+            total=tokens,
+            desc=out,
+            unit=" tokens",
+            unit_scale=True,
+            smoothing=0.05,
+            mininterval=1,
+            disable=not tokens or bars_hidden(),
         )
 
     def close(self) -> None:

@@ -1,8 +1,9 @@
 """The header that says how a set was collected."""
 
 import inspect
+import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import xxhash
@@ -15,7 +16,9 @@ from gradattr.console import note
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.models.fingerprint import combine_digests
+from gradattr.options.collect import GradientOptions
 from gradattr.options.declare import flag
+from gradattr.options.model import LoraOptions
 from gradattr.store import Checkpoint, Header, Projection, require_comparable
 
 _FEATURES = {"gradient": "gradient", "hidden": "hidden-last", "hidden-mean": "hidden-mean"}
@@ -27,6 +30,8 @@ def describe(
     gradient, data, first = job.options.gradient, examples.record(), engine.projectors[0]
     tokenizer = data.pop("tokenizer")
     fixed = {flag(key): value for key, value in data["token_options"].items()}
+    if gradient.transform == "ekfac":
+        fixed |= {"--ekfac-rows": gradient.ekfac_rows, "--ekfac-damping": gradient.ekfac_damping}
     return Header(
         features=_FEATURES[gradient.features],
         checkpoints=tuple(
@@ -71,13 +76,27 @@ def require_like(request: Request, header: Header) -> None:
     except GradattrError as error:
         places = "--checkpoints" if request.options.checkpoints else "--adapter"
         differences = str(error).rpartition("\n")[0]
-        raise GradattrError(f"{differences}\nPoint --model and {places} at what {name} was made with.") from None
+        remedy = f"Point --model and {places} at what {name} was made with."
+        if overridden := _overridden(request, request.like, header):
+            remedy = f"Leave out {' and '.join(overridden)}: --like takes the right settings from {name}."
+        raise GradattrError(f"{differences}\n{remedy}") from None
     if request.like.tokenizer and header.tokenizer and request.like.tokenizer != header.tokenizer:
         if "tokenizer" not in request.given:
             raise GradattrError(f"{name} was made with another tokenizer or chat template. Name it with --tokenizer.")
         note(f"The tokenizer differs from the one that {name} was made with.")
     if request.like.fixed.get("loss_fn") and not header.fixed["loss_fn"]:
         note(f"{name} was made with a loss_fn, and these rows use the usual loss.")
+
+
+def _overridden(request: Request, like: Header, header: Header) -> list[str]:
+    """The flags, given beside --like, that change what a row's vector is."""
+    keys = [field.name for kind in (GradientOptions, LoraOptions) for field in fields(kind)]
+    return [
+        flag(key)
+        for key in (*keys, "quantize", "rope_scaling")
+        if key in request.given - {"store_dtype"}
+        and json.dumps(header.settings.get(key)) != json.dumps(like.settings.get(key))
+    ]
 
 
 def _identity(function: Any) -> str | None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from gradattr.collection.series import find_checkpoints
+from gradattr.collection.series import find_checkpoints, is_adapter_alone
 from gradattr.console import note
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
 from gradattr.errors import GradattrError
-from gradattr.options.collect import CollectOptions, GradientOptions
+from gradattr.options.collect import LINEAR_TRANSFORMS, LOW_BIT_FORMATS, CollectOptions, GradientOptions
 from gradattr.options.data import RowOptions
 from gradattr.options.declare import flag, flatten, parse
 from gradattr.options.model import LoraOptions
@@ -44,20 +44,23 @@ class Request:
 def read_request(values: Mapping[str, Any]) -> Request:
     given = with_recipe(CollectOptions, values)
     like = read_header(given["like"]) if "like" in given else None
-    options = parse(CollectOptions, _with_sample(given) if like is None else _inherited(like, given) | given)
+    if like is not None and "adapter" not in given and is_adapter_alone(given.get("model")):
+        given["adapter"] = given.pop("model")
+    values = _with_sample(given) if like is None else _inherited(like, given) | given
+    options = parse(CollectOptions, values | _preset(given))
     _require_consistent(options, given)
     if options.checkpoints is not None:
         options = replace(options, checkpoints=tuple(map(str, find_checkpoints(options.checkpoints))))
     jobs = []
     if options.data is not None:
-        jobs.append(Job(options, options.out or ("train.npy" if like is None else "target.npy"), ""))
+        jobs.append(Job(options, _place_of_data(options, like), ""))
     if options.target is not None:
         alone = replace(
             options,
             data=options.target,
             rows=options.target_rows,
             tokens=options.target_tokens,
-            gradient=replace(options.gradient, transform=_transform_of_targets(options.gradient.transform)),
+            gradient=replace(options.gradient, **_of_targets(options.gradient.transform, options.gradient.store_dtype)),
         )
         # With no other set, --out can only mean this one.
         only_out = options.out if options.data is None and "target_out" not in given else None
@@ -93,15 +96,42 @@ def _inherited(like: Header, given: Mapping[str, Any]) -> dict[str, Any]:
     if len(like.checkpoints) > 1 or not given.keys() & {"model", "adapter"}:
         keys.append("checkpoints")
     inherited = {key: like.settings.get(key) for key in keys} | like.data.get("token_options", {})
+    if len(like.checkpoints) == 1 and len(inherited.get("checkpoints") or ()) > 1:
+        inherited["checkpoints"] = [like.checkpoints[0].name]  # one checkpoint of a series, named directly
     for key in ("model", "adapter"):
         # A tokenizer that lay with the model has moved with it.
         if isinstance(given.get(key), str) and inherited["tokenizer"] and inherited["tokenizer"] == inherited[key]:
             inherited["tokenizer"] = given[key]
-    return inherited | {"transform": _transform_of_targets(like.transform)}
+    return inherited | _of_targets(like.transform, inherited["store_dtype"])
 
 
-def _transform_of_targets(transform: str) -> Any:
-    return "rms" if transform == "rms" else "none"
+def _of_targets(transform: str, store_dtype: str | None) -> dict[str, Any]:
+    """The gradient options of targets, where they are not those of the training rows."""
+    return {
+        "transform": transform if transform in LINEAR_TRANSFORMS else "none",
+        "store_dtype": None if store_dtype in LOW_BIT_FORMATS else store_dtype,
+    }
+
+
+def _preset(given: Mapping[str, Any]) -> dict[str, Any]:
+    """For a fixed budget, one bit on many dimensions has the least error. A seed keeps its rows, so this is fixed."""
+    if (budget := given.get("bytes_per_row")) is None:
+        return {}
+    preset = {"transform": "ekfac", "proj_dim": (8 * budget,), "store_dtype": "int1"}
+    for key in sorted(given.keys() & {*preset, "projector", "features", "like"}):
+        raise GradattrError(
+            f"--bytes-per-row cannot be used with {flag(key)}. "
+            f"It stands for --transform ekfac --proj-dim {8 * budget} --store-dtype int1."
+        )
+    return preset
+
+
+def _place_of_data(options: CollectOptions, like: Header | None) -> str:
+    if like is not None or options.gradient.store_dtype not in LOW_BIT_FORMATS:
+        return options.out or ("train.npy" if like is None else "target.npy")
+    if options.out and options.out.lower().endswith(".npy"):
+        note(f"{options.out} will hold float32 numbers. Only a folder, such as --out train, keeps the rows small.")
+    return options.out or "train"
 
 
 def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> None:
@@ -120,8 +150,18 @@ def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> No
     unused = [field.name for field in fields(RowOptions) if field.name in given and options.data is None]
     if unused:
         raise GradattrError(f"{flag(unused[0])} concerns --data. For --target, use {flag('target_' + unused[0])}.")
-    if "optimizer_state" in given and options.gradient.transform in ("none", "sign"):
+    if "optimizer_state" in given and options.gradient.transform in ("none", "sign", "ekfac"):
         raise GradattrError("--optimizer-state is used only by --transform adam, less or rms.")
+    if options.gradient.transform != "ekfac":
+        for key in sorted(given.keys() & {"ekfac_rows", "ekfac_damping"}):
+            raise GradattrError(f"{flag(key)} is used only by --transform ekfac.")
+    elif options.like is not None and given.keys() & {"ekfac_rows", "ekfac_damping"}:
+        raise GradattrError("--like takes ekfac as its store fitted it. Leave out --ekfac-rows and --ekfac-damping.")
+    elif options.checkpoints is not None:
+        raise GradattrError(
+            "--transform ekfac is fitted at one set of weights, so it cannot be used with --checkpoints. "
+            "Name the last checkpoint with --model or --adapter."
+        )
     if options.loss_fn is not None and (not callable(options.loss_fn) or options.gradient.features != "gradient"):
         raise GradattrError("loss_fn must be a function (model, batch), and works only with gradient features.")
     if options.gradient.projector == "none" and "proj_dim" in given:

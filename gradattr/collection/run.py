@@ -11,8 +11,8 @@ from gradattr.collection.filling import announce_dense_cost, fill
 from gradattr.collection.preview import preview_parameters, preview_set
 from gradattr.collection.record import describe, require_like, require_same_on_all_ranks
 from gradattr.collection.request import Job, Request
-from gradattr.collection.series import Stage, stages_of
-from gradattr.collection.state import load_transform, locate_state
+from gradattr.collection.series import Stage, note_trained_tokens, stages_of
+from gradattr.collection.state import fitted_transform, load_transform, locate_state
 from gradattr.collection.subject import Subject, open_subject, token_limits
 from gradattr.collection.team import Team, assembled
 from gradattr.console import counted, note
@@ -40,6 +40,8 @@ def run(request: Request, sets: list[Rows]) -> list[Store | None]:
     ]
     loading = stages[0].options.loading
     choose_device(loading.device)
+    if request.like is None:
+        note_trained_tokens(loading, request.given)
     with assembled(stages[0].options) as team, ExitStack() as stack:
         tasks = []
         with team.together():
@@ -87,6 +89,8 @@ def _run_stage(
     with open_subject(options, team) as subject, ExitStack() as stack:
         engine = build_engine(subject, options, team)
         transform = load_transform(request, options, subject, team)
+        if options.gradient.transform == "ekfac" and transform is None and not options.dry_run:
+            transform = fitted_transform(tasks[0].job, tasks[0].examples, subject, engine, team)
         checkpoint = _checkpoint(stage, subject, transform)
         if series and checkpoint != series[index]:
             raise GradattrError(f"{checkpoint.name} changed during the run. Wait until training has finished.")

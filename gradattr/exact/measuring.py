@@ -26,6 +26,7 @@ from gradattr.exact.sets import take
 from gradattr.exact.targets import Mean, mean_vectors, means_digest
 from gradattr.gradients.transforms import Transform
 from gradattr.models import choose_device, resolve_names
+from gradattr.options.collect import LINEAR_TRANSFORMS
 from gradattr.store import Checkpoint, Header, Projection, Writer, open_writer
 from gradattr.store.compare import resume_key
 from gradattr.store.documents import array_digest, digest
@@ -151,7 +152,7 @@ class Meter:
                     writer = open_writer(place, header, hashes=examples.hashes, overwrite=False, shard_rows=None)
                     stack.enter_context(writer)
             if team.from_first(lambda: writer and len(writer.pending())):
-                whole = for_whole_gradients(engine, transform if header.transform == "rms" else None)
+                whole = for_whole_gradients(engine, transform if header.transform in LINEAR_TRANSFORMS else None)
                 own = for_products(engine, transform, mean_vectors(means, shares, self.unit, whole, team))
                 fill(writer, examples, own, team, "exact scores")
             else:

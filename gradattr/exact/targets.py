@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from gradattr.collection.engine import Engine
 from gradattr.collection.team import Team
+from gradattr.console import bars_hidden
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.scoring.groups import Groups
@@ -54,7 +55,8 @@ def mean_vectors(means: Sequence[Mean], shares: Sequence[float], unit: bool, eng
     share, faults = work[ranks.rank :: ranks.count], []
     with nullcontext() if team.in_step else team.together():
         vectors_DP = torch.zeros(1 if shares else len(means), size, dtype=torch.float32)
-        for examples, group in tqdm(share, "targets", unit=" batches", delay=2, leave=False, disable=not ranks.first):
+        quiet = not ranks.first or bars_hidden()
+        for examples, group in tqdm(share, "targets", unit=" batches", delay=2, leave=False, disable=quiet):
             rows, gradients, _ = engine.compute(examples, group)
             for row, gradient, length in zip(rows.tolist(), gradients[size], row_norms(gradients[size]), strict=True):
                 at = places[examples][row]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import pandas as pd
 
 from gradattr.console import printable
+from gradattr.options.collect import LINEAR_TRANSFORMS
 from gradattr.scoring.listing import one_line
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def _headline(why: "Explanation") -> str:
 
 def _caveats(why: "Explanation", transform: str) -> list[str]:
     caveats = []
-    if transform not in ("none", "rms"):
+    if transform not in ("none", *LINEAR_TRANSFORMS):
         caveats.append(
             f"The {transform} transform is not linear, so the tokens split the plain gradient's score, "
             f"{_number(why.token_score, why)}. Layers and modules split the {transform} score."

@@ -23,6 +23,7 @@ from gradattr.gradients.transforms import Transform
 from gradattr.models import load_tokenizer
 from gradattr.models.parallel import Ranks
 from gradattr.models.sharded import engine_of
+from gradattr.options.collect import LINEAR_TRANSFORMS
 
 ALONE = Team(Ranks(None, 0, 1, torch.device("cpu")))
 
@@ -74,7 +75,7 @@ class Resident:
     def of_rows(self) -> Transform | None:
         """The training rows' transform. Scoring never needs Adam's moments, so they are loaded on first use."""
         kind = self.header.transform
-        if kind in ("none", "rms"):
+        if kind in ("none", *LINEAR_TRANSFORMS):
             return self.of_targets
         if self._of_rows is None:
             recorded = self.header.settings.get("optimizer_state")

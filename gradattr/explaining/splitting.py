@@ -13,7 +13,9 @@ from gradattr.data import Examples, collate
 from gradattr.exact.products import Products, for_products
 from gradattr.explaining.positions import PositionTally, TallyingCapture, token_axes
 from gradattr.gradients.per_example import PerExample
+from gradattr.gradients.pieces import Piece
 from gradattr.gradients.transforms import Transform
+from gradattr.options.collect import LINEAR_TRANSFORMS
 
 
 class Split(NamedTuple):
@@ -33,6 +35,9 @@ class _Watching(Transform):
     before: dict[str, list[float]] = field(default_factory=dict)
     after: dict[str, list[float]] = field(default_factory=dict)
 
+    def rotated(self, name: str, piece: Piece) -> Piece:
+        return self.inner.rotated(name, piece) if self.inner else piece
+
     def apply(self, name: str, gradient_BP: Tensor) -> None:
         self.before[name] = self.after[name] = self._measured(name, gradient_BP)
         if self.inner:
@@ -50,14 +55,12 @@ def split_score(engine: Engine, transform: Transform | None, row: Examples, targ
     assert isinstance(engine.source, PerExample)
     survey, shapes, only = engine.source.survey, engine.source.selection.shapes, np.zeros(1, int)
     parts = dict(zip(shapes, target_P.split(list(map(math.prod, shapes.values()))), strict=True))
-    scaling = transform if transform and transform.kind == "rms" else None
+    scaling = transform if transform and transform.kind in LINEAR_TRANSFORMS else None
 
     def vector(name: str) -> Tensor:
-        part_P = parts[name]
-        if scaling:
-            # (s g) . q = g . (s q), so the scale can go to the target, and the row's tokens stay apart.
-            scaling.apply(name, (part_P := part_P.clone())[None])
-        return part_P.view(shapes[name])
+        # A linear transform can go to the target, so that the row's tokens stay apart.
+        part = parts[name].view(shapes[name])
+        return scaling.pulled_back(name, part.to(engine.device)) if scaling else part
 
     tally = PositionTally(collate(row, only), token_axes(survey), vector)
     watching = _Watching("none", inner=transform, products=Products(shapes, target_P[None]))

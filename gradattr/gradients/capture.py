@@ -90,7 +90,8 @@ class Capture:
 
     def _hand_over(self, name: str, parameter: Tensor) -> None:
         if self.last_call and parameter.grad is not None:
-            self._sink(name, 0, Dense(self._unscaled(parameter.grad.to_dense()[None], 0)))
+            with torch.autocast(parameter.device.type, enabled=False):
+                self._sink(name, 0, Dense(self._unscaled(parameter.grad.to_dense()[None], 0)))
             parameter.grad = None
 
     def _tap(self, site: Site, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ class Forming:
         self._passed_on: set[str] = set()
 
     def __call__(self, name: str, first_row: int, piece: Piece) -> None:
+        piece = self._transform.rotated(name, piece)
         if name in self._repeated:
             for offset in range(len(piece[0])):
                 self._hold(name, first_row + offset, rows_of(piece, offset, offset + 1))

@@ -10,6 +10,12 @@ from torch.nn.functional import pad
 from gradattr.models.parallel import Ranks
 
 
+def home_for(device: torch.device, numbers: int) -> torch.device:
+    """A GPU keeps only what takes less than a quarter of its free memory."""
+    fits = device.type != "cuda" or 4 * numbers < torch.cuda.mem_get_info(device)[0] // 4
+    return device if fits else torch.device("cpu")
+
+
 class HeldState:
     """A [C, P] tensor for each parameter. What does not fit on a GPU visits it a parameter at a time.
 
@@ -17,13 +23,15 @@ class HeldState:
     """
 
     def __init__(self, device: torch.device, numbers: int, ranks: Ranks | None) -> None:
-        fits = device.type != "cuda" or 4 * numbers < torch.cuda.mem_get_info(device)[0] // 4
-        self._device, self._home, self._ranks = device, device if fits else torch.device("cpu"), ranks
+        self._device, self._home, self._ranks = device, home_for(device, numbers), ranks
         self._kept: dict[str, tuple[Tensor, int]] = {}
         self._last: dict[str, Tensor] = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._kept)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._kept
 
     def __setitem__(self, name: str, values_CP: Tensor) -> None:
         size = values_CP.shape[1]

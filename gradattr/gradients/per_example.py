@@ -90,7 +90,8 @@ class PerExample:
                     losses_B = (losses_ST.sum(1) * batch.weights_S).reshape(rows, -1).sum(1)
                 slopes_B = -np.expm1(-losses_ST.reshape(rows, -1).max(1))
         if forming is not None:
-            forming.close()
+            with torch.autocast(forward.device.type, enabled=False):
+                forming.close()
         return losses_B, slopes_B
 
     def _own_loss(self, function: LossFunction, batch: Batch, scale: float, capture: Capture) -> np.ndarray:

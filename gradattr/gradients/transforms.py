@@ -1,4 +1,4 @@
-"""Element-wise transforms of a gradient, applied before the projection."""
+"""Transforms of a gradient, applied before the projection."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from gradattr.gradients.held_state import HeldState
 from gradattr.gradients.optimizer_state import Moments
+from gradattr.gradients.pieces import Piece
 from gradattr.models.fingerprint import combine_digests, tensor_digest
 from gradattr.models.memory import empty_float32
+from gradattr.options.collect import LINEAR_TRANSFORMS
 
 NEEDS_STATE = ("adam", "less", "rms")
 _LESS_EPSILON = 1e-8
@@ -30,13 +32,17 @@ class Transform:
     held: HeldState | None = None
     gains_and_epsilons: dict[str, tuple[float, float]] = field(default_factory=dict)
 
+    def rotated(self, name: str, piece: Piece) -> Piece:
+        """A linear step that comes before the pieces are summed."""
+        return piece
+
     def apply(self, name: str, gradient_BP: Tensor) -> None:
         """In place. A non-finite number stays non-finite, so that its row is flagged."""
         if self.held is None:
             torch.add(gradient_BP.sign(), gradient_BP * 0, out=gradient_BP)
             return
         state_CP = self.held[name].to(gradient_BP.device)
-        if self.kind == "rms":
+        if self.kind in LINEAR_TRANSFORMS:
             gradient_BP.mul_(state_CP)
             return
         gain, epsilon = self.gains_and_epsilons[name]
@@ -45,15 +51,23 @@ class Transform:
             root = torch.addcmul(variance, g, g).sqrt_().add_(epsilon)
             torch.add(momentum, g, alpha=gain, out=g).div_(root)
 
+    def pulled_back(self, name: str, vector: Tensor) -> Tensor:
+        """For a linear transform T, the v with T(g) . vector = g . v. Both have the parameter's shape."""
+        self.apply(name, (scaled := vector.clone()).view(1, -1))
+        return scaled
+
     def attachments(self, *, keep: bool) -> dict[str, np.ndarray]:
         """What later targets need, to be kept with the store. Every rank must help to gather it."""
-        attachments = {}
-        if self.kind == "rms" and self.held is not None:
-            for name in self.held:
-                scale_P = self.held[name][0]
-                if keep:
-                    attachments[_ATTACHED + name] = scale_P.cpu().numpy()
-        return attachments
+        return self._scales(_ATTACHED, keep) if self.kind == "rms" else {}
+
+    def _scales(self, prefix: str, keep: bool) -> dict[str, np.ndarray]:
+        assert self.held is not None
+        scales = {}
+        for name in self.held:
+            scale_P = self.held[name][0]
+            if keep:
+                scales[prefix + name] = scale_P.cpu().numpy()
+        return scales
 
 
 def transform_from_moments(kind: str, moments: Mapping[str, Moments], held: HeldState) -> Transform:

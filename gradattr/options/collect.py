@@ -10,6 +10,9 @@ from gradattr.options.declare import group, option
 from gradattr.options.model import LoraOptions, ModelOptions
 
 MAX_DIM = 1 << 24
+# These go on targets too, with numbers that the store keeps. The values are what messages call those numbers.
+LINEAR_TRANSFORMS = {"rms": "optimizer state", "ekfac": "fit of ekfac"}
+LOW_BIT_FORMATS = ("int8", "int4", "int1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,14 +29,18 @@ class GradientOptions:
         (8192,), "Numbers kept for each row; several sizes are collected in one pass.", minimum=1, maximum=MAX_DIM
     )
     seed: int = option(0, "Seed of the projection and of a fresh adapter.", minimum=0, maximum=2**63 - 1)
-    transform: Literal["none", "sign", "adam", "less", "rms"] = option(
-        "none", "Applied to each gradient before the projection; the last three need optimizer state."
+    transform: Literal["none", "sign", "adam", "less", "rms", "ekfac"] = option(
+        "none", "Applied to each gradient before the projection; adam, less and rms need optimizer state."
+    )
+    ekfac_rows: int = option(256, "How many training rows ekfac is fitted on.", minimum=1)
+    ekfac_damping: float = option(
+        0.1, "Added to each of ekfac's variances, as a fraction of their mean in that parameter.", minimum=1e-9
     )
     features: Literal["gradient", "hidden", "hidden-mean"] = option(
         "gradient", "Store gradients, the final hidden state at the last labelled token, or its mean over them."
     )
-    store_dtype: Literal["float16", "float32"] | None = option(
-        None, "Precision on disk (default: float16 with a scale for each row; float32 where nothing is projected)."
+    store_dtype: Literal["float16", "float32", "int8", "int4", "int1"] | None = option(
+        None, "Precision on disk (default: float16; float32 where nothing is projected). Targets keep a float."
     )
 
     def __post_init__(self) -> None:
@@ -84,17 +91,31 @@ class CollectOptions:
 
     data: Any = option(None, "File, files, folder or hub data set; in Python also a Dataset, list or DataLoader.")
     target: Any = option(None, "A second set, collected so that it can be compared with the first.")
-    out: str | None = option(None, "NAME.npy, or a folder for shards (default: train.npy; with --like, target.npy).")
-    target_out: str = option("target.npy", "Where --target goes.")
-    like: Any = option(None, "Collect --data as targets for this store, with the settings in its record.")
-    checkpoints: tuple[str, ...] | None = option(
-        None, "Collect at each checkpoint of this training run, ours or a Trainer's, or at each of these folders."
+    out: str | None = option(
+        None, "NAME.npy, or a folder for shards (default: train.npy; with --like, target.npy).", path=True
     )
-    config: str | None = option(None, "YAML file of options, or the name of a shipped recipe. Flags override it.")
+    target_out: str = option("target.npy", "Where --target goes.", path=True)
+    like: Any = option(None, "Collect --data as targets for this store, with the settings in its record.", path=True)
+    checkpoints: tuple[str, ...] | None = option(
+        None,
+        "Collect at each checkpoint of this training run, ours or a Trainer's, or at each of these folders.",
+        path=True,
+    )
+    config: str | None = option(
+        None, "YAML file of options, or the name of a shipped recipe. Flags override it.", path=True
+    )
     optimizer_state: Any = option(
-        None, "Checkpoint with Adam's moments (default: the adapter's or model's); in Python also a live optimizer."
+        None,
+        "Checkpoint with Adam's moments (default: the adapter's or model's); in Python also a live optimizer.",
+        path=True,
     )
     loss_fn: Any = option(None, "A function (model, batch) that returns one row's loss.", python_only=True)
+    bytes_per_row: int | None = option(
+        None,
+        "The preset for a budget, such as 16384: --transform ekfac, with 8 dimensions of one bit for each byte.",
+        minimum=1,
+        maximum=MAX_DIM // 8,
+    )
     dry_run: bool = option(False, "Show rows, counts, parameters and the disk needed, and collect nothing.")
     overwrite: bool = option(False, "Replace a store that is already there.")
     loading: ModelOptions = group(ModelOptions, "Model")

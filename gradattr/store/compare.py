@@ -7,10 +7,11 @@ from typing import Any
 
 from gradattr.console import counted
 from gradattr.errors import GradattrError
+from gradattr.options.collect import LINEAR_TRANSFORMS
 from gradattr.store.header import Checkpoint, Header
 
 # For each transform of training rows, the one that their targets must have.
-_TARGET_TRANSFORM = {"none": "none", "adam": "none", "less": "none", "sign": "none", "rms": "rms"}
+_TARGET_TRANSFORM = {"none": "none", "adam": "none", "less": "none", "sign": "none", "rms": "rms", "ekfac": "ekfac"}
 
 
 def require_comparable(train_header: Header, target_header: Header, train_name: str, target_name: str) -> list[int]:
@@ -29,7 +30,7 @@ def require_comparable(train_header: Header, target_header: Header, train_name: 
 def _partners(train: Header, target: Header, train_name: str, target_name: str) -> list[int]:
     if len(train.checkpoints) == len(target.checkpoints) == 1:
         return [0]
-    scaled = train.transform == target.transform == "rms"
+    scaled = train.transform == target.transform and train.transform in LINEAR_TRANSFORMS
 
     def identity(checkpoint: Checkpoint) -> tuple[str | None, ...]:
         return checkpoint.weights, checkpoint.adapter, checkpoint.optimizer if scaled else None
@@ -63,8 +64,8 @@ def _require_same_space(train_header: Header, target_header: Header, train_name:
         key |= {f"layout of dimension {dim}": layout[dim] for dim in sorted(shared)}
         if _TARGET_TRANSFORM.get(train_header.transform) != target_header.transform:
             key["--transform"] = header.transform
-        elif header.transform == "rms":
-            key["optimizer state"] = header.checkpoints[0].optimizer
+        elif header.transform in LINEAR_TRANSFORMS:
+            key[LINEAR_TRANSFORMS[header.transform]] = header.checkpoints[0].optimizer
 
     lines = differences(train, target, train_name, target_name, (train_header, target_header))
     if train_header.transform == target_header.transform and "--transform" in train:
@@ -74,7 +75,8 @@ def _require_same_space(train_header: Header, target_header: Header, train_name:
     remedy = _like(train_name)
     if "--transform" in train:
         remedy = (
-            "Training rows come first. Those of none, adam, less and sign take plain targets; rms takes rms.\n" + remedy
+            "Training rows come first. Those of none, adam, less and sign take plain targets; rms takes rms, and "
+            "ekfac takes ekfac.\n" + remedy
         )
     raise GradattrError("\n".join([f"{train_name} and {target_name} cannot be compared:", *lines, remedy]))
 

@@ -82,7 +82,9 @@ def _from_stores(
     assert store.header
     # A state that has moved with its checkpoint is found there.
     state = store.header.settings.get("optimizer_state")
-    stayed = state and os.path.exists(state) and store.header.transform != "rms" and "checkpoints" not in values
+    stayed = (
+        state and os.path.exists(state) and store.header.transform in ("adam", "less") and "checkpoints" not in values
+    )
     recorded = {"like": store, "transform": store.header.transform, "optimizer_state": state if stayed else None}
     # The rows are read by their own record later. This only says that there are some.
     request = read_request(recorded | values | {"data": inputs.train.name})

@@ -54,6 +54,7 @@ SETTINGS = {
 CASES = [f"{mode}: {name}" for mode in MODES for name in [*SETTINGS, "DoRA"]]
 CASES += [f"live {wrapper}: {kind}" for wrapper in WRAPPERS for kind in ("full", "lora")]
 CASES += ["shares", "an error on one rank", "other data on one rank", "one rank by itself"]
+CASES += [f"ekfac under {mode}" for mode in MODES]
 CASES += ["state of FSDP2", "state of ZeRO-3", "retries in float16", "mapped checkpoints"]
 
 
@@ -203,6 +204,14 @@ def sharded_state(folder, out, wrapper):
         compare(f"{out}{mode}", named, alone)
 
 
+def whitened(folder, out, mode):
+    """Eigenvectors are arbitrary in sign, so a fit is judged by its inner products, and its use by `like`."""
+    ours = partial(collect, model=folder / "tied", transform="ekfac")
+    together, alone = ours(out, parallel=mode), np.asarray(ours(f"{out}-alone{dist.get_rank()}"))
+    assert_rows_equal(np.asarray(together) @ np.asarray(together).T, alone @ alone.T, 1e-3)
+    assert_rows_equal(together, gradattr.collect(data=UNEVEN, like=together, out=f"{out}-like{dist.get_rank()}"), 1e-4)
+
+
 def retries_in_float16(folder, out):
     """Only one rank overflows, and the other must repeat its batch all the same."""
     for mode in ("fsdp", "zero"):
@@ -254,6 +263,8 @@ def run_case(folder, out, case):
         shares(folder, out)
     elif case.startswith("state of "):
         sharded_state(folder, out, case.removeprefix("state of "))
+    elif case.startswith("ekfac under "):
+        whitened(folder, out, case.split()[-1])
     elif case == "retries in float16":
         retries_in_float16(folder, out)
     elif case == "mapped checkpoints":
