@@ -8,6 +8,7 @@ import pytest
 import torch
 from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification
 
 import gradattr
 from gradattr import GradattrError
@@ -224,3 +225,26 @@ def test_options_that_cannot_be_honoured_are_refused(tmp_path, options, message)
     with pytest.raises(GradattrError, match=message):
         gradattr.collect(**{"model": tiny_model(), "data": ROWS} | options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_tilde_is_the_home_folder_wherever_a_place_is_named(tmp_path, monkeypatch, llama_folder):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    shutil.copytree(llama_folder, tmp_path / "home/model")
+    (tmp_path / "home/small.yaml").write_text("proj_dim: 8\ntokenizer: ~/model\n")
+    gradattr.train(model="~/model", data=CHATS, out="~/run", params="lora", device=torch.device("cpu"))
+    options = {"data": CHATS, "config": "~/small.yaml", "transform": "adam"}
+    gradattr.collect(adapter="~/run/last", optimizer_state="~/run/last", out="~/a.npy", **options)
+    gradattr.collect(checkpoints="~/run", out="~/b.npy", **options)
+    np.testing.assert_array_equal(np.load("home/a.npy"), np.load("home/b.npy"))
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    with pytest.raises(GradattrError, match="is also the output"):
+        gradattr.collect(data=CHATS[:1], like="~/a.npy", out="home/a.npy", overwrite=True)
+
+
+def test_live_objects_of_a_neighbouring_kind_are_refused_by_name():
+    model = tiny_model()
+    for headless in (model.model, AutoModelForSequenceClassification.from_config(model.config)):
+        with pytest.raises(GradattrError, match=f"{type(headless).__name__} does not predict tokens"):
+            gradattr.collect(headless, ROWS)
+    with pytest.raises(GradattrError, match="a transformers tokenizer, not Tokenizer"):
+        gradattr.collect(model, CHATS, tokenizer=tiny_tokenizer().backend_tokenizer)

@@ -69,3 +69,22 @@ def test_what_is_no_run_is_refused(tmp_path):
         gradattr.collect(checkpoints=tmp_path, data=ROWS)
     with pytest.raises(GradattrError, match="--adapter cannot be used with --checkpoints"):
         gradattr.collect(checkpoints=tmp_path, adapter="a", data=ROWS)
+
+
+def test_like_takes_one_checkpoint_of_a_series_or_one_that_has_moved(tmp_path, run):
+    options = {"data": ROWS[:2], "proj_dim": 16}
+    series = gradattr.collect(checkpoints=run, out=tmp_path / "all.npy", **options)
+    first = np.load(tmp_path / "all.checkpoint-0.npy")
+    for index, like in enumerate([tmp_path / "all.checkpoint-0.npy", series.checkpoint(0)]):
+        np.testing.assert_array_equal(gradattr.collect(data=ROWS[:2], like=like, out=tmp_path / f"{index}"), first)
+    alone = gradattr.collect(run / "checkpoint-2", out=tmp_path / "alone", **options)
+    moved = shutil.copytree(run / "checkpoint-2", tmp_path / "moved")
+    np.testing.assert_array_equal(gradattr.collect(moved, ROWS[:2], like=alone, out=tmp_path / "later"), first)
+    with pytest.raises(GradattrError, match="Leave out --seed: --like takes"):
+        gradattr.collect(like=alone, out=tmp_path / "other", seed=1, **options)
+
+
+@pytest.mark.parametrize("key", ["model", "adapter"])
+def test_a_run_given_for_a_checkpoint_names_its_latest(tmp_path, run, key):
+    with pytest.raises(GradattrError, match="it is a training run.*checkpoint-4"):
+        gradattr.collect(data=ROWS, out=tmp_path / "store", **{key: run})

@@ -195,3 +195,35 @@ def test_cuda_agrees_with_the_cpu(dtype, tolerance, tmp_path):
         train(folder, tmp_path / "cuda", device="cuda", dtype=dtype)
     train(folder, tmp_path / "cuda", device="cuda", dtype=dtype)
     assert_agree(tmp_path / "cuda", tmp_path / "cpu", tolerance)
+
+
+def test_a_run_whose_link_was_copied_as_a_folder_resumes_and_starts_again(tmp_path, capsys, llama_folder):
+    with interrupted_after(4):
+        train(llama_folder, tmp_path / "run")
+    assert "To go on from" in capsys.readouterr().err
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    train(llama_folder, copy)
+    assert (copy / "last").resolve().name == "checkpoint-6"
+
+    second = shutil.copytree(copy, tmp_path / "second")
+    shutil.rmtree(second / "checkpoint-6")
+    with pytest.raises(GradattrError, match="only copy of checkpoint-6"):
+        train(llama_folder, second)
+    with pytest.raises(GradattrError, match="is a checkpoint in --out"):
+        train(second / "last", second, overwrite=True)
+    train(llama_folder, second, steps=1, overwrite=True)
+    assert (second / "last").resolve().name == "checkpoint-1"
+
+
+def test_collect_says_when_it_labels_other_tokens_than_the_training_did(tmp_path, capsys, llama_folder):
+    (checkpoint,) = train(llama_folder, tmp_path / "run", data=CHATS, steps=1, chat_format="tulu", loss_on="all")
+    assert f"--model {checkpoint} --chat-format tulu --loss-on all --transform" in capsys.readouterr().err
+    gradattr.collect(checkpoint, CHATS[:1], dry_run=True, loss_on="last")
+    assert "was trained with --chat-format tulu, which" in capsys.readouterr().err
+    gradattr.collect(checkpoint, CHATS[:1], dry_run=True, chat_format="tulu", loss_on="all")
+    assert "was trained with" not in capsys.readouterr().err
+
+
+def test_a_model_that_cannot_be_built_from_scratch_is_one_message(tmp_path, llama_folder):
+    with pytest.raises(GradattrError, match="Cannot load the model.*attn_implementation"):
+        train(llama_folder, tmp_path / "run", from_scratch=True, attention="nonesuch")
