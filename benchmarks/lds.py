@@ -9,8 +9,10 @@ gets a folder in WORK, with train.jsonl, targets.jsonl and truth/. Running it ag
 import argparse
 import json
 import random
+import tempfile
 from pathlib import Path
 
+from mixture import write_mixture
 from transformers import AutoTokenizer
 
 import gradattr
@@ -22,6 +24,8 @@ SETTINGS = {
     | {"batch_size": 8, "runs": 48, "report_on": "31-130"},
     "smol": {"model": SMOL, "chat_format": "plain", "params": "lora", "lr": 1e-3, "epochs": 1}
     | {"batch_size": 4, "micro_batch_size": 2, "runs": 32, "report_on": "21-120"},
+    "selection": {"model": PYTHIA, "attention": "eager", "chat_format": "plain", "params": BLOCK_WEIGHTS, "lr": 1e-4}
+    | {"epochs": 2, "batch_size": 4, "fraction": 0.05, "runs": 5, "report_on": "21-70"},
 }
 SHARED = {"schedule": "linear", "max_grad_norm": 0}
 
@@ -44,24 +48,46 @@ def dolly_rows(data):
     return rows[:128], rows[128:]
 
 
+def mixed_pool(data):
+    """A third each of Dolly, GSM8K and MBPP, and targets from GSM8K's test set."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_mixture(data, Path(folder), 600, 70)
+        texts = [Path(folder, name).read_text() for name in ("pool.jsonl", "gsm8k.jsonl")]
+    return [[json.loads(line) for line in text.splitlines()] for text in texts]
+
+
+def plain_cosines(folder, options):
+    """Of gradients at the untrained model, projected to 8192 numbers."""
+    stores, out = (folder / "train.npy", folder / "target.npy"), folder / "cosine.npy"
+    if not out.exists():
+        shared = {key: options[key] for key in ("model", "attention", "chat_format", "params", "data", "target")}
+        gradattr.collect(**shared, out=stores[0], target_out=stores[1])
+        gradattr.score(*stores, out=out)
+    return out
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("setting", choices=SETTINGS)
-    parser.add_argument("scores", nargs="*")
+    parser.add_argument("scores", nargs="*", type=Path)
     parser.add_argument("--runs", type=int)
     arguments = parser.parse_args()
     folder = arguments.work / arguments.setting
     files = {"data": folder / "train.jsonl", "target": folder / "targets.jsonl"}
     if not files["target"].exists():
         folder.mkdir(parents=True, exist_ok=True)
-        sets = {"pythia": wikitext_chunks, "smol": dolly_rows}[arguments.setting](arguments.data)
+        sets = {"pythia": wikitext_chunks, "smol": dolly_rows, "selection": mixed_pool}[arguments.setting](
+            arguments.data
+        )
         for path, rows in zip(files.values(), sets, strict=True):
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     options = SHARED | SETTINGS[arguments.setting] | files | {"out": folder / "truth"}
     options["runs"] = arguments.runs or options["runs"]
-    print(gradattr.evaluate("lds", scores=arguments.scores or None, **options))
+    selecting = arguments.setting == "selection"
+    files = [plain_cosines(folder, options), *arguments.scores] if selecting else arguments.scores
+    print(gradattr.evaluate("selection" if selecting else "lds", scores=files, **options))
 
 
 if __name__ == "__main__":

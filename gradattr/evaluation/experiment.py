@@ -55,7 +55,6 @@ class Experiment:
     sets: Sets
     retrainer: Retrainer
     truth: Truth
-    record: dict[str, Any]
 
     def keep_baselines(self, *, trained: bool) -> None:
         """With `trained`, hidden states are those of the model trained on all rows, which is kept as a checkpoint."""
@@ -138,9 +137,8 @@ def open_experiment(sets: Sets, truth: Truth, extra: dict[str, Any], facts: dict
             settings["adapter"] = adapter_fingerprint(model)
             truth.require_settings(settings)
             stack.enter_context(faster_linears(model))
-            record = {"settings": settings} | sets.records() | facts
-            truth.write_record(record)
-            yield Experiment(sets, retrainer, truth, record)
+            truth.write_record({"settings": settings} | sets.records() | facts)
+            yield Experiment(sets, retrainer, truth)
         except torch.OutOfMemoryError as error:
             raise GradattrError(
                 "Out of memory. Lower --micro-batch-size or --max-length, or add --activation-checkpointing."

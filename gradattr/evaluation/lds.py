@@ -1,24 +1,97 @@
 """The linear datamodeling score: how well summed scores rank the models retrained on random subsets."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from gradattr.evaluation.drawing import draw, share_of
-from gradattr.evaluation.truth import Truth
-from gradattr.options.evaluate import EvaluateOptions
+import numpy as np
+from scipy.stats import rankdata
 
+from gradattr.console import counted
+from gradattr.errors import GradattrError
+from gradattr.evaluation.drawing import draw, share_of
+from gradattr.evaluation.intervals import Figures, resamples
+from gradattr.evaluation.methods import checked_values, open_methods, reported_targets
+from gradattr.evaluation.results import Evaluation
+from gradattr.evaluation.truth import CHECKPOINT, Truth
+from gradattr.options.evaluate import EvaluateOptions
+from gradattr.scoring.saved import Saved
+from gradattr.store.shard import spans
+
+READING = {"out", "scores", "report_on", "runs"}  # with no other option, nothing is trained
 _RUNS, _FRACTION = 64, 0.5
 
 
-def measure_lds(options: EvaluateOptions, given: set[str]) -> None:
-    _retrain(options, given, Truth(Path(str(options.out)), "lds"))
+def measure_lds(options: EvaluateOptions, given: set[str]) -> Evaluation:
+    truth, methods = Truth(Path(str(options.out)), "lds"), open_methods(options.scores)
+    runs = options.runs or truth.record.get("runs", _RUNS)
+    names = [f"subset-{number}" for number in range(runs)]
+    if given - READING:
+        truth = _retrain(options, given, truth, names, methods)
+    elif not truth.record:
+        raise GradattrError(f"{truth.folder} holds no retraining yet. Give --model, --data and --target to make it.")
+    elif (done := next((at for at, name in enumerate(names) if not truth.has(name)), runs)) < runs:
+        raise GradattrError(
+            f"{truth.folder} holds {done} of {runs} subsets. Go on with --model, --data, --target and the training "
+            "options as before" + (f", or use these alone with --runs {done}." if done > 1 else ".")
+        )
+    scores = {name: checked_values(name, saved, truth.record, aggregated=False) for name, saved in methods.items()}
+    scores |= {name: truth.read("baselines", name) for name in ("bm25", "hidden")}
+    scores["random"] = np.random.RandomState(truth.record["settings"]["seed"]).standard_normal(scores["bm25"].shape)
+    start, end = truth.read("start", "losses"), truth.read("all", "losses")
+    reported = reported_targets(options, np.isfinite(start))
+    subsets = [truth.read(name, "rows") for name in names]
+    losses_ST = np.stack([truth.read(name, "losses")[reported] for name in names])
+    if (still := int((np.ptp(losses_ST, axis=0) == 0).sum())) == reported.sum():
+        raise GradattrError("Every subset gave the same losses, so there is nothing to predict. Raise --lr.")
+    predicted = {
+        name: np.stack([values[rows][:, reported].sum(axis=0, dtype=np.float64) for rows in subsets])
+        for name, values in scores.items()
+    }
+    lines = [
+        f"Linear datamodeling score on {counted(int(reported.sum()), 'target')}, over {runs:,} subsets of "
+        f"{counted(len(subsets[0]), 'row')}. Higher is better; ± is a 95% interval.",
+        f"Training on all rows takes their mean loss from {start[reported].mean():.4f} to {end[reported].mean():.4f}. "
+        f"Between subsets, a target's loss varies by {losses_ST.std(axis=0, ddof=1).mean():.4f} (standard deviation).",
+        f"The model trained on all rows is {truth.folder / CHECKPOINT}.",
+    ]
+    lines += [f"No subset moved the loss of {counted(still, 'target')}, for which every method scores 0."] * bool(still)
+    against = ["bm25", "hidden", *list(methods)[: len(methods) > 1]]
+    return Evaluation(rank_correlations(predicted, -losses_ST), "LDS", against, lines)
 
 
-def _retrain(options: EvaluateOptions, given: set[str], truth: Truth) -> None:
+def rank_correlations(predicted: Mapping[str, np.ndarray], actual_ST: np.ndarray) -> dict[str, Figures]:
+    """Spearman's correlation over S subsets for each of T targets. It is 0 where either side is constant."""
+    runs = len(actual_ST)
+    found: dict[str, list[np.ndarray]] = {name: [] for name in predicted}
+    picks_BS = np.vstack([np.arange(runs), resamples(runs)])
+    for start, stop in spans(len(picks_BS), 8 * actual_ST.size):
+        ranks_BTS = _unit_ranks(actual_ST, picks_BS[start:stop])
+        for name, own_ST in predicted.items():
+            found[name].append((ranks_BTS * _unit_ranks(own_ST, picks_BS[start:stop])).sum(axis=2))
+    joined = {name: np.concatenate(own) for name, own in found.items()}
+    return {name: Figures(own_BT[0], own_BT[1:], runs) for name, own_BT in joined.items()}
+
+
+def _unit_ranks(values_ST: np.ndarray, picks_BS: np.ndarray) -> np.ndarray:
+    ranks_BTS = rankdata(values_ST[picks_BS].swapaxes(1, 2), axis=2) - (len(values_ST) + 1) / 2
+    lengths = np.linalg.norm(ranks_BTS, axis=2, keepdims=True)
+    return ranks_BTS / np.where(lengths > 0, lengths, 1)
+
+
+def _retrain(
+    options: EvaluateOptions, given: set[str], truth: Truth, names: list[str], methods: Mapping[str, Saved]
+) -> Truth:
+    options.require_sets("lds")
+    # Imported late, so that a finished folder is read without waiting for torch.
     from gradattr.evaluation.experiment import open_experiment, read_sets
 
-    fraction, runs = options.fraction or _FRACTION, options.runs or truth.record.get("runs", _RUNS)
+    fraction = options.fraction or _FRACTION
     with read_sets(options, given) as sets:
         count = share_of(len(sets.rows), fraction)
-        with open_experiment(sets, truth, {"fraction": fraction}, {"runs": runs}) as experiment:
+        reported_targets(options, sets.usable_targets())
+        for name, saved in methods.items():
+            checked_values(name, saved, sets.records(), aggregated=False)
+        with open_experiment(sets, truth, {"fraction": fraction}, {"runs": len(names)}) as experiment:
             experiment.keep_baselines(trained=True)
-            experiment.keep_runs({f"subset-{at}": (draw(sets.rows, count, options.seed, at), 0) for at in range(runs)})
+            experiment.keep_runs({name: (draw(sets.rows, count, options.seed, at), 0) for at, name in enumerate(names)})
+            return experiment.truth

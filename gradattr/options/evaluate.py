@@ -74,6 +74,14 @@ class EvaluateOptions:
     def __post_init__(self) -> None:
         self.reported()
 
+    def require_sets(self, measure: str) -> None:
+        needed = {"--model": self.loading.model or self.loading.adapter, "--data": self.data, "--target": self.target}
+        if missing := [name for name, value in needed.items() if value is None]:
+            reading = " To read a finished --out, give only --scores, --report-on and --runs." * (measure == "lds")
+            raise GradattrError(f"evaluate {measure} needs {' and '.join(missing)}.{reading}")
+        if not isinstance(self.loading.model, (str, type(None))):
+            raise GradattrError("Retraining takes a model's name or folder, not a live model. Use save_pretrained.")
+
     def reported(self) -> tuple[int, int] | None:
         """The first and the last target of --report-on, counting from 1."""
         if self.report_on is None:

@@ -1,16 +1,48 @@
 """gradattr evaluate"""
 
+import os
 from typing import Any
 
-from gradattr.evaluation.lds import measure_lds
-from gradattr.options.declare import parse
+from gradattr.errors import GradattrError, did_you_mean
+from gradattr.evaluation.results import Evaluation, ProjectionAccuracy
+from gradattr.options.declare import declared, flag, parse
 from gradattr.options.evaluate import EvaluateOptions
+from gradattr.options.model import ModelOptions
 from gradattr.options.recipes import with_recipe
 from gradattr.options.verb import takes
 
+_MEASURES = ("lds", "selection", "projection")
+_ONLY_PROJECTION = {"store", "sample"}
+_ALSO_PROJECTION = {"config", "data", "seed", *(item.key for item in declared(ModelOptions))}
+
 
 @takes(EvaluateOptions)
-def evaluate(measure: str, **options: Any) -> Any:
-    """Retrain on subsets."""
+def evaluate(measure: str, **options: Any) -> Evaluation | ProjectionAccuracy:
+    """Measure `lds`, `selection` or `projection`. Print the result for a report, or read its `estimates`."""
+    if not isinstance(measure, str) or measure not in _MEASURES:
+        raise GradattrError(
+            f"MEASURE must be lds, selection or projection, not {measure!r:.80}.{did_you_mean(str(measure), _MEASURES)}"
+        )
     given = with_recipe(EvaluateOptions, options)
-    return measure_lds(parse(EvaluateOptions, given), set(given))
+    chosen = parse(EvaluateOptions, given)
+    projection = measure == "projection"
+    unused = given.keys() - _ONLY_PROJECTION - _ALSO_PROJECTION if projection else given.keys() & _ONLY_PROJECTION
+    for key in sorted(unused):
+        raise GradattrError(f"{flag(key)} is of no use to evaluate {measure}. Drop it.")
+    if (needed := "store" if projection else "out") not in given:
+        raise GradattrError(f"evaluate {measure} needs {flag(needed)}.")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise GradattrError("evaluate runs in one process. Start it without torchrun.")
+
+    # Imported late, so that a wrong option is refused without waiting for torch.
+    if measure == "lds":
+        from gradattr.evaluation.lds import measure_lds
+
+        return measure_lds(chosen, set(given))
+    if measure == "selection":
+        from gradattr.evaluation.selections import measure_selections
+
+        return measure_selections(chosen, set(given))
+    from gradattr.evaluation.projection import measure_projection
+
+    return measure_projection(chosen, given)

@@ -1,0 +1,76 @@
+"""The score files and arrays under test, checked against the rows and targets of the retraining."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradattr.console import counted
+from gradattr.errors import GradattrError
+from gradattr.options.evaluate import EvaluateOptions
+from gradattr.scoring.saved import Saved, open_saved
+from gradattr.scoring.source import Side
+
+BASELINES = ("bm25", "hidden", "random", "untrained")
+
+
+def open_methods(scores: Any) -> dict[str, Saved]:
+    if isinstance(scores, Mapping):
+        named = [(str(name), item) for name, item in scores.items()]
+    else:
+        if isinstance(scores, str) and not os.path.exists(scores):
+            scores = [part.strip() for part in scores.split(",")]
+        items = scores if isinstance(scores, (list, tuple)) else [] if scores is None else [scores]
+        named = [
+            (os.fspath(item) if isinstance(item, (str, os.PathLike)) else f"scores {number}", item)
+            for number, item in enumerate(items, 1)
+        ]
+    for name, _ in named:
+        if name in BASELINES and isinstance(scores, Mapping):
+            raise GradattrError(f"{name} is the name of a baseline. Give these scores another.")
+    return {name: open_saved(item) for name, item in named}
+
+
+def checked_values(name: str, saved: Saved, records: Mapping[str, Any], *, aggregated: bool) -> np.ndarray:
+    """[rows, targets], or [rows, 1] where `aggregated` allows it. A row or target with no gradient scores 0."""
+    rows, targets = records["data"]["rows"], records["target"]["rows"]
+    values, columns = saved.values, saved.values.shape[1]
+    if len(values) != rows or not (columns == targets or (aggregated and columns == 1)):
+        hint = " Score without --aggregate." if len(values) == rows and columns == 1 else ""
+        raise GradattrError(
+            f"{name} has shape {list(values.shape)}, and the retraining has {counted(rows, 'row')} and "
+            f"{counted(targets, 'target')}.{hint}"
+        )
+    _require_same(name, saved.train, records["data"], "--data")
+    usable = saved.columns["usable"][:, None]
+    if columns == targets and saved.targets:
+        if len(saved.targets) > 1:
+            raise GradattrError(f"{name} holds several TARGETs. Collect the files of --target as one, and score that.")
+        _require_same(name, saved.targets[0], records["target"], "--target")
+        usable = usable & saved.columns["target_usable"]
+    values = np.where(usable, values, np.float32(0))
+    if not np.isfinite(values).all():
+        raise GradattrError(f"{name} holds NaN or infinity. Give every row a score.")
+    return values
+
+
+def reported_targets(options: EvaluateOptions, usable: np.ndarray) -> np.ndarray:
+    """A mask of the targets that are in --report-on and carry a loss."""
+    first, last = options.reported() or (1, len(usable))
+    if last > len(usable):
+        raise GradattrError(f"--report-on {options.report_on} goes past the last target, which is {len(usable)}.")
+    reported = np.zeros(len(usable), bool)
+    reported[first - 1 : last] = usable[first - 1 : last]
+    if not reported.any():
+        raise GradattrError(f"No token carries a loss in targets {first} to {last}. Check --target and --loss-on.")
+    return reported
+
+
+def _require_same(name: str, side: Side, record: Mapping[str, Any], flag: str) -> None:
+    """By the rows' content and not by their tokens, since a method may cut or format rows as it likes."""
+    if side.data and side.data.get("fingerprint") != record["fingerprint"]:
+        raise GradattrError(
+            f"{name} was made from other rows than the {flag} of this retraining, or from another order of them. "
+            "If they are the same rows in other columns, give the scores as a bare array."
+        )
