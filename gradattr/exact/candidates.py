@@ -115,5 +115,5 @@ def _largest_error(source: ScoreSource) -> float:
     method = source.method
     if method.metric != "cosine":
         return np.inf
-    widening = max(1, largest_of(len(source.usable_targets)) / 2)
+    widening = max(1, largest_of(len(source.usable_targets)) / 2) * np.hypot(1, source.rounding)
     return 2 * widening * sum(map(abs, method.weights or [1])) / method.dim**0.5

@@ -19,7 +19,7 @@ from gradattr.scoring.source import Method, ScoreBlock, ScoreSource
 from gradattr.scoring.targets import TargetSet
 from gradattr.store import Store
 from gradattr.store.numbers import Block, safe_for_products
-from gradattr.store.reader import read_block
+from gradattr.store.reader import coded_format, read_block, read_roundings
 from gradattr.store.shard import spans
 
 # Targets that take more than this are read again for each block of training rows.
@@ -27,6 +27,7 @@ MAX_TARGET_BYTES = 512_000_000
 
 
 def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
+    _require_unbiased(inputs, options.metric)
     method = Method(
         metric=options.metric,
         aggregate=options.aggregate,
@@ -58,7 +59,25 @@ def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
         blocks=_Comparison(inputs, method, sets, groups, usable_targets).blocks,
         errors=Noise(inputs, method.metric == "cosine", sets, groups, method.weights) if known_noise else None,
         files=tuple(str(store.path) for stage in inputs.stages for store in (stage.train, *stage.targets)),
+        rounding=max(float(read_roundings(stage.train, inputs.dim).max()) for stage in inputs.stages),
     )
+
+
+def _require_unbiased(inputs: Inputs, metric: str) -> None:
+    """Rounding errors average out only against vectors that do not share them."""
+    stage, train = inputs.stages[0], inputs.train.name
+    if "influence" in metric and (coded := coded_format(stage.train)):
+        raise GradattrError(
+            f"--metric {metric} multiplies training rows with each other, which rounding to {coded} would bias in "
+            f"{train}. Use --metric cosine or dot, or collect it with --store-dtype float16."
+        )
+    for side, store in zip(inputs.targets, stage.targets, strict=True):
+        if coded := coded_format(store):
+            raise GradattrError(
+                f"{side.name} was rounded to {coded}, and only training rows may be: alike rows round alike, which "
+                f"inflates their scores. Collect targets with: gradattr collect --like {train} --data TARGETS "
+                "--store-dtype float16 --out NEW.npy"
+            )
 
 
 def _ahead(reads: Iterator[Callable[[], Block]]) -> Iterator[Block]:

@@ -30,7 +30,8 @@ def opening_lines(source: ScoreSource, empty: int, noisy: bool) -> list[str]:
         which = "All scores" if source.exact is True else "Scores marked exact"
         lines.append(f"{which} come from the whole gradients, with no projection.")
     if noisy:
-        lines.append("After ± stands the standard error that the projection adds.")
+        cause = "the projection and the store's rounding add" if source.rounding else "the projection adds"
+        lines.append(f"After ± stands the standard error that {cause}.")
     if len(method.weights) > 1:
         lines.append("In brackets stands each TARGET's own score, before its weight.")
     if empty:

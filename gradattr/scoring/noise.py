@@ -3,11 +3,15 @@
 To first order, a score's error is a sum of one independent term for each projected coordinate, so the sum of those
 terms' squares is its variance. That holds for any weighted sum of scores, however its targets and checkpoints are
 correlated. For one pair at one checkpoint, the expected value has a closed form.
+
+A row kept as codes is off by an error at a right angle to itself, in a direction that the seed decides. So only the
+part of a target that is unlike the row meets it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +20,7 @@ from gradattr.scoring.inputs import Inputs
 from gradattr.scoring.metrics import as_float64
 from gradattr.scoring.targets import TargetSet
 from gradattr.store.numbers import Block
-from gradattr.store.reader import read_norms, read_rows
+from gradattr.store.reader import coded_format, read_norms, read_roundings, read_rows
 from gradattr.store.shard import spans
 
 # Each projector's error over that of a dense random map. benchmarks/standard_errors.py measures the sketch's.
@@ -25,6 +29,14 @@ CALIBRATION = {"sketch": 1.0, "rademacher": 1.0, "none": 0.0}
 _CONTENDING = 3
 
 _Blocks = Callable[[], Iterator[Block]]
+
+
+class _Rows(NamedTuple):
+    """Some training rows at one checkpoint."""
+
+    vectors: np.ndarray
+    norms: np.ndarray  # [rows, 1], before rounding
+    roundings: np.ndarray  # [rows, 1]
 
 
 def largest_of(draws: int) -> float:
@@ -55,8 +67,7 @@ class Noise:
             return self._calibration * self._of_pairs(rows, columns, scores.astype(np.float64))
         width = max(self._dim, self._starts[-1] if self._groups else 0)
         for start, stop in spans(len(rows), 8 * width * len(self._stages)):
-            blocks = (read_rows(stage.train, self._dim, rows[start:stop]) for stage in self._stages)
-            vectors = [as_float64(block, self._unit) for block in blocks]
+            vectors = [self._read(at, rows[start:stop]) for at in range(len(self._stages))]
             for at, column in enumerate(columns):
                 errors[start:stop, at] = self._of_total(vectors) if self._groups else self._of_column(vectors, column)
         return errors
@@ -65,19 +76,38 @@ class Noise:
     def _norms(self) -> tuple[np.ndarray, np.ndarray]:
         return read_norms(self._stages[0].train, self._dim), np.concatenate([item.norms for item in self._sets[0]])
 
-    def _of_pairs(self, rows: np.ndarray, columns: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        if self._unit:
-            return (1 - scores**2) / np.sqrt(self._dim)
-        return np.hypot(np.outer(self._norms[0][rows], self._norms[1][columns]), scores) / np.sqrt(self._dim)
+    @cached_property
+    def _roundings(self) -> list[np.ndarray]:
+        return [read_roundings(stage.train, self._dim) for stage in self._stages]
 
-    def _of_column(self, vectors: list[np.ndarray], column: int) -> np.ndarray:
+    @cached_property
+    def _draws(self) -> np.ndarray:
+        return np.random.default_rng(0).standard_normal(self._dim) / np.sqrt(self._dim)
+
+    def _read(self, stage: int, rows: np.ndarray) -> _Rows:
+        block = read_rows(self._stages[stage].train, self._dim, rows)
+        norms = np.ones(len(rows)) if self._unit else block.norms
+        return _Rows(as_float64(block, self._unit), norms[:, None], self._roundings[stage][rows, None])
+
+    def _unlike(self, cosines: np.ndarray, roundings: np.ndarray) -> np.ndarray:
+        """The squared sine, and a little more: two errors of rounding can carry a cosine this near all the way to 1."""
+        return np.maximum(1 - cosines**2, 0) + 4 * roundings**2 / self._dim
+
+    def _of_pairs(self, rows: np.ndarray, columns: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        sizes = np.ones(1) if self._unit else np.outer(self._norms[0][rows], self._norms[1][columns])
+        errors = 1 - scores**2 if self._unit else np.hypot(sizes, scores)
+        if (roundings := self._roundings[0][rows, None]).any():
+            errors = np.hypot(errors, sizes * roundings * np.sqrt(self._unlike(_over(scores, sizes), roundings)))
+        return errors / np.sqrt(self._dim)
+
+    def _of_column(self, vectors: list[_Rows], column: int) -> np.ndarray:
         at = int(self._starts.searchsorted(column, "right")) - 1
         row = np.array([column - self._starts[at]])
         targets = [partial(iter, [read_rows(stage.targets[at], self._dim, row)]) for stage in self._stages]
         return self._spread(self._terms(vectors, targets, Groups([""], np.ones(1, bool)))[0])
 
-    def _of_total(self, vectors: list[np.ndarray]) -> np.ndarray:
-        total, widening = np.zeros(vectors[0].shape), np.zeros(len(vectors[0]))
+    def _of_total(self, vectors: list[_Rows]) -> np.ndarray:
+        total, widening = np.zeros(vectors[0].vectors.shape), np.zeros(len(vectors[0].vectors))
         for at, (groups, weight) in enumerate(zip(self._groups, self._weights, strict=True)):
             terms, means = self._terms(vectors, [sets[at].blocks for sets in self._sets], groups)
             total += weight * terms
@@ -88,27 +118,46 @@ class Noise:
             widening += (weight * spread) ** 2 * (factors**2 - 1)
         return np.sqrt(self._spread(total) ** 2 + widening)
 
-    def _terms(
-        self, vectors: list[np.ndarray], targets: Sequence[_Blocks], groups: Groups
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _terms(self, vectors: list[_Rows], targets: Sequence[_Blocks], groups: Groups) -> tuple[np.ndarray, np.ndarray]:
         """Each coordinate's part in the error of the best group's mean, and the means of all groups."""
         by_stage = [
-            np.hstack([rows @ as_float64(block, self._unit).T for block in blocks()])
+            np.hstack([rows.vectors @ as_float64(block, self._unit).T for block in blocks()])
             for rows, blocks in zip(vectors, targets, strict=True)
         ]
         means = groups.means(np.tensordot([stage.weight for stage in self._stages], by_stage, 1))
         shares = groups.shares(means.argmax(axis=1))
-        terms = np.zeros(vectors[0].shape)
+        terms = np.zeros(vectors[0].vectors.shape)
         for stage, rows, blocks, scores in zip(self._stages, vectors, targets, by_stage, strict=True):
-            done = 0
+            done, weights, target = 0, stage.weight * shares, np.zeros(terms.shape)
+            parts = weights * scores
             for block in blocks():
                 others, columns = as_float64(block, self._unit), slice(done, done := done + len(block.norms))
-                weights = stage.weight * shares[:, columns]
-                terms += rows * (weights @ others)
+                target += weights[:, columns] @ others
                 if self._unit:  # both lengths are projected too, which cancels part of the product's error
-                    halves = weights * scores[:, columns] / 2
-                    terms -= halves.sum(axis=1, keepdims=True) * rows**2 + halves @ others**2
+                    terms -= (parts[:, columns] / 2) @ others**2
+            terms += rows.vectors * target
+            score, unit = parts.sum(axis=1, keepdims=True), rows.vectors
+            if coded_format(stage.train) == "int1":  # finer codes are near enough to stand for the row itself
+                signs = _over(rows.vectors, rows.norms)
+                unit = self._with_sizes(signs, rows.roundings, target)
+                terms += score * unit * (unit - signs)  # the error of the row's scale
+            if self._unit:
+                terms -= score / 2 * unit**2
         return terms - terms.mean(axis=1, keepdims=True), means
+
+    def _with_sizes(self, signs: np.ndarray, roundings: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """Unit rows with these signs, and with the sizes of Gaussian numbers at the same cosine to the target.
+
+        The true sizes are gone. They matter only as far as a row is like its target, which then tells of them.
+        """
+        direction = _over(target, np.linalg.norm(target, axis=1, keepdims=True))
+        cosines = np.einsum("nk,nk->n", signs, direction)[:, None]
+        return np.copysign(cosines * direction + np.sqrt(self._unlike(cosines, roundings)) * self._draws, signs)
 
     def _spread(self, terms: np.ndarray) -> np.ndarray:
         return self._calibration * np.sqrt(np.einsum("nk,nk->n", terms, terms))
+
+
+def _over(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """What has no size is all zeros, and stays so."""
+    return values / np.where(sizes > 0, sizes, 1)

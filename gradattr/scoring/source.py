@@ -56,6 +56,7 @@ class ScoreSource:
     errors: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None
     files: tuple[str, ...] = ()  # that were read, and that --out must never replace
     exact: np.ndarray | bool = False  # whether the model gave all scores, or the [n, 2] rows and columns that it gave
+    rounding: float = 0.0  # the largest error of a training row kept as codes, over its norm
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from gradattr.store.header import Header
 from gradattr.store.reader import (
     RESUME,
     checkpoint_count,
+    coded_format,
     generation_of,
     has_replacement,
     offered_dims,
@@ -114,7 +115,8 @@ def _array_lines(path: Path, verify: bool) -> Lines:
         _ = member.attachments
     beside = [("beside it", f"dimension {dim} in {place.name}") for dim, place in dims.items() if place != path]
     beside += [("beside it", f"checkpoint {at} in {member.path.name}") for at, member in enumerate(members[:-1])]
-    described = _store_lines(store.header, len(store), store.dims, rows.shards, f"float32, {size}")
+    held = "float32" + (f" from {coded}" if (coded := coded_format(store)) else "")
+    described = _store_lines(store.header, len(store), store.dims, rows.shards, f"{held}, {size}")
     return [("state", _complete(verify)), *described, *beside]
 
 

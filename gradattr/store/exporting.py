@@ -11,7 +11,7 @@ from gradattr.store.documents import Damaged
 from gradattr.store.facts import FACT_TYPES, RowFacts, pack_texts
 from gradattr.store.files import explained, require_space, sweep
 from gradattr.store.folder import Identity
-from gradattr.store.reader import Store, checkpoint_count, shard_rows_of
+from gradattr.store.reader import Store, checkpoint_count, coded_format, shard_rows_of
 from gradattr.store.record import ATTACHMENT_PREFIX, Record, record_path, write_array
 
 
@@ -24,6 +24,7 @@ def export_dimension(store: Store, identity: Identity, dim: int, out: Path, scra
             **row_tensors(store.facts(), rows.column("hash")),
             f"scale.{dim}": np.ones(len(store)),
             f"norm.{dim}": rows.column(f"norm.{dim}"),
+            **({f"rounding.{dim}": rows.column(f"rounding.{dim}")} if coded_format(store) else {}),
             **{ATTACHMENT_PREFIX + name: array for name, array in store.attachments.items()},
         }
 

@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-NUMBER_FORMATS: dict[str, np.dtype] = {"float16": np.dtype("<f2"), "float32": np.dtype("<f4")}
+from gradattr.store.codes import BITS, packed_bytes
+
+NUMBER_FORMATS: dict[str, np.dtype] = {
+    "float16": np.dtype("<f2"),
+    "float32": np.dtype("<f4"),
+    **dict.fromkeys(BITS, np.dtype(np.uint8)),
+}
 # Sums in float32 stay accurate over this many terms; longer rows are summed in stretches, in float64.
 STRETCH = 1 << 16
 # A row's largest value goes just under 2^15, which leaves half precision its whole range below.
@@ -14,7 +20,10 @@ _SAFE_NORMS = (1e-12, 1e12)
 
 
 class Block(NamedTuple):
-    """Consecutive rows. Row i is `values[i] * scales[i]`, and has length `norms[i]`."""
+    """Consecutive rows. Row i is `values[i] * scales[i]`, and has length `norms[i]`.
+
+    Rows from codes are longer by their rounding error: `norms` are the lengths that they had before.
+    """
 
     values: np.ndarray  # float32 [n, k]
     scales: np.ndarray  # float64 [n]
@@ -26,8 +35,13 @@ class Block(NamedTuple):
         return np.multiply(self.values, self.scales[:, None], out=np.empty_like(self.values), casting="same_kind")
 
 
+def stored_width(number_format: str, dim: int) -> int:
+    """How many items of the format's type a row takes."""
+    return packed_bytes(dim, BITS[number_format]) if number_format in BITS else dim
+
+
 def encode(rows: np.ndarray, number_format: str) -> tuple[np.ndarray, np.ndarray]:
-    """New values in the number format, and their scales. Scales are powers of two, and so add no rounding."""
+    """New values in a float format, and their scales. Scales are powers of two, and so add no rounding."""
     if number_format == "float32":
         return np.array(rows, "<f4", order="C"), np.ones(len(rows))
     values, scales = rescaled(rows, NUMBER_FORMATS[number_format])
@@ -56,7 +70,7 @@ def row_norms(values: np.ndarray) -> np.ndarray:
 
 def safe_for_products(block: Block) -> Block:
     """The same rows, with values of a size that float32 arithmetic handles."""
-    sizes = block.norms / block.scales
+    sizes = np.divide(block.norms, block.scales, out=np.zeros(len(block.norms)), where=block.norms > 0)
     extreme = (sizes > 0) & ((sizes < _SAFE_NORMS[0]) | (sizes > _SAFE_NORMS[1]))
     if not extreme.any():
         return block

@@ -10,12 +10,13 @@ import numpy as np
 
 from gradattr.console import counted
 from gradattr.errors import GradattrError
+from gradattr.store.codes import BITS
 from gradattr.store.compare import differences, resume_key
 from gradattr.store.documents import array_digest
 from gradattr.store.files import require_space
 from gradattr.store.folder import Identity
 from gradattr.store.header import Header
-from gradattr.store.numbers import NUMBER_FORMATS
+from gradattr.store.numbers import NUMBER_FORMATS, stored_width
 from gradattr.store.record import is_npy
 from gradattr.store.tensors import TensorFile
 
@@ -28,8 +29,23 @@ def bytes_needed(header: Header, rows: int, out: str | PathLike[str]) -> int:
     return len(header.checkpoints) * rows * row_bytes
 
 
+def require_storable(number_format: str, projector: str, out: str | PathLike[str]) -> None:
+    """Refuse codes where they would be wrong, or would cost precision and save nothing."""
+    if number_format in BITS and projector == "none":
+        raise GradattrError(
+            f"--store-dtype {number_format} needs the evenly spread numbers that a projection gives, and "
+            "--projector none leaves a few huge ones. Use --store-dtype float16, or --projector sketch."
+        )
+    if number_format in BITS and is_npy(Path(out)):
+        raise GradattrError(
+            f"{out} would hold float32 numbers, so {number_format} would lose precision and save no space. "
+            f"Write a folder, with --out {Path(out).with_suffix('')}, or use --store-dtype float16."
+        )
+
+
 def shard_row_bytes(header: Header) -> int:
-    return sum(header.projection.dims) * NUMBER_FORMATS[header.number_format].itemsize + _FACT_BYTES
+    items = sum(stored_width(header.number_format, dim) for dim in header.projection.dims)
+    return items * NUMBER_FORMATS[header.number_format].itemsize + _FACT_BYTES
 
 
 def _array_row_bytes(header: Header) -> int:

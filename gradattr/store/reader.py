@@ -13,6 +13,7 @@ from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.store import folder
 from gradattr.store.bare import BareRows
+from gradattr.store.codes import BITS
 from gradattr.store.documents import Damaged, array_digest, digest, parsing
 from gradattr.store.facts import RowFacts
 from gradattr.store.folder import Generation, Identity, Survey
@@ -41,6 +42,7 @@ class Store:
     """One vector for each row of the data, in the data's order. `np.asarray(store)` loads the first dimension.
 
     `header` says how the vectors were made, and is None for a bare array. `dims` are the dimensions held.
+    Rows of 8, 4 or 1 bits read as floats, scaled so that their products with other vectors are unbiased.
     A series of checkpoints reads as its last one; `checkpoint` gives the others.
     """
 
@@ -277,6 +279,17 @@ def read_norms(store: Store, dim: int) -> np.ndarray:
     if rows := shard_rows_of(store):
         return rows.column(f"norm.{dim}")
     return np.concatenate([read_block(store, dim, start, stop).norms for start, stop in spans(len(store), dim)])
+
+
+def coded_format(store: Store) -> str | None:
+    """The number format, if the rows were rounded to codes. An export holds floats, but of those codes."""
+    return store.header.number_format if store.header and store.header.number_format in BITS else None
+
+
+def read_roundings(store: Store, dim: int) -> np.ndarray:
+    """The length of each row's rounding error, over its norm. That of floats counts as 0."""
+    rows = shard_rows_of(store)
+    return rows.column(f"rounding.{dim}") if rows and coded_format(store) else np.zeros(len(store))
 
 
 def is_on_disk(store: Store) -> bool:

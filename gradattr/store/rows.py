@@ -25,8 +25,9 @@ class ShardRows:
             if first == last:
                 continue
             values, scales, norms = shard.read(dim, first, last)
+            values = shard.vectors[dim].as_float32(values, dim)
             if len(near) == 1:
-                return Block(values.astype(np.float32, copy=False), scales, norms)
+                return Block(values, scales, norms)
             places = shard.rows[first:last] - start
             block.values[places], block.scales[places], block.norms[places] = values, scales, norms
         return block

@@ -9,10 +9,11 @@ import numpy as np
 import xxhash
 
 from gradattr.errors import GradattrError
+from gradattr.store.codes import BITS, levels_of, packed_bytes, quantise
 from gradattr.store.documents import Damaged, bytes_of
 from gradattr.store.facts import FACT_TYPES, RowFacts, pack_texts
 from gradattr.store.files import Unchanged, atomic
-from gradattr.store.numbers import NUMBER_FORMATS, encode, row_norms
+from gradattr.store.numbers import NUMBER_FORMATS, encode, row_norms, stored_width
 from gradattr.store.tensors import TensorFile, read_array, write_tensors
 
 BLOCK_BYTES = 32_000_000
@@ -24,6 +25,13 @@ class Vectors(NamedTuple):
     file: Unchanged
     offset: int
     dtype: np.dtype
+    bits: int | None = None  # of each number, if they are packed codes
+
+    def width(self, dim: int) -> int:
+        return packed_bytes(dim, self.bits) if self.bits else dim
+
+    def as_float32(self, stored: np.ndarray, dim: int) -> np.ndarray:
+        return levels_of(stored, self.bits, dim) if self.bits else stored.astype(np.float32, copy=False)
 
 
 class Shard:
@@ -35,6 +43,8 @@ class Shard:
         types = {"row": "<i8", "hash": "<u8", "preview_end": "<i8", **FACT_TYPES}
         for dim in vectors:
             types |= {f"scale.{dim}": "<f8", f"norm.{dim}": "<f8", f"checksum.{dim}": "<u8"}
+            if vectors[dim].bits or f"rounding.{dim}" in tensors.entries:
+                types[f"rounding.{dim}"] = "<f8"
         self.rows = tensors.read("row")
         if self.rows.ndim != 1 or not len(self.rows) or self.rows[0] < 0 or (np.diff(self.rows) <= 0).any():
             raise Damaged(tensors.path, "its row numbers do not ascend")
@@ -53,8 +63,8 @@ class Shard:
         """Stored values, scales and norms at these positions."""
         place = self.vectors[dim]
         with place.file.open() as file:
-            offset = place.offset + start * dim * place.dtype.itemsize
-            values = read_array(file, offset, (stop - start, dim), place.dtype)
+            offset = place.offset + start * place.width(dim) * place.dtype.itemsize
+            values = read_array(file, offset, (stop - start, place.width(dim)), place.dtype)
         scales, norms, sums = self.tensors.read_spans([f"scale.{dim}", f"norm.{dim}", f"checksum.{dim}"], start, stop)
         wrong = np.flatnonzero(row_checksums(values) != sums)
         if len(wrong):
@@ -78,12 +88,13 @@ def misfit(array: Path, record: Path, cause: str) -> GradattrError:
 
 
 def open_shard(tensors: TensorFile) -> Shard:
-    dtype, vectors = NUMBER_FORMATS[tensors.content["number_format"]], {}
+    number_format = tensors.content["number_format"]
+    dtype, vectors = NUMBER_FORMATS[number_format], {}
     for dim in tensors.content["dims"]:
         entry = tensors.entries[f"values.{dim}"]
-        if entry.dtype != dtype or entry.shape != (*tensors.entries["row"].shape, dim):
+        if entry.dtype != dtype or entry.shape != (*tensors.entries["row"].shape, stored_width(number_format, dim)):
             raise Damaged(tensors.path, f"its values.{dim} has the wrong shape or type")
-        vectors[dim] = Vectors(tensors.file, entry.offset, dtype)
+        vectors[dim] = Vectors(tensors.file, entry.offset, dtype, BITS.get(number_format))
     return Shard(tensors, vectors)
 
 
@@ -102,9 +113,12 @@ def encode_rows(
     columns |= {"row": np.array(rows, "<i8"), "hash": np.array(hashes, "<u8")}
     stored = {}
     for dim, vector in vectors.items():
-        stored[dim], scales = encode(vector, number_format)
-        columns[f"scale.{dim}"] = scales
-        columns[f"norm.{dim}"] = row_norms(stored[dim]) * scales
+        if number_format in BITS:
+            stored[dim], scales, norms, columns[f"rounding.{dim}"] = quantise(vector, BITS[number_format])
+        else:
+            stored[dim], scales = encode(vector, number_format)
+            norms = row_norms(stored[dim]) * scales
+        columns[f"scale.{dim}"], columns[f"norm.{dim}"] = scales, norms
         columns[f"checksum.{dim}"] = row_checksums(stored[dim])
     return EncodedRows(columns, stored, list(facts.preview))
 

@@ -19,7 +19,7 @@ from gradattr.store.facts import FACT_TYPES, RowFacts
 from gradattr.store.files import explained
 from gradattr.store.folder import HEADER, MAX_ROWS, NEXT_HEADER, Generation, Identity
 from gradattr.store.header import Header
-from gradattr.store.plan import Plan, shard_row_bytes
+from gradattr.store.plan import Plan, require_storable, shard_row_bytes
 from gradattr.store.reader import Store, as_path, attachments_digest, open_store, open_survey
 from gradattr.store.record import is_npy, work_folder
 from gradattr.store.shard import EncodedRows, encode_rows, write_shard
@@ -59,6 +59,7 @@ def open_writer(
         raise GradattrError(f"There is no part {part[0]}/{part[1]}: parts are numbered from 1 up to their count.")
     if not 0 <= checkpoint < len(header.checkpoints):
         raise ValueError(f"The header lists no checkpoint {checkpoint}.")
+    require_storable(header.number_format, header.projection.kind, as_path(out))
     attached = {name: np.asarray(array) for name, array in (attachments or {}).items()}
     own_digest = attachments_digest(attached)
     attached_digest = own_digest if len(header.checkpoints) == 1 else None
