@@ -3,5 +3,6 @@
 params: lora
 transform: less
 proj_dim: 8192
+chat_format: tulu  # as in train/llama2-7b-less; for another warm-up, give its format
 max_length: 2048
 dtype: bfloat16

@@ -125,11 +125,11 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
     with finding_fragile(subject.model) as fragile:
         forward = find_forward(subject.model, device, team.in_step, team.most)
     if fragile and gradient.features == "gradient":
-        cause = f"Attention's logits are very large in {counted(len(fragile), 'layer')}"
+        seen = f"Attention's logits are very large in {counted(len(fragile), 'layer')}"
         if options.loading.attention == "sdpa":
-            note(f"{cause}, so the fused kernel's gradients may be far off. Leave out --attention sdpa to avoid it.")
+            note(f"{seen}, so the fused kernel's gradients may be far off. Leave out --attention sdpa to avoid it.")
         else:
-            note(f"{cause}, where the fused kernel's gradients would be off. Long rows need more memory without it.")
+            note(f"{seen}, where the fused kernel's gradients would be off. Long rows need more memory without it.")
             forward = replace(forward, fragile=tuple(fragile))
     if plain:
         found = Survey(forward, [], frozenset(), dict.fromkeys(selection.shapes, asked))

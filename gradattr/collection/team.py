@@ -71,7 +71,8 @@ class Team:
 
 @contextmanager
 def assembled(options: CollectOptions) -> Iterator[Team]:
-    model, mode = options.loading.model, options.work.parallel
+    model = options.loading.model
+    mode: str | None = options.work.parallel
     wrapped = engine_of(model)
     if not isinstance(model, str) and mode not in (None, wrapped or "ddp"):
         state = f"is already under {wrapped}" if wrapped else "is taken as it is: shard it yourself, or pass its name"

@@ -6,7 +6,6 @@ the forward pass's, and on pythia-14m a float32 gradient is then off by as much 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +20,10 @@ _LARGEST_SAFE_LOGIT = 1000.0
 
 class _Watch(TorchFunctionMode):
     peak = 0.0
+
+    def over(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return run(*args, **kwargs)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -41,7 +44,7 @@ def finding_fragile(model: nn.Module) -> Iterator[list[nn.Module]]:
     fragile: list[nn.Module] = []
     with ExitStack() as stack:
         for layer, watch in watches.items():
-            stack.enter_context(wrapped_forward(layer, partial(_under, lambda watch=watch: watch)))
+            stack.enter_context(wrapped_forward(layer, watch.over))
         yield fragile
     fragile += [layer for layer, watch in watches.items() if watch.peak > _LARGEST_SAFE_LOGIT]
 
@@ -51,10 +54,10 @@ def unfused(layers: Sequence[nn.Module]) -> Iterator[None]:
     """These layers keep their attention weights for the backward pass."""
     with ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(wrapped_forward(layer, partial(_under, partial(sdpa_kernel, SDPBackend.MATH))))
+            stack.enter_context(wrapped_forward(layer, _without_fusion))
         yield
 
 
-def _under(context: Callable[[], Any], run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with context():
+def _without_fusion(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with sdpa_kernel(SDPBackend.MATH):
         return run(*args, **kwargs)

@@ -23,7 +23,7 @@ _WIDE = 1 << 14
 @cache
 def mkl_is_slow() -> bool:
     """MKL does not use AVX-512 on AMD's processors."""
-    maker = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    maker = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     usable = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return usable and "AMD" in maker and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -42,8 +42,9 @@ def faster_linears(model: nn.Module) -> Iterator[None]:
     """For a model that is not sharded. `torch.backends.mkldnn.enabled = False` keeps oneDNN out of it."""
     with restored(model):
         for layer in model.modules():
-            gains = type(layer) is nn.Linear and (mkl_is_slow() or layer.out_features >= _WIDE)
-            if gains and layer.weight.is_cpu and "forward" not in vars(layer):
+            if type(layer) is not nn.Linear or "forward" in vars(layer):
+                continue
+            if layer.weight.is_cpu and (mkl_is_slow() or layer.out_features >= _WIDE):
                 vars(layer)["forward"] = partial(_forward, layer)
         yield
 
