@@ -23,7 +23,7 @@ SETTINGS = {
     "pythia": {"model": PYTHIA, "attention": "eager", "params": BLOCK_WEIGHTS, "lr": 1e-4, "epochs": 2}
     | {"batch_size": 8, "runs": 48, "report_on": "31-130"},
     "smol": {"model": SMOL, "chat_format": "plain", "params": "lora", "lr": 1e-3, "epochs": 1}
-    | {"batch_size": 4, "micro_batch_size": 2, "runs": 32, "report_on": "21-120"},
+    | {"batch_size": 4, "runs": 32, "report_on": "21-120"},
     "selection": {"model": PYTHIA, "attention": "eager", "chat_format": "plain", "params": BLOCK_WEIGHTS, "lr": 1e-4}
     | {"epochs": 2, "batch_size": 4, "fraction": 0.05, "runs": 5, "report_on": "21-70"},
 }

@@ -100,7 +100,8 @@ def read_sets(options: EvaluateOptions, given: set[str]) -> Iterator[Sets]:
     pattern = None if training.params in (None, "full", "lora") else training.params
     passed_on = {item.name: getattr(training, item.name) for item in dataclasses.fields(training)}
     passed_on |= {key: getattr(options, key) for key in ("data", "out", "seed", "loading", "rows", "tokens")}
-    chosen = resolved(TrainOptions(**passed_on | {"params": None if pattern else training.params}))
+    passed_on["params"] = None if pattern else training.params
+    chosen = resolved(TrainOptions(**passed_on))
     if pattern and chosen.trains_adapter:
         raise GradattrError("Under an adapter, the whole adapter is trained. Drop --params, or merge the adapter.")
     chosen.require_used(given)
