@@ -25,7 +25,7 @@ SETTINGS = {
     "smol": {"model": SMOL, "chat_format": "plain", "params": "lora", "lr": 1e-3, "epochs": 1}
     | {"batch_size": 4, "runs": 32, "report_on": "21-120"},
     "selection": {"model": PYTHIA, "attention": "eager", "chat_format": "plain", "params": BLOCK_WEIGHTS, "lr": 1e-4}
-    | {"epochs": 2, "batch_size": 4, "fraction": 0.05, "runs": 5, "report_on": "21-70"},
+    | {"epochs": 2, "batch_size": 4, "fraction": 0.05, "runs": 5, "report_on": "15-54"},
 }
 SHARED = {"schedule": "linear", "max_grad_norm": 0}
 
@@ -51,7 +51,7 @@ def dolly_rows(data):
 def mixed_pool(data):
     """A third each of Dolly, GSM8K and MBPP, and targets from GSM8K's test set."""
     with tempfile.TemporaryDirectory() as folder:
-        write_mixture(data, Path(folder), 600, 70)
+        write_mixture(data, Path(folder), 600, 54)
         texts = [Path(folder, name).read_text() for name in ("pool.jsonl", "gsm8k.jsonl")]
     return [[json.loads(line) for line in text.splitlines()] for text in texts]
 
