@@ -42,6 +42,13 @@ def quantise(rows: np.ndarray, bits: int) -> Coded:
     return coded
 
 
+def codes_of(rows: np.ndarray, scales: np.ndarray, bits: int) -> np.ndarray:
+    """The codes that these scales turned into these rows. Quantising them again would give others."""
+    levels = np.divide(rows, scales[:, None], out=np.zeros(rows.shape), where=scales[:, None] > 0)
+    half = 2 ** (bits - 1)
+    return np.stack([_packed(row, bits) for row in (np.floor(levels) + half).clip(0, 2 * half - 1).astype(np.uint8)])
+
+
 def levels_of(codes: np.ndarray, bits: int, dim: int) -> np.ndarray:
     """float32 [n, dim]"""
     if bits == 1:

@@ -13,6 +13,7 @@ from gradattr.store.files import explained, require_space, sweep
 from gradattr.store.folder import Identity
 from gradattr.store.reader import Store, checkpoint_count, coded_format, shard_rows_of
 from gradattr.store.record import ATTACHMENT_PREFIX, Record, record_path, write_array
+from gradattr.store.rows import ShardRows
 
 
 def export_dimension(store: Store, identity: Identity, dim: int, out: Path, scratch: Path | None = None) -> None:
@@ -24,7 +25,7 @@ def export_dimension(store: Store, identity: Identity, dim: int, out: Path, scra
             **row_tensors(store.facts(), rows.column("hash")),
             f"scale.{dim}": np.ones(len(store)),
             f"norm.{dim}": rows.column(f"norm.{dim}"),
-            **({f"rounding.{dim}": rows.column(f"rounding.{dim}")} if coded_format(store) else {}),
+            **(_code_tensors(rows, dim) if coded_format(store) else {}),
             **{ATTACHMENT_PREFIX + name: array for name, array in store.attachments.items()},
         }
 
@@ -34,6 +35,12 @@ def export_dimension(store: Store, identity: Identity, dim: int, out: Path, scra
         "series": checkpoint_count(store) > 1,
     }
     write_array(out, (len(store), dim), store.blocks(dim), "record", content, tensors, scratch)
+
+
+def _code_tensors(rows: ShardRows, dim: int) -> dict[str, np.ndarray]:
+    """What floats that were made from codes need for their errors, and to become those codes again."""
+    steps = rows.column(f"scale.{dim}" if rows.shards[0].vectors[dim].bits else f"step.{dim}")
+    return {f"rounding.{dim}": rows.column(f"rounding.{dim}"), f"step.{dim}": steps}
 
 
 def row_tensors(facts: RowFacts, hashes: np.ndarray) -> dict[str, np.ndarray]:

@@ -29,17 +29,11 @@ def bytes_needed(header: Header, rows: int, out: str | PathLike[str]) -> int:
     return len(header.checkpoints) * rows * row_bytes
 
 
-def require_storable(number_format: str, projector: str, out: str | PathLike[str]) -> None:
-    """Refuse codes where they would be wrong, or would cost precision and save nothing."""
+def require_storable(number_format: str, projector: str) -> None:
     if number_format in BITS and projector == "none":
         raise GradattrError(
             f"--store-dtype {number_format} needs the evenly spread numbers that a projection gives, and "
             "--projector none leaves a few huge ones. Use --store-dtype float16, or --projector sketch."
-        )
-    if number_format in BITS and is_npy(Path(out)):
-        raise GradattrError(
-            f"{out} would hold float32 numbers, so {number_format} would lose precision and save no space. "
-            f"Write a folder, with --out {Path(out).with_suffix('')}, or use --store-dtype float16."
         )
 
 

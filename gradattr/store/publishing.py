@@ -10,6 +10,7 @@ import numpy as np
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.store import folder
+from gradattr.store.codes import BITS, Coded, codes_of
 from gradattr.store.documents import Damaged
 from gradattr.store.exporting import export_dimension
 from gradattr.store.facts import FACT_TYPES, RowFacts
@@ -80,7 +81,9 @@ def take_back(plan: Plan, published: Published, found: Survey) -> bool:
         batches = []
         edges = start + np.flatnonzero(np.diff(wanted[start:stop], prepend=False, append=False))
         for first, last in edges.reshape(-1, 2).tolist():
-            vectors = {dim: rows.block(dim, first, last).plain() for dim, rows in published.rows.items()}
+            vectors = {
+                dim: _as_given(rows, dim, first, last, header.number_format) for dim, rows in published.rows.items()
+            }
             run = RowFacts(**{name: getattr(facts, name)[first:last] for name in (*FACT_TYPES, "preview")})
             batches.append(
                 encode_rows(np.arange(first, last), plan.hashes[first:last], vectors, run, header.number_format)
@@ -88,6 +91,15 @@ def take_back(plan: Plan, published: Published, found: Survey) -> bool:
         if batches:
             write_shard(found.generation.folder, plan.shard_label(found.generation.identity.key), batches)
     return True
+
+
+def _as_given(rows: ShardRows, dim: int, start: int, stop: int, number_format: str) -> np.ndarray | Coded:
+    """Rows of a .npy file, in the form that gives the same shard as before."""
+    block = rows.block(dim, start, stop)
+    if number_format not in BITS:
+        return block.plain()
+    steps, roundings = rows.shards[0].tensors.read_spans([f"step.{dim}", f"rounding.{dim}"], start, stop)
+    return Coded(codes_of(block.plain(), steps, BITS[number_format]), steps, block.norms, roundings)
 
 
 def publish(store: Store, identity: Identity) -> None:

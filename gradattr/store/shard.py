@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from gradattr.errors import GradattrError
-from gradattr.store.codes import BITS, levels_of, packed_bytes, quantise
+from gradattr.store.codes import BITS, Coded, levels_of, packed_bytes, quantise
 from gradattr.store.documents import Damaged, bytes_of
 from gradattr.store.facts import FACT_TYPES, RowFacts, pack_texts
 from gradattr.store.files import Unchanged, atomic
@@ -43,8 +43,10 @@ class Shard:
         types = {"row": "<i8", "hash": "<u8", "preview_end": "<i8", **FACT_TYPES}
         for dim in vectors:
             types |= {f"scale.{dim}": "<f8", f"norm.{dim}": "<f8", f"checksum.{dim}": "<u8"}
-            if vectors[dim].bits or f"rounding.{dim}" in tensors.entries:
+            if vectors[dim].bits:
                 types[f"rounding.{dim}"] = "<f8"
+            elif f"rounding.{dim}" in tensors.entries:  # floats that were made from codes
+                types |= {f"rounding.{dim}": "<f8", f"step.{dim}": "<f8"}
         self.rows = tensors.read("row")
         if self.rows.ndim != 1 or not len(self.rows) or self.rows[0] < 0 or (np.diff(self.rows) <= 0).any():
             raise Damaged(tensors.path, "its row numbers do not ascend")
@@ -107,14 +109,15 @@ class EncodedRows(NamedTuple):
 
 
 def encode_rows(
-    rows: np.ndarray, hashes: np.ndarray, vectors: Mapping[int, np.ndarray], facts: RowFacts, number_format: str
+    rows: np.ndarray, hashes: np.ndarray, vectors: Mapping[int, np.ndarray | Coded], facts: RowFacts, number_format: str
 ) -> EncodedRows:
     columns = {name: np.array(getattr(facts, name), dtype) for name, dtype in FACT_TYPES.items()}
     columns |= {"row": np.array(rows, "<i8"), "hash": np.array(hashes, "<u8")}
     stored = {}
     for dim, vector in vectors.items():
-        if number_format in BITS:
-            stored[dim], scales, norms, columns[f"rounding.{dim}"] = quantise(vector, BITS[number_format])
+        if number_format in BITS or isinstance(vector, Coded):
+            coded = vector if isinstance(vector, Coded) else quantise(vector, BITS[number_format])
+            stored[dim], scales, norms, columns[f"rounding.{dim}"] = coded
         else:
             stored[dim], scales = encode(vector, number_format)
             norms = row_norms(stored[dim]) * scales

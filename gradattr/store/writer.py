@@ -59,7 +59,7 @@ def open_writer(
         raise GradattrError(f"There is no part {part[0]}/{part[1]}: parts are numbered from 1 up to their count.")
     if not 0 <= checkpoint < len(header.checkpoints):
         raise ValueError(f"The header lists no checkpoint {checkpoint}.")
-    require_storable(header.number_format, header.projection.kind, as_path(out))
+    require_storable(header.number_format, header.projection.kind)
     attached = {name: np.asarray(array) for name, array in (attachments or {}).items()}
     own_digest = attachments_digest(attached)
     attached_digest = own_digest if len(header.checkpoints) == 1 else None

@@ -13,6 +13,7 @@ from gradattr.store import bytes_needed
 from tests.store.making import (
     add_rows,
     collect,
+    facts_for,
     flip_byte,
     make_header,
     series_header,
@@ -116,8 +117,28 @@ def test_the_disk_estimate_counts_bits(number_format):
     assert shards_of("s")[0].stat().st_size == pytest.approx(bytes_needed(header, 20, "s"), rel=0.03)
 
 
-@pytest.mark.parametrize("out, kind, message", [("s", "none", "--projector none"), ("s.npy", "sketch", "--out s, or")])
-def test_codes_are_refused_where_they_would_be_wrong_or_useless(out, kind, message):
-    with pytest.raises(GradattrError, match=message):
-        collect(out, header=make_header(kind=kind, number_format="int4"))
+@each_format
+def test_a_npy_file_that_is_appended_to_or_repaired_is_not_rounded_twice(number_format):
+    header, flags = make_header((13, 8), number_format=number_format), [0, 2, 0, 0, 0, 0, 0]
+
+    def run(out, count):
+        with writer_for(out, count, header) as writer:
+            rows = writer.pending()
+            writer.add(rows, {dim: vectors_for(7, dim)[rows] for dim in (13, 8)}, facts_for(rows, flags))
+            writer.finish()
+        return rows.tolist()
+
+    run("whole.npy", 7)
+    run("s.npy", 4)
+    assert run("s.npy", 7) == [4, 5, 6]
+    flip_byte(Path("s.npy"), -2)
+    assert run("s.npy", 7) == [6]
+    for suffix in (".npy", ".npy.record", ".8.npy", ".8.npy.record"):
+        assert Path("s" + suffix).read_bytes() == Path("whole" + suffix).read_bytes()
+    assert same(np.load("s.npy")[2:], rounded(vectors_for(7, 13)[2:], number_format))
+
+
+def test_whole_gradients_are_not_rounded():
+    with pytest.raises(GradattrError, match="--store-dtype int4 needs .* --projector none"):
+        collect("s", header=make_header(kind="none", number_format="int4"))
     assert not list(Path().iterdir())
