@@ -9,7 +9,7 @@ import numpy as np
 
 from gradattr.errors import GradattrError
 from gradattr.options.declare import flag
-from gradattr.store.files import atomic, explained
+from gradattr.store.files import TEMPORARY, atomic, explained
 
 VERSION = 1
 RECORD = "evaluation.json"
@@ -57,7 +57,7 @@ class Truth:
     def _read_record(self) -> dict[str, Any]:
         path = self.folder / RECORD
         if not path.is_file():
-            if self.folder.is_file() or any(self.folder.glob("[!.]*")):
+            if self.folder.is_file() or any(not TEMPORARY.fullmatch(own.name) for own in self.folder.glob("[!.]*")):
                 raise GradattrError(f"--out {self.folder} holds something that evaluate did not write. Give another.")
             return {}
         try:
