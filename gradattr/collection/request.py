@@ -16,6 +16,7 @@ from gradattr.options.declare import flag, flatten, parse
 from gradattr.options.model import LoraOptions
 from gradattr.options.recipes import with_recipe
 from gradattr.store import Header, read_header
+from gradattr.store.plan import require_storable
 
 SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -152,6 +153,7 @@ def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> No
         raise GradattrError(f"{flag(unused[0])} concerns --data. For --target, use {flag('target_' + unused[0])}.")
     if "optimizer_state" in given and options.gradient.transform in ("none", "sign", "ekfac"):
         raise GradattrError("--optimizer-state is used only by --transform adam, less or rms.")
+    require_storable(options.gradient.store_dtype or "float16", options.gradient.projector)
     if options.gradient.transform != "ekfac":
         for key in sorted(given.keys() & {"ekfac_rows", "ekfac_damping"}):
             raise GradattrError(f"{flag(key)} is used only by --transform ekfac.")

@@ -61,11 +61,8 @@ def scores_html(scores: Scores) -> str:
     left_out = f"The first {_TARGETS} of {len(titles):,} targets. " * (len(titles) > _TARGETS)
     more = f"Up to {_ROWS_AT_AN_END} rows at each end; ends(target) lists top_k."
     opening = introduction(source, int(np.count_nonzero(~usable)))
-    noise = (
-        " After ± stands the standard error that the projection adds."
-        * bool(source.errors)
-        * (source.exact is not True)
-    )
+    cause = "the projection and the store's rounding add" if source.rounding else "the projection adds"
+    noise = f" After ± stands the standard error that {cause}." * bool(source.errors) * (source.exact is not True)
     return panel(remark(opening + noise), *sections, remark(left_out + more))
 
 

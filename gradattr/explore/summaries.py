@@ -50,7 +50,8 @@ def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.
         return Distribution(edges, counts, None, None, "No noise band: these scores are exact.")
     error = float(np.median(errors))
     alike = source.method.metric == "cosine" and not source.method.aggregate
-    noise = f"Grey: the projection's noise, ±2 standard errors (the median of {counted(len(errors), 'row')})."
+    cause = "the projection's and the rounding's" if source.rounding else "the projection's"
+    noise = f"Grey: {cause} noise, ±2 standard errors (the median of {counted(len(errors), 'row')})."
     noise += " Dashed: noise alone rarely carries any of this many rows further." * alike
     return Distribution(edges, counts, 2 * error, largest_of(2 * len(rows)) * error if alike else None, noise)
 
