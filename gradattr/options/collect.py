@@ -34,7 +34,7 @@ class GradientOptions:
     )
     ekfac_rows: int = option(256, "How many training rows ekfac is fitted on.", minimum=1)
     ekfac_damping: float = option(
-        0.1, "Added to each of ekfac's variances, as a fraction of their mean in that parameter.", minimum=1e-9
+        1.0, "Added to each of ekfac's variances, as a fraction of their mean in that parameter.", minimum=1e-9
     )
     features: Literal["gradient", "hidden", "hidden-mean"] = option(
         "gradient", "Store gradients, the final hidden state at the last labelled token, or its mean over them."

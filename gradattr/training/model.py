@@ -11,7 +11,10 @@ from peft.utils.other import ModulesToSaveWrapper, set_additional_trainable_modu
 from torch import nn
 from transformers.utils import logging
 
+from gradattr.console import note
 from gradattr.errors import GradattrError
+from gradattr.gradients.attention import finding_fragile
+from gradattr.gradients.trial import trial_batch
 from gradattr.models import (
     adapter_weights,
     attach_lora,
@@ -21,6 +24,7 @@ from gradattr.models import (
     load_model,
 )
 from gradattr.models.load import random_model
+from gradattr.models.names import input_embedding
 from gradattr.models.parallel import Ranks, blocks_of, whole
 from gradattr.options.train import TrainOptions
 from gradattr.training.dropout import add_residual_dropout
@@ -37,6 +41,8 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
         model = random_model(loading)
     else:
         model = load_model(dataclasses.replace(loading, model=str(checkpoint or loading.model), dtype="float32"))
+    if not (options.from_scratch or loading.attention or loading.quantize):
+        _warn_of_fused_attention(model)
     if loading.activation_checkpointing:
         enable_checkpointing(model)
     if options.residual_dropout:
@@ -45,6 +51,14 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
         for block in blocks_of(model):
             block.compile(dynamic=True)
     return model.train()
+
+
+def _warn_of_fused_attention(model: nn.Module) -> None:
+    ids_ST = torch.from_numpy(trial_batch(model).ids_ST[:1]).to(input_embedding(model).weight.device)
+    with torch.no_grad(), finding_fragile(model) as fragile:
+        model.eval()(input_ids=ids_ST, use_cache=False)
+    if fragile:
+        note("Attention's logits are very large, so fused attention's gradients may be far off. Add --attention eager.")
 
 
 def set_dropout(model: nn.Module, on: bool) -> None:

@@ -35,7 +35,7 @@ def covariances(model, rows):
     return sums
 
 
-def ekfac_influence(model, rows, targets, damping=0.1, block=1024):
+def ekfac_influence(model, rows, targets, damping=1.0, block=1024):
     sums, parameters = covariances(model, rows), [p for p in model.parameters() if p.requires_grad]
     gradients = exact_rows(model, rows + targets).astype(np.float64)
     total = 0
@@ -65,9 +65,9 @@ def influence(folder, model, rows=ROWS, **options):
 def test_dot_products_are_ekfac_influence(tmp_path, monkeypatch, kind):
     model = tiny_model(tie_word_embeddings=kind == "tied", mlp_bias=kind == "untied")
     model = with_lora(model) if kind == "lora" else model
-    settings = {"damping": 0.5, "block": 14} if kind == "in blocks" else {}
+    settings = {"damping": 0.1, "block": 14} if kind == "in blocks" else {}
     monkeypatch.setattr(curvature, "_WIDEST_BLOCK", settings.get("block", 1024))
-    ours = influence(tmp_path, model, ekfac_damping=settings.get("damping", 0.1), batch_tokens=100)
+    ours = influence(tmp_path, model, ekfac_damping=settings.get("damping", 1.0), batch_tokens=100)
     assert_rows_equal(ours.T, ekfac_influence(model, ROWS, TARGETS, **settings).T, 1e-3)
 
 
@@ -106,8 +106,8 @@ def test_a_rerun_goes_on_with_the_first_fit(tmp_path, monkeypatch, name):
         patch.setattr(curvature.Covariances, "start", None)  # a second fit would fail
         gradattr.collect(model, ROWS[:8], out=out, part="2/2", batch_size=1, **WHOLE)
         assert_rows_equal(gradattr.collect(model, ROWS, out=out, **WHOLE), clean, 1e-4)
-        with pytest.raises(gradattr.GradattrError, match="--ekfac-damping: 0.1 in .* but 1.0"):
-            gradattr.collect(model, ROWS, out=out, ekfac_damping=1, **WHOLE)
+        with pytest.raises(gradattr.GradattrError, match="--ekfac-damping: 1.0 in .* but 0.5"):
+            gradattr.collect(model, ROWS, out=out, ekfac_damping=0.5, **WHOLE)
     refitted = gradattr.collect(model, ROWS, out=out, overwrite=True, ekfac_rows=24, **WHOLE)
     assert not np.allclose(refitted, clean, rtol=0.1)
 

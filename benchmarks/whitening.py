@@ -1,0 +1,50 @@
+"""What the preset costs: the time of its fit and of each row, over the floor's, and its peak memory.
+
+A row's cost is taken between the first batch and the last, so it leaves out loading the fit and writing the store.
+"""
+
+import resource
+import tempfile
+
+from common import MODEL, arguments, chat_rows, load, run_floor
+from speed import ADAPTERS, now
+from transformers import AutoTokenizer
+
+import gradattr
+from gradattr.collection import engine, state
+
+if __name__ == "__main__":
+    parser = arguments(__doc__, rows=8)
+    parser.add_argument("--params", choices=ADAPTERS, default="full")
+    args = parser.parse_args()
+    rows, model, twin = chat_rows(args.data, args.rows), load(**ADAPTERS[args.params]), load(**ADAPTERS[args.params])
+    seconds = dict.fromkeys(["fit", "passes", "rows", "floor"], 0.0)
+    compute, fit = engine.Engine.compute, state.fit_whitening
+
+    def timed_compute(self, examples, group):
+        start = now()
+        computed = compute(self, examples, group)
+        seconds["rows" if seconds["fit"] else "passes"] += (middle := now()) - start
+        if seconds["fit"]:
+            run_floor(twin, [rows[row] for row in computed.rows])
+            seconds["floor"] += now() - middle
+        return computed
+
+    def timed_fit(*arguments):
+        start = now()
+        arrays = fit(*arguments)
+        seconds["fit"] = now() - start
+        print(f"The fit holds {sum(array.nbytes for array in arrays.values()) / 1e6:.0f} MB.")
+        return arrays
+
+    for own, other in zip(model.parameters(), twin.parameters(), strict=True):
+        other.data = own.data
+    run_floor(twin, rows[:1])
+    engine.Engine.compute, state.fit_whitening = timed_compute, timed_fit
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        gradattr.collect(model, rows, tokenizer=tokenizer, out=f"{folder}/store", bytes_per_row=16384)
+    print(f"A row takes {seconds['rows'] / seconds['floor']:.2f} times the floor.")
+    print(f"The fit's two passes take {seconds['passes'] / seconds['floor']:.2f} times the floor of the sampled rows.")
+    print(f"Its eigenvectors take {seconds['fit'] - seconds['passes']:.0f} s.")
+    print(f"Peak resident memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6:.0f} MB.")
