@@ -26,6 +26,7 @@ from gradattr.models import (
 from gradattr.models.load import random_model
 from gradattr.models.names import input_embedding
 from gradattr.models.parallel import Ranks, blocks_of, whole
+from gradattr.options.model import ModelOptions
 from gradattr.options.train import TrainOptions
 from gradattr.training.dropout import add_residual_dropout
 
@@ -35,14 +36,12 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
     sharded = ranks.mode in ("fsdp", "zero", "tp")
     loading = dataclasses.replace(options.loading, device="cpu" if sharded else str(ranks.device))
     if options.trains_adapter:
-        model = _adapted(load_model(loading), options, checkpoint)
+        model = _adapted(_loaded(loading), options, checkpoint)
     elif options.from_scratch and checkpoint is None:
         torch.manual_seed(options.seed)
         model = random_model(loading)
     else:
-        model = load_model(dataclasses.replace(loading, model=str(checkpoint or loading.model), dtype="float32"))
-    if not (options.from_scratch or loading.attention or loading.quantize):
-        _warn_of_fused_attention(model)
+        model = _loaded(dataclasses.replace(loading, model=str(checkpoint or loading.model), dtype="float32"))
     if loading.activation_checkpointing:
         enable_checkpointing(model)
     if options.residual_dropout:
@@ -53,12 +52,16 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
     return model.train()
 
 
-def _warn_of_fused_attention(model: nn.Module) -> None:
+def _loaded(loading: ModelOptions) -> nn.Module:
+    model = load_model(loading)
+    if loading.attention or loading.quantize:  # a quantised layer would repack its weights outside training mode
+        return model
     ids_ST = torch.from_numpy(trial_batch(model).ids_ST[:1]).to(input_embedding(model).weight.device)
     with torch.no_grad(), finding_fragile(model) as fragile:
         model.eval()(input_ids=ids_ST, use_cache=False)
     if fragile:
         note("Attention's logits are very large, so fused attention's gradients may be far off. Add --attention eager.")
+    return model
 
 
 def set_dropout(model: nn.Module, on: bool) -> None:
