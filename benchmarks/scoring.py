@@ -1,7 +1,7 @@
 """Time and peak memory of `gradattr score` on large stores, beside the bare numpy product.
 
 The stores are made in FOLDER if they are not there, and take 22 GB. Each figure is the best of several whole
-processes, with the files in the page cache as far as they fit.
+processes. The largest store need not fit in the page cache, so growth is measured from the disk at both sizes.
 """
 
 import argparse
@@ -45,9 +45,17 @@ def make_store(out: Path, count: int) -> None:
         writer.finish()
 
 
-def measure(label: str, arguments: list[str], folder: Path, repeats: int) -> float:
+def evict(store: Path) -> None:
+    for path in store.rglob("*.safetensors"):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(label: str, arguments: list[str], folder: Path, repeats: int, uncached: str | None = None) -> float:
     times, peak = [], 0
     for _ in range(repeats):
+        if uncached:
+            evict(folder / uncached)
         start = time.perf_counter()
         process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
@@ -75,13 +83,15 @@ if __name__ == "__main__":
         # In a process of its own, since a child's peak memory starts from its parent's.
         subprocess.run([sys.executable, __file__, str(args.folder), "--make-only"], check=True)
 
-    def score(label: str, train: str, *flags: str) -> float:
-        return measure(label, ["-m", "gradattr", "score", train, "target.npy", *flags], args.folder, args.repeats)
+    def score(label: str, train: str, *flags: str, cold: bool = False) -> float:
+        command = ["-m", "gradattr", "score", train, "target.npy", *flags]
+        return measure(label, command, args.folder, args.repeats, train if cold else None)
 
     measure("bare numpy product, 100,000 rows", ["-c", BARE_PRODUCT], args.folder, args.repeats)
     score("float32 .npy with its record, to --out", "train.npy", "--out", "scores.npy")
     score("bare float32 .npy, to --out", "bare.npy", "--out", "scores.npy")
     score("half-precision store, to --out", "half", "--out", "scores.npy")
-    small = score("half-precision store, top 10", "half")
-    large = score("1,000,000 rows in half precision, top 10", "million")
-    print(f"Ten times the rows took {large / small:.1f} times as long.")
+    cached = score("half-precision store, top 10", "half")
+    small = score("the same, from the disk", "half", cold=True)
+    large = score("1,000,000 rows, top 10, from the disk", "million", cold=True)
+    print(f"Ten times the rows took {large / small:.1f} times as long, or {large / cached:.1f} times the cached run.")
