@@ -4,8 +4,8 @@
     projector.add_dense(buffer, name, gradient)      # or add_factors, or add_lookup
     vectors = projector.finish(buffer)
 
-Contributions add up, and a slice of the buffer's rows may be passed in its place. Tensors are float32, and the
-suffixes of their names give their shapes: B rows, T tokens, M and N a parameter's two sides, K outputs.
+Contributions add up, and a slice of the buffer's rows may be passed in its place. Tensors are float32, though
+factors may be in half precision. Suffixes give shapes: B rows, T tokens, M and N a parameter's two sides, K outputs.
 """
 
 from projectors.rademacher import Rademacher

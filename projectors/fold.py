@@ -10,6 +10,7 @@ from projectors.randomness import random_integers, random_signs, stream_key
 
 # Below this many numbers a block, calling a kernel costs more than running it.
 _SMALL_BLOCK = 1024
+_LARGEST_MATRIX = 1 << 25
 
 
 class Fold:
@@ -28,9 +29,13 @@ class Fold:
         self._on_device: dict[torch.device, tuple[Tensor, Tensor | None]] = {}
 
     def __call__(self, x: Tensor, axis: int = -1) -> Tensor:
-        """A new tensor, folded along `axis`, which is -1 or -2."""
+        """A new float32 tensor, folded along `axis`, which is -1 or -2."""
         if self.size == self.width and self.signs is not None:
             return x * self.signs_along(axis, x.device)
+        if axis == -1 and not x.is_cpu and x.element_size() < 4 and self.size * self.width <= _LARGEST_MATRIX:
+            # A GPU multiplies in half precision faster than it can gather. Products with 1 are exact.
+            return _product_in_float32(x, self.matrix(x.dtype, x.device))
+        x = x.float() if x.element_size() < 4 else x
         if axis == -2 and x.is_cpu and x.is_contiguous() and self.signs is not None:
             members, starts, signs = self._bags
             folded = [
@@ -51,6 +56,12 @@ class Fold:
     def bucket(self, coordinates: Tensor) -> Tensor:
         shifts, _ = self._placed(coordinates.device)
         return (coordinates + shifts[coordinates // self.width]) % self.width
+
+    def matrix(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """[size, width]. It is cheap to make beside a product with it, and a model's would take much room."""
+        buckets = self.bucket(torch.arange(self.size, device=device))[:, None]
+        zeros = torch.zeros(self.size, self.width, dtype=dtype, device=device)
+        return zeros.scatter_(1, buckets, self.signs_along(-2, device).to(dtype))
 
     def signs_along(self, axis: int, device: torch.device) -> Tensor:
         _, signs = self._placed(device)
@@ -101,6 +112,12 @@ class Fold:
             padded.gather(-1, sources.expand(padded.shape)).sum(-2).transpose(axis, -1)
         )
         return out
+
+
+def _product_in_float32(x_BTN: Tensor, matrix_NW: Tensor) -> Tensor:
+    if not x_BTN.is_contiguous() and x_BTN.transpose(0, 1).is_contiguous():
+        return _product_in_float32(x_BTN.transpose(0, 1), matrix_NW).transpose(0, 1)
+    return torch.mm(x_BTN.flatten(0, -2), matrix_NW, out_dtype=torch.float32).unflatten(0, x_BTN.shape[:-1])
 
 
 def wrapped(out: Tensor, axis: int = -1) -> Tensor:

@@ -96,8 +96,8 @@ class Sketch:
         # A side that is kept whole needs only its signs, which go on the factor or the product, whichever is smaller.
         late_left = left.size == left.width and right.width < tokens
         late_right = right.size == right.width and left.width < tokens
-        left_BTM = left_BTM if late_left else left(left_BTM)
-        right_BTN = right_BTN if late_right else right(right_BTN)
+        left_BTM = left_BTM.float() if late_left else left(left_BTM)
+        right_BTN = right_BTN.float() if late_right else right(right_BTN)
         step = max(1, _PRODUCT_NUMBERS // into_outputs.size)
         for start in range(0, len(buffer_BK), step):
             rows = slice(start, start + step)
@@ -117,5 +117,6 @@ class Sketch:
 
     def finish(self, buffer_BK: Tensor) -> Tensor:
         """Random signs, then the Hartley transform. No inner product changes, but huge coordinates are evened out."""
-        spectrum = torch.fft.fft(wrapped(buffer_BK) * self._mix_signs.to(buffer_BK.device), norm="ortho")
+        self._mix_signs = self._mix_signs.to(buffer_BK.device)  # a copy to a GPU would wait for it every time
+        spectrum = torch.fft.fft(wrapped(buffer_BK) * self._mix_signs, norm="ortho")
         return spectrum.real - spectrum.imag

@@ -29,7 +29,7 @@ class Whole:
 
     def add_factors(self, buffer_BP: Tensor, name: str, left_BTM: Tensor, right_BTN: Tensor) -> None:
         for gradient_MN, left_TM, right_TN in zip(self._matrices(buffer_BP, name), left_BTM, right_BTN, strict=True):
-            gradient_MN.addmm_(left_TM.T, right_TN)
+            gradient_MN.addmm_(left_TM.T.float(), right_TN.float())
 
     def add_lookup(self, buffer_BP: Tensor, name: str, ids_BT: Tensor, right_BTN: Tensor) -> None:
         self._matrices(buffer_BP, name).scatter_add_(1, ids_BT[..., None].expand_as(right_BTN), right_BTN)

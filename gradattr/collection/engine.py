@@ -2,7 +2,7 @@
 
 import gc
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,10 +18,12 @@ from gradattr.data.batching import Stop
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import finding_fragile
 from gradattr.gradients.hidden import HiddenStates
+from gradattr.gradients.lean import lean_stack
 from gradattr.gradients.per_example import PerExample
 from gradattr.gradients.survey import Survey, survey
 from gradattr.gradients.transforms import Transform
 from gradattr.gradients.trial import find_forward
+from gradattr.models.transfers import Download
 from gradattr.options.collect import CollectOptions
 from projectors import Projector, Rademacher, Sketch, Whole
 
@@ -66,16 +68,32 @@ class Engine:
         return groups
 
     def compute(self, examples: Examples, group: Group) -> Computed:
+        return self.launch(examples, group)()
+
+    def launch(self, examples: Examples, group: Group) -> Callable[[], Computed]:
+        """On a GPU, this returns while the work goes on. Any thread may call the result to wait for it."""
         rows = np.concatenate(group)
         buffers = [projector.zeros(len(rows), self.device) for projector in self.projectors]
-        losses: list[np.ndarray] = []
+        losses: list[Tensor] = []
         done = 0
         for batch in group:
             losses += self._fill(examples, batch, [buffer[done : done + len(batch)] for buffer in buffers])
             done += len(batch)
         with torch.autocast(self.device.type, enabled=False):
-            vectors = {p.dim: p.finish(b).cpu().numpy() for p, b in zip(self.projectors, buffers, strict=True)}
-        return Computed(rows, vectors, np.concatenate(losses))
+            download = Download(
+                [torch.cat(losses), *(p.finish(b) for p, b in zip(self.projectors, buffers, strict=True))]
+            )
+
+        def result() -> Computed:
+            losses_B, *vectors = download.arrays()
+            return Computed(rows, {p.dim: own for p, own in zip(self.projectors, vectors, strict=True)}, losses_B)
+
+        return result
+
+    def forget(self) -> None:
+        """Drop what one batch leaves for the next, before the model or its hooks can change."""
+        if isinstance(self.source, PerExample) and self.source.lean:
+            self.source.lean.forget()
 
     def idle(self) -> None:
         """Run two tokens and discard the result, so that ranks which still have rows can gather weights."""
@@ -86,7 +104,7 @@ class Engine:
     def padded_tokens(examples: Examples, rows: np.ndarray) -> int:
         return int(examples.lengths[rows].max()) * len(rows) * (1 + int(examples.is_pair[rows[0]]))
 
-    def _fill(self, examples: Examples, rows: np.ndarray, buffers: list[Tensor]) -> Iterator[np.ndarray]:
+    def _fill(self, examples: Examples, rows: np.ndarray, buffers: list[Tensor]) -> Iterator[Tensor]:
         """The rows' losses. A batch that does not fit in memory is halved, and so are those after it."""
         tokens = self.padded_tokens(examples, rows)
         if len(rows) == 1 or tokens <= self.batch_tokens:
@@ -109,6 +127,7 @@ class Engine:
                 )
             self.batch_tokens = tokens // 2
             alarm(f"Out of memory: going on with --batch-tokens {self.batch_tokens}.")
+            self.forget()
             gc.collect()
             torch.cuda.empty_cache()
         for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
@@ -140,11 +159,13 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
             f"{_needs_autograd(found.unruled)} Sharded ranks would average it over different rows. "
             "Use --parallel ddp, or leave these parameters out with --params."
         )
+    interacting = _rows_interact(subject, device)
     source: PerExample | HiddenStates
     if gradient.features == "gradient":
         projectors = _projectors(subject, options)
         float16 = subject.dtype == "float16" or forward.dtype == torch.float16
-        source = PerExample(found, selection, projectors, None, float16, options.loss_fn)
+        lean = lean_stack(found, selection, prefixes=not interacting)
+        source = PerExample(found, selection, projectors, None, float16, options.loss_fn, lean=lean)
     else:
         source = HiddenStates(forward, mean=gradient.features == "hidden-mean")
         projectors = [Whole({"hidden": source.states(torch.zeros(1, 1, dtype=torch.long)).shape[-1:]})]
@@ -154,9 +175,9 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
     if found.unruled:
         most_rows = 1
         note(f"{_needs_autograd(found.unruled)} So rows are run one at a time: exact, but slower.")
-    if cause := _rows_interact(subject, device):
+    if interacting:
         most_rows, stop = 1, "end"
-        note(f"Rows are run whole and one at a time, since {cause} would make each depend on its batch.")
+        note(f"Rows are run whole and one at a time, since {interacting} would make each depend on its batch.")
     if forward.backbone is None or not forward.masks_logits:
         note("This model cannot give its logits in parts, so long rows need more memory than usual.")
     return Engine(

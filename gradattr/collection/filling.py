@@ -1,7 +1,8 @@
 """Computing a store's pending rows. The first rank plans and writes, and every rank computes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
 import numpy as np
@@ -23,6 +24,8 @@ _WINDOW_ROWS = 4096
 _ROUND_SECONDS = 20
 _ROUND_NUMBERS = 1 << 24
 
+Result = Computed | Callable[[], Computed]  # the second waits for the device
+
 
 def fill(writer: Writer | None, examples: Examples, engine: Engine, team: Team, out: str) -> None:
     """Only the first rank has the writer."""
@@ -34,15 +37,16 @@ def fill(writer: Writer | None, examples: Examples, engine: Engine, team: Team, 
 
 
 def _take_rounds(lead: "_Lead | None", examples: Examples, engine: Engine, team: Team) -> None:
-    reports: list[list[Computed]] = []
+    reports: list[list[Result]] = []
     while shares := team.from_first(lambda: lead.next_round(reports) if lead else []):  # noqa: B023
         own = shares[team.ranks.rank]
         # Ranks in step cannot share an error: the others are waiting inside the model.
         with nullcontext() if team.in_step else team.together():
-            results = [engine.compute(examples, group) for group in own]
+            launched = [engine.launch(examples, group) for group in own]
             if team.in_step:
                 for _ in range(max(sum(map(len, share)) for share in shares) - sum(map(len, own))):
                     engine.idle()
+            results: list[Result] = [result if team.ranks.first else result() for result in launched]
         reports = team.to_first(results)
 
 
@@ -65,7 +69,7 @@ def balance(groups: list[Group], costs: list[int], ranks: int, *, equal_counts: 
 
 
 class _Lead:
-    """The first rank's part: it hands out rounds of batches, and stores what comes back."""
+    """The first rank's part: it hands out rounds of batches, and stores each round in a thread while the next runs."""
 
     def __init__(self, writer: Writer, examples: Examples, engine: Engine, ranks: int, out: str) -> None:
         self._writer, self._examples, self._engine, self._ranks, self._out = writer, examples, engine, ranks, out
@@ -77,6 +81,8 @@ class _Lead:
         self._groups = self._plan(pending)
         self._round_began, self._round_cost = time.monotonic(), 0
         self._non_finite = 0
+        self._thread = ThreadPoolExecutor(1, "gradattr-writing")
+        self._writing: Future[None] | None = None
         tokens = int(examples.tokens[pending].sum())
         self._progress = tqdm(
             total=tokens,
@@ -89,6 +95,7 @@ class _Lead:
         )
 
     def close(self) -> None:
+        self._thread.shutdown()
         with suppress(GradattrError):  # the writer tries again as it finishes or is left, and reports it then
             self._writer.commit()
         self._progress.close()
@@ -98,11 +105,9 @@ class _Lead:
                 "flagged, stored as zeros and never ranked. If the run was in float16, try --dtype bfloat16."
             )
 
-    def next_round(self, reports: list[list[Computed]]) -> list[list[Group]]:
+    def next_round(self, reports: list[list[Result]]) -> list[list[Group]]:
         """Store the last round's rows. Returns each rank's next groups, or nothing once all is done."""
-        for report in reports:
-            for computed in report:
-                self._store(computed)
+        self._write([result for report in reports for result in report])
         # In tokens, not batches: the short rows that end a window are followed by the longest of the next.
         pace = self._round_cost / (time.monotonic() - self._round_began + 1e-9)
         budget = pace * _ROUND_SECONDS if self._ranks > 1 else 0
@@ -116,14 +121,29 @@ class _Lead:
             if full and len(groups) % self._ranks == 0:
                 break
         self._round_began, self._round_cost = time.monotonic(), cost
-        return balance(groups, costs, self._ranks, equal_counts=self._engine.in_step) if groups else []
+        if not groups:
+            self._wait()
+            return []
+        return balance(groups, costs, self._ranks, equal_counts=self._engine.in_step)
+
+    def _write(self, results: list[Result]) -> None:
+        def store_all() -> None:
+            for result in results:
+                self._store(result if isinstance(result, Computed) else result())
+
+        self._wait()
+        self._writing = self._thread.submit(store_all)
+
+    def _wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
 
     def _plan(self, pending: np.ndarray) -> Iterator[Group]:
         for start in range(0, len(pending), _WINDOW_ROWS):
             window = pending[start : start + _WINDOW_ROWS]
             for row in window[self._examples.flags[window] & int(EMPTY) != 0]:
                 zeros = {p.dim: np.zeros((1, p.dim), np.float32) for p in self._engine.projectors}
-                self._store(Computed(np.array([row]), zeros, np.zeros(1)))
+                self._write([Computed(np.array([row]), zeros, np.zeros(1))])
             yield from self._engine.plan(self._examples, window)
 
     def _store(self, computed: Computed) -> None:

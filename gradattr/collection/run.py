@@ -1,11 +1,15 @@
 """A collection run, from opened rows to finished stores."""
 
 import gc
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from gradattr.collection.ahead import Tokenising
 from gradattr.collection.engine import build_engine
 from gradattr.collection.filling import announce_dense_cost, fill
 from gradattr.collection.preview import preview_parameters, preview_set
@@ -26,10 +30,15 @@ from gradattr.store import Checkpoint, Store, Writer, open_store, open_writer
 @dataclass
 class _Task:
     job: Job
-    examples: Examples
+    tokenising: Tokenising
+    index: int
     computed: bool = False
     complete: bool = False
     store: Store | None = None
+
+    @property
+    def examples(self) -> Examples:
+        return self.tokenising.result()[self.index]
 
 
 def run(request: Request, sets: list[Rows]) -> list[Store | None]:
@@ -43,18 +52,22 @@ def run(request: Request, sets: list[Rows]) -> list[Store | None]:
     if request.like is None:
         note_trained_tokens(loading, request.given)
     with assembled(stages[0].options) as team, ExitStack() as stack:
-        tasks = []
         with team.together():
             vocabulary, context = token_limits(loading)
             for stage in stages:
                 locate_state(stage.options)
             tokenizer = load_tokenizer(loading)
-            for job, rows in zip(request.jobs, sets, strict=True):
-                examples = tokenise(rows, tokenizer, job.options.tokens, vocabulary=vocabulary, context=context)
-                named = job.options.loading if request.options.checkpoints else loading
-                tasks.append(
-                    _Task(replace(job, options=replace(job.options, loading=named)), stack.enter_context(examples))
-                )
+            passes = [
+                partial(tokenise, rows, tokenizer, job.options.tokens, vocabulary=vocabulary, context=context)
+                for job, rows in zip(request.jobs, sets, strict=True)
+            ]
+            # The caller's own objects may not bear being read from another thread.
+            aside = all(map(_is_named, [loading.model, *(job.options.data for job in request.jobs)]))
+            tokenising = Tokenising(passes, stack, aside=aside)
+        tasks = []
+        for index, job in enumerate(request.jobs):
+            named = job.options.loading if request.options.checkpoints else loading
+            tasks.append(_Task(replace(job, options=replace(job.options, loading=named)), tokenising, index))
 
         # A header lists all its checkpoints, so those of a series are each loaded once beforehand.
         series = [_identify(request, stage, team) for stage in stages] if len(stages) > 1 else []
@@ -69,6 +82,11 @@ def run(request: Request, sets: list[Rows]) -> list[Store | None]:
         if not task.complete and not request.options.dry_run:
             note(f"{task.job.out}: this part is done. The store is complete once the other parts are.")
     return [task.store for task in tasks]
+
+
+def _is_named(source: Any) -> bool:
+    sources = source if isinstance(source, (list, tuple)) else [source]
+    return all(isinstance(one, (str, os.PathLike)) for one in sources)
 
 
 def _identify(request: Request, stage: Stage, team: Team) -> Checkpoint:
@@ -89,6 +107,8 @@ def _run_stage(
     with open_subject(options, team) as subject, ExitStack() as stack:
         engine = build_engine(subject, options, team)
         transform = load_transform(request, options, subject, team)
+        with team.together():
+            tasks[0].tokenising.result()
         if options.gradient.transform == "ekfac" and transform is None and not options.dry_run:
             transform = fitted_transform(tasks[0].job, tasks[0].examples, subject, engine, team)
         checkpoint = _checkpoint(stage, subject, transform)

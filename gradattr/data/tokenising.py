@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,12 +37,20 @@ class _Prepared:
     fault: BadRow | None = None
 
 
-def tokenise(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: int, context: int | None) -> Examples:
+def tokenise(
+    rows: Rows,
+    tokenizer: Any,
+    options: TokenOptions,
+    between_groups: Callable[[], None] = lambda: None,
+    *,
+    vocabulary: int,
+    context: int | None,
+) -> Examples:
     """`vocabulary` is the embedding's size and `context` the model's. Token ids need no tokenizer."""
     options = _resolved(rows, options, context)
     spill = Spill()
     try:
-        fingerprint, count = _Pass(rows, tokenizer, options, vocabulary, spill).run()
+        fingerprint, count = _Pass(rows, tokenizer, options, vocabulary, spill).run(between_groups)
     except BaseException:
         spill.close()
         raise
@@ -107,9 +115,10 @@ class _Pass:
         self._digest = xxhash.xxh3_128()
         self._count = self._faults = 0
 
-    def run(self) -> tuple[str, int]:
+    def run(self, between_groups: Callable[[], None]) -> tuple[str, int]:
         """The fingerprint and the number of the original rows."""
         for group in self._groups():
+            between_groups()
             texts = [side for item in group for side in item.sides if isinstance(side, Marked)]
             encoded = iter(self._labeller.encode(texts) if self._labeller else [])
             for item in group:

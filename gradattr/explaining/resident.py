@@ -70,6 +70,7 @@ class Resident:
                 )
             if _setup(subject) != _setup(self._subject):
                 self._engine, self._subject = build_engine(subject, self._options, ALONE), subject
+            self._engine.forget()
             yield self._engine
 
     def of_rows(self) -> Transform | None:

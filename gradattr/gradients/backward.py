@@ -13,6 +13,7 @@ from gradattr.data.batch import IGNORED, Batch
 from gradattr.gradients.capture import Capture
 from gradattr.models.memory import empty_float32
 from gradattr.models.state import wrapped_forward
+from gradattr.models.transfers import upload
 
 # The most logits that exist at once.
 LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
@@ -40,7 +41,20 @@ class Forward:
         return logits_STV[keep_ST.to(logits_STV.device)]
 
 
-def backpropagate(forward: Forward, batch: Batch, weights_S: np.ndarray, capture: Capture) -> np.ndarray:
+class _Mask(Tensor):
+    """A boolean mask that knows its true positions. Selecting by a plain one waits for the device to count them."""
+
+    positions_L: Tensor
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is Tensor.__getitem__ and isinstance(args[1], cls) and args[0].device == args[1].device:
+                return args[0].flatten(0, 1).index_select(0, args[1].positions_L)
+            return function(*args, **kwargs or {})
+
+
+def backpropagate(forward: Forward, batch: Batch, weights_S: np.ndarray, capture: Capture) -> Tensor:
     """Send the weighted cross-entropy back through `capture`. Returns the loss at each position, [S, T]."""
     rows, width = len(batch.rows_B), batch.ids_ST.shape[1]
     labelled = np.flatnonzero(batch.next_ST != IGNORED)
@@ -48,27 +62,27 @@ def backpropagate(forward: Forward, batch: Batch, weights_S: np.ndarray, capture
     if forward.masks_logits and forward.backbone is not None:
         calls = min(len(labelled), -(-len(labelled) * forward.vocabulary // LOGITS_AT_ONCE[forward.device.type]))
         calls = forward.most(calls)
-    ids_ST = torch.from_numpy(batch.ids_ST).to(forward.device)
-    losses = []
+    ids_ST = upload(batch.ids_ST, forward.device)
+    losses_ST = torch.zeros(ids_ST.shape, dtype=torch.float64, device=forward.device)
     with capture.attached(), _computed_once(forward.backbone if calls > 1 else None, capture), torch.enable_grad():
         for call, positions in enumerate(np.array_split(labelled, calls)):
             keep_ST = np.zeros(batch.ids_ST.shape, dtype=bool)
             keep_ST.flat[positions] = True
             capture.logits_per_row = keep_ST.reshape(rows, -1).sum(1).tolist()
             capture.last_call = call == calls - 1
-            logits_LV = forward.logits(ids_ST, torch.from_numpy(keep_ST).to(forward.device))
-            labels_L = torch.from_numpy(batch.next_ST.flat[positions]).to(logits_LV.device)
-            weights_L = torch.from_numpy(weights_S[positions // width]).to(logits_LV.device, torch.float32)
+            mask_ST = upload(keep_ST, forward.device).as_subclass(_Mask)
+            mask_ST.positions_L = upload(positions, forward.device)
+            logits_LV = forward.logits(ids_ST, mask_ST)
+            labels_L = upload(batch.next_ST.flat[positions], logits_LV.device)
+            weights_L = upload(weights_S[positions // width].astype(np.float32), logits_LV.device)
             losses_L, slope_LV = _cross_entropy(logits_LV.detach(), labels_L, weights_L)
-            losses.append(losses_L)
+            losses_ST.view(-1).index_copy_(0, mask_ST.positions_L, losses_L.to(losses_ST))
             if logits_LV.requires_grad:
                 # The edge stands in for the logits, so that they are freed before the backward pass.
                 edge = torch.autograd.graph.get_gradient_edge(logits_LV)
                 del logits_LV
                 torch.autograd.backward([edge], [slope_LV], inputs=capture.leaves)
             del slope_LV
-    losses_ST = np.zeros(batch.ids_ST.shape)
-    losses_ST.flat[labelled] = torch.cat(losses).cpu().numpy()
     return losses_ST
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradattr.errors import GradattrError
-from gradattr.gradients.pieces import Dense, Sink
+from gradattr.gradients.pieces import Dense, Factors, Sink
 from gradattr.gradients.rules import Rule, bias_piece, layer_input
 
 # How a layer's tokens are arranged:
@@ -65,9 +65,9 @@ class Capture:
     ) -> None:
         assert rows == 1 or not unruled
         self._sites, self._unruled, self._sink = sites, unruled, sink
-        self._rows, self._shape_ST, self._unscale_B = rows, shape_ST, unscale_B
-        self._anchor = torch.zeros((), requires_grad=True)
-        self.leaves = [self._anchor, *unruled.values()]
+        self.rows, self._shape_ST, self._unscale_B = rows, shape_ST, unscale_B
+        self.anchor = torch.zeros((), requires_grad=True)
+        self.leaves = [self.anchor, *unruled.values()]
         # Set before each call of the model: the positions with logits in each row, and whether it is the last call.
         self.logits_per_row: Sequence[int] = ()
         self.last_call = True
@@ -88,6 +88,11 @@ class Capture:
             for name, parameter in self._unruled.items():
                 self._hand_over(name, parameter)
 
+    def take(self, name: str, piece: Dense | Factors) -> None:
+        """A piece for all rows that was made without the hooks. Factors may stay in half precision."""
+        gradient, *rest = piece
+        self._sink(name, 0, piece if self._unscale_B is None else type(piece)(self._unscaled(gradient, 0), *rest))
+
     def _hand_over(self, name: str, parameter: Tensor) -> None:
         if self.last_call and parameter.grad is not None:
             with torch.autocast(parameter.device.type, enabled=False):
@@ -105,14 +110,14 @@ class Capture:
             )
         if site.layout == "shared":
             x, output = x.expand(sequences, *x.shape[1:]), output.expand(sequences, *output.shape[1:])
-        return _Tap.apply(output, x.detach(), self._anchor, partial(self._deliver, site, self.logits_per_row))
+        return _Tap.apply(output, x.detach(), self.anchor, partial(self._deliver, site, self.logits_per_row))
 
     def _deliver(self, site: Site, logits_per_row: Sequence[int], x: Tensor, g: Tensor) -> None:
         x = x.to(g.device)
         if site.layout != "labelled":
             # A pair's two sequences are adjacent, so this joins them into one row of twice the tokens.
             features = x.shape[-1:] if x.is_floating_point() else ()
-            self._apply(site, 0, x.reshape(self._rows, -1, *features), g.reshape(self._rows, -1, g.shape[-1]))
+            self._apply(site, 0, x.reshape(self.rows, -1, *features), g.reshape(self.rows, -1, g.shape[-1]))
             return
         for row, (x_TN, g_TM) in enumerate(zip(x.split(logits_per_row), g.split(logits_per_row), strict=True)):
             if len(g_TM):

@@ -35,6 +35,8 @@ class Forming:
         self._passed_on: set[str] = set()
 
     def __call__(self, name: str, first_row: int, piece: Piece) -> None:
+        if isinstance(piece, Factors):
+            piece = Factors(piece.left_BTM.float(), piece.right_BTN.float())
         piece = self._transform.rotated(name, piece)
         if name in self._repeated:
             for offset in range(len(piece[0])):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradattr.data.batch import IGNORED, Batch
 from gradattr.gradients.backward import Forward
+from gradattr.models.transfers import upload
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class HiddenStates:
     forward: Forward
     mean: bool
 
-    def add(self, batch: Batch, buffers: Sequence[Tensor]) -> np.ndarray:
+    def add(self, batch: Batch, buffers: Sequence[Tensor]) -> Tensor:
         """Store the state at the last labelled token, or the mean over them; for a pair, chosen minus rejected.
 
         `batch` must have the last labelled token as an input too. Returns NaN for the losses,
@@ -26,10 +27,10 @@ class HiddenStates:
         if not self.mean:
             labelled_ST &= labelled_ST.cumsum(1) == labelled_ST.sum(1, keepdims=True)
         shares_ST = labelled_ST / np.maximum(1, labelled_ST.sum(1, keepdims=True)) * np.sign(batch.weights_S)[:, None]
-        hidden_STD = self.states(torch.from_numpy(batch.ids_ST)).to(buffers[0].device, torch.float32)
-        pooled_SD = (torch.from_numpy(shares_ST).to(hidden_STD)[:, None] @ hidden_STD)[:, 0]
+        hidden_STD = self.states(upload(batch.ids_ST, self.forward.device)).to(buffers[0].device, torch.float32)
+        pooled_SD = (upload(shares_ST.astype(np.float32), hidden_STD.device)[:, None] @ hidden_STD)[:, 0]
         buffers[0].add_(pooled_SD.unflatten(0, (len(batch.rows_B), -1)).sum(1))
-        return np.full(len(batch.rows_B), np.nan)
+        return pooled_SD.new_full((len(batch.rows_B),), torch.nan)
 
     @torch.no_grad()
     def states(self, ids_ST: Tensor) -> Tensor:

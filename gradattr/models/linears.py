@@ -37,6 +37,21 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear(x, weight, bias)
 
 
+def product_into(out: Tensor, x: Tensor, weight: Tensor, *, add: bool = False) -> None:
+    """Write or add `linear(x, weight)` to a contiguous tensor."""
+    out, x = out.view(-1, out.shape[-1]), x.reshape(-1, x.shape[-1])
+    if out.dtype == x.dtype and not _onednn_pays(x, weight):
+        out.addmm_(x, weight.T, beta=int(add))
+    elif add:
+        out.add_(product(x, weight))
+    else:
+        out.copy_(product(x, weight))
+
+
+def is_faster_linear(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get("forward"), "func", None) is _forward
+
+
 @contextmanager
 def faster_linears(model: nn.Module) -> Iterator[None]:
     """For a model that is not sharded. `torch.backends.mkldnn.enabled = False` keeps oneDNN out of it."""

@@ -79,6 +79,14 @@ def frozen(model: nn.Module, *, checkpointing: bool) -> Iterator[None]:
         yield
 
 
+def is_checkpointed(block: nn.Module) -> bool:
+    """Whether `frozen` has made it recompute its class's own forward pass."""
+    forward = vars(block).get("forward")
+    if not isinstance(forward, partial) or forward.func is not checkpoint:
+        return False
+    return getattr(forward.args[0], "__func__", None) is type(block).forward
+
+
 def _blocks(model: nn.Module) -> list[nn.Module]:
     blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not blocks:

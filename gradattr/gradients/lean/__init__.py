@@ -1,0 +1,5 @@
+"""Llama-type blocks with a written-out backward pass, which does less work than autograd's."""
+
+from gradattr.gradients.lean.stack import LeanStack, lean_stack
+
+__all__ = ["LeanStack", "lean_stack"]
