@@ -1,0 +1,52 @@
+"""gradattr beside bergson, dattri-llm and TRAK: time, memory, size, cosine error and LDS. See docs/peers.md.
+
+The peers are installed into WORK/peers-venv. Figures go to WORK/peers/PART.json, and to stdout as Markdown.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+
+import collection
+import install
+import prediction
+from common import DEVICE, FLOOR_TOKENS, arguments, chat_rows
+
+PARTS = [*collection.CASES, "lds"]
+TOOLS = ["gradattr", "bergson", "dattri", "trak"]
+
+
+def main() -> None:
+    parser = arguments(__doc__, rows=36)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--seed", type=int, default=0, help="of every tool's projection")
+    parser.add_argument(
+        "--batch-tokens",
+        type=int,
+        default=FLOOR_TOKENS if DEVICE.type == "cpu" else 4096,
+        help="for bergson and dattri-llm, when they are timed",
+    )
+    args = parser.parse_args()
+    if args.rows < 2:
+        parser.error("a cosine needs --rows of 2 or more")
+    work = args.work.resolve()
+    folder = work / "peers"
+    folder.mkdir(parents=True, exist_ok=True)
+    pythons = {tool: Path(sys.executable) if tool == "gradattr" else install.peers_python(work) for tool in args.tools}
+    setting = {"device": str(DEVICE), "seed": args.seed, "versions": [*install.pins(), *install.PEERS]}
+    for part in args.parts:
+        if part == "lds":
+            results = prediction.measure(args.data, work, pythons, args.seed)
+        else:
+            sample = chat_rows(args.data, args.rows + collection.PILOT_ROWS)
+            results = collection.measure(part, sample, folder, pythons, args.seed, args.batch_tokens)
+        (folder / f"{part}.json").write_text(json.dumps(setting | {"results": results}, indent=1) + "\n")
+        print(prediction.table(results) if part == "lds" else collection.table(part, results), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""gradattr, through the same few functions as the peers."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from methods import METHODS
+from shared import NUMBERS, Rows, Scores, Task
+from torch import nn
+
+import gradattr
+import gradattr.collection.run  # or it would be imported inside the timed part
+
+
+def collect(model: nn.Module, rows: Rows, out: Path, pattern: str, seed: int, tokenizer: object) -> None:
+    params = "lora" if "lora" in pattern else "full"
+    gradattr.collect(model, rows, tokenizer=tokenizer, out=out, params=params, proj_dim=NUMBERS, seed=seed)
+
+
+def read(out: Path) -> np.ndarray:
+    return np.concatenate(list(gradattr.open_store(out).blocks()))
+
+
+def preset(task: Task) -> Scores:
+    sets = {"data": task.folder / "train.jsonl", "target": task.folder / "targets.jsonl"}
+    outs = {"out": task.scratch / "train", "target_out": task.scratch / "targets"}
+    model = {"model": task.checkpoint, "attention": "eager", "params": task.pattern}
+    stores = gradattr.collect(**model, **sets, **outs, **METHODS["preset"], seed=task.seed)
+    yield "cosine", torch.tensor(np.asarray(gradattr.score(*stores)))

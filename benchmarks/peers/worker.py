@@ -1,0 +1,57 @@
+"""One job of one tool, in a process of its own: `worker.py collect|score JSON`."""
+
+import importlib
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import DEVICE, MODEL, load, run_floor
+from shared import Task, read_rows
+from transformers import AutoTokenizer
+from turns import Clock
+
+
+def peak_bytes() -> int:
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    # getrusage would count the peak of the process that started this one.
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: str) -> None:
+    """Leaves the figures in OUT.json, and the stored vectors in OUT.npy."""
+    model, sample = load(lora_rank), read_rows(Path(rows))
+    clock = Clock(min(len(row["input_ids"]) for row in sample))
+    adapter = None if tool == "floor" else importlib.import_module(f"with_{tool}")
+    if tool == "gradattr":
+        settings["tokenizer"] = AutoTokenizer.from_pretrained(MODEL)
+    if tool == "trak":
+        settings["drawing"] = clock.setting_up
+    with tempfile.TemporaryDirectory(dir=Path(out).parent) as folder:
+        store = Path(folder, "store")
+        with clock.timing(model):
+            adapter.collect(model, sample, store, **settings) if adapter else run_floor(model, sample)
+        figures = {"seconds": clock.seconds, "one_off_seconds": clock.one_off, "peak_bytes": peak_bytes()}
+        if adapter:
+            vectors = adapter.read(store)
+            np.save(f"{out}.npy", vectors)
+            stored = sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
+            figures |= {"numbers": vectors.shape[1], "bytes_per_row": stored / len(sample)}
+    Path(f"{out}.json").write_text(json.dumps(figures))
+
+
+def score(tool: str, recipe: str, folder: str, pattern: str, seed: int, out: str) -> None:
+    """Leaves the scores of each of the recipe's settings in OUT.npz, which appears only when it is whole."""
+    with tempfile.TemporaryDirectory(dir=Path(out).parent) as scratch:
+        task = Task(Path(folder), pattern, Path(scratch), seed)
+        scores = getattr(importlib.import_module(f"with_{tool}"), recipe)(task)
+        np.savez(task.scratch / "scores.npz", **{name: own.double().cpu().numpy() for name, own in scores})
+        (task.scratch / "scores.npz").rename(f"{out}.npz")
+
+
+if __name__ == "__main__":
+    {"collect": collect, "score": score}[sys.argv[1]](**json.loads(sys.argv[2]))
