@@ -1,24 +1,23 @@
-"""Time of `collect`, and of autograd loops, over the floor's.
+"""Time and peak memory of `collect`, and of autograd loops, over the floor's.
 
-`collect` is timed whole on a loaded model: fingerprint, trial run, projection and writing included. A shared machine's
-speed drifts by a tenth within a minute, so the floor runs on a second copy of the model, in turns of one batch.
+`collect` is timed whole on a loaded model: fingerprint, trial, projection and writing included. Each case has a process
+of its own, and they take turns with the floor's, since a shared machine's speed drifts by a tenth within a minute.
 """
 
-import math
+import importlib
+import json
 import statistics
+import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 from common import (
     DEVICE,
-    FLOOR_TOKENS,
     MODEL,
     arguments,
     chat_rows,
-    floor_batches,
     load,
     run_floor,
     run_lean_loop,
@@ -27,41 +26,36 @@ from common import (
     trained_parameters,
 )
 from transformers import AutoTokenizer
-
-import gradattr
-from gradattr.models.linears import mkl_is_slow
+from turns import Clock, peak_bytes, run_in_turns
 
 ADAPTERS = {
     "full": {},
     "lora8": {"lora_rank": 8},
     "lora128": {"lora_rank": 128, "targets": ("q_proj", "k_proj", "v_proj", "o_proj")},
 }
-COLLECTS = {"plain": {}, "wide": {"proj_dim": 131072}, "adam": {"transform": "adam"}}
-LOOPS = {"usual-loop": run_usual_loop, "lean-loop": run_lean_loop}
+COLLECTS = {
+    "plain": {},
+    "wide": {"proj_dim": 131072},
+    "adam": {"transform": "adam"},
+    "one-lane": {},
+    "own-blocks": {},
+    "no-onednn": {},
+}
+# Any hook keeps `collect` to one lane, and one inside a block keeps it to the model's own blocks too.
+HOOKED = {"one-lane": "model.norm", "own-blocks": "layers.0.mlp"}
+LOOPS = {"floor": run_floor, "usual-loop": run_usual_loop, "lean-loop": run_lean_loop}
 
 
-def now() -> float:
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def beside_floor(work: Callable[[], object], model: torch.nn.Module, floor: Iterator[int]) -> tuple[float, float]:
-    """The seconds of `work` and of the floor, which catches up whenever `model` starts on a batch."""
-    behind, floor_seconds = 0, 0.0
-
-    def catch_up(tokens: float) -> None:
-        nonlocal behind, floor_seconds
-        start, behind = now(), behind + tokens
-        while behind > FLOOR_TOKENS / 2 and (done := next(floor, None)):
-            behind -= done
-        floor_seconds += now() - start
-
-    start = now()
-    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: catch_up(ids[0].numel())):
-        work()
-    catch_up(math.inf)
-    return now() - start - floor_seconds, floor_seconds
+def long_rows(folder: Path, count: int, length: int) -> list[dict[str, list[int]]]:
+    """Chat rows joined end to end, and cut."""
+    short, rows = iter(chat_rows(folder, count * length // 50)), []
+    for _ in range(count):
+        row: dict[str, list[int]] = {"input_ids": [], "labels": []}
+        while len(row["labels"]) < length:
+            row = {key: row[key] + more for key, more in next(short).items()}
+        row["labels"][length - 1] = row["input_ids"][length - 1]  # or `collect` could stop short of the end
+        rows.append({key: numbers[:length] for key, numbers in row.items()})
+    return rows
 
 
 def adam_state(model: torch.nn.Module, rows: list) -> torch.optim.Optimizer:
@@ -73,38 +67,53 @@ def adam_state(model: torch.nn.Module, rows: list) -> torch.optim.Optimizer:
     return optimizer
 
 
-def measure(params: str, cases: list[str], rows: list, repeats: int) -> None:
-    model, tokenizer = load(**ADAPTERS[params]), AutoTokenizer.from_pretrained(MODEL)
-    state = adam_state(model, rows) if "adam" in cases else None
+def run_case(params: str, case: str, folder: Path) -> None:
+    model, rows = load(**ADAPTERS[params]), json.loads((folder / "rows.json").read_text())
+    if case in LOOPS:
+        work = partial(LOOPS[case], model, rows)
+        LOOPS[case](model, rows[:2])  # the baselines are warmed up, and `collect` is not
+    else:
+        import gradattr
 
-    def collect(case: str, onednn: bool = True) -> None:
-        options = COLLECTS[case] | {"optimizer_state": state if case == "adam" else None}
-        with tempfile.TemporaryDirectory() as folder, torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
-            gradattr.collect(model, rows, tokenizer=tokenizer, out=f"{folder}/store", **options)
+        importlib.import_module("gradattr.collection.run")
+        options = COLLECTS[case] | {"optimizer_state": adam_state(model, rows) if case == "adam" else None}
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        work = partial(gradattr.collect, model, rows, tokenizer=tokenizer, out=folder / case, **options)
+        for path, module in model.named_modules():
+            if case in HOOKED and path.endswith(HOOKED[case]):
+                module.register_forward_hook(lambda *_: None)
+        torch.backends.mkldnn.enabled = case != "no-onednn"
+    clock = Clock(min(len(row["input_ids"]) for row in rows) - 1)
+    with clock.timing():
+        work()
+    (folder / f"{case}.json").write_text(json.dumps([clock.seconds, clock.one_off, peak_bytes()]))
 
-    works = {case: partial(LOOPS[case], model, rows) if case in LOOPS else partial(collect, case) for case in cases}
-    if DEVICE.type == "cpu" and mkl_is_slow():  # the baselines do not have this advantage
-        works |= {f"{case} without oneDNN": partial(collect, case, False) for case in cases if case in COLLECTS}
-    twin = load(**ADAPTERS[params])
-    run_floor(twin, rows[:2])
-    for name, work in works.items():
-        ours, floors = zip(*(beside_floor(work, model, floor_batches(twin, rows)) for _ in range(repeats)), strict=True)
-        ratios = ", ".join(f"{own / floor:.2f}" for own, floor in zip(ours, floors, strict=True))
+
+def measure(params: str, cases: list[str], rows: list) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder, every = Path(name), ["floor", *cases]
+        (folder / "rows.json").write_text(json.dumps(rows))
+        run_in_turns({folder / f"{case}.log": [sys.executable, __file__, "--", params, case, name] for case in every})
+        figures = {case: json.loads((folder / f"{case}.json").read_text()) for case in every}
+    floor, _, floor_peak = figures.pop("floor")
+    print(f"{params}: the floor takes {floor / len(rows):.2f} s a row and {floor_peak / 1e6:,.0f} MB")
+    for case, (seconds, one_off, peak) in figures.items():
         print(
-            f"{params:8}{name:12} {ratios} times a floor of {statistics.mean(floors) / len(rows):.2f} s a row",
+            f"  {case:11} time {seconds / floor:.2f} ({(seconds - one_off) / floor:.2f} without {one_off:.1f} s of "
+            f"set-up), memory {peak / floor_peak:.2f} ({peak / 1e6:,.0f} MB)",
             flush=True,
         )
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__, rows=36)
-    parser.add_argument("--params", nargs="+", choices=ADAPTERS, default=list(ADAPTERS))
-    parser.add_argument("--cases", nargs="+", choices=[*COLLECTS, *LOOPS], default=[*COLLECTS, *LOOPS])
-    parser.add_argument("--repeats", type=int, default=1)
+    if sys.argv[1:2] == ["--"]:
+        sys.exit(run_case(sys.argv[2], sys.argv[3], Path(sys.argv[4])))
+    parser = arguments(__doc__, rows=96)
+    parser.add_argument("--params", nargs="+", choices=ADAPTERS, default=["full", "lora8"])
+    parser.add_argument("--cases", nargs="+", choices=[*COLLECTS, *list(LOOPS)[1:]], default=["plain"])
+    parser.add_argument("--length", type=int, help="join chat rows into rows of this many tokens")
     args = parser.parse_args()
-    sample = chat_rows(args.data, args.rows)
-    import gradattr.collection.run
-
+    sample = long_rows(args.data, args.rows, args.length) if args.length else chat_rows(args.data, args.rows)
     print(f"{len(sample)} rows of {statistics.mean(len(row['input_ids']) for row in sample):.0f} tokens on {DEVICE}")
     for name in args.params:
-        measure(name, args.cases, sample, args.repeats)
+        measure(name, args.cases, sample)

@@ -1,6 +1,7 @@
 """Computing a store's pending rows. The first rank plans and writes, and every rank computes."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -9,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from gradattr.collection.engine import Computed, Engine, Group
+from gradattr.collection.lanes import Launch, launching
 from gradattr.collection.signals import work_then_save
 from gradattr.collection.team import Team
 from gradattr.console import bars_hidden, counted, note
@@ -23,26 +25,33 @@ _WINDOW_ROWS = 4096
 # Ranks report back this often: seldom enough for uneven batches to even out, and often enough to lose little.
 _ROUND_SECONDS = 20
 _ROUND_NUMBERS = 1 << 24
+# A lone rank's rounds are single batches, and it runs this far ahead of the last one stored.
+_ROUNDS_AHEAD = 4
 
 Result = Computed | Callable[[], Computed]  # the second waits for the device
 
 
 def fill(writer: Writer | None, examples: Examples, engine: Engine, team: Team, out: str) -> None:
     """Only the first rank has the writer."""
-    if writer is None:
-        _take_rounds(None, examples, engine, team)
+    lead = None if writer is None else _Lead(writer, examples, engine, team.ranks.count, out)
+
+    def work() -> None:
+        with launching(engine, int(examples.tokens.sum()) // team.ranks.count) as launch:
+            _take_rounds(lead, examples, engine, launch, team)
+
+    if lead is None:
+        work()
     else:
-        lead = _Lead(writer, examples, engine, team.ranks.count, out)
-        work_then_save(lambda: _take_rounds(lead, examples, engine, team), lead.close)
+        work_then_save(work, lead.close)
 
 
-def _take_rounds(lead: "_Lead | None", examples: Examples, engine: Engine, team: Team) -> None:
+def _take_rounds(lead: "_Lead | None", examples: Examples, engine: Engine, launch: Launch, team: Team) -> None:
     reports: list[list[Result]] = []
     while shares := team.from_first(lambda: lead.next_round(reports) if lead else []):  # noqa: B023
         own = shares[team.ranks.rank]
         # Ranks in step cannot share an error: the others are waiting inside the model.
         with nullcontext() if team.in_step else team.together():
-            launched = [engine.launch(examples, group) for group in own]
+            launched = [launch(examples, group) for group in own]
             if team.in_step:
                 for _ in range(max(sum(map(len, share)) for share in shares) - sum(map(len, own))):
                     engine.idle()
@@ -82,7 +91,7 @@ class _Lead:
         self._round_began, self._round_cost = time.monotonic(), 0
         self._non_finite = 0
         self._thread = ThreadPoolExecutor(1, "gradattr-writing")
-        self._writing: Future[None] | None = None
+        self._writing: deque[Future[None]] = deque()
         tokens = int(examples.tokens[pending].sum())
         self._progress = tqdm(
             total=tokens,
@@ -122,7 +131,7 @@ class _Lead:
                 break
         self._round_began, self._round_cost = time.monotonic(), cost
         if not groups:
-            self._wait()
+            self._wait(0)
             return []
         return balance(groups, costs, self._ranks, equal_counts=self._engine.in_step)
 
@@ -131,12 +140,12 @@ class _Lead:
             for result in results:
                 self._store(result if isinstance(result, Computed) else result())
 
-        self._wait()
-        self._writing = self._thread.submit(store_all)
+        self._writing.append(self._thread.submit(store_all))
+        self._wait(_ROUNDS_AHEAD if self._ranks == 1 else 1)
 
-    def _wait(self) -> None:
-        if self._writing is not None:
-            self._writing.result()
+    def _wait(self, unstored: int) -> None:
+        while self._writing and (len(self._writing) > unstored or self._writing[0].done()):
+            self._writing.popleft().result()
 
     def _plan(self, pending: np.ndarray) -> Iterator[Group]:
         for start in range(0, len(pending), _WINDOW_ROWS):

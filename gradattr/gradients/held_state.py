@@ -42,6 +42,8 @@ class HeldState:
         self._kept[name] = values_CP.to(self._home), size
 
     def __getitem__(self, name: str) -> Tensor:
+        if not self._ranks and self._home == self._device:
+            return self._kept[name][0].to(self._device)
         # Ranks have different numbers of rows, so repeated requests must not each be a collective.
         if name not in self._last:
             self._last.clear()

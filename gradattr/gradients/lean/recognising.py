@@ -36,12 +36,16 @@ def is_untouched(forward: Forward) -> bool:
     return not (
         torch.is_autocast_enabled(forward.device.type)
         or any(getattr(torch_modules, f"_global{hooks}") for hooks in _HOOKS)
-        or any(getattr(module, hooks) for module in inner for hooks in _HOOKS)
+        or any(map(has_hooks, inner))
         # Such a hook could pass on a mask or positions of its own. FSDP's only gather weights.
         or (not forward.sharded and any(module._forward_pre_hooks_with_kwargs for module in around))
         or any("forward" in vars(module) and not is_faster_linear(module) for module in inner)
         or any("forward" in vars(block) and not is_checkpointed(block) for block in [backbone, *backbone.layers])
     )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, hooks) for hooks in _HOOKS)
 
 
 def _is_known_block(block: Any) -> bool:

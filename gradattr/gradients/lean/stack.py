@@ -34,6 +34,7 @@ class LeanStack:
             Block(module, fused_attention=not eager and module.self_attn not in survey.forward.fragile)
             for module in self._backbone.layers
         ]
+        self.fused_attention = not (eager or survey.forward.fragile)
         inside = set(self._backbone.layers.modules())
         self.other_sites: list[Site] = [site for site in survey.sites if site.layer not in inside]
         self._last_ids = NO_PREFIX.ids

@@ -1,0 +1,113 @@
+"""Two batches at a time on a CPU, each on half of the threads.
+
+Only the matrix products of a batch spread well over threads. Side by side, the many small steps between them do too.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradattr.collection.engine import Computed, Engine, Group
+from gradattr.data import Examples
+from gradattr.gradients.lean.recognising import has_hooks
+from gradattr.gradients.per_example import PerExample
+from gradattr.models.names import language_model
+from projectors import Sketch
+
+Launch = Callable[[Examples, Group], Callable[[], Computed]]
+
+# Below this many batches, one lane would stand idle for much of the run.
+_LEAST_BATCHES = 4
+
+
+@dataclass
+class _Lane:
+    engine: Engine
+    thread: ThreadPoolExecutor
+    tokens: int = 0
+    latest: Future[Computed] | None = None
+
+
+@contextmanager
+def launching(engine: Engine, tokens: int) -> Iterator[Launch]:
+    """Gives what to use for `engine.launch`, for about this many tokens."""
+    threads = torch.get_num_threads()
+    if threads < 2 or tokens < _LEAST_BATCHES * engine.batch_tokens or not _can_be_copied(engine):
+        yield engine.launch
+        return
+    given_up = threading.Event()
+    lanes = [
+        _Lane(_copied(engine, given_up), ThreadPoolExecutor(1, "gradattr-lane", _use_threads, (share,)))
+        for share in (threads // 2, threads - threads // 2)
+    ]
+
+    def launch(examples: Examples, group: Group) -> Callable[[], Computed]:
+        cost = sum(engine.padded_tokens(examples, batch) for batch in group)
+        if cost > engine.batch_tokens:
+            # A long row keeps all threads busy by itself, and two at once would double the peak of memory.
+            wait([lane.latest for lane in lanes if lane.latest])
+            return engine.launch(examples, group)
+        # Not whichever is free first: a lane's past batches change its rounding, and two runs should agree.
+        lane = min(lanes, key=lambda lane: lane.tokens)
+        lane.tokens += cost
+        lane.latest = lane.thread.submit(lane.engine.compute, examples, group)
+        return lane.latest.result
+
+    try:
+        yield launch
+    finally:
+        given_up.set()
+        for lane in lanes:
+            lane.thread.shutdown()
+        torch.set_num_threads(threads)
+
+
+def _can_be_copied(engine: Engine) -> bool:
+    """A caller's hook would be run on a copy, in another thread. Unfused attention flips a switch that all share."""
+    source = engine.source
+    if engine.device.type != "cpu" or engine.in_step or not isinstance(source, PerExample):
+        return False
+    return (
+        source.lean is not None
+        and source.lean.usable()
+        and source.lean.fused_attention
+        and all(isinstance(projector, Sketch) for projector in engine.projectors)
+        and not any(map(has_hooks, source.survey.forward.model.modules()))
+    )
+
+
+def _copied(engine: Engine, given_up: threading.Event) -> Engine:
+    """With modules of its own, to hook as it likes, around the very same weights."""
+    source = engine.source
+    assert isinstance(source, PerExample)
+    forward = source.survey.forward
+    shared = [*engine.projectors, source.transform, forward.most, *source.selection.parameters.values()]
+    for module in forward.model.modules():
+        shared += [v for key, v in vars(module).items() if key not in ("_modules", "forward") and "hook" not in key]
+    copies: dict[int, Any] = {id(one): one for one in shared if not isinstance(one, nn.Module)}
+    own = copy.deepcopy(engine, copies)
+
+    def check(_: object) -> None:
+        if given_up.is_set():
+            raise InterruptedError
+
+    def check_both_ways(block: nn.Module, inputs: Any, output: Tensor) -> None:
+        check(output)
+        if output.requires_grad:
+            output.register_hook(check)
+
+    for block in language_model(copies[id(forward.model)]).get_decoder().layers:
+        block.register_forward_hook(check_both_ways)
+    return own
+
+
+def _use_threads(count: int) -> None:
+    torch.get_num_threads()  # a thread's first call takes over the process's setting, and would undo the next line
+    torch.set_num_threads(count)
