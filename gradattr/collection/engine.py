@@ -18,7 +18,7 @@ from gradattr.data.batching import Stop
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import finding_fragile
 from gradattr.gradients.hidden import HiddenStates
-from gradattr.gradients.lean import lean_stack
+from gradattr.gradients.lean import lean_stack, recording_outputs
 from gradattr.gradients.per_example import PerExample
 from gradattr.gradients.survey import Survey, survey
 from gradattr.gradients.transforms import Transform
@@ -141,7 +141,7 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
     device, selection = subject.device, subject.selection
     if device.type not in _BATCH_TOKENS:
         raise GradattrError(f"The model is on {device}, and gradattr runs on cpu and cuda. Move it to one of those.")
-    with finding_fragile(subject.model) as fragile:
+    with finding_fragile(subject.model) as fragile, recording_outputs(subject.model) as outputs:
         forward = find_forward(subject.model, device, team.in_step, team.most)
     if fragile and gradient.features == "gradient":
         seen = f"Attention's logits are very large in {counted(len(fragile), 'layer')}"
@@ -164,7 +164,7 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
     if gradient.features == "gradient":
         projectors = _projectors(subject, options)
         float16 = subject.dtype == "float16" or forward.dtype == torch.float16
-        lean = lean_stack(found, selection, prefixes=not interacting)
+        lean = lean_stack(found, selection, outputs, prefixes=not interacting)
         source = PerExample(found, selection, projectors, None, float16, options.loss_fn, lean=lean)
     else:
         source = HiddenStates(forward, mean=gradient.features == "hidden-mean")

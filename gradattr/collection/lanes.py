@@ -89,9 +89,11 @@ def _copied(engine: Engine, given_up: threading.Event) -> Engine:
     assert isinstance(source, PerExample)
     forward = source.survey.forward
     shared = [*engine.projectors, source.transform, forward.most, *source.selection.parameters.values()]
+    copies: dict[int, Any] = {id(one): one for one in shared}
     for module in forward.model.modules():
-        shared += [v for key, v in vars(module).items() if key not in ("_modules", "forward") and "hook" not in key]
-    copies: dict[int, Any] = {id(one): one for one in shared if not isinstance(one, nn.Module)}
+        for key, value in vars(module).items():
+            if key not in ("_modules", "forward") and not isinstance(value, nn.Module):
+                copies[id(value)] = value.copy() if "_hooks" in key and isinstance(value, dict) else value
     own = copy.deepcopy(engine, copies)
 
     def check(_: object) -> None:

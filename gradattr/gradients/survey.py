@@ -43,8 +43,11 @@ def survey(forward: Forward, selection: Selection) -> Survey:
             unruled[name] = "it is also used outside its layer" if calls[name] else "its layer has no rule"
     sites = _without(sites, unruled)
 
-    def kind(site: Site) -> tuple[str, type, Layout]:
-        return re.sub(r"\d+", "", site.path), type(site.layer), site.layout
+    def kind(site: Site) -> tuple[object, ...]:
+        # One layer may have been given a forward pass of its own, which its siblings' check would not cover.
+        own = vars(site.layer).get("forward")
+        own = own.func if isinstance(own, partial) else own
+        return re.sub(r"\d+", "", site.path), type(site.layer), site.layout, getattr(own, "__code__", id(own))
 
     failed = {kind(site) for site in disagreeing(forward, list({kind(site): site for site in sites}.values()))}
     unruled |= {

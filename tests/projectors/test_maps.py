@@ -134,3 +134,23 @@ def test_a_seed_keeps_giving_the_same_projection():
 def test_the_package_needs_torch_alone():
     code = "import sys, projectors; sys.exit(bool({'gradattr', 'transformers', 'scipy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_fold_is_a_product_with_its_matrix(dtype):
+    """A GPU folds half-precision factors that way."""
+    fold = Fold((0, "matrix"), 203, 48, signed=True)
+    x = torch.randn(2, 5, 203, generator=torch.Generator().manual_seed(0)).to(dtype)
+    assert fold(x).dtype == torch.float32
+    assert torch.allclose(fold(x), x.float() @ fold.matrix(dtype, x.device).float(), atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", [Sketch, Rademacher])
+def test_half_precision_factors_are_summed_in_float32(kind, device):
+    projector, random = kind({"w": (300, 200)}, 16, 0), torch.Generator().manual_seed(0)
+    left, right = (torch.randn(9, 2, side, generator=random).bfloat16().transpose(0, 1) for side in (300, 200))
+    ours, expected = projector.zeros(2, device), projector.zeros(2, "cpu")
+    projector.add_factors(ours, "w", left.to(device), right.to(device))
+    projector.add_dense(expected, "w", left.float().mT @ right.float())
+    assert torch.allclose(projector.finish(ours).cpu(), projector.finish(expected), rtol=1e-4, atol=1e-2)

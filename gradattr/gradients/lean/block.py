@@ -71,6 +71,8 @@ class Block:
         )
         linear(mlp.down_proj, silu(gate_TSI).mul_(up_TSI), y_TSF, kept, add=True)
         self.prefix = kept.next_prefix()
+        for layer, _, _ in self._qkv:
+            kept.pop(layer)  # attention holds what it needs of them
         return kept.pop("output"), kept, attention
 
     def backward(

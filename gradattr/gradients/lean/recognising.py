@@ -24,6 +24,7 @@ def is_known(backbone: Any) -> bool:
         _name(backbone) in {f"{family}Model" for family in _FAMILIES}
         and backbone.config._attn_implementation in ("sdpa", "eager")
         and len(set(backbone.layers)) == len(backbone.layers) == backbone.config.num_hidden_layers
+        and len({type(block) for block in backbone.layers}) == 1
         and all(map(_is_known_block, backbone.layers))
     )
 

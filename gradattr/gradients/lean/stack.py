@@ -10,16 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from gradattr.gradients.backward import Forward
 from gradattr.gradients.capture import Capture, Site
 from gradattr.gradients.lean.block import Block, Pass
 from gradattr.gradients.lean.kept import NO_PREFIX, Opening, shared_length
 from gradattr.gradients.lean.layers import Outlet
-from gradattr.gradients.lean.recognising import is_known, is_untouched
+from gradattr.gradients.lean.recognising import is_untouched
 from gradattr.gradients.selection import Selection
 from gradattr.gradients.survey import Survey
-from gradattr.gradients.trial import TOLERANCE, trial_batch, trial_logits
-from gradattr.models.sharded import release
 from gradattr.models.state import is_checkpointed, wrapped_forward
 
 
@@ -79,45 +76,3 @@ class LeanStack:
         shared = ids_ST[0, : shared_length(ids_ST[0, :-1], ids_ST) * self._prefixes]
         recurring, self._last_ids = shared_length(shared, self._last_ids), shared
         return Opening(shared, recurring)
-
-
-def lean_stack(survey: Survey, selection: Selection, *, prefixes: bool) -> LeanStack | None:
-    """None where the model's own blocks must run. The rows are the same either way."""
-    forward = survey.forward
-    backbone: Any = forward.backbone
-    if survey.unruled or not forward.masks_logits or not is_known(backbone):
-        return None
-    inside = set(backbone.layers.modules())
-    if any(name in survey.repeated for (layer, _), name in selection.places.items() if layer in inside):
-        return None
-    stack = LeanStack(survey, selection, prefixes=prefixes)
-    return stack if stack.usable() and not forward.most(int(not _agrees(stack, forward, backbone))) else None
-
-
-@torch.no_grad()
-def _agrees(stack: LeanStack, forward: Forward, backbone: Any) -> bool:
-    """Whether the trial batch comes out the same, block by block, as it might not under a patched class."""
-    expected: dict[nn.Module, Tensor] = {}
-    verdicts: list[Tensor] = []
-
-    def compare(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        if layer in expected:
-            error, change, size = (
-                x.float().norm(dim=-1) for x in (output - expected[layer], output - inputs[0], output)
-            )
-            verdicts.append(
-                (error <= TOLERANCE[output.dtype] * change + 4 * torch.finfo(output.dtype).eps * size).all()
-            )
-        # Each block goes on from the model's own output, so that rounding does not add up.
-        return expected.setdefault(layer, output)
-
-    batch = trial_batch(forward.model)
-    with ExitStack() as hooks:
-        for layer in backbone.layers:
-            hooks.enter_context(layer.register_forward_hook(compare))
-        logits_LV = trial_logits(forward)
-        with stack.attached(batch.ids_ST, Capture([], {}, lambda *_: None, len(batch.rows_B), batch.ids_ST.shape)):
-            error = (trial_logits(forward) - logits_LV).float().norm()
-    release(forward.model)
-    stack.forget()
-    return all(verdicts) and bool(error <= TOLERANCE[logits_LV.dtype] * logits_LV.float().norm())

@@ -1,0 +1,84 @@
+"""The sketch's share of the time in one block, as models grow.
+
+The block is random, and is folded to the widths that it would get as part of its whole model, at 8192 dimensions.
+"""
+
+import argparse
+import statistics
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from common import DEVICE
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from gradattr.collection.engine import build_engine
+from gradattr.collection.subject import open_subject
+from gradattr.data import Batch
+from gradattr.explaining.resident import ALONE
+from gradattr.options.collect import CollectOptions
+from gradattr.options.declare import parse
+from projectors import Sketch
+
+KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers")
+SHAPES = {
+    "SmolLM2-135M": ((576, 1536, 9, 3, 30), 49152),
+    "SmolLM2-1.7B": ((2048, 8192, 32, 32, 24), 49152),
+    "Llama-2-7B": ((4096, 11008, 32, 32, 32), 32000),
+}
+ROWS, TOKENS, FEW_WORDS = 3 if DEVICE.type == "cpu" else 24, 160, 16
+
+
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class TimedSketch(Sketch):
+    seconds = 0.0
+
+    def add_dense(self, *arguments: Any) -> None:
+        start = now()
+        super().add_dense(*arguments)
+        self.seconds += now() - start
+
+    def add_factors(self, *arguments: Any) -> None:
+        start = now()
+        super().add_factors(*arguments)
+        self.seconds += now() - start
+
+
+def share(sizes: tuple[int, ...], vocabulary: int, dtype: torch.dtype, repeats: int) -> tuple[float, float]:
+    """The median share, and the median seconds of a batch."""
+    settings = dict(zip(KEYS, sizes, strict=True))
+    with torch.device("meta"):
+        whole = AutoModelForCausalLM.from_config(LlamaConfig(**settings, vocab_size=vocabulary))
+    sketch = TimedSketch({name: weight.shape for name, weight in whole.named_parameters()}, 8192, 0)
+    config = LlamaConfig(**settings | {"num_hidden_layers": 1}, vocab_size=FEW_WORDS)
+    options = parse(CollectOptions, {"model": AutoModelForCausalLM.from_config(config).to(DEVICE, dtype)})
+    options = replace(options, gradient=replace(options.gradient, params="layers"))
+    figures = []
+    with open_subject(options, ALONE) as subject:
+        source = replace(build_engine(subject, options, ALONE).source, projectors=[sketch])
+        for seed in range(1 + repeats):
+            ids = np.random.default_rng(seed).integers(FEW_WORDS, size=(ROWS, TOKENS))
+            batch = Batch(np.arange(ROWS), ids, ids, np.full(ROWS, TOKENS), np.ones(ROWS, np.float32))
+            sketch.seconds, start = 0.0, now()
+            source.add(batch, [sketch.zeros(ROWS, DEVICE)])
+            seconds = now() - start
+            figures.append((sketch.seconds / seconds, seconds))
+    shares, times = zip(*figures[1:], strict=True)
+    return statistics.median(shares), statistics.median(times)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    for name, shape in SHAPES.items():
+        part, seconds = share(*shape, getattr(torch, args.dtype), args.repeats)
+        print(f"{name:13} {part:.1%} of {seconds:.2f} s for {ROWS} rows of {TOKENS} tokens on {DEVICE}", flush=True)

@@ -1,0 +1,237 @@
+"""Lean blocks give plain autograd's rows, are used where they can be, and stand aside where they cannot."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig
+from transformers.models.llama import modeling_llama
+
+import gradattr
+from gradattr.collection import engine
+from gradattr.gradients import backward
+from gradattr.gradients.lean import attention, block
+from tests.exact import assert_rows_equal, exact_rows, row_loss, whole_rows, with_lora
+from tests.tiny import VOCABULARY, tiny_model, token_rows
+
+EVERY_LINEAR = [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]
+
+
+def with_two_adapters():
+    model = with_lora(tiny_model())
+    model.add_adapter("second", LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False))
+    model.set_adapter("second")
+    return model.eval()
+
+
+MODELS = {
+    "llama": lambda: tiny_model(tie_word_embeddings=True, attention_bias=True, mlp_bias=True),
+    "one key a head": lambda: tiny_model(num_key_value_heads=4, attn_implementation="eager"),
+    "mistral": lambda: tiny_model("mistral", sliding_window=9),
+    "qwen2": lambda: tiny_model("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1),
+    "qwen3": lambda: tiny_model("qwen3", head_dim=16),
+    "yarn": lambda: tiny_model(rope_parameters={"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}),
+    "lora": lambda: with_lora(tiny_model("qwen3"), target_modules=EVERY_LINEAR, use_rslora=True),
+    "the second of two adapters": with_two_adapters,
+}
+
+
+def prompted(rows, opening, labelled=False):
+    labels = list(opening) if labelled else [-100] * len(opening)
+    return [{"input_ids": [*opening, *row["input_ids"]], "labels": labels + row["labels"]} for row in rows]
+
+
+ROWS = prompted(token_rows(7), range(10, 16))
+
+
+@pytest.fixture
+def skipped(monkeypatch):
+    """For each lean block that ran backwards, how many positions its forward pass took from a prefix."""
+    counts, run = [], block.Block.backward
+
+    def noting(self, g, kept, *rest, **more):
+        counts.append(kept.known)
+        return run(self, g, kept, *rest, **more)
+
+    monkeypatch.setattr(block.Block, "backward", noting)
+    return counts
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_rows_equal_autograd(tmp_path, monkeypatch, skipped, kind):
+    model = MODELS[kind]()
+    expected = exact_rows(model, ROWS)
+    monkeypatch.setattr(attention, "_BAND", 7)
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS, batch_size=2), expected)
+    # The system prompt is kept once it has been seen twice.
+    assert skipped == [0, 0, 0, 0, 6, 6, 6, 6]
+    monkeypatch.setattr(attention, "SHORT", 0)
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS, batch_size=2, activation_checkpointing=True), expected)
+    assert len(skipped) == 16
+
+
+@settings(max_examples=15)
+@given(seed=st.integers(0, 1000), batch_size=st.integers(1, 3), labelled=st.booleans())
+def test_rows_that_share_any_openings(tmp_path_factory, seed, batch_size, labelled):
+    random, rows = np.random.default_rng(seed), []
+    for row in token_rows(9, seed, longest=6):
+        opening = [7] * random.integers(6) + [random.integers(2)] * random.integers(4)
+        rows += prompted([row], list(map(int, opening)), labelled) * random.integers(1, 4)
+    model = MODELS["llama"]()
+    collected = whole_rows(tmp_path_factory.mktemp("any"), model, rows, batch_size=batch_size)
+    assert_rows_equal(collected, exact_rows(model, rows))
+
+
+@pytest.mark.parametrize("params", ["layers.0.input_layernorm", "layers.1.mlp.down", "k_proj.bias", "embed_tokens"])
+def test_any_part_of_the_parameters(tmp_path, skipped, params):
+    model = MODELS["llama"]()
+    chosen = [parameter for name, parameter in model.named_parameters() if params in name]
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS, params=params), exact_rows(model, ROWS, chosen), 1e-4)
+    assert len(skipped) == (1 if "layers.1" in params else 2)
+
+
+def test_checkpointing_recomputes(tmp_path, monkeypatch):
+    passes, run = [], block.Block.forward
+    monkeypatch.setattr(block.Block, "forward", lambda self, x, *rest: passes.append(x.shape[1]) or run(self, x, *rest))
+    whole_rows(tmp_path, tiny_model(), ROWS, activation_checkpointing=True)
+    assert passes.count(len(ROWS)) == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["llama", "lora"])
+def test_half_precision_is_as_close_as_autograds_own(tmp_path, skipped, kind, dtype):
+    model = MODELS[kind]()
+    for name, parameter in model.named_parameters():
+        if "lora_" not in name:
+            parameter.data = parameter.data.to(dtype)
+    ours, theirs = whole_rows(tmp_path, model, ROWS, batch_size=2), exact_rows(model, ROWS)
+    exact = exact_rows(model.float(), ROWS)
+    assert max(skipped) >= 6 and np.linalg.norm(ours - exact) < 1.5 * np.linalg.norm(theirs - exact)
+
+
+def hook_inside(model, monkeypatch):
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * 2)
+
+
+def replaced_forward(model, monkeypatch):
+    layer = model.model.layers[0].mlp.up_proj
+    layer.forward = lambda x: torch.nn.Linear.forward(layer, x).tanh()
+
+
+def patched_class(model, monkeypatch):
+    run = modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: 1.01 * run(self, x))
+
+
+def patched_backbone(model, monkeypatch):
+    run = modeling_llama.LlamaModel.forward
+
+    def scaled(self, input_ids, **kwargs):
+        return run(self, **kwargs | {"inputs_embeds": 2 * self.embed_tokens(input_ids)})
+
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", scaled)
+
+
+def other_activation(model, monkeypatch):
+    model.model.layers[1].mlp.act_fn = torch.nn.GELU()
+
+
+def mask_from_a_hook(model, monkeypatch):
+    def narrow(_, args, kwargs):
+        return args, kwargs | {"attention_mask": torch.ones(2 * args[0].shape[1:2]).tril().triu(-8).bool()}
+
+    model.model.layers[1].register_forward_pre_hook(narrow, with_kwargs=True)
+
+
+@pytest.mark.parametrize(
+    "change", [hook_inside, replaced_forward, patched_class, patched_backbone, other_activation, mask_from_a_hook]
+)
+def test_a_changed_model_runs_its_own_blocks(tmp_path, monkeypatch, skipped, change):
+    change(model := tiny_model(), monkeypatch)
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS, batch_size=2), exact_rows(model, ROWS))
+    assert not skipped
+
+
+def test_hooks_around_the_blocks_are_followed(tmp_path, skipped):
+    model = tiny_model()
+    for module in (model.model.embed_tokens, model.model.layers[0], model.model.norm):
+        module.register_forward_hook(lambda _, __, output: output.sin())
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS, batch_size=2), exact_rows(model, ROWS))
+    assert max(skipped) == 6
+
+
+def test_rope_that_depends_on_the_length_keeps_no_prefix(tmp_path, skipped):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    model = tiny_model(rope_parameters=rope | {"original_max_position_embeddings": 20, "factor": 2.0})
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS), exact_rows(model, ROWS))
+    assert set(skipped) == {0}
+
+
+def test_a_session_keeps_no_prefix_from_before_the_callers_change(tmp_path):
+    model, options = tiny_model(), {"projector": "none", "batch_size": 2}
+    store = gradattr.collect(model, ROWS, out=tmp_path / "store", **options)
+    session = gradattr.session(store, model=model)
+    for _ in range(3):
+        session.score(ROWS[:1], metric="dot")
+    model.model.layers[0].register_forward_hook(lambda _, __, output: output + 1)
+    expected = np.asarray(store) @ exact_rows(model, ROWS[:1]).T
+    assert_rows_equal(np.asarray(session.score(ROWS[:1], metric="dot")).T, expected.T, 1e-4)
+
+
+def test_a_block_in_the_callers_checkpointing_and_losses(tmp_path, skipped):
+    model = tiny_model()
+    model.activation_checkpointing_enable()
+    store = gradattr.collect(model.train(), ROWS, out=tmp_path / "store", batch_size=2)
+    assert store.facts().loss == pytest.approx([row_loss(model.eval(), row).item() for row in ROWS], rel=1e-5)
+    assert max(skipped) == 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "lora"])
+def test_a_batch_never_asks_the_device_for_a_value(tmp_path, monkeypatch, kind, dtype):
+    """Tensors on the meta device have no values, so anything that would wait for a GPU raises there."""
+    model = tiny_model(hidden_size=160, intermediate_size=200) if kind == "llama" else MODELS[kind]()
+    monkeypatch.setitem(backward.LOGITS_AT_ONCE, "meta", 10 * VOCABULARY)
+
+    def launch(self, examples, group):
+        forward = replace(self.source.survey.forward, device=torch.device("meta"))
+        source = replace(self.source, survey=replace(self.source.survey, forward=forward))
+        model.to("meta")
+        monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it knows no meta device
+        for _ in range(3):
+            buffer = self.projectors[0].zeros(len(group[0]), "meta")
+            losses = source.add(engine.collate(examples, group[0]), [buffer])
+            shapes.append((losses.shape, self.projectors[0].finish(buffer).shape))
+        raise StopAsyncIteration
+
+    shapes = []
+    monkeypatch.setattr(engine.Engine, "launch", launch)
+    with pytest.raises(StopAsyncIteration):
+        gradattr.collect(model.to(dtype), ROWS, out=tmp_path / "store", proj_dim=32)
+    assert shapes == [((7,), (7, 32))] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_the_first_batch_waits_for_a_gpu(tmp_path, monkeypatch, skipped, dtype):
+    model, run = tiny_model(hidden_size=160, intermediate_size=200).to(dtype), engine.Engine.launch
+    options = {"projector": "sketch", "proj_dim": 32, "batch_size": 2}
+    expected = whole_rows(tmp_path, model, ROWS, **options)
+
+    def launch(self, examples, group):
+        run(self, examples, group)()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            result = run(self, examples, group)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        computed = result()
+        return lambda: computed
+
+    monkeypatch.setattr(engine.Engine, "launch", launch)
+    rows = whole_rows(tmp_path, model.cuda(), ROWS, **options)
+    assert_rows_equal(rows, expected, 1e-4 if dtype == torch.float32 else 0.1)
