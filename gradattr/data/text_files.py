@@ -18,7 +18,11 @@ from gradattr import console
 from gradattr.data.records import MAX_ROW_CHARACTERS, TOO_LONG, Record
 from gradattr.errors import GradattrError
 
-_OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY|\x17rE)": bz2.open,  # the level, then the start of a block or of the end
+    rb"\xfd7zXZ": lzma.open,
+}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -68,7 +72,7 @@ class TextFile:
     def _open_bytes(self) -> Any:
         with self.path.open("rb") as stream:
             head = stream.read(8)
-        return next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), open)(self.path, "rb")
+        return next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), open)(self.path, "rb")
 
     def _sniff(self) -> str:
         with self._open_bytes() as stream:

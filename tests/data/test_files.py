@@ -79,6 +79,7 @@ def test_a_damaged_file_is_read_or_refused_cleanly(folder, name, at, junk, cut):
         ("BLANKS.JSONL", "\r\n" + jsonl(ROWS).replace("\n", "\r\n \r\n")),
         ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())),
         ("a.jsonl.bz2", bz2.compress(jsonl(ROWS).encode())),
+        ("fast.jsonl.bz2", bz2.compress(jsonl(ROWS).encode(), 1)),
         ("a.csv.xz", lzma.compress(CSV.encode())),
         ("windows.csv", CSV.replace("\n", "\r\n").encode("cp1252")),
         ("excel.csv", 'sep=;\nprompt;completion;;\nOù, là?;NA;;\n;;;\n"two\n""lines""";007;;\n'),
@@ -135,6 +136,7 @@ def test_rows_remember_their_file_and_line(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", "", "no rows"),
+        ("a.txt.bz2", bz2.compress(b""), "no rows"),
         ("a.csv", "prompt,completion\n", "no rows"),
         ("a.jsonl", jsonl(ROWS) + '{"prompt": \n', "line 3: not valid JSON"),
         ("a.jsonl", '{"text": "a", "text": "b"}', "'text' is given twice"),
