@@ -20,7 +20,7 @@ from gradattr.options.verb import flag_help
 
 class Verb(NamedTuple):
     summary: str
-    arguments: tuple[str, ...] = ()  # a last name that ends in "..." may be repeated
+    arguments: tuple[str, ...] = ()  # a last name that ends in "..." is any number, which the verb checks
     prints_result: bool = False
 
 
@@ -79,9 +79,10 @@ def _run(words: list[str]) -> None:
 
     arguments, flags = _split(words, kind)
     checked(kind, flags)
-    if len(arguments) < len(verb.arguments):
-        raise GradattrError(f"{verb.arguments[len(arguments)].rstrip('.')} is missing. Usage: {usage}")
-    if len(arguments) > len(verb.arguments) and not "".join(verb.arguments).endswith("..."):
+    needed = [argument for argument in verb.arguments if not argument.endswith("...")]
+    if len(arguments) < len(needed):
+        raise GradattrError(f"{needed[len(arguments)]} is missing. Usage: {usage}")
+    if len(arguments) > len(needed) == len(verb.arguments):
         hint = " Join a flag's several values with commas, and put a pattern in quotes." if flags else ""
         raise GradattrError(f"Unexpected argument {arguments[len(verb.arguments)]!r}.{hint} Usage: {usage}")
 

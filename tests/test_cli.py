@@ -54,6 +54,8 @@ def refusal(capsys, *words):
         ("collect --part 0/4", "numbered from 1"),
         ("collect --loss-fn f", "Unknown option"),
         ("score", "TRAIN is missing"),
+        ("score a.npy", "Give one TARGET or more"),
+        ("report a.npy", "Give one TARGET or more"),
         ("info --verify lost", "lost does not exist"),
     ],
 )

@@ -26,7 +26,7 @@ class ScoreOptions:
     metric: Literal["cosine", "dot", "influence", "self-influence"] = option(
         "cosine",
         "cosine compares directions, dot also lengths, and influence discounts what many training rows share. "
-        "self-influence scores each training row against itself, to find odd and mislabelled ones: give TRAIN twice.",
+        "self-influence takes no TARGET: it scores each training row against itself, to find odd and mislabelled ones.",
     )
     damping: float | None = option(
         None, f"For influence, as a share of the mean curvature (default: {DAMPING}).", minimum=1e-8, maximum=10**8
