@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from gradattr.collection.subject import token_limits
@@ -27,6 +26,7 @@ from gradattr.options.evaluate import EvaluateOptions
 from gradattr.options.train import TrainOptions
 from gradattr.store.documents import array_digest
 from gradattr.training.folder import claimed
+from gradattr.training.loop import training_on
 from gradattr.training.optimizer import require_optimizer
 from gradattr.training.plan import Plan
 from gradattr.training.prepare import resolved, settings_of
@@ -130,17 +130,12 @@ def open_experiment(sets: Sets, truth: Truth, extra: dict[str, Any], facts: dict
         stack.enter_context(claimed(truth.folder, ranks))
         truth = Truth(truth.folder, truth.measure)  # another run may have begun it before the lock was ours
         truth.require_settings(settings)
-        stack.enter_context(torch.random.fork_rng(devices=[ranks.device] if ranks.device.type == "cuda" else []))
-        try:
-            retrainer = Retrainer(options, sets.pattern, ranks, sets.train, sets.targets)
-            model = retrainer.model
-            settings["model"] = combine_digests(variant(model) | {"weights": weights_fingerprint(model, None)})
-            settings["adapter"] = adapter_fingerprint(model)
-            truth.require_settings(settings)
-            stack.enter_context(faster_linears(model))
-            truth.write_record({"settings": settings} | sets.records() | facts)
-            yield Experiment(sets, retrainer, truth)
-        except torch.OutOfMemoryError as error:
-            raise GradattrError(
-                "Out of memory. Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
-            ) from error
+        stack.enter_context(training_on(ranks.device))
+        retrainer = Retrainer(options, sets.pattern, ranks, sets.train, sets.targets)
+        model = retrainer.model
+        settings["model"] = combine_digests(variant(model) | {"weights": weights_fingerprint(model, None)})
+        settings["adapter"] = adapter_fingerprint(model)
+        truth.require_settings(settings)
+        stack.enter_context(faster_linears(model))
+        truth.write_record({"settings": settings} | sets.records() | facts)
+        yield Experiment(sets, retrainer, truth)

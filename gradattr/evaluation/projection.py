@@ -1,15 +1,13 @@
 """A store's cosines beside unprojected ones, on a sample of its rows, each also taken as a target."""
 
-import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gradattr.collection.engine import build_engine
-from gradattr.collection.request import Request, read_request
+from gradattr.collection.request import Request
 from gradattr.collection.series import Stage
 from gradattr.collection.team import Team, assembled
 from gradattr.console import counted, note
@@ -19,6 +17,7 @@ from gradattr.evaluation.drawing import draw
 from gradattr.evaluation.intervals import Estimate
 from gradattr.evaluation.results import ProjectionAccuracy
 from gradattr.exact.measuring import Meter, loaded, resolved_stages, work_folder
+from gradattr.exact.scoring import request_to_repeat
 from gradattr.exact.sets import Reader, take
 from gradattr.exact.targets import Mean
 from gradattr.options.collect import LINEAR_TRANSFORMS
@@ -29,7 +28,6 @@ from gradattr.options.model import ModelOptions
 from gradattr.scoring.metrics import as_float64
 from gradattr.scoring.source import side_of
 from gradattr.store import Header, Store, open_store, read_header
-from gradattr.store.compare import differences, resume_key
 from gradattr.store.reader import checkpoint_count, offered_dims, read_norms, read_rows, with_dimension
 
 
@@ -43,7 +41,8 @@ def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> Pr
     rows = draw(np.flatnonzero(read_norms(store, store.dims[0]) > 0), options.sample, options.seed, 0)
     if len(rows) < 3:
         raise GradattrError(f"{name} has {counted(len(rows), 'row')} with a gradient, and this needs 3.")
-    request = _request(store, header, given)
+    moved = {item.key: given[item.key] for item in declared(ModelOptions) if item.key in given}
+    request = request_to_repeat(store, moved)
     with ExitStack() as stack:
         team = stack.enter_context(assembled(request.options))
         stage = resolved_stages(request)[-1]
@@ -83,25 +82,12 @@ def _last_checkpoint(store: Store) -> Store:
     return store.checkpoint(-1)
 
 
-def _request(store: Store, header: Header, given: Mapping[str, Any]) -> Request:
-    # A state that has moved with its checkpoint is found there.
-    state = header.settings.get("optimizer_state")
-    stayed = state and os.path.exists(state) and header.transform not in LINEAR_TRANSFORMS
-    recorded = {"like": store, "transform": header.transform, "optimizer_state": state if stayed else None}
-    loading = {item.key: given[item.key] for item in declared(ModelOptions) if item.key in given}
-    # The rows are read by their own record. `data` only says that there are some.
-    return read_request(recorded | loading | {"data": str(store.path), "out": os.devnull})
-
-
 def _as_targets(
     request: Request, stage: Stage, team: Team, sample: Examples, header: Header, name: str
 ) -> dict[int, np.ndarray]:
     """Unit vectors as `collect --like` would give them: never rounded, and transformed only where targets are."""
     with loaded(request, stage, team) as model:
-        now = replace(header, checkpoints=(model.checkpoint,), parameters=tuple(model.subject.selection.shapes.items()))
-        if lines := differences(resume_key(header), resume_key(now), name, "this run", (header, now)):
-            remedy = f"Point --model or --adapter at what {name} was made with."
-            raise GradattrError("\n".join([f"This is not the model of {name}:", *lines, remedy]))
+        model.require_as_recorded(header, name, "--model or --adapter")
         engine = build_engine(model.subject, stage.options, team)
         engine = engine.with_transform(model.transform if header.transform in LINEAR_TRANSFORMS else None)
         vectors = {projector.dim: np.zeros((len(sample), projector.dim)) for projector in engine.projectors}

@@ -21,6 +21,7 @@ from gradattr.collection.subject import Subject, open_subject
 from gradattr.collection.team import Team
 from gradattr.console import byte_size, counted, note
 from gradattr.data import Examples
+from gradattr.errors import GradattrError
 from gradattr.exact.products import for_products, for_whole_gradients
 from gradattr.exact.sets import take
 from gradattr.exact.targets import Mean, mean_vectors, means_digest
@@ -28,7 +29,7 @@ from gradattr.gradients.transforms import Transform
 from gradattr.models import choose_device, resolve_names
 from gradattr.options.collect import LINEAR_TRANSFORMS
 from gradattr.store import Checkpoint, Header, Projection, Writer, open_writer
-from gradattr.store.compare import resume_key
+from gradattr.store.compare import differences, resume_key
 from gradattr.store.documents import array_digest, digest
 
 
@@ -36,6 +37,16 @@ class Loaded(NamedTuple):
     subject: Subject
     transform: Transform | None
     checkpoint: Checkpoint
+
+    def differences(self, header: Header, name: str) -> list[str]:
+        """From the model of the store `name`."""
+        now = replace(header, checkpoints=(self.checkpoint,), parameters=tuple(self.subject.selection.shapes.items()))
+        return differences(resume_key(header), resume_key(now), name, "this run", (header, now))
+
+    def require_as_recorded(self, header: Header, name: str, flags: str) -> None:
+        if lines := self.differences(header, name):
+            remedy = f"Point {flags} at what {name} was made with."
+            raise GradattrError("\n".join([f"This is not the model of {name}:", *lines, remedy]))
 
 
 class Measured(NamedTuple):

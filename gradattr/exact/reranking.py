@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.exact.candidates import Known, certain_bars, contenders, likely_bars, with_exact
 from gradattr.exact.combining import combine
-from gradattr.exact.measuring import Loaded, Meter, loaded, resolved_stages, work_folder
+from gradattr.exact.measuring import Meter, loaded, resolved_stages, work_folder
 from gradattr.exact.sets import Reader
 from gradattr.exact.targets import means_of, one_for_each
 from gradattr.options.score import ScoreOptions
@@ -24,7 +23,8 @@ from gradattr.scoring.inputs import Inputs
 from gradattr.scoring.scores import require_free
 from gradattr.scoring.source import ScoreSource
 from gradattr.store import Header
-from gradattr.store.compare import differences, resume_key
+
+_PLACES = "--model, --adapter or --checkpoints, and --optimizer-state,"
 
 
 def rerank(
@@ -60,7 +60,7 @@ def rerank(
             unit=options.metric == "cosine",
             memory=options.recomputing.target_memory * 1e9,
             folder=stack.enter_context(work_folder(out)),
-            check=lambda at, model: _require_as_recorded(headers[at], model, source.train.name),
+            check=lambda at, model: model.require_as_recorded(headers[at], source.train.name, _PLACES),
         )
         known = recompute(meter, source, groups, options.top_k)
     return with_exact(source, known) if known else source
@@ -96,7 +96,7 @@ def _paired(request: Request, stages: list[Stage], headers: Sequence[Header], na
     found: dict[int, Stage] = {}
     for stage in stages:
         with loaded(request, stage, team) as model:
-            found |= {at: stage for at, header in enumerate(headers) if not _differences(header, model, name)}
+            found |= {at: stage for at, header in enumerate(headers) if not model.differences(header, name)}
             del model  # or it would lie beside the next checkpoint's
     for at, header in enumerate(headers):
         if at not in found:
@@ -105,14 +105,3 @@ def _paired(request: Request, stages: list[Stage], headers: Sequence[Header], na
                 "and optimizer state. Point --checkpoints, and --model for a base that has moved, at them."
             )
     return [found[at] for at in range(len(headers))]
-
-
-def _differences(header: Header, model: Loaded, name: str) -> list[str]:
-    now = replace(header, checkpoints=(model.checkpoint,), parameters=tuple(model.subject.selection.shapes.items()))
-    return differences(resume_key(header), resume_key(now), name, "this run", (header, now))
-
-
-def _require_as_recorded(header: Header, model: Loaded, name: str) -> None:
-    if lines := _differences(header, model, name):
-        remedy = f"Point --model, --adapter or --checkpoints, and --optimizer-state, at what {name} was made with."
-        raise GradattrError("\n".join([f"This is not the model of {name}:", *lines, remedy]))

@@ -13,11 +13,6 @@ from gradattr.scoring.source import Side
 T = TypeVar("T")
 
 
-def origins_of(side: Side, rows: np.ndarray) -> np.ndarray:
-    """Which record of the data each row came from. The chunks of a document share one."""
-    return side.facts(rows).origin if side.facts else rows
-
-
 def from_data(side: Side, place: Any, flag: str, read: Callable[[Originals], T], needed: bool = False) -> T | None:
     """What `read` makes of the data. Data that nobody asked for may be missing or changed, which is only noted."""
     if place is None and not needed and not side.data:

@@ -6,18 +6,10 @@ import numpy as np
 
 from gradattr.console import counted
 from gradattr.explore.markup import folding, heading, panel, remark, table
-from gradattr.explore.ranking import Ranking, origin_of
-from gradattr.explore.wording import (
-    column_titles,
-    end_names,
-    error_text,
-    introduction,
-    making,
-    ranking_remarks,
-    score_text,
-    short_name,
-)
+from gradattr.explore.wording import column_titles, end_names, introduction, making, ranking_remarks, short_name
 from gradattr.flags import EMPTY
+from gradattr.scoring.ends import Ranking, origin_of
+from gradattr.scoring.listing import error_legend, error_text, score_text
 from gradattr.scoring.scores import Scores, source_of
 from gradattr.scoring.source import side_of
 from gradattr.store import Store
@@ -61,8 +53,7 @@ def scores_html(scores: Scores) -> str:
     left_out = f"The first {_TARGETS} of {len(titles):,} targets. " * (len(titles) > _TARGETS)
     more = f"Up to {_ROWS_AT_AN_END} rows at each end; ends(target) lists top_k."
     opening = introduction(source, int(np.count_nonzero(~usable)))
-    cause = "the projection and the store's rounding add" if source.rounding else "the projection adds"
-    noise = f" After ± stands the standard error that {cause}." * bool(source.errors) * (source.exact is not True)
+    noise = f" {error_legend(source)}" if source.errors and source.exact is not True else ""
     return panel(remark(opening + noise), *sections, remark(left_out + more))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas
 
-from gradattr.explore.cells import cells_of, from_data, origins_of
+from gradattr.explore.cells import cells_of, from_data
 from gradattr.explore.columns import checked_target, score_columns
 from gradattr.flags import EMPTY, RowFlag
 from gradattr.scoring.ranking import Ranked
@@ -54,7 +54,7 @@ def _frame(side: Side, rows: np.ndarray, numbers: dict[str, np.ndarray], data: A
             "labelled": facts.labelled,
             "truncated": facts.flags & int(RowFlag.TRUNCATED) > 0,
         }
-    cells = from_data(side, data, "data=", lambda originals: cells_of(originals, origins_of(side, rows))) or []
+    cells = from_data(side, data, "data=", lambda originals: cells_of(originals, side.origins(rows))) or []
     names = dict.fromkeys(name for row in cells for name in row)
     ours = {"row", *columns}
     for name in names:

@@ -11,13 +11,11 @@ import numpy as np
 from gradattr.data.columns import folded, is_gap, listed
 from gradattr.data.rows import Row
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.explore.cells import origins_of
 from gradattr.explore.wording import source_names
-from gradattr.scoring.groups import cell_name
+from gradattr.scoring.groups import USUAL_COLUMNS, cell_name
 from gradattr.scoring.source import Side
 
 MOST_GROUPS = 15
-_USUAL_COLUMNS = ("source", "dataset", "category")
 _MOST_GUESSED_KINDS = 100
 _MOST_GUESSED_COLUMNS = 50
 
@@ -67,16 +65,16 @@ def read_groupings(side: Side, records: Iterable[Row], wanted: str | None, used:
         for name, cell in record.values.items():
             if name not in columns:
                 roomy = not wanted and name not in used and len(columns) < _MOST_GUESSED_COLUMNS
-                columns[name] = _Column() if roomy or folded(name) in ([key] if key else _USUAL_COLUMNS) else None
+                columns[name] = _Column() if roomy or folded(name) in ([key] if key else USUAL_COLUMNS) else None
             if (column := columns[name]) is None or is_gap(cell):
                 continue
-            guessed = not wanted and folded(name) not in _USUAL_COLUMNS
+            guessed = not wanted and folded(name) not in USUAL_COLUMNS
             if guessed and (not isinstance(cell, (str, int)) or len(column.kinds) > _MOST_GUESSED_KINDS):
                 columns[name] = None
                 continue
             column.records.append(count - 1)
             column.labels.append(column.kinds.setdefault(cell_name(cell), len(column.kinds)))
-    origins = origins_of(side, np.arange(side.count))
+    origins = side.origins()
     found = {name: column.grouping(name, count) for name, column in columns.items() if column and column.kinds}
     if wanted and not found:
         raise GradattrError(
@@ -94,7 +92,7 @@ def choose_grouping(side: Side, found: dict[str, Grouping], wanted: str | None) 
     """Unless one is wanted: a usual column, else the files, else the first column whose cells repeat."""
     if wanted:
         return found[folded(wanted)]
-    usual = [found[name] for name in _USUAL_COLUMNS if name in found]
+    usual = [found[name] for name in USUAL_COLUMNS if name in found]
     files = source_names(side)
     by_file = [Grouping("file", files, side.facts(np.arange(side.count)).source)] if side.facts and files[1:] else []
     repeating = [item for item in found.values() if 2 * (len(item.names) - 1) <= side.count]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gradattr.console import counted
-from gradattr.explore.ranking import Ranking, origin_of
+from gradattr.scoring.ends import Ranking, origin_of
 from gradattr.scoring.listing import noise_lines, opening_lines, titles
 from gradattr.scoring.source import ScoreSource, Side
 from gradattr.store.describing import header_lines
@@ -62,21 +62,11 @@ def ranking_remarks(ranking: Ranking) -> list[str]:
     return list(filter(None, remarks))
 
 
-def score_text(score: float, metric: str) -> str:
-    return format(score, "+.4f" if metric == "cosine" else "+.3e")
-
-
 def mean_texts(means: np.ndarray) -> list[list[str]]:
     """A map's cells, all in one style."""
     most = np.abs(means).max()
     style = ".1e" if not 0.01 <= most < 1e5 else ".3f" if most < 10 else ".1f" if most < 1000 else ",.0f"
     return [[format(mean, style) for mean in row] for row in means.tolist()]
-
-
-def error_text(error: float | None, metric: str) -> str:
-    if not error:
-        return "" if error is None else "exact"
-    return "±" + format(error, ".4f" if metric == "cosine" else ".1e")
 
 
 def making(side: Side) -> list[tuple[str, str]]:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gradattr.errors import GradattrError
+from gradattr.options.collect import WorkOptions
 from gradattr.options.data import RowOptions, TokenOptions
-from gradattr.options.declare import flag, group, option
+from gradattr.options.declare import flag, group, option, option_of
 from gradattr.options.model import ModelOptions
 
 
@@ -23,9 +24,7 @@ class RunOptions:
     target: Any = option(None, "Rows that show the task.")
     out: str | None = option(None, "Folder for everything. Another --target reuses its warm-up and its store.")
     name: str | None = option(None, "The results go to OUT/for-NAME (default: the name of the target's file).")
-    parallel: Literal["ddp", "fsdp", "zero"] | None = option(
-        None, "Under torchrun: a replica on each rank, or one model sharded by FSDP2 or DeepSpeed ZeRO-3."
-    )
+    parallel: Literal["ddp", "fsdp", "zero"] | None = option_of(WorkOptions, "parallel")
     loading: ModelOptions = group(ModelOptions, "Model")
     rows: RowOptions = group(RowOptions, "Rows and columns")
     tokens: TokenOptions = group(TokenOptions, "Tokens")

@@ -13,7 +13,7 @@ from gradattr.options.score import DAMPING, ScoreOptions
 from gradattr.scoring.groups import Groups, aggregate_groups, set_weights, target_places
 from gradattr.scoring.inputs import Inputs
 from gradattr.scoring.metrics import cosine, dot
-from gradattr.scoring.noise import CALIBRATION, Noise
+from gradattr.scoring.noise import KNOWN_PROJECTORS, Noise
 from gradattr.scoring.products import choose_products
 from gradattr.scoring.source import Method, ScoreBlock, ScoreSource
 from gradattr.scoring.targets import TargetSet
@@ -49,7 +49,7 @@ def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
     ]
     usable_targets = np.concatenate([np.zeros(0, bool), *usable])
     # One projected number has no spread to measure, and every score would pass for exact.
-    measurable = inputs.projector in CALIBRATION and (inputs.dim > 1 or inputs.projector == "none")
+    measurable = inputs.projector in KNOWN_PROJECTORS and (inputs.dim > 1 or inputs.projector == "none")
     known_noise = method.damping is None and measurable
     return ScoreSource(
         method=method,

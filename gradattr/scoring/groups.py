@@ -13,6 +13,8 @@ from gradattr.errors import GradattrError
 from gradattr.scoring.originals import Originals
 from gradattr.scoring.source import Side
 
+USUAL_COLUMNS = ("source", "dataset", "category")  # that name the groups of rows, where none is given
+
 
 class Groups:
     """From a name for each row. Rows that are not usable belong to no group. Groups are in order of appearance."""
@@ -44,8 +46,7 @@ def aggregate_groups(aggregate: str, side: Side, usable: np.ndarray, column: str
     if empty := int((~usable).sum()):
         note(f"Left out of the aggregate: {counted(empty, 'row')} of {side.name} with no gradient.")
     if column:
-        origins = side.facts(np.arange(side.count)).origin if side.facts else np.arange(side.count)
-        return Groups(read_column(side, origins, usable, column, place), usable)
+        return Groups(read_column(side, side.origins(), usable, column, place), usable)
     return Groups([str(row) if aggregate == "max" else "" for row in range(side.count)], usable)
 
 

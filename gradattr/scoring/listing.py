@@ -30,8 +30,7 @@ def opening_lines(source: ScoreSource, empty: int, noisy: bool) -> list[str]:
         which = "All scores" if source.exact is True else "Scores marked exact"
         lines.append(f"{which} come from the whole gradients, with no projection.")
     if noisy:
-        cause = "the projection and the store's rounding add" if source.rounding else "the projection adds"
-        lines.append(f"After ± stands the standard error that {cause}.")
+        lines.append(error_legend(source))
     if len(method.weights) > 1:
         lines.append("In brackets stands each TARGET's own score, before its weight.")
     if empty:
@@ -94,10 +93,23 @@ def one_line(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def score_text(score: float, metric: str) -> str:
+    return format(score, "+.4f" if metric == "cosine" else "+.3e")
+
+
+def error_text(error: float | None, metric: str) -> str:
+    if not error:
+        return "" if error is None else "exact"
+    return "±" + format(error, ".4f" if metric == "cosine" else ".1e")
+
+
+def error_legend(source: ScoreSource) -> str:
+    cause = "the projection and the store's rounding add" if source.rounding else "the projection adds"
+    return f"After ± stands the standard error that {cause}."
+
+
 def _numbers(item: Ranked, metric: str) -> str:
-    style, error_style = ("+.4f", ".4f") if metric == "cosine" else ("+.3e", ".1e")
-    text = format(item.score, style)
+    text = score_text(item.score, metric)
     if item.error is not None:
-        error = f"±{item.error:{error_style}}"
-        text += " " + (error if item.error else "exact".ljust(len(error)))
-    return text + (f"  [{' '.join(format(score, style) for score in item.by_set)}]" if item.by_set else "")
+        text += " " + error_text(item.error, metric).ljust(len(error_text(1, metric)))
+    return text + (f"  [{' '.join(score_text(score, metric) for score in item.by_set)}]" if item.by_set else "")

@@ -8,10 +8,9 @@ import numpy as np
 from gradattr.data.columns import folded, is_gap, listed
 from gradattr.data.rows import Row
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.scoring.groups import cell_name
+from gradattr.scoring.groups import USUAL_COLUMNS, cell_name
 from gradattr.scoring.listing import one_line
 
-_USUAL_COLUMNS = ("source", "dataset", "category")
 _MOST_LINES = 20
 _MOST_KINDS = 10_000  # a column with more different cells, such as an address, names no kinds
 _NAME_WIDTH = 40
@@ -22,7 +21,7 @@ class Mix:
 
     def __init__(self, files: list[str], column: str | None) -> None:
         self._files, self._column = files, column
-        self._wanted = [folded(column)] if column else list(_USUAL_COLUMNS)
+        self._wanted = [folded(column)] if column else list(USUAL_COLUMNS)
         self._seen: set[str] = set()
         self._counts: dict[str | None, tuple[Counter, Counter]] = {}  # by column, or None for the files
 

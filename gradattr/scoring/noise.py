@@ -23,8 +23,8 @@ from gradattr.store.numbers import Block
 from gradattr.store.reader import coded_format, read_norms, read_roundings, read_rows
 from gradattr.store.shard import spans
 
-# Each projector's error over that of a dense random map. benchmarks/standard_errors.py measures the sketch's.
-CALIBRATION = {"sketch": 1.0, "rademacher": 1.0, "none": 0.0}
+# The sketch's errors are those of a dense random map, as benchmarks/standard_errors.py checks.
+KNOWN_PROJECTORS = ("sketch", "rademacher", "none")
 # A group whose mean is within this many errors of the best one's may be the true best.
 _CONTENDING = 3
 
@@ -55,16 +55,16 @@ class Noise:
         groups: Sequence[Groups],
         weights: Sequence[float],
     ) -> None:
-        self._stages, self._dim, self._calibration = inputs.stages, inputs.dim, CALIBRATION[str(inputs.projector)]
+        self._stages, self._dim, self._projected = inputs.stages, inputs.dim, inputs.projector != "none"
         self._unit, self._sets, self._groups, self._weights = unit, sets, groups, weights
         self._starts = np.cumsum([0, *(side.count for side in inputs.targets)])
 
     def __call__(self, rows: np.ndarray, columns: np.ndarray, scores: np.ndarray) -> np.ndarray:
         errors = np.zeros(scores.shape)
-        if not self._calibration:
+        if not self._projected:
             return errors
         if len(self._stages) == 1 and not self._groups:
-            return self._calibration * self._of_pairs(rows, columns, scores.astype(np.float64))
+            return self._of_pairs(rows, columns, scores.astype(np.float64))
         width = max(self._dim, self._starts[-1] if self._groups else 0)
         for start, stop in spans(len(rows), 8 * width * len(self._stages)):
             vectors = [self._read(at, rows[start:stop]) for at in range(len(self._stages))]
@@ -104,7 +104,7 @@ class Noise:
         at = int(self._starts.searchsorted(column, "right")) - 1
         row = np.array([column - self._starts[at]])
         targets = [partial(iter, [read_rows(stage.targets[at], self._dim, row)]) for stage in self._stages]
-        return self._spread(self._terms(vectors, targets, Groups([""], np.ones(1, bool)))[0])
+        return _spread(self._terms(vectors, targets, Groups([""], np.ones(1, bool)))[0])
 
     def _of_total(self, vectors: list[_Rows]) -> np.ndarray:
         total, widening = np.zeros(vectors[0].vectors.shape), np.zeros(len(vectors[0].vectors))
@@ -112,11 +112,11 @@ class Noise:
             terms, means = self._terms(vectors, [sets[at].blocks for sets in self._sets], groups)
             total += weight * terms
             # The largest of several noisy means is too large on average, the more so the more of them are close.
-            spread = self._spread(terms)
+            spread = _spread(terms)
             contenders = (means >= (means.max(axis=1) - _CONTENDING * spread)[:, None]).sum(axis=1)
             factors = np.array([max(1, largest_of(count) / 2) for count in contenders.tolist()])
             widening += (weight * spread) ** 2 * (factors**2 - 1)
-        return np.sqrt(self._spread(total) ** 2 + widening)
+        return np.sqrt(_spread(total) ** 2 + widening)
 
     def _terms(self, vectors: list[_Rows], targets: Sequence[_Blocks], groups: Groups) -> tuple[np.ndarray, np.ndarray]:
         """Each coordinate's part in the error of the best group's mean, and the means of all groups."""
@@ -154,8 +154,9 @@ class Noise:
         cosines = np.einsum("nk,nk->n", signs, direction)[:, None]
         return np.copysign(cosines * direction + np.sqrt(self._unlike(cosines, roundings)) * self._draws, signs)
 
-    def _spread(self, terms: np.ndarray) -> np.ndarray:
-        return self._calibration * np.sqrt(np.einsum("nk,nk->n", terms, terms))
+
+def _spread(terms: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("nk,nk->n", terms, terms))
 
 
 def _over(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -40,8 +40,7 @@ def record_content(source: ScoreSource) -> dict[str, Any]:
 def record_tensors(source: ScoreSource, usable: np.ndarray) -> dict[str, np.ndarray]:
     train = source.train
     known = row_tensors(train.facts(np.arange(train.count)), train.hashes()) if train.facts and train.hashes else {}
-    rows = [np.arange(side.count) for side in source.targets]
-    origins = [side.facts(own).origin if side.facts else own for side, own in zip(source.targets, rows, strict=True)]
+    origins = [side.origins() for side in source.targets]
     targets = {"target_usable": source.usable_targets, "target_origin": np.concatenate(origins)} if origins else {}
     exact = {"exact": source.exact} if isinstance(source.exact, np.ndarray) else {}
     return known | targets | exact | {"usable": usable}

@@ -10,14 +10,14 @@ import numpy as np
 
 from gradattr.console import printable
 from gradattr.errors import GradattrError
-from gradattr.explore.ranking import Ends, Origin, Ranking
+from gradattr.scoring.ends import Ends, Origin, Ranking
 from gradattr.scoring.listing import noise_lines, opening_lines, ranking_lines, titles
 from gradattr.scoring.ranking import Leaders, Ranked
 from gradattr.scoring.saving import save_array
 from gradattr.scoring.source import ScoreBlock, ScoreSource
-from gradattr.scoring.tables import require_no_input, taken
 from gradattr.scoring.tabulating import save_every_row, save_rankings
 from gradattr.store.exporting import prepare_output
+from gradattr.store.files import require_no_input, taken
 from gradattr.store.record import is_npy
 from gradattr.store.shard import spans
 
@@ -139,7 +139,7 @@ class Scores:
 def require_free(source: ScoreSource, out: Path, overwrite: bool) -> None:
     """Refuse an `out` that would lose something."""
     if is_npy(out):
-        prepare_output(out, source.shape, list(map(Path, source.files)), overwrite, None)
+        prepare_output(out, source.shape, source.files, overwrite, None)
         return
     data = [side.data.get("sources", ()) for side in (source.train, *source.targets) if side.data]
     require_no_input(out, [*source.files, *(item["path"] for own in data for item in own if item["path"])])

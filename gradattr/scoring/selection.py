@@ -16,8 +16,8 @@ from gradattr.scoring.listing import one_line
 from gradattr.scoring.mix import Mix, length_lines
 from gradattr.scoring.originals import Originals
 from gradattr.scoring.picking import Picks
-from gradattr.scoring.tables import FORMULA, taken, write_table
-from gradattr.store.files import atomic, explained
+from gradattr.scoring.tables import FORMULA, write_table
+from gradattr.store.files import atomic, explained, taken
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -26,10 +26,15 @@ class Side:
     data: dict[str, Any] | None = None  # the record of the data, as in a header
     facts: Callable[[np.ndarray], RowFacts] | None = None
     hashes: Callable[[], np.ndarray] | None = None
-    made_by: dict[str, Any] | None = None  # for the reader of a record; never used
+    made_by: dict[str, Any] | None = None  # its store's identity, for records and reports
 
     def texts(self, rows: np.ndarray) -> list[str]:
         return self.facts(rows).preview if self.facts else [""] * len(rows)
+
+    def origins(self, rows: np.ndarray | None = None) -> np.ndarray:
+        """Which record of the data each row, or each of these, came from. The chunks of a document share one."""
+        rows = np.arange(self.count) if rows is None else rows
+        return self.facts(rows).origin if self.facts else rows
 
 
 @dataclass(frozen=True, kw_only=True)

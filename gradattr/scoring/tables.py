@@ -5,7 +5,6 @@ import datetime
 import decimal
 import io
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -37,17 +36,6 @@ def write_table(file: BinaryIO, out: Path, columns: Sequence[str], rows: Iterabl
 
 def spreadsheet_text(text: str) -> str:
     return "'" + text if FORMULA.match(text) or _NUMBER.fullmatch(text) else text
-
-
-def require_no_input(out: Path, inputs: Iterable[str]) -> None:
-    if out.is_dir():
-        raise GradattrError(f"{out} is a folder. --out must name a file.")
-    if out.exists() and any(os.path.exists(path) and out.samefile(path) for path in inputs):
-        raise GradattrError(f"{out} is also an input. Choose another --out.")
-
-
-def taken(out: Path) -> GradattrError:
-    return GradattrError(f"{out} exists. Choose another --out, or pass --overwrite.")
 
 
 def _json(value: Any) -> str:

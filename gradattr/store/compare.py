@@ -117,6 +117,8 @@ def differences(
             shown = _parameter_difference(*headers)
         elif key == "weights":
             shown = [f"{value} ({header.checkpoints[0].name})" for value, header in zip(shown, headers, strict=True)]
+        elif key == "optimizer state" and any(header.transform == "ekfac" for header in headers):
+            key = LINEAR_TRANSFORMS["ekfac"]  # which is kept in that place
         lines.append(f"  {key}: {shown[0]} in {left_name}, but {shown[1]} in {right_name}")
     return lines
 

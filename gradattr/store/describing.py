@@ -27,7 +27,7 @@ from gradattr.store.reader import (
     shard_rows_of,
     with_dimension,
 )
-from gradattr.store.record import Record, record_path, work_folder
+from gradattr.store.record import ATTACHMENT_PREFIX, Record, record_path, work_folder
 from gradattr.store.shard import Shard
 
 _MAX_LISTED = 5
@@ -93,6 +93,8 @@ def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
     state = f"{'damaged' if found.damaged else 'unfinished'}. {RESUME}" if faults else _complete(verify)
     size = byte_size(sum(shard.tensors.file.size for shard in found.shards))
     held = f"{identity.header.number_format}, {size} in {counted(len(found.shards), 'shard')}"
+    attached = map(found.generation.attachments_path, identity.checkpoints)
+    held += _attached(sum(place.stat().st_size for place in attached if place.exists()))
     latest = found.shards_of(max((shard.checkpoint for shard in found.shards), default=0))
     described = _store_lines(identity.header, identity.rows, identity.header.projection.dims, latest, held)
     return [("state", state), *faults, *described]
@@ -116,8 +118,15 @@ def _array_lines(path: Path, verify: bool) -> Lines:
     beside = [("beside it", f"dimension {dim} in {place.name}") for dim, place in dims.items() if place != path]
     beside += [("beside it", f"checkpoint {at} in {member.path.name}") for at, member in enumerate(members[:-1])]
     held = "float32" + (f" from {coded}" if (coded := coded_format(store)) else "")
-    described = _store_lines(store.header, len(store), store.dims, rows.shards, f"{held}, {size}")
+    entries = [entry for name, entry in rows.shards[0].tensors.entries.items() if name.startswith(ATTACHMENT_PREFIX)]
+    held += f", {size}" + _attached(sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in entries))
+    described = _store_lines(store.header, len(store), store.dims, rows.shards, held)
     return [("state", _complete(verify)), *described, *beside]
+
+
+def _attached(size: int) -> str:
+    """What a transform keeps for later targets can be far larger than the rows."""
+    return f", and {byte_size(size)} for the transform" if size else ""
 
 
 def _scores_lines(record: Record, verify: bool) -> Lines:
@@ -160,6 +169,7 @@ def header_lines(header: Header) -> Lines:
     numbers = sum(math.prod(shape) for _, shape in header.parameters)
     names = _some([name for name, _ in header.parameters], 2)
     seed = "" if projection.kind == "none" else f" (version {projection.version}), seed {projection.seed}"
+    state = "fit" if header.transform == "ekfac" else "optimizer state"
     sources = [str(source.get("name")) for source in header.data.get("sources", ()) if isinstance(source, dict)]
     lines = [
         ("features", header.features),
@@ -174,10 +184,7 @@ def header_lines(header: Header) -> Lines:
         ),
         ("parameters", header.parameters and f"{numbers:,} in {counted(len(header.parameters), 'tensor')}: {names}"),
         ("projector", projection.kind + seed),
-        (
-            "transform",
-            header.transform + (f" (optimizer state {checkpoint.optimizer})" if checkpoint.optimizer else ""),
-        ),
+        ("transform", header.transform + (f" ({state} {checkpoint.optimizer})" if checkpoint.optimizer else "")),
         ("tokenizer", header.tokenizer and header.tokenizer.get("fingerprint")),
         ("data", _some(sources, _MAX_LISTED)),
     ]

@@ -9,7 +9,7 @@ import numpy as np
 from gradattr.errors import GradattrError
 from gradattr.store.documents import Damaged
 from gradattr.store.facts import FACT_TYPES, RowFacts, pack_texts
-from gradattr.store.files import explained, require_space, sweep
+from gradattr.store.files import explained, require_no_input, require_space, sweep
 from gradattr.store.folder import Identity
 from gradattr.store.reader import Store, checkpoint_count, coded_format, shard_rows_of
 from gradattr.store.record import ATTACHMENT_PREFIX, Record, record_path, write_array
@@ -56,13 +56,10 @@ def row_tensors(facts: RowFacts, hashes: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def prepare_output(
-    out: Path, shape: tuple[int, ...], inputs: Sequence[Path], overwrite: bool, identity: Identity | None
+    out: Path, shape: tuple[int, ...], inputs: Sequence[str | Path], overwrite: bool, identity: Identity | None
 ) -> None:
     """Make ready to write the rows of `identity`, or scores if it is None, unless something would be lost."""
-    if out.is_dir():
-        raise GradattrError(f"{out} is a folder. --out must name a file.")
-    if any(out.exists() and path.exists() and out.samefile(path) for path in inputs):
-        raise GradattrError(f"{out} is also an input. Choose another --out.")
+    require_no_input(out, inputs)
     if not overwrite and not _is_replaceable(out, identity):
         taken = out if out.exists() else record_path(out)
         raise GradattrError(f"{taken} exists and holds something else. Choose another --out, or pass --overwrite.")

@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -76,6 +76,17 @@ def require_space(path: Path, needed: int, remedy: str) -> None:
     free = shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.is_dir())).free
     if needed > free:
         raise GradattrError(f"{path} needs {byte_size(needed)} of disk, and only {byte_size(free)} is free. {remedy}")
+
+
+def require_no_input(out: Path, inputs: Iterable[str | Path]) -> None:
+    if out.is_dir():
+        raise GradattrError(f"{out} is a folder. --out must name a file.")
+    if out.exists() and any(os.path.exists(path) and out.samefile(path) for path in inputs):
+        raise GradattrError(f"{out} is also an input. Choose another --out.")
+
+
+def taken(out: Path) -> GradattrError:
+    return GradattrError(f"{out} exists. Choose another --out, or pass --overwrite.")
 
 
 class Unchanged:

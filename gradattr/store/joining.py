@@ -13,7 +13,7 @@ from gradattr.store.documents import Damaged
 from gradattr.store.files import atomic, sweep, sync_folder
 from gradattr.store.folder import HEADER, NEXT_HEADER, Generation, Survey
 from gradattr.store.plan import Plan
-from gradattr.store.reader import read_attachments
+from gradattr.store.reader import attachments_fit
 from gradattr.store.record import ATTACHMENT_PREFIX, is_npy
 from gradattr.store.tensors import write_tensors
 
@@ -58,7 +58,7 @@ def join(root: Path, plan: Plan, others_alive: bool) -> Survey:
         found.generation = folder.write_append(
             found.generation, replace(plan.identity, key=found.generation.identity.key)
         )
-    if not _fits(place := found.generation.attachments_path(plan.checkpoint), plan.attached):
+    if not attachments_fit(place := found.generation.attachments_path(plan.checkpoint), plan.attached):
         with atomic(place) as file:
             tensors = {ATTACHMENT_PREFIX + name: array for name, array in plan.attachments.items()}
             write_tensors(file, "attachments", {}, tensors)
@@ -73,8 +73,8 @@ def drop_damaged(found: Survey) -> None:
 
 
 def has_attachments(found: Survey) -> bool:
-    generation = found.generation
-    return all(_fits(generation.attachments_path(at), found.attached(at)) for at in generation.identity.checkpoints)
+    path_of = found.generation.attachments_path
+    return all(attachments_fit(path_of(at), found.attached(at)) for at in found.generation.identity.checkpoints)
 
 
 def promote(root: Path, generation: Generation) -> None:
@@ -163,11 +163,3 @@ def _leftovers(root: Path) -> list[Path]:
 
 def _holds_rows(folders: Iterable[Path]) -> bool:
     return any(map(folder.shard_paths, folders))
-
-
-def _fits(path: Path, attached: str | None) -> bool:
-    try:
-        read_attachments(path, attached)
-    except Damaged:
-        return False
-    return True

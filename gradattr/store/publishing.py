@@ -19,7 +19,7 @@ from gradattr.store.folder import HEADER, NEXT_HEADER, Identity, Survey
 from gradattr.store.joining import readable_generation
 from gradattr.store.locks import remove_locks
 from gradattr.store.plan import Plan
-from gradattr.store.reader import Store, member_of, read_attachments, recorded_rows
+from gradattr.store.reader import Store, attachments_fit, member_of, recorded_rows
 from gradattr.store.record import Record, array_paths, record_path, work_folder
 from gradattr.store.rows import ShardRows
 from gradattr.store.shard import encode_rows, spans, write_shard
@@ -60,7 +60,8 @@ def inspect(plan: Plan) -> Published:
             if own and held.any():
                 found.rows[dim] = recorded_rows(record)[1]
             found.lost = max(found.lost, int((~held).sum()) * own)
-            whole = bool(intact.all()) and record.has_recorded_layout() and _has_attachments(record, stored)
+            whole = bool(intact.all()) and record.has_recorded_layout()
+            whole = whole and attachments_fit(record.tensors.path, stored.attached_to(record.tensors))
         found.usable &= intact | (not own)
         found.finished &= whole
     if found.finished and work_folder(plan.out).exists() and (working is None or plan.is_same(working.identity)):
@@ -146,14 +147,6 @@ def _our_record(path: Path, overwrite: bool) -> Record | None:
     if record.tensors.kind == "scores" and not overwrite:
         raise GradattrError(f"{path} holds scores. Choose another --out, or replace it with --overwrite.")
     return record
-
-
-def _has_attachments(record: Record, stored: Identity) -> bool:
-    try:
-        read_attachments(record.tensors.path, stored.attached_to(record.tensors))
-    except Damaged:
-        return False
-    return True
 
 
 def _collected_with(out: Path) -> list[Path]:

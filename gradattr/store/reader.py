@@ -235,6 +235,14 @@ def read_attachments(path: Path, expected_digest: str | None) -> dict[str, np.nd
     return attachments
 
 
+def attachments_fit(path: Path, expected_digest: str | None) -> bool:
+    try:
+        read_attachments(path, expected_digest)
+    except Damaged:
+        return False
+    return True
+
+
 def attachments_digest(attachments: dict[str, np.ndarray]) -> str | None:
     listed = {name: [array.dtype.str, array.shape, array_digest(array)] for name, array in attachments.items()}
     return digest(listed) if listed else None

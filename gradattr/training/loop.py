@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,18 @@ from gradattr.training.torch_engine import TorchEngine
 from gradattr.training.zero_engine import ZeroEngine
 
 _MOST_TRIES = 24  # each halves float16's loss scale
+
+
+@contextmanager
+def training_on(device: torch.device) -> Iterator[None]:
+    """Leaves the caller's random state as it was, and gives running out of memory its remedy."""
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise GradattrError(
+            "Out of memory. Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
+        ) from error
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from peft import load_peft_weights
 
 from gradattr.data import Examples, open_rows, tokenise
 from gradattr.errors import GradattrError
 from gradattr.models import load_config, load_tokenizer, resolve_names
+from gradattr.models.load import saved_vocabulary
 from gradattr.options.declare import flatten
 from gradattr.options.train import TrainOptions
 from gradattr.training.folder import LAST
@@ -42,16 +42,9 @@ def read_data(options: TrainOptions) -> tuple[Examples, Any, Any]:
     rows = open_rows(options.data, options.rows)
     config = load_config(options.loading).get_text_config()
     tokenizer = load_tokenizer(options.loading)
-    sizes = [config.vocab_size]
-    if options.loading.adapter:
-        try:
-            saved = load_peft_weights(options.loading.adapter, device="cpu")
-        except (OSError, ValueError) as error:
-            raise GradattrError(f"Cannot load the adapter {options.loading.adapter}: {error}") from error
-        # An adapter may bring a larger vocabulary with it.
-        sizes += [len(t) for key, t in saved.items() if key.endswith(".weight") and ("embed" in key or "wte" in key)]
+    vocabulary = saved_vocabulary(options.loading.adapter) or config.vocab_size
     context = getattr(config, "max_position_embeddings", None)
-    return tokenise(rows, tokenizer, options.tokens, vocabulary=max(sizes), context=context), tokenizer, config
+    return tokenise(rows, tokenizer, options.tokens, vocabulary=vocabulary, context=context), tokenizer, config
 
 
 def settings_of(options: TrainOptions, examples: Examples, zero: dict[str, Any] | None, ranks: int) -> dict[str, Any]:

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from gradattr.console import counted, note
-from gradattr.errors import GradattrError
 from gradattr.models.parallel import Ranks, check_zero
 from gradattr.models.tensor_parallel import check_plan
 from gradattr.options.declare import as_flags, changed
 from gradattr.options.train import TrainOptions
 from gradattr.training import folder
-from gradattr.training.loop import Loop
+from gradattr.training.loop import Loop, training_on
 from gradattr.training.metrics import Work, reporter, require_loggers
 from gradattr.training.model import build_model, weights_writer
 from gradattr.training.optimizer import require_optimizer
@@ -32,7 +31,7 @@ def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
     out = Path(str(options.out))
     with ExitStack() as stack:
         stack.enter_context(folder.claimed(out, ranks))
-        stack.enter_context(torch.random.fork_rng(devices=[ranks.device] if ranks.device.type == "cuda" else []))
+        stack.enter_context(training_on(ranks.device))
         stack.enter_context(torch.enable_grad())
         with nullcontext() if ranks.first else redirect_stderr(io.StringIO()):  # every rank would say the same
             examples, tokenizer, config = read_data(options)
@@ -45,10 +44,6 @@ def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
         if saved["step"] < plan.steps:
             try:
                 _train(options, ranks, plan, tokenizer, settings, zero, checkpoint, saved)
-            except torch.OutOfMemoryError as error:
-                raise GradattrError(
-                    "Out of memory. Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
-                ) from error
             except KeyboardInterrupt:
                 if found := folder.checkpoints(out):
                     how = "without --overwrite" if options.output.overwrite else "as it is"
@@ -56,7 +51,7 @@ def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
                 raise
         elif ranks.first:
             folder.tidy(out, options.output.keep)
-            note(f"{out} is already finished, at step {plan.steps}. To start again, add --overwrite.")
+            note(f"{out} is already finished, at step {plan.steps}.")
         ranks.wait()
         return folder.checkpoints(out)
 
@@ -111,4 +106,4 @@ def _train(
         loop.run(out, saved["step"], report)
     use: dict[str, Any] = {"adapter" if options.trains_adapter else "model": folder.checkpoints(out)[-1]}
     use |= ({"quantize": settings["quantize"]} if settings["quantize"] else {}) | changed(options.tokens)
-    note(f"Done. To use it: gradattr collect {as_flags(use)} --transform adam ...")
+    note(f"Trained. To use the last checkpoint: gradattr collect {as_flags(use)} --transform adam ...")

@@ -93,7 +93,7 @@ def _check(scores: Any, kind: Any, **keywords: Any) -> None:
     checked_column(keywords["by"], "by=")
     checked_column(keywords["target_by"], "target_by=")
     if not find_spec("matplotlib"):
-        raise GradattrError('Plots need matplotlib. Install it with: pip install "gradattr[plots]"')
+        raise GradattrError("Plots need matplotlib: pip install matplotlib")
 
 
 def _extent(usable: np.ndarray, noun: str) -> str:

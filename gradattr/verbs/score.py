@@ -29,7 +29,7 @@ def score(train: Any, *targets: Any, **options: Any) -> Scores:
         raise GradattrError("There is nothing to score against. Give one TARGET or more after the training rows.")
     given = checked(ScoreOptions, options)
     if chosen.exact:
-        from gradattr.verbs.exact import score_exactly
+        from gradattr.exact.scoring import score_exactly
 
         return score_exactly(train, targets, chosen, given)
     if unused := [item.key for item in declared(ExactOptions) if item.key in given]:

@@ -11,7 +11,7 @@ from gradattr.scoring.originals import Originals
 from gradattr.scoring.picking import pick
 from gradattr.scoring.saved import open_saved
 from gradattr.scoring.selection import Selection, gather, save_selection
-from gradattr.scoring.tables import require_no_input
+from gradattr.store.files import require_no_input
 from gradattr.store.reader import as_path
 
 

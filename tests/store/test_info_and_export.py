@@ -22,6 +22,15 @@ def test_info_describes_a_store(name, capsys):
 
 
 @pytest.mark.parametrize("name", ["s", "s.npy"])
+def test_a_fit_is_called_a_fit_and_its_size_is_shown(name):
+    header = make_header(transform="ekfac", checkpoint={"optimizer": "f1"})
+    collect(name, header=header, attachments={"v": np.ones(250_000)})
+    assert "ekfac (fit f1)" in gradattr.info(name) and "2 MB for the transform" in gradattr.info(name)
+    with pytest.raises(GradattrError, match="fit of ekfac: f1 in"):
+        collect(name)
+
+
+@pytest.mark.parametrize("name", ["s", "s.npy"])
 def test_info_says_what_an_unfinished_store_lacks(name):
     with writer_for(name) as writer:
         assert "10 of 10 rows: 0-9" in gradattr.info(name)

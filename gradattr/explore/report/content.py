@@ -9,16 +9,17 @@ from gradattr.errors import GradattrError
 from gradattr.explore import wording
 from gradattr.explore.columns import score_columns
 from gradattr.explore.grouping import Grouping, choose_grouping, target_grouping
-from gradattr.explore.ranking import Ends
 from gradattr.explore.report.reading import Reading, read_side
 from gradattr.explore.report.texts import cut
 from gradattr.explore.summaries import Lengths, distribution, evenly, group_means, spread
 from gradattr.options.report import MAX_TOP_K, ReportOptions
+from gradattr.scoring.ends import Ends
 from gradattr.scoring.groups import target_places
+from gradattr.scoring.listing import error_text, score_text
 from gradattr.scoring.ranking import Ranked
 from gradattr.scoring.scores import Scores, source_of
 from gradattr.scoring.source import Side
-from gradattr.scoring.tables import require_no_input
+from gradattr.store.files import require_no_input
 from gradattr.store.reader import as_path
 from gradattr.version import __version__
 
@@ -137,15 +138,9 @@ class _Report:
         metric, (top, bottom) = self._source.method.metric, self._ends[target]
 
         def place(item: Ranked) -> list[Any]:
-            sets = cut(" ".join(wording.score_text(score, metric) for score in item.by_set), 100)
+            sets = cut(" ".join(score_text(score, metric) for score in item.by_set), 100)
             is_noise = abs(item.score) < 2 * (item.error or 0)
-            return [
-                item.row,
-                wording.score_text(item.score, metric),
-                wording.error_text(item.error, metric),
-                is_noise,
-                sets,
-            ]
+            return [item.row, score_text(item.score, metric), error_text(item.error, metric), is_noise, sets]
 
         remarks = [wording.ranking_remarks(top), wording.ranking_remarks(bottom)]
         return {"number": target, "ends": [list(map(place, top)), list(map(place, bottom))], "remarks": remarks}

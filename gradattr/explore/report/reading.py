@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradattr.data.rows import Row
-from gradattr.explore.cells import from_data, origins_of
+from gradattr.explore.cells import from_data
 from gradattr.explore.grouping import Grouping, read_groupings
 from gradattr.explore.report.texts import cut, fields, size
 from gradattr.scoring.originals import Originals
@@ -23,7 +23,7 @@ def read_side(side: Side, rows: np.ndarray, room: int, column: str | None, place
     """Each row takes at most `room` bytes of text."""
     shown: list[dict[str, Any]] = [{"text": cut(text, room)} for text in side.texts(rows)]
     wanted: dict[int, list[int]] = {}
-    for at, origin in enumerate(origins_of(side, rows).tolist()):
+    for at, origin in enumerate(side.origins(rows).tolist()):
         wanted.setdefault(origin, []).append(at)
 
     def read(originals: Originals) -> Reading:

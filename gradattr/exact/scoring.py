@@ -19,7 +19,7 @@ from gradattr.scoring.groups import set_weights
 from gradattr.scoring.inputs import open_inputs
 from gradattr.scoring.scores import Scores, compute_scores
 from gradattr.scoring.source import ScoreSource
-from gradattr.store import Store, open_store
+from gradattr.store import Store, open_store, read_header
 from gradattr.store.folder import is_ours
 from gradattr.store.reader import as_path
 
@@ -78,19 +78,22 @@ def _from_stores(
         )
     if not options.top_k:
         raise GradattrError("--exact computes the rows at both ends of a ranking again, so --top-k must be above 0.")
-    store = open_store(train)
-    assert store.header
-    # A state that has moved with its checkpoint is found there.
-    state = store.header.settings.get("optimizer_state")
-    stayed = (
-        state and os.path.exists(state) and store.header.transform in ("adam", "less") and "checkpoints" not in values
-    )
-    recorded = {"like": store, "transform": store.header.transform, "optimizer_state": state if stayed else None}
-    # The rows are read by their own record later. This only says that there are some.
-    request = read_request(recorded | values | {"data": inputs.train.name})
+    request = request_to_repeat(open_store(train), values)
+
     from gradattr.exact.reranking import rerank
 
     return _on_all_ranks(request, options, out, lambda team: rerank(request, inputs, source, options, out, team))
+
+
+def request_to_repeat(store: Store, given: Mapping[str, Any]) -> Request:
+    """For computing a store's own rows again, under its transform. `given` says what has moved."""
+    header = read_header(store)
+    # A state that has moved with its checkpoint is found there, and that of a linear transform is in the store.
+    state = header.settings.get("optimizer_state")
+    stayed = state and os.path.exists(state) and header.transform in ("adam", "less") and "checkpoints" not in given
+    recorded = {"like": store, "transform": header.transform, "optimizer_state": state if stayed else None}
+    # The rows are read by their own record later. `data` only says that there are some.
+    return read_request({**recorded, **given, "data": str(store.path), "out": os.devnull})
 
 
 def _on_all_ranks(
