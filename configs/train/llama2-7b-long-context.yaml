@@ -1,6 +1,5 @@
 # Four times the context, by linear RoPE scaling: LoRA, with the embedding and the norms trained whole.
 #   torchrun --nproc-per-node 8 -m gradattr train --config train/llama2-7b-long-context --data books.jsonl --out run
-# Give collect the same --rope-scaling.
 model: meta-llama/Llama-2-7b-hf
 parallel: fsdp
 dtype: bfloat16
