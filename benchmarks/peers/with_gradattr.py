@@ -9,7 +9,10 @@ from shared import NUMBERS, Rows, Scores, Task
 from torch import nn
 
 import gradattr
-import gradattr.collection.run  # or it would be imported inside the timed part
+
+# Or they would be imported inside the timed part.
+import gradattr.collection.run
+import gradattr.verbs.collect
 
 
 def collect(model: nn.Module, rows: Rows, out: Path, pattern: str, seed: int, tokenizer: object) -> None:

@@ -29,11 +29,13 @@ def _size(model: nn.Module, pattern: str) -> int:
     return sum(layer.weight.numel() for layer in layers_of(model, pattern).values())
 
 
-def _projection(size: int, numbers: int, seed: int, drawing: Drawing = nullcontext) -> Callable[[Tensor], Tensor]:
+def _projection(
+    size: int, numbers: int, seed: int, kind: ProjectionType, drawing: Drawing = nullcontext
+) -> Callable[[Tensor], Tensor]:
     if DEVICE.type == "cuda" and find_spec("fast_jl"):
         fused = CudaProjector(size, numbers, seed, ProjectionType.rademacher, DEVICE, max_batch_size=16)
         return lambda gradients: torch.cat([fused.project(part, model_id=0) for part in gradients.split(16)])
-    projector = BasicProjector(size, numbers, seed, ProjectionType.rademacher, DEVICE, block_size=128)
+    projector = BasicProjector(size, numbers, seed, kind, DEVICE, block_size=128)
     projector.generate_sketch_matrix = lambda state: _draw(projector, state, drawing)
     return lambda gradients: projector.project(gradients, model_id=0)
 
@@ -53,7 +55,9 @@ def collect(
     drawing: Drawing = nullcontext,
 ) -> None:
     size = _size(model, pattern)
-    project = _projection(size, numbers, seed, drawing) if numbers else torch.clone
+    # TRAK's own defaults. On a CPU, Gaussian entries are drawn in a third of the time.
+    kind = ProjectionType.normal if DEVICE.type == "cpu" else ProjectionType.rademacher
+    project = _projection(size, numbers, seed, kind, drawing) if numbers else torch.clone
     buffer = torch.empty(min(len(rows), max(1, BUFFER_BYTES // (4 * size))), size, device=DEVICE)
     parts = (rows[start : start + len(buffer)] for start in range(0, len(rows), len(buffer)))
     vectors = [project(_gradients(model, part, pattern, buffer[: len(part)])).cpu() for part in parts]
@@ -76,7 +80,7 @@ def trak_and_less(task: Task) -> Scores:
     beta1, beta2 = adam.defaults["betas"]
     for gradient, step in zip(buffer[: counts[0]], buffer[-counts[-1] :], strict=True):
         step[:] = first.lerp(gradient, 1 - beta1) / (second.lerp(gradient**2, 1 - beta2) + 1e-8).sqrt()
-    train, targets, steps = _projection(size, NUMBERS, task.seed)(buffer).split(counts)
+    train, targets, steps = _projection(size, NUMBERS, task.seed, ProjectionType.rademacher)(buffer).split(counts)
     yield from ((f"TRAK, {name}", scores) for name, scores in ridge_scores(train, targets))
     yield "LESS, Adam's steps", cosine(steps, targets)
     yield "LESS, plain gradients", cosine(train, targets)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import DEVICE, MODEL, load, run_floor
+from common import DEVICE, MODEL, load, run_floor, summed_row_losses
 from shared import Task, read_rows
 from transformers import AutoTokenizer
 from turns import Clock
@@ -25,7 +25,10 @@ def peak_bytes() -> int:
 def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: str) -> None:
     """Leaves the figures in OUT.json, and the stored vectors in OUT.npy."""
     model, sample = load(lora_rank), read_rows(Path(rows))
-    clock = Clock(min(len(row["input_ids"]) for row in sample))
+    shortest = min(sample, key=lambda row: len(row["input_ids"]))
+    with torch.no_grad():  # a process's first pass is slow, whatever the tool
+        summed_row_losses(model, [shortest])
+    clock = Clock(len(shortest["input_ids"]))
     adapter = None if tool == "floor" else importlib.import_module(f"with_{tool}")
     if tool == "gradattr":
         settings["tokenizer"] = AutoTokenizer.from_pretrained(MODEL)
