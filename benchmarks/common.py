@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,12 @@ def arguments(description: str, rows: int = 24) -> argparse.ArgumentParser:
     parser.add_argument("data", type=Path, help="folder with gsm8k_train.jsonl, dolly_sample.json and mbpp.jsonl")
     parser.add_argument("--rows", type=int, default=rows)
     return parser
+
+
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def load(lora_rank: int | None = None, targets: tuple[str, ...] = ("q_proj", "v_proj")) -> torch.nn.Module:

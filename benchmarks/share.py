@@ -5,13 +5,12 @@ The block is random, and is folded to the widths that it would get as part of it
 
 import argparse
 import statistics
-import time
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from common import DEVICE
+from common import DEVICE, now
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from gradattr.collection.engine import build_engine
@@ -29,12 +28,6 @@ SHAPES = {
     "Llama-2-7B": ((4096, 11008, 32, 32, 32), 32000),
 }
 ROWS, TOKENS, FEW_WORDS = 3 if DEVICE.type == "cpu" else 24, 160, 16
-
-
-def now() -> float:
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 class TimedSketch(Sketch):

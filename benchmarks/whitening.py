@@ -1,13 +1,14 @@
 """What the preset costs: the time of its fit and of each row, over the floor's, and its peak memory.
 
 A row's cost is taken between the first batch and the last, so it leaves out loading the fit and writing the store.
+Batches run in one lane, as the fit's do.
 """
 
 import resource
 import tempfile
 
-from common import MODEL, arguments, chat_rows, load, run_floor
-from speed import ADAPTERS, now
+from common import MODEL, arguments, chat_rows, load, now, run_floor
+from speed import ADAPTERS
 from transformers import AutoTokenizer
 
 import gradattr
@@ -19,16 +20,16 @@ if __name__ == "__main__":
     args = parser.parse_args()
     rows, model, twin = chat_rows(args.data, args.rows), load(**ADAPTERS[args.params]), load(**ADAPTERS[args.params])
     seconds = dict.fromkeys(["fit", "passes", "rows", "floor"], 0.0)
-    compute, fit = engine.Engine.compute, state.fit_whitening
+    launch, fit = engine.Engine.launch, state.fit_whitening
 
-    def timed_compute(self, examples, group):
+    def timed_launch(self, examples, group):
         start = now()
-        computed = compute(self, examples, group)
+        computed = launch(self, examples, group)()
         seconds["rows" if seconds["fit"] else "passes"] += (middle := now()) - start
         if seconds["fit"]:
             run_floor(twin, [rows[row] for row in computed.rows])
             seconds["floor"] += now() - middle
-        return computed
+        return lambda: computed
 
     def timed_fit(*arguments):
         start = now()
@@ -40,7 +41,8 @@ if __name__ == "__main__":
     for own, other in zip(model.parameters(), twin.parameters(), strict=True):
         other.data = own.data
     run_floor(twin, rows[:1])
-    engine.Engine.compute, state.fit_whitening = timed_compute, timed_fit
+    model.register_forward_hook(lambda *_: None)  # any hook keeps `collect` to one lane
+    engine.Engine.launch, state.fit_whitening = timed_launch, timed_fit
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = AutoTokenizer.from_pretrained(MODEL)
         gradattr.collect(model, rows, tokenizer=tokenizer, out=f"{folder}/store", bytes_per_row=16384)
