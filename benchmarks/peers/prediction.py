@@ -75,7 +75,7 @@ def measure(data: Path, work: Path, pythons: dict[str, Path], seed: int) -> list
 
 
 def table(results: list[dict]) -> str:
-    lines = ["| Method | Setting chosen, out of | LDS | The preset minus it, paired |", "|---|---|---|---|"]
+    lines = ["| Method | Setting chosen (of how many) | LDS | The preset minus it, paired |", "|---|---|---|---|"]
     for result in results:
         value, _, high = result["lds"]
         lead = "{:+.3f} ({:.3f} to {:.3f})".format(*result["preset_minus"]) if "preset_minus" in result else ""
