@@ -14,8 +14,9 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +33,7 @@ from gradattr import cli, open_store
 ROWS, DIMS, TOLERANCE = 24, (64, 16), 1e-5
 PACKAGE = os.path.dirname(gradattr.__file__)
 # The phase of a line is that of the innermost of these functions around it.
-PHASES = {"open_writer": "open", "fill": "compute", "commit": "commit", "finish": "export"}
+PHASES = {"open_writer": "open", "fill": "compute", "store_all": "commit", "commit": "commit", "finish": "export"}
 PHASE_FILES = ("writer.py", "filling.py")
 # What was at --out before, and its name.
 SCENARIOS = [(before, name) for before in ("nothing", "fewer rows", "another result") for name in ("x.npy", "x")]
@@ -52,14 +53,16 @@ def in_child(work: Callable[[], object], log: Path) -> int:
 
 def traced(words: list[str], moment: tuple[str, int] | None) -> Counter[str]:
     """Run the command and count each phase's lines, but die just before the line that `moment` names."""
-    lines, phases = Counter[str](), []
+    lines, by_thread = Counter[str](), defaultdict(list)
 
     def is_phase(frame: FrameType) -> bool:
         return frame.f_code.co_name in PHASES and frame.f_code.co_filename.endswith(PHASE_FILES)
 
     def trace(frame: FrameType, event: str, _: object) -> Callable | None:
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        # How often `_wait` loops depends on the writing thread's pace, and counts must be the same in every run.
+        if not frame.f_code.co_filename.startswith(PACKAGE) or frame.f_code.co_name == "_wait":
             return None
+        phases = by_thread[threading.get_ident()]
         if event == "call" and is_phase(frame):
             phases.append(PHASES[frame.f_code.co_name])
         elif event == "return" and is_phase(frame):
@@ -70,6 +73,7 @@ def traced(words: list[str], moment: tuple[str, int] | None) -> Counter[str]:
             lines[phases[-1]] += 1
         return trace
 
+    threading.settrace(trace)
     sys.settrace(trace)
     cli.main(words)
     sys.settrace(None)

@@ -2,24 +2,16 @@
 
 import importlib
 import json
-import re
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import DEVICE, MODEL, load, run_floor, summed_row_losses
+from common import MODEL, load, run_floor, summed_row_losses
 from shared import Task, read_rows
 from transformers import AutoTokenizer
-from turns import Clock
-
-
-def peak_bytes() -> int:
-    if DEVICE.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    # getrusage would count the peak of the process that started this one.
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+from turns import Clock, peak_bytes
 
 
 def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: str) -> None:
@@ -36,7 +28,7 @@ def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: st
         settings["drawing"] = clock.setting_up
     with tempfile.TemporaryDirectory(dir=Path(out).parent) as folder:
         store = Path(folder, "store")
-        with clock.timing(model):
+        with clock.timing():
             adapter.collect(model, sample, store, **settings) if adapter else run_floor(model, sample)
         figures = {"seconds": clock.seconds, "one_off_seconds": clock.one_off, "peak_bytes": peak_bytes()}
         if adapter:

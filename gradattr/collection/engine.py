@@ -14,7 +14,7 @@ from gradattr.collection.subject import Subject
 from gradattr.collection.team import Team
 from gradattr.console import alarm, counted, note
 from gradattr.data import IGNORED, Batch, Examples, collate, plan_batches
-from gradattr.data.batching import Stop
+from gradattr.data.batching import BATCH_TOKENS, Stop
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import finding_fragile
 from gradattr.gradients.hidden import HiddenStates
@@ -27,7 +27,6 @@ from gradattr.models.transfers import Download
 from gradattr.options.collect import CollectOptions
 from projectors import Projector, Rademacher, Sketch, Whole
 
-_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 _BUFFER_NUMBERS = 1 << 27
 
 
@@ -139,7 +138,7 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
     asked = "loss_fn may use it in any way" if options.loss_fn else "--plain-autograd was given"
     plain = options.loss_fn is not None or work.plain_autograd or gradient.features != "gradient"
     device, selection = subject.device, subject.selection
-    if device.type not in _BATCH_TOKENS:
+    if device.type not in BATCH_TOKENS:
         raise GradattrError(f"The model is on {device}, and gradattr runs on cpu and cuda. Move it to one of those.")
     with finding_fragile(subject.model) as fragile, recording_outputs(subject.model) as outputs:
         forward = find_forward(subject.model, device, team.in_step, team.most)
@@ -184,7 +183,7 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
         source,
         projectors,
         device,
-        batch_tokens=work.batch_tokens or _BATCH_TOKENS[device.type],
+        batch_tokens=work.batch_tokens or BATCH_TOKENS[device.type],
         batch_rows=min(most_rows, work.batch_size or most_rows),
         stop=stop,
         in_step=team.in_step,

@@ -55,7 +55,7 @@ def _take_rounds(lead: "_Lead | None", examples: Examples, engine: Engine, launc
             if team.in_step:
                 for _ in range(max(sum(map(len, share)) for share in shares) - sum(map(len, own))):
                     engine.idle()
-            results: list[Result] = [result if team.ranks.first else result() for result in launched]
+            results: list[Result] = [result if team.ranks.count == 1 else result() for result in launched]
         reports = team.to_first(results)
 
 

@@ -15,15 +15,15 @@ from gradattr.collection.filling import announce_dense_cost, fill
 from gradattr.collection.preview import preview_parameters, preview_set
 from gradattr.collection.record import describe, require_like, require_same_on_all_ranks
 from gradattr.collection.request import Job, Request
-from gradattr.collection.series import Stage, note_trained_tokens, stages_of
+from gradattr.collection.series import Stage, note_trained_tokens
 from gradattr.collection.state import fitted_transform, load_transform, locate_state
-from gradattr.collection.subject import Subject, open_subject, token_limits
+from gradattr.collection.subject import Subject, open_subject, resolved_stages, token_limits
 from gradattr.collection.team import Team, assembled
 from gradattr.console import counted, note
 from gradattr.data import Examples, Rows, tokenise
 from gradattr.errors import GradattrError
 from gradattr.gradients.transforms import Transform
-from gradattr.models import choose_device, load_tokenizer, resolve_names
+from gradattr.models import load_tokenizer
 from gradattr.store import Checkpoint, Store, Writer, open_store, open_writer
 
 
@@ -43,12 +43,8 @@ class _Task:
 
 def run(request: Request, sets: list[Rows]) -> list[Store | None]:
     """Everything that can refuse comes first, for both sets, so that no gradient is computed in vain."""
-    stages = [
-        replace(stage, options=replace(stage.options, loading=resolve_names(stage.options.loading)))
-        for stage in stages_of(request.options)
-    ]
+    stages = resolved_stages(request)
     loading = stages[0].options.loading
-    choose_device(loading.device)
     if request.like is None:
         note_trained_tokens(loading, request.given)
     with assembled(stages[0].options) as team, ExitStack() as stack:
@@ -110,7 +106,7 @@ def _run_stage(
         with team.together():
             tasks[0].tokenising.result()
         if options.gradient.transform == "ekfac" and transform is None and not options.dry_run:
-            transform = fitted_transform(tasks[0].job, tasks[0].examples, subject, engine, team)
+            transform = fitted_transform([(task.job, task.examples) for task in tasks], subject, engine, team)
         checkpoint = _checkpoint(stage, subject, transform)
         if series and checkpoint != series[index]:
             raise GradattrError(f"{checkpoint.name} changed during the run. Wait until training has finished.")

@@ -64,19 +64,20 @@ def load_transform(request: Request, options: CollectOptions, subject: Subject, 
     return transform_from_moments(kind, moments, held)
 
 
-def fitted_transform(job: Job, examples: Examples, subject: Subject, engine: Engine, team: Team) -> Transform:
-    """`ekfac` as an earlier run of this job or another of its parts fitted it, or else fitted now."""
-    header = describe(job, examples, subject, engine, [subject.checkpoint])
-    require_same_on_all_ranks(team, header, examples)
+def fitted_transform(sets: list[tuple[Job, Examples]], subject: Subject, engine: Engine, team: Team) -> Transform:
+    """`ekfac` as an earlier run of the first set or another of its parts fitted it, or else fitted now."""
 
-    def earlier() -> dict[str, np.ndarray] | None:
+    def earlier(job: Job, examples: Examples) -> dict[str, np.ndarray] | None:
+        header = describe(job, examples, subject, engine, [subject.checkpoint])
+        require_same_on_all_ranks(team, header, examples)
         with team.together():
             return earlier_fit(job.out, header, examples.hashes, job.options.overwrite) if team.ranks.first else None
 
-    arrays = earlier()
+    # The targets' place is looked at too, so that it is not refused only once the fit is made.
+    (job, examples), (arrays, *_) = sets[0], [earlier(*own) for own in sets]
     if team.share(arrays is None)[0]:
         arrays = fit_whitening(subject, engine, examples, job.options.gradient, team)
-        arrays = earlier() or arrays
+        arrays = earlier(job, examples) or arrays
     arrays = from_first_rank(arrays or {}, team)
     held = _room_for_state(subject, team)
     return whitening_from(arrays, attachments_digest(arrays), list(subject.selection.shapes), held, subject.device)

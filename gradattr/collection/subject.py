@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from gradattr.collection.request import Request
+from gradattr.collection.series import Stage, stages_of
 from gradattr.collection.team import Team
 from gradattr.console import note
 from gradattr.errors import GradattrError
@@ -19,6 +21,7 @@ from gradattr.models import (
     language_model,
     load_config,
     load_model,
+    resolve_names,
     select_parameters,
 )
 from gradattr.models.fingerprint import adapter_fingerprint, variant, weights_fingerprint
@@ -42,6 +45,14 @@ class Subject:
     checkpoint: Checkpoint
     dtype: str
     fresh_adapter: bool
+
+
+def resolved_stages(request: Request) -> list[Stage]:
+    choose_device(request.options.loading.device)
+    return [
+        replace(stage, options=replace(stage.options, loading=resolve_names(stage.options.loading)))
+        for stage in stages_of(request.options)
+    ]
 
 
 def token_limits(loading: ModelOptions) -> tuple[int, int | None]:

@@ -9,6 +9,7 @@ import numpy as np
 from gradattr.collection.engine import build_engine
 from gradattr.collection.request import Request
 from gradattr.collection.series import Stage
+from gradattr.collection.subject import resolved_stages
 from gradattr.collection.team import Team, assembled
 from gradattr.console import counted, note
 from gradattr.data import Examples
@@ -16,7 +17,7 @@ from gradattr.errors import GradattrError
 from gradattr.evaluation.drawing import draw
 from gradattr.evaluation.intervals import Estimate
 from gradattr.evaluation.results import ProjectionAccuracy
-from gradattr.exact.measuring import Meter, loaded, resolved_stages, work_folder
+from gradattr.exact.measuring import Meter, loaded, work_folder
 from gradattr.exact.scoring import request_to_repeat
 from gradattr.exact.sets import Reader, take
 from gradattr.exact.targets import Mean

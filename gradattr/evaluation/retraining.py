@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import cross_entropy, normalize
 
 from gradattr.data import IGNORED, Batch, Examples, collate, plan_batches
-from gradattr.data.batching import Stop
+from gradattr.data.batching import BATCH_TOKENS, Stop
 from gradattr.gradients.backward import Forward
 from gradattr.gradients.hidden import HiddenStates
 from gradattr.models import language_model, select_parameters
@@ -26,8 +26,6 @@ from gradattr.training.metrics import Work
 from gradattr.training.model import build_model, set_dropout, weights_writer
 from gradattr.training.plan import Plan
 from gradattr.training.torch_engine import TorchEngine
-
-_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 class SubsetPlan(Plan):
@@ -129,7 +127,7 @@ class Retrainer:
             loop.run(out, 0, lambda step, metrics: None)
 
     def _batches(self, examples: Examples, stop: Stop) -> Iterator[Batch]:
-        budget = _BATCH_TOKENS[self._ranks.device.type]
+        budget = BATCH_TOKENS[self._ranks.device.type]
         for rows in plan_batches(examples, np.arange(len(examples)), token_budget=budget, max_rows=None):
             yield collate(examples, rows, stop)
 

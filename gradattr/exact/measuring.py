@@ -15,7 +15,7 @@ from gradattr.collection.engine import Engine, build_engine
 from gradattr.collection.filling import fill
 from gradattr.collection.record import describe, require_same_on_all_ranks
 from gradattr.collection.request import Job, Request
-from gradattr.collection.series import Stage, stages_of
+from gradattr.collection.series import Stage
 from gradattr.collection.state import load_transform
 from gradattr.collection.subject import Subject, open_subject
 from gradattr.collection.team import Team
@@ -26,7 +26,6 @@ from gradattr.exact.products import for_products, for_whole_gradients
 from gradattr.exact.sets import take
 from gradattr.exact.targets import Mean, mean_vectors, means_digest
 from gradattr.gradients.transforms import Transform
-from gradattr.models import choose_device, resolve_names
 from gradattr.options.collect import LINEAR_TRANSFORMS
 from gradattr.store import Checkpoint, Header, Projection, Writer, open_writer
 from gradattr.store.compare import differences, resume_key
@@ -54,14 +53,6 @@ class Measured(NamedTuple):
     losses: np.ndarray  # at the last checkpoint
     flags: np.ndarray  # from any checkpoint
     parameters: int
-
-
-def resolved_stages(request: Request) -> list[Stage]:
-    choose_device(request.options.loading.device)
-    return [
-        replace(stage, options=replace(stage.options, loading=resolve_names(stage.options.loading)))
-        for stage in stages_of(request.options)
-    ]
 
 
 @contextmanager

@@ -9,12 +9,13 @@ import numpy as np
 from gradattr.collection.request import Request
 from gradattr.collection.series import Stage
 from gradattr.collection.state import locate_state
+from gradattr.collection.subject import resolved_stages
 from gradattr.collection.team import Team
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.exact.candidates import Known, certain_bars, contenders, likely_bars, with_exact
 from gradattr.exact.combining import combine
-from gradattr.exact.measuring import Meter, loaded, resolved_stages, work_folder
+from gradattr.exact.measuring import Meter, loaded, work_folder
 from gradattr.exact.sets import Reader
 from gradattr.exact.targets import means_of, one_for_each
 from gradattr.options.score import ScoreOptions

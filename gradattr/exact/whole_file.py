@@ -10,12 +10,13 @@ import numpy as np
 
 from gradattr.collection.request import Request
 from gradattr.collection.state import locate_state
+from gradattr.collection.subject import resolved_stages
 from gradattr.collection.team import Team
 from gradattr.console import note
 from gradattr.data import Rows
 from gradattr.errors import GradattrError
 from gradattr.exact.combining import combine
-from gradattr.exact.measuring import Meter, resolved_stages, work_folder
+from gradattr.exact.measuring import Meter, work_folder
 from gradattr.exact.sets import Reader, side_of_examples
 from gradattr.exact.targets import means_of, one_for_each
 from gradattr.flags import EMPTY

@@ -13,11 +13,11 @@ from gradattr.collection.engine import Engine, build_engine
 from gradattr.collection.record import describe, require_like
 from gradattr.collection.request import Request
 from gradattr.collection.state import load_transform
-from gradattr.collection.subject import Subject, open_subject, token_limits
+from gradattr.collection.subject import Subject, open_subject, resolved_stages, token_limits
 from gradattr.collection.team import Team
 from gradattr.data import Examples, Rows, tokenise
 from gradattr.errors import GradattrError
-from gradattr.exact.measuring import loaded, resolved_stages
+from gradattr.exact.measuring import loaded
 from gradattr.explaining.rows import own_rows
 from gradattr.gradients.transforms import Transform
 from gradattr.models import load_tokenizer

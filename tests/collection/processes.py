@@ -13,6 +13,8 @@ import socket
 import sys
 import tempfile
 import time
+import traceback
+from concurrent.futures import wait
 from pathlib import Path
 
 import numpy as np
@@ -116,9 +118,17 @@ def on_batches(function):
 
 
 def at_batch(number, action, *arguments):
-    """Counted from 0."""
+    """Counted from 0. The rows before it are first let through the writing thread, so that tests can count them."""
     batches = itertools.count()
-    return on_batches(lambda _: next(batches) == number and action(*arguments))
+
+    def act(_):
+        if next(batches) == number:
+            for frame, _ in traceback.walk_stack(None):
+                if frame.f_code.co_name == "_take_rounds" and frame.f_locals["lead"]:
+                    wait(frame.f_locals["lead"]._writing)
+            action(*arguments)
+
+    return on_batches(act)
 
 
 def send(number):
@@ -155,6 +165,8 @@ def signal_each_commit(number, first_batch=None):
     os.replace = replace
     if first_batch is not None:
         at_batch(first_batch, send, number)
+    else:
+        at_batch(4, time.sleep, 300)  # or further rows might be finished while the shard of four is written
 
 
 def mount_small_disk(folder):

@@ -8,6 +8,7 @@ import sys
 import traceback
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 import gradattr
 from gradattr.collection import engine
 from gradattr.gradients import backward
+from gradattr.gradients.lean.block import Block
 from gradattr.models.parallel import bytes_held, import_deepspeed
 from gradattr.models.sharded import load_mapped
 from gradattr.options.model import ModelOptions
@@ -99,8 +101,16 @@ def named_case(folder, out, mode, name):
     if name == "DoRA" and mode != "ddp":
         with pytest.raises(gradattr.GradattrError, match="lora_magnitude_vector.*average"):
             alone(out, parallel=mode)
-    else:
-        compare(out, partial(alone, parallel=mode), alone, 0.02 if "dtype" in options else 1e-5)
+        return
+
+    def spread(out):
+        with mock.patch.object(Block, "backward", autospec=True, side_effect=Block.backward) as lean:
+            store = alone(out, parallel=mode)
+        if name in ("tied", "adapter"):
+            assert lean.called == (mode != "zero")
+        return store
+
+    compare(out, spread, alone, 0.02 if "dtype" in options else 1e-5)
 
 
 def wrap(model, wrapper):

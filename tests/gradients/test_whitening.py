@@ -142,3 +142,11 @@ def test_exact_scores_and_explanations_are_unprojected_ekfac(tmp_path):
 def test_refusals(tmp_path, options, message):
     with pytest.raises(gradattr.GradattrError, match=message):
         gradattr.collect(**{"model": tiny_model(), "data": ROWS, "out": tmp_path / "x"} | options)
+
+
+def test_targets_of_other_settings_are_refused_before_the_fit(tmp_path, monkeypatch):
+    model, places = tiny_model(), {"out": tmp_path / "train", "target_out": tmp_path / "target.npy"}
+    gradattr.collect(model, ROWS[:2], out=places["target_out"], proj_dim=16)
+    monkeypatch.setattr("gradattr.collection.state.fit_whitening", lambda *_: pytest.fail("fitted in vain"))
+    with pytest.raises(gradattr.GradattrError, match="target.npy"):
+        gradattr.collect(model, ROWS, target=ROWS[:2], transform="ekfac", proj_dim=16, **places)

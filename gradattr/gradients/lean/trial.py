@@ -44,9 +44,10 @@ def lean_stack(survey: Survey, selection: Selection, outputs: Outputs, *, prefix
     if any(name in survey.repeated for (layer, _), name in selection.places.items() if layer in inside):
         return None
     stack = LeanStack(survey, selection, prefixes=prefixes)
-    if not stack.usable() or forward.most(int(not _agrees(stack, forward, list(backbone.layers), outputs))):
+    # Ranks in step must all make the trial or none, and one of them may have a hook that the others lack.
+    if forward.most(int(not stack.usable())):
         return None
-    return stack
+    return None if forward.most(int(not _agrees(stack, forward, list(backbone.layers), outputs))) else stack
 
 
 @torch.no_grad()
