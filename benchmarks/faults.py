@@ -59,8 +59,8 @@ def traced(words: list[str], moment: tuple[str, int] | None) -> Counter[str]:
         return frame.f_code.co_name in PHASES and frame.f_code.co_filename.endswith(PHASE_FILES)
 
     def trace(frame: FrameType, event: str, _: object) -> Callable | None:
-        # How often `_wait` loops depends on the writing thread's pace, and counts must be the same in every run.
-        if not frame.f_code.co_filename.startswith(PACKAGE) or frame.f_code.co_name == "_wait":
+        # How often `wait` loops depends on the writing thread's pace, and counts must be the same in every run.
+        if not frame.f_code.co_filename.startswith(PACKAGE) or frame.f_code.co_name == "wait":
             return None
         phases = by_thread[threading.get_ident()]
         if event == "call" and is_phase(frame):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.collection.ahead import Tokenising
+from gradattr.collection.early import early_rows
 from gradattr.collection.engine import build_engine
 from gradattr.collection.filling import announce_dense_cost, fill
 from gradattr.collection.preview import preview_parameters, preview_set
@@ -40,9 +41,13 @@ class _Task:
     def examples(self) -> Examples:
         return self.tokenising.result()[self.index]
 
+    def own(self, transform: Transform | None) -> Transform | None:
+        """Targets may be plain where the training rows are not."""
+        return None if self.job.options.gradient.transform == "none" else transform
+
 
 def run(request: Request, sets: list[Rows]) -> list[Store | None]:
-    """Everything that can refuse comes first, for both sets, so that no gradient is computed in vain."""
+    """Everything that can refuse comes first, for both sets, and waits for no gradient."""
     stages = resolved_stages(request)
     loading = stages[0].options.loading
     if request.like is None:
@@ -103,16 +108,20 @@ def _run_stage(
     with open_subject(options, team) as subject, ExitStack() as stack:
         engine = build_engine(subject, options, team)
         transform = load_transform(request, options, subject, team)
+        unfitted = options.gradient.transform == "ekfac" and transform is None
+        first, early = tasks[0], []
+        if not (unfitted or options.dry_run):
+            early = early_rows(first.job, first.tokenising, engine.with_transform(first.own(transform)), team)
         with team.together():
-            tasks[0].tokenising.result()
-        if options.gradient.transform == "ekfac" and transform is None and not options.dry_run:
+            first.tokenising.result()
+        if unfitted and not options.dry_run:
             transform = fitted_transform([(task.job, task.examples) for task in tasks], subject, engine, team)
         checkpoint = _checkpoint(stage, subject, transform)
         if series and checkpoint != series[index]:
             raise GradattrError(f"{checkpoint.name} changed during the run. Wait until training has finished.")
         started = []
         for task in tasks:
-            own_transform = None if task.job.options.gradient.transform == "none" else transform
+            own_transform = task.own(transform)
             header = describe(task.job, task.examples, subject, engine, series or [checkpoint])
             require_same_on_all_ranks(team, header, task.examples)
             require_like(request, header)
@@ -141,7 +150,8 @@ def _run_stage(
             return
         for task, own_engine, writer in started:
             task.computed |= writer is not None and len(writer.pending()) > 0
-            fill(writer, task.examples, own_engine, team, task.job.out)
+            fill(writer, task.examples, own_engine, team, task.job.out, early)
+            early.clear()
             _finish(task, writer, team)
 
 

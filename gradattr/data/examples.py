@@ -34,20 +34,20 @@ class Spill:
     """Takes rows one at a time, for Examples to read back."""
 
     def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile(prefix="gradattr-")  # noqa: SIM115 (Examples closes it)
+        self._file = tempfile.TemporaryFile(prefix="gradattr-")  # noqa: SIM115 (Examples closes it)
         self.columns = {name: array(code) for name, code in _TYPECODES.items()}
         self._size = 0
+        self._lock = threading.Lock()
 
     def add(self, sides: list[Tokens], flags: int, preview: str, *, source: int, line: int, origin: int) -> None:
         numbers = b"".join([part.astype(_STORED).tobytes() for side in sides for part in (side.ids, side.labels)])
         places = [(side.labels != IGNORED).nonzero()[0] for side in sides]
         second = len(sides[1].ids) if len(sides) == 2 else -1
         try:
-            self._size += self.file.write(numbers + preview.encode(errors="backslashreplace"))
+            with self._lock:
+                self._size += self._file.write(numbers + preview.encode(errors="backslashreplace"))
         except OSError as error:
-            raise GradattrError(
-                f"The tokens cannot be written to {tempfile.gettempdir()}: {error}. Set TMPDIR to a folder with room."
-            ) from None
+            raise _unwritable(error) from None
         facts = {
             "tokens": sum(len(side.ids) for side in sides),
             "labelled": sum(map(len, places)),
@@ -64,24 +64,46 @@ class Spill:
         for name, value in facts.items():
             self.columns[name].append(value)
 
+    def __len__(self) -> int:
+        return len(self.columns["ends"])  # the column that is added to last
+
+    def read(self, start: int, end: int) -> bytes:
+        """Another thread may be adding rows."""
+        with self._lock:
+            try:
+                self._file.seek(start)
+            except OSError as error:  # it first writes what is buffered
+                raise _unwritable(error) from None
+            content = self._file.read(end - start)
+            self._file.seek(self._size)
+        return content
+
     def close(self) -> None:
         # On a full disk, closing fails to flush data that nobody will read.
         with contextlib.suppress(OSError):
-            self.file.close()
+            self._file.close()
+
+
+def _unwritable(error: OSError) -> GradattrError:
+    place = tempfile.gettempdir()
+    return GradattrError(f"The tokens cannot be written to {place}: {error}. Set TMPDIR to a folder with room.")
 
 
 class Examples:
     """A pair counts as one row: its `tokens` and `labelled` cover both sides, and `lengths` is the longer one."""
 
-    def __init__(self, spill: Spill, tokenizer: Any, record: dict[str, Any]) -> None:
-        columns = {name: np.frombuffer(column, column.typecode) for name, column in spill.columns.items()}
+    def __init__(self, spill: Spill, tokenizer: Any, record: dict[str, Any], first: int | None = None) -> None:
+        """With `first`, it has only so many rows, and the spill can go on growing."""
+        columns = {
+            name: np.frombuffer(column if first is None else column[:first], column.typecode)
+            for name, column in spill.columns.items()
+        }
         self.tokens, self.labelled, self.lengths = columns["tokens"], columns["labelled"], columns["lengths"]
         self.flags, self.hashes = columns["flags"], columns["hashes"].view(np.uint64)
         self.source, self.line, self.origin = columns["source"], columns["line"], columns["origin"]
         self._second, self._ends = columns["second"], columns["ends"]
         self.is_pair = self._second >= 0
         self._spill, self._tokenizer, self._record = spill, tokenizer, record
-        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -155,6 +177,4 @@ class Examples:
     def _read(self, row: int) -> bytes:
         row = range(len(self))[row]
         start = int(self._ends[row - 1]) if row else 0
-        with self._lock:
-            self._spill.file.seek(start)
-            return self._spill.file.read(int(self._ends[row]) - start)
+        return self._spill.read(start, int(self._ends[row]))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
@@ -41,22 +42,24 @@ def tokenise(
     rows: Rows,
     tokenizer: Any,
     options: TokenOptions,
-    between_groups: Callable[[], None] = lambda: None,
     *,
     vocabulary: int,
     context: int | None,
+    spill: Spill | None = None,
+    between_groups: Callable[[], None] = lambda: None,
 ) -> Examples:
-    """`vocabulary` is the embedding's size and `context` the model's. Token ids need no tokenizer."""
+    """`vocabulary` is the embedding's size and `context` the model's. Token ids need no tokenizer.
+
+    A `spill` of the caller's can be read while it fills, and stays open after a failure.
+    """
     options = _resolved(rows, options, context)
-    spill = Spill()
-    try:
+    with ExitStack() as on_failure:
+        spill = on_failure.enter_context(closing(Spill())) if spill is None else spill
         fingerprint, count = _Pass(rows, tokenizer, options, vocabulary, spill).run(between_groups)
-    except BaseException:
-        spill.close()
-        raise
+        on_failure.pop_all()
     record = {
         "sources": rows.sources,
-        "rows": len(spill.columns["tokens"]),
+        "rows": len(spill),
         "original_rows": count,
         "shapes": [{"shape": shape.kind, "columns": shape.used} for shape in rows.shapes],
         "row_options": json.loads(json.dumps(dataclasses.asdict(rows.options))),

@@ -124,7 +124,7 @@ def at_batch(number, action, *arguments):
     def act(_):
         if next(batches) == number:
             for frame, _ in traceback.walk_stack(None):
-                if frame.f_code.co_name == "_take_rounds" and frame.f_locals["lead"]:
+                if frame.f_code.co_name == "fill" and frame.f_locals["lead"]:
                     wait(frame.f_locals["lead"]._writing)
             action(*arguments)
 

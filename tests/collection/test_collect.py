@@ -53,7 +53,7 @@ def test_every_kind_of_input_gives_the_same_rows(tmp_path, llama_folder):
 
 
 def test_row_i_is_row_i_through_windows_shards_and_empty_rows(monkeypatch):
-    monkeypatch.setattr("gradattr.collection.filling._WINDOW_ROWS", 7)
+    monkeypatch.setattr("gradattr.collection.filling.WINDOW_ROWS", 7)
     model, rows = tiny_model(), token_rows(23)
     rows[4] = {"input_ids": list(range(40)), "labels": [-100] * 35 + list(range(35, 40))}
     store = gradattr.collect(model, rows, out="store", projector="none", shard_rows=5, batch_size=3, max_length=30)

@@ -29,6 +29,7 @@ from gradattr.gradients.lean.block import Block
 from gradattr.models.parallel import bytes_held, import_deepspeed
 from gradattr.models.sharded import load_mapped
 from gradattr.options.model import ModelOptions
+from tests.collection.held_up import tokenising_held_up
 from tests.exact import assert_rows_equal, row_loss, with_lora
 from tests.tiny import VOCABULARY, save_tiny, tiny_model, token_rows
 
@@ -56,7 +57,7 @@ SETTINGS = {
 CASES = [f"{mode}: {name}" for mode in MODES for name in [*SETTINGS, "DoRA"]]
 CASES += [f"live {wrapper}: {kind}" for wrapper in WRAPPERS for kind in ("full", "lora")]
 CASES += ["shares", "an error on one rank", "other data on one rank", "one rank by itself"]
-CASES += [f"ekfac under {mode}" for mode in MODES]
+CASES += [f"{what} under {mode}" for what in ("ekfac", "early rows") for mode in MODES]
 CASES += ["state of FSDP2", "state of ZeRO-3", "retries in float16", "mapped checkpoints"]
 
 
@@ -164,17 +165,17 @@ def shares(folder, out):
     """Between batches, a sharded rank holds half of Adam's state, and half of the weights plus one embedding."""
     weights = load_file(folder / "tied/model.safetensors")
     whole, embedding = sum(weight.nbytes for weight in weights.values()), weights["model.embed_tokens.weight"].nbytes
-    compute = engine.Engine.compute
+    launch = engine.Engine.launch
     for mode in ("fsdp", "zero"):
         held = []
 
         def watched(self, *args, held=held):
             state = sum(values.nbytes for values, _ in self.source.transform.held._kept.values())
             held.append(((bytes_held(self.source.survey.forward.model) - embedding) / whole, state / (2 * whole)))
-            return compute(self, *args)
+            return launch(self, *args)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(engine.Engine, "compute", watched)
+            patch.setattr(engine.Engine, "launch", watched)
             collect(f"{out}{mode}", folder / "tied", transform="adam", parallel=mode)
         assert held and np.max(held) < 0.52, held
 
@@ -220,6 +221,18 @@ def whitened(folder, out, mode):
     together, alone = ours(out, parallel=mode), np.asarray(ours(f"{out}-alone{dist.get_rank()}"))
     assert_rows_equal(np.asarray(together) @ np.asarray(together).T, alone @ alone.T, 1e-3)
     assert_rows_equal(together, gradattr.collect(data=UNEVEN, like=together, out=f"{out}-like{dist.get_rank()}"), 1e-4)
+
+
+def early_rows(folder, out, mode):
+    rows = Path(f"{out}-{dist.get_rank()}.jsonl")
+    rows.write_text("".join(json.dumps(row) + "\n" for row in UNEVEN * 2))
+    alone = partial(collect, model=folder / "tied", rows=rows, device="cpu")
+
+    def spread(out):
+        with tokenising_held_up(window=7, until_batches=3):
+            return alone(out, parallel=mode)
+
+    compare(out, spread, alone)
 
 
 def retries_in_float16(folder, out):
@@ -275,6 +288,8 @@ def run_case(folder, out, case):
         sharded_state(folder, out, case.removeprefix("state of "))
     elif case.startswith("ekfac under "):
         whitened(folder, out, case.split()[-1])
+    elif case.startswith("early rows under "):
+        early_rows(folder, out, case.split()[-1])
     elif case == "retries in float16":
         retries_in_float16(folder, out)
     elif case == "mapped checkpoints":
