@@ -28,15 +28,25 @@ class Case:
     by_norm: bool = False  # each layer's share of the numbers is its share of the squared gradient
 
 
+def _ours(pattern: str, numbers: int, bits: int) -> Case:
+    """For the bytes that the peers' numbers take in float32, or would take in half precision."""
+    settings = {"numbers": numbers, "store_dtype": f"int{bits}"}
+    return Case(f"gradattr, `int{bits}` in {numbers * bits // 8192} KB", "gradattr", pattern, settings)
+
+
 CASES = {
     "full": [
         Case("gradattr", "gradattr", EVERY),
+        _ours(EVERY, 131072, 1),
+        _ours(EVERY, 65536, 4),
         Case("bergson, linear layers", "bergson", LINEAR),
         Case("dattri-llm, linear layers", "dattri", LINEAR),
         Case("dattri-llm, all layers, tuned", "dattri", EVERY, by_norm=True),
     ],
     "lora": [
         Case("gradattr", "gradattr", LORA),
+        _ours(LORA, 131072, 1),
+        _ours(LORA, 262144, 1),
         Case("bergson", "bergson", LORA),
         Case("dattri-llm, `dense`", "dattri", LORA, {"style": "dense"}),
         Case("dattri-llm, `dense`, tuned", "dattri", LORA, {"style": "dense"}, by_norm=True),
@@ -97,9 +107,9 @@ def measure(
         result = {"name": case.name, "tool": case.tool, "rows": len(rows)}
         result |= json.loads(out.with_suffix(".json").read_text())
         if case.tool != "floor":
-            vectors = np.load(out.with_suffix(".npy")).astype(np.float64)
+            found = cosines(np.load(out.with_suffix(".npy")))
             for key, truth in (("error", whole), ("error_where_covered", exact[case.pattern])):
-                result[key] = float(np.sqrt(np.mean((cosines(vectors @ vectors.T) - truth) ** 2)))
+                result[key] = float(np.sqrt(np.mean((found - truth) ** 2)))
         results.append(result)
     return results
 
@@ -115,7 +125,7 @@ def _least_error(result: dict) -> float:
 def table(params: str, results: list[dict]) -> str:
     floor, *tools = results
     columns = ["Seconds a row", "Over the floor", "Steady, over the floor", "Peak MB", "Numbers", "Bytes a row"]
-    lines = [[TITLES[params], *columns, "Cosine error"], ["---"] * 8]
+    lines = [[TITLES[params], *columns, "Cosine error"]]
     for own in results:
         ratios = own["seconds"] / floor["seconds"], _steady(own) / _steady(floor)
         cells = [f"{figure:.2f}" for figure in (own["seconds"] / own["rows"], *ratios)]
@@ -124,14 +134,20 @@ def table(params: str, results: list[dict]) -> str:
             covered = f" ({own['error_where_covered']:.4f})" * (own["error_where_covered"] != own["error"])
             cells[-3:] = f"{own['numbers']:,}", f"{own['bytes_per_row']:,.0f}", f"{own['error']:.4f}{covered}"
         lines.append(cells)
-    text = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-    if len(tools) < 2 or tools[0]["tool"] != "gradattr":
-        return text
-    ours, *peers = tools
-    speeds = [min(map(time, peers)) / time(ours) for time in (lambda own: own["seconds"], _steady)]
-    error = ours["error"] / min(map(_least_error, peers))
-    return (
-        f"{text}\n\n1.5 times as fast as the fastest peer: {'met' if min(speeds) >= 1.5 else 'missed'} "
-        f"({speeds[0]:.2f} times, and {speeds[1]:.2f} steady).\n"
-        f"A quarter of the best peer's error: {'met' if error <= 0.25 else 'missed'} ({error:.2f} of it)."
-    )
+    ours = [own for own in tools if own["tool"] == "gradattr"]
+    peers = tools[len(ours) :]
+    return _markdown(lines) + (f"\n\n{_verdicts(ours, peers)}" if ours and peers else "")
+
+
+def _verdicts(ours: list[dict], peers: list[dict]) -> str:
+    lines = [["Target", "1.5 times the fastest peer's speed, whole and steady", "A quarter of the best peer's error"]]
+    for own in ours:
+        speeds = [min(map(time, peers)) / time(own) for time in (lambda one: one["seconds"], _steady)]
+        error = own["error"] / min(map(_least_error, peers))
+        speed = f"{'Met' if min(speeds) >= 1.5 else 'Missed'}: {speeds[0]:.2f} and {speeds[1]:.2f}"
+        lines.append([own["name"], speed, f"{'Met' if error <= 0.25 else 'Missed'}: {error:.2f}"])
+    return _markdown(lines)
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [lines[0], ["---"] * len(lines[0]), *lines[1:]])

@@ -1,6 +1,7 @@
 """gradattr, through the same few functions as the peers."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +16,15 @@ import gradattr.collection.run
 import gradattr.verbs.collect
 
 
-def collect(model: nn.Module, rows: Rows, out: Path, pattern: str, seed: int, tokenizer: object) -> None:
+def collect(model: nn.Module, rows: Rows, out: Path, pattern: str, numbers: int = NUMBERS, **options: Any) -> None:
     params = "lora" if "lora" in pattern else "full"
-    gradattr.collect(model, rows, tokenizer=tokenizer, out=out, params=params, proj_dim=NUMBERS, seed=seed)
+    gradattr.collect(model, rows, out=out, params=params, proj_dim=numbers, **options)
+
+
+def cosines(model: nn.Module, rows: Rows, store: Path, **settings: Any) -> np.ndarray:
+    """Of a store of few bits with the same rows as targets, which `score` takes only in floats."""
+    collect(model, rows, store.with_name("targets"), **settings | {"store_dtype": "float16"})
+    return np.asarray(gradattr.score(store, store.with_name("targets")), np.float64)
 
 
 def read(out: Path) -> np.ndarray:

@@ -15,7 +15,7 @@ from turns import Clock, peak_bytes
 
 
 def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: str) -> None:
-    """Leaves the figures in OUT.json, and the stored vectors in OUT.npy."""
+    """Leaves the figures in OUT.json, and the rows' inner products or cosines in OUT.npy."""
     model, sample = load(lora_rank), read_rows(Path(rows))
     shortest = min(sample, key=lambda row: len(row["input_ids"]))
     with torch.no_grad():  # a process's first pass is slow, whatever the tool
@@ -32,8 +32,9 @@ def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: st
             adapter.collect(model, sample, store, **settings) if adapter else run_floor(model, sample)
         figures = {"seconds": clock.seconds, "one_off_seconds": clock.one_off, "peak_bytes": peak_bytes()}
         if adapter:
-            vectors = adapter.read(store)
-            np.save(f"{out}.npy", vectors)
+            vectors = adapter.read(store).astype(np.float64)
+            rounded = "store_dtype" in settings
+            np.save(f"{out}.npy", adapter.cosines(model, sample, store, **settings) if rounded else vectors @ vectors.T)
             stored = sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
             figures |= {"numbers": vectors.shape[1], "bytes_per_row": stored / len(sample)}
     Path(f"{out}.json").write_text(json.dumps(figures))
