@@ -52,15 +52,15 @@ def picked(folder):
 
 
 def test_it_equals_its_steps_resumes_and_serves_other_targets(tmp_path, given, by_hand, monkeypatch, capsys):
-    computed, compute, recipe = [], Engine.compute, tmp_path / "recipe.yaml"
+    computed, launch, recipe = [], Engine.launch, tmp_path / "recipe.yaml"
 
     def stop_once(engine, examples, group):
         computed.append(len(group[0]))
         if len(computed) == 3:  # at the second checkpoint
             raise KeyboardInterrupt
-        return compute(engine, examples, group)
+        return launch(engine, examples, group)
 
-    monkeypatch.setattr(Engine, "compute", stop_once)
+    monkeypatch.setattr(Engine, "launch", stop_once)
     with pytest.raises(KeyboardInterrupt):
         gradattr.run(recipe, **given)
     main(["run", str(recipe), *flags(given)])

@@ -37,8 +37,8 @@ def _ours(pattern: str, numbers: int, bits: int) -> Case:
 CASES = {
     "full": [
         Case("gradattr", "gradattr", EVERY),
+        _ours(EVERY, 32768, 4),
         _ours(EVERY, 131072, 1),
-        _ours(EVERY, 65536, 4),
         Case("bergson, linear layers", "bergson", LINEAR),
         Case("dattri-llm, linear layers", "dattri", LINEAR),
         Case("dattri-llm, all layers, tuned", "dattri", EVERY, by_norm=True),

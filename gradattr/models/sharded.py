@@ -84,6 +84,8 @@ def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitSt
         else:
             import_deepspeed().zero.Init(module=unit, config_dict_or_path=config, mem_efficient_linear=False)
     if ranks.mode == "zero":
+        # Gathered whole, as under FSDP: that takes fewer calls, and leaves no hooks inside a block.
+        import_deepspeed().utils.set_z3_leaf_modules(model, list({type(block) for block in blocks_of(model)}))
         # Until it is destroyed, DeepSpeed keeps the model alive.
         cleanup.callback(zero_engine(model.to(ranks.device), config).destroy)
 

@@ -108,7 +108,7 @@ def named_case(folder, out, mode, name):
         with mock.patch.object(Block, "backward", autospec=True, side_effect=Block.backward) as lean:
             store = alone(out, parallel=mode)
         if name in ("tied", "adapter"):
-            assert lean.called == (mode != "zero")
+            assert lean.called
         return store
 
     compare(out, spread, alone, 0.02 if "dtype" in options else 1e-5)

@@ -84,13 +84,13 @@ def test_targets_that_do_not_fit_take_several_passes(case, capsys):
 
 @pytest.mark.parametrize("metric", ["cosine", "dot"])
 def test_means_that_do_not_fit_become_one_vector(case, tmp_path, monkeypatch, metric):
-    computed, compute = [], Engine.compute
+    computed, launch = [], Engine.launch
 
     def counting(engine, examples, group):
         computed.extend(group[0].tolist() * (len(examples) == 13))
-        return compute(engine, examples, group)
+        return launch(engine, examples, group)
 
-    monkeypatch.setattr(Engine, "compute", counting)
+    monkeypatch.setattr(Engine, "launch", counting)
     rows = [*case.rows["train"][:12], {"input_ids": [5, 6], "labels": [-100, -100]}]
     options = {"model": case.model, "exact": True, "aggregate": "mean", "metric": metric, "target_memory": 0}
     options |= {"top_k": 2, "out": tmp_path / "scores.jsonl", "overwrite": True}
@@ -116,7 +116,7 @@ def test_rows_without_labels_are_neither_ranked_nor_averaged(case):
 
 
 def test_a_stopped_run_resumes_and_only_its_own_work_is_reused(case, tmp_path, monkeypatch):
-    computed, compute = [], Engine.compute
+    computed, launch = [], Engine.launch
 
     def stop_once(engine, examples, group):
         if len(examples) == 20:
@@ -124,13 +124,13 @@ def test_a_stopped_run_resumes_and_only_its_own_work_is_reused(case, tmp_path, m
                 (tmp_path / "stopped").touch()
                 raise KeyboardInterrupt
             computed.append(group[0].tolist())
-        return compute(engine, examples, group)
+        return launch(engine, examples, group)
 
     def score(name="a", **options):
         options |= {"model": case.model, "limit": 20, "aggregate": "mean", "batch_tokens": 32}
         return gradattr.score(case.files["train"], case.files[name], exact=True, out=tmp_path / "s.npy", **options)
 
-    monkeypatch.setattr(Engine, "compute", stop_once)
+    monkeypatch.setattr(Engine, "launch", stop_once)
     with pytest.raises(KeyboardInterrupt):
         score()
     assert_close(score(), against(case, "a")[:20].mean(1))
