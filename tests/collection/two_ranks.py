@@ -229,7 +229,7 @@ def early_rows(folder, out, mode):
     alone = partial(collect, model=folder / "tied", rows=rows, device="cpu")
 
     def spread(out):
-        with tokenising_held_up(window=7, until_batches=3):
+        with tokenising_held_up(window=9, until_batches=1):
             return alone(out, parallel=mode)
 
     compare(out, spread, alone)
