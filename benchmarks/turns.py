@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -22,8 +22,9 @@ def environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(BENCHMARKS), os.getenv("PYTHONPATH")]))}
 
 
-def failure(log: Path) -> SystemExit:
-    return SystemExit(f"{log.read_text(errors='replace')[-3000:]}\nA process failed. Its whole output is in {log}.")
+def failure(log: Path, code: int) -> SystemExit:
+    ending = log.read_text(errors="replace")[-3000:]
+    return SystemExit(f"{ending}\nA process failed with code {code}. Its whole output is in {log}.")
 
 
 def peak_bytes() -> int:
@@ -54,7 +55,7 @@ def run_in_turns(commands: dict[Path, list[str]]) -> None:
                 seen[log] = int(line)
                 process.send_signal(signal.SIGSTOP)  # or its other threads would work on another's time
             elif process.wait():
-                raise failure(log)
+                raise failure(log, process.returncode)
 
         for log in running:
             wait_for(log)
@@ -62,7 +63,8 @@ def run_in_turns(commands: dict[Path, list[str]]) -> None:
             log = min(seen, key=seen.__getitem__)
             del seen[log]
             running[log][0].send_signal(signal.SIGCONT)
-            running[log][0].stdin.write(b"\n")
+            with suppress(BrokenPipeError):  # it has died, which is reported next
+                running[log][0].stdin.write(b"\n")
             wait_for(log)
 
 

@@ -46,8 +46,8 @@ def _scores(python: Path, tool: str, recipe: str, work: Path, seed: int) -> dict
             json.dumps(job | {"seed": seed, "out": str(out)}),
         ]
         with log.open("w") as output:
-            if subprocess.run(command, env=environment(), stdout=output, stderr=output).returncode:
-                raise failure(log)
+            if code := subprocess.run(command, env=environment(), stdout=output, stderr=output).returncode:
+                raise failure(log, code)
     return dict(np.load(file))
 
 
