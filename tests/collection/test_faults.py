@@ -257,13 +257,15 @@ def test_added_rows_are_appended(llama_folder, words, clean, tmp_path, capsys, n
     assert_same_store(out, clean)
 
 
-def test_a_gradient_that_is_not_finite_is_flagged(words, clean, tmp_path, capsys, monkeypatch):
+def test_a_gradient_that_is_not_finite_is_flagged(words, tmp_path, capsys, monkeypatch):
     def poisoned(layer, ids, embed=torch.nn.Embedding.forward):
         factors = torch.tensor([torch.nan] + [1] * (ROWS - 1))[:, None, None] if len(ids) == ROWS else 1
         return embed(layer, ids) * factors
 
+    clean, in_one_batch = tmp_path / "clean", ["--batch-tokens", 40 * ROWS]
+    cli.main(words(clean, *in_one_batch))
     monkeypatch.setattr(torch.nn.Embedding, "forward", poisoned)
-    cli.main(words(tmp_path / "train.npy"))
+    cli.main(words(tmp_path / "train.npy", *in_one_batch))
     assert "1 row had a gradient that is not finite" in capsys.readouterr().err
     vectors, flagged = np.load(tmp_path / "train.npy"), open_store(tmp_path / "train.npy").facts().flags != 0
     assert flagged.sum() == 1 and not vectors[flagged].any()
