@@ -28,6 +28,8 @@ from gradattr.options.collect import CollectOptions
 from projectors import Projector, Rademacher, Sketch, Whole
 
 _BUFFER_NUMBERS = 1 << 27
+# A CPU runs two batches of lean blocks at once, so larger ones cost more in memory than they gain in time.
+_LEAN_BATCH_TOKENS = BATCH_TOKENS | {"cpu": 400}
 
 
 Group = list[np.ndarray]  # batches of row numbers that are projected together
@@ -160,6 +162,7 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
         )
     interacting = _rows_interact(subject, device)
     source: PerExample | HiddenStates
+    lean = None
     if gradient.features == "gradient":
         projectors = _projectors(subject, options)
         float16 = subject.dtype == "float16" or forward.dtype == torch.float16
@@ -183,7 +186,7 @@ def build_engine(subject: Subject, options: CollectOptions, team: Team) -> Engin
         source,
         projectors,
         device,
-        batch_tokens=work.batch_tokens or BATCH_TOKENS[device.type],
+        batch_tokens=work.batch_tokens or (_LEAN_BATCH_TOKENS if lean else BATCH_TOKENS)[device.type],
         batch_rows=min(most_rows, work.batch_size or most_rows),
         stop=stop,
         in_step=team.in_step,

@@ -9,8 +9,7 @@ from gradattr.data.examples import Examples
 from gradattr.flags import EMPTY
 
 Stop = Literal["prediction", "label", "end"]
-# A CPU runs two batches at once, so larger ones cost it more in memory than they gain in time.
-BATCH_TOKENS = {"cpu": 400, "cuda": 4096}
+BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 def plan_batches(examples: Examples, rows: np.ndarray, *, token_budget: int, max_rows: int | None) -> list[np.ndarray]:
