@@ -38,7 +38,7 @@ COLLECTS = {
     "wide": {"proj_dim": 131072},
     "adam": {"transform": "adam"},
     "one-lane": {},
-    "own-blocks": {},
+    "own-blocks": {"batch_tokens": 400},  # as lean blocks have on a CPU
     "no-onednn": {},
 }
 # Any hook keeps `collect` to one lane, and one inside a block keeps it to the model's own blocks too.
