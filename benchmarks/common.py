@@ -4,7 +4,6 @@ import argparse
 import json
 import random
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -82,22 +81,13 @@ def summed_row_losses(model: torch.nn.Module, rows: list[dict[str, list[int]]]) 
 
 
 def run_floor(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> None:
-    for _ in floor_batches(model, rows):
-        pass
-
-
-def floor_batches(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> Iterator[int]:
-    """Forward and backward with every weight frozen, in length-sorted batches, with logits only where labelled.
-
-    Gives each batch's number of tokens once it is done.
-    """
+    """Forward and backward with every weight frozen, in length-sorted batches, with logits only where labelled."""
     model.requires_grad_(False)
     hook = model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
     waiting = sorted(rows, key=lambda row: -len(row["input_ids"]))
     while waiting:
         size = max(1, FLOOR_TOKENS // len(waiting[0]["input_ids"]))
         summed_row_losses(model, waiting[:size]).backward()
-        yield len(waiting[:size]) * len(waiting[0]["input_ids"])
         del waiting[:size]
     hook.remove()
 

@@ -47,7 +47,7 @@ class _Task:
 
 
 def run(request: Request, sets: list[Rows]) -> list[Store | None]:
-    """Everything that can refuse comes first, for both sets, and waits for no gradient."""
+    """Everything that can refuse does so, for both sets, before any row is stored."""
     stages = resolved_stages(request)
     loading = stages[0].options.loading
     if request.like is None:
