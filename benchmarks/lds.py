@@ -1,6 +1,6 @@
 """Ground truths for the linear datamodeling score, and a selection to train on.
 
-    python benchmarks/lds.py DATA WORK pythia|smol|selection [SCORES.npy ...]
+    python benchmarks/lds.py DATA WORK SETTING [SCORES.npy ...]
 
 DATA holds wikitext2_valid.txt, dolly_sample.json, gsm8k_train.jsonl, gsm8k_test.jsonl and mbpp.jsonl. Each setting
 gets a folder in WORK, with train.jsonl, targets.jsonl and truth/. Running it again resumes.
@@ -10,8 +10,10 @@ import argparse
 import json
 import random
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
+from frozen_blocks import cached_lower_blocks
 from mixture import write_mixture
 from transformers import AutoTokenizer
 
@@ -19,11 +21,17 @@ import gradattr
 
 PYTHIA, SMOL = "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_WEIGHTS = r"layers\.\d+\.(attention|mlp)\.\w+\.weight"
+FROZEN_BLOCKS = 22  # of SmolLM2's 30
+LINEAR = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
+UPPER = {"lora_targets": [f"layers.{block}.{name}" for block in range(FROZEN_BLOCKS, 30) for name in LINEAR]}
+LORA = {"model": SMOL, "chat_format": "plain", "params": "lora", "lr": 1e-3, "runs": 32, "report_on": "21-120"}
+IN_PLACE = {"zero_weight": True, "warmup": 0.1}
 SETTINGS = {
     "pythia": {"model": PYTHIA, "attention": "eager", "params": BLOCK_WEIGHTS, "lr": 1e-4, "epochs": 2}
     | {"batch_size": 8, "runs": 48, "report_on": "31-130"},
-    "smol": {"model": SMOL, "chat_format": "plain", "params": "lora", "lr": 1e-3, "epochs": 1}
-    | {"batch_size": 4, "runs": 32, "report_on": "21-120"},
+    "smol": LORA | {"epochs": 1, "batch_size": 4},
+    "smol-upper-1": LORA | UPPER | IN_PLACE | {"epochs": 1, "batch_size": 4},
+    "smol-upper-3": LORA | UPPER | IN_PLACE | {"epochs": 3, "batch_size": 8},
     "selection": {"model": PYTHIA, "attention": "eager", "chat_format": "plain", "params": BLOCK_WEIGHTS, "lr": 1e-4}
     | {"epochs": 2, "batch_size": 4, "fraction": 0.05, "runs": 5, "report_on": "15-54"},
 }
@@ -78,16 +86,15 @@ def main():
     files = {"data": folder / "train.jsonl", "target": folder / "targets.jsonl"}
     if not files["target"].exists():
         folder.mkdir(parents=True, exist_ok=True)
-        sets = {"pythia": wikitext_chunks, "smol": dolly_rows, "selection": mixed_pool}[arguments.setting](
-            arguments.data
-        )
+        sets = {"pythia": wikitext_chunks, "selection": mixed_pool}.get(arguments.setting, dolly_rows)(arguments.data)
         for path, rows in zip(files.values(), sets, strict=True):
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     options = SHARED | SETTINGS[arguments.setting] | files | {"out": folder / "truth"}
     options["runs"] = arguments.runs or options["runs"]
     selecting = arguments.setting == "selection"
     files = [plain_cosines(folder, options), *arguments.scores] if selecting else arguments.scores
-    print(gradattr.evaluate("selection" if selecting else "lds", scores=files, **options))
+    with cached_lower_blocks(FROZEN_BLOCKS) if "lora_targets" in options else nullcontext():
+        print(gradattr.evaluate("selection" if selecting else "lds", scores=files, **options))
 
 
 if __name__ == "__main__":

@@ -77,13 +77,13 @@ class Experiment:
             retrainer.reset()
             self._keep_scores()
 
-    def keep_runs(self, runs: Mapping[str, tuple[np.ndarray, int]]) -> None:
+    def keep_runs(self, runs: Mapping[str, tuple[np.ndarray, int]], *, zero_weight: bool = False) -> None:
         """Train those that are missing. Each has its rows, and the number of its repeat."""
         missing = [name for name in runs if not self.truth.has(name)]
         if missing:
             note(f"Training {counted(len(missing), 'model')}; {len(runs) - len(missing):,} are in {self.truth.folder}.")
         for name in tqdm(missing, "retraining", unit=" models", delay=2, leave=False):
-            self.retrainer.train(*runs[name])
+            self.retrainer.train(*runs[name], zero_weight=zero_weight)
             self._keep(name, runs[name][0])
 
     def _keep(self, name: str, rows: np.ndarray) -> None:

@@ -11,7 +11,7 @@ from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import draw
 from gradattr.evaluation.folder import CHECKPOINT, EvaluationFolder
 from gradattr.evaluation.methods import checked_values, open_methods, reported_targets
-from gradattr.evaluation.results import Evaluation, Measurements, resamples
+from gradattr.evaluation.results import Estimate, Evaluation, Measurements, resamples
 from gradattr.options.train import EvaluateOptions
 from gradattr.scoring.scores import Scores
 from gradattr.scoring.selection import rows_in_fraction
@@ -19,7 +19,7 @@ from gradattr.store.serialization import array_digest
 from gradattr.store.shard import spans
 
 _READING = {"out", "scores", "report_on", "runs"}  # with no other option, nothing is trained
-_LDS_RUNS, _LDS_FRACTION = 64, 0.5
+_LDS_RUNS, _LDS_FRACTION, _LDS_REPEATS = 64, 0.5, 8
 _SELECTION_RUNS, _SELECTION_FRACTION = 8, 0.05
 
 
@@ -59,8 +59,24 @@ def measure_lds(options: EvaluateOptions, given: set[str]) -> Evaluation:
     ]
     if still:
         lines.append(f"No subset moved the loss of {counted(still, 'target')}, for which every method scores 0.")
+    if agreement := _agreement(truth, names, reported):
+        value, margin = agreement.value, agreement.high - agreement.value
+        lines.append(
+            f"Two retrainings of a subset, with its rows in different orders, agree at {value:.4f} ± {margin:.4f}. "
+            f"Scores that do not know the order can reach about its square root, {max(value, 0) ** 0.5:.2f}."
+        )
     against = ["bm25", "hidden", *_reference_method(methods)]
-    return Evaluation(rank_correlations(predicted, -losses_ST), "LDS", against, lines)
+    return Evaluation(rank_correlations(predicted, -losses_ST), "LDS", against, lines, agreement)
+
+
+def _agreement(truth: EvaluationFolder, names: list[str], reported: np.ndarray) -> Estimate | None:
+    """The LDS that a second retraining would get as a method, over the subsets that have one."""
+    twice = [name for name in names if truth.has(_repeat_of(name))]
+    if len(twice) < 2:
+        return None
+    first_ST = np.stack([truth.read(name, "losses")[reported] for name in twice])
+    second_ST = np.stack([truth.read(_repeat_of(name), "losses")[reported] for name in twice])
+    return rank_correlations({"second": second_ST}, first_ST)["second"].estimate()
 
 
 def rank_correlations(predicted: Mapping[str, np.ndarray], actual_ST: np.ndarray) -> dict[str, Measurements]:
@@ -89,15 +105,23 @@ def _retrain_subsets(
     # Imported late, so that a finished folder is read without waiting for torch.
     from gradattr.evaluation.experiment import open_experiment, read_sets
 
-    fraction = options.fraction or _LDS_FRACTION
+    fraction = None if options.drop_fraction else options.fraction or _LDS_FRACTION
+    # None where unused, which is how earlier releases' folders read.
+    subsets = {"drop_fraction": options.drop_fraction, "fraction": fraction, "zero_weight": options.zero_weight or None}
+    repeats = _LDS_REPEATS if options.repeats is None else options.repeats
     with read_sets(options, given, truth) as sets:
-        count = _subset_size(len(sets.rows), fraction)
+        if fraction:
+            count = _subset_size(len(sets.rows), fraction)
+        else:
+            count = len(sets.rows) - _subset_size(len(sets.rows), options.drop_fraction or 0, "--drop-fraction")
         reported_targets(options, sets.usable_targets())
         for name, method in methods.items():
             checked_values(name, method, sets.records(), aggregated=False)
-        with open_experiment(sets, truth, {"fraction": fraction}, {"runs": len(names)}) as experiment:
+        with open_experiment(sets, truth, subsets, {"runs": len(names)}) as experiment:
             experiment.keep_baselines(trained=True)
-            experiment.keep_runs({name: (draw(sets.rows, count, options.seed, at), 0) for at, name in enumerate(names)})
+            runs = {name: (draw(sets.rows, count, options.seed, at), 0) for at, name in enumerate(names)}
+            runs |= {_repeat_of(name): (runs[name][0], 1) for name in names[:repeats]}
+            experiment.keep_runs(runs, zero_weight=options.zero_weight)
             return experiment.truth
 
 
@@ -157,10 +181,14 @@ def _name_of(rows: np.ndarray, repeat: int) -> str:
     return f"selection-{array_digest(rows.astype('<i8'))}-{repeat}"
 
 
-def _subset_size(rows: int, fraction: float) -> int:
+def _repeat_of(name: str) -> str:
+    return f"{name}-again"
+
+
+def _subset_size(rows: int, fraction: float, flag: str = "--fraction") -> int:
     count = rows_in_fraction(rows, fraction)
     if count >= rows:
-        raise GradattrError(f"--fraction {fraction:g} takes all {rows:,} of the rows, which leaves nothing to compare.")
+        raise GradattrError(f"{flag} {fraction:g} takes all {rows:,} of the rows, which leaves nothing to compare.")
     return count
 
 

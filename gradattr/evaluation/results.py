@@ -61,11 +61,20 @@ class Measurements:
 
 
 class Evaluation:
-    """`estimates` has each method's value, with the low and high ends of its 95% interval. `str()` gives the report."""
+    """`estimates` has each method's value, with the low and high ends of its 95% interval. `str()` gives the report.
+
+    For lds, `agreement` is the rank correlation of two retrainings of the same subsets, where any were repeated.
+    """
 
     def __init__(
-        self, measurements: Mapping[str, Measurements], column: str, against: Sequence[str], lines: list[str]
+        self,
+        measurements: Mapping[str, Measurements],
+        column: str,
+        against: Sequence[str],
+        lines: list[str],
+        agreement: Estimate | None = None,
     ) -> None:
+        self.agreement = agreement
         self._measurements, self._column, self._against, self._lines = measurements, column, against, lines
         self.estimates = {name: own.estimate() for name, own in measurements.items()}
 

@@ -48,6 +48,24 @@ class SubsetSchedule(BatchSchedule):
         return self._saves and step == self.steps
 
 
+class ZeroWeightSchedule(BatchSchedule):
+    """The steps of training on all rows. A row outside the subset still counts in its batch's mean, as a zero."""
+
+    def __init__(self, examples: Examples, options: TrainOptions, rows: np.ndarray) -> None:
+        super().__init__(examples, options)
+        self._kept = rows
+
+    def saves_at(self, step: int) -> bool:
+        return False
+
+    def batches(self, rows: np.ndarray, part: int, parts: int, passes: int) -> Iterator[Batch]:
+        if len(kept := rows[np.isin(rows, self._kept)]):
+            yield from super().batches(kept, part, parts, self.passes(len(kept), parts))
+        else:  # Adam still takes its step, on a gradient of zeros
+            batch = collate(self.examples, rows[:1])
+            yield dataclasses.replace(batch, weights_S=np.zeros_like(batch.weights_S))
+
+
 class Retrainer:
     def __init__(
         self, options: TrainOptions, pattern: str | None, ranks: Ranks, train: Examples, targets: Examples
@@ -65,10 +83,14 @@ class Retrainer:
         for weight, start in self._start:
             weight.data.copy_(start)
 
-    def train(self, rows: np.ndarray, repeat: int = 0) -> None:
+    def train(self, rows: np.ndarray, repeat: int = 0, *, zero_weight: bool = False) -> None:
         """Each `repeat` has its own order of rows, and the same weights to start from."""
         options = dataclasses.replace(self._options, seed=(self._options.seed + repeat) % 2**32)
-        self._run(options, SubsetSchedule(self._train, options, rows, saves=False), Path(), {}, None)
+        if zero_weight:
+            plan: BatchSchedule = ZeroWeightSchedule(self._train, options, rows)
+        else:
+            plan = SubsetSchedule(self._train, options, rows, saves=False)
+        self._run(options, plan, Path(), {}, None)
 
     @contextmanager
     def trained_and_saved(

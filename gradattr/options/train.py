@@ -184,6 +184,15 @@ class EvaluateOptions:
     fraction: float | None = option(
         None, "Share of the rows that each is trained on (default: 0.5 for lds, else 0.05).", minimum=1e-9, maximum=1
     )
+    drop_fraction: float | None = option(
+        None, "For lds, in place of --fraction: share of the rows that each leaves out.", minimum=1e-9, maximum=1
+    )
+    zero_weight: bool = option(
+        False, "For lds: rows that are left out keep their places in the batches, at zero weight."
+    )
+    repeats: int | None = option(
+        None, "For lds: subsets that are trained again, with rows in another order (default: 8).", minimum=0
+    )
     seed: int = option(
         0, "Decides subsets, samples, the order of rows and a fresh adapter.", minimum=0, maximum=2**32 - 1
     )
@@ -202,6 +211,10 @@ class EvaluateOptions:
 
     def __post_init__(self) -> None:
         self.reported()
+        if self.fraction and self.drop_fraction:
+            raise GradattrError("--fraction and --drop-fraction say the same thing. Give one of them.")
+        if self.repeats == 1:
+            raise GradattrError("--repeats must be 0 or at least 2, since a correlation needs two subsets.")
 
     def require_sets(self, measure: str) -> None:
         needed = {"--model": self.loading.model or self.loading.adapter, "--data": self.data, "--target": self.target}

@@ -13,6 +13,7 @@ from gradattr.verbs.inputs import command
 
 _MEASURES = ("lds", "selection", "projection")
 _ONLY_PROJECTION = {"store", "sample"}
+_ONLY_LDS = {"drop_fraction", "zero_weight", "repeats"}
 _ALSO_PROJECTION = {"config", "data", "seed", *(item.key for item in declared(ModelOptions))}
 
 
@@ -27,6 +28,8 @@ def evaluate(measure: str, **options: Any) -> Evaluation | ProjectionAccuracy:
     chosen = parse(EvaluateOptions, given)
     projection = measure == "projection"
     unused = given.keys() - _ONLY_PROJECTION - _ALSO_PROJECTION if projection else given.keys() & _ONLY_PROJECTION
+    if measure != "lds":
+        unused |= given.keys() & _ONLY_LDS
     if unused:
         raise GradattrError(f"{flag(min(unused))} is of no use to evaluate {measure}. Drop it.")
     if (needed := "store" if projection else "out") not in given:
