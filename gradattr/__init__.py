@@ -8,6 +8,7 @@ from gradattr.version import __version__
 
 if TYPE_CHECKING:
     from gradattr.store import open_store
+    from gradattr.training.callback import Recorder
     from gradattr.verbs.collect import collect
     from gradattr.verbs.doctor import doctor
     from gradattr.verbs.evaluate import evaluate
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "GradattrError",
+    "Recorder",
     "__version__",
     "collect",
     "doctor",
@@ -38,13 +40,14 @@ __all__ = [
     "session",
     "train",
 ]
+_HOMES = {"open_store": "gradattr.store", "Recorder": "gradattr.training.callback"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, since torch takes seconds to load and only some verbs need it.
     if name not in __all__:
         raise AttributeError(f"module 'gradattr' has no attribute {name!r}")
-    return getattr(import_module("gradattr.store" if name == "open_store" else f"gradattr.verbs.{name}"), name)
+    return getattr(import_module(_HOMES.get(name, f"gradattr.verbs.{name}")), name)
 
 
 def __dir__() -> list[str]:

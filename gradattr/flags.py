@@ -8,7 +8,8 @@ class RowFlag(IntFlag):
     NO_LABELS = 2  # no token carries a loss
     BAD_INPUT = 4  # the row could not be read, and was kept on request
     NON_FINITE = 8  # the gradient held inf or NaN
+    NOT_TRAINED = 16  # no step of the run that was followed saw it
 
 
 # Rows with any of these are stored as zeros and are never ranked or selected.
-EMPTY = RowFlag.NO_LABELS | RowFlag.BAD_INPUT | RowFlag.NON_FINITE
+EMPTY = RowFlag.NO_LABELS | RowFlag.BAD_INPUT | RowFlag.NON_FINITE | RowFlag.NOT_TRAINED

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradattr.collection import reuse, run
+from gradattr.collection import fit, reuse
 from gradattr.collection.collector import Collector
 from gradattr.gradients.fused_llama.block import FusedBlock
 from gradattr.options.collect import CollectOptions
@@ -19,6 +19,8 @@ LIMITS = {
     "queries in a fused band": "gradattr.gradients.fused_llama.attention._BAND",
     "longest row in bands": "gradattr.gradients.fused_llama.attention.SHORT",
     "widest ekfac block": "gradattr.gradients.transforms.ekfac._WIDEST_BLOCK",
+    "widest kfac block": "gradattr.gradients.transforms.kfac._WIDEST_BLOCK",
+    "batches in a followed window": "gradattr.collection.following._WINDOW_BATCHES",
     "float16 gradient": "gradattr.gradients.per_example._FLOAT16_GRADIENT",
     "largest whole target": "gradattr.exact.targets.BUFFER_NUMBERS",
     "largest store in memory": "gradattr.explaining.rows.MAX_KEPT_BYTES",
@@ -53,7 +55,7 @@ def watch_batches(monkeypatch, before=lambda collector, rows: None, set_size=Non
 
     checking, row_difference = [], reuse.row_difference
     monkeypatch.setattr(reuse, "row_difference", check)
-    monkeypatch.setattr(run, "row_difference", check)
+    monkeypatch.setattr(fit, "row_difference", check)
     monkeypatch.setattr(Collector, "_run_group", watched)
     return batches
 

@@ -17,6 +17,8 @@ from transformers import get_scheduler
 from gradattr.collection.spec import GradientSpec, is_adapter
 from gradattr.console import note
 from gradattr.errors import GradattrError
+from gradattr.following.run import open_run
+from gradattr.gradients.optimizer_state import has_adam_state
 from gradattr.gradients.optimizer_state.unpickle import load_tensors
 from gradattr.models import choose_device, resolve_names
 from gradattr.models.checkpoint import commit_of, is_hub_name
@@ -37,6 +39,8 @@ Rates = dict[int, float]  # by step, from 1
 def at_each_checkpoint(spec: GradientSpec) -> list[GradientSpec]:
     """One spec for each model, with names, revision and precision settled. A series runs in its first one's."""
     choose_device(spec.loading.device)
+    if spec.follow and (spec.like is None or "follow" in spec.given):
+        spec = following(spec)
     folders = list(map(Path, spec.checkpoints or ()))
     named = [_at_folder(spec.loading, folder) for folder in folders] or [spec.loading]
     specs: list[GradientSpec] = []
@@ -50,6 +54,28 @@ def at_each_checkpoint(spec: GradientSpec) -> list[GradientSpec]:
             loading = with_default_dtype(loading)
         specs.append(replace(spec, loading=loading, learning_rate=rate))
     return specs
+
+
+def following(spec: GradientSpec) -> GradientSpec:
+    """At the final weights of the run in `follow`, which then names those for good."""
+    loading, model = spec.loading, spec.loading.model
+    chosen = loading.adapter if spec.like is None or "adapter" in spec.given else None
+    if isinstance(model, str) and "model" in spec.given and not chosen:
+        in_run = Path(model).resolve().is_relative_to(Path(str(spec.follow)).resolve())
+        chosen = model if in_run or is_adapter(Path(model)) else None
+    run = open_run(str(spec.follow), chosen)
+    if run.record and run.remark:
+        note(f"{run.folder} {run.remark}, so it is followed up to {run.final.name}.")
+    if isinstance(model, (str, type(None))):
+        keeps_base = model != chosen and (is_adapter(run.final) or "model" in spec.given)
+        loading = _at_folder(replace(loading, model=model if keeps_base else None, adapter=None), run.final)
+    name = spec.gradient.transform
+    if spec.like is None and (name == "auto" or "transform" not in spec.given):
+        name = "adam-scale" if has_adam_state(run.final) else "none"
+        if name == "none":
+            note(f"{run.final} has no state of Adam's, so the run is followed as if it took plain gradient steps.")
+    place = run.final if run.final.parent == run.folder else run.folder
+    return replace(spec, loading=loading, follow=str(place), gradient=replace(spec.gradient, transform=name))
 
 
 def _at_folder(loading: ModelOptions, folder: Path) -> ModelOptions:
@@ -86,8 +112,8 @@ def note_trained_tokens(spec: GradientSpec) -> None:
         note(f"{home} was trained with {flags}, which this run does not use. Add that to collect on the same tokens.")
 
 
-def learning_rates(folders: list[Path]) -> list[float | None]:
-    """The mean over the steps since the checkpoint before."""
+def learning_rates(folders: list[Path], *, of_series: bool = True) -> list[float | None]:
+    """The mean over the steps since the checkpoint before. Those of a series can be overridden when it is scored."""
     records = {folder: _record(folder) for folder in folders}
     rates: list[float | None] = []
     estimated = []
@@ -105,9 +131,11 @@ def learning_rates(folders: list[Path]) -> list[float | None]:
     if estimated:
         note(
             "The Trainer did not log every step, and its schedule could not be confirmed, so the learning rate of "
-            f"{', '.join(estimated)} is an estimate. score --checkpoint-weights overrides it."
+            f"{', '.join(estimated)} is an estimate."
+            + (" score --checkpoint-weights overrides it." if of_series else "")
         )
-    if unknown := [folder.name for folder, rate in zip(folders, rates, strict=True) if rate is None and len(rates) > 1]:
+    unknown = [folder.name for folder, rate in zip(folders, rates, strict=True) if rate is None]
+    if unknown and of_series and len(rates) > 1:
         note(f"Nothing records the learning rate of {', '.join(unknown)}. Give score --checkpoint-weights.")
     return rates
 

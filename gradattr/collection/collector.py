@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradattr.collection.backend import Backend, choose_backend, longest_batched
 from gradattr.collection.batches import Group, default_batch_tokens, in_rounds, padded_tokens
+from gradattr.collection.following import Following
 from gradattr.collection.model import LoadedModel, load_transform, open_model
 from gradattr.collection.output import Computed, Output, OutputThread, Pending, StoreOutput, work_then_save
 from gradattr.collection.spec import GradientSpec
@@ -46,7 +47,12 @@ LEAST_THREADED_BATCHES = 4
 def open_collector(spec: GradientSpec, work: WorkOptions, ranks: Ranks = ONE_PROCESS) -> Iterator["Collector"]:
     """`spec` is one of those that `at_each_checkpoint` gives."""
     with open_model(spec, ranks) as model:
-        yield Collector(spec, model, load_transform(spec, model, ranks), work, ranks)
+        yield Collector(spec, model, row_transform(spec, model, ranks), work, ranks)
+
+
+def row_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Transform | None:
+    transform = load_transform(spec, model, ranks)
+    return Following(spec, model, transform, ranks) if spec.follow else transform
 
 
 class Collector:
@@ -69,7 +75,7 @@ class Collector:
 
     @property
     def target_transform(self) -> Transform | None:
-        return self.transform if self.transform and self.transform.linear else None
+        return self.transform and self.transform.for_targets()
 
     @cached_property
     def projectors(self) -> list[Projector]:
@@ -102,8 +108,11 @@ class Collector:
         """
         ranks = self.ranks if split else ONE_PROCESS
         tokens = ranks.broadcast(int(examples.tokens[rows].sum()))
+        results = OutputThread(output, examples, tokens, quiet=not self.ranks.first or not output.title)
+        if isinstance(transform, Following):
+            work_then_save(lambda: self._follow(examples, rows, transform, reducer, results), results.close)
+            return
         rounds = in_rounds(self._groups(examples, rows, reducer), examples, ranks, reducer.result_bytes)
-        results = OutputThread(output, examples, tokens, quiet=not self.ranks.first)
 
         def next_round() -> list[list[Group]]:
             results.wait(_BATCHES_AHEAD if ranks.count == 1 else 1)
@@ -156,6 +165,20 @@ class Collector:
         """After something else has taken some of the batches' memory."""
         if self.work.batch_tokens is None:
             self.batch_tokens = min(self.ranks.all_gather(min(self.batch_tokens, self._tokens_that_fit())))
+
+    def _follow(
+        self, examples: Examples, rows: np.ndarray, following: Following, reducer: Reducer, results: OutputThread
+    ) -> None:
+        def run_pass(own: np.ndarray, scaling: Transform | None, inner: Reducer) -> list[Computed]:
+            self.ranks.run_on_first(lambda: results.wait(1))
+            self.run(examples, own, scaling, inner, output := Output(""))
+            return output.results
+
+        rows, tokens = self.ranks.broadcast((rows, self.batch_tokens))
+        with following.weights_restored():
+            for computed in following.results(examples, rows, reducer, tokens, run_pass):
+                results.put([computed])
+        self.ranks.run_on_first(lambda: results.wait(0))
 
     def _tokens_that_fit(self) -> int:
         """Sharded ranks must split their batches alike, so the one with the least memory decides."""

@@ -35,7 +35,11 @@ def make_header(
     tokenizer, vocabulary = data.pop("tokenizer"), data.pop("vocabulary", {})
     fixed = {flag(key): value for key, value in data["token_options"].items()}
     fixed |= {flag(key): getattr(gradient, key) for key in TRANSFORMS[gradient.transform].options}
+    if spec.followed:
+        fixed["--follow"] = spec.followed.identity
     resolved: dict[str, Any] = {"params": model.params, "dtype": model.dtype, "revision": model.revision}
+    if spec.auto:
+        resolved["auto"] = spec.auto
     if spec.cache.aliases:
         resolved[ALIASES] = spec.cache.aliases
     if gradient.transform == "none":

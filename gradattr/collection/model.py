@@ -1,11 +1,12 @@
 """Loading what a spec names: the model, made ready for collection, and the state of its transform."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -25,10 +26,16 @@ from gradattr.models.ranks import ONE_PROCESS, Ranks, joined
 from gradattr.models.sharded import callable_root, engine_of, load_mapped, release, shard, with_plain_parameters
 from gradattr.models.state import frozen
 from gradattr.models.zero import zero_for_collection
-from gradattr.options.collect import FITTED_TRANSFORMS, LINEAR_TRANSFORMS, OPTIMIZER_TRANSFORMS, GradientOptions
+from gradattr.options.collect import (
+    FITTED_TRANSFORMS,
+    LINEAR_TRANSFORMS,
+    OPTIMIZER_TRANSFORMS,
+    TRANSFORMS,
+    GradientOptions,
+)
 from gradattr.options.declare import flag
 from gradattr.options.model import LoraOptions, ModelOptions
-from gradattr.store import Checkpoint, Header, Probe, as_recorded, open_store
+from gradattr.store import Checkpoint, Header, Probe, as_recorded, attachments_digest, open_store, read_fit
 
 
 @dataclass(frozen=True)
@@ -145,8 +152,12 @@ def load_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Tran
     """None if there is none, or if it has yet to be fitted."""
     name, names = spec.gradient.transform, list(model.selection.shapes)
     state, like = optimizer_state_of(spec), spec.like_header
+    if spec.fit is not None:
+        return with_fit(spec, model, ranks, spec.fit)
     if name == "none" or (name in FITTED_TRANSFORMS and like is None):
         return None
+    if TRANSFORMS[name].kept_once:
+        return with_fit(spec, model, ranks, read_fit(spec.like))
     transform = empty_transform(spec.gradient, model, ranks)
     if state is not None:
         if model.fresh_adapter:
@@ -160,6 +171,13 @@ def load_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Tran
         index = held_for.index(own) if own in held_for else 0  # other weights are refused with the header
         transform.load_attachments(open_store(spec.like).checkpoint(index).attachments, names)
         transform.fingerprint = like.checkpoints[index].optimizer
+    return transform
+
+
+def with_fit(spec: GradientSpec, model: LoadedModel, ranks: Ranks, fit: Mapping[str, np.ndarray]) -> Transform:
+    transform = empty_transform(spec.gradient, model, ranks)
+    transform.load_attachments(fit, list(model.selection.shapes))
+    transform.fingerprint = attachments_digest(dict(fit))
     return transform
 
 

@@ -28,7 +28,7 @@ Pending = Callable[[], Computed]  # waits for the device or a worker thread
 
 
 class Output:
-    """Keeps the results in memory."""
+    """Keeps the results in memory. With an empty title, no progress is shown."""
 
     lasting = False  # whether its progress bar stays, and notes on its speed are given
 

@@ -11,7 +11,7 @@ from gradattr.collection.spec import GradientSpec, inherited_options, with_adapt
 from gradattr.console import note
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
 from gradattr.errors import GradattrError
-from gradattr.options.collect import LOW_BIT_FORMATS, CollectOptions
+from gradattr.options.collect import LOW_BIT_FORMATS, TRANSFORMS, CollectOptions
 from gradattr.options.data import RowOptions
 from gradattr.options.declare import flag, flatten, parse
 from gradattr.options.recipes import with_recipe
@@ -48,12 +48,21 @@ class Request:
         """`spec` is this request's, perhaps at one of its checkpoints."""
         return replace(spec.for_targets(), tokens=self.options.target_tokens) if job.is_target else spec
 
+    def holds_rows(self, job: Job) -> bool:
+        """Whether the job is of training rows. Beside --like, --data means targets too."""
+        return not job.is_target and self.options.like is None
+
     def settings(self, job: Job, spec: GradientSpec) -> dict[str, Any]:
         """The options that would collect this set alone, as its store keeps them: places in full, no live objects."""
         loading = self.options.loading if spec.checkpoints else spec.loading
         alone = replace(self.options, data=job.data, rows=job.rows, out=job.out, loading=loading)
         alone = replace(alone, tokens=spec.tokens, gradient=spec.gradient, checkpoints=spec.checkpoints)
+        alone = replace(alone, follow=spec.follow, optimizer_state=spec.optimizer_state)
         settings = {key: value for key, value in flatten(alone).items() if not key.startswith("target")}
+        if TRANSFORMS[spec.gradient.transform].kept_once and not self.holds_rows(job):
+            like = spec.like_header
+            holder = like.settings.get("fit", spec.like_name) if like else self.jobs[0].out
+            settings["fit"] = os.path.abspath(holder)
         for key in _PLACES:
             place = getattr(settings[key], "name_or_path", settings[key])
             local = isinstance(place, str) and os.path.exists(place)
@@ -67,6 +76,8 @@ def read_request(values: Mapping[str, Any]) -> Request:
     given = with_recipe(CollectOptions, values)
     if "like" in given:
         given = with_adapter_apart(given)
+        if given.get("transform") == "auto":  # the store has chosen
+            del given["transform"]
         values = inherited_options(read_header(given["like"]), given) | given
     else:
         values = _with_sample(given)
@@ -110,7 +121,7 @@ def _is_within(path: Path, other: Path, *, whole: bool) -> bool:
 
 
 def _with_sample(given: dict[str, Any]) -> dict[str, Any]:
-    if given.keys() & {"model", "adapter", "checkpoints", "data", "config"}:
+    if given.keys() & {"model", "adapter", "checkpoints", "follow", "data", "config"}:
         return given
     note(f"No --model or --data was given, so this runs the bundled sample on {SAMPLE_MODEL}.")
     return {"model": SAMPLE_MODEL, "data": SAMPLE_TRAIN, "target": SAMPLE_TARGET} | given
@@ -121,7 +132,7 @@ def _preset(given: Mapping[str, Any]) -> dict[str, Any]:
     if (budget := given.get("bytes_per_row")) is None:
         return {}
     preset = {"transform": "ekfac", "proj_dim": (8 * budget,), "store_dtype": "int1"}
-    for key in sorted(given.keys() & {*preset, "projector", "features", "like"}):
+    for key in sorted(given.keys() & {*preset, "projector", "features", "like", "follow"}):
         raise GradattrError(
             f"--bytes-per-row cannot be used with {flag(key)}. "
             f"It stands for --transform ekfac --proj-dim {8 * budget} --store-dtype int1."

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-import torch.distributed as dist
-
+from gradattr.collection.auto import with_best_transform
 from gradattr.collection.checkpoints import at_each_checkpoint, note_trained_tokens
 from gradattr.collection.collector import Collector, open_collector
+from gradattr.collection.fit import FittedSet, fit_for
+from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.header import (
     keep_unreached_limit,
     make_header,
@@ -19,30 +19,26 @@ from gradattr.collection.header import (
     projection_of,
     require_same_on_all_ranks,
 )
-from gradattr.collection.model import empty_transform, optimizer_state_of, ranks_for
-from gradattr.collection.output import Output
+from gradattr.collection.model import optimizer_state_of, ranks_for, with_fit
 from gradattr.collection.preview import announce_dense_cost, preview_parameters, preview_set
 from gradattr.collection.probe import probed_checkpoint, take_probe
 from gradattr.collection.request import Job, Request
-from gradattr.collection.reuse import Destination, keep_only_current_rows, row_difference, stored_results
+from gradattr.collection.reuse import Destination, keep_only_current_rows
+from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import StoredExamples, Tokeniser
 from gradattr.console import counted, note
 from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
-from gradattr.flags import EMPTY
-from gradattr.gradients.reducers import Project, Reducer
-from gradattr.gradients.transforms import FitInputs, Transform
-from gradattr.models.names import input_embedding
+from gradattr.gradients.reducers import Project
+from gradattr.gradients.transforms.base import Arrays
 from gradattr.models.ranks import Ranks
-from gradattr.options.collect import FITTED_TRANSFORMS, WorkOptions
+from gradattr.options.collect import FITTED_TRANSFORMS, TRANSFORMS, WorkOptions
 from gradattr.store import (
     Checkpoint,
     Header,
-    Probe,
     Store,
     Writer,
     attachments_digest,
-    earlier_fit,
     open_store,
     open_writer,
 )
@@ -64,6 +60,8 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
     options, specs = request.options, at_each_checkpoint(request.spec)
     if options.like is None:
         note_trained_tokens(specs[0])
+    else:
+        specs = [own.for_targets() if own.follow else own for own in specs]
     with ranks_for(specs[0].loading, options.work.parallel) as ranks, ExitStack() as cleanup:
         with ranks.all_or_none():
             tokeniser = Tokeniser(specs[0].loading)
@@ -71,13 +69,26 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
                 optimizer_state_of(spec)
         tasks = []
         for job, rows in zip(request.jobs, sets, strict=True):
-            tokens = request.spec_of(job, request.spec).tokens
+            tokens = options.target_tokens if job.is_target else options.tokens
             resumed = None if options.overwrite or options.dry_run else job.out
             examples, inputs = tokeniser.unless_stored(rows, tokens, resumed, ranks, cleanup)
             tasks.append(_Task(job, examples, inputs, tokeniser.vocabulary_record))
 
+        with ranks.all_or_none():
+            matches = None
+            if specs[0].gradient.transform == "auto":
+                specs, matches = with_best_transform(
+                    specs, tasks[0].examples, request.spec.stores.get(tasks[0].job.out)
+                )
+            specs = [with_followed_rows(spec, tasks[0].examples, tokeniser.tokenizer, matches) for spec in specs]
+
         # A header lists all its checkpoints, so those of a series are each loaded once beforehand.
         series = [probed_checkpoint(spec, ranks, _longest(tasks)) for spec in specs] if len(specs) > 1 else []
+        if series and _needs_fit(request, specs[-1]):
+            with open_collector(specs[-1], options.work, ranks) as collector:
+                fit = _fit(request, collector, tasks, series)
+            del collector
+            specs, series = [replace(spec, fit=fit) for spec in specs], _fitted(series, attachments_digest(fit))
         for index, spec in enumerate(specs):
             if series:
                 note(f"Checkpoint {index + 1} of {len(series)}: {series[index].name}")
@@ -103,8 +114,10 @@ def _collect_at(
             probe = take_probe(
                 collector.model, collector.backend.forward, _longest(tasks), [*request.spec.stores.values()]
             )
-    if options.gradient.transform in FITTED_TRANSFORMS and collector.transform is None and not options.dry_run:
-        collector.transform = _fitted_transform(request, collector, tasks, probe)
+    if _needs_fit(request, collector.spec):
+        fit = _fit(request, collector, tasks, [collector.model.checkpoint_with(None, probe)])
+        collector.transform = with_fit(collector.spec, collector.model, ranks, fit)
+        del fit
     checkpoint = collector.model.checkpoint_with(collector.transform, probe)
     if series and checkpoint != series[index]:
         raise GradattrError(f"{checkpoint.name} changed during the run. Wait until training has finished.")
@@ -113,7 +126,8 @@ def _collect_at(
         header = _header(request, collector, task, series or [checkpoint])
         request.spec_of(task.job, collector.spec).require_like(header)
         transform = collector.target_transform if task.job.is_target else collector.transform
-        attachments = transform.attachments(keep=ranks.first) if transform else None
+        elsewhere = TRANSFORMS[header.transform].kept_once and (index or not request.holds_rows(task.job))
+        attachments = transform.attachments(keep=ranks.first) if transform and not elsewhere else None
         destinations.append(
             Destination(task.job.out, header, task.examples, transform, attachments, index, options.overwrite)
         )
@@ -142,6 +156,25 @@ def _collect_at(
                 reducer = Project(collector.projectors, to.header.number_format)
                 collector.write(task.examples, to.transform, reducer, writer, to.out)
             _finish(task, writer, ranks)
+
+
+def _needs_fit(request: Request, spec: GradientSpec) -> bool:
+    unfitted = spec.gradient.transform in FITTED_TRANSFORMS and spec.fit is None and spec.like is None
+    return unfitted and not request.options.dry_run
+
+
+def _fit(request: Request, collector: Collector, tasks: list[_Task], checkpoints: Sequence[Checkpoint]) -> Arrays:
+    """One for all checkpoints, made at the last."""
+
+    def header(task: _Task, fingerprint: str | None) -> Header:
+        return _header(request, collector, task, _fitted(checkpoints, fingerprint))
+
+    sets = [FittedSet(task.job.out, task.examples, partial(header, task)) for task in tasks]
+    return fit_for(collector, sets, overwrite=request.options.overwrite)
+
+
+def _fitted(checkpoints: Sequence[Checkpoint], fingerprint: str | None) -> list[Checkpoint]:
+    return [replace(item, optimizer=fingerprint) for item in checkpoints]
 
 
 def _longest(tasks: list[_Task]) -> int:
@@ -187,69 +220,3 @@ def _finish(task: _Task, writer: Writer | None, ranks: Ranks) -> None:
         note(f"Wrote {out}: {size}." if task.computed else f"{out} is already complete: {size}.")
     elif task.complete and Path(out).exists():  # other nodes need not see the first rank's disk
         task.store = open_store(out)
-
-
-def _fitted_transform(request: Request, collector: Collector, tasks: list[_Task], probe: Probe | None) -> Transform:
-    """As an earlier run of the first set or another of its parts fitted it, or else fitted now."""
-    ranks, model, options, first = collector.ranks, collector.model, request.options, tasks[0]
-
-    def earlier(task: _Task) -> dict[str, np.ndarray] | None:
-        header = _header(request, collector, task, [model.checkpoint_with(None, probe)])
-        with ranks.all_or_none():
-            return earlier_fit(task.job.out, header, task.examples.hashes, options.overwrite) if ranks.first else None
-
-    def loaded(arrays: dict[str, np.ndarray] | None) -> Transform:
-        arrays = _broadcast_arrays(arrays or {}, ranks)
-        transform = empty_transform(collector.spec.gradient, model, ranks)
-        transform.load_attachments(arrays, list(model.selection.shapes))
-        transform.fingerprint = attachments_digest(arrays)
-        return transform
-
-    def is_current(transform: Transform) -> bool:
-        """A fit is known by its rows. Without --overwrite, rows that differ are refused later."""
-        header = _header(request, collector, first, [model.checkpoint_with(transform, probe)])
-        to = Destination(first.job.out, header, first.examples, transform, None, 0, options.overwrite)
-        result = next((result for result in stored_results(collector, to) if result.shards), None)
-        if ranks.broadcast(result is None):
-            return options.work.part_numbers() is not None or not (model.live or collector.spec.loss_fn)
-        return not options.overwrite or row_difference(collector, to, result) is None
-
-    # The targets' place is looked at too, so that it is not refused only once the fit is made.
-    arrays, *_ = map(earlier, tasks)
-    if ranks.broadcast(arrays is None):
-        fitted = _fit(collector, first.examples)
-        return loaded(earlier(first) or fitted)  # another part may have been quicker
-    if is_current(transform := loaded(arrays)):
-        return transform
-    del transform, arrays
-    return loaded(_fit(collector, first.examples))
-
-
-def _fit(collector: Collector, examples: Examples) -> dict[str, np.ndarray]:
-    """The first rank's fit. Sharded ranks run the same rows beside it, since it needs their weights."""
-    ranks, model, options = collector.ranks, collector.model, collector.spec.gradient
-    usable = np.flatnonzero(examples.flags & int(EMPTY) == 0)
-    if not len(usable):
-        raise GradattrError(
-            f"--transform {options.transform} cannot be fitted: no row has a token that carries a loss."
-        )
-
-    def run(rows: np.ndarray, transform: Transform | None, reducer: Reducer, title: str) -> None:
-        collector.run(examples, rows, transform, reducer, Output(title), split=False)
-
-    vocabulary_sizes = {collector.backend.forward.vocabulary, input_embedding(model.module).num_embeddings}
-    inputs = FitInputs(model.selection, vocabulary_sizes, model.device, usable, options, run)
-    with nullcontext() if ranks.sharded else ranks.all_or_none():
-        return Transform.by_name[options.transform].fit(inputs) if ranks.sharded or ranks.first else {}
-
-
-def _broadcast_arrays(arrays: dict[str, np.ndarray], ranks: Ranks) -> dict[str, np.ndarray]:
-    """A fit differs with rounding, so every rank must have the very same. It is too large to pickle."""
-    if ranks.count == 1:
-        return arrays
-    shared = {}
-    for key, shape in ranks.broadcast({key: array.shape for key, array in arrays.items()}).items():
-        tensor = torch.tensor(arrays[key]) if ranks.first else torch.empty(shape, dtype=torch.float32)
-        dist.broadcast(tensor, 0, group=ranks.control)
-        shared[key] = tensor.numpy()
-    return shared

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gradattr.console import note
 from gradattr.errors import GradattrError
 from gradattr.options.collect import (
-    FITTED_TRANSFORMS,
     LINEAR_TRANSFORMS,
     LOW_BIT_FORMATS,
     OPTIMIZER_TRANSFORMS,
@@ -39,6 +40,20 @@ class FingerprintCache:
     aliases: dict[str, Any] = field(default_factory=dict)  # what the first release recorded for the same weights
 
 
+@dataclass(frozen=True, eq=False)
+class FollowedRows:
+    """Where a set's rows count in a training run."""
+
+    identity: str  # of all that the run contributes to them
+    snapshots: tuple[Path, ...]  # the last is the final checkpoint
+    relative_rates: Mapping[str, float]  # each parameter's share of a step's rate
+    hashes: np.ndarray  # of the rows, ascending
+    rates_RS: np.ndarray  # for each of those and each snapshot; NaN where the row does not count
+
+    def rates_of(self, hashes: np.ndarray) -> np.ndarray:
+        return self.rates_RS[self.hashes.searchsorted(hashes)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class GradientSpec:
     """A store's header is a spec with its model replaced by fingerprints, and `store.compare` compares those."""
@@ -51,6 +66,10 @@ class GradientSpec:
     optimizer_state: Any
     checkpoints: tuple[str, ...] | None
     learning_rate: float | None = None  # of the one checkpoint that `loading` names
+    follow: str | None = None  # the run, or the checkpoint in it to end at
+    followed: FollowedRows | None = None  # once the training rows are known
+    auto: str | None = None  # why --transform auto chose as it did
+    fit: Mapping[str, np.ndarray] | None = field(default=None, compare=False)  # of a series, once it is made
     like: Any  # the store, or its path, that the rows must be comparable with
     # By name, the stores that this run goes on with, and last `like`. They keep their precision and revision.
     stores: Mapping[str, Header]
@@ -68,6 +87,7 @@ class GradientSpec:
             loss_fn=options.loss_fn,
             optimizer_state=options.optimizer_state,
             checkpoints=options.checkpoints and _find_checkpoints(options.checkpoints),
+            follow=options.follow,
             like=options.like,
             stores={} if options.like is None else {_name_of(options.like): read_header(options.like)},
             given=frozenset(given),
@@ -79,6 +99,10 @@ class GradientSpec:
         header = read_header(store)
         given = with_adapter_apart({**moved, "like": store})
         values = inherited_options(header, given) | given | {"transform": header.transform}
+        if header.fixed.get("--follow"):
+            values.setdefault("follow", header.settings["follow"])
+        elif "follow" in given:
+            raise GradattrError(f"{store.path} was not collected with --follow. Drop it.")
         # A state that has moved with its checkpoint is found there, and that of a linear transform is in the store.
         state = header.settings.get("optimizer_state")
         if state and os.path.exists(state) and header.transform not in LINEAR_TRANSFORMS and "checkpoints" not in given:
@@ -87,17 +111,21 @@ class GradientSpec:
 
     @property
     def like_header(self) -> Header | None:
-        return None if self.like is None else self.stores[_name_of(self.like)]
+        return None if self.like is None else self.stores[self.like_name]
+
+    @property
+    def like_name(self) -> str:
+        return _name_of(self.like)
 
     def for_targets(self) -> "GradientSpec":
-        gradient = self.gradient
-        return replace(self, gradient=replace(gradient, **_of_targets(gradient.transform, gradient.store_dtype)))
+        gradient = replace(self.gradient, **_of_targets(self.gradient.transform, self.gradient.store_dtype))
+        return replace(self, gradient=gradient, follow=None, followed=None)
 
     def require_like(self, header: Header) -> None:
         """What was loaded, and gave this header, must be what `like` was made with, wherever it now lies."""
         if (like := self.like_header) is None:
             return
-        name = _name_of(self.like)
+        name = self.like_name
         try:
             require_comparable(like, header, name, "this run")
         except NotComparable as error:
@@ -184,7 +212,11 @@ def _find_checkpoints(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> None:
-    if options.loading.model is None and options.loading.adapter is None and options.checkpoints is None:
+    if (
+        options.loading.model is None
+        and options.loading.adapter is None
+        and not (options.checkpoints or options.follow)
+    ):
         raise GradattrError("--model is missing: give the hub name or folder of the model.")
     if options.checkpoints is not None:
         for key in sorted(given.keys() & {"adapter", "optimizer_state"}):
@@ -192,7 +224,9 @@ def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> No
         if not isinstance(options.loading.model, (str, type(None))):
             raise GradattrError("--checkpoints loads each checkpoint itself, so it cannot take a live model.")
     transform = options.gradient.transform
-    if "optimizer_state" in given and transform not in OPTIMIZER_TRANSFORMS:
+    if options.follow is not None:
+        _require_followable(options, given)
+    if "optimizer_state" in given and transform not in (*OPTIMIZER_TRANSFORMS, "auto"):
         raise GradattrError(f"--optimizer-state is used only by --transform {', '.join(OPTIMIZER_TRANSFORMS)}.")
     for name, kind in TRANSFORMS.items():
         for key in sorted(given.keys() & set(kind.options)):
@@ -200,10 +234,10 @@ def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> No
                 raise GradattrError(f"{flag(key)} is used only by --transform {name}.")
             if options.like is not None:
                 raise GradattrError(f"--like takes {name} as its store fitted it. Leave out {flag(key)}.")
-    if transform in FITTED_TRANSFORMS and options.checkpoints is not None:
+    if transform == "ekfac" and options.checkpoints is not None:
         raise GradattrError(
             f"--transform {transform} is fitted at one set of weights, so it cannot be used with --checkpoints. "
-            "Name the last checkpoint with --model or --adapter."
+            "Use --transform kfac, or name the last checkpoint with --model or --adapter."
         )
     if options.loss_fn is not None and (not callable(options.loss_fn) or options.gradient.features != "gradient"):
         raise GradattrError("loss_fn must be a function (model, batch), and works only with gradient features.")
@@ -211,3 +245,15 @@ def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> No
         note("--projector none stores whole gradients, so --proj-dim has no effect.")
     if options.gradient.features != "gradient" and given.keys() & {"params", "projector", "proj_dim"}:
         note("Hidden states are stored as they are, so --params, --projector and --proj-dim have no effect.")
+
+
+def _require_followable(options: CollectOptions, given: Mapping[str, Any]) -> None:
+    for key in sorted(given.keys() & {"checkpoints", "optimizer_state"}):
+        raise GradattrError(f"{flag(key)} cannot be used with --follow, which takes weights and scales from the run.")
+    if options.gradient.transform not in ("none", "adam-scale", "auto") or options.gradient.features != "gradient":
+        raise GradattrError(
+            "--follow works on gradients, with Adam's scale, or without it under --transform none. "
+            "Leave out --transform and --features."
+        )
+    if options.like is None and not isinstance(options.loading.model, (str, type(None))):
+        raise GradattrError("--follow loads the run's weights itself, so it cannot take a live model.")

@@ -28,7 +28,7 @@ from gradattr.models.fingerprint import (
 )
 from gradattr.models.load import with_default_dtype
 from gradattr.models.ranks import Ranks
-from gradattr.options.train import EvaluateOptions, TrainOptions
+from gradattr.options.train import EvaluateOptions, OutputOptions, TrainOptions
 from gradattr.store import array_digest
 from gradattr.training.loop import training_on
 from gradattr.training.optimizer import require_optimizer
@@ -104,6 +104,7 @@ def read_sets(options: EvaluateOptions, given: set[str], truth: EvaluationFolder
     pattern = None if training.params in (None, "full", "lora") else training.params
     passed_on = {item.name: getattr(training, item.name) for item in dataclasses.fields(training)}
     passed_on |= {key: getattr(options, key) for key in ("data", "out", "seed", "loading", "rows", "tokens")}
+    passed_on["output"] = OutputOptions(snapshots=passed_on.pop("snapshots"))
     passed_on["params"] = None if pattern else training.params
     # A folder that exists keeps its precision.
     begun = truth.record.get("settings", {})

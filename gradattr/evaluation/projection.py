@@ -8,6 +8,7 @@ import numpy as np
 
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.collector import open_collector
+from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import Tokeniser
@@ -53,7 +54,9 @@ def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> Pr
     moved = {item.key: given[item.key] for item in declared(ModelOptions) if item.key in given}
     spec = at_each_checkpoint(GradientSpec.from_store(store, moved))[-1]
     with ExitStack() as stack:
-        examples = tokenise_again(Tokeniser(spec.loading), row_set_of(store, name), options.data, "--data", stack)
+        tokeniser = Tokeniser(spec.loading)
+        examples = tokenise_again(tokeniser, row_set_of(store, name), options.data, "--data", stack)
+        spec = with_followed_rows(spec, examples, tokeniser.tokenizer)
         sample = stack.enter_context(examples.take(rows))
         targets = _as_targets(spec, sample, header, name)
         scorer = ExactScorer(

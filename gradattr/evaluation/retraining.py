@@ -24,6 +24,7 @@ from gradattr.training.loop import Loop
 from gradattr.training.metrics import FlopCounts
 from gradattr.training.model import build_model, masks_logits, set_dropout, weights_writer
 from gradattr.training.optimizer import TorchEngine
+from gradattr.training.recorder import recorder_for
 from gradattr.training.schedule import BatchSchedule
 
 
@@ -105,7 +106,7 @@ class Retrainer:
         drafts.mkdir()
         try:
             plan = SubsetSchedule(self._train, self._options, rows, saves=True)
-            self._run(self._options, plan, drafts, settings, tokenizer)
+            self._run(self._options, plan, drafts, settings, tokenizer, recorded_as=out)
             yield
             if out.exists():
                 out.rename(drafts / out.name)  # so that half of it is never taken for the whole
@@ -141,13 +142,24 @@ class Retrainer:
         return states_ND
 
     def _run(
-        self, options: TrainOptions, plan: BatchSchedule, out: Path, settings: dict[str, Any], tokenizer: Any
+        self,
+        options: TrainOptions,
+        plan: BatchSchedule,
+        out: Path,
+        settings: dict[str, Any],
+        tokenizer: Any,
+        recorded_as: Path | None = None,
     ) -> None:
         self.reset()
         set_dropout(self.model, True)
         write_weights = weights_writer(self.model, tokenizer, options, self._ranks)
         engine = TorchEngine(self.model, options, self._ranks)
         loop = Loop(options, settings, plan, self.model, write_weights, engine, self._ranks, FlopCounts.of(self.model))
+        if recorded_as:
+            recorder = recorder_for(
+                options, recorded_as.parent, self.model, engine.optimizer, self._ranks, plan.steps, 0
+            )
+            loop = dataclasses.replace(loop, recorder=recorder, name_of=lambda _: recorded_as.name)
         with torch.enable_grad():
             loop.run(out, 0, lambda step, metrics: None)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,16 @@ class Known:
         return (self.rows[at] == rows)[:, None] & ~np.isnan(self.scores[at])
 
 
+class Contenders(NamedTuple):
+    rows: np.ndarray  # ascending
+    wanted: np.ndarray  # [rows, columns]: where each is within reach
+    distances: np.ndarray  # from the nearest bar, in standard errors; at most 0 for a row that is past one
+
+    def nearest(self, count: int | None) -> "Contenders":
+        kept = np.sort(np.argsort(self.distances, kind="stable")[:count])
+        return Contenders(*(column[kept] for column in self))
+
+
 def likely_bars(source: ScoreSource, top_k: int) -> np.ndarray:
     """[ends, columns]: a guess at the exact score, times its end's sign, that the last listed row will have.
 
@@ -60,6 +71,11 @@ def likely_bars(source: ScoreSource, top_k: int) -> np.ndarray:
     return bars
 
 
+def listed_bars(source: ScoreSource, top_k: int) -> np.ndarray:
+    """The same from the scores as they stand."""
+    return likely_bars(replace(source, errors=lambda rows, columns, scores: np.zeros(scores.shape)), top_k)
+
+
 def certain_bars(source: ScoreSource, known: Known, top_k: int) -> np.ndarray:
     """The same from exact scores alone. Further ones can only raise it, so no row that is then passed over returns."""
     if len(known.rows) < top_k:
@@ -69,8 +85,8 @@ def certain_bars(source: ScoreSource, known: Known, top_k: int) -> np.ndarray:
     return np.where(source.usable_columns, bars, np.inf)
 
 
-def contenders(source: ScoreSource, bars: np.ndarray, known: Known | None) -> tuple[np.ndarray, np.ndarray]:
-    """Rows within reach of a bar, and for each the columns in which it is, leaving out what is known."""
+def contenders(source: ScoreSource, bars: np.ndarray, known: Known | None) -> Contenders:
+    """Rows within reach of a bar, leaving out what is known."""
     assert source.errors
     found, widest = [], REACH * _largest_error(source)
     for block in source.blocks():
@@ -80,13 +96,16 @@ def contenders(source: ScoreSource, bars: np.ndarray, known: Known | None) -> tu
         if known:
             near &= ~known.has(rows)
         # Standard errors cost far more than scores, so they are taken only where they decide.
-        doubtful = near & (shortfalls > 0)
+        doubtful, distances = near & (shortfalls > 0), np.zeros(near.shape, np.float32)
         for column in np.flatnonzero(doubtful.any(axis=0)):
             own = np.flatnonzero(doubtful[:, column])
             errors = source.errors(rows[own], np.array([column]), block.scores[own, column, None])[:, 0]
             near[own, column] = shortfalls[own, column] <= REACH * errors
-        found.append((rows[near.any(axis=1)], near[near.any(axis=1)]))
-    return np.concatenate([rows for rows, _ in found]), np.concatenate([near for _, near in found])
+            distances[own, column] = shortfalls[own, column] / np.maximum(errors, np.finfo(np.float32).tiny)
+        # Among rows that are past a bar, those that are furthest past it come first.
+        distances = np.where(near, np.where(doubtful, distances, np.minimum(shortfalls, 0)), np.inf)
+        found.append((rows[near.any(axis=1)], near[near.any(axis=1)], distances[near.any(axis=1)].min(axis=1)))
+    return Contenders(*map(np.concatenate, zip(*found, strict=True)))
 
 
 def with_exact(source: ScoreSource, known: Known) -> ScoreSource:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradattr.collection.checkpoints import at_each_checkpoint
+from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.model import optimizer_state_of
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import Tokeniser
@@ -64,6 +65,7 @@ def score_files(
             if not means:
                 raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
             train = stack.enter_context(tokeniser(sets[0], spec.tokens))
+            weighted = [(share, with_followed_rows(own, train, tokeniser.tokenizer)) for share, own in weighted]
             method = Method(
                 metric=options.metric,
                 aggregate=options.aggregate,

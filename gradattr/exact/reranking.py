@@ -1,18 +1,31 @@
 """The ends of a store's rankings computed again, from the model and data that its record names."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from scipy.special import ndtr
 
 from gradattr.collection.checkpoints import at_each_checkpoint
+from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.model import identify, optimizer_state_of
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import Tokeniser
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError
-from gradattr.exact.candidates import Known, certain_bars, contenders, likely_bars, with_exact
+from gradattr.exact.candidates import (
+    REACH,
+    Contenders,
+    Known,
+    certain_bars,
+    contenders,
+    likely_bars,
+    listed_bars,
+    with_exact,
+)
 from gradattr.exact.examples import tokenise_again
 from gradattr.exact.scorer import ExactScorer, combine, model_differences, work_folder
 from gradattr.exact.targets import means_of, one_for_each
@@ -24,6 +37,8 @@ from gradattr.scoring.groups import Groups, aggregate_groups, target_places
 from gradattr.scoring.inputs import Inputs
 from gradattr.scoring.source import ScoreSource
 from gradattr.store import Header
+
+_FIRST_SHARE = 0.75
 
 
 def rerank(
@@ -55,6 +70,7 @@ def rerank(
                 )
                 means += means_of(side.name, examples, groups[-1])
             train = tokenise_again(tokeniser, source.train, options.recomputing.data, "--data", stack)
+            specs = [with_followed_rows(own_spec, train, tokeniser.tokenizer) for own_spec in specs]
         paired = _paired(specs, headers, source.train.name, ranks)
         scorer = ExactScorer(
             specs=[(recorded.weight, own_spec) for recorded, own_spec in zip(inputs.checkpoints, paired, strict=True)],
@@ -68,31 +84,59 @@ def rerank(
             recorded=headers,
             store_name=source.train.name,
         )
-        known = recompute(scorer, source, groups, options.top_k)
-    return with_exact(source, known) if known else source
+        return recompute(scorer, source, groups, options.top_k, options.recomputing.exact_rows)
 
 
-def recompute(scorer: ExactScorer, source: ScoreSource, groups: Sequence[Groups], top_k: int) -> Known | None:
-    """The first round is a guess. The second takes every row that the first one's exact scores leave in doubt."""
-    known, ranks = None, scorer.ranks
-    for _ in range(2):
-        rows, wanted = ranks.run_on_first(lambda: _next_rows(source, known, top_k))  # noqa: B023
+def recompute(
+    scorer: ExactScorer, source: ScoreSource, groups: Sequence[Groups], top_k: int, budget: int | None
+) -> ScoreSource:
+    """The first round is a guess. The second takes every row that the first one's exact scores leave in doubt.
+
+    With a `budget` of rows, each takes the likeliest, and the first leaves some of it for the second.
+    """
+    known, ranks, left = None, scorer.ranks, budget
+    for share in (_FIRST_SHARE, 1):
+        near = ranks.run_on_first(lambda: _contenders(source, known, top_k, budget))  # noqa: B023
+        rows, wanted, _ = near.nearest(None if left is None else math.ceil(share * left))
         if not len(rows):
             break
+        which = "that could be" if len(rows) == len(near.rows) else f"the likeliest of {len(near.rows):,} that could be"
         note(
             f"Computing the exact scores of {counted(len(rows), 'more row' if known else 'row')}, out of "
-            f"{source.train.count:,}, that could be among the {top_k:,} at either end."
+            f"{source.train.count:,}, {which} among the {top_k:,} at either end."
+            + (" --exact-rows N sets a limit." if budget is None and known is None else "")
         )
         scores = scorer.score(rows, None if source.method.aggregate else wanted[:, source.usable_targets]).scores
         found = Known(rows, *combine(scores, groups, source.method.weights, source.usable_targets))
         if lost := int((np.isnan(found.scores) & wanted).any(axis=1).sum()):
             note(f"The gradient of {counted(lost, 'row')} was zero or not finite this time. Those stay projected.")
-        known = known.joined(found) if known else found
-    return known
+        known, left = known.joined(found) if known else found, left and left - len(rows)
+    if known is None:
+        return source
+    result = with_exact(source, known)
+    if budget is None:
+        return result
+    return replace(result, doubt=ranks.run_on_first(lambda: _doubt(_contenders(source, known, top_k, budget), top_k)))
 
 
-def _next_rows(source: ScoreSource, known: Known | None, top_k: int) -> tuple[np.ndarray, np.ndarray]:
+def _contenders(source: ScoreSource, known: Known | None, top_k: int, budget: int | None) -> Contenders:
+    """A budget may leave too few exact scores to fill the lists, so it goes by the lists as they stand."""
+    if budget is not None:
+        return contenders(source, listed_bars(with_exact(source, known) if known else source, top_k), known)
     return contenders(source, certain_bars(source, known, top_k) if known else likely_bars(source, top_k), known)
+
+
+def _doubt(left: Contenders, top_k: int) -> str:
+    if not len(left.rows):
+        return f"--exact-rows was enough: no other row is within {REACH:g} standard errors of a list."
+    listed, outside = int((left.distances <= 0).sum()), left.distances[left.distances > 0]
+    parts = [f"{counted(listed, 'listed row')} kept a projected score"] if listed else []
+    if len(outside):
+        parts.append(
+            f"{counted(len(outside), 'other row')} lie within {REACH:g} standard errors of the {top_k:,} at an end, of "
+            f"which at most about {math.ceil(ndtr(-outside).sum()):,} belong there"
+        )
+    return f"Still uncertain after --exact-rows: {', and '.join(parts)}."
 
 
 def _paired(specs: list[GradientSpec], headers: Sequence[Header], name: str, ranks: Ranks) -> list[GradientSpec]:

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from gradattr.console import byte_size, counted, note
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.exact.targets import Mean, default_memory, mean_gradients, means_digest
+from gradattr.flags import EMPTY
 from gradattr.gradients.reducers import Products
 from gradattr.models.ranks import Ranks
 from gradattr.options.collect import WorkOptions
@@ -39,6 +41,8 @@ from gradattr.store import (
     probe_notes,
     resume_key,
 )
+
+_TIMED_SHARE = 16  # at most one row in so many is run twice, for the estimate
 
 
 class ExactScores(NamedTuple):
@@ -80,12 +84,18 @@ class ExactScorer:
                     note(f"Checkpoint {at + 1} of {len(self.specs)}: {collector.model.checkpoint.name}")
                 size, memory = collector.model.selection.numel, self._memory(collector)
                 summed = shares if len(self.means) > _fitting(size, memory) else ()
-                for columns in [slice(None)] if summed else self._passes(size, memory, announce=not at):
+                passes = [slice(None)] if summed else self._passes(size, memory, announce=not at)
+                for done, columns in enumerate(passes, at * len(passes) + 1):
                     asked = np.ones(len(rows), bool) if wanted is None else wanted[:, columns].any(axis=1)
                     scores[~asked, columns] = np.nan
                     if asked.any():
                         own, own_losses, own_flags = self._pass(
-                            collector, checkpoint, rows[asked], self.means[columns], summed
+                            collector,
+                            checkpoint,
+                            rows[asked],
+                            self.means[columns],
+                            summed,
+                            len(self.specs) * len(passes) - done,
                         )
                         scores[asked, columns] += weight * own
                         losses[asked] = own_losses
@@ -118,6 +128,7 @@ class ExactScorer:
         rows: np.ndarray,
         means: Sequence[Mean],
         shares: Sequence[float],
+        passes_left: int,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The products are kept in a small store of their own, so that the work resumes as a collection does."""
         ranks = self.ranks
@@ -134,7 +145,9 @@ class ExactScorer:
                     writer = open_writer(place, header, hashes=examples.hashes, overwrite=False, shard_rows=None)
                     stack.enter_context(writer)
             if ranks.run_on_first(lambda: writer and len(writer.pending())):
-                products = Products(collector.model.selection, mean_gradients(collector, means, shares, unit=self.unit))
+                vectors_DP = mean_gradients(collector, means, shares, unit=self.unit)
+                products = Products(collector.model.selection, vectors_DP, exact_length=self.unit)
+                _announce_time(collector, examples, products, writer, passes_left)
                 collector.write(examples, collector.transform, products, writer, "exact scores")
             else:
                 note(f"The exact scores of {counted(len(rows), 'row')} are already in {self.folder}.")
@@ -177,6 +190,34 @@ def work_folder(out: Path | None) -> Iterator[Path]:
     else:
         with tempfile.TemporaryDirectory(prefix="gradattr-") as folder:
             yield Path(folder)
+
+
+def _announce_time(
+    collector: Collector, examples: Examples, products: Products, writer: Writer | None, passes_left: int
+) -> None:
+    """From about one batch of the rows, whose results are thrown away."""
+    rows = collector.ranks.run_on_first(lambda: writer.pending() if writer else np.arange(0))
+    if not len(rows := rows[examples.flags[rows] & int(EMPTY) == 0]):
+        return
+    rows, tokens = rows[np.argsort(examples.tokens[rows], kind="stable")], int(examples.tokens[rows].sum())
+    middle = rows[len(rows) // 2 :][: max(1, len(rows) // _TIMED_SHARE)]
+    budget = collector.ranks.broadcast(collector.batch_tokens) * collector.ranks.count
+    sample = np.sort(middle[: max(1, examples.tokens[middle].cumsum().searchsorted(budget))])
+    started = time.perf_counter()
+    collector.compute(examples, sample, collector.transform, products, "timing")
+    seconds = (time.perf_counter() - started) * tokens / examples.tokens[sample].sum()
+    more = (
+        f" With the {passes_left:,} more to come, about {_duration(seconds * (1 + passes_left))}."
+        if passes_left
+        else ""
+    )
+    note(f"This pass over {counted(len(rows), 'row')} will take about {_duration(seconds)}.{more}")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return counted(max(1, round(seconds)), "second")
+    return counted(round(seconds / 60), "minute") if seconds < 6000 else f"{seconds / 3600:,.1f} hours"
 
 
 def _may_continue(begun: Header | None, header: Header) -> bool:

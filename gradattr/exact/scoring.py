@@ -35,13 +35,13 @@ def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, giv
         )
     if options.aggregate:
         set_weights(options.weights, len(targets))
-    passed_on = {item.key for item in declared(ExactOptions)} - {"data", "target_memory"}
+    passed_on = {item.key for item in declared(ExactOptions)} - {"data", "target_memory", "exact_rows"}
     values = {key: value for key, value in given.items() if key in passed_on}
     out = as_path(options.out) if options.out else None
     if _holds_gradients(train):
         _refuse(given, [item.key for item in declared(DataFileOptions)], "comes from the stores' records")
         return _from_stores(train, targets, options, values, out)
-    _refuse(given, ["data", "target_data", "proj_dim"], "concerns stores, and TRAIN is data")
+    _refuse(given, ["data", "target_data", "proj_dim", "exact_rows"], "concerns stores, and TRAIN is data")
     spec, work = GradientSpec.from_options(parse(CollectOptions, values), values), pick(WorkOptions, values)
     sets = [open_rows(train, options.recomputing.files.rows)]
     sets += [open_rows(target, options.recomputing.files.target_rows, prefix="target_") for target in targets]

@@ -9,6 +9,8 @@ import torch
 
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.collector import Collector, open_collector
+from gradattr.collection.followed_rows import with_followed_rows
+from gradattr.collection.following import Following
 from gradattr.collection.header import make_header, projection_of
 from gradattr.collection.model import LoadedModel, load_transform, open_model
 from gradattr.collection.probe import SHORTEST, take_probe
@@ -18,10 +20,12 @@ from gradattr.console import note
 from gradattr.data import Examples, Rows
 from gradattr.data.fingerprints import tokenizer_fingerprint
 from gradattr.errors import GradattrError
+from gradattr.exact.examples import tokenise_again
 from gradattr.gradients.transforms import Transform
 from gradattr.models.ranks import ONE_PROCESS
 from gradattr.models.sharded import engine_of
 from gradattr.options.collect import WorkOptions
+from gradattr.originals import RowSet
 from gradattr.store import probe_differences, probe_notes
 
 
@@ -84,8 +88,14 @@ class SessionModel:
         for message in probe_notes(before, probe, self.name, "this call"):
             note(message)
 
-    def row_transform(self) -> Transform | None:
-        """That of the training rows. Scoring never needs Adam's moments, so they are loaded on first use."""
+    def row_transform(self, train: RowSet, data: Any) -> Transform | None:
+        """That of the training rows. Scoring never needs Adam's moments or a run, so they are loaded on first use."""
+        if self._spec.follow:
+            if self._spec.followed is None:
+                with ExitStack() as stack:
+                    examples = tokenise_again(self.tokeniser, train, data, "data= when the session starts", stack)
+                    self._spec = with_followed_rows(self._spec, examples, self.tokeniser.tokenizer)
+            return Following(self._spec, self._collector.model, self._collector.transform, ONE_PROCESS)
         if self._spec.gradient.transform == self._collector.spec.gradient.transform:
             return self._collector.transform
         if self._row_transform is None:

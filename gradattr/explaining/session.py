@@ -91,7 +91,7 @@ class Session:
             training_row(self._train, number, self._data, model.tokenised) as example,
             model.collector() as collector,
         ):
-            transform = model.row_transform()
+            transform = model.row_transform(self._train, self._data)
             split = split_score(collector, transform, example, self._target_vector(targets, metric, collector), metric)
             if not np.isfinite([split.score, split.token_score]).all():
                 raise GradattrError(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradattr.collection.collector import Collector
+from gradattr.collection.following import Following
 from gradattr.data import IGNORED, Batch, Examples
 from gradattr.gradients.capture import HookedLayer
 from gradattr.gradients.forward import LogitMask
@@ -37,6 +38,8 @@ def split_score(
     collector: Collector, transform: Transform | None, row: Examples, target_P: Tensor, metric: str
 ) -> Split:
     """`row` has one row. For a cosine, `target_P` is already scaled."""
+    if isinstance(transform, Following):
+        return _split_over_snapshots(collector, transform, row, target_P, metric)
     selection, layer_map = collector.model.selection, collector.gradients.layer_map
     parts = selection.split(target_P)
     linear = transform if transform and transform.linear else None
@@ -65,6 +68,31 @@ def split_score(
         token_score=sum(of_tokens.values()),
         by_position=tokens.shares_ST * factor,
         unplaced=tokens.unplaced * factor + sum(of_tokens[name] for name in unhooked),
+    )
+
+
+def _split_over_snapshots(
+    collector: Collector, following: Following, row: Examples, target_P: Tensor, metric: str
+) -> Split:
+    first, length = np.zeros(1, int), 1.0
+    if metric == "cosine":
+        lengths = Products(collector.model.selection, target_P.new_zeros(0, len(target_P)))
+        length = float(collector.compute(row, first, following, lengths, "explaining").vectors[1][0, 0]) or math.nan
+    with following.weights_restored():
+        parts = [
+            (float(rates[0]) / length, split_score(collector, scaling, row, target_P, "dot"))
+            for scaling, _, rates in following.passes(row, first)
+        ]
+
+    def total(part: Callable[[Split], Any]) -> Any:
+        return sum(factor * part(split) for factor, split in parts)
+
+    return Split(
+        score=total(lambda split: split.score),
+        by_parameter={name: total(lambda split: split.by_parameter[name]) for name in parts[0][1].by_parameter},  # noqa: B023
+        token_score=total(lambda split: split.token_score),
+        by_position=total(lambda split: split.by_position),
+        unplaced=total(lambda split: split.unplaced),
     )
 
 

@@ -97,8 +97,12 @@ class PerExampleGradients:
             with torch.autocast(forward.device.type, enabled=False):
                 reducer.add(buffers, name, slice(first_row, first_row + len(piece[0])), piece)
 
+        def transform_and_reduce(name: str, first_row: int, piece: Piece) -> None:
+            with torch.autocast(forward.device.type, enabled=False):
+                reduce(name, first_row, transform.before_sum(name, piece) if transform else piece)
+
         dense = None
-        if transform is not None or reducer.dense:
+        if (transform is not None and transform.dense) or reducer.dense:
             zero = {name for name in layer_map.unreached.values() if transform is None or transform.keeps_zero(name)}
             shapes = {name: shape for name, shape in self.selection.shapes.items() if name not in zero}
             dense = _DenseSink(transform, shapes, layer_map.repeated, rows, forward.device, reduce)
@@ -110,7 +114,7 @@ class PerExampleGradients:
         capture = Capture(
             fused.hooked_outside if fused else layer_map.hooked_layers,
             {name: self.selection.parameters[name] for name in layer_map.autograd_parameters},
-            dense or reduce,
+            dense or transform_and_reduce,
             rows,
             batch.ids_ST.shape,
             None if unscale_last else unscale_B,

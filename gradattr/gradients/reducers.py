@@ -49,6 +49,10 @@ class Reducer:
     def buffers(self, rows: int, device: torch.device) -> list[Tensor]:
         return [torch.zeros(rows, self.width, dtype=torch.float64, device=device)]
 
+    def summable(self) -> "Reducer | None":
+        """One whose float results for a sum of gradients are the sum of its results for each, if there is one."""
+        return None
+
     def start(self, batch: Batch) -> None:
         """Called before each pass. A sharded rank with no rows left runs the row -1."""
 
@@ -88,6 +92,9 @@ class Project(Reducer):
     def result_bytes(self) -> int:
         return sum(map(self._format.transfer_bytes, self.result_widths))
 
+    def summable(self) -> Reducer:
+        return Project(self._projectors)
+
     def buffers(self, rows: int, device: torch.device) -> list[Tensor]:
         return [projector.zeros(rows, device) for projector in self._projectors]
 
@@ -111,13 +118,19 @@ class Project(Reducer):
 
 
 class Products(Reducer):
-    """A row's results are its gradient's product with each of D vectors, and last its length."""
+    """A row's results are its gradient's product with each of D vectors, and last its length.
+
+    Without `exact_length`, that of a sum of gradients may be the sum of theirs, which still shows a row that has none.
+    """
 
     dense = True  # a length is not a sum over pieces
 
-    def __init__(self, selected: SelectedParameters, vectors_DP: Tensor) -> None:
-        self.width, self._vectors = len(vectors_DP) + 1, selected.split(vectors_DP)
+    def __init__(self, selected: SelectedParameters, vectors_DP: Tensor, *, exact_length: bool = True) -> None:
+        self.width, self._vectors, self._exact_length = len(vectors_DP) + 1, selected.split(vectors_DP), exact_length
         self._uploaded: dict[str, Tensor] = {}
+
+    def summable(self) -> Reducer | None:
+        return None if self._exact_length else self
 
     def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
         assert isinstance(piece, Dense)

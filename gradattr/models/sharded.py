@@ -12,7 +12,7 @@ from accelerate import init_empty_weights
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gradattr.errors import GradattrError
@@ -125,6 +125,22 @@ def gathered(weight: Tensor) -> Tensor:
         # ZeRO-3 keeps small weights whole, and may refuse to split them again after a gather of ours.
         return weight.detach()
     return weight.gather_from_fsdp1() if hasattr(weight, "gather_from_fsdp1") else whole(weight)
+
+
+@torch.no_grad()
+def set_weight(weight: Any, value: Tensor) -> None:
+    """Each rank takes its share of the whole `value`. Under FSDP2, `release` the model first."""
+    if isinstance(weight, DTensor):
+        value = value.to(weight.device, weight.dtype)
+        weight.copy_(distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None))
+    elif hasattr(weight, "ds_id"):
+        size, rank = weight.ds_tensor.numel(), torch.distributed.get_rank(weight.ds_process_group)
+        own = value.flatten()[rank * size :][:size]
+        weight.ds_tensor[: len(own)] = own
+        if weight.ds_status.name == "AVAILABLE":
+            weight.data.copy_(value)
+    else:
+        weight.copy_(value)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ class TransformKind(NamedTuple):
     made_from: Literal["optimizer state", "fit"] | None = None
     linear: bool = False  # if so, targets get it too, from numbers that the store keeps
     options: tuple[str, ...] = ()  # that it alone uses
+    kept_once: bool = False  # whether its fit lies only with the training rows, at their first checkpoint
 
 
 TRANSFORMS = {
@@ -29,6 +30,7 @@ TRANSFORMS = {
     "rms": TransformKind("optimizer state", linear=True),
     "adam-scale": TransformKind("optimizer state", linear=True),
     "ekfac": TransformKind("fit", linear=True, options=("ekfac_rows", "ekfac_damping")),
+    "kfac": TransformKind("fit", linear=True, options=("kfac_rows", "kfac_damping"), kept_once=True),
 }
 LINEAR_TRANSFORMS = [name for name, kind in TRANSFORMS.items() if kind.linear]
 OPTIMIZER_TRANSFORMS = [name for name, kind in TRANSFORMS.items() if kind.made_from == "optimizer state"]
@@ -56,12 +58,17 @@ class GradientOptions:
     seed: int = option(0, "Seed of the projection and of a fresh adapter.", minimum=0, maximum=2**63 - 1)
     transform: str = option(
         "none",
-        f"Applied to each gradient before the projection. Optimizer state serves {', '.join(OPTIMIZER_TRANSFORMS)}.",
-        choices=TRANSFORMS,
+        "Applied to each gradient before the projection; auto takes the best that your files allow. "
+        f"Optimizer state serves {', '.join(OPTIMIZER_TRANSFORMS)}.",
+        choices=[*TRANSFORMS, "auto"],
     )
     ekfac_rows: int = option(256, "How many training rows ekfac is fitted on.", minimum=1)
     ekfac_damping: float = option(
         1.0, "Added to each of ekfac's variances, as a fraction of their mean in that parameter.", minimum=1e-9
+    )
+    kfac_rows: int = option(256, "How many training rows kfac is fitted on.", minimum=1)
+    kfac_damping: float = option(
+        0.1, "Added to the eigenvalues of each of kfac's covariances, as a fraction of their mean.", minimum=1e-4
     )
     features: Literal["gradient", "hidden", "hidden-mean"] = option(
         "gradient", "Store gradients, the final hidden state at the last labelled token, or its mean over them."
@@ -129,6 +136,9 @@ class CollectOptions:
         None,
         "Collect at each checkpoint of this training run, ours or a Trainer's, or at each of these folders.",
         path=True,
+    )
+    follow: str | None = option(
+        None, "A trainer's output folder: take each row's gradient near the step that trained on it.", path=True
     )
     config: str | None = option(
         None, "YAML file of options, or the name of a shipped recipe. Flags override it.", path=True

@@ -59,7 +59,7 @@ _KINDS: dict[str, type] = {
 # How a step does its work is its own matter. The other shared options must agree between steps.
 _MAY_DIFFER = {"parallel", "dtype", "activation_checkpointing", "attention"}
 _SET_BY_RUN = {"config", "overwrite", "dry_run", "part", "like", "loss_fn", "checkpoints", "optimizer_state"}
-_SET_BY_RUN |= {"target_out", "target_data", "out"}
+_SET_BY_RUN |= {"target_out", "target_data", "out", "follow"}
 # All else that --exact needs is in the stores' records.
 _FOR_EXACT = {"parallel", "device", "activation_checkpointing", "attention", "trust_remote_code", "data"}
 
@@ -140,7 +140,7 @@ def _require_fitting(
 ) -> None:
     """What a later step would refuse only once the earlier ones had run."""
     for key in sorted(given_to_score.keys() & _keys(ExactOptions)):
-        if key not in _MAY_DIFFER | {"target_memory", "batch_tokens", "plain_autograd"}:
+        if key not in _MAY_DIFFER | {"target_memory", "exact_rows", "batch_tokens", "plain_autograd"}:
             raise GradattrError(f"score takes {key} from the store. Set it under collect.")
         if not score.exact:
             raise GradattrError(f"score uses {key} only with exact: true.")

@@ -33,13 +33,17 @@ class DataFileOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ExactOptions:
-    """All but `data` and `target_memory` mean what they do in collect."""
+    """All but `data`, `exact_rows` and `target_memory` mean what they do in collect."""
 
     data: Any = option(None, "Where the data of the store TRAIN is now, if it has moved.")
     checkpoints: tuple[str, ...] | None = option(
         None, "A training run or its folders, to score at each checkpoint.", path=True
     )
+    follow: str | None = option(None, "A training run to follow, or where that of the store TRAIN is now.", path=True)
     optimizer_state: Any = option_of(CollectOptions, "optimizer_state")
+    exact_rows: int | None = option(
+        None, "On stores, compute at most N rows: those likeliest to be listed (default: all in doubt).", minimum=1
+    )
     target_memory: float | None = option(
         None,
         "GB for the targets' whole gradients (default: 4, or what a GPU has room for). More take more passes.",
@@ -212,6 +216,7 @@ class ReportOptions:
 class SessionOptions:
     data: Any = option(None, "For explain, the store's data, if it has moved or was passed in Python.")
     optimizer_state: Any = option(None, "For explain under adam and less, the checkpoint with the moments, if moved.")
+    follow: str | None = option(None, "For explain, where the run that the store followed is now.", path=True)
     proj_dim: int | None = option(None, "Dimension to score in (default: the store's first).", minimum=1)
     batch_tokens: int | None = option_of(WorkOptions, "batch_tokens")
     plain_autograd: bool = option_of(WorkOptions, "plain_autograd")

@@ -38,6 +38,9 @@ class OutputOptions:
 
     save_every: int | None = option(None, "Save every N steps and at the end (default: every epoch).", minimum=1)
     keep: int | None = option(None, "Keep only the last N checkpoints.", minimum=1)
+    snapshots: int | None = option(
+        None, "Snapshots recorded for collect --follow; 0 records nothing (default: 8 for LoRA, else 0).", minimum=0
+    )
     log_every: int = option(1, "Print every N steps. The log files get every step.", minimum=1)
     wandb: str | None = option(None, "Also log to this Weights & Biases project. Needs the wandb extra.")
     overwrite: bool = option(False, "Start again, deleting the run that is in --out.")
@@ -149,6 +152,7 @@ class RetrainingOptions:
     epochs: int | None = option_of(TrainOptions, "epochs")
     batch_size: int = option(32, "Rows in an optimizer step.", minimum=1)
     micro_batch_size: int = option(4, "Rows that run at once. Gradients add up to --batch-size.", minimum=1)
+    snapshots: int | None = option_of(OutputOptions, "snapshots")
     optim: OptimizerOptions = group(OptimizerOptions, "Optimizer")
     lora: LoraOptions = group(LoraOptions, "Fresh adapter")
 

@@ -46,6 +46,7 @@ class ScoreSource:
     errors: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None
     files: tuple[str, ...] = ()  # that were read, and that --out must never replace
     exact: np.ndarray | bool = False  # whether the model gave all scores, or the [n, 2] rows and columns that it gave
+    doubt: str | None = None  # what a budget of exact scores has left open
     rounding: float = 0.0  # the largest error of a training row kept as codes, over its norm
     name: str = "the scores"  # in messages
 
@@ -84,7 +85,7 @@ def introduction(source: ScoreSource, unranked: int, legends: Sequence[str] = ()
     if source.exact is not False:
         which = "All scores" if source.exact is True else "Scores marked exact"
         lines.append(f"{which} come from the whole gradients, with no projection.")
-    lines += legends
+    lines += [source.doubt, *legends] if source.doubt else legends
     if unranked:
         lines.append(f"Not ranked: {counted(unranked, 'training row')} with no gradient.")
     return lines

@@ -12,6 +12,7 @@ from gradattr.store.compare import (
     resume_key,
 )
 from gradattr.store.export import export_dimension, prepare_output, row_tensors
+from gradattr.store.fit import read_fit
 from gradattr.store.formats import (
     NUMBER_FORMATS,
     STRETCH,
@@ -122,6 +123,7 @@ __all__ = [
     "logits_repeat",
     "probe_positions",
     "read_block",
+    "read_fit",
     "read_header",
     "read_norms",
     "read_roundings",

@@ -108,6 +108,8 @@ def header_lines(header: Header) -> list[tuple[str, str]]:
         ("parameters", header.parameters and f"{numbers:,} in {counted(len(header.parameters), 'tensor')}: {names}"),
         ("projector", projection.kind + seed),
         ("transform", header.transform + (f" ({state} {checkpoint.optimizer})" if checkpoint.optimizer else "")),
+        ("follows", header.fixed.get("--follow") and f"the run {header.fixed['--follow']}"),
+        ("auto", header.settings.get("auto") and f"chose this, since {header.settings['auto']}"),
         ("tokenizer", header.tokenizer and header.tokenizer.get("fingerprint")),
         ("data", first_few(sources, MAX_LISTED)),
     ]

@@ -320,14 +320,14 @@ def earlier_fit(
     A result that such a run could not go on with is refused here, before anything is fitted in vain.
     """
     out, hashes = as_path(out), np.array(hashes, "<u8")
-    for stored, attachments, has_rows in _results(out):
+    for stored, attachments, has_rows in _results(out, 0, len(header.checkpoints)):
         fitted = stored.header.checkpoints[0].optimizer if stored.header.transform == header.transform else None
-        own = replace(header, checkpoints=(replace(header.checkpoints[0], optimizer=fitted),))
+        own = replace(header, checkpoints=tuple(replace(item, optimizer=fitted) for item in header.checkpoints))
         manifest = Manifest(own, "", len(hashes), array_digest(hashes), stored.attachments)
         plan = WritePlan(out, manifest, hashes, {}, overwrite, (1, 1), 0, stored.attachments)
         if plan.is_same(stored) if overwrite else plan.continues(stored):
             with suppress(Damaged):
-                return read_attachments(attachments, stored.attachments)
+                return read_attachments(attachments, fitted)
         elif has_rows and not overwrite:
             plan.require_continues(stored, [])
     return None

@@ -32,6 +32,7 @@ _FLAG_WORDS = {
     RowFlag.NO_LABELS: "without labels",
     RowFlag.BAD_INPUT: "unreadable",
     RowFlag.NON_FINITE: "not finite",
+    RowFlag.NOT_TRAINED: "not seen by the run",
 }
 
 Lines = list[tuple[str, str]]

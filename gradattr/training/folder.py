@@ -10,6 +10,7 @@ from typing import Any
 from gradattr.console import note
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.files import RunFolder, head_of, remove_folder
+from gradattr.following.record import RECORD_FOLDER, RunRecord
 from gradattr.options.declare import flag
 from gradattr.ownership import is_input, not_ours, refuse_input
 from gradattr.training.checkpoints import (
@@ -76,7 +77,7 @@ class TrainingFolder(RunFolder):
         return "--overwrite, which starts again" if checkpoints(self.folder) else None
 
     def _clashes(self) -> list[Path]:
-        named = (self.folder / name for name in (METRICS, ROWS, TENSORBOARD, LAST, _OLD_DRAFT))
+        named = (self.folder / name for name in (METRICS, ROWS, TENSORBOARD, LAST, RECORD_FOLDER, _OLD_DRAFT))
         return [*checkpoints(self.folder), *(path for path in named if os.path.lexists(path))]
 
     def _describe_change(self, key: str, before: Any, now: Any) -> str:
@@ -98,6 +99,8 @@ def clear_run(out: Path) -> None:
     with suppress(OSError):
         (out / TENSORBOARD).rmdir()
     _remove_last(out)
+    with suppress(GradattrError):  # it is not ours, or is an input
+        RunRecord(out).remove()
 
 
 def prune_checkpoints(out: Path, keep: int | None) -> None:

@@ -26,6 +26,7 @@ from gradattr.training.folder import prune_checkpoints
 from gradattr.training.metrics import FlopCounts, Metrics, peak_memory
 from gradattr.training.model import masks_logits, set_dropout, summed_loss
 from gradattr.training.optimizer import TorchEngine, set_rates
+from gradattr.training.recorder import RunRecorder
 from gradattr.training.schedule import BatchSchedule, rate_schedule
 from gradattr.training.zero import ZeroEngine
 
@@ -60,18 +61,29 @@ class Loop:
     engine: TorchEngine | ZeroEngine
     ranks: Ranks
     work: FlopCounts
+    recorder: RunRecorder | None = None
+    name_of: Callable[[int], str] = "checkpoint-{}".format  # a checkpoint, within the recorder's run
 
     def run(self, out: Path, done: int, report: Callable[[int, Metrics], None]) -> None:
         saved = done
         for step in range(done + 1, self.plan.steps + 1):
+            self._record_rows(step)
             metrics = self._step(step)
             saves = self.plan.saves_at(step)
             if saves and len(self.plan.holdout):
                 metrics["holdout_loss"] = self._holdout_loss()
             report(step, metrics)
+            if self.recorder:
+                self.recorder.after_step(step, self.engine.optimizer.param_groups)
             if saves:
                 self._save(out, saved, step)
                 saved = step
+
+    def _record_rows(self, step: int) -> None:
+        if self.recorder:
+            self.recorder.before_step(step)
+            for row in self.plan.rows_of(step) if self.ranks.first else ():
+                self.recorder.add(self.plan.examples.sequences(row)[0].ids, int(self.plan.examples.labelled[row]))
 
     def _step(self, step: int) -> Metrics:
         started = time.perf_counter()
@@ -132,6 +144,8 @@ class Loop:
 
     def _save(self, out: Path, previous: int, step: int) -> None:
         rates = [self._rate(number) for number in range(previous + 1, step + 1)]
+        if self.recorder:
+            self.recorder.write_steps(step)
         with new_checkpoint(out, step, self.ranks) as draft:
             self.write_weights(draft)
             self.ranks.wait()
@@ -141,6 +155,8 @@ class Loop:
                 facts = {"epoch": step / self.plan.steps_per_epoch, "mean_lr": math.fsum(rates) / len(rates)}
                 how = {"settings": self.settings, "tokens": changed(self.options.tokens), "engine": engine}
                 write_record(draft / CHECKPOINT, record | facts | how)
+            if self.recorder:
+                self.recorder.list_checkpoint(self.name_of(step), step, final=step == self.plan.steps, draft=draft)
         if self.ranks.first:
             prune_checkpoints(out, self.options.output.keep)
         self.ranks.wait()

@@ -119,7 +119,7 @@ def weights_writer(model: Any, tokenizer: Any, options: TrainOptions, ranks: Ran
         extra["save_embedding_layers"] = bool(brought)
 
     def write(folder: Path) -> None:
-        state = _gathered(model, names, ranks)
+        state = gathered_state(model, names, ranks)
         if not ranks.first:
             return
         shown = logging.is_progress_bar_enabled()
@@ -135,7 +135,7 @@ def weights_writer(model: Any, tokenizer: Any, options: TrainOptions, ranks: Ran
     return write
 
 
-def _gathered(model: nn.Module, names: list[str], ranks: Ranks) -> dict[str, torch.Tensor]:
+def gathered_state(model: nn.Module, names: list[str], ranks: Ranks) -> dict[str, torch.Tensor]:
     """Whole tensors on the first rank's CPU. Tied weights stay one tensor."""
     tensors = model.state_dict(keep_vars=True)
     copies = {}

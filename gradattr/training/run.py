@@ -28,6 +28,7 @@ from gradattr.training.loop import Loop, training_on
 from gradattr.training.metrics import FlopCounts, reporter, require_loggers
 from gradattr.training.model import build_model, weights_writer
 from gradattr.training.optimizer import TorchEngine, require_optimizer
+from gradattr.training.recorder import recorder_for
 from gradattr.training.schedule import BatchSchedule
 from gradattr.training.zero import ZeroEngine, rules_out, zero_config
 from gradattr.version import __version__
@@ -110,7 +111,8 @@ def _train(
     if checkpoint is not None:
         engine.load(checkpoint, saved["engine"])
     ranks.wait()
-    loop = Loop(options, settings, plan, model, write_weights, engine, ranks, work)
+    recorder = recorder_for(options, out, model, None if zero else engine.optimizer, ranks, plan.steps, saved["step"])
+    loop = Loop(options, settings, plan, model, write_weights, engine, ranks, work, recorder)
     if not ranks.first:
         loop.run(out, saved["step"], lambda step, metrics: None)
         return
@@ -131,7 +133,7 @@ def _train(
         loop.run(out, saved["step"], report)
     use: dict[str, Any] = {"adapter" if options.trains_adapter else "model": checkpoints(out)[-1]}
     use |= ({"quantize": settings["quantize"]} if settings["quantize"] else {}) | changed(options.tokens)
-    note(f"Trained. To use the last checkpoint: gradattr collect {as_flags(use)} --transform adam ...")
+    note(f"Trained. To use the last checkpoint: gradattr collect {as_flags(use)} --transform auto ...")
 
 
 def resolved(options: TrainOptions) -> TrainOptions:

@@ -21,7 +21,7 @@ from gradattr.store.paths import files_of
 
 # A damaged or mistaken input is for the verb itself to explain.
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
-_MODEL_KEYS = ("model", "adapter", "tokenizer", "optimizer_state", "checkpoints")
+_MODEL_KEYS = ("model", "adapter", "tokenizer", "optimizer_state", "checkpoints", "follow")
 
 
 def command(kind: type) -> Callable[[Function], Function]:

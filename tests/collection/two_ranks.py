@@ -61,7 +61,7 @@ CASES = [f"{mode}: {name}" for mode in MODES for name in SETTINGS]
 CASES += [f"live {wrapper}: {kind}" for wrapper in WRAPPERS for kind in ("full", "lora")]
 CASES += ["live ZeRO-3: experts", "FSDP1 before its first pass", "FSDP1 with LoRA on experts"]
 CASES += ["shares", "an error on one rank", "other data on one rank", "one rank by itself"]
-CASES += [f"ekfac under {mode}" for mode in MODES] + ["codes", "a finished run"]
+CASES += [f"{name} under {mode}" for name in ("ekfac", "kfac") for mode in MODES] + ["codes", "a finished run"]
 CASES += ["state of FSDP2", "state of ZeRO-3", "retries in float16", "mapped checkpoints"]
 CASES += [f"uneven targets under {mode}" for mode in ("fsdp", "zero")]
 
@@ -265,10 +265,10 @@ def sharded_state(folder, out, wrapper):
         compare(f"{out}{mode}", named, alone, shared=wrapper)
 
 
-def whitened(folder, out, mode):
+def whitened(folder, out, transform, mode):
     """Eigenvectors are arbitrary in sign, so a fit is judged by its inner products, and its use by `like`."""
-    ours = partial(collect, model=folder / "tied", transform="ekfac")
-    together, alone = ours(out, parallel=mode), np.asarray(by_itself(folder / "ekfac", ours))
+    ours = partial(collect, model=folder / "tied", transform=transform)
+    together, alone = ours(out, parallel=mode), np.asarray(by_itself(folder / transform, ours))
     assert_rows_equal(np.asarray(together) @ np.asarray(together).T, alone @ alone.T, 1e-3)
     assert_rows_equal(together, gradattr.collect(data=UNEVEN, like=together, out=f"{out}-like{dist.get_rank()}"), 1e-4)
 
@@ -354,8 +354,8 @@ def run_case(folder, out, case):
         shares(folder, out)
     elif case.startswith("state of "):
         sharded_state(folder, out, case.removeprefix("state of "))
-    elif case.startswith("ekfac under "):
-        whitened(folder, out, case.split()[-1])
+    elif "kfac under " in case:
+        whitened(folder, out, *case.split(" under "))
     elif case.startswith("uneven targets under "):
         uneven_targets(folder, case.split()[-1])
     elif case == "a finished run":

@@ -21,19 +21,20 @@ def losses(model, rows):
         return np.array([loss_of(model, row).item() if has_loss(row) else np.nan for row in rows])
 
 
-def retrained(setting, chosen, seed=0):
+def retrained(setting, chosen, seed=0, zero_weight=False):
     model, rows, size = AutoModelForCausalLM.from_pretrained(setting["model"]), setting["data"], setting["batch_size"]
     weights = [weight for name, weight in model.named_parameters() if re.search(setting["params"], name)]
     usable = np.array([at for at, row in enumerate(rows) if has_loss(row)])
     batches = []
     for epoch in range(setting["epochs"]):
-        order = [at for at in usable[np.random.RandomState([seed, epoch + 1]).permutation(len(usable))] if at in chosen]
+        order = list(usable[np.random.RandomState([seed, epoch + 1]).permutation(len(usable))])
+        order = order if zero_weight else [at for at in order if at in chosen]
         batches += [order[start : start + size] for start in range(0, len(order), size)]
     optimizer = torch.optim.Adam(weights)
     for step, batch in enumerate(batches):
         optimizer.param_groups[0]["lr"] = setting["lr"] * (1 - step / len(batches))
         model.zero_grad()
-        (sum(loss_of(model, rows[at]) for at in batch) / len(batch)).backward()
+        (sum(loss_of(model, rows[at]) * (at in chosen) for at in batch) / len(batch)).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
     return model

@@ -34,6 +34,29 @@ def test_losses_are_those_of_plain_retraining(setting, truth):
     assert np.nanmean(np.abs(runs[0]["losses"] - runs[5]["losses"])) > 0.02
 
 
+@pytest.mark.parametrize(("drop_fraction", "kept_rows"), [(0.1, 11), (0.9, 2)])
+def test_dropped_rows_can_stay_in_their_batches(setting, tmp_path, drop_fraction, kept_rows):
+    options = {"drop_fraction": drop_fraction, "runs": 2, "repeats": 0, "out": tmp_path / "truth"}
+    assert gradattr.evaluate("lds", **setting, **options, zero_weight=True).agreement is None
+    run = kept(tmp_path / "truth", "subset-1")
+    expected = reference.losses(reference.retrained(setting, run["rows"], zero_weight=True), setting["target"])
+    np.testing.assert_allclose(run["losses"], expected, atol=2e-4)
+    assert len(run["rows"]) == kept_rows
+    with pytest.raises(GradattrError, match="zero_weight.? was true"):
+        gradattr.evaluate("lds", **setting, **options)
+
+
+def test_agreement_is_that_of_retraining_in_another_order(setting, truth):
+    first, second = (
+        np.array([kept(truth, f"subset-{at}{end}")["losses"] for at in range(6)]) for end in ("", "-again")
+    )
+    again = reference.retrained(setting, kept(truth, "subset-2")["rows"], seed=1)
+    np.testing.assert_allclose(second[2], reference.losses(again, setting["target"]), atol=2e-4)
+    expected = np.mean([spearmanr(first[:, at], second[:, at]).statistic for at in (0, 2, 3, 4, 5)])
+    result = gradattr.evaluate("lds", out=truth)
+    assert result.agreement.value == pytest.approx(expected) and f"agree at {expected:.4f}" in str(result)
+
+
 def test_baselines(setting, truth):
     model, sets = AutoModelForCausalLM.from_pretrained(truth / "checkpoint"), (setting["data"], setting["target"])
     np.testing.assert_allclose(reference.losses(model, sets[1]), kept(truth, "all")["losses"], atol=1e-5)

@@ -57,6 +57,23 @@ def test_both_ends_become_the_true_ones(case, stores, metric, aggregate):
     assert aggregate != "mean" or not exact.all()
 
 
+def test_a_budget_takes_the_likeliest_rows_and_says_what_is_left(case, stores, capsys):
+    expected, options = (
+        products(case.gradients["train"], case.gradients["a"]).mean(1),
+        {"aggregate": "mean", "top_k": TOP},
+    )
+    projected = gradattr.score(*stores[:2], **options)
+    for budget, words in ((4, "2 listed rows kept a projected"), (9, "other rows lie within"), (80, "was enough")):
+        scores = gradattr.score(*stores[:2], exact=True, exact_rows=budget, **options)
+        exact = scores.errors() == 0
+        assert words in str(scores) and (exact.sum() == budget or budget == 80)
+        assert exact[[np.argmax(projected), np.argmin(projected)]].all()
+        np.testing.assert_allclose(np.asarray(scores)[exact], expected[exact], atol=1e-5)
+        said = capsys.readouterr().err
+        assert said.index("will take about") < said.rindex("exact scores")
+    assert_reranked(scores, projected, expected)
+
+
 def test_each_pass_takes_only_its_own_targets_rows_and_files_mark_them(case, stores, tmp_path):
     expected, projected = products(case.gradients["train"], case.gradients["a"]), gradattr.score(*stores[:2])
     assert not np.array_equal(np.argsort(projected, axis=0)[-TOP:], np.argsort(expected, axis=0)[-TOP:])

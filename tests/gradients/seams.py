@@ -9,13 +9,14 @@ import torch
 from gradattr.collection.collector import Collector
 from gradattr.data import collate
 from gradattr.diagnostics import checks
+from gradattr.gradients import per_example
 from gradattr.gradients.attention import causal_attention
 from gradattr.gradients.fused_llama import block
 from gradattr.gradients.optimizer_state import find_state, load_moments
 from gradattr.gradients.optimizer_state.moments import Entry
 from gradattr.gradients.optimizer_state.native import write_native
 from gradattr.gradients.optimizer_state.numbered import forced_names
-from gradattr.gradients.transforms.ekfac import Ekfac
+from gradattr.gradients.transforms import Transform
 
 __all__ = [
     # Hundreds of shapes of window and band are too many to build a model for each.
@@ -46,9 +47,14 @@ def watch_fused_forwards(monkeypatch):
     return sizes
 
 
-def forbid_fitting(monkeypatch):
+def forbid_forming(monkeypatch):
+    """The rows are the same whether or not a gradient was formed on the way."""
+    monkeypatch.setattr(per_example, "_DenseSink", lambda *_: pytest.fail("gradients were formed"))
+
+
+def forbid_fitting(monkeypatch, name="ekfac"):
     """A second fit on the same rows would give the same numbers."""
-    monkeypatch.setattr(Ekfac, "fit", lambda inputs: pytest.fail("ekfac was fitted"))
+    monkeypatch.setattr(Transform.by_name[name], "fit", lambda inputs: pytest.fail(f"{name} was fitted"))
 
 
 class RanOnMeta(Exception):

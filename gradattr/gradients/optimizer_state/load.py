@@ -15,7 +15,7 @@ from torch import nn
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import native, torchtune
-from gradattr.gradients.optimizer_state.moments import Entry, Moments, check_entry, read_moments, require_adam
+from gradattr.gradients.optimizer_state.moments import Entry, Moments, check_entry, is_adam, read_moments, require_adam
 from gradattr.gradients.optimizer_state.numbered import name_entries, short_name, tower_names
 from gradattr.gradients.optimizer_state.sharded import METADATA, SHARDS, read_distributed, read_zero
 from gradattr.gradients.optimizer_state.unpickle import Inert, load_tensors
@@ -56,6 +56,19 @@ def find_state(folder: str | Path) -> Path | None:
             "Name one with --optimizer-state."
         )
     return tags[0] if tags else None
+
+
+def has_adam_state(source: Any) -> bool:
+    """Whether it is worth giving to `load_moments`. State that is damaged is, since that should be reported."""
+    if not isinstance(source, (str, Path)):
+        return source is not None
+    place = Path(source) if Path(source).is_file() else find_state(source)
+    if place is None or place.is_dir():
+        return place is not None
+    with _reported(f"Optimizer state in {source}"):
+        found = [saved for _, saved in _state_dicts(load_tensors(place))]
+        groups = [(saved["state"], group) for saved in found for group in saved["param_groups"] if group["params"]]
+        return all(is_adam(Entry.of(state.get(group["params"][0], {}), group)) for state, group in groups)
 
 
 def load_moments(

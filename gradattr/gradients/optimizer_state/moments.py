@@ -24,6 +24,10 @@ class Moments:
     betas: tuple[float, float]
     eps: float
 
+    def denominator(self) -> torch.Tensor:
+        """What Adam divided its last step by."""
+        return (self.second / (1 - self.betas[1] ** self.step)).sqrt() + self.eps
+
 
 @dataclass(frozen=True)
 class Unread:
@@ -74,6 +78,14 @@ def require_adam(entry: Entry) -> None:
             f"this is not the state of Adam or AdamW (it keeps: {', '.join(sorted(state)) or 'nothing'}; "
             f"its settings: {settings or 'none'}). Warm up with `gradattr train`, or use another --transform."
         )
+
+
+def is_adam(entry: Entry) -> bool:
+    try:
+        require_adam(entry)
+    except GradattrError:
+        return False
+    return True
 
 
 def check_entry(name: str, entry: Entry, shape: tuple[int, ...]) -> None:

@@ -88,6 +88,7 @@ class Transform:
 
     by_name: ClassVar[dict[str, type["Transform"]]] = {}
     name: ClassVar[str]
+    dense = True  # whether it needs each parameter's whole gradient; if not, `before_sum` is all of it
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:
@@ -100,6 +101,9 @@ class Transform:
     @property
     def linear(self) -> bool:
         return TRANSFORMS[self.name].linear
+
+    def for_targets(self) -> "Transform | None":
+        return self if self.linear else None
 
     def before_sum(self, name: str, piece: Piece) -> Piece:
         """A linear step on each of a parameter's pieces."""

@@ -19,14 +19,14 @@ class Sign(Transform, name="sign"):
 
 class Rms(Scaling, name="rms"):
     def use_moments(self, name: str, moments: Moments) -> None:
-        self.state[name] = 1 / _denominator(moments)
+        self.state[name] = 1 / moments.denominator().reshape(1, -1)
 
 
 class AdamScale(Scaling, name="adam-scale"):
     """Rows and targets each get the root of Adam's scale, so that their product has it once."""
 
     def use_moments(self, name: str, moments: Moments) -> None:
-        self.state[name] = _denominator(moments).rsqrt()
+        self.state[name] = moments.denominator().reshape(1, -1).rsqrt()
 
 
 class Adam(Transform, name="adam"):
@@ -80,8 +80,3 @@ class Less(Adam, name="less"):
 
     def epsilons(self, moments: Moments) -> tuple[float, float]:
         return 1e-8, 0.0
-
-
-def _denominator(moments: Moments) -> Tensor:
-    """What Adam divided its last step by, as [1, P]."""
-    return (moments.second.reshape(1, -1) / (1 - moments.betas[1] ** moments.step)).sqrt() + moments.eps

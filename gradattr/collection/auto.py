@@ -1,0 +1,73 @@
+"""`--transform auto`: the best method that the given files allow."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from gradattr.collection.checkpoints import following
+from gradattr.collection.spec import GradientSpec
+from gradattr.console import counted, note
+from gradattr.data import Examples
+from gradattr.errors import GradattrError
+from gradattr.following.matching import Matches, match_rows
+from gradattr.following.run import TrainingRun, is_run, open_run
+from gradattr.gradients.optimizer_state import has_adam_state
+from gradattr.models import adapter_weights
+from gradattr.store import Header
+
+# Rows that a run never saw get no score from following it. After a warm-up, that is most of them.
+_LEAST_SEEN = 0.9
+
+
+def with_best_transform(
+    specs: Sequence[GradientSpec], examples: Examples, begun: Header | None
+) -> tuple[list[GradientSpec], Matches | None]:
+    """Also gives the rows' matches with a run that is to be followed. A store that has begun keeps its method."""
+    spec, matches = specs[-1], None
+    run = _run_of(spec)
+    state = spec.optimizer_state or spec.loading.adapter
+    if run and not has_adam_state(state):
+        state = str(run.final)  # an adapter that was saved for inference, beside the checkpoint that it came from
+    if begun and begun.settings.get("auto"):
+        follows, name, reason = "--follow" in begun.fixed, begun.transform, begun.settings["auto"]
+    elif not _of_trained_adapter(spec):
+        follows, name, reason = False, "kfac", "the gradients are not those of a trained adapter"
+    else:
+        unfollowed = "no record of its run was found"
+        if spec.checkpoints:
+            unfollowed = "each checkpoint is collected by itself"
+        elif run and run.record:
+            matches = match_rows(run.record, list(run.snapshots()), examples)
+            unfollowed = f"its recorded run saw only {matches.matched:,} of these {counted(matches.usable, 'row')}"
+        follows = matches is not None and matches.matched >= _LEAST_SEEN * matches.usable
+        if follows:
+            name, reason = "adam-scale", "the adapter's run was recorded"
+        elif has_adam_state(state) and all(has_adam_state(own.loading.adapter) for own in specs[:-1]):
+            name, reason = "adam-scale", f"the adapter has Adam's state, and {unfollowed}"
+        else:
+            name, reason = "kfac", f"the adapter has no state of Adam's, and {unfollowed}"
+    if follows and run:
+        note(f"--transform auto takes --follow {run.folder}, since {reason}.")
+        return [following(replace(spec, follow=str(run.folder), auto=reason))], matches
+    note(f"--transform auto takes {name}, since {reason}.")
+    state = state if name == "adam-scale" and not spec.checkpoints else None
+    gradient = replace(spec.gradient, transform=name)
+    return [replace(own, gradient=gradient, optimizer_state=state, auto=reason) for own in specs], None
+
+
+def _of_trained_adapter(spec: GradientSpec) -> bool:
+    model, params = spec.loading.model, spec.gradient.params
+    adapted = spec.loading.adapter is not None if isinstance(model, str) else bool(adapter_weights(model))
+    return adapted and "lora" in (params or "lora")
+
+
+def _run_of(spec: GradientSpec) -> TrainingRun | None:
+    """The run in or around the adapter's folder, up to the checkpoint that has the adapter's weights."""
+    if spec.loading.adapter is None or spec.checkpoints or spec.optimizer_state is not None:
+        return None
+    adapter = Path(spec.loading.adapter).resolve()
+    for folder in filter(is_run, [adapter, *adapter.parents[:2]]):
+        with suppress(GradattrError):
+            return open_run(folder, adapter)
+    return None

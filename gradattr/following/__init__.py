@@ -1,0 +1,1 @@
+"""What a training run recorded, and which of its steps saw each row."""
