@@ -28,8 +28,8 @@ LORA = {"model": SMOL, "chat_format": "plain", "params": "lora", "lr": 1e-3, "ru
 IN_PLACE = {"zero_weight": True, "warmup": 0.1}
 SETTINGS = {
     "pythia": {"model": PYTHIA, "attention": "eager", "params": BLOCK_WEIGHTS, "lr": 1e-4, "epochs": 2}
-    | {"batch_size": 8, "runs": 48, "report_on": "31-130"},
-    "smol": LORA | {"epochs": 1, "batch_size": 4},
+    | {"batch_size": 8, "runs": 48, "report_on": "31-130", "snapshots": 8},
+    "smol": LORA | {"epochs": 1, "batch_size": 4, "repeats": 0},
     "smol-upper-1": LORA | UPPER | IN_PLACE | {"epochs": 1, "batch_size": 4},
     "smol-upper-3": LORA | UPPER | IN_PLACE | {"epochs": 3, "batch_size": 8},
     "selection": {"model": PYTHIA, "attention": "eager", "chat_format": "plain", "params": BLOCK_WEIGHTS, "lr": 1e-4}

@@ -1,6 +1,6 @@
 """Attribution methods against a ground truth that lds.py has made: their LDS, and their cosines' error.
 
-    python benchmarks/methods.py WORK pythia|smol|selection
+    python benchmarks/methods.py WORK SETTING
 
 Stores and scores stay in WORK, so a rerun resumes. For selection, give the score file that this names to lds.py.
 """
@@ -13,11 +13,16 @@ from lds import SETTINGS
 
 import gradattr
 
+SIGNS = {"proj_dim": 131072, "store_dtype": "int1"}  # 16 KB a row
 METHODS = {
-    "preset": {"bytes_per_row": 16384},
     "cosine": {"proj_dim": 8192},
+    "adam-scale": {"transform": "adam-scale"} | SIGNS,
+    "follow": {"follow": "truth"} | SIGNS,
+    "kfac": {"transform": "kfac"} | SIGNS,
+    "ekfac": {"bytes_per_row": 16384},
     "ekfac-whole": {"transform": "ekfac", "ekfac_damping": 0.1, "projector": "none"},
 }
+DIFFERENCES = [(name, "cosine") for name in ("follow", "adam-scale", "kfac", "ekfac")] + [("follow", "ekfac-whole")]
 
 
 def stores_of(folder: Path, setting: str, method: str) -> tuple:
@@ -25,32 +30,55 @@ def stores_of(folder: Path, setting: str, method: str) -> tuple:
     if setting != "selection":
         options["adapter" if options["params"] == "lora" else "model"] = folder / "truth/checkpoint"
     options |= {"data": folder / "train.jsonl", "target": folder / "targets.jsonl"}
-    options |= {"out": folder / method / "train", "target_out": folder / method / "targets"}
-    return gradattr.collect(**options | METHODS[method])
+    options |= {"out": folder / method / "train", "target_out": folder / method / "targets"} | METHODS[method]
+    return gradattr.collect(**options | ({"follow": folder / "truth"} if "follow" in options else {}))
 
 
-def main(work: Path, setting: str) -> None:
-    folder = work / setting
+def scores_of(folder: Path, setting: str, method: str) -> dict[str, np.ndarray]:
+    files = {metric: folder / f"{method}/{metric}.npy" for metric in ("cosine", "dot")}
+    if not all(map(Path.exists, files.values())):
+        stores = stores_of(folder, setting, method)
+        for metric, file in files.items():
+            gradattr.score(*stores, metric=metric, out=file)
+    return {metric: np.load(file) for metric, file in files.items()}
+
+
+def choosing_targets(setting: str) -> str:
+    return f"1-{int(SETTINGS[setting]['report_on'].partition('-')[0]) - 1}"
+
+
+def main(work: Path, setting: str, methods: list[str], errors: bool) -> None:
+    folder, reported = work / setting, SETTINGS[setting]["report_on"]
     if setting == "selection":
-        gradattr.score(*stores_of(folder, setting, "preset"), out=folder / "preset.npy")
+        gradattr.score(*stores_of(folder, setting, "ekfac"), out=folder / "preset.npy")
         print(folder / "preset.npy")
         return
-    stores = {method: stores_of(folder, setting, method) for method in METHODS}
-    scores = {method: np.asarray(gradattr.score(*own)) for method, own in stores.items()}
-    scores["ekfac-whole, dot"] = np.asarray(gradattr.score(*stores["ekfac-whole"], metric="dot"))
-    scores["preset, dot"] = np.asarray(gradattr.score(*stores["preset"], metric="dot"))
-    result = gradattr.evaluate("lds", out=folder / "truth", scores=scores, report_on=SETTINGS[setting]["report_on"])
-    print(result)
-    for other in ("bm25", "cosine"):
-        print(f"preset - {other}: {np.round(result.difference('preset', other), 3)}")
-    for other in ("ekfac-whole", "ekfac-whole, dot"):
-        print(f"preset / {other}: {np.round(result.ratio('preset', other), 3)}", flush=True)
-    for method in ("preset", "cosine"):
-        print(gradattr.evaluate("projection", store=stores[method][0], sample=16), flush=True)
+    chosen, choosing = {}, choosing_targets(setting)
+    for method in methods:
+        scores = scores_of(folder, setting, method)
+        tried, both = (
+            gradattr.evaluate("lds", out=folder / "truth", scores=scores, report_on=own).estimates
+            for own in (choosing, reported)
+        )
+        metric = "cosine" if method == "cosine" else max(scores, key=lambda metric: tried[metric].value)
+        chosen[method] = scores[metric]
+        figures = ", ".join(f"{own} {both[own].value:.3f} ({tried[own].value:.3f})" for own in scores)
+        print(f"{method}: {figures}; by those in brackets, on the other targets, {metric} is chosen", flush=True)
+    print(result := gradattr.evaluate("lds", out=folder / "truth", scores=chosen, report_on=reported))
+    for first, second in DIFFERENCES:
+        if {first, second} <= chosen.keys():
+            print(f"{first} - {second}: {np.round(result.difference(first, second), 3)}")
+    for other in ("ekfac", "ekfac-whole"):
+        if {"kfac", other} <= chosen.keys():
+            print(f"kfac / {other}: {np.round(result.ratio('kfac', other), 3)}", flush=True)
+    for method in ("ekfac", "cosine") if errors else ():
+        print(gradattr.evaluate("projection", store=stores_of(folder, setting, method)[0], sample=16), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("setting", choices=SETTINGS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--errors", action="store_true", help="also measure the error of projected cosines")
     main(**vars(parser.parse_args()))

@@ -43,12 +43,18 @@ class TimedSketch(Sketch):
         self.seconds += now() - start
 
 
+def shapes_of(sizes: tuple[int, ...], vocabulary: int) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        whole = AutoModelForCausalLM.from_config(
+            LlamaConfig(**dict(zip(KEYS, sizes, strict=True)), vocab_size=vocabulary)
+        )
+    return {name: weight.shape for name, weight in whole.named_parameters()}
+
+
 def share(sizes: tuple[int, ...], vocabulary: int, dtype: torch.dtype, repeats: int) -> tuple[float, float]:
     """The median share, and the median seconds of a batch."""
     settings = dict(zip(KEYS, sizes, strict=True))
-    with torch.device("meta"):
-        whole = AutoModelForCausalLM.from_config(LlamaConfig(**settings, vocab_size=vocabulary))
-    sketch = TimedSketch({name: weight.shape for name, weight in whole.named_parameters()}, 8192, 0)
+    sketch = TimedSketch(shapes_of(sizes, vocabulary), 8192, 0)
     config = LlamaConfig(**settings | {"num_hidden_layers": 1}, vocab_size=FEW_WORDS)
     given = {"model": AutoModelForCausalLM.from_config(config).to(DEVICE, dtype), "params": "layers"}
     options, reducer, figures = parse(CollectOptions, given), Project([sketch]), []

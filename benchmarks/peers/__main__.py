@@ -11,10 +11,11 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 import collection
 import install
+import oracle
 import prediction
 from common import DEVICE, FLOOR_TOKENS, arguments, chat_rows
 
-PARTS = [*collection.CASES, "lds"]
+PARTS = [*collection.CASES, "lds", "oracle"]
 TOOLS = ["gradattr", "bergson", "dattri", "trak"]
 
 
@@ -23,6 +24,8 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--setting", default="pythia", help="of lds.py, for the part lds")
+    parser.add_argument("--recipes", nargs="+", choices=sorted({own for _, own in prediction.RECIPES.values()}))
     parser.add_argument("--seed", type=int, default=0, help="of every tool's projection")
     parser.add_argument(
         "--batch-tokens",
@@ -39,8 +42,11 @@ def main() -> None:
     pythons = {tool: Path(sys.executable) if tool == "gradattr" else install.peers_python(work) for tool in args.tools}
     setting = {"device": str(DEVICE), "seed": args.seed, "versions": [*install.pins(), *install.PEERS]}
     for part in args.parts:
+        if part == "oracle":
+            print(oracle.measure(args.data, work, install.peers_python(work)), flush=True)
+            continue
         if part == "lds":
-            results = prediction.measure(args.data, work, pythons, args.seed)
+            results = prediction.measure(args.data, work, args.setting, pythons, args.recipes, args.seed)
         else:
             sample = chat_rows(args.data, args.rows + collection.PILOT_ROWS)
             results = collection.measure(part, sample, folder, pythons, args.seed, args.batch_tokens)

@@ -5,12 +5,12 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-PEERS = ["bergson==2.5.1", "dattri-llm==0.1.0", "dattri==0.3.0", "traker==0.3.2"]
+PEERS = ["bergson==2.5.1", "dattri-llm==0.1.0", "dattri==0.3.0", "traker==0.3.2", "kronfluence==1.0.1"]
 SHARED = ["torch", "transformers", "peft", "accelerate", "datasets", "numpy", "scipy"]
 # What the peers import besides. They also declare torchvision, torchaudio, bitsandbytes and pretty_midi, which nothing
 # here imports, and the first two would replace torch.
 NEEDED = ["jaxtyping==0.3.11", "ml_dtypes==0.7.0", "natsort==8.4.0", "petname==2.9", "simple-parsing==0.1.9"]
-NEEDED += ["torchopt==0.7.3"]
+NEEDED += ["torchopt==0.7.3", "einconv==0.1.0", "einops==0.8.2", "opt-einsum==3.4.0"]
 
 
 def pins() -> list[str]:

@@ -1,22 +1,25 @@
-"""LDS of every tool on the pythia-14m ground truth. Each recipe's scores are kept, so a rerun resumes."""
+"""LDS of every tool on a ground truth of lds.py. Each recipe's scores are kept, so a rerun resumes."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import methods
 import numpy as np
-from lds import BLOCK_WEIGHTS, SETTINGS
+from lds import SETTINGS
+from transformers import AutoTokenizer
 from turns import BENCHMARKS, environment, failure
 
 import gradattr
+from gradattr.data import open_rows, tokenise
+from gradattr.options.data import RowOptions, TokenOptions
 
-CHOOSE_ON, REPORT_ON = "1-30", SETTINGS["pythia"]["report_on"]
-OURS = "gradattr, the preset"
+OURS = "gradattr, --transform auto"
 RECIPES = {
-    OURS: ("gradattr", "preset"),
     "bergson, TrackStar": ("bergson", "trackstar"),
     "bergson, TrackStar with Adam's moments": ("bergson", "trackstar_adam"),
+    "bergson, EK-FAC, unprojected": ("bergson", "ekfac"),
     "bergson, Kronecker factors": ("bergson", "factored"),
     "bergson, one dense matrix, Adam's moments": ("bergson", "dense_adam"),
     "dattri-llm, `logra`": ("dattri", "factored"),
@@ -25,20 +28,28 @@ RECIPES = {
 }
 
 
-def _truth(data: Path, work: Path) -> Path:
-    truth = work / "pythia/truth"
-    if len(list(truth.glob("subset-*.npz"))) < SETTINGS["pythia"]["runs"]:
-        subprocess.run([sys.executable, BENCHMARKS / "lds.py", data, work, "pythia"], check=True, stdout=sys.stderr)
-    return truth
+def _truth(data: Path, work: Path, setting: str) -> Path:
+    """The peers get its rows as tokens."""
+    folder, options = work / setting, SETTINGS[setting]
+    if len(list(folder.glob("truth/subset-*[0-9].npz"))) < options["runs"]:
+        subprocess.run([sys.executable, BENCHMARKS / "lds.py", data, work, setting], check=True, stdout=sys.stderr)
+    tokenizer, tokens = AutoTokenizer.from_pretrained(options["model"]), TokenOptions(chat_format="plain")
+    for name in ("train", "targets"):
+        rows = open_rows(folder / f"{name}.jsonl", RowOptions())
+        with tokenise(rows, tokenizer, tokens, vocabulary=2**20, context=None) as examples:
+            found = (examples.sequences(row)[0] for row in range(len(examples)))
+            lines = [json.dumps({"input_ids": own.ids.tolist(), "labels": own.labels.tolist()}) for own in found]
+        (folder / f"{name}.tokens.jsonl").write_text("\n".join(lines) + "\n")
+    return folder / "truth"
 
 
-def _scores(python: Path, tool: str, recipe: str, work: Path, seed: int) -> dict[str, np.ndarray]:
-    out = work / f"peers/lds-seed{seed}/{tool}-{recipe}"
+def scores_of(python: Path, tool: str, recipe: str, folder: Path, pattern: str, seed: int) -> dict[str, np.ndarray]:
+    out = folder / f"peers-seed{seed}/{tool}-{recipe}"
     file, log = out.with_suffix(".npz"), out.with_suffix(".log")
     if not file.exists():
         print(f"Scoring with {out.name}", file=sys.stderr, flush=True)
         out.parent.mkdir(parents=True, exist_ok=True)
-        job = {"tool": tool, "recipe": recipe, "folder": str(work / "pythia"), "pattern": BLOCK_WEIGHTS}
+        job = {"tool": tool, "recipe": recipe, "folder": str(folder), "pattern": pattern}
         command = [
             python,
             Path(__file__).with_name("worker.py"),
@@ -51,37 +62,45 @@ def _scores(python: Path, tool: str, recipe: str, work: Path, seed: int) -> dict
     return dict(np.load(file))
 
 
-def measure(data: Path, work: Path, pythons: dict[str, Path], seed: int) -> list[dict]:
-    truth = _truth(data, work)
+def measure(
+    data: Path, work: Path, setting: str, pythons: dict[str, Path], recipes: list[str] | None, seed: int
+) -> list[dict]:
+    truth, params, report_on = _truth(data, work, setting), SETTINGS[setting]["params"], SETTINGS[setting]["report_on"]
+    pattern, ours = (r"lora_[AB]\.", "follow") if params == "lora" else (params, "kfac")
     results, chosen = [], {}
-    for name, (tool, recipe) in RECIPES.items():
-        if tool not in pythons:
+    for name, (tool, recipe) in {OURS: ("gradattr", ours), **RECIPES}.items():
+        if tool == "gradattr":
+            scores = methods.scores_of(truth.parent, setting, recipe)
+        elif tool in pythons and recipe in (recipes or [recipe]):
+            scores = scores_of(pythons[tool], tool, recipe, truth.parent, pattern, seed)
+        else:
             continue
-        scores = _scores(pythons[tool], tool, recipe, work, seed)
-        tried = gradattr.evaluate("lds", out=truth, scores=scores, report_on=CHOOSE_ON).estimates
-        values = {setting: tried[setting].value for setting in scores}
+        tried = gradattr.evaluate(
+            "lds", out=truth, scores=scores, report_on=methods.choosing_targets(setting)
+        ).estimates
+        values = {own: tried[own].value for own in scores}
         # TRAK and LESS share a projector, but each gets a row.
         for method in ("TRAK", "LESS") if tool == "trak" else ("",):
-            own = {setting: value for setting, value in values.items() if setting.startswith(method)}
+            own = {key: value for key, value in values.items() if key.startswith(method)}
             best, label = max(own, key=own.__getitem__), method or name
             chosen[label] = scores[best]
             results.append({"method": label, "setting": best.removeprefix(f"{method}, "), "on_choosing_targets": own})
-    evaluation = gradattr.evaluate("lds", out=truth, scores=chosen, report_on=REPORT_ON)
+    evaluation = gradattr.evaluate("lds", out=truth, scores=chosen, report_on=report_on)
     for result in results:
         result["lds"] = list(evaluation.estimates[result["method"]])
         if OURS in chosen and result["method"] != OURS:
-            result["preset_minus"] = list(evaluation.difference(OURS, result["method"]))
+            result["ours_minus"] = list(evaluation.difference(OURS, result["method"]))
     return results
 
 
 def table(results: list[dict]) -> str:
-    lines = ["| Method | Setting chosen (of how many) | LDS | The preset minus it, paired |", "|---|---|---|---|"]
+    lines = ["| Method | Setting chosen (of how many) | LDS | gradattr minus it, paired |", "|---|---|---|---|"]
     for result in results:
         value, _, high = result["lds"]
-        lead = "{:+.3f} ({:.3f} to {:.3f})".format(*result["preset_minus"]) if "preset_minus" in result else ""
+        lead = "{:+.3f} ({:.3f} to {:.3f})".format(*result["ours_minus"]) if "ours_minus" in result else ""
         setting = f"{result['setting']} ({len(result['on_choosing_targets'])})"
         lines.append(f"| {result['method']} | {setting} | {value:.3f} ± {high - value:.3f} | {lead} |")
-    if leads := [result["preset_minus"] for result in results if "preset_minus" in result]:
+    if leads := [result["ours_minus"] for result in results if "ours_minus" in result]:
         least, surely = min(lead[0] for lead in leads), all(lead[1] > 0 for lead in leads)
         verdict = "met" if surely else "met, but within the noise" if least > 0 else "missed"
         lines += ["", f"LDS above every peer's: {verdict} ({least:+.3f} over the best)."]

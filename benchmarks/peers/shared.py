@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import DEVICE
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
@@ -68,9 +69,12 @@ class Task:
 
     def __post_init__(self) -> None:
         self.checkpoint = self.folder / "truth/checkpoint"
-        self.train, self.targets = read_rows(self.folder / "train.jsonl"), read_rows(self.folder / "targets.jsonl")
+        self.data = self.folder / "train.tokens.jsonl"
+        self.train, self.targets = read_rows(self.data), read_rows(self.folder / "targets.tokens.jsonl")
+        is_adapter = (self.checkpoint / "adapter_config.json").exists()
+        kind = AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM
         # torch's fused attention gives wrong gradients on pythia-14m.
-        model = AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=torch.float32, attn_implementation="eager")
+        model = kind.from_pretrained(self.checkpoint, dtype=torch.float32, attn_implementation="eager")
         self.model = model.to(DEVICE).eval()
 
     def adam(self) -> torch.optim.Adam:
@@ -78,7 +82,9 @@ class Task:
         folder = self.checkpoint / "optimizer"
         record = json.loads((folder / "moments.json").read_text())
         moments = {key: value for file in record["files"] for key, value in load_file(folder / file).items()}
-        weights = {name: self.model.get_parameter(name) for name in record["parameters"]}
+        named = self.model.named_parameters()
+        plain = {name.removeprefix("base_model.model.").replace(".default", ""): weight for name, weight in named}
+        weights = {name: plain[name] for name in record["parameters"]}
         facts = next(iter(record["parameters"].values()))
         optimizer = torch.optim.Adam(weights.values(), betas=tuple(facts["betas"]), eps=facts["eps"])
         for name, weight in weights.items():

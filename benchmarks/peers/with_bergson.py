@@ -99,16 +99,7 @@ def factored(task: Task) -> Scores:
     collect(task.model, task.targets, targets, task.pattern, numbers=None)
     vectors, side = torch.from_numpy(read(train)), side_for(NUMBERS, len(layers_of(task.model, task.pattern)))
     for method in ("kfac", "shampoo"):
-        config = IndexConfig(
-            run_path=str(task.scratch / method),
-            model=str(task.checkpoint),
-            model_kwargs="attn_implementation=eager",
-            data=DataConfig(dataset=str(task.folder / "train.jsonl")),
-            distributed=DistributedConfig(nproc_per_node=1),
-            token_batch_size=512,
-            loss_reduction="mean",
-        )
-        fit = approximate_hessians(config, HessianConfig(method=method, use_dataset_labels=True))
+        fit = _fit(task, method, ev_correction=False)
         for damping in DAMPINGS[2:]:
             out = task.scratch / "preconditioned"
             shutil.rmtree(out, ignore_errors=True)
@@ -116,6 +107,34 @@ def factored(task: Task) -> Scores:
             step = EkfacConfig(fit, str(targets), str(out), ev_correction=False, **settings)
             EkfacApplicator(step, InversionConfig(damping_factor=damping)).compute_ivhp_sharded()
             yield f"{method}, damping {damping:g}", vectors @ torch.from_numpy(_in_order_of(out, train)).T
+
+
+def ekfac(task: Task) -> Scores:
+    """The steps of `bergson ekfac`, with nothing projected."""
+    train, targets = task.scratch / "train", task.scratch / "targets"
+    collect(task.model, task.train, train, task.pattern, numbers=None)
+    collect(task.model, task.targets, targets, task.pattern, numbers=None)
+    vectors, fit = torch.from_numpy(read(train)), _fit(task, "kfac", ev_correction=True)
+    for damping in DAMPINGS[1:4]:
+        out = task.scratch / "preconditioned"
+        shutil.rmtree(out, ignore_errors=True)
+        step = EkfacConfig(fit, str(targets), str(out), ev_correction=True, apply_batch_size=32)
+        EkfacApplicator(step, InversionConfig(damping_factor=damping)).compute_ivhp_sharded()
+        yield f"damping {damping:g}", vectors @ torch.from_numpy(_in_order_of(out, train)).T
+
+
+def _fit(task: Task, method: str, ev_correction: bool) -> str:
+    config = IndexConfig(
+        run_path=str(task.scratch / method),
+        model=str(task.checkpoint),
+        model_kwargs="attn_implementation=eager",
+        data=DataConfig(dataset=str(task.data)),
+        distributed=DistributedConfig(nproc_per_node=1),
+        token_batch_size=512,
+        loss_reduction="mean",
+    )
+    settings = HessianConfig(method=method, use_dataset_labels=True, ev_correction=ev_correction)
+    return approximate_hessians(config, settings)
 
 
 def _in_order_of(store: Path, other: Path) -> np.ndarray:

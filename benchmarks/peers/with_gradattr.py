@@ -4,9 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from methods import METHODS
-from shared import NUMBERS, Rows, Scores, Task
+from shared import NUMBERS, Rows
 from torch import nn
 
 import gradattr
@@ -29,11 +27,3 @@ def cosines(model: nn.Module, rows: Rows, store: Path, **settings: Any) -> np.nd
 
 def read(out: Path) -> np.ndarray:
     return np.concatenate(list(gradattr.open_store(out).blocks()))
-
-
-def preset(task: Task) -> Scores:
-    sets = {"data": task.folder / "train.jsonl", "target": task.folder / "targets.jsonl"}
-    outs = {"out": task.scratch / "train", "target_out": task.scratch / "targets"}
-    model = {"model": task.checkpoint, "attention": "eager", "params": task.pattern}
-    stores = gradattr.collect(**model, **sets, **outs, **METHODS["preset"], seed=task.seed)
-    yield "cosine", torch.tensor(np.asarray(gradattr.score(*stores)))

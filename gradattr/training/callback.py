@@ -93,12 +93,12 @@ class Recorder(TrainerCallback):
             name = f"checkpoint-{step}"
         else:
             name = FINAL
-            self._save(run / FINAL, given["model"], given["processing_class"])
+            self._save(run / FINAL, given["model"], given["processing_class"], args)
         self._recorder.list_checkpoint(name, step, final=True)
         self._ranks.wait()
         note(f"Recorded. To find the rows behind a behaviour: gradattr collect --follow {run} --data D --target T")
 
-    def _save(self, folder: Path, model: Any, tokenizer: Any) -> None:
+    def _save(self, folder: Path, model: Any, tokenizer: Any, args: Any) -> None:
         ranks, extra = self._ranks, dict[str, Any]()
         adapter = model.active_adapter if isinstance(model, PeftModel) else None
         if adapter:
@@ -115,6 +115,7 @@ class Recorder(TrainerCallback):
                 model.save_pretrained(draft, **extra)
                 for path in list(draft.glob(f"{adapter}/*")):  # peft gives any but the default adapter a folder
                     path.rename(draft / path.name)
+                torch.save(args, draft / "training_args.bin")
                 if hasattr(tokenizer, "save_pretrained"):
                     tokenizer.save_pretrained(draft)
             if self._recorder.is_adam:
