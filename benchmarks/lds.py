@@ -26,10 +26,18 @@ LINEAR = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for
 UPPER = {"lora_targets": [f"layers.{block}.{name}" for block in range(FROZEN_BLOCKS, 30) for name in LINEAR]}
 LORA = {"model": SMOL, "chat_format": "plain", "params": "lora", "lr": 1e-3, "runs": 32, "report_on": "21-120"}
 IN_PLACE = {"zero_weight": True, "warmup": 0.1}
+# SmolLM2's own format, without the system prompt that would double each row's length.
+CHAT = (
+    "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+OWN_FORMAT = {"chat_format": CHAT, "lora_alpha": 16}
 SETTINGS = {
     "pythia": {"model": PYTHIA, "attention": "eager", "params": BLOCK_WEIGHTS, "lr": 1e-4, "epochs": 2}
     | {"batch_size": 8, "runs": 48, "report_on": "31-130", "snapshots": 8},
     "smol": LORA | {"epochs": 1, "batch_size": 4, "repeats": 0},
+    "smol-chat-1": LORA | UPPER | IN_PLACE | OWN_FORMAT | {"epochs": 1, "batch_size": 4},
+    "smol-chat-3": LORA | UPPER | IN_PLACE | OWN_FORMAT | {"epochs": 3, "batch_size": 8},
     "smol-upper-1": LORA | UPPER | IN_PLACE | {"epochs": 1, "batch_size": 4},
     "smol-upper-3": LORA | UPPER | IN_PLACE | {"epochs": 3, "batch_size": 8},
     "selection": {"model": PYTHIA, "attention": "eager", "chat_format": "plain", "params": BLOCK_WEIGHTS, "lr": 1e-4}
