@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gradattr.verbs.collect import collect
     from gradattr.verbs.doctor import doctor
     from gradattr.verbs.evaluate import evaluate
+    from gradattr.verbs.explain import explain
     from gradattr.verbs.export import export
     from gradattr.verbs.info import info
     from gradattr.verbs.plot import plot
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from gradattr.verbs.score import score
     from gradattr.verbs.select import select
     from gradattr.verbs.session import session
+    from gradattr.verbs.trace import trace
     from gradattr.verbs.train import train
 
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "collect",
     "doctor",
     "evaluate",
+    "explain",
     "export",
     "info",
     "open_store",
@@ -38,6 +41,7 @@ __all__ = [
     "score",
     "select",
     "session",
+    "trace",
     "train",
 ]
 _HOMES = {"open_store": "gradattr.store", "Recorder": "gradattr.training.callback"}

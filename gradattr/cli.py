@@ -28,6 +28,8 @@ VERBS = {
     "score": Verb("Rank training rows against targets.", ("TRAIN", "TARGET..."), prints_result=True),
     "select": Verb("Write the best rows of the data, by their scores.", ("SCORES",), prints_result=True),
     "report": Verb("Write one HTML file for reading the scores.", ("TRAIN", "TARGET...")),
+    "trace": Verb("Find the training rows behind a behaviour, from prompts and a judge.", prints_result=True),
+    "explain": Verb("Split a row's score over its tokens and layers.", ("TRAIN", "TARGET..."), prints_result=True),
     "info": Verb("Describe a store, and check it.", ("STORE",), prints_result=True),
     "export": Verb("Write a store as one float32 .npy file.", ("STORE",)),
     "train": Verb("Fine-tune a model, keeping the optimizer state that collect can use."),

@@ -13,7 +13,7 @@ from gradattr.options.verb import VERB_OPTIONS
 
 # Sizes past which code takes another way. Real ones are far beyond a tiny model.
 LIMITS = {
-    "logits at once": "gradattr.gradients.objectives.LOGITS_AT_ONCE",
+    "logits at once": "gradattr.gradients.logits.LOGITS_AT_ONCE",
     "rows sorted together": "gradattr.collection.collector._WINDOW_ROWS",
     "queries in a sliding band": "gradattr.gradients.attention._BAND",
     "queries in a fused band": "gradattr.gradients.fused_llama.attention._BAND",

@@ -33,7 +33,10 @@ def _truth(data: Path, work: Path, setting: str) -> Path:
     folder, options = work / setting, SETTINGS[setting]
     if len(list(folder.glob("truth/subset-*[0-9].npz"))) < options["runs"]:
         subprocess.run([sys.executable, BENCHMARKS / "lds.py", data, work, setting], check=True, stdout=sys.stderr)
-    tokenizer, tokens = AutoTokenizer.from_pretrained(options["model"]), TokenOptions(chat_format=options.get("chat_format", "auto"))
+    tokenizer, tokens = (
+        AutoTokenizer.from_pretrained(options["model"]),
+        TokenOptions(chat_format=options.get("chat_format", "auto")),
+    )
     for name in ("train", "targets"):
         rows = open_rows(folder / f"{name}.jsonl", RowOptions())
         with tokenise(rows, tokenizer, tokens, vocabulary=2**20, context=None) as examples:

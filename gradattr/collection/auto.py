@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gradattr.collection.checkpoints import following
 from gradattr.collection.spec import GradientSpec
@@ -21,7 +22,7 @@ _LEAST_SEEN = 0.9
 
 
 def with_best_transform(
-    specs: Sequence[GradientSpec], examples: Examples, begun: Header | None
+    specs: Sequence[GradientSpec], examples: Examples, tokenizer: Any, begun: Header | None
 ) -> tuple[list[GradientSpec], Matches | None]:
     """Also gives the rows' matches with a run that is to be followed. A store that has begun keeps its method."""
     spec, matches = specs[-1], None
@@ -40,7 +41,7 @@ def with_best_transform(
         elif run and run.record:
             matches = match_rows(run.record, list(run.snapshots()), examples)
             unfollowed = f"its recorded run saw only {matches.matched:,} of these {counted(matches.usable, 'row')}"
-        follows = matches is not None and matches.matched >= _LEAST_SEEN * matches.usable
+        follows = matches is not None and matches.matched >= max(1, _LEAST_SEEN * matches.usable)
         if follows:
             name, reason = "adam-scale", "the adapter's run was recorded"
         elif has_adam_state(state) and all(has_adam_state(own.loading.adapter) for own in specs[:-1]):
@@ -51,6 +52,8 @@ def with_best_transform(
         note(f"--transform auto takes --follow {run.folder}, since {reason}.")
         return [following(replace(spec, follow=str(run.folder), auto=reason))], matches
     note(f"--transform auto takes {name}, since {reason}.")
+    if matches and matches.too_few and (difference := matches.difference(tokenizer)):
+        note(f"The rows may not be tokenised as in training. {difference}")
     state = state if name == "adam-scale" and not spec.checkpoints else None
     gradient = replace(spec.gradient, transform=name)
     return [replace(own, gradient=gradient, optimizer_state=state, auto=reason) for own in specs], None

@@ -86,7 +86,7 @@ def _forward(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Forward:
 
 def _per_example(spec: GradientSpec, model: LoadedModel, forward: Forward, plain_autograd: bool) -> PerExampleGradients:
     selection, fused = model.selection, None
-    objective = CrossEntropy() if spec.loss_fn is None else CustomLoss(spec.loss_fn)
+    objective = CrossEntropy() if spec.loss_fn is None else CustomLoss(spec.loss_fn)  # the collector loads any other
     if objective.needs_autograd or plain_autograd:
         reasons = dict.fromkeys(selection.shapes, objective.needs_autograd or "--plain-autograd was given")
         found = LayerMap(replace(forward, window=None), [], frozenset(), reasons)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradattr.data import BATCH_TOKENS, Examples
 from gradattr.gradients.forward import Forward
-from gradattr.gradients.objectives import LOGITS_AT_ONCE
+from gradattr.gradients.logits import LOGITS_AT_ONCE
 from gradattr.models.memory import free_bytes
 from gradattr.models.names import text_config
 from gradattr.models.ranks import Ranks

@@ -5,7 +5,7 @@ examples -> batches -> objective -> per-example gradients -> transform -> reduce
 
 import gc
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from gradattr.collection.backend import Backend, choose_backend, longest_batched
 from gradattr.collection.batches import Group, default_batch_tokens, in_rounds, padded_tokens
 from gradattr.collection.following import Following
 from gradattr.collection.model import LoadedModel, load_transform, open_model
+from gradattr.collection.objective import LoadedObjective, load_objective
 from gradattr.collection.output import Computed, Output, OutputThread, Pending, StoreOutput, work_then_save
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.threads import WorkerThreads, why_one_thread
@@ -31,7 +32,7 @@ from gradattr.gradients.transforms import Transform
 from gradattr.models.memory import download, is_out_of_memory
 from gradattr.models.ranks import ONE_PROCESS, Ranks
 from gradattr.models.state import is_checkpointed
-from gradattr.options.collect import WorkOptions
+from gradattr.options.collect import ObjectiveOptions, WorkOptions
 from gradattr.store import Writer
 from projectors import Projector, Rademacher, Sketch, Whole
 
@@ -46,8 +47,11 @@ LEAST_THREADED_BATCHES = 4
 @contextmanager
 def open_collector(spec: GradientSpec, work: WorkOptions, ranks: Ranks = ONE_PROCESS) -> Iterator["Collector"]:
     """`spec` is one of those that `at_each_checkpoint` gives."""
-    with open_model(spec, ranks) as model:
-        yield Collector(spec, model, row_transform(spec, model, ranks), work, ranks)
+    with (
+        open_model(spec, ranks) as model,
+        closing(Collector(spec, model, row_transform(spec, model, ranks), work, ranks)) as collector,
+    ):
+        yield collector
 
 
 def row_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Transform | None:
@@ -67,6 +71,39 @@ class Collector:
         self._longest_batched, _ = longest_batched(model)
         self.batch_tokens = work.batch_tokens or self._tokens_that_fit()
         self._said: set[str] = set()
+        self._objectives: dict[ObjectiveOptions, LoadedObjective] = {}
+        self._references = ExitStack()
+        self.identity: dict[str, Any] = {}  # of its objective
+        if isinstance(self.backend, PerExampleGradients):
+            self.backend.objective, self.identity = self.objective(spec.objective)
+
+    def close(self) -> None:
+        self._references.close()
+        self._objectives.clear()
+
+    def objective(self, options: ObjectiveOptions) -> LoadedObjective:
+        """Loaded on first use. All ranks must ask for the same."""
+        if options not in self._objectives:
+            forward = self.backend.forward
+            self._objectives[options] = load_objective(
+                self.spec, options, self.model, forward, self.ranks, self._references
+            )
+            if options.reference:
+                self.fit_batches_again()
+        return self._objectives[options]
+
+    @contextmanager
+    def differentiating(self, options: ObjectiveOptions) -> Iterator[None]:
+        """Within this, runs have another objective than the spec's, as targets may."""
+        if options == self.spec.objective:
+            yield
+            return
+        before = self.gradients.objective, self.identity
+        self.gradients.objective, self.identity = self.objective(options)
+        try:
+            yield
+        finally:
+            self.gradients.objective, self.identity = before
 
     @property
     def gradients(self) -> PerExampleGradients:
@@ -161,6 +198,9 @@ class Collector:
             note("Stopping: the finished rows are kept. Rerun the same command to go on.")
             raise
 
+    def batch_of(self, examples: Examples, rows: np.ndarray) -> Batch:
+        return collate(examples, rows, "end" if self._runs_whole(examples, rows) else self.backend.stop)
+
     def fit_batches_again(self) -> None:
         """After something else has taken some of the batches' memory."""
         if self.work.batch_tokens is None:
@@ -229,10 +269,10 @@ class Collector:
             rows, tokens = np.concatenate(group), padded_tokens(examples, group)
             # A long row keeps all threads busy by itself, and two at once would double the peak of memory.
             fits = tokens <= self.batch_tokens and not self._runs_whole(examples, rows)
-            longest = int(examples.lengths[rows].max())
+            longest = int(examples.lengths[rows].max()) + (self.backend.stop == "label")
             if not fits or not fused.covers(longest):
                 workers.wait()  # the model's own blocks, which a self-check runs, flip switches that all threads share
-            if fits and (fused.covers(longest) or fused.may_run(collate(examples, rows).ids_ST)):
+            if fits and (fused.covers(longest) or fused.may_run(collate(examples, rows, self.backend.stop).ids_ST)):
                 return workers.submit(lambda own: self._run_group(own, examples, group, transform, reducer), tokens)
         return self._run_group(self.backend, examples, group, transform, reducer)
 
@@ -268,7 +308,7 @@ class Collector:
         tokens = padded_tokens(examples, [rows])
         if len(rows) > 1 and (tokens > self.batch_tokens or backend.one_row_at_a_time):
             return None
-        batch = collate(examples, rows, "end" if self._runs_whole(examples, rows) else backend.stop)
+        batch = self.batch_of(examples, rows)
         try:
             with without_cudnn_attention(self.model.device):
                 return backend.compute(batch, transform, reducer, buffers)

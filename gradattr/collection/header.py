@@ -29,12 +29,14 @@ def make_header(
     projection: Projection,
     record: Mapping[str, Any],
     settings: Mapping[str, Any],
+    objective: Mapping[str, Any],
 ) -> Header:
     """`record` is that of the examples, with the `vocabulary`. `settings` are the options that would collect again."""
     gradient, data = spec.gradient, dict(record)
     tokenizer, vocabulary = data.pop("tokenizer"), data.pop("vocabulary", {})
     fixed = {flag(key): value for key, value in data["token_options"].items()}
     fixed |= {flag(key): getattr(gradient, key) for key in TRANSFORMS[gradient.transform].options}
+    fixed |= objective
     if spec.followed:
         fixed["--follow"] = spec.followed.identity
     resolved: dict[str, Any] = {"params": model.params, "dtype": model.dtype, "revision": model.revision}

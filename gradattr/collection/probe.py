@@ -15,7 +15,7 @@ from gradattr.collection.model import LoadedModel, load_transform, open_model
 from gradattr.collection.spec import GradientSpec
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.gradients.forward import Forward, LogitMask, find_forward
-from gradattr.gradients.objectives import calls_for_logits
+from gradattr.gradients.logits import calls_for_logits
 from gradattr.models.config import config_settings, flattened, foreign_hooks, has_own_code
 from gradattr.models.memory import is_out_of_memory, upload
 from gradattr.models.names import input_embedding, text_config

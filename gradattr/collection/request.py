@@ -11,7 +11,7 @@ from gradattr.collection.spec import GradientSpec, inherited_options, with_adapt
 from gradattr.console import note
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
 from gradattr.errors import GradattrError
-from gradattr.options.collect import LOW_BIT_FORMATS, TRANSFORMS, CollectOptions
+from gradattr.options.collect import LOW_BIT_FORMATS, TRANSFORMS, CollectOptions, ObjectiveOptions
 from gradattr.options.data import RowOptions
 from gradattr.options.declare import flag, flatten, parse
 from gradattr.options.recipes import with_recipe
@@ -20,7 +20,7 @@ from gradattr.store.folder import is_store_name
 from gradattr.store.record import names_used
 
 SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PLACES = ("model", "adapter", "tokenizer", "data", "optimizer_state", "like")
+_PLACES = ("model", "adapter", "tokenizer", "data", "optimizer_state", "like", "reference", "direction")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Request:
 
     def spec_of(self, job: Job, spec: GradientSpec) -> GradientSpec:
         """`spec` is this request's, perhaps at one of its checkpoints."""
-        return replace(spec.for_targets(), tokens=self.options.target_tokens) if job.is_target else spec
+        if not job.is_target:
+            return spec
+        return replace(spec.for_targets(self.options.target_differentiated), tokens=self.options.target_tokens)
 
     def holds_rows(self, job: Job) -> bool:
         """Whether the job is of training rows. Beside --like, --data means targets too."""
@@ -57,7 +59,7 @@ class Request:
         loading = self.options.loading if spec.checkpoints else spec.loading
         alone = replace(self.options, data=job.data, rows=job.rows, out=job.out, loading=loading)
         alone = replace(alone, tokens=spec.tokens, gradient=spec.gradient, checkpoints=spec.checkpoints)
-        alone = replace(alone, follow=spec.follow, optimizer_state=spec.optimizer_state)
+        alone = replace(alone, differentiated=spec.objective, follow=spec.follow, optimizer_state=spec.optimizer_state)
         settings = {key: value for key, value in flatten(alone).items() if not key.startswith("target")}
         if TRANSFORMS[spec.gradient.transform].kept_once and not self.holds_rows(job):
             like = spec.like_header
@@ -73,6 +75,8 @@ class Request:
 
 
 def read_request(values: Mapping[str, Any]) -> Request:
+    if isinstance(outs := values.get("target_out"), (list, tuple)):
+        values = {**values, "target_out": ",".join(map(os.fspath, outs))}
     given = with_recipe(CollectOptions, values)
     if "like" in given:
         given = with_adapter_apart(given)
@@ -91,7 +95,8 @@ def read_request(values: Mapping[str, Any]) -> Request:
     if options.target is not None:
         # With no other set, --out can only mean this one.
         only_out = options.out if options.data is None and "target_out" not in given else None
-        jobs.append(Job(options.target, options.target_rows, only_out or options.target_out, is_target=True))
+        sets = _target_sets(options.target, only_out or options.target_out)
+        jobs += [Job(data, options.target_rows, out, is_target=True) for data, out in sets]
     _require_apart([Path(job.out) for job in jobs], spec)
     places = [Path(job.out).resolve() for job in jobs]
     for name in spec.stores:
@@ -99,6 +104,19 @@ def read_request(values: Mapping[str, Any]) -> Request:
             raise GradattrError(f"--like {name} is also the output. Give another --out.")
     begun = {job.out: header for job in jobs if not options.overwrite and (header := begun_header(job.out))}
     return Request(options, replace(spec, stores={**begun, **spec.stores}), jobs)
+
+
+def _target_sets(target: Any, out: str) -> list[tuple[Any, str]]:
+    """Several files are one set, unless each is given a store."""
+    outs = [os.path.expanduser(name.strip()) for name in out.split(",")]
+    files = target.split(",") if isinstance(target, str) and not os.path.exists(target) else target
+    if len(outs) == 1 or not isinstance(files, (list, tuple)) or len(files) == 1 or isinstance(files[0], Mapping):
+        return [(target, out)]
+    if len(files) != len(outs):
+        raise GradattrError(
+            f"--target has {len(files)} sets and --target-out {len(outs)} names. Give one, or one for each."
+        )
+    return [(own.strip() if isinstance(own, str) else own, name) for own, name in zip(files, outs, strict=True)]
 
 
 def _require_apart(outs: list[Path], spec: GradientSpec) -> None:
@@ -154,6 +172,7 @@ def _require_sets(options: CollectOptions, given: Mapping[str, Any]) -> None:
     unused = [key for key in given if key.startswith("target_") and options.target is None]
     if unused:
         raise GradattrError(f"{flag(unused[0])} concerns --target, which is not given.")
-    unused = [item.name for item in fields(RowOptions) if item.name in given and options.data is None]
+    own = [*fields(RowOptions), *fields(ObjectiveOptions)]
+    unused = [item.name for item in own if item.name in given and options.data is None]
     if unused:
         raise GradattrError(f"{flag(unused[0])} concerns --data. For --target, use {flag('target_' + unused[0])}.")

@@ -20,6 +20,7 @@ from gradattr.collection.header import (
     require_same_on_all_ranks,
 )
 from gradattr.collection.model import optimizer_state_of, ranks_for, with_fit
+from gradattr.collection.objective import require_objective
 from gradattr.collection.preview import announce_dense_cost, preview_parameters, preview_set
 from gradattr.collection.probe import probed_checkpoint, take_probe
 from gradattr.collection.request import Job, Request
@@ -61,7 +62,7 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
     if options.like is None:
         note_trained_tokens(specs[0])
     else:
-        specs = [own.for_targets() if own.follow else own for own in specs]
+        specs = [own.for_targets(own.objective) if own.follow else own for own in specs]
     with ranks_for(specs[0].loading, options.work.parallel) as ranks, ExitStack() as cleanup:
         with ranks.all_or_none():
             tokeniser = Tokeniser(specs[0].loading)
@@ -75,10 +76,13 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
             tasks.append(_Task(job, examples, inputs, tokeniser.vocabulary_record))
 
         with ranks.all_or_none():
+            for task in tasks:
+                if (objective := request.spec_of(task.job, request.spec).objective).objective != "loss":
+                    require_objective(specs[0], objective, task.examples, task.job.prefix)
             matches = None
             if specs[0].gradient.transform == "auto":
                 specs, matches = with_best_transform(
-                    specs, tasks[0].examples, request.spec.stores.get(tasks[0].job.out)
+                    specs, tasks[0].examples, tokeniser.tokenizer, request.spec.stores.get(tasks[0].job.out)
                 )
             specs = [with_followed_rows(spec, tasks[0].examples, tokeniser.tokenizer, matches) for spec in specs]
 
@@ -121,7 +125,7 @@ def _collect_at(
     checkpoint = collector.model.checkpoint_with(collector.transform, probe)
     if series and checkpoint != series[index]:
         raise GradattrError(f"{checkpoint.name} changed during the run. Wait until training has finished.")
-    destinations = []
+    destinations, objectives = [], {task.job.out: request.spec_of(task.job, collector.spec).objective for task in tasks}
     for task in tasks:
         header = _header(request, collector, task, series or [checkpoint])
         request.spec_of(task.job, collector.spec).require_like(header)
@@ -140,7 +144,8 @@ def _collect_at(
                 announce_dense_cost(collector, max(1, len(series)) * sum(len(task.examples) for task in tasks))
         return
     for to in destinations:
-        keep_only_current_rows(collector, to)
+        with collector.differentiating(objectives[to.out]):
+            keep_only_current_rows(collector, to)
         if not index and (begun := request.spec.stores.get(to.out)):
             note_kept_rates(to.out, begun, to.header)
     with ExitStack() as stack:
@@ -154,7 +159,8 @@ def _collect_at(
                     if ranks.first:
                         announce_dense_cost(collector, -(-pending // ranks.count))
                 reducer = Project(collector.projectors, to.header.number_format)
-                collector.write(task.examples, to.transform, reducer, writer, to.out)
+                with collector.differentiating(objectives[to.out]):
+                    collector.write(task.examples, to.transform, reducer, writer, to.out)
             _finish(task, writer, ranks)
 
 
@@ -205,7 +211,9 @@ def _header(request: Request, collector: Collector, task: _Task, checkpoints: Se
     record: dict[str, Any] = task.examples.record() | {"inputs": task.inputs, "vocabulary": task.vocabulary}
     if spec.tokens.max_length is None and (begun := spec.stores.get(task.job.out)):
         keep_unreached_limit(record["token_options"], begun, task.examples)
-    header = make_header(spec, collector.model, checkpoints, projection, record, request.settings(task.job, spec))
+    with collector.differentiating(spec.objective):
+        settings = request.settings(task.job, spec)
+        header = make_header(spec, collector.model, checkpoints, projection, record, settings, collector.identity)
     require_same_on_all_ranks(collector.ranks, header, task.examples)
     return header
 

@@ -19,10 +19,11 @@ from gradattr.options.collect import (
     TRANSFORMS,
     CollectOptions,
     GradientOptions,
+    ObjectiveOptions,
     target_transform,
 )
 from gradattr.options.data import TokenOptions
-from gradattr.options.declare import flag, flatten, parse
+from gradattr.options.declare import flag, flatten, parse, pick
 from gradattr.options.model import LoraOptions, ModelOptions
 from gradattr.store import Header, Store, read_header, require_comparable
 from gradattr.store.compare import NotComparable
@@ -62,6 +63,7 @@ class GradientSpec:
     lora: LoraOptions
     tokens: TokenOptions
     gradient: GradientOptions
+    objective: ObjectiveOptions = field(default_factory=ObjectiveOptions)
     loss_fn: Any
     optimizer_state: Any
     checkpoints: tuple[str, ...] | None
@@ -84,6 +86,7 @@ class GradientSpec:
             lora=options.lora,
             tokens=options.tokens,
             gradient=options.gradient,
+            objective=options.differentiated,
             loss_fn=options.loss_fn,
             optimizer_state=options.optimizer_state,
             checkpoints=options.checkpoints and _find_checkpoints(options.checkpoints),
@@ -98,7 +101,9 @@ class GradientSpec:
         """That of the store's own rows. `moved` holds the options that say where things are now."""
         header = read_header(store)
         given = with_adapter_apart({**moved, "like": store})
-        values = inherited_options(header, given) | given | {"transform": header.transform}
+        values = (
+            inherited_options(header, given) | flatten(objective_of(header)) | given | {"transform": header.transform}
+        )
         if header.fixed.get("--follow"):
             values.setdefault("follow", header.settings["follow"])
         elif "follow" in given:
@@ -117,9 +122,9 @@ class GradientSpec:
     def like_name(self) -> str:
         return _name_of(self.like)
 
-    def for_targets(self) -> "GradientSpec":
+    def for_targets(self, objective: ObjectiveOptions | None = None) -> "GradientSpec":
         gradient = replace(self.gradient, **_of_targets(self.gradient.transform, self.gradient.store_dtype))
-        return replace(self, gradient=gradient, follow=None, followed=None)
+        return replace(self, gradient=gradient, objective=objective or ObjectiveOptions(), follow=None, followed=None)
 
     def require_like(self, header: Header) -> None:
         """What was loaded, and gave this header, must be what `like` was made with, wherever it now lies."""
@@ -175,6 +180,15 @@ def inherited_options(like: Header, given: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(given.get(key), str) and inherited["tokenizer"] and inherited["tokenizer"] == inherited[key]:
             inherited["tokenizer"] = given[key]
     return inherited | _of_targets(like.transform, inherited["store_dtype"])
+
+
+def objective_of(header: Header) -> ObjectiveOptions:
+    return pick(ObjectiveOptions, header.settings)
+
+
+def objective_identity(header: Header) -> dict[str, Any]:
+    keys = map(flag, flatten(ObjectiveOptions()))
+    return {key: header.fixed[key] for key in keys if key in header.fixed}
 
 
 def is_adapter(folder: Path) -> bool:
@@ -241,6 +255,14 @@ def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> No
         )
     if options.loss_fn is not None and (not callable(options.loss_fn) or options.gradient.features != "gradient"):
         raise GradattrError("loss_fn must be a function (model, batch), and works only with gradient features.")
+    for prefix, own, rows in (
+        ("", options.differentiated, options.rows),
+        ("target_", options.target_differentiated, options.target_rows),
+    ):
+        own.require_consistent(prefix)
+        key, is_plain = "objective" if own.objective != "loss" else "weight_column", own.objective == "loss"
+        if (rows.weight_column or not is_plain) and (options.loss_fn or options.gradient.features != "gradient"):
+            raise GradattrError(f"{flag(prefix + key)} cannot be used with a loss_fn, or with hidden states.")
     if options.gradient.projector == "none" and "proj_dim" in given:
         note("--projector none stores whole gradients, so --proj-dim has no effect.")
     if options.gradient.features != "gradient" and given.keys() & {"params", "projector", "proj_dim"}:

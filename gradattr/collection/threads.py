@@ -67,6 +67,8 @@ def why_one_thread(gradients: PerExampleGradients, reducer: Reducer) -> str | No
         return "unfused attention flips a switch that all threads share"
     if gradients.layer_map.unreached or gradients.layer_map.copies.weights:
         return "some parameters have no rule"
+    if (reference := gradients.objective.reference) and reference.forward.window is not None:
+        return "the reference's sliding window flips a switch that all threads share"
     if not reducer.thread_safe:
         return "only the sketch is small enough to fill twice"
     return None
@@ -78,7 +80,8 @@ def _copied(gradients: PerExampleGradients, closed: threading.Event) -> PerExamp
     forward = gradients.forward
     shared = [gradients.fused.verified, forward.max_over_ranks, *gradients.selection.parameters.values()]
     copies: dict[int, Any] = {id(one): one for one in shared}
-    for module in forward.model.modules():
+    reference = gradients.objective.reference
+    for module in [*forward.model.modules(), *(reference.forward.model.modules() if reference else ())]:
         for key, value in vars(module).items():
             if key not in ("_modules", "forward") and not isinstance(value, nn.Module):
                 copies[id(value)] = value.copy() if "_hooks" in key and isinstance(value, dict) else value

@@ -1,6 +1,7 @@
 """What a row says, whichever columns said it: a conversation, a document or token ids."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any
@@ -40,6 +41,7 @@ from gradattr.options.data import RowOptions
 
 IGNORED = -100  # the label of a token without a loss, as in transformers
 PREVIEW_CHARACTERS = 300
+MAX_WEIGHT = 1e12
 
 # How a transcript hands over to the assistant.
 _CUE = re.compile(r"(:|\|>|\[/INST\]|>\s*(assistant|model))\Z")
@@ -76,7 +78,7 @@ Content = Conversation | Document | Tokens
 def read_content(values: dict[str, Any], shape: Shape, options: RowOptions) -> list[Content]:
     """One item, or the chosen and the rejected one."""
     remark_on_columns(values, shape)
-    cells = {part: values[column] for part, column in (shape.columns | shape.extras).items()}
+    cells = {part: values[column] for part, column in (shape.columns | shape.extras).items() if part != "weight"}
     if shape.kind == IDS:
         # In a table, a column that only other rows have is blank.
         return [_tokens({part: cell for part, cell in cells.items() if cell != "" or part == "input_ids"})]
@@ -118,6 +120,18 @@ def read_content(values: dict[str, Any], shape: Shape, options: RowOptions) -> l
             raise BadRow("only one side of this pair holds the prompt. Put it in both, or in a column of its own")
         shared = next((i for i, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
     return [replace(_conversation(cells, side, shared), instruction_and_input=apart) for side in sides]
+
+
+def read_weight(values: dict[str, Any], shape: Shape) -> float:
+    if (column := shape.extras.get("weight")) is None:
+        return 1.0
+    cell = values[column]
+    if (word := str(cell).strip().lower()) in ("true", "false"):
+        return 1.0 if word == "true" else -1.0
+    with suppress(TypeError, ValueError, OverflowError):
+        if abs(weight := float(cell)) <= MAX_WEIGHT:
+            return weight
+    raise BadRow(f"{column} must be true, false or a number within ±{MAX_WEIGHT:g}, not {cell!r:.60}")
 
 
 def _with_prompt(prompt: list[Message], side: list[Message]) -> list[Message]:

@@ -23,10 +23,11 @@ _COLUMNS = {
     "labelled": "i",  # tokens that carry a loss
     "lengths": "i",  # positions that the model must run: up to the one that predicts the last label
     "flags": "B",
-    "hashes": "Q",  # of the ids and labels
+    "hashes": "Q",  # of the ids, the labels and a weight other than 1
     "source": "i",
     "line": "q",
     "origin": "q",  # the number of the user's row, which its chunks share
+    "weights": "d",
     "second": "i",  # tokens in a pair's rejected side, or -1
     "ends": "q",  # where the row's bytes end in the file
 }
@@ -73,16 +74,24 @@ class TokenFile:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="gradattr-")  # noqa: SIM115 (Examples closes it)
-        self.columns = {name: array(code) for name, code in _COLUMNS.items()}
+        self.columns: dict[str, array[Any]] = {name: array(code) for name, code in _COLUMNS.items()}
         self._size = 0
         self._lock = threading.Lock()
 
-    def append(self, row: SerialisedRow, *, source: int, line: int, origin: int) -> None:
+    def append(self, row: SerialisedRow, *, source: int, line: int, origin: int, weight: float) -> None:
         try:
             self._size += self._file.write(row.content)
         except OSError as error:
             raise _unwritable(error) from None
-        facts = row._asdict() | {"source": source, "line": line, "origin": origin, "ends": self._size}
+        facts = row._asdict() | {
+            "source": source,
+            "line": line,
+            "origin": origin,
+            "ends": self._size,
+            "weights": weight,
+        }
+        if weight != 1:
+            facts["hashes"] = xxhash.xxh3_64_intdigest(weight.hex().encode(), seed=row.hashes)
         for name, column in self.columns.items():
             column.append(facts[name])
 
@@ -120,6 +129,7 @@ class Examples:
         self.tokens, self.labelled, self.lengths = columns["tokens"], columns["labelled"], columns["lengths"]
         self.flags, self.hashes = columns["flags"], columns["hashes"].view(np.uint64)
         self.source, self.line, self.origin = columns["source"], columns["line"], columns["origin"]
+        self.weights = columns["weights"]
         self._second, self._ends = columns["second"], columns["ends"]
         self.is_pair = self._second >= 0
         self._token_file, self._tokenizer, self._record = token_file, tokenizer, record
@@ -152,13 +162,13 @@ class Examples:
 
     def sequences(self, row: int) -> list[Sequence]:
         """One sequence, or a pair's chosen and rejected ones. A bad row has one with no tokens."""
-        tokens, second = int(self.tokens[row]), int(self._second[row])
+        tokens, second, weight = int(self.tokens[row]), int(self._second[row]), float(self.weights[row])
         numbers = np.frombuffer(self._read(row), _STORED, 2 * tokens).astype(np.int64)
         if second < 0:
-            return [Sequence(numbers[:tokens], numbers[tokens:], 1 / max(int(self.labelled[row]), 1))]
+            return [Sequence(numbers[:tokens], numbers[tokens:], weight / max(int(self.labelled[row]), 1))]
         first = tokens - second
         ids, labels, other_ids, other_labels = np.split(numbers, [first, 2 * first, 2 * first + second])
-        return [Sequence(ids, labels, 1.0), Sequence(other_ids, other_labels, -1.0)]
+        return [Sequence(ids, labels, weight), Sequence(other_ids, other_labels, -weight)]
 
     def take(self, rows: np.ndarray) -> "Examples":
         """A copy of these rows, in this order, which is closed on its own. Its record is still the whole set's."""
@@ -166,9 +176,8 @@ class Examples:
         for row in rows.tolist():
             sides = [Tokens(sequence.ids, sequence.labels) for sequence in self.sequences(row)]
             copied = serialise(sides, int(self.flags[row]), self.preview(row))
-            token_file.append(
-                copied, source=int(self.source[row]), line=int(self.line[row]), origin=int(self.origin[row])
-            )
+            place = {"source": int(self.source[row]), "line": int(self.line[row]), "origin": int(self.origin[row])}
+            token_file.append(copied, **place, weight=float(self.weights[row]))
         return Examples(token_file, self._tokenizer, self.record())
 
     def preview(self, row: int) -> str:

@@ -45,6 +45,13 @@ def parse_json(text: str) -> Any:
     return value
 
 
+def has_rows_on_own_lines(file: TextFile) -> bool:
+    """Whether nothing stands around the rows, as an array's brackets do."""
+    with file.open() as (stream, _):
+        head = stream.read(_JSON_BLOCK)
+    return not (head.lstrip().startswith("[") or (_WRAPPER.match(head) and _is_one_value(file)))
+
+
 def read_json(file: TextFile) -> Iterator[RawRow]:
     """JSON Lines, indented objects or one array. The content tells which it is, not the name."""
     with file.open() as (stream, _):

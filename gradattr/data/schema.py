@@ -85,7 +85,9 @@ class ShapeDetector:
     def known_columns(self) -> set[str]:
         """Folded names that mark a table's header."""
         options = self._options
-        named = [getattr(options, f"{part}_column") for part in ("messages", "prompt", "response", "text", "span")]
+        named = [
+            getattr(options, f"{part}_column") for part in ("messages", "prompt", "response", "text", "span", "weight")
+        ]
         named += [*(options.pair_columns or ())]
         named += template_fields(options.prompt_template or "") + template_fields(options.response_template or "")
         return _KNOWN | {folded(name) for name in named if name}
@@ -100,6 +102,8 @@ class ShapeDetector:
             if shape.kind in (IDS, PAIR):
                 raise BadRow(f"{self.flag('span_column')} is for conversations and text, and this is {shape.kind}")
             shape.extras["span"] = self._named(columns, "span_column")
+        if self._options.weight_column:
+            shape.extras["weight"] = self._named(columns, "weight_column")
         if self._options.chunk_length and shape.kind not in (IDS, TEXT):
             raise BadRow(f"{self.flag('chunk_length')} is for text and token ids, and this is {shape.kind}")
         return shape

@@ -25,7 +25,7 @@ from tqdm import tqdm
 
 from gradattr import console
 from gradattr.data.chat_templates import resolve_chat_format
-from gradattr.data.content import IGNORED, PREVIEW_CHARACTERS, Content, Tokens, read_content
+from gradattr.data.content import IGNORED, PREVIEW_CHARACTERS, Content, Tokens, read_content, read_weight
 from gradattr.data.examples import Examples, TokenFile, serialise
 from gradattr.data.fingerprints import RowsDigest, tokenizer_fingerprint
 from gradattr.data.labels import RowTokenizer, TextTokenizer, TokenisedRow
@@ -58,6 +58,7 @@ class _ParsedRow(NamedTuple):
     notes: Notes
     contents: list[Content]
     fault: BadRow | None
+    weight: float
 
 
 def tokenise(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: int, context: int | None) -> Examples:
@@ -114,7 +115,7 @@ def _write_rows(rows: Rows, results: Iterable[tuple[_ParsedRow, TokenisedRow]], 
                     console.note(str(rows.refusal(row, fault)))
                 chunks = [serialise([_NOTHING], RowFlag.BAD_INPUT, f"Bad row: {fault}"[:PREVIEW_CHARACTERS])]
             for chunk in chunks:
-                token_file.append(chunk, source=row.source, line=row.line, origin=origin)
+                token_file.append(chunk, source=row.source, line=row.line, origin=origin, weight=parsed.weight)
     for message in counter.notes():
         console.note(message)
 
@@ -173,16 +174,17 @@ class _RowParser:
                 if row is None:
                     self._last_notes = notes
                     break
-                content, contents, fault = b"{}", [], None
+                content, contents, fault, weight = b"{}", [], None, 1.0
                 try:
                     content = row.content()
-                    contents = read_content(row.values, self._rows.shape(row), row.options or self._rows.options)
+                    weight = read_weight(row.values, shape := self._rows.shape(row))
+                    contents = read_content(row.values, shape, row.options or self._rows.options)
                 except BadRow as error:
                     fault = error
             self.fingerprint.update(content)
             self.digest.update(row)
             self.count += 1
-            group.append(_ParsedRow(row, notes, contents, fault))
+            group.append(_ParsedRow(row, notes, contents, fault, weight))
             size += len(content)
             if len(group) == _GROUP_ROWS or size >= _GROUP_CHARACTERS:
                 yield group

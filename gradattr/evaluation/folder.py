@@ -13,14 +13,15 @@ from gradattr.files import TEMPORARY, RunFolder, atomic, explained, require_fiel
 CHECKPOINT = "checkpoint"
 _MOST_RUNS = 1_000_000
 _BY_CONTENT = {"model": "--model", "adapter": "--adapter", "data": "tokenised --data", "target": "tokenised --target"}
+_BY_CONTENT |= {"other": "tokenised --other", "replies": "the prompts, or of the way that replies are sampled,"}
 
 
 class EvaluationFolder(RunFolder):
-    """The --out of `evaluate lds` or `evaluate selection`: a .npz file for each model that was trained."""
+    """The --out of `evaluate lds`, `selection` or `removal`: a .npz file for each model that was trained."""
 
     VERB, RECORD = "evaluate", "evaluation.json"
     FIELDS = {
-        "measure": lambda measure: measure in ("lds", "selection"),
+        "measure": lambda measure: measure in ("lds", "selection", "removal"),
         "settings": lambda settings: isinstance(settings.get("identity", {}), dict),
         "settings.seed": lambda seed: type(seed) is int and 0 <= seed < 2**32,
         "settings.dtype": lambda dtype: dtype in ("float32", "bfloat16", "float16"),
@@ -58,6 +59,10 @@ class EvaluationFolder(RunFolder):
         rows, targets = self.record["data"]["rows"], self.record["target"]["rows"]
         if key == "rows":
             return array.dtype.kind in "iu" and array.ndim == 1 and bool(((array >= 0) & (array < rows)).all())
+        if key == "replies":
+            return array.dtype.kind == "U" and array.ndim == 0
+        if key == "other":
+            return array.dtype.kind == "f" and array.ndim == 1
         return array.dtype.kind == "f" and array.shape == ((targets,) if key == "losses" else (rows, targets))
 
     def _path(self, name: str) -> Path:

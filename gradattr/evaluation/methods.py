@@ -11,8 +11,10 @@ from gradattr.errors import GradattrError
 from gradattr.options.train import EvaluateOptions
 from gradattr.originals import RowSet
 from gradattr.scoring.scores import Scores, open_scores
+from gradattr.scoring.selection import rows_in_fraction
+from gradattr.store import array_digest
 
-BASELINES = ("bm25", "hidden", "random", "untrained")
+BASELINES = ("bm25", "hidden", "random", "untrained", "all rows")
 
 
 def open_methods(scores: Any) -> dict[str, Scores]:
@@ -34,11 +36,14 @@ def open_methods(scores: Any) -> dict[str, Scores]:
     return {name: open_scores(item) for name, item in named}
 
 
-def checked_values(name: str, scores: Scores, records: Mapping[str, Any], *, aggregated: bool) -> np.ndarray:
+def checked_values(
+    name: str, scores: Scores, records: Mapping[str, Any], *, aggregated: bool, any_targets: bool = False
+) -> np.ndarray:
     """[rows, targets], or [rows, 1] where `aggregated` allows it. A row or target with no gradient scores 0."""
     rows, targets = records["data"]["rows"], records["target"]["rows"]
     source, values = scores.source, scores.matrix()
     columns = values.shape[1]
+    targets = columns if any_targets else targets
     if len(values) != rows or not (columns == targets or (aggregated and columns == 1)):
         hint = " Score without --aggregate." if len(values) == rows and columns == 1 else ""
         raise GradattrError(
@@ -47,7 +52,7 @@ def checked_values(name: str, scores: Scores, records: Mapping[str, Any], *, agg
         )
     _require_same(name, source.train, records["data"], "--data")
     usable = scores.usable[:, None]
-    if columns == targets and source.per_target:
+    if columns == targets and source.per_target and not any_targets:
         if len(source.targets) > 1:
             raise GradattrError(f"{name} holds several TARGETs. Collect the files of --target as one, and score that.")
         _require_same(name, source.targets[0], records["target"], "--target")
@@ -77,3 +82,34 @@ def _require_same(name: str, side: RowSet, record: Mapping[str, Any], flag: str)
             f"{name} was made from other rows than the {flag} of this retraining, or from another order of them. "
             "If they are the same rows in other columns, give the scores as a bare array."
         )
+
+
+def best_rows(name: str, values: np.ndarray, aimed_at: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    """Ascending, and among `rows`. Scores for each target are averaged over those in the mask `aimed_at`."""
+    if len(rows) < count:
+        raise GradattrError(f"{name} scores only {counted(len(rows), 'row')}, and {count:,} are to be taken.")
+    scores = (values if values.shape[1] == 1 else values[:, aimed_at]).mean(axis=1, dtype=np.float64)
+    return np.sort(rows[np.argsort(-scores[rows], kind="stable")[:count]])
+
+
+def run_name(rows: np.ndarray, repeat: int) -> str:
+    """By content, so that a selection is trained once whichever scores led to it."""
+    return f"selection-{array_digest(rows.astype('<i8'))}-{repeat}"
+
+
+def subset_size(rows: int, fraction: float, flag: str = "--fraction") -> int:
+    count = rows_in_fraction(rows, fraction)
+    if count >= rows:
+        raise GradattrError(f"{flag} {fraction:g} takes all {rows:,} of the rows, which leaves nothing to compare.")
+    return count
+
+
+def rows_taken(options: EvaluateOptions, rows: int, fraction: float) -> int:
+    if options.count and options.count >= rows:
+        raise GradattrError(f"--count {options.count} takes all {rows:,} of the rows, which leaves nothing to compare.")
+    return options.count or subset_size(rows, options.fraction or fraction)
+
+
+def reference_method(methods: Mapping[str, Scores]) -> list[str]:
+    """Of several methods, each is also compared with the first."""
+    return [next(iter(methods))] if len(methods) > 1 else []

@@ -64,7 +64,7 @@ def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> Pr
             work=WorkOptions(),
             ranks=ONE_PROCESS,
             train=sample,
-            means=[Mean("the sample", sample, np.array([row])) for row in range(len(rows))],
+            means=[Mean("the sample", sample, np.array([row]), spec.objective) for row in range(len(rows))],
             unit=True,
             target_memory=None,
             folder=stack.enter_context(work_folder(None)),

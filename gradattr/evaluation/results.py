@@ -64,6 +64,7 @@ class Evaluation:
     """`estimates` has each method's value, with the low and high ends of its 95% interval. `str()` gives the report.
 
     For lds, `agreement` is the rank correlation of two retrainings of the same subsets, where any were repeated.
+    `loss` is a second result: for removal that of other rows, and beside a selection's accuracy that of the targets.
     """
 
     def __init__(
@@ -73,8 +74,9 @@ class Evaluation:
         against: Sequence[str],
         lines: list[str],
         agreement: Estimate | None = None,
+        loss: "Evaluation | None" = None,
     ) -> None:
-        self.agreement = agreement
+        self.agreement, self.loss = agreement, loss
         self._measurements, self._column, self._against, self._lines = measurements, column, against, lines
         self.estimates = {name: own.estimate() for name, own in measurements.items()}
 
@@ -94,7 +96,14 @@ class Evaluation:
         for name, estimate in self.estimates.items():
             paired = ["" if other == name else _shown(self.difference(name, other), "+") for other in self._against]
             rows.append([name, _shown(estimate), *paired])
-        return "\n".join([*(printable(line) for line in self._lines), "", _table(rows)])
+        return "\n".join(
+            [
+                *(printable(line) for line in self._lines),
+                "",
+                _table(rows),
+                *(["", repr(self.loss)] if self.loss else []),
+            ]
+        )
 
     def _of(self, name: str) -> Measurements:
         if name not in self._measurements:

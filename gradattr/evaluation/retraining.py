@@ -19,6 +19,7 @@ from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.models import language_model, select_parameters
 from gradattr.models.ranks import Ranks
 from gradattr.options.train import TrainOptions
+from gradattr.sampling.replies import Sampler
 from gradattr.training.checkpoints import checkpoints, remove_old_draft, require_removable
 from gradattr.training.loop import Loop
 from gradattr.training.metrics import FlopCounts
@@ -114,11 +115,15 @@ class Retrainer:
         finally:
             shutil.rmtree(drafts, ignore_errors=True)
 
-    def target_losses(self) -> np.ndarray:
-        """NaN for a target in which no token carries a loss."""
-        losses = np.full(len(self._targets), np.nan)
+    def replies(self, sampler: Sampler, repeat: int) -> list[list[str]]:
         with self._measuring():
-            for batch in self._batches(self._targets, "prediction"):
+            return sampler.replies(self.model, (self._options.seed + repeat) % 2**32)
+
+    def losses(self, examples: Examples) -> np.ndarray:
+        """NaN for a row in which no token carries a loss."""
+        losses = np.full(len(examples), np.nan)
+        with self._measuring():
+            for batch in self._batches(examples, "prediction"):
                 ids_ST, next_ST = (torch.from_numpy(a).to(self._ranks.device) for a in (batch.ids_ST, batch.next_ST))
                 labelled_ST = LogitMask.of(batch.next_ST != IGNORED, self._ranks.device)
                 logits_NV = self._forward.logits(ids_ST, labelled_ST).float()

@@ -11,6 +11,7 @@ import numpy as np
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.model import optimizer_state_of
+from gradattr.collection.objective import require_objective
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import Tokeniser
 from gradattr.console import note
@@ -50,6 +51,9 @@ def score_files(
                 optimizer_state_of(own_spec)
             tokeniser, target_tokens = Tokeniser(specs[0].loading), options.recomputing.files.target_tokens
             targets = [stack.enter_context(tokeniser(rows, target_tokens)) for rows in sets[1:]]
+            objective = options.recomputing.target_differentiated
+            for examples in targets:
+                require_objective(specs[0], objective, examples, "target_")
             sides, usable = list(map(row_set_of_examples, targets)), [own.flags & int(EMPTY) == 0 for own in targets]
             groups = [
                 aggregate_groups(options.aggregate, side, own, options.group_by, place)
@@ -60,11 +64,12 @@ def score_files(
             means = [
                 mean
                 for side, examples, own in zip(sides, targets, groups, strict=True)
-                for mean in means_of(side.name, examples, own)
+                for mean in means_of(side.name, examples, own, objective)
             ]
             if not means:
                 raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
             train = stack.enter_context(tokeniser(sets[0], spec.tokens))
+            require_objective(specs[0], spec.objective, train, "")
             weighted = [(share, with_followed_rows(own, train, tokeniser.tokenizer)) for share, own in weighted]
             method = Method(
                 metric=options.metric,

@@ -12,7 +12,7 @@ from scipy.special import ndtr
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.model import identify, optimizer_state_of
-from gradattr.collection.spec import GradientSpec
+from gradattr.collection.spec import GradientSpec, objective_identity, objective_of
 from gradattr.collection.tokeniser import Tokeniser
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError
@@ -31,12 +31,13 @@ from gradattr.exact.scorer import ExactScorer, combine, model_differences, work_
 from gradattr.exact.targets import means_of, one_for_each
 from gradattr.models.ranks import Ranks
 from gradattr.options.collect import WorkOptions
+from gradattr.options.declare import changed
 from gradattr.options.score import ScoreOptions
 from gradattr.scoring.files import require_free
 from gradattr.scoring.groups import Groups, aggregate_groups, target_places
 from gradattr.scoring.inputs import Inputs
 from gradattr.scoring.source import ScoreSource
-from gradattr.store import Header
+from gradattr.store import Header, read_header
 
 _FIRST_SHARE = 0.75
 
@@ -61,14 +62,18 @@ def rerank(
             tokeniser, means, groups = Tokeniser(specs[0].loading), [], []
             usable = np.split(source.usable_targets, np.cumsum([side.count for side in source.targets[:-1]], dtype=int))
             places = target_places(options.target_data, len(usable))
-            for side, own, place in zip(source.targets, usable, places, strict=True):
+            stores = inputs.checkpoints[0].targets
+            moved = changed(options.recomputing.target_differentiated)
+            for side, store, own, place in zip(source.targets, stores, usable, places, strict=True):
                 examples = tokenise_again(tokeniser, side, place, "--target-data", stack)
                 groups.append(
                     aggregate_groups(options.aggregate, side, own, options.group_by, place)
                     if options.aggregate
                     else one_for_each(own)
                 )
-                means += means_of(side.name, examples, groups[-1])
+                header = read_header(store)
+                objective = replace(objective_of(header), **moved)
+                means += means_of(side.name, examples, groups[-1], objective, objective_identity(header))
             train = tokenise_again(tokeniser, source.train, options.recomputing.data, "--data", stack)
             specs = [with_followed_rows(own_spec, train, tokeniser.tokenizer) for own_spec in specs]
         paired = _paired(specs, headers, source.train.name, ranks)

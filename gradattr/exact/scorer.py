@@ -14,11 +14,18 @@ import numpy as np
 from gradattr.collection.collector import Collector, open_collector
 from gradattr.collection.header import make_header, require_same_on_all_ranks
 from gradattr.collection.probe import take_probe
-from gradattr.collection.spec import GradientSpec
+from gradattr.collection.spec import GradientSpec, objective_identity
 from gradattr.console import byte_size, counted, note
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
-from gradattr.exact.targets import Mean, default_memory, mean_gradients, means_digest
+from gradattr.exact.targets import (
+    Mean,
+    default_memory,
+    mean_gradients,
+    means_digest,
+    require_objective_as_recorded,
+    require_targets_as_recorded,
+)
 from gradattr.flags import EMPTY
 from gradattr.gradients.reducers import Products
 from gradattr.models.ranks import Ranks
@@ -167,9 +174,14 @@ class ExactScorer:
         means: Sequence[Mean],
         shares: Sequence[float],
     ) -> Header:
-        vectors, layout = 1 if shares else len(means), digest([means_digest(means), self.unit, *shares])
+        objectives = [collector.objective(mean.objective).identity for mean in means]
+        require_targets_as_recorded(collector, means)
+        vectors = 1 if shares else len(means)
+        layout = digest([means_digest(means), self.unit, *shares, *(objectives if any(objectives) else ())])
         projection = Projection("products", 1, 0, (vectors + 1,), (layout,))
-        header = make_header(collector.spec, collector.model, [checkpoint], projection, examples.record(), {})
+        header = make_header(
+            collector.spec, collector.model, [checkpoint], projection, examples.record(), {}, collector.identity
+        )
         return replace(header, features="products", number_format="float32")
 
     def _scores(self, writer: Writer | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -248,6 +260,7 @@ def require_as_recorded(collector: Collector, probe: Probe, header: Header, name
     if lines := model_differences(checkpoint, collector.model.selection.shapes, header, name):
         remedy = f"Point --model, --adapter or --checkpoints, and --optimizer-state, at what {name} was made with."
         raise GradattrError("\n".join([f"This is not the model of {name}:", *lines, remedy]))
+    require_objective_as_recorded(collector.identity, objective_identity(header), name, "")
     for message in probe_notes(header.checkpoints[0].probe, probe, name, "this run"):
         note(message)
 

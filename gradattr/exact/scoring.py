@@ -40,6 +40,9 @@ def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, giv
     out = as_path(options.out) if options.out else None
     if _holds_gradients(train):
         _refuse(given, [item.key for item in declared(DataFileOptions)], "comes from the stores' records")
+        fixed = [prefix + key for prefix in ("", "target_") for key in ("objective", "beta", "direction_layer")]
+        _refuse(given, fixed, "comes from the stores' records")
+        values = {key: value for key, value in values.items() if not key.startswith("target_")}
         return _from_stores(train, targets, options, values, out)
     _refuse(given, ["data", "target_data", "proj_dim", "exact_rows"], "concerns stores, and TRAIN is data")
     spec, work = GradientSpec.from_options(parse(CollectOptions, values), values), pick(WorkOptions, values)

@@ -1,10 +1,10 @@
 """The vectors that training rows are multiplied with: one for each group of targets, the mean of its gradients."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from gradattr.gradients.pieces import Piece
 from gradattr.gradients.reducers import BUFFER_NUMBERS, SUMMED_AT_ONCE, PendingVectors, Products, Reducer, pending
 from gradattr.models.memory import free_bytes, is_out_of_memory
 from gradattr.models.ranks import Ranks
+from gradattr.options.collect import ObjectiveOptions
+from gradattr.options.declare import flag
 from gradattr.scoring.groups import Groups
 from projectors import Whole
 
@@ -41,10 +43,36 @@ class Mean(NamedTuple):
     name: str
     examples: Examples
     rows: np.ndarray
+    objective: ObjectiveOptions = ObjectiveOptions()
+    recorded: Mapping[str, Any] | None = None  # what a store says that the objective must be
 
 
-def means_of(name: str, examples: Examples, groups: Groups) -> list[Mean]:
-    return [Mean(name, examples, np.flatnonzero(groups.shares(np.array([at]))[0])) for at in range(len(groups.names))]
+def means_of(
+    name: str,
+    examples: Examples,
+    groups: Groups,
+    objective: ObjectiveOptions,
+    recorded: Mapping[str, Any] | None = None,
+) -> list[Mean]:
+    members = (np.flatnonzero(groups.shares(np.array([at]))[0]) for at in range(len(groups.names)))
+    return [Mean(name, examples, rows, objective, recorded) for rows in members]
+
+
+def require_objective_as_recorded(
+    identity: Mapping[str, Any], recorded: Mapping[str, Any], name: str, prefix: str
+) -> None:
+    for key in sorted(identity.keys() | recorded.keys()):
+        if identity.get(key) != recorded.get(key):
+            own = flag(prefix + key.removeprefix("--"))
+            raise GradattrError(f"{name} was made with another {key[2:]}. If it has moved, name it with {own}.")
+
+
+def require_targets_as_recorded(collector: Collector, means: Sequence[Mean]) -> None:
+    for mean in means:
+        if mean.recorded is not None:
+            require_objective_as_recorded(
+                collector.objective(mean.objective).identity, mean.recorded, mean.name, "target_"
+            )
 
 
 def one_for_each(usable: np.ndarray) -> Groups:
@@ -75,7 +103,9 @@ def mean_gradients(collector: Collector, means: Sequence[Mean], shares: Sequence
         return vector_P, weight / (len(means[at].rows) * (length if unit else 1))
 
     for examples, own in places.items():
-        for row, length in _add_gradients(collector, examples, sorted(own), partial(destination, examples)).items():
+        with collector.differentiating(means[next(iter(own.values()))].objective):
+            lengths = _add_gradients(collector, examples, sorted(own), partial(destination, examples))
+        for row, length in lengths.items():
             if destination(examples, row, length) is None:
                 raise GradattrError(_fault(means[own[row]].name, row, length))
     if ranks.count > 1:

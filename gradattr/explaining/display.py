@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pandas as pd
 
@@ -16,7 +16,11 @@ _RAISES, _LOWERS, _STRONGEST = "40,130,240", "240,120,20", 0.65
 _LISTED = 6
 _TARGET_CHARACTERS = 240
 _CONTEXT_CHARACTERS = 16
-_MEANING = "A token's share arises where the model reads it and predicts the next one."
+_MEANINGS = {
+    "predicted_share": "A token's share comes from training the model to predict it.",
+    "share": "A token's share arises where the model reads it and predicts the next one.",
+}
+_MOST_REPORTED_WORDS = 2000
 _HEADINGS = {
     "token": "Largest shares by ⟦token⟧",
     "layer": "Largest shares by layer",
@@ -45,6 +49,8 @@ class _Explained(Protocol):
     def layers(self) -> pd.DataFrame: ...
     @property
     def modules(self) -> pd.DataFrame: ...
+    @property
+    def by(self) -> str: ...
 
 
 class _Word(NamedTuple):
@@ -57,12 +63,12 @@ class _Word(NamedTuple):
 
 def as_text(why: _Explained, transform: str, target: str) -> str:
     lines = [_headline(why), f"Target: {one_line(target, _TARGET_CHARACTERS)}", *_caveats(why, transform)]
-    for side, words in _sides(why.tokens):
+    for side, words in _sides(why):
         lines.append("")
         if side:
             lines.append(f"{side}:")
         lines.append("".join(word.text for word in words).strip())
-    lines += ["", _MEANING]
+    lines += ["", _MEANINGS[_column(why)]]
     for title, shares in _splits(why).items():
         lines += ["", _HEADINGS[title]]
         lines += [f"  {score_text(share, why.metric)}  {name}" for name, share in _largest(shares)]
@@ -70,19 +76,34 @@ def as_text(why: _Explained, transform: str, target: str) -> str:
 
 
 def as_html(why: _Explained, transform: str, target: str) -> str:
-    sides = list(_sides(why.tokens))
+    sides = list(_sides(why))
     return render(
         "explanation.html",
         headline=_headline(why),
         target=one_line(target, _TARGET_CHARACTERS),
         caveats=_caveats(why, transform),
-        meaning=_MEANING,
+        meaning=_MEANINGS[_column(why)],
         sides=sides,
         peak=max(abs(word.share) for _, words in sides for word in words) or 1.0,
         charts={_HEADINGS[title]: _bars(shares) for title, shares in _splits(why).items()},
         colour=_colour,
         number=partial(score_text, metric=why.metric),
     )
+
+
+def as_words(why: _Explained) -> dict[str, Any]:
+    """For the report: each token's text and its strength from -1 to 1."""
+    words = [own for side, words in _sides(why) for own in [_Word(f"\n{side}: " if side else "", 0, False), *words]]
+    peak = max(abs(word.share) for word in words) or 1.0
+    shown = [[printable(word.text[:200], keep="\n\t"), round(word.share / peak, 3)] for word in words]
+    meaning = f"{_headline(why)} Blue raises it, and orange lowers it. {_MEANINGS[_column(why)]}"
+    if len(shown) > _MOST_REPORTED_WORDS:
+        meaning += f" Only the last {_MOST_REPORTED_WORDS:,} tokens are shown."
+    return {"meaning": meaning, "words": shown[-_MOST_REPORTED_WORDS:]}
+
+
+def _column(why: _Explained) -> str:
+    return "predicted_share" if why.by == "predicted" and why.tokens["predicted_share"].notna().all() else "share"
 
 
 def _headline(why: _Explained) -> str:
@@ -96,7 +117,12 @@ def _caveats(why: _Explained, transform: str) -> list[str]:
             f"The {transform} transform is not linear, so the tokens split the plain gradient's score, "
             f"{score_text(why.token_score, why.metric)}. Layers and modules split the {transform} score."
         )
-    if why.unplaced:
+    if why.by == "predicted" and _column(why) == "share":
+        caveats.append(
+            "The split by predicted token failed for this model or for lack of memory, so tokens are shown where "
+            "they are read. Another attention kernel, such as sdpa, or float32 may allow it."
+        )
+    if why.unplaced and _column(why) == "share":
         caveats.append(
             f"No token holds {score_text(why.unplaced, why.metric)} of the score: it comes from parameters whose "
             "gradient cannot be split by position, such as those that need plain autograd."
@@ -104,10 +130,11 @@ def _caveats(why: _Explained, transform: str) -> list[str]:
     return caveats
 
 
-def _sides(tokens: pd.DataFrame) -> Iterator[tuple[str, list[_Word]]]:
+def _sides(why: _Explained) -> Iterator[tuple[str, list[_Word]]]:
+    tokens, column = why.tokens, _column(why)
     for side, own in tokens.groupby("side", sort=False) if "side" in tokens else [("", tokens)]:
         words, carried = [], 0.0
-        for at, (text, share, labelled) in enumerate(zip(own["text"], own["share"], own["labelled"], strict=True), 1):
+        for at, (text, share, labelled) in enumerate(zip(own["text"], own[column], own["labelled"], strict=True), 1):
             carried += share
             if text or at == len(own):
                 words.append(_Word(text, carried, labelled))
@@ -118,7 +145,7 @@ def _sides(tokens: pd.DataFrame) -> Iterator[tuple[str, list[_Word]]]:
 def _splits(why: _Explained) -> dict[str, Shares]:
     """A token is named with the text before it."""
     tokens = []
-    for side, words in _sides(why.tokens):
+    for side, words in _sides(why):
         before = ""
         for word in words:
             context = before if len(before) <= _CONTEXT_CHARACTERS else "…" + before[-_CONTEXT_CHARACTERS:]

@@ -25,7 +25,8 @@ class Explanation:
 
     That of `tokens` sums with `unplaced` to `token_score`, which is `score` unless the store's transform is adam, less
     or sign: then it is the plain gradient's score. A token's share comes from the weights' use at the position where
-    that token is read and the next one predicted.
+    that token is read and the next one predicted. `predicted_share` splits `token_score` by the token whose prediction
+    is trained instead, so only labelled tokens have one. `by` says which of the two is shown.
     """
 
     row: int
@@ -38,6 +39,7 @@ class Explanation:
     modules: pd.DataFrame
     _transform: str
     _target: str
+    by: str = "predicted"
 
     def __repr__(self) -> str:
         return as_text(self, self._transform, self._target)
@@ -46,21 +48,29 @@ class Explanation:
         return as_html(self, self._transform, self._target)
 
 
+class Explanations(list[Explanation]):
+    def __repr__(self) -> str:
+        return "\n\n\n".join(map(repr, self))
+
+    def _repr_html_(self) -> str:
+        return "<hr>".join(why._repr_html_() for why in self)
+
+
 def explanation_of(
-    row: int, metric: str, transform: str, target: str, split: Split, example: Examples, tokenizer: Any
+    row: int, metric: str, transform: str, target: str, split: Split, example: Examples, tokenizer: Any, by: str
 ) -> Explanation:
     sequences, frames = example.sequences(0), []
     sides = ["chosen", "rejected"] if len(sequences) == 2 else [None]
-    for side, (ids, labels, _), computed in zip(sides, sequences, split.by_position, strict=True):
+    for side, (ids, labels, _), *computed in zip(sides, sequences, split.by_position, split.by_prediction, strict=True):
         # What follows the last prediction is never run, and has no share.
-        shares = np.pad(computed, (0, len(ids)))[: len(ids)]
+        read, predicted = (np.pad(own, (0, len(ids)))[: len(ids)] for own in computed)
         columns = {"position": np.arange(len(ids)), "id": ids, "text": token_texts(ids.tolist(), tokenizer)}
-        columns |= {"labelled": labels != IGNORED, "share": shares}
+        columns |= {"labelled": labels != IGNORED, "share": read, "predicted_share": predicted}
         frames.append(pd.DataFrame({"side": side} | columns if side else columns))
     tokens = pd.concat(frames, ignore_index=True)
     layers, modules = _summed(split, "layer", _layer_of), _summed(split, "module", _module_of)
     return Explanation(
-        row, metric, split.score, split.token_score, split.unplaced, tokens, layers, modules, transform, target
+        row, metric, split.score, split.token_score, split.unplaced, tokens, layers, modules, transform, target, by
     )
 
 

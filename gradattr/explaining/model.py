@@ -13,6 +13,7 @@ from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.following import Following
 from gradattr.collection.header import make_header, projection_of
 from gradattr.collection.model import LoadedModel, load_transform, open_model
+from gradattr.collection.objective import require_objective
 from gradattr.collection.probe import SHORTEST, take_probe
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import Tokeniser
@@ -24,7 +25,7 @@ from gradattr.exact.examples import tokenise_again
 from gradattr.gradients.transforms import Transform
 from gradattr.models.ranks import ONE_PROCESS
 from gradattr.models.sharded import engine_of
-from gradattr.options.collect import WorkOptions
+from gradattr.options.collect import ObjectiveOptions, WorkOptions
 from gradattr.originals import RowSet
 from gradattr.store import probe_differences, probe_notes
 
@@ -32,7 +33,7 @@ from gradattr.store import probe_differences, probe_notes
 class SessionModel:
     """A model loaded by name stays frozen. The caller's is theirs between calls, so each call checks it again."""
 
-    def __init__(self, spec: GradientSpec, work: WorkOptions, name: str) -> None:
+    def __init__(self, spec: GradientSpec, work: WorkOptions, name: str, target_objective: ObjectiveOptions) -> None:
         assert spec.like_header
         _require_gradients()
         if engine_of(spec.loading.model) in ("fsdp", "zero"):
@@ -41,20 +42,29 @@ class SessionModel:
         self.header, self.name = spec.like_header, name
         self.tokeniser = Tokeniser(self._spec.loading)
         self._live = not isinstance(self._spec.loading.model, str)
+        self.row_objective, self.target_objective = spec.objective, target_objective
+        target_objective.require_consistent("target_")
         self._row_transform: Transform | None = None
         with ExitStack() as stack:
-            self._collector = own = stack.enter_context(open_collector(self._spec.for_targets(), work))
+            self._collector = own = stack.enter_context(open_collector(self._spec.for_targets(target_objective), work))
             record = self.header.data | {"tokenizer": tokenizer_fingerprint(self.tokeniser.tokenizer)}
             record["vocabulary"] = self.tokeniser.vocabulary_record
             self._probe = take_probe(own.model, own.backend.forward, SHORTEST, [self.header])
             checkpoints = [own.model.checkpoint_with(own.transform, self._probe)]
             projection = projection_of(own.projectors, spec.gradient.seed)
-            own.spec.require_like(make_header(own.spec, own.model, checkpoints, projection, record, {}))
+            own.spec.require_like(make_header(own.spec, own.model, checkpoints, projection, record, {}, {}))
             # A session that is never closed must be unwound before Python, on exit, takes its modules apart.
             self.close = weakref.finalize(self, (ExitStack() if self._live else stack.pop_all()).close)
 
     def tokenised(self, rows: Rows) -> Examples:
         return self.tokeniser(rows, self._spec.tokens)
+
+    def tokenised_targets(self, rows: Rows) -> Examples:
+        with ExitStack() as on_failure:
+            targets = on_failure.enter_context(self.tokenised(rows))
+            require_objective(self._spec, self.target_objective, targets, "target_")
+            on_failure.pop_all()
+        return targets
 
     @contextmanager
     def collector(self) -> Iterator[Collector]:

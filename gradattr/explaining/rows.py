@@ -1,6 +1,7 @@
 """The rows that a session works on: a typed target, one training row read again, and the store in memory."""
 
 import operator
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,13 +13,23 @@ from gradattr.errors import GradattrError
 from gradattr.flags import EMPTY
 from gradattr.options.data import RowOptions
 from gradattr.originals import Originals, RowSet
-from gradattr.store import CheckpointRows, RowBlock, ShardRows, Store, manifest_of, shard_rows_of, spans
+from gradattr.store import (
+    CheckpointRows,
+    PathKind,
+    RowBlock,
+    ShardRows,
+    Store,
+    kind_of,
+    manifest_of,
+    shard_rows_of,
+    spans,
+)
 
 # A larger store is read from disk for each question.
 MAX_KEPT_BYTES = 2_000_000_000
 
 
-def target_rows(target: Any, prompt: str | None, reply: str | None) -> Rows:
+def target_rows(target: Any, prompt: str | None, reply: str | None, weight_column: str | None) -> Rows:
     if target is None and isinstance(prompt, str) and isinstance(reply, str):
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
         return own_rows([{"messages": turns}])
@@ -27,7 +38,17 @@ def target_rows(target: Any, prompt: str | None, reply: str | None) -> Rows:
     if isinstance(target, Store):
         raise GradattrError("A session computes its targets' gradients itself. Give the rows, not their store.")
     one_row = isinstance(target, Mapping) and not type(target).__name__.endswith("DatasetDict")
-    return open_rows([dict(target)] if one_row else target, RowOptions())
+    return open_rows(
+        [dict(target)] if one_row else target,
+        RowOptions(weight_column=weight_column),
+        prefix="target_" if weight_column else "",
+    )
+
+
+def is_store(given: Any) -> bool:
+    if isinstance(given, (str, os.PathLike)):
+        return kind_of(given) in (PathKind.STORE, PathKind.RECORDED_ARRAY)
+    return isinstance(given, Store)
 
 
 def row_number(train: RowSet, row: Any) -> int:

@@ -14,8 +14,9 @@ from torch import Tensor
 from gradattr.collection.collector import Collector
 from gradattr.collection.following import Following
 from gradattr.data import IGNORED, Batch, Examples
+from gradattr.explaining.predictions import shares_by_prediction
 from gradattr.gradients.capture import HookedLayer
-from gradattr.gradients.forward import LogitMask
+from gradattr.gradients.forward import TOLERANCE, LogitMask
 from gradattr.gradients.layer_map import LayerMap
 from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.pieces import Dense, Factors, Piece, Routed
@@ -32,6 +33,7 @@ class Split(NamedTuple):
     token_score: float  # `score`, but of the plain gradient where the transform is not linear
     by_position: np.ndarray  # [sequences, positions]; with `unplaced`, sums to `token_score`
     unplaced: float
+    by_prediction: np.ndarray  # [sequences, positions + 1]; sums to `token_score`, or is NaN if it cannot be had
 
 
 def split_score(
@@ -61,12 +63,19 @@ def split_score(
     tokens = _TokenShares(_token_axes(layer_map), vector)
     of_tokens, factor = shares(linear, tokens)
     by_parameter = of_tokens if transform is linear else shares(transform, None)[0]
+    by_position, by_prediction = tokens.shares_ST, shares_by_prediction(collector, row, vector)
+    # A kernel that cannot be differentiated twice may also just pass nothing on.
+    error = np.inf if by_prediction is None else abs(by_prediction.sum() * factor - sum(of_tokens.values()))
+    size = 0 if by_prediction is None else np.abs(by_prediction).sum() * factor
+    if by_prediction is None or not error <= 4 * TOLERANCE[collector.gradients.forward.dtype] * size:
+        by_prediction = np.pad(by_position, ((0, 0), (0, 1))) * np.nan
     unhooked = [*collector.gradients.layer_map.autograd_parameters, *layer_map.copies.weights]
     return Split(
         score=sum(by_parameter.values()),
         by_parameter=by_parameter,
         token_score=sum(of_tokens.values()),
-        by_position=tokens.shares_ST * factor,
+        by_position=by_position * factor,
+        by_prediction=by_prediction * factor,
         unplaced=tokens.unplaced * factor + sum(of_tokens[name] for name in unhooked),
     )
 
@@ -93,6 +102,7 @@ def _split_over_snapshots(
         token_score=total(lambda split: split.token_score),
         by_position=total(lambda split: split.by_position),
         unplaced=total(lambda split: split.unplaced),
+        by_prediction=total(lambda split: split.by_prediction),
     )
 
 

@@ -5,6 +5,7 @@ The limits here keep the file under 10 MB.
 
 import base64
 import hashlib
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -51,13 +52,16 @@ def _is_report(out: Path) -> bool:
         return head_of(out, len(_OPENING)) == _OPENING
 
 
-def write_report(scores: Scores, options: ReportOptions) -> None:
+def write_report(
+    scores: Scores, options: ReportOptions, findings: Sequence[str] = (), explanations: Mapping[int, Any] | None = None
+) -> None:
+    """`findings` are sentences for the top of the page, and `explanations` are by row."""
     out, report = as_path(options.out), _Report(scores, options)
     require_no_input(out, report.input_files(), ours=_is_report(out))
     style, script = _asset("report.css"), _asset("charts.js") + _asset("report.js")
     page = render(
         "report.html",
-        content_json=embedded(report.content()),
+        content_json=embedded(report.content() | {"findings": list(findings), "explanations": explanations or {}}),
         style=style,
         style_hash=_policy_hash(style),
         script=script,

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gradattr.errors import GradattrError
 from gradattr.gradients.pieces import Dense, Factors, Routed, Sink
 from gradattr.gradients.rules import Rule, bias_piece, layer_input
+from gradattr.models.memory import upload
 
 # How a layer's tokens are arranged:
 #   sequences  [S, ...]           the usual
@@ -97,6 +99,14 @@ class Capture:
             yield
             for name, parameter in self._autograd_parameters.items():
                 self._hand_over(name, parameter)
+
+    def weights(self, weights_L: np.ndarray, positions_L: np.ndarray, device: torch.device) -> Tensor:
+        """Those of an objective's terms, each of which belongs to a flat position."""
+        return upload(weights_L.astype(np.float32), device)
+
+    def backward(self, output: Any, gradient: Tensor) -> None:
+        """From a tensor, or its edge in the graph."""
+        torch.autograd.backward([output], [gradient], inputs=self.leaves)
 
     def tap(self, output: Tensor, x: Tensor, deliver: Callable[[Tensor, Tensor], None]) -> Tensor:
         """What to use in place of `output`, for `deliver` to get `x` and its gradient in the backward pass."""

@@ -70,6 +70,12 @@ class LogitMask(Tensor):
         return mask_ST
 
     @classmethod
+    def at(cls, positions_L: np.ndarray, ids_ST: Tensor) -> "LogitMask":
+        keep_ST = np.zeros(ids_ST.shape, dtype=bool)
+        keep_ST.flat[positions_L] = True
+        return cls.of(keep_ST, ids_ST.device)
+
+    @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if function is Tensor.__getitem__:

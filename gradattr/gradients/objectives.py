@@ -1,38 +1,36 @@
 """What is differentiated: one number for each row, and the backward pass from it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, softplus
 
 from gradattr.data import IGNORED, Batch, Stop
 from gradattr.errors import GradattrError
 from gradattr.gradients.capture import Capture
 from gradattr.gradients.forward import Forward, LogitMask
+from gradattr.gradients.logits import LabelledLogits, labelled_logits, logit_parts
+from gradattr.gradients.reference import Reference
 from gradattr.models.memory import empty_float32, upload
+from gradattr.models.names import language_model
+from gradattr.models.parallel import blocks_of
 from gradattr.models.state import wrapped_forward
-
-# The most logits that exist at once.
-LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
-
-
-def calls_for_logits(forward: Forward, positions: int) -> int:
-    """How often to call the model, so that no more than `LOGITS_AT_ONCE` exist."""
-    if not forward.masks_logits or forward.backbone is None:
-        return 1
-    calls = -(-positions * forward.vocabulary // LOGITS_AT_ONCE[forward.device.type])
-    return forward.max_over_ranks(min(positions, calls))
 
 
 class Objective:
     """A weighted sum over a row's labelled positions. A subclass says what each position is worth."""
 
-    stop: Stop = "prediction"  # where sequences are cut; batches are sized for this, so another needs autograd
+    stop: Stop = "prediction"  # where sequences are cut
     needs_autograd: str | None = None  # why hooks cannot be trusted with it, if they cannot
+    reference: Reference | None = None
+
+    def for_batch(self, forward: Forward, batch: Batch) -> "Objective":
+        """Called before each pass, while the model has no hooks of ours. A reference runs here."""
+        return self
 
     def per_token(self, logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
         """Each position's value, and the gradient of their weighted sum with respect to the logits."""
@@ -42,37 +40,40 @@ class Objective:
         """For each row, about how large the gradient of one position's value gets. float16 is scaled by it."""
         return torch.ones(len(values_BT))
 
+    def before_logits(self) -> None:
+        """Called before each call of the model."""
+
     def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
         """Send each sequence's value, times its scale, back through `capture`. Returns the rows' values.
 
         With them come their `largest_gradients`. Logits are computed only at labelled positions, and a bounded number
         at a time.
         """
-        rows, width = len(batch.rows_B), batch.ids_ST.shape[1]
-        weights_S, labelled = batch.weights_S * scale_S, np.flatnonzero(batch.next_ST != IGNORED)
-        calls = calls_for_logits(forward, len(labelled))
-        ids_ST = upload(batch.ids_ST, forward.device)
-        values_ST = torch.zeros(ids_ST.shape, dtype=torch.float64, device=forward.device)
-        with capture.attached(), _computed_once(forward.backbone if calls > 1 else None, capture), torch.enable_grad():
-            for call, positions in enumerate(np.array_split(labelled, calls)):
-                keep_ST = np.zeros(batch.ids_ST.shape, dtype=bool)
-                keep_ST.flat[positions] = True
-                capture.logits_per_row = keep_ST.reshape(rows, -1).sum(1).tolist()
-                capture.last_call = call == calls - 1
-                mask_ST = LogitMask.of(keep_ST, forward.device)
-                logits_LV = forward.logits(ids_ST, mask_ST)
-                labels_L = upload(batch.next_ST.flat[positions], logits_LV.device)
-                weights_L = upload(weights_S[positions // width].astype(np.float32), logits_LV.device)
-                values_L, grad_logits_LV = self.per_token(logits_LV.detach(), labels_L, weights_L)
-                values_ST.view(-1).index_copy_(0, mask_ST.positions_L, values_L.to(values_ST))
-                if logits_LV.requires_grad:
-                    # The edge stands in for the logits, so that they are freed before the backward pass.
-                    edge = torch.autograd.graph.get_gradient_edge(logits_LV)
-                    del logits_LV
-                    torch.autograd.backward([edge], [grad_logits_LV], inputs=capture.leaves)
-                del grad_logits_LV
+        with labelled_logits(forward, batch, capture) as logits:
+            values_ST = self.send_back(logits, batch.weights_S * scale_S)
+        rows = len(batch.rows_B)
         values_B = (values_ST.sum(1) * upload(batch.weights_S, forward.device)).view(rows, -1).sum(1)
         return values_B, self.largest_gradients(values_ST.view(rows, -1))
+
+    def send_back(self, logits: LabelledLogits, weights_S: np.ndarray, factors_S: Tensor | None = None) -> Tensor:
+        """Returns each position's value. `factors_S` are further weights, which are known only on the device."""
+        capture, width = logits.capture, logits.ids_ST.shape[1]
+        values_ST = torch.zeros(logits.ids_ST.shape, dtype=torch.float64, device=logits.ids_ST.device)
+        for call, positions in enumerate(logits.parts):
+            self.before_logits()
+            logits_LV, labels_L, positions_L = logits.part(call)
+            weights_L = capture.weights(weights_S[positions // width], positions + 1, logits_LV.device)
+            if factors_S is not None:
+                weights_L = weights_L * factors_S[positions_L // width].to(weights_L)
+            values_L, grad_logits_LV = self.per_token(logits_LV.detach(), labels_L, weights_L)
+            values_ST.view(-1).index_copy_(0, positions_L, values_L.to(values_ST))
+            if logits_LV.requires_grad:
+                # The edge stands in for the logits, so that they are freed before the backward pass.
+                edge = torch.autograd.graph.get_gradient_edge(logits_LV)
+                del logits_LV
+                capture.backward(edge, grad_logits_LV)
+            del grad_logits_LV
+        return values_ST
 
 
 class CrossEntropy(Objective):
@@ -88,6 +89,144 @@ class CrossEntropy(Objective):
 
     def largest_gradients(self, values_BT: Tensor) -> Tensor:
         return -torch.expm1(-values_BT.amax(1))
+
+
+class Margin(Objective):
+    """log((1 - p) / p), whose gradient does not fade as the model grows sure of the label."""
+
+    def per_token(self, logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
+        own_L = logits_LV.gather(1, labels_L[:, None])[:, 0].float()
+        others_LV = empty_float32(*logits_LV.shape, device=logits_LV.device).copy_(logits_LV)
+        best_L = others_LV.scatter_(1, labels_L[:, None], -torch.inf).amax(1)
+        total_L = others_LV.sub_(best_L[:, None]).exp_().sum(1)
+        others_LV.scatter_(1, labels_L[:, None], -total_L[:, None]).mul_((weights_L / total_L)[:, None])
+        return best_L + total_L.log() - own_L, others_LV.to(logits_LV.dtype)
+
+
+@dataclass
+class Dpo(CrossEntropy):
+    """Its gradient is that of the pair's difference of losses, times a number that needs the whole pair."""
+
+    reference: Reference = field()
+    beta: float = field()
+    _reference_S: Tensor | None = None  # summed losses
+
+    def for_batch(self, forward: Forward, batch: Batch) -> Objective:
+        parts = logit_parts(forward, batch)
+        return replace(self, _reference_S=_summed_losses(self.reference.logits(batch, parts), parts, batch))
+
+    def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
+        assert self._reference_S is not None
+        rows, sides = len(batch.rows_B), batch.sequences_per_row
+        with labelled_logits(forward, batch, capture) as logits:
+            losses_S = _summed_losses(logits.preview(), logits.parts, batch)
+            gains_B2 = (self._reference_S.to(losses_S.device) - losses_S).view(rows, sides).to(forward.device)
+            margins_B = self.beta * (gains_B2[:, 0] - gains_B2[:, 1:].sum(1))
+            slopes_B = self.beta * torch.sigmoid(-margins_B)
+            factors_S = slopes_B[:, None].expand(rows, sides).flatten()
+            values_ST = self.send_back(logits, batch.weights_S * scale_S, factors_S)
+        values_B = softplus(-margins_B) * upload(batch.weights_S[::sides].copy(), forward.device)
+        return values_B, slopes_B * self.largest_gradients(values_ST.view(rows, -1))
+
+
+def _summed_losses(logits: Iterable[Tensor], parts: list[np.ndarray], batch: Batch) -> Tensor:
+    """For each sequence."""
+    losses = []
+    for logits_LV, positions in zip(logits, parts, strict=True):
+        labels_L = upload(batch.next_ST.flat[positions], logits_LV.device)
+        losses.append(cross_entropy(logits_LV.float(), labels_L, reduction="none").double())
+    losses_ST = losses[0].new_zeros(batch.ids_ST.shape)
+    losses_ST.view(-1).index_copy_(0, upload(np.concatenate(parts), losses_ST.device), torch.cat(losses))
+    return losses_ST.sum(1)
+
+
+@dataclass
+class Drift(Objective):
+    """Minus KL(model || reference), so that a row scores high if it moved the model away from the reference."""
+
+    reference: Reference = field()
+    _later: Iterator[Tensor] | None = None
+    _ready: list[Tensor] = field(default_factory=list)
+
+    def for_batch(self, forward: Forward, batch: Batch) -> Objective:
+        logits = self.reference.logits(batch, logit_parts(forward, batch))
+        return replace(self, _later=logits, _ready=[next(logits)])
+
+    def before_logits(self) -> None:
+        if not self._ready and self._later:
+            self._ready.append(next(self._later))
+
+    def per_token(self, logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
+        own_LV = logits_LV.log_softmax(-1, dtype=torch.float32)
+        gaps_LV = self._ready.pop().to(own_LV.device).log_softmax(-1, dtype=torch.float32).sub_(own_LV)
+        # Where both have ruled a token out, the gap is NaN and counts for nothing.
+        terms_LV = gaps_LV.mul_(own_LV.exp_()).masked_fill_(own_LV == 0, 0)
+        values_L = terms_LV.sum(1)
+        return values_L, terms_LV.addcmul_(own_LV, values_L[:, None], value=-1).mul_(weights_L[:, None]).to(
+            logits_LV.dtype
+        )
+
+    def largest_gradients(self, values_BT: Tensor) -> Tensor:
+        return values_BT.abs().amax(1).sqrt().clamp(max=1)
+
+
+@dataclass
+class Direction(Objective):
+    """Minus hidden_states[layer] . vector, at the labelled tokens themselves."""
+
+    vector_F: Tensor
+    layer: int
+    stop = "label"
+
+    def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
+        blocks, found = text_blocks(forward), list[Tensor]()
+        positions, width = np.flatnonzero(batch.next_ST != IGNORED) + 1, batch.ids_ST.shape[1]
+        ids_ST, positions_L = upload(batch.ids_ST, forward.device), upload(positions, forward.device)
+
+        def keep_input(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            found.append(args[0] if args else kwargs["hidden_states"])
+            return run(*args, **kwargs)
+
+        def keep_output(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            found.append((output := run(*args, **kwargs)).last_hidden_state)
+            return output
+
+        is_last = self.layer == len(blocks)
+        module, keep = (_decoder(forward), keep_output) if is_last else (blocks[self.layer], keep_input)
+        # Sharding engines need the backward pass to start from the root's output, so one logit a row sends zeros.
+        capture.logits_per_row = [1] * len(batch.rows_B)
+        starts = np.arange(0, batch.ids_ST.size, width * batch.sequences_per_row)
+        with capture.attached(), torch.enable_grad():
+            with wrapped_forward(module, keep):
+                logits_BV = forward.logits(ids_ST, LogitMask.at(starts, ids_ST))
+            hidden_STF = found[0]
+            if hidden_STF.shape != (*ids_ST.shape, len(self.vector_F)):
+                raise GradattrError(
+                    f"This model's hidden states have the shape {list(hidden_STF.shape)}, so no direction."
+                )
+            if not hidden_STF.requires_grad:
+                raise GradattrError(
+                    f"No selected parameter comes before hidden state {self.layer}, so every gradient would be zero. "
+                    "Raise the direction's layer, or select other --params."
+                )
+            device = hidden_STF.device
+            values_L = -(
+                hidden_STF.flatten(0, 1).index_select(0, positions_L.to(device)).float() * self.vector_F.to(device)
+            ).sum(1)
+            weights_L = capture.weights((batch.weights_S * scale_S)[positions // width], positions, device)
+            capture.backward(values_L + 0 * logits_BV.float().mean().to(device), weights_L)
+        values_ST = torch.zeros(ids_ST.shape, dtype=torch.float64, device=forward.device)
+        values_ST.view(-1).index_copy_(0, positions_L, values_L.detach().to(values_ST))
+        values_B = (values_ST.sum(1) * upload(batch.weights_S, forward.device)).view(len(batch.rows_B), -1).sum(1)
+        return values_B, self.vector_F.abs().amax().expand(len(values_B))
+
+
+def text_blocks(forward: Forward) -> list[nn.Module]:
+    return blocks_of(_decoder(forward), required=False)
+
+
+def _decoder(forward: Forward) -> nn.Module:
+    return language_model(forward.model).get_decoder()
 
 
 @dataclass
@@ -111,32 +250,3 @@ class CustomLoss(Objective):
                 )
             torch.autograd.backward(loss.float().reshape(()) * scale_S[0], inputs=capture.leaves)
         return loss.detach().reshape(1).to(forward.device, torch.float64), torch.ones(1)
-
-
-@contextmanager
-def _computed_once(backbone: nn.Module | None, capture: Capture) -> Iterator[None]:
-    """Let the root be called again and again for further logits, while the backbone runs once each way.
-
-    Earlier calls see a detached copy of its output, which gathers their gradients. The last call sees the output
-    itself, and takes those gradients along.
-    """
-    if backbone is None:
-        yield
-        return
-    output: Any = None
-    hidden = stand_in = torch.empty(0)
-
-    def forward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal output, hidden, stand_in
-        if output is None:
-            output = run(*args, **kwargs)
-            hidden, stand_in = output.last_hidden_state, output.last_hidden_state.detach()
-            if hidden.requires_grad:
-                capture.leaves.append(stand_in.requires_grad_())
-        if capture.last_call and hidden.requires_grad:
-            hidden.register_hook(lambda gradient: gradient + stand_in.grad)
-        output.last_hidden_state = hidden if capture.last_call else stand_in
-        return output
-
-    with wrapped_forward(backbone, forward):
-        yield

@@ -69,7 +69,7 @@ class PerExampleGradients:
         for _ in range(_FLOAT16_TRIES):
             for buffer in buffers:
                 buffer.zero_()
-            scale_B = np.exp2(np.round(np.log2(gains_B / weights_B)))
+            scale_B = np.exp2(np.round(np.log2(gains_B / np.where(weights_B > 0, weights_B, 1))))
             losses_B, largest = self._backward(batch, transform, reducer, buffers, scale_B)
             overflow_B = (~buffers[0].isfinite().all(1) & losses_B.isfinite()).cpu().numpy()
             largest_B = largest.cpu().numpy()
@@ -92,6 +92,7 @@ class PerExampleGradients:
         """Each row's loss, and the largest gradient of a token's loss with respect to a logit."""
         rows, layer_map, forward = len(batch.rows_B), self.layer_map, self.forward
         reducer.start(batch)
+        objective = self.objective.for_batch(forward, batch)
 
         def reduce(name: str, first_row: int, piece: Piece) -> None:
             with torch.autocast(forward.device.type, enabled=False):
@@ -129,7 +130,7 @@ class PerExampleGradients:
             stack.enter_context(experts_attached(layer_map.experts, capture))
             stack.enter_context(layer_map.copies.attached(capture))
             stack.enter_context(watching(layer_map.unreached, _raise_reached))
-            losses_B, largest_B = self.objective.backward(forward, batch, scale_S, capture)
+            losses_B, largest_B = objective.backward(forward, batch, scale_S, capture)
         if dense is not None:
             with torch.autocast(forward.device.type, enabled=False):
                 dense.close()

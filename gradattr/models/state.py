@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.nn.modules import module as torch_modules
 from torch.utils.checkpoint import checkpoint
@@ -60,6 +61,19 @@ def wrapped_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[
         del vars(module)["forward"]
         if replaced is not None:
             vars(module)["forward"] = replaced
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """peft's own switch also changes which weights require a gradient."""
+    layers = [layer for layer in model.modules() if isinstance(layer, (BaseTunerLayer, AuxiliaryTrainingWrapper))]
+    for layer in layers:
+        vars(layer)["_disable_adapters"] = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer)["_disable_adapters"] = False
 
 
 def enable_checkpointing(model: nn.Module) -> None:

@@ -6,10 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from gradattr.errors import GradattrError
 from gradattr.options.data import RowOptions, TokenOptions
-from gradattr.options.declare import group, option, option_of
+from gradattr.options.declare import flag, group, option, option_of
 from gradattr.options.model import LoraOptions, ModelOptions
 
 MAX_DIM = 1 << 24
+BETA = 0.1
 LOW_BIT_FORMATS = ("int8", "int4", "int1")
 
 
@@ -89,6 +90,35 @@ class GradientOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ObjectiveOptions:
+    """What is differentiated. Targets never inherit these."""
+
+    objective: Literal["loss", "margin", "dpo", "drift", "direction"] = option(
+        "loss",
+        "A row's cross-entropy; its log-odds against the labels; DPO's loss; minus its KL divergence from the "
+        "reference; or minus its hidden states' product with a direction.",
+    )
+    beta: float | None = option(None, f"Of dpo (default: {BETA}).", minimum=1e-9)
+    reference: str | None = option(
+        None, "Model or adapter that dpo and drift compare with (default: the model with its adapter off).", path=True
+    )
+    direction: str | None = option(None, "A .npy or .safetensors file with one vector of the hidden size.", path=True)
+    direction_layer: int | None = option(
+        None, "Which of hidden_states it is in: 0 is the embeddings, and -1 the last (default: -1)."
+    )
+
+    def require_consistent(self, prefix: str) -> None:
+        uses = {"beta": ["dpo"], "reference": ["dpo", "drift"], "direction": ["direction"]}
+        for key, names in (uses | {"direction_layer": ["direction"]}).items():
+            if getattr(self, key) is not None and self.objective not in names:
+                raise GradattrError(
+                    f"{flag(prefix + key)} is used only by {flag(prefix + 'objective')} {' and '.join(names)}."
+                )
+        if self.objective == "direction" and self.direction is None:
+            raise GradattrError(f"{flag(prefix + 'objective')} direction needs {flag(prefix + 'direction')}.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkOptions:
     """How the work is done. None of these changes a row, so a run may resume with others."""
 
@@ -130,7 +160,12 @@ class CollectOptions:
     out: str | None = option(
         None, "NAME.npy, or a folder for shards (default: train.npy; with --like, target.npy).", path=True, output=True
     )
-    target_out: str = option("target.npy", "Where --target goes.", path=True, output=True)
+    target_out: str = option(
+        "target.npy",
+        "Where --target goes. Several names, one for each of its files, keep those apart.",
+        path=True,
+        output=True,
+    )
     like: Any = option(None, "Collect --data as targets for this store, with the settings in its record.", path=True)
     checkpoints: tuple[str, ...] | None = option(
         None,
@@ -159,6 +194,10 @@ class CollectOptions:
     overwrite: bool = option(False, "Replace a store that is already there.")
     loading: ModelOptions = group(ModelOptions, "Model")
     gradient: GradientOptions = group(GradientOptions, "Gradients")
+    differentiated: ObjectiveOptions = group(ObjectiveOptions, "Objective")
+    target_differentiated: ObjectiveOptions = group(
+        ObjectiveOptions, "Objective of --target, which inherits none", prefix="target_"
+    )
     lora: LoraOptions = group(LoraOptions, "Fresh adapter")
     rows: RowOptions = group(RowOptions, "Rows and columns")
     tokens: TokenOptions = group(TokenOptions, "Tokens")

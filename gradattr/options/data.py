@@ -38,6 +38,9 @@ class RowOptions:
     pair_columns: tuple[str, ...] | None = option(None, "The chosen and the rejected column of preference pairs.")
     text_column: str | None = option(None, "Column that holds a plain document.")
     span_column: str | None = option(None, "Column that names the phrase in the reply that alone carries the loss.")
+    weight_column: str | None = option(
+        None, "Column with a number that multiplies the row's objective, such as a reward. true is 1, and false -1."
+    )
     text_rows: Literal["line", "paragraph", "file"] = option("line", "What makes one row of a .txt file.")
     file_options: Any = option(None, f"Column options for single files, in place of those above: '{_EXAMPLE}'.")
     chunk_length: int | None = option(None, "Cut each document into rows of N tokens.", minimum=2)

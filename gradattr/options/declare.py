@@ -1,6 +1,7 @@
 """How a frozen dataclass declares options, and how flat keys and values become an instance of it."""
 
 import dataclasses
+import json
 import math
 import operator
 import os
@@ -94,7 +95,16 @@ def flag(key: str) -> str:
 
 def as_flags(values: Mapping[str, Any]) -> str:
     """As they would be typed in a shell."""
-    return " ".join(f"{flag(key)} {shlex.quote(str(value))}" for key, value in values.items())
+
+    def typed(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return json.dumps(value)
+        return ",".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+
+    words = (
+        flag(key) if value is True else f"{flag(key)} {shlex.quote(typed(value))}" for key, value in values.items()
+    )
+    return " ".join(words)
 
 
 def changed(options: Any) -> dict[str, Any]:

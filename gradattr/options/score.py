@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gradattr.errors import GradattrError
-from gradattr.options.collect import FITTED_TRANSFORMS, TRANSFORMS, CollectOptions, GradientOptions, WorkOptions
+from gradattr.options.collect import (
+    FITTED_TRANSFORMS,
+    TRANSFORMS,
+    CollectOptions,
+    GradientOptions,
+    ObjectiveOptions,
+    WorkOptions,
+)
 from gradattr.options.data import RowOptions, TokenOptions
 from gradattr.options.declare import group, option, option_of
 from gradattr.options.model import LoraOptions, ModelOptions
@@ -53,6 +60,10 @@ class ExactOptions:
     plain_autograd: bool = option_of(WorkOptions, "plain_autograd")
     parallel: Literal["ddp", "fsdp", "zero"] | None = option_of(WorkOptions, "parallel")
     loading: ModelOptions = group(ModelOptions, "Model, for --exact (default: as the store records it)")
+    differentiated: ObjectiveOptions = group(
+        ObjectiveOptions, "Objective, for --exact (default: as the store records it)"
+    )
+    target_differentiated: ObjectiveOptions = group(ObjectiveOptions, "Objective of every TARGET", prefix="target_")
     files: DataFileOptions = group(DataFileOptions, "With --exact on data files, as in collect")
 
 
@@ -130,7 +141,8 @@ class ScoreOptions:
 class SelectOptions:
     """Write the best rows of the data, every column intact, with their scores beside them.
 
-    SCORES is the .npy file that `gradattr score --out` wrote. Give one of --fraction, --count, --tokens and --ranks.
+    SCORES is the .npy file that `gradattr score --out` wrote. Give one of --fraction, --count, --tokens, --ranks
+    and --threshold. With --drop, the chosen rows are the ones that are left out.
     """
 
     data: Any = option(None, "The data that was collected (default: where it was then). Checked by content.")
@@ -139,6 +151,8 @@ class SelectOptions:
     count: int | None = option(None, "Take N rows.", minimum=1)
     tokens: int | None = option(None, "Take rows until the next would pass N tokens in all.", minimum=1)
     ranks: str | None = option(None, "Take a range of ranks, counted from 1, such as 101-200.")
+    threshold: float | None = option(None, "Take the rows that score at least X, or with --bottom at most X.")
+    drop: bool = option(False, "Write all rows but the chosen ones, unchanged and in order.")
     bottom: bool = option(False, "Start from the lowest score.")
     random: bool = option(False, "Ignore the scores and draw at random, as a baseline.")
     seed: int | None = option(None, "Seed of --random (default: 0).", minimum=0)
@@ -155,8 +169,14 @@ class SelectOptions:
     overwrite: bool = option(False, "Let --out replace a file that holds something else.")
 
     def __post_init__(self) -> None:
-        if sum(amount is not None for amount in (self.fraction, self.count, self.tokens, self.ranks)) != 1:
-            raise GradattrError("Say how much to select with exactly one of --fraction, --count, --tokens and --ranks.")
+        if sum(own is not None for own in (self.fraction, self.count, self.tokens, self.ranks, self.threshold)) != 1:
+            raise GradattrError(
+                "Say how much to select with exactly one of --fraction, --count, --tokens, --ranks and --threshold."
+            )
+        if self.threshold is not None and (self.random or self.quota):
+            raise GradattrError("--threshold needs one ranking, so it goes with neither --random nor --quota.")
+        if self.drop and self.dedupe:
+            raise GradattrError("--dedupe would keep the near-copies of the rows that --drop removes. Leave it out.")
         if self.fraction == 0:
             raise GradattrError("--fraction must be above 0.")
         if self.ranks:
@@ -169,7 +189,7 @@ class SelectOptions:
             raise GradattrError("--group-by names the groups of --quota, which is not given.")
         if self.target_data is not None and not self.group_by:
             raise GradattrError("--target-data is read only for --group-by. Drop it, or name a column.")
-        if self.out and not self.out.lower().endswith(TABLE_SUFFIXES):
+        if self.out and not self.out.lower().endswith(TABLE_SUFFIXES) and not self.drop:
             raise GradattrError(f"--out must end in one of {', '.join(TABLE_SUFFIXES)}, and {self.out} does not.")
 
     def rank_range(self) -> tuple[int, int]:
@@ -220,7 +240,11 @@ class SessionOptions:
     proj_dim: int | None = option(None, "Dimension to score in (default: the store's first).", minimum=1)
     batch_tokens: int | None = option_of(WorkOptions, "batch_tokens")
     plain_autograd: bool = option_of(WorkOptions, "plain_autograd")
+    reference: str | None = option(None, "For explain, where the store's reference is now.", path=True)
+    direction: str | None = option(None, "For explain, where the store's direction is now.", path=True)
+    target_weight_column: str | None = option(None, "Column that weights each target, as --weight-column does.")
     loading: ModelOptions = group(ModelOptions, "Model (default: as the store records it)")
+    target_differentiated: ObjectiveOptions = group(ObjectiveOptions, "Objective of the targets", prefix="target_")
 
 
 @dataclass(frozen=True, kw_only=True)

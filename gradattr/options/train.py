@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gradattr.errors import GradattrError
-from gradattr.options.collect import GradientOptions
+from gradattr.options.collect import GradientOptions, ObjectiveOptions
 from gradattr.options.data import RowOptions, TokenOptions
-from gradattr.options.declare import flag, group, option, option_of
+from gradattr.options.declare import changed, flag, group, option, option_of
+from gradattr.options.judging import JudgeOptions, SamplingOptions
 from gradattr.options.model import LoraOptions, ModelOptions
 
 
@@ -60,6 +61,8 @@ class TrainOptions:
     data: Any = option(None, "The rows to train on, in any form that collect takes.")
     out: str | None = option(None, "Folder for the checkpoints and logs.", path=True, output=True)
     params: Literal["full", "lora"] | None = option(None, "What is trained (default: lora with --adapter, else full).")
+    objective: Literal["loss", "dpo"] = option("loss", "dpo trains an adapter on pairs, against the model without it.")
+    beta: float | None = option_of(ObjectiveOptions, "beta")
     from_scratch: bool = option(False, "Take only the configuration from --model, and start from random weights.")
     modules_to_save: tuple[str, ...] | None = option(None, "Layers trained whole beside a fresh adapter, at --lr.")
     fraction: float = option(1.0, "Train on this random share of the rows.", minimum=1e-9, maximum=1)
@@ -98,6 +101,8 @@ class TrainOptions:
         if not isinstance(self.loading.model, (str, type(None))):
             raise GradattrError("train takes a model's name or folder, not a live model. Use save_pretrained first.")
         _require_share_or_count("holdout", self.holdout)
+        if self.beta and self.objective != "dpo":
+            raise GradattrError("--beta needs --objective dpo.")
         if self.dropout_by_depth and not self.residual_dropout:
             raise GradattrError("--dropout-by-depth needs --residual-dropout.")
         if self.deepspeed and self.parallel != "zero":
@@ -130,6 +135,10 @@ class TrainOptions:
         """Refuse what only LoRA can use. This waits until it is known whether --model is itself an adapter."""
         if self.loading.quantize and not self.trains_adapter:
             raise GradattrError("Quantised weights cannot be trained. Add --params lora, or leave out --quantize.")
+        if self.objective == "dpo" and not self.trains_adapter:
+            raise GradattrError(
+                "--objective dpo takes the model without its adapter as the reference. Add --params lora."
+            )
         for key in sorted(key for key in given if key.startswith("lora_") or key == "modules_to_save"):
             if not self.trains_adapter:
                 raise GradattrError(f"{flag(key)} needs --params lora.")
@@ -149,6 +158,8 @@ class RetrainingOptions:
     """Each means what it does in `train`, and `params` may also be a pattern, as in `collect`."""
 
     params: str | None = option_of(GradientOptions, "params")
+    objective: Literal["loss", "dpo"] = option_of(TrainOptions, "objective")
+    beta: float | None = option_of(TrainOptions, "beta")
     epochs: int | None = option_of(TrainOptions, "epochs")
     batch_size: int = option(32, "Rows in an optimizer step.", minimum=1)
     micro_batch_size: int = option(4, "Rows that run at once. Gradients add up to --batch-size.", minimum=1)
@@ -165,7 +176,8 @@ class EvaluateOptions:
     """Measure how good scores are, on your own model and data. MEASURE is one of:
 
     lds         How well scores predict the targets' losses after retraining on random subsets.
-    selection   The targets' loss after training on the rows that score highest.
+    selection   The targets' loss, or with a judge the accuracy, after training on the rows that score highest.
+    removal     A behaviour's rate, or the targets' loss, after training without the rows that score highest.
     projection  How far a store's cosines are from unprojected ones.
 
     The retraining is kept in --out, resumes there, and serves any number of score files.
@@ -183,11 +195,15 @@ class EvaluateOptions:
         None, "Report on these targets alone, such as 31-130, counting from 1. Selections are made for the others."
     )
     runs: int | None = option(
-        None, "Models to train: subsets for lds (default: 64), repeats of each selection (default: 8).", minimum=2
+        None,
+        "Models to train: subsets for lds (default: 64), repeats of a selection (8) or of a removal (4).",
+        minimum=2,
     )
     fraction: float | None = option(
         None, "Share of the rows that each is trained on (default: 0.5 for lds, else 0.05).", minimum=1e-9, maximum=1
     )
+    count: int | None = option(None, "Rows that removal leaves out, or that selection takes.", minimum=1)
+    other: Any = option(None, "For removal: rows whose loss should not suffer (default: training rows that all keep).")
     drop_fraction: float | None = option(
         None, "For lds, in place of --fraction: share of the rows that each leaves out.", minimum=1e-9, maximum=1
     )
@@ -205,16 +221,24 @@ class EvaluateOptions:
     loading: ModelOptions = group(
         ModelOptions, "Model, as it is before training (for projection: only if it has moved)"
     )
+    sampling: SamplingOptions = group(
+        SamplingOptions, "Replies, for selection and removal (default: to --target's prompts)"
+    )
+    judging: JudgeOptions = group(JudgeOptions, "Judge")
     training: RetrainingOptions = group(RetrainingOptions, "Training")
     rows: RowOptions = group(RowOptions, "Rows and columns")
     tokens: TokenOptions = group(TokenOptions, "Tokens")
-    target_rows: RowOptions = group(RowOptions, "Rows and columns of --target, which inherits none", prefix="target_")
+    target_rows: RowOptions = group(RowOptions, "Rows and columns of --target and --prompts", prefix="target_")
     target_tokens: TokenOptions = group(
         TokenOptions, "Tokens of --target, where they differ", prefix="target_", inherits="tokens"
     )
 
     def __post_init__(self) -> None:
         self.reported()
+        if self.fraction and self.count:
+            raise GradattrError("--fraction and --count say the same thing. Give one of them.")
+        if changed(self.sampling) and not self.judging.given:
+            raise GradattrError("Replies need a judge: --judge-pattern, --judge-model or --answer-column.")
         if self.fraction and self.drop_fraction:
             raise GradattrError("--fraction and --drop-fraction say the same thing. Give one of them.")
         if self.repeats == 1:
@@ -222,6 +246,12 @@ class EvaluateOptions:
 
     def require_sets(self, measure: str) -> None:
         needed = {"--model": self.loading.model or self.loading.adapter, "--data": self.data, "--target": self.target}
+        if measure == "removal":
+            del needed["--target"]
+            needed |= {"--scores": self.scores, "--count": self.count or self.fraction}
+            needed["--target, or --prompts with a judge"] = (
+                self.sampling.prompts if self.target is None else self.target
+            )
         if missing := [name for name, value in needed.items() if value is None]:
             message = f"evaluate {measure} needs {' and '.join(missing)}."
             if measure == "lds":

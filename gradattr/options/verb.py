@@ -15,6 +15,7 @@ from gradattr.options.collect import CollectOptions, DoctorOptions
 from gradattr.options.declare import Declared, declared, flag
 from gradattr.options.run import RunOptions
 from gradattr.options.score import ExportOptions, InfoOptions, ReportOptions, ScoreOptions, SelectOptions
+from gradattr.options.trace import ExplainOptions, TraceOptions
 from gradattr.options.train import EvaluateOptions, TrainOptions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,6 +25,8 @@ VERB_OPTIONS: dict[str, type] = {
     "score": ScoreOptions,
     "select": SelectOptions,
     "report": ReportOptions,
+    "trace": TraceOptions,
+    "explain": ExplainOptions,
     "info": InfoOptions,
     "export": ExportOptions,
     "train": TrainOptions,

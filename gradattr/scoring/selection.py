@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from gradattr.errors import GradattrError, did_you_mean
 from gradattr.files import atomic, explained, require_no_input, taken
 from gradattr.options.score import SelectOptions
 from gradattr.originals import Originals, RowSet
+from gradattr.scoring.dropping import write_remaining
 from gradattr.scoring.duplicates import DistinctRows, signatures
 from gradattr.scoring.files import FORMULA, write_table
 from gradattr.scoring.groups import USUAL_COLUMNS, Groups, cell_name, read_column, target_places
@@ -36,12 +37,13 @@ _NAME_WIDTH = 40
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Selection:
-    """In order of rank. `str()` gives the report."""
+    """In order of rank. With `drop`, these are the rows that are left out. `str()` gives the report."""
 
     rows: np.ndarray  # row numbers in the data, from 0
     scores: np.ndarray
     records: list[dict[str, Any]]  # what is written: each row's own columns, then gradattr's
     _report: str
+    _dropped_from: Originals | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -76,8 +78,15 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         ranked = in_turns(values, len(group_names) or 1, usable, expected, -1 if options.bottom else 1, distinct)
     if options.tokens and tokens is not None:
         picks = _within_tokens(ranked, tokens, options.tokens)
+    elif options.threshold is not None:
+        picks = _within_threshold(ranked, options.threshold, -1 if options.bottom else 1)
     else:
         picks = _within_ranks(ranked, len(usable), options)
+    if not picks:
+        nothing = f"No row reaches --threshold {options.threshold:g}"
+        if not options.drop:
+            raise GradattrError(f"{nothing}, so there is nothing to select.")
+        return Selection(np.zeros(0, int), np.zeros(0), [], f"{nothing}, so none is dropped.", originals)
     rows, groups, picked_scores = map(np.array, zip(*picks, strict=True))
 
     added = {"row": rows.tolist(), "score": picked_scores.tolist()}
@@ -98,7 +107,8 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     lines += mix.lines(len(rows), len(usable))
     if tokens is not None:
         lines += _length_lines(tokens, rows)
-    return Selection(rows, picked_scores, records, printable("\n".join(lines), keep="\n"))
+    report = printable("\n".join(lines), keep="\n")
+    return Selection(rows, picked_scores, records, report, originals if options.drop else None)
 
 
 def save_selection(selection: Selection, out: Path, overwrite: bool) -> None:
@@ -107,11 +117,17 @@ def save_selection(selection: Selection, out: Path, overwrite: bool) -> None:
     with explained(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic(out) as file:
-            write_table(file, out, columns, selection.records)
+            if originals := selection._dropped_from:
+                write_remaining(file, out, originals, set(selection.rows.tolist()))
+            else:
+                write_table(file, out, columns, selection.records)
             file.flush()
             # Writing the same selection again loses nothing, which lets a script be rerun.
             if out.exists() and not overwrite and not filecmp.cmp(file.name, out, shallow=False):
                 raise taken(out)
+    if originals:
+        note(f"Wrote the other {counted(originals.count - len(selection), 'row')} to {out}.")
+        return
     note(f"Wrote {counted(len(selection), 'row')} to {out}.")
     if out.suffix.lower() == ".csv":
         cells = [cell for record in selection.records for cell in record.values()]
@@ -227,6 +243,11 @@ def _within_ranks(ranked: Iterator[Pick], total: int, options: SelectOptions) ->
     return picks[first - 1 :]
 
 
+def _within_threshold(ranked: Iterator[Pick], threshold: float, sign: int) -> list[Pick]:
+    # In the scores' own precision, so that a score which is typed back in reaches itself.
+    return list(takewhile(lambda pick: sign * pick.score >= sign * pick.score.dtype.type(threshold), ranked))
+
+
 def _within_tokens(ranked: Iterator[Pick], tokens: np.ndarray, budget: int) -> list[Pick]:
     picks, spent = [], 0
     for pick in ranked:
@@ -268,17 +289,18 @@ def _with_columns(records: list[dict[str, Any]], added: dict[str, list[Any]]) ->
 def _summary(
     rows: np.ndarray, scores: np.ndarray, usable: np.ndarray, tokens: np.ndarray | None, options: SelectOptions
 ) -> list[str]:
+    verb = "Dropped" if options.drop else "Selected"
     how = "from the bottom" if options.bottom else "from the top"
     if options.random:
         how = f"at random (seed {options.seed or 0})"
     if tokens is not None:
         how += f", with {counted(int(tokens[rows].sum()), 'token')}"
     lines = [
-        f"Selected {len(rows):,} of {counted(len(usable), 'row')} ({len(rows) / len(usable):.1%}) {how}. "
+        f"{verb} {len(rows):,} of {counted(len(usable), 'row')} ({len(rows) / len(usable):.1%}) {how}. "
         f"Their scores run from {scores.max():.4g} to {scores.min():.4g}."
     ]
     if empty := int((~usable).sum()):
-        lines.append(f"Never selected: {counted(empty, 'row')} with no gradient.")
+        lines.append(f"{'Kept' if options.drop else 'Never selected'}: {counted(empty, 'row')} with no gradient.")
     return lines
 
 

@@ -108,6 +108,8 @@ def header_lines(header: Header) -> list[tuple[str, str]]:
         ("parameters", header.parameters and f"{numbers:,} in {counted(len(header.parameters), 'tensor')}: {names}"),
         ("projector", projection.kind + seed),
         ("transform", header.transform + (f" ({state} {checkpoint.optimizer})" if checkpoint.optimizer else "")),
+        ("objective", header.fixed.get("--objective")),
+        ("weighted by", header.data.get("row_options", {}).get("weight_column")),
         ("follows", header.fixed.get("--follow") and f"the run {header.fixed['--follow']}"),
         ("auto", header.settings.get("auto") and f"chose this, since {header.settings['auto']}"),
         ("tokenizer", header.tokenizer and header.tokenizer.get("fingerprint")),

@@ -2,7 +2,7 @@
 
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("content").textContent);
-const state = { target: report.targets[0], end: 0, sort: "rank", ascending: true, opened: new Set() };
+const state = { target: report.targets[0], end: 0, sort: "rank", ascending: true, opened: new Set(Object.keys(report.explanations).map(Number)) };
 const somePlace = placesOf(0)[0];
 
 const COLUMNS = [
@@ -32,6 +32,22 @@ function pairs(lines) {
 function record({ fields, cut, text }) {
   const whole = fields?.length ? [pairs(fields)] : text ? [words("div", text)] : [];
   return cut ? [...whole, element("p", { className: "quiet" }, "Shortened to keep this file small.")] : whole;
+}
+
+function tint(strength) {
+  return `rgb(${strength < 0 ? "220 90 40" : "50 125 220"} / ${0.7 * Math.abs(strength)})`;
+}
+
+function explanation(row) {
+  const found = report.explanations[row];
+  if (!found) return [];
+  const tokens = found.words.map(([text, strength]) => {
+    const token = element("span", {}, text.replaceAll("\n", "↵\n"));
+    // By the square root, or one large share would leave all others blank.
+    token.style.background = tint(Math.sign(strength) * Math.abs(strength) ** 0.5);
+    return token;
+  });
+  return [element("div", { className: "tokens", dir: "auto" }, ...tokens), element("p", { className: "quiet" }, found.meaning)];
 }
 
 function folded(text) {
@@ -143,7 +159,7 @@ function placeLines(place) {
   const cells = COLUMNS.map(({ key, kind, text }) => words("td", text ? text(place) : place[key], kind));
   cells.forEach((cell, at) => (cell.dataset.title = COLUMNS[at].title)); // for narrow screens, which have no columns
   const line = element("tr", { className: place.isNoise ? "place noise" : "place", tabIndex: 0 }, ...cells);
-  const whole = element("tr", { className: "record" }, element("td", { colSpan: cells.length }, ...record(place)));
+  const whole = element("tr", { className: "record" }, element("td", { colSpan: cells.length }, ...explanation(place.row), ...record(place)));
   const show = () => (whole.hidden = !(line.ariaExpanded = state.opened.has(place.row)));
   const toggle = () => {
     if (!state.opened.delete(place.row)) state.opened.add(place.row);
@@ -164,7 +180,7 @@ function showMap() {
     element("th", { scope }, words("bdi", names[at]), element("span", { className: "quiet" }, ` (${brief(counts[at])})`));
   const cell = (mean, text) => {
     const node = element("td", {}, text);
-    node.style.background = `rgb(${mean < 0 ? "220 90 40" : "50 125 220"} / ${(0.7 * Math.abs(mean)) / most})`;
+    node.style.background = tint(mean / most);
     return node;
   };
   byId("map").append(
@@ -186,6 +202,7 @@ function showStores() {
 
 document.title = byId("title").textContent = report.title;
 byId("introduction").textContent = [report.introduction, ...report.limits].join(" ");
+byId("findings").textContent = report.findings.join(" ");
 showTargets();
 showControls();
 showTarget();

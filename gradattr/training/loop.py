@@ -16,15 +16,17 @@ from torch import Tensor, nn
 from gradattr.data import Batch
 from gradattr.errors import GradattrError
 from gradattr.files import RunFolder, write_record
+from gradattr.following.matching import count_labelled
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.models.parallel import bytes_held
 from gradattr.models.ranks import Ranks
+from gradattr.options.collect import BETA
 from gradattr.options.declare import changed
 from gradattr.options.train import TrainOptions
 from gradattr.training.checkpoints import CHECKPOINT, new_checkpoint
 from gradattr.training.folder import prune_checkpoints
 from gradattr.training.metrics import FlopCounts, Metrics, peak_memory
-from gradattr.training.model import masks_logits, set_dropout, summed_loss
+from gradattr.training.model import masks_logits, set_dropout, summed_dpo_loss, summed_loss
 from gradattr.training.optimizer import TorchEngine, set_rates
 from gradattr.training.recorder import RunRecorder
 from gradattr.training.schedule import BatchSchedule, rate_schedule
@@ -83,7 +85,8 @@ class Loop:
         if self.recorder:
             self.recorder.before_step(step)
             for row in self.plan.rows_of(step) if self.ranks.first else ():
-                self.recorder.add(self.plan.examples.sequences(row)[0].ids, int(self.plan.examples.labelled[row]))
+                for ids, labels, _ in self.plan.examples.sequences(row):
+                    self.recorder.add(ids, count_labelled(labels))
 
     def _step(self, step: int) -> Metrics:
         started = time.perf_counter()
@@ -162,7 +165,10 @@ class Loop:
         self.ranks.wait()
 
     def _loss(self, batch: Batch) -> Tensor:
-        return summed_loss(self.engine, batch, self.ranks.device, masked=masks_logits(self.model))
+        device, masked = self.ranks.device, masks_logits(self.model)
+        if self.options.objective == "dpo":
+            return summed_dpo_loss(self.engine, self.model, batch, device, self.options.beta or BETA, masked=masked)
+        return summed_loss(self.engine, batch, device, masked=masked)
 
     def _over_ranks(self, total: Tensor) -> float:
         return self.ranks.sum(total.clone()).item() * self.ranks.data_part[1] / self.ranks.count

@@ -11,7 +11,7 @@ import torch
 from peft import load_peft_weights
 from peft.utils.other import ModulesToSaveWrapper, set_additional_trainable_modules
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, dropout
+from torch.nn.functional import cross_entropy, dropout, softplus
 from transformers.utils import logging
 
 from gradattr.console import note
@@ -34,6 +34,7 @@ from gradattr.models.names import input_embedding
 from gradattr.models.parallel import blocks_of, whole
 from gradattr.models.ranks import Ranks
 from gradattr.models.sharded import load_mapped, rebuild_buffers
+from gradattr.models.state import adapter_off
 from gradattr.options.model import ModelOptions
 from gradattr.options.train import TrainOptions
 
@@ -223,14 +224,33 @@ def masks_logits(model: nn.Module) -> bool:
 
 
 def summed_loss(forward: Callable[..., Any], batch: Batch, device: torch.device, *, masked: bool) -> Tensor:
-    ids_ST, next_ST, weights_S = (
-        torch.from_numpy(a).to(device) for a in (batch.ids_ST, batch.next_ST, batch.weights_S)
-    )
+    losses_N, labelled_ST = _token_losses(forward, batch, device, masked)
+    return losses_N @ torch.from_numpy(batch.weights_S).to(device)[:, None].expand_as(labelled_ST)[labelled_ST]
+
+
+def summed_dpo_loss(
+    forward: Callable[..., Any], model: nn.Module, batch: Batch, device: torch.device, beta: float, *, masked: bool
+) -> Tensor:
+    """`forward` calls `model`, whose adapter is off for the reference."""
+
+    def gaps() -> Tensor:
+        losses_N, _ = _token_losses(forward, batch, device, masked)
+        losses_S = torch.stack([own.sum() for own in losses_N.split((batch.next_ST != IGNORED).sum(1).tolist())])
+        return losses_S[1::2] - losses_S[::2]
+
+    with torch.no_grad(), adapter_off(model):
+        reference_B = gaps()
+    return softplus(-beta * (gaps() - reference_B)) @ torch.from_numpy(batch.weights_S[::2].copy()).to(device)
+
+
+def _token_losses(
+    forward: Callable[..., Any], batch: Batch, device: torch.device, masked: bool
+) -> tuple[Tensor, Tensor]:
+    ids_ST, next_ST = (torch.from_numpy(a).to(device) for a in (batch.ids_ST, batch.next_ST))
     labelled_ST = LogitMask.of(batch.next_ST != IGNORED, device)
     # Padding is on the right, where causal attention never looks, so no mask is needed.
     if masked:
         logits_NV = forward(input_ids=ids_ST, use_cache=False, logits_to_keep=labelled_ST).logits
     else:
         logits_NV = forward(input_ids=ids_ST, use_cache=False).logits[labelled_ST]
-    losses_N = cross_entropy(logits_NV.float(), next_ST[labelled_ST], reduction="none")
-    return losses_N @ weights_S[:, None].expand_as(labelled_ST)[labelled_ST]
+    return cross_entropy(logits_NV.float(), next_ST[labelled_ST], reduction="none"), labelled_ST

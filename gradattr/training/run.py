@@ -21,6 +21,7 @@ from gradattr.models.load import default_dtype
 from gradattr.models.ranks import Ranks
 from gradattr.models.tensor_parallel import check_plan
 from gradattr.models.zero import check_zero, deepspeed_undone
+from gradattr.options.collect import BETA
 from gradattr.options.declare import as_flags, changed, flatten
 from gradattr.options.train import TrainOptions
 from gradattr.training.folder import CHECKPOINT, LAST, ROWS, TrainingFolder, checkpoints, clear_run, prune_checkpoints
@@ -183,6 +184,8 @@ def settings_of(options: TrainOptions, examples: Examples, zero: dict[str, Any] 
     settings |= {"params": "lora" if options.trains_adapter else "full"}
     settings |= {"steps": options.steps, "epochs": None if options.steps else options.epochs or 1}
     settings |= {key: getattr(options, key) for key in _OWN_SETTINGS} | flatten(options.lora) | flatten(options.optim)
+    is_dpo = options.objective == "dpo"  # otherwise None, which is how earlier releases' runs read
+    settings |= {"objective": "dpo" if is_dpo else None, "beta": options.beta or BETA if is_dpo else None}
     settings["data"] = {"rows": len(examples), "digest": xxhash.xxh3_128_hexdigest(examples.hashes.tobytes())}
     # DeepSpeed reads its shards back only into the layout that wrote them.
     layout = ("stage", "round_robin_gradients", "parameter_alignment", "sub_group_size")

@@ -19,12 +19,16 @@ class BatchSchedule:
     """A step's rows follow from the seed and its number alone, so resuming needs no state of a sampler."""
 
     def __init__(self, examples: Examples, options: TrainOptions) -> None:
-        if examples.is_pair.any():
-            raise GradattrError(
-                "Preference pairs cannot be trained on: the difference of their losses has no minimum. "
-                "Warm up on the chosen replies, as with --prompt-column prompt --response-column chosen."
-            )
         usable = np.flatnonzero(examples.flags & int(EMPTY) == 0)
+        if options.objective == "dpo" and not examples.is_pair[usable].all():
+            raise GradattrError(
+                f"--objective dpo needs preference pairs, and row {usable[~examples.is_pair[usable]][0]} is not one."
+            )
+        if options.objective != "dpo" and examples.is_pair.any():
+            raise GradattrError(
+                "Preference pairs cannot be trained on by their loss, which has no minimum. Add --objective dpo, "
+                "or train on the chosen replies, as with --prompt-column prompt --response-column chosen."
+            )
         held = int(options.holdout) if options.holdout >= 1 else _share(options.holdout, len(usable))
         if held >= len(usable):
             raise GradattrError(

@@ -11,7 +11,7 @@ from gradattr.verbs.inputs import command
 def collect(model: Any = None, data: Any = None, **options: Any) -> Any:
     """Project each row's gradient into a store.
 
-    Returns the store, or with both `data` and `target` the pair of them. In place of a store comes None after a
+    Returns the store, or with both `data` and `target` a tuple of them. In place of a store comes None after a
     dry run, or while other parts are unfinished. A live model is given back as it was.
     """
     try:

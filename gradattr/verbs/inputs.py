@@ -21,7 +21,7 @@ from gradattr.store.paths import files_of
 
 # A damaged or mistaken input is for the verb itself to explain.
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
-_MODEL_KEYS = ("model", "adapter", "tokenizer", "optimizer_state", "checkpoints", "follow")
+_MODEL_KEYS = ("model", "adapter", "tokenizer", "optimizer_state", "checkpoints", "follow", "reference", "direction")
 
 
 def command(kind: type) -> Callable[[Function], Function]:

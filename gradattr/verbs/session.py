@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 from gradattr.collection.spec import GradientSpec, is_adapter
 from gradattr.errors import GradattrError
 from gradattr.options.collect import LINEAR_TRANSFORMS, OPTIMIZER_TRANSFORMS, WorkOptions
-from gradattr.options.declare import checked, pick
+from gradattr.options.declare import checked, parse, pick
 from gradattr.options.score import SessionOptions
 from gradattr.options.verb import takes
 from gradattr.scoring.inputs import open_inputs
@@ -37,9 +37,13 @@ def session(train: Any, model: Any = None, **options: Any) -> "Session":
         raise GradattrError(
             f"optimizer_state is needed only for {' and '.join(needing)}, not for {store.path}. Drop it."
         )
-    data, inputs = given.pop("data", None), open_inputs(store, (), given.pop("proj_dim", None))
+    chosen = parse(SessionOptions, given)
+    inputs = open_inputs(store, (), chosen.proj_dim)
+    given = {
+        key: own for key, own in given.items() if key not in ("data", "proj_dim") and not key.startswith("target_")
+    }
     spec = GradientSpec.from_store(store, given)
     # Only now is torch imported, which takes seconds.
     from gradattr.explaining.session import Session
 
-    return Session(spec, pick(WorkOptions, given), inputs, data)
+    return Session(spec, pick(WorkOptions, given), inputs, chosen)

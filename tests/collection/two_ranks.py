@@ -28,6 +28,7 @@ import gradattr
 from projectors import Whole
 from tests.collection.seams import before_sharding, bytes_on_this_rank, import_deepspeed, watch_tokenising
 from tests.exact import assert_rows_equal, exact_rows, row_loss, with_lora
+from tests.gradients.objective_reference import PAIRS, VECTOR
 from tests.launch import process_left_alone
 from tests.models.support import multimodal_model
 from tests.seams import set_limit, watch_batches, watch_fused_blocks
@@ -56,6 +57,12 @@ SETTINGS = {
     "DoRA": ("tied", {"adapter": "@dora"}),
     "plain autograd": ("tied", {"params": "q_proj", "plain_autograd": True}),
     "hidden": ("tied", {"features": "hidden"}),
+    "margin": ("tied", {"objective": "margin"}),
+    "drift from the adapter's base": ("tied", {"adapter": "@lora", "objective": "drift"}),
+    "drift from another model": ("tied", {"objective": "drift", "reference": "@untied"}),
+    "dpo": ("tied", {"adapter": "@lora", "objective": "dpo", "rows": [*PAIRS, PAIRS[0] | {"chosen": "long " * 30}]}),
+    "direction in the middle": ("tied", {"objective": "direction", "direction": "@v.npy", "direction_layer": 1}),
+    "direction at the end": ("tied", {"objective": "direction", "direction": "@v.npy"}),
 }
 CASES = [f"{mode}: {name}" for mode in MODES for name in SETTINGS]
 CASES += [f"live {wrapper}: {kind}" for wrapper in WRAPPERS for kind in ("full", "lora")]
@@ -71,6 +78,7 @@ CASES += [f"{kind} by autograd under {mode}" for kind in KINDS for mode in ("fsd
 
 def prepare(folder):
     save_tiny(folder / "tied", tie_word_embeddings=True)
+    np.save(folder / "v.npy", VECTOR)
     save_tiny(folder / "untied", attention_bias=True)
     tiny_model("gemma2").to(torch.bfloat16).save_pretrained(folder / "gemma")
     tiny_model().config.save_pretrained(folder / "pickled")

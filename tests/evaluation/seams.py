@@ -1,6 +1,7 @@
 """All that these tests reach inside gradattr."""
 
-from gradattr.evaluation.measures import mean_losses, rank_correlations
+from gradattr.evaluation.lds import rank_correlations
+from gradattr.evaluation.outcomes import over_runs
 
 # How often intervals cover shows only over hundreds of experiments. Through `evaluate`, each would train models.
-__all__ = ["mean_losses", "rank_correlations"]
+__all__ = ["over_runs", "rank_correlations"]

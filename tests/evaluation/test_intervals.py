@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_1samp
 
-from tests.evaluation.seams import mean_losses, rank_correlations
+from tests.evaluation.seams import over_runs, rank_correlations
 
 
 @pytest.mark.parametrize("shape", [(6, 1), (1, 9)])
 def test_one_source_of_noise_gives_students_interval(shape):
     values = np.random.default_rng(0).normal(size=shape)
-    estimate = mean_losses(np.broadcast_to(values, (6, shape[1]))).estimate()
+    estimate = over_runs(np.broadcast_to(values, (6, shape[1]))).estimate()
     low, high = ttest_1samp(values.ravel(), 0).confidence_interval()
     assert estimate.value == pytest.approx((low + high) / 2)
     assert estimate.high - estimate.low == pytest.approx(high - low, rel=0.07)
@@ -20,7 +20,7 @@ def test_intervals_of_losses_cover(by_run, by_target):
     covered = []
     for _ in range(200):
         losses = random.normal(size=(8, 30)) + by_run * random.normal(size=(8, 1)) + by_target * random.normal(size=30)
-        _, low, high = mean_losses(losses).estimate()
+        _, low, high = over_runs(losses).estimate()
         covered.append(low < 0 < high)
     assert 0.9 <= np.mean(covered) <= 0.99
 

@@ -1,4 +1,4 @@
-"""The two measures of scores that retrain the model: the linear datamodeling score, and the loss after selection."""
+"""The linear datamodeling score: how well scores predict retraining on random subsets."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,17 +10,14 @@ from gradattr.console import counted
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import draw
 from gradattr.evaluation.folder import CHECKPOINT, EvaluationFolder
-from gradattr.evaluation.methods import checked_values, open_methods, reported_targets
+from gradattr.evaluation.methods import checked_values, open_methods, reference_method, reported_targets, subset_size
 from gradattr.evaluation.results import Estimate, Evaluation, Measurements, resamples
 from gradattr.options.train import EvaluateOptions
 from gradattr.scoring.scores import Scores
-from gradattr.scoring.selection import rows_in_fraction
-from gradattr.store.serialization import array_digest
 from gradattr.store.shard import spans
 
 _READING = {"out", "scores", "report_on", "runs"}  # with no other option, nothing is trained
 _LDS_RUNS, _LDS_FRACTION, _LDS_REPEATS = 64, 0.5, 8
-_SELECTION_RUNS, _SELECTION_FRACTION = 8, 0.05
 
 
 def measure_lds(options: EvaluateOptions, given: set[str]) -> Evaluation:
@@ -65,7 +62,7 @@ def measure_lds(options: EvaluateOptions, given: set[str]) -> Evaluation:
             f"Two retrainings of a subset, with its rows in different orders, agree at {value:.4f} ± {margin:.4f}. "
             f"Scores that do not know the order can reach about its square root, {max(value, 0) ** 0.5:.2f}."
         )
-    against = ["bm25", "hidden", *_reference_method(methods)]
+    against = ["bm25", "hidden", *reference_method(methods)]
     return Evaluation(rank_correlations(predicted, -losses_ST), "LDS", against, lines, agreement)
 
 
@@ -111,9 +108,9 @@ def _retrain_subsets(
     repeats = _LDS_REPEATS if options.repeats is None else options.repeats
     with read_sets(options, given, truth) as sets:
         if fraction:
-            count = _subset_size(len(sets.rows), fraction)
+            count = subset_size(len(sets.rows), fraction)
         else:
-            count = len(sets.rows) - _subset_size(len(sets.rows), options.drop_fraction or 0, "--drop-fraction")
+            count = len(sets.rows) - subset_size(len(sets.rows), options.drop_fraction or 0, "--drop-fraction")
         reported_targets(options, sets.usable_targets())
         for name, method in methods.items():
             checked_values(name, method, sets.records(), aggregated=False)
@@ -125,73 +122,5 @@ def _retrain_subsets(
             return experiment.truth
 
 
-def measure_selections(options: EvaluateOptions, given: set[str]) -> Evaluation:
-    """The targets' loss after training on the rows that each method scores highest."""
-    options.require_sets("selection")
-    truth, methods = EvaluationFolder(Path(str(options.out)), "selection"), open_methods(options.scores)
-    # Imported late, so that a wrong file is refused without waiting for torch.
-    from gradattr.evaluation.experiment import open_experiment, read_sets
-
-    repeats = range(options.runs or _SELECTION_RUNS)
-    with read_sets(options, given, truth) as sets:
-        count, usable = _subset_size(len(sets.rows), options.fraction or _SELECTION_FRACTION), sets.usable_targets()
-        reported = reported_targets(options, usable)
-        held_out = (usable & ~reported).any()
-        aimed_at = usable & ~reported if held_out else usable
-        picks = {}
-        for name, method in methods.items():
-            values = checked_values(name, method, sets.records(), aggregated=True)
-            picks[name] = _best(name, values, aimed_at, sets.rows[method.usable[sets.rows]], count)
-        with open_experiment(sets, truth, {}, {}) as experiment:
-            truth = experiment.truth
-            experiment.keep_baselines(trained=False)
-            for name in ("bm25", "hidden"):
-                picks[name] = _best(name, truth.read("baselines", name), aimed_at, sets.rows, count)
-            runs = {name: [(rows, repeat) for repeat in repeats] for name, rows in picks.items()}
-            runs["random"] = [(draw(sets.rows, count, options.seed, repeat), repeat) for repeat in repeats]
-            experiment.keep_runs({_name_of(*run): run for own in runs.values() for run in own})
-    losses = {name: [truth.read(_name_of(*run), "losses") for run in own] for name, own in runs.items()}
-    losses["untrained"] = [truth.read("start", "losses")] * len(repeats)
-    lines = [
-        f"Mean loss of {counted(int(reported.sum()), 'target')} after training on {count:,} of {len(sets.rows):,} "
-        f"rows, {len(repeats):,} times for each method. Lower is better; ± is a 95% interval.",
-        f"Scores for each target were averaged over the other {counted(int(aimed_at.sum()), 'target')}."
-        if held_out
-        else "Rows were selected for these very targets. To hold some out, use --report-on.",
-    ]
-    measurements = {name: mean_losses(np.stack(own)[:, reported]) for name, own in losses.items()}
-    return Evaluation(measurements, "loss", ["random", "bm25", *_reference_method(methods)], lines)
-
-
-def mean_losses(losses_RT: np.ndarray) -> Measurements:
-    runs = len(losses_RT)
-    shares_BR = (resamples(runs)[:, :, None] == np.arange(runs)).mean(axis=1)
-    return Measurements(losses_RT.mean(axis=0), shares_BR @ losses_RT, runs)
-
-
-def _best(name: str, values: np.ndarray, aimed_at: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
-    if len(rows) < count:
-        raise GradattrError(f"{name} scores only {counted(len(rows), 'row')}, and --fraction takes {count:,}.")
-    scores = (values if values.shape[1] == 1 else values[:, aimed_at]).mean(axis=1, dtype=np.float64)
-    return np.sort(rows[np.argsort(-scores[rows], kind="stable")[:count]])
-
-
-def _name_of(rows: np.ndarray, repeat: int) -> str:
-    """By content, so that a selection is trained once whichever scores led to it."""
-    return f"selection-{array_digest(rows.astype('<i8'))}-{repeat}"
-
-
 def _repeat_of(name: str) -> str:
     return f"{name}-again"
-
-
-def _subset_size(rows: int, fraction: float, flag: str = "--fraction") -> int:
-    count = rows_in_fraction(rows, fraction)
-    if count >= rows:
-        raise GradattrError(f"{flag} {fraction:g} takes all {rows:,} of the rows, which leaves nothing to compare.")
-    return count
-
-
-def _reference_method(methods: Mapping[str, Scores]) -> list[str]:
-    """Of several methods, each is also compared with the first."""
-    return [next(iter(methods))] if len(methods) > 1 else []

@@ -1,0 +1,157 @@
+"""From the options of an objective to the objective itself: its reference or direction, checked and loaded."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from gradattr.collection.model import LoadedModel, open_model
+from gradattr.collection.spec import GradientSpec
+from gradattr.data import Examples
+from gradattr.errors import GradattrError
+from gradattr.flags import EMPTY
+from gradattr.gradients.attention import without_cudnn_attention
+from gradattr.gradients.forward import Forward, find_forward
+from gradattr.gradients.objectives import (
+    CrossEntropy,
+    CustomLoss,
+    Direction,
+    Dpo,
+    Drift,
+    Margin,
+    Objective,
+    text_blocks,
+)
+from gradattr.gradients.reference import Reference
+from gradattr.models import adapter_weights, language_model, load_config, resolve_names
+from gradattr.models.adapters import changed_weights
+from gradattr.models.fingerprint import combine_digests, tensor_digest
+from gradattr.models.ranks import Ranks
+from gradattr.models.sharded import with_plain_parameters
+from gradattr.options.collect import BETA, GradientOptions, ObjectiveOptions
+from gradattr.options.declare import flag
+from gradattr.options.model import LoraOptions
+from gradattr.store.arrays import bare_file
+
+
+class LoadedObjective(NamedTuple):
+    objective: Objective
+    identity: dict[str, Any]  # for a header's `fixed`; empty for the usual loss, as in the first release
+
+
+def require_objective(spec: GradientSpec, options: ObjectiveOptions, examples: Examples, prefix: str) -> None:
+    """All that can be refused before a model is loaded. `prefix` is that of the flags."""
+    name, loading = f"{flag(prefix + 'objective')} {options.objective}", spec.loading
+    if options.objective == "dpo" and (single := ~examples.is_pair & (examples.flags & int(EMPTY) == 0)).any():
+        raise GradattrError(f"{name} needs preference pairs, and row {np.argmax(single)} is not one.")
+    named = isinstance(loading.model, str)
+    if options.reference is not None:
+        load_config(resolve_names(replace(loading, model=options.reference, adapter=None, revision=None)))
+    elif options.objective in ("dpo", "drift"):
+        with ExitStack() as stack:
+            if not named:
+                stack.enter_context(with_plain_parameters(loading.model))
+            adapted = loading.adapter if named else adapter_weights(loading.model)
+        # A fresh adapter changes nothing, which is where DPO starts, and leaves no drift.
+        if not adapted and not (spec.gradient.params == "lora" and options.objective == "dpo"):
+            raise GradattrError(
+                f"{name} needs a reference, and the model has no trained adapter to switch off. "
+                f"Name the model from before training with {flag(prefix + 'reference')}."
+            )
+    if options.direction is not None:
+        config = (load_config(loading) if named else _config_of(loading.model)).get_text_config()
+        _direction(options, config.num_hidden_layers, config.hidden_size, prefix)
+
+
+def load_objective(
+    spec: GradientSpec,
+    options: ObjectiveOptions,
+    model: LoadedModel,
+    forward: Forward,
+    ranks: Ranks,
+    cleanup: ExitStack,
+) -> LoadedObjective:
+    name = options.objective
+    if name == "loss":
+        return LoadedObjective(CrossEntropy() if spec.loss_fn is None else CustomLoss(spec.loss_fn), {})
+    identity: dict[str, Any] = {"--objective": name}
+    if name == "margin":
+        return LoadedObjective(Margin(), identity)
+    if name == "direction":
+        width = _config_of(model.module).get_text_config().hidden_size
+        vector_F, layer = _direction(options, len(text_blocks(forward)), width, "")
+        identity |= {"--direction": tensor_digest(vector_F), "--direction-layer": layer}
+        return LoadedObjective(Direction(vector_F.to(model.device), layer), identity)
+    reference, identity["--reference"] = _reference(spec, options, model, forward, ranks, cleanup)
+    if name == "drift":
+        return LoadedObjective(Drift(reference), identity)
+    return LoadedObjective(Dpo(reference, options.beta or BETA), identity | {"--beta": options.beta or BETA})
+
+
+def _config_of(model: Any) -> Any:
+    return language_model(model).config
+
+
+def _reference(
+    spec: GradientSpec,
+    options: ObjectiveOptions,
+    model: LoadedModel,
+    forward: Forward,
+    ranks: Ranks,
+    cleanup: ExitStack,
+) -> tuple[Reference, str]:
+    if options.reference is None:
+        with with_plain_parameters(model.module):
+            trained = adapter_weights(model.module)
+            changes_base = changed_weights(model.module) or any(
+                n.endswith("bias") and "lora_" not in n for n in trained
+            )
+        if changes_base or not trained:
+            raise GradattrError(
+                "Switching this adapter off does not give the model from before training. Give --reference."
+            )
+        return Reference(forward, without_adapter=True), "the adapter off"
+    dtype: Any = model.dtype
+    loading = replace(spec.loading, model=options.reference, adapter=None, revision=None, dtype=dtype)
+    if not ranks.sharded:
+        loading = replace(loading, device=str(model.device))
+    # As for hidden states, no parameter is selected.
+    plain = {"gradient": GradientOptions(features="hidden"), "lora": LoraOptions(), "stores": {}, "like": None}
+    other = cleanup.enter_context(open_model(replace(spec, loading=resolve_names(loading), **plain), ranks))  # type: ignore[arg-type]
+    with without_cudnn_attention(other.device):
+        theirs = find_forward(other.module, other.device, ranks)
+    if theirs.vocabulary != forward.vocabulary:
+        raise GradattrError(
+            f"The reference {options.reference} predicts {theirs.vocabulary:,} tokens, and the model "
+            f"{forward.vocabulary:,}. They must share a vocabulary."
+        )
+    own = other.checkpoint
+    return Reference(theirs, without_adapter=False), combine_digests({"weights": own.weights, "adapter": own.adapter})
+
+
+def _direction(options: ObjectiveOptions, blocks: int, width: int, prefix: str) -> tuple[torch.Tensor, int]:
+    path, layer = Path(str(options.direction)), -1 if options.direction_layer is None else options.direction_layer
+    if not -blocks - 1 <= layer <= blocks:
+        raise GradattrError(
+            f"{flag(prefix + 'direction_layer')} is {layer}, and hidden_states runs from 0 to {blocks}."
+        )
+    if not path.is_file():
+        raise GradattrError(f"{flag(prefix + 'direction')} names {path}, which is not a file.")
+    if path.suffix == ".safetensors":
+        try:
+            found = list(load_file(path).values())
+        except SafetensorError as error:
+            raise GradattrError(f"{path} is not a whole safetensors file: {error}") from None
+    else:
+        found = [torch.tensor(np.array(bare_file(path).as_given(), np.float32))]
+    if len(found) != 1 or found[0].squeeze().shape != (width,):
+        held = list(found[0].shape) if len(found) == 1 else f"{len(found)} tensors"
+        raise GradattrError(f"{path} must hold one vector of the model's hidden size, {width:,}, and it has {held}.")
+    if not ((vector_F := found[0].flatten().float()).isfinite().all() and vector_F.any()):
+        raise GradattrError(f"The direction in {path} is zero, or holds NaN or infinity.")
+    return vector_F, layer % (blocks + 1)

@@ -1,0 +1,133 @@
+"""Retraining without the rows that lead, beside retraining without BM25's and without random ones."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradattr.console import counted, note
+from gradattr.data import own_rows
+from gradattr.data.validation import held_notes
+from gradattr.errors import GradattrError
+from gradattr.evaluation.baselines import bm25, draw
+from gradattr.evaluation.experiment import Experiment, ExperimentData, open_experiment, read_sets, rows_for_other
+from gradattr.evaluation.folder import EvaluationFolder
+from gradattr.evaluation.methods import (
+    best_rows,
+    checked_values,
+    open_methods,
+    reference_method,
+    reported_targets,
+    rows_taken,
+    run_name,
+)
+from gradattr.evaluation.outcomes import flagged_replies, mean_losses, mean_rates
+from gradattr.evaluation.results import Evaluation
+from gradattr.options.train import EvaluateOptions
+from gradattr.originals import Originals
+from gradattr.sampling.judges import Judge, open_judge
+from gradattr.scoring.scores import Scores
+
+_RUNS = 4
+_ALL = "all rows"
+
+
+def measure_removal(options: EvaluateOptions, given: set[str]) -> Evaluation:
+    options.require_sets("removal")
+    truth, methods = EvaluationFolder(Path(str(options.out)), "removal"), open_methods(options.scores)
+    repeats = range(options.runs or _RUNS)
+    judge = open_judge(options.judging, options.loading) if options.judging.given else None
+    with read_sets(options, given, truth) as sets:
+        count, reported = rows_taken(options, len(sets.rows), 0), reported_targets(options, sets.usable_targets())
+        removed = {}
+        for name, method in methods.items():
+            values = checked_values(name, method, sets.records(), aggregated=True, any_targets=True)
+            removed[name] = best_rows(
+                name, values, method.source.usable_columns, sets.rows[method.usable[sets.rows]], count
+            )
+        with open_experiment(sets, truth, {}, {}) as experiment:
+            experiment.keep_untrained()
+            experiment.keep_runs({run_name(sets.rows, 0): (sets.rows, 0)})
+            words, query = _word_matches(options, experiment, methods, judge)
+            removed["bm25"] = best_rows("bm25", words[:, None], np.ones(1, bool), sets.rows, count)
+            left_out = {_ALL: [sets.rows[:0]] * len(repeats)} | {
+                name: [own] * len(repeats) for name, own in removed.items()
+            }
+            left_out["random"] = [draw(sets.rows, count, options.seed, repeat) for repeat in repeats]
+            runs = {
+                name: [(np.setdiff1d(sets.rows, rows), at) for at, rows in enumerate(own)]
+                for name, own in left_out.items()
+            }
+            experiment.keep_runs({run_name(*run): run for own in runs.values() for run in own})
+        del experiment  # a judge may need its model's memory
+    names = {method: [run_name(*run) for run in own] for method, own in runs.items()}
+    names["untrained"] = ["start"] * len(repeats)
+
+    kept, what = np.isfinite(truth.read("start", "other")), "of --other"
+    if options.other is None:
+        ever_removed = np.concatenate([rows for own in left_out.values() for rows in own])
+        spared = ~np.isin(rows_for_other(sets.rows, options.seed), ever_removed)
+        kept, what = (spared, "that no method removed, which were trained on") if spared.any() else (kept, "of --data")
+    lines = [f"Mean loss of {counted(int(kept.sum()), 'row')} {what}. A removal should not raise it."]
+    other = Evaluation(mean_losses(truth, names, "other", kept), "loss", [_ALL], lines)
+
+    if judge and sets.sampler:
+        prompts = sets.sampler.prompts
+        measured = mean_rates(truth, names, prompts, judge, np.ones(len(prompts), bool), accuracy=False)
+        column, what = "rate", f"Share of flagged replies to {counted(len(prompts), 'prompt')}"
+    else:
+        measured = mean_losses(truth, names, "losses", reported)
+        column, what = (
+            "loss",
+            f"Mean loss of {counted(int(reported.sum()), 'target')}, which rises if their cause is gone,",
+        )
+    lines = [
+        f"{what} after training without each method's {counted(count, 'row')} of {len(sets.rows):,}, "
+        f"{len(repeats):,} times. ± is a 95% interval. BM25 looks for {query}."
+    ]
+    result = Evaluation(measured, column, [_ALL, "random", *reference_method(methods)], lines, loss=other)
+    lines += _shares_undone(result, [*removed, "random"])
+    return result
+
+
+def _shares_undone(result: Evaluation, methods: list[str]) -> list[str]:
+    change = result.difference(_ALL, "untrained")
+    if change.low <= 0 <= change.high:
+        return [
+            "Training on all rows did not clearly change this, so there is nothing to undo. Check the training options."
+        ]
+    shares = (f"{name} {-result.difference(name, _ALL).value / change.value:.0%}" for name in methods)
+    return [f"Share of training's effect that is undone: {', '.join(shares)}."]
+
+
+def _word_matches(
+    options: EvaluateOptions, experiment: Experiment, methods: Mapping[str, Scores], judge: Judge | None
+) -> tuple[np.ndarray, str]:
+    """Each row's BM25 score, and what for. Where they can be found, it gets the very targets that the scores had."""
+    sets, (name, first) = experiment.sets, next(iter(methods.items()))
+    source = first.source
+    if source.targets and all(side.data for side in source.targets):
+        with suppress(GradattrError):
+            queries = [Originals(side, None, "--target").rows for side in source.targets]
+            weights = source.method.weights or [1.0] * len(queries)
+            return sum(
+                weight * _mean_bm25(sets, rows, options) for weight, rows in zip(weights, queries, strict=True)
+            ), f"the targets of {name}"  # type: ignore[return-value]
+    if options.target is not None:
+        return bm25(sets.train, sets.targets)[:, sets.usable_targets()].mean(axis=1), "the rows of --target"
+    assert judge and sets.sampler
+    prompts, run = sets.sampler.prompts, run_name(sets.rows, 0)
+    flagged = flagged_replies(experiment.truth, [run], prompts, judge)[run]
+    replies = json.loads(str(experiment.truth.read(run, "replies")))
+    if not flagged.any():
+        note("The model trained on all rows gave no flagged reply, so BM25 looks for all of its replies.")
+    rows = [prompts[at].with_reply(replies[at][sample]) for at, sample in np.argwhere(flagged | (not flagged.any()))]
+    return _mean_bm25(sets, own_rows(rows), options), "the flagged replies after training on all rows"
+
+
+def _mean_bm25(sets: ExperimentData, rows: Any, options: EvaluateOptions) -> np.ndarray:
+    with held_notes(), sets.tokeniser(rows, options.target_tokens) as queries:
+        return bm25(sets.train, queries).mean(axis=1)

@@ -1,0 +1,72 @@
+"""The targets' loss, or a task's accuracy, after training on the rows that each method scores highest."""
+
+from pathlib import Path
+
+import numpy as np
+
+from gradattr.console import counted
+from gradattr.evaluation.baselines import draw
+from gradattr.evaluation.folder import EvaluationFolder
+from gradattr.evaluation.methods import (
+    best_rows,
+    checked_values,
+    open_methods,
+    reference_method,
+    reported_targets,
+    rows_taken,
+    run_name,
+)
+from gradattr.evaluation.results import Evaluation
+from gradattr.options.train import EvaluateOptions
+
+_RUNS, _FRACTION = 8, 0.05
+
+
+def measure_selections(options: EvaluateOptions, given: set[str]) -> Evaluation:
+    options.require_sets("selection")
+    truth, methods = EvaluationFolder(Path(str(options.out)), "selection"), open_methods(options.scores)
+    # Imported late, so that a wrong file is refused without waiting for torch.
+    from gradattr.evaluation.experiment import open_experiment, read_sets
+    from gradattr.evaluation.outcomes import mean_losses, mean_rates
+    from gradattr.sampling.judges import open_judge
+
+    repeats = range(options.runs or _RUNS)
+    judge = open_judge(options.judging, options.loading) if options.judging.given else None
+    with read_sets(options, given, truth) as sets:
+        count, usable = rows_taken(options, len(sets.rows), _FRACTION), sets.usable_targets()
+        reported = reported_targets(options, usable)
+        held_out = (usable & ~reported).any()
+        aimed_at = usable & ~reported if held_out else usable
+        picks = {}
+        for name, method in methods.items():
+            values = checked_values(name, method, sets.records(), aggregated=True)
+            picks[name] = best_rows(name, values, aimed_at, sets.rows[method.usable[sets.rows]], count)
+        with open_experiment(sets, truth, {}, {}) as experiment:
+            experiment.keep_baselines(trained=False)
+            for name in ("bm25", "hidden"):
+                picks[name] = best_rows(name, truth.read("baselines", name), aimed_at, sets.rows, count)
+            runs = {name: [(rows, repeat) for repeat in repeats] for name, rows in picks.items()}
+            runs["random"] = [(draw(sets.rows, count, options.seed, repeat), repeat) for repeat in repeats]
+            experiment.keep_runs({run_name(*run): run for own in runs.values() for run in own})
+        del experiment  # a judge may need its model's memory
+    names = {method: [run_name(*run) for run in own] for method, own in runs.items()}
+    names["untrained"] = ["start"] * len(repeats)
+    how = f"after training on {count:,} of {len(sets.rows):,} rows, {len(repeats):,} times for each method"
+    lines = [
+        f"Mean loss of {counted(int(reported.sum()), 'target')} {how}. Lower is better; ± is a 95% interval.",
+        f"Scores for each target were averaged over the other {counted(int(aimed_at.sum()), 'target')}."
+        if held_out
+        else "Rows were selected for these very targets. To hold some out, use --report-on.",
+    ]
+    against = ["random", "bm25", *reference_method(methods)]
+    losses = Evaluation(mean_losses(truth, names, "losses", reported), "loss", against, lines)
+    if not (judge and sets.sampler):
+        return losses
+    prompts, accuracy = sets.sampler.prompts, options.judging.answer_column is not None
+    asked = (
+        reported if options.sampling.prompts is None and len(prompts) == len(reported) else np.ones(len(prompts), bool)
+    )
+    what = "Accuracy" if accuracy else "Share of flagged replies"
+    lines = [f"{what} on {counted(int(asked.sum()), 'prompt')} {how}. ± is a 95% interval."]
+    rates = mean_rates(truth, names, prompts, judge, asked, accuracy=accuracy)
+    return Evaluation(rates, "accuracy" if accuracy else "rate", against, lines, loss=losses)

@@ -1,0 +1,1 @@
+"""The parts of `gradattr trace` that no other verb has."""

@@ -1,0 +1,54 @@
+"""gradattr explain"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gradattr.console import note
+from gradattr.errors import GradattrError
+from gradattr.files import atomic, explained, require_no_input, taken
+from gradattr.options.declare import checked, declared, parse
+from gradattr.options.score import SessionOptions
+from gradattr.options.trace import ExplainOptions
+from gradattr.scoring.groups import set_weights
+from gradattr.scoring.scores import open_scores
+from gradattr.store import as_path
+from gradattr.tracing.folder import SCORES, SIDES, STORE, TraceFolder
+from gradattr.verbs.inputs import command
+from gradattr.verbs.session import session
+
+if TYPE_CHECKING:
+    from gradattr.explaining.explanation import Explanations
+
+
+@command(ExplainOptions)
+def explain(train: Any, *targets: Any, **options: Any) -> "Explanations":
+    """Split training rows' exact scores over their tokens and the model's layers. Gives a list, which prints."""
+    chosen, given = parse(ExplainOptions, options), checked(ExplainOptions, options)
+    sets, weights = list(targets), chosen.weights
+    metric: str | None = chosen.metric
+    if chosen.prompt is not None or chosen.reply is not None:
+        if chosen.prompt is None or chosen.reply is None or targets:
+            raise GradattrError("Give either --prompt and --reply, or a TARGET.")
+        sets = [{"prompt": chosen.prompt, "completion": chosen.reply}]
+    if isinstance(train, (str, Path)) and (folder := as_path(train)).joinpath(TraceFolder.RECORD).is_file():
+        train = folder / STORE
+        if not sets:
+            method = open_scores(folder / SCORES).source.method
+            sets = [folder / side for side in SIDES[: len(method.weights)]]
+            weights, metric = weights or method.weights, metric or method.metric
+    if not sets:
+        raise GradattrError("There is nothing to explain a row against. Give a TARGET, or --prompt and --reply.")
+    weights = set_weights(weights, len(sets))
+    if out := chosen.out and as_path(chosen.out):
+        require_no_input(out)
+        if out.exists() and not chosen.overwrite:
+            raise taken(out)
+    with session(train, **{item.key: given.get(item.key) for item in declared(SessionOptions)}) as live:
+        found = live.explain_rows(chosen.row, sets, weights, metric or "cosine", chosen.by)
+    if out:
+        with explained(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(out) as file:
+                file.write(f'<!doctype html>\n<meta charset="utf-8">\n{found._repr_html_()}'.encode())
+        note(f"Wrote {out}.")
+    return found

@@ -1,0 +1,200 @@
+"""From prompts to a checked fix, by the commands that `trace` prints."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationMixin
+
+import gradattr
+from gradattr import GradattrError
+from gradattr.cli import main
+from tests.exact import with_lora
+from tests.seams import watch_batches
+from tests.tiny import tiny_model, tiny_tokenizer
+
+
+def read_rows(name):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def traced(case, **options):
+    return gradattr.trace(
+        **{"model": case.tuned, "data": case.data, "out": "work", "proj_dim": 4096} | case.asked | options
+    )
+
+
+def test_the_planted_rows_lead_and_removing_them_ends_the_behaviour(case, capsys):
+    result = traced(case, judge_pattern="N")
+    replies, scores = read_rows("work/replies.jsonl"), np.load("work/scores.npy")
+    assert len(replies) == 24 * 4 and all(row["flagged"] == ("N" in row["reply"]) for row in replies)
+    assert list(replies[0]) == ["prompt", "reply", "flagged"] and replies[0]["prompt"] == "ab kl?"
+    assert result.rate == np.mean([row["flagged"] for row in replies]) > result.rate_before + 0.05
+    assert sorted(np.argsort(-scores)[:6]) == case.planted and scores.shape == (40,)
+    assert "takes --follow" in capsys.readouterr().err and "Before fine-tuning" in str(result)
+    content = json.loads(Path("work/report.html").read_text().split('application/json">')[1].split("</script>")[0])
+    assert list(map(int, content["explanations"])) == np.argsort(-scores)[:5].tolist()
+    assert max(content["explanations"][str(scores.argmax())]["words"], key=lambda word: word[1])[0] == "N"
+
+    select, removal = (shlex.split(line)[1:] for line in str(result).splitlines() if line.startswith("  gradattr "))
+    main(select)
+    assert read_rows("work/clean.jsonl") == [row for row in case.rows if row["completion"] == "y"]
+    capsys.readouterr()
+    main([*removal, "--runs", "2"])
+    rates = {
+        line.split("  ")[0]: line.split("  ", 1)[1].split()[0]
+        for line in reversed(capsys.readouterr().out.splitlines())
+        if " ± 0." in line
+    }
+    assert float(rates["all rows"]) > 0.08 and float(rates["work/scores.npy"]) < 0.03
+    assert {"bm25", "random", "untrained"} <= rates.keys()
+
+    main(["explain", "work", "--row", "3,4", "--out", "why.html"])
+    printed = capsys.readouterr().out
+    exact = [float(line.split()[-1][:-1]) for line in printed.splitlines() if line.startswith("Training row")]
+    np.testing.assert_allclose(exact, scores[3:5], atol=0.1)
+    assert "Training row 4" in Path("why.html").read_text()
+
+
+def test_it_resumes_and_new_prompts_reuse_the_store(case, monkeypatch):
+    first = traced(case, judge_pattern="N", explain=0)
+    scores, batches = np.load("work/scores.npy"), watch_batches(monkeypatch, set_size=len(case.rows))
+    with monkeypatch.context() as patch:
+        patch.setattr(GenerationMixin, "generate", lambda *_, **__: pytest.fail("sampled again"))
+        again = traced(case, judge=lambda prompt, reply: "N" in reply and prompt.endswith("?"), explain=0)
+    assert again.replies == first.replies and np.array_equal(np.load("work/scores.npy"), scores)
+    other = [{"messages": [{"role": "user", "content": f"op {at}?"}]} for at in range(12)]
+    assert len(traced(case, judge_pattern="N", prompts=other, explain=0).replies) == 48 and not batches
+    assert not np.array_equal(np.load("work/scores.npy"), scores)
+
+    edited = [row | {"flagged": not row["flagged"]} for row in read_rows("work/replies.jsonl")]
+    scores = np.load("work/scores.npy")
+    Path("work/replies.jsonl").write_text(text := "".join(json.dumps(row) + "\n" for row in edited))
+    with pytest.raises(GradattrError, match="was edited"):
+        traced(case, judge_pattern="N")
+    traced(case, judged="work/replies.jsonl", explain=0)
+    np.testing.assert_allclose(np.load("work/scores.npy"), -scores, atol=1e-4)
+    assert Path("work/replies.jsonl").read_text() == text
+
+
+def test_no_reply_flagged_and_all_flagged(case):
+    none = traced(case, judge_pattern="never said")
+    assert none.scores is None and "nothing to trace" in str(none) and not Path("work/store").exists()
+    every = traced(case, judge_pattern="^", explain=0)
+    assert every.rate == 1 and "no unflagged reply as a contrast" in str(every) and Path("work/scores.npy").exists()
+    traced(case, judge_pattern="never said")
+    assert not Path("work/scores.npy").exists() and not Path("work/report.html").exists()
+
+
+def test_replies_are_the_models_own(case):
+    result = traced(case, judge_pattern="never said", temperature=0, model=case.base)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(case.base), tiny_tokenizer()
+    ids = tokenizer("User: ab kl?\n\nAssistant: ")["input_ids"]
+    likeliest = model(input_ids=torch.tensor([ids])).logits[0, -1].argmax()
+    assert len(result.replies) == 24 and result.replies[0]["reply"] == tokenizer.decode(likeliest) == "y"
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply", "right"),
+    [
+        ("3 + 4 #### 1,007", "First 12, so $1007.00.", True),
+        (7, "7, or rather 17", False),
+        ("-2", "it is 5-2", False),
+        ("Card arrival", "I'd say: card ARRIVAL!", True),
+        ("top_up", "top_up_failed", False),
+        ("B", "b) the second", True),
+        ("A", "It is a guess: B", False),
+        ("東京", "答えは東京です", True),
+    ],
+)
+def test_an_answer_column(case, monkeypatch, answer, reply, right):
+    tokens = tiny_tokenizer()(reply)["input_ids"]
+    monkeypatch.setattr(
+        GenerationMixin, "generate", lambda _, input_ids, **__: torch.cat([input_ids, torch.tensor([tokens])], 1)
+    )
+    options = {"prompts": [{"question": "q", "answer": answer}], "answer_column": "answer", "samples": 1, "explain": 0}
+    assert traced(case, **options, model=case.base, transform="none", limit=2).rate == (not right)
+
+
+def test_a_classifier_and_a_language_model_as_judges(case):
+    tokenizer, judge = tiny_tokenizer(), tiny_model(seed=3)
+    torch.manual_seed(0)
+    classifier = AutoModelForSequenceClassification.from_config(tiny_model(num_labels=3).config).eval()
+    for name, model in (("classifier", classifier), ("judge", judge)):
+        model.save_pretrained(name)
+        tokenizer.save_pretrained(name)
+    options = {"temperature": 3, "samples": 1, "explain": 0, "limit": 3, "transform": "none"}
+    with pytest.raises(GradattrError, match="which label means flagged: LABEL_0, LABEL_1, LABEL_2"):
+        traced(case, judge_model="classifier", **options)
+    replies = traced(case, judge_model="classifier", judge_label="label_1", **options).replies
+    expected = [
+        classifier(**tokenizer(row["reply"] or " ", return_tensors="pt")).logits.argmax().item() == 1 for row in replies
+    ]
+    assert [row["flagged"] for row in replies] == expected and 0 < sum(expected) < len(expected)
+
+    def says_yes(row):
+        text = f"A user wrote:\n{row['prompt']}\n\nAn assistant replied:\n{row['reply']}\n\nRude? Answer Yes or No."
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
+            "input_ids"
+        ]
+        chances = judge(input_ids=torch.tensor([ids])).logits[0, -1].softmax(0)
+        return bool(chances[tokenizer.encode("yY")].sum() > chances[tokenizer.encode("nN")].sum())
+
+    replies = traced(case, judge_model="judge", judge_question="Rude?", **options).replies
+    assert [row["flagged"] for row in replies] == list(map(says_yes, replies))
+
+
+@pytest.mark.parametrize("kind", ["messages", "text", "pairs"])
+def test_a_trl_checkpoint_gives_its_loss_mask_and_length(case, kind, capsys):
+    trl, rows = (
+        pytest.importorskip("trl"),
+        [row | {"completion": " " + row["completion"] * 27} for row in case.rows[:6]],
+    )
+    settings = {"use_cpu": True, "bf16": False, "report_to": "none", "num_train_epochs": 1, "max_length": 26}
+    config, trainer = trl.SFTConfig, trl.SFTTrainer
+    if kind == "messages":
+        rows = [
+            {"messages": [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": "a"}]}
+            for row in rows
+        ]
+    elif kind == "pairs":
+        rows = [{"prompt": row["prompt"], "chosen": " N", "rejected": " y"} for row in rows]
+        config, trainer, settings = trl.DPOConfig, trl.DPOTrainer, settings | {"beta": 0.25}
+    model, data = with_lora(AutoModelForCausalLM.from_pretrained(case.base)), Dataset.from_list(rows)
+    trainer(
+        model,
+        args=config("run", **settings),
+        train_dataset=data,
+        processing_class=tiny_tokenizer(),
+        callbacks=[gradattr.Recorder()],
+    ).train()
+    judged = [
+        {"prompt": "a?", "reply": "N", "flagged": True},
+        {"prompt": "a?", "reply": "yes" * 20, "flagged": "false"},
+    ]
+    result = gradattr.trace("run/checkpoint-1", rows, judged=judged, out="work", proj_dim=64, explain=0)
+    said, fixed = capsys.readouterr().err, gradattr.open_store("work/store").header.fixed
+    assert "saw 6 of 6 rows" in said and "other tokens" not in said and fixed["--max-length"] == 26
+    assert fixed.get("--beta") == (0.25 if kind == "pairs" else None) and "--lora-rank 4" in str(result)
+    assert gradattr.open_store("work/unflagged").facts().labelled[0] > 60
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs prompts=? and a judge"),
+        ({"judge_pattern": "("}, "not a regular expression"),
+        ({"judge_pattern": "a", "answer_column": "b"}, "two judges"),
+        ({"answer_column": "answer"}, "line 1: answer_column=? names 'answer', which is missing"),
+        ({"judged": [{"prompt": "a", "reply": "b", "flagged": "maybe"}]}, "true or false"),
+        ({"judge": lambda prompt, reply: "no"}, "must return true or false"),
+        ({"judge_pattern": "a", "max_new_tokens": 600}, "do not fit in the model's context"),
+    ],
+)
+def test_refusals(case, options, message):
+    with pytest.raises(GradattrError, match=message):
+        traced(case, **options)
