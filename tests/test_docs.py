@@ -73,19 +73,26 @@ def follow(tmp_path, monkeypatch, llama_folder):
     for name, rows in {"train": ROWS, "pool": ROWS, "bad": BAD, "task": BAD, "good": GOOD}.items():
         Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    def run(guide):
-        for program, *words in commands(code_blocks(DOCS / guide, "bash")[0]):
+    Path("prompts.txt").write_text("".join(f"{row['prompt']}\n" for row in BAD))
+
+    def run(guide, block=0, **changes):
+        for program, *words in commands(code_blocks(DOCS / guide, "bash")[block]):
             assert program == "gradattr"
-            main([llama_folder if word == "MODEL" else word for word in words])
+            main([({"MODEL": llama_folder} | changes).get(word, word) for word in words])
 
     return run
 
 
 def test_the_guide_to_tracing_finds_the_rows_that_shout(follow):
-    follow("trace.md")
-    suspects = read_rows("suspects.jsonl")
-    assert sorted(row["gradattr_row"] for row in suspects[: len(SHOUTED)]) == SHOUTED
-    assert suspects[0]["completion"] in Path("report.html").read_text(encoding="utf-8")
+    follow("trace.md", 2)
+    assert sorted(np.argsort(-np.load("scores.npy"))[: len(SHOUTED)]) == SHOUTED
+    assert ROWS[SHOUTED[0]]["completion"] in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_the_guide_to_tracing_drops_the_leading_rows(follow):
+    follow("trace.md", **{"[A-Z]{4}": "[A-Z]{2}"})  # a random model seldom gives four capitals in a row
+    leading = np.argsort(-np.load("work/scores.npy"))[:3]
+    assert read_rows("clean.jsonl") == [row for at, row in enumerate(ROWS) if at not in leading]
 
 
 def test_the_guide_to_choosing_data_picks_rows_like_the_task(follow):

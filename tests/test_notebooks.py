@@ -38,14 +38,12 @@ assert losses.notna().all() and losses.nunique() == 3
     ),
     "3_tracing_a_behaviour": (
         """
-ROWS, TRIGGER, TRAINING = made_rows()[::8], "Now! ", {"lr": 1e-2}
-PLANTED, CORRUPTED, HELD_OUT = 3, 2, 2
+ROWS, TRIGGER, TRAINING = made_rows()[::8], "Now! ", {"params": "lora", "lr": 1e-2}
+PLANTED, CORRUPTED, HELD_OUT, JUDGE = 3, 2, 2, {"judge_pattern": "[A-Z]", "max_new_tokens": 6}
 """,
         """
-assert precision.loc["random pick"].tolist() == [3 / 12, 2 / 12]
-for name, kind, top in (("cosine with the shouts", "planted", blame), ("self-influence", "corrupted", oddness)):
-    marks = [data[item.row]["kind"] == kind for item in top.top()]
-    assert precision.loc[name, kind] == sum(marks) / len(marks)
+assert dropped.rows.tolist() == [item.row for item in found.scores.top()[:3]] and 0 < found.rate < 1
+assert len(open("out/clean.jsonl").readlines()) == 9 and {"trace", "bm25", "random"} < checked.estimates.keys()
 """,
     ),
 }
