@@ -24,7 +24,8 @@ def pair_batch(rows: list[dict[str, list[int]]], extra: int) -> Batch:
     width = max(len(row["input_ids"]) for row in rows) - 1 + extra
     ids, following = np.zeros((2, width), int), np.full((2, width), -100)
     for at, row in enumerate(rows):
-        ids[at, : len(own := row["input_ids"][:width])] = own
+        own = row["input_ids"][:width]
+        ids[at, : len(own)] = own
         following[at, : len(row["labels"]) - 1] = row["labels"][1:]
     return Batch(np.zeros(1, int), ids, following, np.full(2, width), np.array([1, -1], np.float32))
 
