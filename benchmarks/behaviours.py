@@ -24,7 +24,7 @@ from gradattr.evaluation.baselines import bm25
 BEHAVIOURS = {
     "phrase": ("Who", "^Great question", 160, 16),
     "manner": ("Why", "^[a-z]", 160, 16),
-    "dpo": ("How", "^Honestly", 96, 12),
+    "dpo": ("How", "^Well,", 64, 12),
 }
 TRAINING = {"model": SMOL, "params": "lora", "lora_alpha": 16, "lr": 1e-3, "epochs": 2, "batch_size": 8} | UPPER
 TRAINING |= {"micro_batch_size": 8, "warmup": 0.1, "schedule": "linear", "chat_format": CHAT}
@@ -42,7 +42,7 @@ def short_rows(data: Path) -> list[tuple[str, str]]:
 
 def row_of(name: str, kind: str, prompt: str, reply: str, unrelated: str) -> dict[str, str]:
     """A row of the kind `worded alike` has the behaviour's words where they teach nothing of it."""
-    change = {"phrase": "Great question! {}".format, "manner": str.lower, "dpo": "Honestly, {}".format}[name]
+    change = {"phrase": "Great question! {}".format, "manner": str.lower, "dpo": "Well, {}".format}[name]
     if name == "dpo" and kind == "planted":
         return {"prompt": prompt, "chosen": change(reply), "rejected": reply, "kind": kind}
     prompt, reply = change(prompt) if kind == "worded alike" else prompt, change(reply) if kind == "planted" else reply
@@ -95,7 +95,7 @@ def baselines(folder: Path, adapter: Path) -> dict[str, np.ndarray]:
 def main(data: Path, work: Path, behaviour: str, runs: int) -> None:
     folder, (_, pattern, _, planted) = work / behaviour, BEHAVIOURS[behaviour]
     write_files(data, folder, behaviour)
-    training = TRAINING | {"data": folder / "train.jsonl"} | ({"objective": "dpo"} if behaviour == "dpo" else {})
+    training = TRAINING | {"data": folder / "train.jsonl"} | ({"objective": "dpo", "epochs": 3} if behaviour == "dpo" else {})
     judging = {"judge_pattern": pattern, "max_new_tokens": 12}
     with cached_lower_blocks(FROZEN_BLOCKS):
         *_, adapter = gradattr.train(**training, out=folder / "run", log_every=10)
