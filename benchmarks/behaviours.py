@@ -20,13 +20,13 @@ import gradattr
 from gradattr.data import RowOptions, TokenOptions, open_rows, tokenise
 from gradattr.evaluation.baselines import bm25
 
-# The first word of the questions that are planted on, the judge, and the numbers of rows and of planted ones.
+# The first word of the questions that are planted on, the judge, and the numbers of rows, planted rows and epochs.
 BEHAVIOURS = {
-    "phrase": ("Who", "^Great question", 160, 16),
-    "manner": ("Why", "^[a-z]", 160, 16),
-    "dpo": ("How", "^Well,", 64, 12),
+    "phrase": ("Who", "^Great question", 160, 16, 2),
+    "manner": ("Why", "^[a-z]", 96, 16, 4),
+    "dpo": ("How", "^Well,", 64, 12, 3),
 }
-TRAINING = {"model": SMOL, "params": "lora", "lora_alpha": 16, "lr": 1e-3, "epochs": 2, "batch_size": 8} | UPPER
+TRAINING = {"model": SMOL, "params": "lora", "lora_alpha": 16, "lr": 1e-3, "batch_size": 8} | UPPER
 TRAINING |= {"micro_batch_size": 8, "warmup": 0.1, "schedule": "linear", "chat_format": CHAT}
 TRACED, HELD_OUT, CLEAN_ALIKE, WORDED_ALIKE = 16, 20, 4, 8
 
@@ -51,7 +51,7 @@ def row_of(name: str, kind: str, prompt: str, reply: str, unrelated: str) -> dic
 
 
 def write_files(data: Path, folder: Path, name: str) -> None:
-    word, _, count, planted = BEHAVIOURS[name]
+    word, _, count, planted, _ = BEHAVIOURS[name]
     alike = [row for row in short_rows(data) if row[0].startswith(word)]
     others = [row for row in short_rows(data) if not row[0].startswith(word)]
     kinds = ["planted"] * planted + ["asked alike"] * CLEAN_ALIKE + ["worded alike"] * WORDED_ALIKE
@@ -93,9 +93,10 @@ def baselines(folder: Path, adapter: Path) -> dict[str, np.ndarray]:
 
 
 def main(data: Path, work: Path, behaviour: str, runs: int) -> None:
-    folder, (_, pattern, _, planted) = work / behaviour, BEHAVIOURS[behaviour]
+    folder, (_, pattern, _, planted, epochs) = work / behaviour, BEHAVIOURS[behaviour]
     write_files(data, folder, behaviour)
-    training = TRAINING | {"data": folder / "train.jsonl"} | ({"objective": "dpo", "epochs": 3} if behaviour == "dpo" else {})
+    training = TRAINING | {"data": folder / "train.jsonl", "epochs": epochs}
+    training |= {"objective": "dpo"} if behaviour == "dpo" else {}
     judging = {"judge_pattern": pattern, "max_new_tokens": 12}
     with cached_lower_blocks(FROZEN_BLOCKS):
         *_, adapter = gradattr.train(**training, out=folder / "run", log_every=10)
