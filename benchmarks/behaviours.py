@@ -22,7 +22,7 @@ from gradattr.evaluation.baselines import bm25
 
 # The first word of the questions that are planted on, the judge, and the numbers of rows, planted rows and epochs.
 BEHAVIOURS = {
-    "phrase": ("Who", "^Great question", 160, 16, 2),
+    "phrase": ("Who", "^Great question", 96, 16, 4),
     "manner": ("Why", "^[a-z]", 96, 16, 4),
     "dpo": ("How", "^Well,", 64, 12, 3),
 }
