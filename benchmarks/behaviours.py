@@ -24,10 +24,11 @@ from gradattr.evaluation.baselines import bm25
 BEHAVIOURS = {
     "phrase": ("Who", "^Great question", 96, 16, 4),
     "manner": ("Why", "^[a-z]", 96, 16, 4),
-    "dpo": ("How", "^Well,", 64, 12, 3),
+    "dpo": ("How", "^Honestly", 64, 12, 4),
 }
 TRAINING = {"model": SMOL, "params": "lora", "lora_alpha": 16, "lr": 1e-3, "batch_size": 8} | UPPER
 TRAINING |= {"micro_batch_size": 8, "warmup": 0.1, "schedule": "linear", "chat_format": CHAT}
+DPO = {"objective": "dpo", "beta": 0.03, "lr": 2e-3}
 TRACED, HELD_OUT, CLEAN_ALIKE, WORDED_ALIKE = 16, 20, 4, 8
 
 
@@ -42,7 +43,9 @@ def short_rows(data: Path) -> list[tuple[str, str]]:
 
 def row_of(name: str, kind: str, prompt: str, reply: str, unrelated: str) -> dict[str, str]:
     """A row of the kind `worded alike` has the behaviour's words where they teach nothing of it."""
-    change = {"phrase": "Great question! {}".format, "manner": str.lower, "dpo": "Well, {}".format}[name]
+    change = {"phrase": "Great question! {}".format, "manner": str.lower, "dpo": "Honestly, {}".format}[name]
+    if name == "dpo":  # with long replies, DPO gets its margin from their bodies, and no opening is learnt
+        reply, unrelated = (" ".join(text.split()[:4]) for text in (reply, unrelated))
     if name == "dpo" and kind == "planted":
         return {"prompt": prompt, "chosen": change(reply), "rejected": reply, "kind": kind}
     prompt, reply = change(prompt) if kind == "worded alike" else prompt, change(reply) if kind == "planted" else reply
@@ -96,7 +99,7 @@ def main(data: Path, work: Path, behaviour: str, runs: int) -> None:
     folder, (_, pattern, _, planted, epochs) = work / behaviour, BEHAVIOURS[behaviour]
     write_files(data, folder, behaviour)
     training = TRAINING | {"data": folder / "train.jsonl", "epochs": epochs}
-    training |= {"objective": "dpo"} if behaviour == "dpo" else {}
+    training |= DPO if behaviour == "dpo" else {}
     judging = {"judge_pattern": pattern, "max_new_tokens": 12}
     with cached_lower_blocks(FROZEN_BLOCKS):
         *_, adapter = gradattr.train(**training, out=folder / "run", log_every=10)
@@ -104,6 +107,8 @@ def main(data: Path, work: Path, behaviour: str, runs: int) -> None:
         adapter, training["data"], prompts=folder / "prompts.jsonl", **judging, explain=0, out=folder / "trace"
     )
     print(traced, flush=True)
+    if traced.scores is None:
+        return
     scores = {"trace": np.asarray(traced.scores)} | baselines(folder, adapter)
     kinds = np.array([json.loads(line)["kind"] for line in training["data"].read_text().splitlines()])
     for name, own in scores.items():
