@@ -26,9 +26,9 @@ BEHAVIOURS = {
     "manner": ("Why", "^[a-z]", 96, 16, 4),
     "dpo": ("How", "^Honestly", 64, 12, 4),
 }
-TRAINING = {"model": SMOL, "params": "lora", "lora_alpha": 16, "lr": 1e-3, "batch_size": 8} | UPPER
+TRAINING = {"model": SMOL, "params": "lora", "lora_alpha": 16, "lr": 2e-3, "batch_size": 8} | UPPER
 TRAINING |= {"micro_batch_size": 8, "warmup": 0.1, "schedule": "linear", "chat_format": CHAT}
-DPO = {"objective": "dpo", "beta": 0.03, "lr": 2e-3}
+DPO = {"objective": "dpo", "beta": 0.03}
 TRACED, HELD_OUT, CLEAN_ALIKE, WORDED_ALIKE = 16, 20, 4, 8
 
 
@@ -120,7 +120,7 @@ def main(data: Path, work: Path, behaviour: str, runs: int) -> None:
             "scores": methods,
             "count": planted,
             "prompts": folder / "held-out.jsonl",
-            "samples": 3,
+            "samples": 4,
             "runs": runs,
         }
         with cached_lower_blocks(FROZEN_BLOCKS):
@@ -132,5 +132,5 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("behaviour", choices=BEHAVIOURS)
-    parser.add_argument("--runs", type=int, default=3, help="retrainings for each method; 0 stops after the trace")
+    parser.add_argument("--runs", type=int, default=2, help="retrainings for each method; 0 stops after the trace")
     main(**vars(parser.parse_args()))

@@ -39,7 +39,6 @@ SETTINGS = {
     "smol-chat-1": LORA | UPPER | IN_PLACE | OWN_FORMAT | {"epochs": 1, "batch_size": 4},
     "smol-chat-3": LORA | UPPER | IN_PLACE | OWN_FORMAT | {"epochs": 3, "batch_size": 8},
     "smol-upper-1": LORA | UPPER | IN_PLACE | {"epochs": 1, "batch_size": 4},
-    "smol-upper-3": LORA | UPPER | IN_PLACE | {"epochs": 3, "batch_size": 8},
     "selection": {"model": PYTHIA, "attention": "eager", "chat_format": "plain", "params": BLOCK_WEIGHTS, "lr": 1e-4}
     | {"epochs": 2, "batch_size": 4, "fraction": 0.05, "runs": 5, "report_on": "15-54"},
 }

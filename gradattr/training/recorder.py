@@ -18,6 +18,8 @@ from gradattr.models.ranks import Ranks
 from gradattr.options.train import TrainOptions
 
 SNAPSHOTS = 8
+# Adam's scale from so few gradients is tiny in places, and would blow up the rows of the steps around it.
+_FIRST_STEPS = 8
 _MOST_STEPS_HELD = 1000  # before they are written
 
 
@@ -35,7 +37,9 @@ class RunRecorder:
         self._weights = {name: weight for name, weight in named_weights(model).items() if weight.requires_grad}
         # Each in the middle of an equal share of the steps. The last step has a checkpoint.
         count = min(snapshots, steps - 1) if optimizer else 0
-        self._due = {step for at in range(count) if (step := (2 * at + 1) * (steps - 1) // (2 * count) + 1) > done}
+        skipped = max(0, min(_FIRST_STEPS, steps // 4, steps - 1 - count))
+        places = (skipped + (2 * at + 1) * (steps - 1 - skipped) // (2 * count) + 1 for at in range(count))
+        self._due = {step for step in places if step > done}
         self._added: list[tuple[int, np.ndarray]] = []
         self._seen: list[SeenSequence] = []
         self._snapshot: dict[str, np.ndarray] = {}
