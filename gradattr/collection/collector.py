@@ -182,14 +182,20 @@ class Collector:
         return Computed(rows, joined, np.concatenate(losses)[order])
 
     def write(
-        self, examples: Examples, transform: Transform | None, reducer: Reducer, writer: Writer | None, title: str
+        self,
+        examples: Examples,
+        transform: Transform | None,
+        reducer: Reducer,
+        writer: Writer | None,
+        title: str,
+        only: np.ndarray | None = None,
     ) -> None:
-        """Run the rows that a store lacks. Only the first rank has the writer."""
+        """Run the rows that a store lacks, or `only` these of them. Only the first rank has the writer."""
         rows, output = np.arange(0), Output(title)
         with self.ranks.all_or_none():
             if writer is not None:
-                rows, output = writer.pending(), StoreOutput(title, writer, examples)
-                if len(rows) < len(examples):
+                rows, output = writer.pending() if only is None else only, StoreOutput(title, writer, examples)
+                if only is None and len(rows) < len(examples):
                     note(f"{title}: {len(rows):,} of {counted(len(examples), 'row')} to compute.")
                 output.add_empty(rows, reducer.result_widths)
         try:

@@ -58,7 +58,7 @@ class LoadedModel:
 def ranks_for(loading: ModelOptions, parallel: str | None) -> Iterator[Ranks]:
     """Those that --parallel asks for, or that a live model is already spread over."""
     wrapped = engine_of(loading.model)
-    if not isinstance(loading.model, str) and parallel not in (None, wrapped or "ddp"):
+    if not isinstance(loading.model, (str, type(None))) and parallel not in (None, wrapped or "ddp"):
         state = f"is already under {wrapped}" if wrapped else "is taken as it is: shard it yourself, or pass its name"
         raise GradattrError(f"--parallel {parallel} cannot be applied, since a live model {state}.")
     mode = wrapped or parallel

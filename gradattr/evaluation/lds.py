@@ -105,7 +105,9 @@ def _retrain_subsets(
     fraction = None if options.drop_fraction else options.fraction or _LDS_FRACTION
     # None where unused, which is how earlier releases' folders read.
     subsets = {"drop_fraction": options.drop_fraction, "fraction": fraction, "zero_weight": options.zero_weight or None}
-    repeats = _LDS_REPEATS if options.repeats is None else options.repeats
+    # A folder that has begun is given no repeats that it did not ask for.
+    repeats = min(truth.record.get("repeats", 0) if truth.record else _LDS_REPEATS, len(names))
+    repeats = repeats if options.repeats is None else options.repeats
     with read_sets(options, given, truth) as sets:
         if fraction:
             count = subset_size(len(sets.rows), fraction)
@@ -114,7 +116,7 @@ def _retrain_subsets(
         reported_targets(options, sets.usable_targets())
         for name, method in methods.items():
             checked_values(name, method, sets.records(), aggregated=False)
-        with open_experiment(sets, truth, subsets, {"runs": len(names)}) as experiment:
+        with open_experiment(sets, truth, subsets, {"runs": len(names), "repeats": repeats}) as experiment:
             experiment.keep_baselines(trained=True)
             runs = {name: (draw(sets.rows, count, options.seed, at), 0) for at, name in enumerate(names)}
             runs |= {_repeat_of(name): (runs[name][0], 1) for name in names[:repeats]}

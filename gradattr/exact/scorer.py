@@ -154,8 +154,7 @@ class ExactScorer:
             if ranks.run_on_first(lambda: writer and len(writer.pending())):
                 vectors_DP = mean_gradients(collector, means, shares, unit=self.unit)
                 products = Products(collector.model.selection, vectors_DP, exact_length=self.unit)
-                _announce_time(collector, examples, products, writer, passes_left)
-                collector.write(examples, collector.transform, products, writer, "exact scores")
+                _write_timed(collector, examples, products, writer, passes_left)
             else:
                 note(f"The exact scores of {counted(len(rows), 'row')} are already in {self.folder}.")
             return ranks.run_on_first(lambda: self._scores(writer))
@@ -204,26 +203,25 @@ def work_folder(out: Path | None) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _announce_time(
+def _write_timed(
     collector: Collector, examples: Examples, products: Products, writer: Writer | None, passes_left: int
 ) -> None:
-    """From about one batch of the rows, whose results are thrown away."""
-    rows = collector.ranks.run_on_first(lambda: writer.pending() if writer else np.arange(0))
-    if not len(rows := rows[examples.flags[rows] & int(EMPTY) == 0]):
-        return
+    """About one batch of rows of middling length comes first, and tells how long all will take."""
+    pending = collector.ranks.run_on_first(lambda: writer.pending() if writer else np.arange(0))
+    rows = pending[examples.flags[pending] & int(EMPTY) == 0]
     rows, tokens = rows[np.argsort(examples.tokens[rows], kind="stable")], int(examples.tokens[rows].sum())
     middle = rows[len(rows) // 2 :][: max(1, len(rows) // _TIMED_SHARE)]
     budget = collector.ranks.broadcast(collector.batch_tokens) * collector.ranks.count
     sample = np.sort(middle[: max(1, examples.tokens[middle].cumsum().searchsorted(budget))])
-    started = time.perf_counter()
-    collector.compute(examples, sample, collector.transform, products, "timing")
-    seconds = (time.perf_counter() - started) * tokens / examples.tokens[sample].sum()
-    more = (
-        f" With the {passes_left:,} more to come, about {_duration(seconds * (1 + passes_left))}."
-        if passes_left
-        else ""
-    )
-    note(f"This pass over {counted(len(rows), 'row')} will take about {_duration(seconds)}.{more}")
+    if len(sample):
+        started = time.perf_counter()
+        collector.write(examples, collector.transform, products, writer, "timing", sample)
+        seconds = (time.perf_counter() - started) * tokens / examples.tokens[sample].sum()
+        message = f"This pass over {counted(len(rows), 'row')} will take about {_duration(seconds)}."
+        if passes_left:
+            message += f" With the {passes_left:,} more to come, about {_duration(seconds * (1 + passes_left))}."
+        note(message)
+    collector.write(examples, collector.transform, products, writer, "exact scores", np.setdiff1d(pending, sample))
 
 
 def _duration(seconds: float) -> str:

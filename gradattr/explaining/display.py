@@ -17,8 +17,8 @@ _LISTED = 6
 _TARGET_CHARACTERS = 240
 _CONTEXT_CHARACTERS = 16
 _MEANINGS = {
-    "predicted_share": "A token's share comes from training the model to predict it.",
-    "share": "A token's share arises where the model reads it and predicts the next one.",
+    "predicted": "A token's share comes from training the model to predict it.",
+    "read": "A token's share arises where the model reads it and predicts the next one.",
 }
 _MOST_REPORTED_WORDS = 2000
 _HEADINGS = {
@@ -46,6 +46,8 @@ class _Explained(Protocol):
     @property
     def tokens(self) -> pd.DataFrame: ...
     @property
+    def predicted(self) -> pd.DataFrame: ...
+    @property
     def layers(self) -> pd.DataFrame: ...
     @property
     def modules(self) -> pd.DataFrame: ...
@@ -68,7 +70,7 @@ def as_text(why: _Explained, transform: str, target: str) -> str:
         if side:
             lines.append(f"{side}:")
         lines.append("".join(word.text for word in words).strip())
-    lines += ["", _MEANINGS[_column(why)]]
+    lines += ["", _MEANINGS[_shown_split(why)]]
     for title, shares in _splits(why).items():
         lines += ["", _HEADINGS[title]]
         lines += [f"  {score_text(share, why.metric)}  {name}" for name, share in _largest(shares)]
@@ -82,7 +84,7 @@ def as_html(why: _Explained, transform: str, target: str) -> str:
         headline=_headline(why),
         target=one_line(target, _TARGET_CHARACTERS),
         caveats=_caveats(why, transform),
-        meaning=_MEANINGS[_column(why)],
+        meaning=_MEANINGS[_shown_split(why)],
         sides=sides,
         peak=max(abs(word.share) for _, words in sides for word in words) or 1.0,
         charts={_HEADINGS[title]: _bars(shares) for title, shares in _splits(why).items()},
@@ -96,14 +98,14 @@ def as_words(why: _Explained) -> dict[str, Any]:
     words = [own for side, words in _sides(why) for own in [_Word(f"\n{side}: " if side else "", 0, False), *words]]
     peak = max(abs(word.share) for word in words) or 1.0
     shown = [[printable(word.text[:200], keep="\n\t"), round(word.share / peak, 3)] for word in words]
-    meaning = f"{_headline(why)} Blue raises it, and orange lowers it. {_MEANINGS[_column(why)]}"
+    meaning = f"{_headline(why)} Blue raises it, and orange lowers it. {_MEANINGS[_shown_split(why)]}"
     if len(shown) > _MOST_REPORTED_WORDS:
         meaning += f" Only the last {_MOST_REPORTED_WORDS:,} tokens are shown."
     return {"meaning": meaning, "words": shown[-_MOST_REPORTED_WORDS:]}
 
 
-def _column(why: _Explained) -> str:
-    return "predicted_share" if why.by == "predicted" and why.tokens["predicted_share"].notna().all() else "share"
+def _shown_split(why: _Explained) -> str:
+    return "predicted" if why.by == "predicted" and why.predicted["share"].notna().all() else "read"
 
 
 def _headline(why: _Explained) -> str:
@@ -117,12 +119,12 @@ def _caveats(why: _Explained, transform: str) -> list[str]:
             f"The {transform} transform is not linear, so the tokens split the plain gradient's score, "
             f"{score_text(why.token_score, why.metric)}. Layers and modules split the {transform} score."
         )
-    if why.by == "predicted" and _column(why) == "share":
+    if why.by == "predicted" and _shown_split(why) == "read":
         caveats.append(
             "The split by predicted token failed for this model or for lack of memory, so tokens are shown where "
             "they are read. Another attention kernel, such as sdpa, or float32 may allow it."
         )
-    if why.unplaced and _column(why) == "share":
+    if why.unplaced and _shown_split(why) == "read":
         caveats.append(
             f"No token holds {score_text(why.unplaced, why.metric)} of the score: it comes from parameters whose "
             "gradient cannot be split by position, such as those that need plain autograd."
@@ -131,10 +133,10 @@ def _caveats(why: _Explained, transform: str) -> list[str]:
 
 
 def _sides(why: _Explained) -> Iterator[tuple[str, list[_Word]]]:
-    tokens, column = why.tokens, _column(why)
+    tokens = why.predicted if _shown_split(why) == "predicted" else why.tokens
     for side, own in tokens.groupby("side", sort=False) if "side" in tokens else [("", tokens)]:
         words, carried = [], 0.0
-        for at, (text, share, labelled) in enumerate(zip(own["text"], own[column], own["labelled"], strict=True), 1):
+        for at, (text, share, labelled) in enumerate(zip(own["text"], own["share"], own["labelled"], strict=True), 1):
             carried += share
             if text or at == len(own):
                 words.append(_Word(text, carried, labelled))

@@ -25,8 +25,8 @@ class Explanation:
 
     That of `tokens` sums with `unplaced` to `token_score`, which is `score` unless the store's transform is adam, less
     or sign: then it is the plain gradient's score. A token's share comes from the weights' use at the position where
-    that token is read and the next one predicted. `predicted_share` splits `token_score` by the token whose prediction
-    is trained instead, so only labelled tokens have one. `by` says which of the two is shown.
+    that token is read and the next one predicted. `predicted` is like `tokens`, but splits `token_score` by the token
+    whose prediction is trained, so only labelled tokens have a share. `by` says which is shown.
     """
 
     row: int
@@ -39,6 +39,7 @@ class Explanation:
     modules: pd.DataFrame
     _transform: str
     _target: str
+    predicted: pd.DataFrame
     by: str = "predicted"
 
     def __repr__(self) -> str:
@@ -65,12 +66,24 @@ def explanation_of(
         # What follows the last prediction is never run, and has no share.
         read, predicted = (np.pad(own, (0, len(ids)))[: len(ids)] for own in computed)
         columns = {"position": np.arange(len(ids)), "id": ids, "text": token_texts(ids.tolist(), tokenizer)}
-        columns |= {"labelled": labels != IGNORED, "share": read, "predicted_share": predicted}
+        columns |= {"labelled": labels != IGNORED, "share": read, "predicted": predicted}
         frames.append(pd.DataFrame({"side": side} | columns if side else columns))
     tokens = pd.concat(frames, ignore_index=True)
+    shares = tokens.pop("predicted")
     layers, modules = _summed(split, "layer", _layer_of), _summed(split, "module", _module_of)
     return Explanation(
-        row, metric, split.score, split.token_score, split.unplaced, tokens, layers, modules, transform, target, by
+        row,
+        metric,
+        split.score,
+        split.token_score,
+        split.unplaced,
+        tokens,
+        layers,
+        modules,
+        transform,
+        target,
+        tokens.assign(share=shares),
+        by,
     )
 
 

@@ -78,7 +78,8 @@ class RunRecorder:
         """A snapshot has the weights that its step's gradient was taken at, and the scale that divided it."""
         if step == self._done + 1:
             self._begin()
-        rate = max(float(group["lr"]) for group in groups if group["params"])
+        # ZeRO-3 empties every group between steps.
+        rate = max(float(group["lr"]) for group in [own for own in groups if own["params"]] or groups)
         self._seen += [SeenSequence(step, 0.0 if skipped else rate, *own) for own in self._added]
         if self._record and rate and self._optimizer and not self._record.index["relative_rates"]:
             rates = {name: float(entry.group["lr"]) / rate for name, entry in self._entries().items()}

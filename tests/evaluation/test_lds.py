@@ -42,7 +42,7 @@ def test_dropped_rows_can_stay_in_their_batches(setting, tmp_path, drop_fraction
     expected = reference.losses(reference.retrained(setting, run["rows"], zero_weight=True), setting["target"])
     np.testing.assert_allclose(run["losses"], expected, atol=2e-4)
     assert len(run["rows"]) == kept_rows
-    with pytest.raises(GradattrError, match="zero_weight.? was true"):
+    with pytest.raises(GradattrError, match="zero_weight.* was true"):
         gradattr.evaluate("lds", **setting, **options)
 
 

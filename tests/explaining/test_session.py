@@ -219,7 +219,7 @@ def test_a_bare_array_names_no_model(tmp_path):
 def test_the_listed_shares_are_the_largest_and_sum_to_the_score(live):
     why = live.explain(0, TARGET)
     for section, frame in zip(
-        str(why).split("Largest shares by ")[1:], (why.tokens, why.layers, why.modules), strict=True
+        str(why).split("Largest shares by ")[1:], (why.predicted, why.layers, why.modules), strict=True
     ):
         listed = [float(line.split()[0]) for line in section.strip().splitlines()[1:]]
         assert abs(listed[0]) == pytest.approx(frame["share"].abs().max(), abs=1e-4)

@@ -1,5 +1,7 @@
 """Both splits of a score, against plain autograd."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -196,6 +198,8 @@ def test_parameters_that_need_plain_autograd_are_unplaced(tmp_path):
     why = explained(tmp_path, model)
     assert_close(why.unplaced, float(by_parameter(model, row * target)["model.norm.gain"].sum()))
     assert_sums(why, row @ target)
+    assert_close(why.predicted.share.sum(), row @ target)
+    why = dataclasses.replace(why, by="read")
     assert "No token holds" in str(why) and "No token holds" in why._repr_html_()
 
 

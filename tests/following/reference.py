@@ -37,7 +37,7 @@ class Watcher(TrainerCallback):
     def on_optimizer_step(self, args, state, control, model, optimizer, **_):
         step, trained = state.global_step + 1, [weight for weight in model.parameters() if weight.requires_grad]
         self.rates[step], self.scales[step] = optimizer.param_groups[0]["lr"], 1.0
-        if "exp_avg_sq" in optimizer.state[trained[0]]:
+        if "exp_avg_sq" in optimizer.state.get(trained[0], ()):
             second = flat(optimizer.state[weight]["exp_avg_sq"] for weight in trained)
             self.scales[step] = np.sqrt(second / (1 - args.adam_beta2**step)) + args.adam_epsilon
 

@@ -92,7 +92,7 @@ def test_the_sketch_and_later_targets_use_the_stores_fit(tmp_path):
     other = gradattr.collect(folder, TARGETS, out=tmp_path / "other.npy", **options)
     with pytest.raises(gradattr.GradattrError, match="fit of ekfac: .* but "):
         gradattr.score(train, other)
-    with pytest.raises(gradattr.GradattrError, match=r"ekfac\) take targets of the same"):
+    with pytest.raises(gradattr.GradattrError, match=r"ekfac[^)]*\) take targets of the same"):
         gradattr.score(train, gradattr.collect(folder, TARGETS, out=tmp_path / "plain.npy"))
 
 

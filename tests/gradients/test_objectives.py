@@ -147,7 +147,7 @@ def test_targets_exact_scores_and_explanations_keep_their_own_objectives(saved, 
         found = [live.explain(1, "target.jsonl", metric="dot")]
         assert_rows_equal(live.score("target.jsonl"), gradattr.score("train.npy", "target.npy"), 1e-3)
     for why in [*found, *gradattr.explain("train.npy", "target.npy", row=1, metric="dot")]:
-        totals = [why.score, why.tokens.share.sum(), why.tokens.predicted_share.sum(skipna=False)]
+        totals = [why.score, why.tokens.share.sum(), why.predicted.share.sum(skipna=False)]
         np.testing.assert_allclose(totals, expected[1].mean(), rtol=2e-3)
     later = gradattr.collect(like="train.npy", data=ROWS, out="later.npy")
     assert "--objective" not in later.header.fixed
@@ -168,7 +168,7 @@ def test_a_predicted_tokens_share_is_its_own_terms_score(name, family):
     terms = exact_rows(model, range(len(places)), loss=lambda model, at: TERMS[name](model, ROWS[2])[at])
     expected = np.zeros(len(why.tokens))
     expected[places] = terms @ exact_rows(model, target)[0]
-    np.testing.assert_allclose(why.tokens.predicted_share, expected, atol=1e-3 * abs(expected).max())
+    np.testing.assert_allclose(why.predicted.share, expected, atol=1e-3 * abs(expected).max())
     assert "training the model to predict it" in repr(why) and "where the model reads it" in repr(read)
 
 
