@@ -15,7 +15,7 @@ def run(llama_folder, tmp_path_factory):
     settings = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 2, "logging_steps": 1}
     settings["logging_strategy"] = "steps"
     watcher = reference.train(model, rows, folder, [gradattr.Recorder(snapshots=2)], **settings)
-    expected = reference.followed(model, watcher, rows, targets, [2, 4])
+    expected = reference.followed(model, watcher, rows, targets, [3, 5])
     return SimpleNamespace(
         folder=folder, model=model, rows=rows, targets=targets, watcher=watcher, settings=settings, expected=expected
     )

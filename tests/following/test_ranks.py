@@ -31,7 +31,7 @@ def trainer(model_folder, folder, **settings):
     watcher.seen = {step: seen[0][step] + seen[1][step] for step in seen[0]}
     found = followed(folder, folder / f"rows{dist.get_rank()}")
     if not settings:
-        assert_rows_equal(found, reference.followed(model, watcher, ROWS, TARGETS, [2, 4])[0], 1e-4)
+        assert_rows_equal(found, reference.followed(model, watcher, ROWS, TARGETS, [3, 5])[0], 1e-4)
     else:  # checkpoints stand for the snapshots
         assert not list(folder.glob("gradattr-record/snapshot-*")) and np.abs(found).sum(axis=1).all()
 

@@ -187,7 +187,7 @@ def test_what_is_not_ours_or_is_damaged(run, llama_folder):
     Path("taken/gradattr-record/notes.txt").write_text("mine")
     with pytest.raises(GradattrError, match="did not write"):
         reference.train(copy.deepcopy(run.model), run.rows, "taken", [gradattr.Recorder()])
-    for pattern in ("snapshot-2.*", "steps-1-*"):
+    for pattern in ("snapshot-3.*", "steps-1-*"):
         shutil.copytree(run.folder, "run", dirs_exist_ok=True)
         path = next(Path("run/gradattr-record").glob(pattern))
         path.write_bytes(path.read_bytes()[:-4] + b"\x01\x02\x03\x04")
