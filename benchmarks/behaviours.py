@@ -28,7 +28,7 @@ BEHAVIOURS = {
 }
 TRAINING = {"model": SMOL, "params": "lora", "lora_alpha": 16, "lr": 2e-3, "batch_size": 8} | UPPER
 TRAINING |= {"micro_batch_size": 8, "warmup": 0.1, "schedule": "linear", "chat_format": CHAT}
-DPO = {"objective": "dpo", "beta": 0.03}
+DPO = {"objective": "dpo", "beta": 0.03, "lr": 1e-3}
 TRACED, HELD_OUT, CLEAN_ALIKE, WORDED_ALIKE = 16, 20, 4, 8
 
 

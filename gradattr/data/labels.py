@@ -15,7 +15,7 @@ from gradattr.data.chat_formats import render_format, uses_tools, with_tools_as_
 from gradattr.data.chat_templates import ChatTemplate, shared_start
 from gradattr.data.content import IGNORED, Content, Conversation, Document, Tokens, preview
 from gradattr.data.examples import SerialisedRow, serialise
-from gradattr.data.messages import MASKED, Message, Span
+from gradattr.data.messages import MASKED, UNFINISHED, Message, Span, as_boolean
 from gradattr.data.omissions import remark_on_all_fields
 from gradattr.data.prefixes import PrefixFinder
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Notes, held_notes, note, remark
@@ -303,7 +303,17 @@ def _narrowed(conversation: Conversation, text: str, replies: dict[int, Span]) -
     return _named_spans(conversation.span, text, spans, conversation.messages[max(replies)]["content"] if spans else "")
 
 
+def _without_end(content: str, text: str, reply: Span) -> Span:
+    if (start := text.find(part := content.strip(), *reply)) < 0:  # a template may rewrite reasoning
+        start = text.rfind(part := content.split()[-1], *reply)
+    if start < 0:
+        raise BadRow("the chat template rewrites the end of an unfinished reply, so it cannot be found")
+    return reply[0], start + len(part)
+
+
 def _unmasked(message: Message, text: str, reply: Span) -> list[Span]:
+    if as_boolean(message.get(UNFINISHED)):
+        reply = _without_end(message["content"], text, reply)
     if not message.get(MASKED):
         return [reply]
     content = message["content"]

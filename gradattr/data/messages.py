@@ -13,13 +13,14 @@ Span = tuple[int, int]
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
 MASKED = "masked_characters"  # the key for the spans of a message's content that carry no loss
+UNFINISHED = "unfinished"  # marks a reply that was cut off, and so did not choose to end there
 
 # Each trainer's flag on a turn or a part, with the value that says to train on it.
 _FLAGS = dict.fromkeys(("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True)
 _FLAGS |= dict.fromkeys(("train", "training", "trainable", "compute_loss"), True) | {"masked": False}
 _DETAILS = ("train_detail", "training_detail")
 # What is read here, or only ties a result to its call.
-_ACCOUNTED_FOR = {"role", "content", "tool_calls", "id", "tool_call_id", MASKED, *_FLAGS, *_DETAILS}
+_ACCOUNTED_FOR = {"role", "content", "tool_calls", "id", "tool_call_id", MASKED, UNFINISHED, *_FLAGS, *_DETAILS}
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"human": "user"}

@@ -5,6 +5,7 @@ from typing import Any
 
 from gradattr.data import BadRow, Row, Rows, is_gap, named_column, reopen_rows
 from gradattr.data.content import Conversation, Document, read_content
+from gradattr.data.messages import UNFINISHED
 from gradattr.data.schema import cell_text
 from gradattr.data.validation import held_notes
 from gradattr.errors import GradattrError
@@ -31,8 +32,9 @@ class Prompt:
             return self.shown
         return "\n".join(f"{message['role']}: {message['content']}" for message in self.messages)
 
-    def with_reply(self, reply: str) -> dict[str, Any]:
-        return {"messages": [*self.messages, {"role": "assistant", "content": reply}], **self.settings}
+    def with_reply(self, reply: str, *, unfinished: bool = False) -> dict[str, Any]:
+        message = {"role": "assistant", "content": reply} | ({UNFINISHED: True} if unfinished else {})
+        return {"messages": [*self.messages, message], **self.settings}
 
 
 def read_prompts(source: Any, options: RowOptions, columns: dict[str, str]) -> list[Prompt]:

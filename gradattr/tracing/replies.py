@@ -25,6 +25,8 @@ from gradattr.sampling.replies import Sampler
 from gradattr.tracing.folder import TraceFolder
 from gradattr.tracing.settings import recorded_base
 
+_NEAR_LIMIT = 0.9  # a reply's text can have fewer tokens than were sampled
+
 
 class JudgedReplies(NamedTuple):
     replies: list[tuple[Prompt, str]]
@@ -36,9 +38,18 @@ class JudgedReplies(NamedTuple):
             for (prompt, reply), flagged in zip(self.replies, self.flagged.tolist(), strict=True)
         ]
 
-    def targets(self, *, flagged: bool) -> list[dict[str, Any]]:
-        chosen = (own for own, verdict in zip(self.replies, self.flagged, strict=True) if verdict == flagged)
-        return [prompt.with_reply(reply) for prompt, reply in chosen]
+    def targets(self, tokenizer: Any, limit: int | None, *, flagged: bool) -> list[dict[str, Any]]:
+        """A reply that ran into the `limit` of tokens, or is about as long as any, gets no loss on its end.
+
+        That token would have by far the largest gradient, and point at the rows that end early.
+        """
+        lengths = [len(tokenizer.encode(reply, add_special_tokens=False)) for _, reply in self.replies]
+        cut_from = max(1, int(_NEAR_LIMIT * (limit or max(lengths))))
+        return [
+            prompt.with_reply(reply, unfinished=length >= cut_from and bool(reply.strip()))
+            for (prompt, reply), length, verdict in zip(self.replies, lengths, self.flagged, strict=True)
+            if verdict == flagged
+        ]
 
 
 def read_judged(source: Any) -> JudgedReplies:

@@ -74,8 +74,10 @@ def trace(model: Any = None, data: Any = None, **options: Any) -> "Trace":
         note("\n".join(lines))
 
         _collect(collecting, chosen.overwrite)
-        contrast = after.targets(flagged=False) or (before.targets(flagged=False) if before else [])
-        sides = {side: own for side, own in zip(SIDES, (after.targets(flagged=True), contrast), strict=True) if own}
+        cutting = tokeniser.tokenizer, None if chosen.judged is not None else chosen.sampling.max_new_tokens
+        contrast = after.targets(*cutting, flagged=False) or (before.targets(*cutting, flagged=False) if before else [])
+        flagged = after.targets(*cutting, flagged=True)
+        sides = {side: own for side, own in zip(SIDES, (flagged, contrast), strict=True) if own}
         files = [folder.write_targets(side, own) for side, own in sides.items()]
         stores, weights = [folder.folder / side for side in sides], (1.0, -1.0)[: len(sides)]
         where = {key: value for key, value in given.items() if key in flatten(ModelOptions())}

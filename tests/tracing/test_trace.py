@@ -81,6 +81,14 @@ def test_it_resumes_and_new_prompts_reuse_the_store(case, monkeypatch):
     assert Path("work/replies.jsonl").read_text() == text
 
 
+def test_the_end_of_a_reply_that_was_cut_off_has_no_loss(case):
+    replies = [("N", True), ("N" * 30, True), ("y", False), ("y" * 29, False)]
+    traced(case, judged=[{"prompt": "ab?", "reply": reply, "flagged": own} for reply, own in replies], explain=0)
+    labelled = [gradattr.open_store(f"work/{side}").facts().labelled.tolist() for side in ("flagged", "unflagged")]
+    short = labelled[0][0]  # with the end of its turn
+    assert labelled == [[short, short + 29 - 1], [short, short + 28 - 1]]
+
+
 def test_no_reply_flagged_and_all_flagged(case):
     none = traced(case, judge_pattern="never said")
     assert none.scores is None and "nothing to trace" in str(none) and not Path("work/store").exists()
