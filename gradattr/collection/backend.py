@@ -39,7 +39,7 @@ def choose_backend(spec: GradientSpec, model: LoadedModel, ranks: Ranks, *, plai
                 backend = _per_example(spec, model, forward, plain_autograd)
             else:
                 width = HiddenStates.states(forward, torch.zeros(1, 1, dtype=torch.long)).shape[-1]
-                backend = HiddenStates(forward, width, mean=spec.gradient.features == "hidden-mean")
+                backend = HiddenStates(forward, width, spec.gradient.features)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

@@ -19,8 +19,6 @@ from gradattr.options.declare import flag
 from gradattr.store import ALIASES, Checkpoint, Header, Projection, resume_key
 from projectors import Projector
 
-_FEATURES = {"gradient": "gradient", "hidden": "hidden-last", "hidden-mean": "hidden-mean"}
-
 
 def make_header(
     spec: GradientSpec,
@@ -47,7 +45,7 @@ def make_header(
     if gradient.transform == "none":
         checkpoints = [replace(item, optimizer=None) for item in checkpoints]
     return Header(
-        features=_FEATURES[gradient.features],
+        features="hidden-last" if gradient.features == "hidden" else gradient.features,
         checkpoints=tuple(checkpoints),
         parameters=tuple(model.selection.shapes.items()),
         projection=projection,

@@ -143,7 +143,7 @@ class Retrainer:
         states_ND = torch.zeros(len(examples), width)
         with self._measuring():
             for batch in self._batches(examples, "label"):
-                states_ND[batch.rows_B] = HiddenStates(self._forward, width, mean=True).pooled(batch).cpu()
+                states_ND[batch.rows_B] = HiddenStates(self._forward, width, "hidden-mean").pooled(batch).cpu()
         return states_ND
 
     def _run(

@@ -17,11 +17,11 @@ from gradattr.models.memory import upload
 
 @dataclass(frozen=True)
 class HiddenStates:
-    """The state at the last labelled token, or the mean over them; for a pair, chosen minus rejected."""
+    """A weighted mean of a row's states; for a pair, chosen minus rejected."""
 
     forward: Forward
     width: int
-    mean: bool
+    features: str  # as in --features
     stop: ClassVar[Stop] = "label"
     fused: ClassVar[None] = None
     one_row_at_a_time: ClassVar[bool] = False
@@ -33,14 +33,19 @@ class HiddenStates:
         return buffers[0].new_full((len(pooled_BD),), torch.nan)
 
     def pooled(self, batch: Batch) -> Tensor:
-        labelled_ST = np.roll(batch.next_ST != IGNORED, 1, axis=1)
-        if not self.mean:
-            labelled_ST &= labelled_ST.cumsum(1) == labelled_ST.sum(1, keepdims=True)
-        shares_ST = labelled_ST / np.maximum(1, labelled_ST.sum(1, keepdims=True)) * np.sign(batch.weights_S)[:, None]
+        weights_ST = self._weights(np.roll(batch.next_ST != IGNORED, 1, axis=1))
+        shares_ST = weights_ST / np.maximum(1, weights_ST.sum(1, keepdims=True)) * np.sign(batch.weights_S)[:, None]
         hidden_STD = self.states(self.forward, upload(batch.ids_ST, self.forward.device)).float()
         with torch.autocast(hidden_STD.device.type, enabled=False):
             pooled_SD = (upload(shares_ST.astype(np.float32), hidden_STD.device)[:, None] @ hidden_STD)[:, 0]
         return pooled_SD.unflatten(0, (len(batch.rows_B), -1)).sum(1)
+
+    def _weights(self, labelled_ST: np.ndarray) -> np.ndarray:
+        places_T = np.arange(1, labelled_ST.shape[1] + 1)
+        last_S1 = (labelled_ST * places_T).max(axis=1, keepdims=True)
+        if self.features == "hidden-weighted":
+            return places_T * (places_T <= last_S1)
+        return labelled_ST if self.features == "hidden-mean" else places_T == last_S1
 
     @staticmethod
     @torch.no_grad()

@@ -71,8 +71,10 @@ class GradientOptions:
     kfac_damping: float = option(
         0.1, "Added to the eigenvalues of each of kfac's covariances, as a fraction of their mean.", minimum=1e-4
     )
-    features: Literal["gradient", "hidden", "hidden-mean"] = option(
-        "gradient", "Store gradients, the final hidden state at the last labelled token, or its mean over them."
+    features: Literal["gradient", "hidden", "hidden-mean", "hidden-weighted"] = option(
+        "gradient",
+        "Store gradients, or the final hidden state: at the last labelled token, averaged over the labelled ones, "
+        "or averaged over all up to there with weights that rise with position (RDS+).",
     )
     store_dtype: Literal["float16", "float32", "int8", "int4", "int1"] | None = option(
         None, "Precision on disk (default: float16; float32 where nothing is projected). Targets keep a float."

@@ -233,13 +233,15 @@ def test_a_model_that_looks_ahead_is_refused(tmp_path):
         whole_rows(tmp_path, model, ROWS)
 
 
-@pytest.mark.parametrize("features", ["hidden", "hidden-mean"])
+@pytest.mark.parametrize("features", ["hidden", "hidden-mean", "hidden-weighted"])
 def test_hidden_states(tmp_path, features):
     model, expected = tiny_model(), []
     for row in ROWS:
         states = model.model(torch.tensor([row["input_ids"]])).last_hidden_state[0].detach()
         labelled = [position for position, label in enumerate(row["labels"]) if position and label != -100]
-        expected.append(states[labelled[-1]] if features == "hidden" else states[labelled].mean(0))
+        weighted = np.average(states[: labelled[-1] + 1], axis=0, weights=range(1, labelled[-1] + 2))
+        pooled = {"hidden": states[labelled[-1]], "hidden-mean": states[labelled].mean(0), "hidden-weighted": weighted}
+        expected.append(pooled[features])
     store = gradattr.collect(model, ROWS, out=tmp_path / "hidden.npy", features=features)
     assert_rows_equal(store, np.stack(expected))
     assert np.diag(gradattr.score(store, store)) == pytest.approx(1, abs=1e-5)
