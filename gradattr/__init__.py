@@ -9,6 +9,7 @@ from gradattr.version import __version__
 if TYPE_CHECKING:
     from gradattr.store import open_store
     from gradattr.training.callback import Recorder
+    from gradattr.verbs.audit import audit
     from gradattr.verbs.collect import collect
     from gradattr.verbs.doctor import doctor
     from gradattr.verbs.evaluate import evaluate
@@ -28,6 +29,7 @@ __all__ = [
     "GradattrError",
     "Recorder",
     "__version__",
+    "audit",
     "collect",
     "doctor",
     "evaluate",

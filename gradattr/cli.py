@@ -27,6 +27,7 @@ VERBS = {
     "collect": Verb("Project each row's gradient into a store."),
     "score": Verb("Rank training rows against targets.", ("TRAIN", "TARGET..."), prints_result=True),
     "select": Verb("Write the best rows of the data, by their scores.", ("SCORES",), prints_result=True),
+    "audit": Verb("Find wrong labels and near-copies in a store.", ("STORE",), prints_result=True),
     "report": Verb("Write one HTML file for reading the scores.", ("TRAIN", "TARGET...")),
     "trace": Verb("Find the training rows behind a behaviour, from prompts and a judge.", prints_result=True),
     "explain": Verb("Split a row's score over its tokens and layers.", ("TRAIN", "TARGET..."), prints_result=True),

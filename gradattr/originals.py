@@ -1,7 +1,7 @@
 """The rows behind a store or scores: what was recorded of them, and their data, read again and checked."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,6 +30,7 @@ class RowSet:
     hashes: Callable[[], np.ndarray] | None = None
     made_by: dict[str, Any] | None = None  # its store's identity, for records and reports
     read_fact: Callable[[str], np.ndarray | None] | None = None  # for `fact`, which then need not decode every text
+    previews: Sequence[str] | None = None  # of rows that were never tokenised, and so have no facts
 
     def fact(self, name: str, rows: np.ndarray | None = None) -> np.ndarray | None:
         """One of the numbers of `RowFacts`, for every row or for these, if it is known."""
@@ -40,6 +41,8 @@ class RowSet:
         return getattr(self.facts(rows), name) if self.facts else None
 
     def texts(self, rows: np.ndarray) -> list[str]:
+        if self.previews:
+            return [self.previews[row] for row in rows]
         return self.facts(rows).preview if self.facts else [""] * len(rows)
 
     def origins(self, rows: np.ndarray | None = None) -> np.ndarray:
@@ -47,6 +50,11 @@ class RowSet:
         rows = np.arange(self.count) if rows is None else rows
         origins = self.fact("origin", rows)
         return rows if origins is None else origins
+
+
+def data_name(data: dict[str, Any]) -> str:
+    names = [str(source["name"]) for source in data["sources"]]
+    return ", ".join(names if len(names) <= 3 else [*names[:3], "..."])
 
 
 def source_names(data: dict[str, Any] | None) -> list[str]:

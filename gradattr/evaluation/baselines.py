@@ -4,8 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from gradattr.data import Examples
-
-K1, B = 1.2, 0.75  # as in Lucene
+from gradattr.scoring.bm25 import bm25_weights
 
 
 def bm25(train: Examples, targets: Examples) -> np.ndarray:
@@ -14,12 +13,7 @@ def bm25(train: Examples, targets: Examples) -> np.ndarray:
     width = max(rows.shape[1], queries.shape[1])
     rows.resize(len(train), width)
     queries.resize(len(targets), width)
-    holding = np.bincount(rows.indices, minlength=width)
-    rarity = np.log1p((len(train) - holding + 0.5) / (holding + 0.5))
-    lengths = rows.sum(axis=1)
-    damping = np.repeat(K1 * (1 - B + B * lengths / lengths.mean()), np.diff(rows.indptr))
-    rows.data = rarity[rows.indices] * rows.data * (K1 + 1) / (rows.data + damping)
-    return (rows @ queries.T).toarray().astype(np.float32)
+    return (bm25_weights(rows, rows.sum(axis=1)) @ queries.T).toarray().astype(np.float32)
 
 
 def _counts(examples: Examples) -> sparse.csr_array:

@@ -25,7 +25,7 @@ from gradattr.models.ranks import Ranks
 from gradattr.options.collect import WorkOptions
 from gradattr.options.score import ScoreOptions
 from gradattr.scoring.files import require_free
-from gradattr.scoring.groups import aggregate_groups, set_weights
+from gradattr.scoring.groups import aggregate_groups, best_groups, group_names, set_weights
 from gradattr.scoring.inputs import checkpoint_shares
 from gradattr.scoring.source import Method, ScoreBlock, ScoreSource
 from gradattr.store import spans
@@ -78,6 +78,7 @@ def score_files(
                 dim=0,
                 checkpoint_weights=shares,
                 group_by=options.group_by,
+                groups=group_names(options.group_by, groups),
             )
             source = ScoreSource(
                 method=method,
@@ -117,8 +118,11 @@ def score_files(
             known = ~np.isnan(measured.scores[start:stop]).any(axis=1)
             own = np.where(known[:, None], measured.scores[start:stop], np.float32(0))
             scores, own_sets = combine(own, groups, weights, source.usable_targets)
-            # Adding zero clears -0.0.
-            yield ScoreBlock(start, scores + np.float32(0), known, own_sets if by_set is None else by_set[start:stop])
+            best = (
+                best_groups(np.split(own, np.cumsum(list(map(len, method.groups)))[:-1], 1)) if method.groups else None
+            )
+            own_sets = own_sets if by_set is None else by_set[start:stop]
+            yield ScoreBlock(start, scores + np.float32(0), known, own_sets, best)  # adding zero clears -0.0
 
     return replace(source, method=replace(method, dim=measured.parameters), train=side, blocks=blocks)
 

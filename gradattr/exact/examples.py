@@ -10,7 +10,7 @@ from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.options.data import TokenOptions
 from gradattr.options.declare import pick
-from gradattr.originals import Originals, RowSet
+from gradattr.originals import Originals, RowSet, data_name
 from gradattr.store import RowFacts
 
 
@@ -26,14 +26,9 @@ def tokenise_again(tokeniser: Tokeniser, side: RowSet, place: Any, flag: str, cl
     else:
         return examples
     raise GradattrError(
-        f"{name_of(examples)} is not what {side.name} was collected from: {cause}. "
+        f"{data_name(examples.record())} is not what {side.name} was collected from: {cause}. "
         f"Name that data with {flag}, or the tokenizer of that time with --tokenizer."
     )
-
-
-def name_of(examples: Examples) -> str:
-    names = [str(source["name"]) for source in examples.record()["sources"]]
-    return ", ".join(names if len(names) <= 3 else [*names[:3], "..."])
 
 
 def row_set_of_examples(
@@ -48,4 +43,4 @@ def row_set_of_examples(
     def facts(rows: np.ndarray) -> RowFacts:
         return RowFacts(**{name: own[rows] for name, own in columns.items()}, preview=[previews[row] for row in rows])
 
-    return RowSet(name_of(examples), len(examples), examples.record(), facts, lambda: hashes)
+    return RowSet(data_name(examples.record()), len(examples), examples.record(), facts, lambda: hashes)

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gradattr.collection.spec import GradientSpec
 from gradattr.console import note
 from gradattr.data import open_rows
@@ -17,15 +15,15 @@ from gradattr.options.declare import declared, flag, parse, pick
 from gradattr.options.score import DataFileOptions, ExactOptions, ScoreOptions
 from gradattr.scoring.comparison import compare
 from gradattr.scoring.groups import set_weights
-from gradattr.scoring.inputs import open_inputs
+from gradattr.scoring.inputs import holds_gradients, open_inputs
 from gradattr.scoring.scores import Scores, compute_scores
 from gradattr.scoring.source import ScoreSource
-from gradattr.store import PathKind, Store, as_path, is_npy, kind_of, open_store
+from gradattr.store import as_path, open_store
 
 
 def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, given: Mapping[str, Any]) -> Scores:
-    if len({_holds_gradients(item) for item in (train, *targets)}) > 1:
-        other = next(item for item in (train, *targets) if not _holds_gradients(item))
+    if len({holds_gradients(item) for item in (train, *targets)}) > 1:
+        other = next(item for item in (train, *targets) if not holds_gradients(item))
         cause = "One of these is data"
         if isinstance(other, (str, os.PathLike)):
             cause = f"{other} is no store" if as_path(other).exists() else f"There is no store at {other}"
@@ -38,7 +36,7 @@ def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, giv
     passed_on = {item.key for item in declared(ExactOptions)} - {"data", "target_memory", "exact_rows"}
     values = {key: value for key, value in given.items() if key in passed_on}
     out = as_path(options.out) if options.out else None
-    if _holds_gradients(train):
+    if holds_gradients(train):
         _refuse(given, [item.key for item in declared(DataFileOptions)], "comes from the stores' records")
         fixed = [prefix + key for prefix in ("", "target_") for key in ("objective", "beta", "direction_layer")]
         _refuse(given, fixed, "comes from the stores' records")
@@ -94,12 +92,6 @@ def _on_all_ranks(
         source = compute(ranks)
         with ranks.all_or_none():
             return compute_scores(source, options.top_k, out if ranks.first else None, options.overwrite)
-
-
-def _holds_gradients(item: Any) -> bool:
-    if isinstance(item, (str, os.PathLike)):
-        return is_npy(as_path(item)) or kind_of(item) not in (PathKind.DATA, PathKind.OTHER, PathKind.MISSING)
-    return isinstance(item, (Store, np.ndarray))
 
 
 def _refuse(given: Mapping[str, Any], keys: Sequence[str], reason: str) -> None:

@@ -22,10 +22,10 @@ from gradattr.options.train import TrainOptions
 class RunOptions:
     """Warm up, collect at each checkpoint, score and select, as one command. Run it again to resume.
 
-    RECIPE is a YAML file, or the name of a shipped one: run/quick or run/less. Its sections train, collect, score and
-    select hold the options of those verbs. The options below may stand at its top, and flags override them.
+    RECIPE is a YAML file, or the name of a shipped one: run/turns, run/quick or run/less. Its sections train, collect,
+    score and select hold the options of those verbs. The options below may stand at its top, and flags override them.
 
-        gradattr run run/quick --model M --data pool.jsonl --target task.jsonl --out work
+        gradattr run run/turns --model M --data pool.jsonl --target task.jsonl --out work
     """
 
     data: Any = option(None, "The rows to choose from, in any form that collect takes.")
@@ -72,7 +72,7 @@ class Steps:
 
 def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
     if not isinstance(recipe, (str, os.PathLike)):
-        raise GradattrError(f"The recipe must be a file or a name such as run/quick, not {type(recipe).__name__}.")
+        raise GradattrError(f"The recipe must be a file or a name such as run/turns, not {type(recipe).__name__}.")
     path, flags = find_recipe(os.fspath(recipe)), checked(RunOptions, flags)
     with _within(str(path)):
         top = read_recipe(path, sections=_KINDS)
@@ -146,8 +146,10 @@ def _require_fitting(
             raise GradattrError(f"score uses {key} only with exact: true.")
     if score.exact and not score.top_k:
         raise GradattrError("score's exact needs a top_k above 0.")
-    if score.metric == "self-influence":
-        raise GradattrError("self-influence takes no target. Run gradattr score on the store yourself.")
+    if not score.has_targets:
+        raise GradattrError(f"{score.metric} takes no target. Run gradattr score on the store yourself.")
+    if score.metric == "bm25":
+        raise GradattrError("bm25 needs no warm-up and no store. Run gradattr score on the data files yourself.")
     if score.weights and len(score.weights) > 1:
         raise GradattrError("there is one target set, so score's weights takes one number.")
     if score.proj_dim and score.proj_dim not in collect.gradient.proj_dim:

@@ -1,4 +1,4 @@
-"""The options of the verbs that read stores: score, select, report, session, info and export."""
+"""The options of the verbs that read stores: score, select, audit, report, session, info and export."""
 
 import re
 from dataclasses import dataclass
@@ -67,8 +67,14 @@ class ExactOptions:
     files: DataFileOptions = group(DataFileOptions, "With --exact on data files, as in collect")
 
 
+Metric = Literal["cosine", "dot", "influence", "self-influence", "bm25", "loss"]
 DAMPING = 0.1
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".parquet")
+
+
+def _require_score_file(out: str | None) -> None:
+    if out and not out.lower().endswith((".npy", *TABLE_SUFFIXES)):
+        raise GradattrError(f"--out must end in .npy, {', '.join(TABLE_SUFFIXES)}, and {out} does not.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +86,14 @@ class ScoreOptions:
     more.
 
     With --exact, the rows at both ends are computed again with no projection. TRAIN and each TARGET may then also be
-    data files, with --model: every row is scored exactly, and no store is needed.
+    data files, with --model: every row is scored exactly, and no store is needed. With --metric bm25 they are data
+    files, and no model is needed.
     """
 
-    metric: Literal["cosine", "dot", "influence", "self-influence"] = option(
+    metric: Metric = option(
         "cosine",
         "cosine compares directions, dot also lengths, and influence discounts what many training rows share. "
-        "self-influence takes no TARGET: it scores each training row against itself, to find odd and mislabelled ones.",
+        "bm25 matches the words of data files. loss and self-influence take no TARGET, and find hard or odd rows.",
     )
     damping: float | None = option(
         None, f"For influence, as a share of the mean curvature (default: {DAMPING}).", minimum=1e-8, maximum=10**8
@@ -123,18 +130,31 @@ class ScoreOptions:
                 f"--metric {self.metric} inverts the curvature of the projected rows, which has no unprojected "
                 "counterpart that could be computed. Drop --exact, or use cosine or dot."
             )
+        if self.metric in ("bm25", "loss") and (self.exact or self.proj_dim):
+            unused = "--exact" if self.exact else "--proj-dim"
+            raise GradattrError(f"--metric {self.metric} uses no projection. Drop {unused}.")
+        if self.metric == "bm25" and (self.checkpoint_weights or self.target_data is not None):
+            raise GradattrError("--metric bm25 reads data files, so it takes no --checkpoint-weights or --target-data.")
         if self.damping and "influence" not in self.metric:
             raise GradattrError("--damping is used only by --metric influence and self-influence.")
-        if self.aggregate and self.metric == "self-influence":
-            raise GradattrError("Self-influence gives each row one score already. Drop --aggregate.")
-        if self.out and not self.out.lower().endswith((".npy", *TABLE_SUFFIXES)):
-            raise GradattrError(f"--out must end in .npy, {', '.join(TABLE_SUFFIXES)}, and {self.out} does not.")
-        per_target = not self.aggregate and self.metric != "self-influence"
-        if per_target and not self.top_k and self.out and self.out.lower().endswith(TABLE_SUFFIXES):
+        if self.aggregate and not self.has_targets:
+            raise GradattrError(f"{self.metric.capitalize()} gives each row one score already. Drop --aggregate.")
+        _require_score_file(self.out)
+        if (
+            self.has_targets
+            and not self.aggregate
+            and not self.top_k
+            and self.out
+            and self.out.lower().endswith(TABLE_SUFFIXES)
+        ):
             raise GradattrError(
                 f"{self.out} would hold the --top-k rows of each target, and so be empty. "
                 "For every score, write a .npy file, or pass --aggregate."
             )
+
+    @property
+    def has_targets(self) -> bool:
+        return self.metric not in ("self-influence", "loss")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,6 +219,28 @@ class SelectOptions:
         return int(match[1]), int(match[2])
 
 
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions:
+    """List likely wrong labels, near-copies, and rows whose gradients oppose their neighbours'. Needs no target.
+
+    STORE is what `gradattr collect` wrote for the rows, best at a model that was fine-tuned on them.
+    """
+
+    top_k: int = option(10, "How many rows to list of each kind.", minimum=0)
+    neighbours: int = option(10, "How many of its nearest rows each row is compared with.", minimum=1, maximum=100)
+    sample: int = option(10_000, "Seek neighbours among at most N random rows. Time grows with it.", minimum=2)
+    dedupe: float = option(0.8, "How similar a row's text must be to count as a near-copy.", minimum=0.5, maximum=1)
+    data: Any = option(None, "Where the store's data is now, if it has moved. Checked by content.")
+    proj_dim: int | None = option(None, "Dimension to use (default: the store's first).", minimum=1)
+    out: str | None = option(
+        None, "Write the wrong-label scores to a .npy file, or all findings to a .csv, .jsonl, .json or .parquet file."
+    )
+    overwrite: bool = option_of(ScoreOptions, "overwrite")
+
+    def __post_init__(self) -> None:
+        _require_score_file(self.out)
+
+
 MAX_TOP_K = 500
 
 
@@ -206,8 +248,8 @@ MAX_TOP_K = 500
 class ReportOptions:
     """Write one HTML file in which to choose a target and read its proponents and opponents, with plots.
 
-    TRAIN and each TARGET are as for `gradattr score`. The file needs no network and stays under 10 MB. It holds the
-    text and columns of the rows that it lists.
+    TRAIN and each TARGET are as for `gradattr score`, or TRAIN alone is a .npy file of scores. The report needs no
+    network and stays under 10 MB. It holds the text and columns of the rows that it lists.
     """
 
     out: str = option("report.html", "The .html file to write.")
@@ -218,7 +260,7 @@ class ReportOptions:
     target_by: str | None = option(None, "The column that groups targets in the map (default: as --by, or a guess).")
     data: Any = option(None, "Where TRAIN's data is now, if it has moved. Checked by content.")
     target_data: Any = option(None, "Where each TARGET's data is now, if it has moved.")
-    metric: Literal["cosine", "dot", "influence", "self-influence"] = option_of(ScoreOptions, "metric")
+    metric: Metric = option_of(ScoreOptions, "metric")
     damping: float | None = option_of(ScoreOptions, "damping")
     checkpoint_weights: tuple[float, ...] | None = option_of(ScoreOptions, "checkpoint_weights")
     aggregate: Literal["mean", "max", "group-max"] | None = option_of(ScoreOptions, "aggregate")

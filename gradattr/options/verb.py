@@ -14,7 +14,7 @@ from gradattr.errors import GradattrError
 from gradattr.options.collect import CollectOptions, DoctorOptions
 from gradattr.options.declare import Declared, declared, flag
 from gradattr.options.run import RunOptions
-from gradattr.options.score import ExportOptions, InfoOptions, ReportOptions, ScoreOptions, SelectOptions
+from gradattr.options.score import AuditOptions, ExportOptions, InfoOptions, ReportOptions, ScoreOptions, SelectOptions
 from gradattr.options.trace import ExplainOptions, TraceOptions
 from gradattr.options.train import EvaluateOptions, TrainOptions
 
@@ -24,6 +24,7 @@ VERB_OPTIONS: dict[str, type] = {
     "collect": CollectOptions,
     "score": ScoreOptions,
     "select": SelectOptions,
+    "audit": AuditOptions,
     "report": ReportOptions,
     "trace": TraceOptions,
     "explain": ExplainOptions,

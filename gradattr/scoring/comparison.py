@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from tqdm import tqdm
 from gradattr.console import note
 from gradattr.errors import GradattrError
 from gradattr.options.score import DAMPING, ScoreOptions
-from gradattr.scoring.groups import Groups, aggregate_groups, set_weights, target_places
+from gradattr.scoring.groups import Groups, aggregate_groups, aggregated, group_names, set_weights, target_places
 from gradattr.scoring.inputs import Inputs
 from gradattr.scoring.metrics import TargetSet, choose_products, cosine, dot
 from gradattr.scoring.noise import KNOWN_PROJECTORS, StandardErrors
@@ -49,6 +50,7 @@ def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
         )
         if options.aggregate
     ]
+    method = replace(method, groups=group_names(options.group_by, groups))
     usable_targets = np.concatenate([np.zeros(0, bool), *usable])
     # One projected number has no spread to measure, and every score would pass for exact.
     measurable = inputs.projector in KNOWN_PROJECTORS and (inputs.dim > 1 or inputs.projector == "none")
@@ -120,7 +122,7 @@ class _Comparison:
             for start, stop in ranges:
                 with np.errstate(over="ignore", under="ignore", invalid="ignore"):
                     exact, usable = self._over_checkpoints(start, stop, read)
-                    exact, by_set = self._aggregated(exact)
+                    exact, by_set, best = aggregated(exact, self._groups, self._method.weights)
                     scores, by_set = exact.astype(np.float32), by_set.astype(np.float32)
                 if not (finite := np.isfinite(scores).all(axis=1) & np.isfinite(by_set).all(axis=1)).all():
                     raise GradattrError(
@@ -130,7 +132,7 @@ class _Comparison:
                 if not warned and np.count_nonzero(scores) < np.count_nonzero(exact):
                     note("Some scores are too small for float32 and became 0. --metric cosine is free of scale.")
                     warned = True
-                yield ScoreBlock(start, scores + np.float32(0), usable, by_set)  # adding zero clears -0.0
+                yield ScoreBlock(start, scores + np.float32(0), usable, by_set, best)  # adding zero clears -0.0
                 progress.update(stop - start)
 
     def _metric(self, train: Store, sets: Sequence[TargetSet]) -> Callable[[int, RowBlock], np.ndarray]:
@@ -154,11 +156,3 @@ class _Comparison:
         total[~usable] = 0
         total[:, np.flatnonzero(~self._usable)] = 0
         return total, usable
-
-    def _aggregated(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if not self._groups:
-            return scores, scores[:, :0]
-        parts = np.split(scores, np.cumsum([side.count for side in self._inputs.targets[:-1]], dtype=int), axis=1)
-        by_set = np.stack([item.means(part).max(axis=1) for item, part in zip(self._groups, parts, strict=True)], 1)
-        total = (by_set * self._method.weights).sum(axis=1, keepdims=True)
-        return total, (by_set if len(parts) > 1 else by_set[:, :0])

@@ -46,16 +46,19 @@ def require_free(source: ScoreSource, out: Path, overwrite: bool) -> None:
 
 
 def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path) -> None:
-    usable, by_set = [], []
+    usable, by_set, best_groups = [], [], []
 
     def scores() -> Iterator[np.ndarray]:
         for block in blocks:
             usable.append(block.usable)
             by_set.append(block.by_set)
+            if source.method.groups:
+                best_groups.append(block.best_groups)
             yield block.scores
 
     def tensors() -> dict[str, np.ndarray]:
-        return _record_tensors(source, np.concatenate(usable), np.concatenate(by_set))
+        groups = {"best_groups": np.concatenate(best_groups)} if best_groups else {}
+        return _record_tensors(source, np.concatenate(usable), np.concatenate(by_set)) | groups
 
     content = asdict(source.method) | {
         "train": _side_to_json(source.train),
@@ -119,12 +122,14 @@ def _load_recorded(path: Path, record: TensorFile) -> tuple[ScoreSource, np.ndar
     content, usable = record.content, record.read("usable")
     matrix = np.asarray(np.load(path, mmap_mode="r")).reshape(len(usable), -1)
     method = Method(**{item.name: content[item.name] for item in fields(Method) if item.name in content})
+    method = replace(method, weights=tuple(method.weights), checkpoint_weights=tuple(method.checkpoint_weights))
+    by_set, best_groups = (record.read(name) if name in record.entries else None for name in ("by_set", "best_groups"))
     source = ScoreSource(
-        method=replace(method, weights=tuple(method.weights), checkpoint_weights=tuple(method.checkpoint_weights)),
+        method=replace(method, groups=tuple(map(tuple, method.groups))),
         train=_recorded_train(record),
         targets=_recorded_targets(record),
         usable_targets=record.read("target_usable") if content["targets"] else np.zeros(0, bool),
-        blocks=_blocks_of(matrix, usable, record.read("by_set") if "by_set" in record.entries else None),
+        blocks=_blocks_of(matrix, usable, by_set, best_groups),
         errors=None,
         files=(str(path),),
         exact=record.read("exact") if "exact" in record.entries else content.get("all_exact", False),
@@ -168,7 +173,7 @@ def _load_bare(rows: BareRows, files: tuple[str, ...]) -> tuple[ScoreSource, np.
         train=RowSet(rows.name, count),
         targets=(RowSet(f"the columns of {rows.name}", width),),
         usable_targets=np.ones(width, bool),
-        blocks=_blocks_of(matrix, usable, None),
+        blocks=_blocks_of(matrix, usable),
         errors=None,
         files=files,
         name=rows.name,
@@ -176,12 +181,15 @@ def _load_bare(rows: BareRows, files: tuple[str, ...]) -> tuple[ScoreSource, np.
     return source, usable, matrix
 
 
-def _blocks_of(matrix: np.ndarray, usable: np.ndarray, by_set: np.ndarray | None) -> Callable[[], Iterator[ScoreBlock]]:
+def _blocks_of(
+    matrix: np.ndarray, usable: np.ndarray, by_set: np.ndarray | None = None, best_groups: np.ndarray | None = None
+) -> Callable[[], Iterator[ScoreBlock]]:
     sets = np.empty((len(matrix), 0), np.float32) if by_set is None else by_set
 
     def blocks() -> Iterator[ScoreBlock]:
         for start, stop in spans(*matrix.shape):
-            yield ScoreBlock(start, matrix[start:stop].astype(np.float32), usable[start:stop], sets[start:stop])
+            best = None if best_groups is None else best_groups[start:stop]
+            yield ScoreBlock(start, matrix[start:stop].astype(np.float32), usable[start:stop], sets[start:stop], best)
 
     return blocks
 
@@ -202,7 +210,7 @@ def save_every_row(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path)
                 numbers = [block.scores[at, 0].item(), errors[at] if errors else None, *by_set]
                 yield row, *(number if block.usable[at] else None for number in numbers), texts[row]
 
-    _save_table([*columns, "text"], lines(), out)
+    save_table([*columns, "text"], lines(), out)
     note(f"Wrote the scores of all {source.train.count:,} rows to {out}.")
 
 
@@ -214,11 +222,11 @@ def save_rankings(rankings: Rankings, out: Path) -> None:
         for end in ("top", "bottom")
         for rank, item in enumerate(rankings.end(target, is_top=end == "top"), 1)
     )
-    _save_table(["target", "end", "rank", "row", "score", "error", "text", "target_text"], lines, out)
+    save_table(["target", "end", "rank", "row", "score", "error", "text", "target_text"], lines, out)
     note(f"Wrote the --top-k rows at both ends of each target's ranking to {out}.")
 
 
-def _save_table(columns: Sequence[str], lines: Iterable[Sequence[Any]], out: Path) -> None:
+def save_table(columns: Sequence[str], lines: Iterable[Sequence[Any]], out: Path) -> None:
     if out.suffix.lower() == ".csv":
         lines = ([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in line] for line in lines)
     with explained(out):

@@ -21,7 +21,7 @@ class Groups:
         numbers: dict[str, int] = {}
         pairs = zip(names, usable, strict=True)
         self._labels = np.array([numbers.setdefault(name, len(numbers)) if used else -1 for name, used in pairs])
-        self.names = list(numbers)
+        self.names, self.targets = list(numbers), len(names)
         self._sizes = np.bincount(self._labels[usable])
         self._order = np.argsort(self._labels, kind="stable")[np.count_nonzero(~usable) :]
 
@@ -48,6 +48,27 @@ def aggregate_groups(aggregate: str, side: RowSet, usable: np.ndarray, column: s
     if column:
         return Groups(read_column(side, side.origins(), usable, column, place), usable)
     return Groups([str(row) if aggregate == "max" else "" for row in range(side.count)], usable)
+
+
+def aggregated(
+    scores: np.ndarray, groups: Sequence[Groups], weights: Sequence[float]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """From [rows, targets] to a `ScoreBlock`'s scores, by_set and best_groups. No groups means no aggregate."""
+    if not groups:
+        return scores, scores[:, :0], None
+    parts = np.split(scores, np.cumsum([own.targets for own in groups[:-1]], dtype=int), axis=1)
+    means = [own.means(part) for own, part in zip(groups, parts, strict=True)]
+    by_set = np.stack([own.max(axis=1) for own in means], 1)
+    total = (by_set * weights).sum(axis=1, keepdims=True)
+    return total, (by_set if len(parts) > 1 else by_set[:, :0]), best_groups(means)
+
+
+def best_groups(means: Sequence[np.ndarray]) -> np.ndarray:
+    return np.stack([own.argmax(axis=1) for own in means], 1).astype(np.int32)
+
+
+def group_names(column: str | None, groups: Sequence[Groups]) -> tuple[tuple[str, ...], ...]:
+    return tuple(tuple(own.names) for own in groups) if column else ()
 
 
 def read_column(side: RowSet, origins: np.ndarray, usable: np.ndarray, column: str, place: Any) -> list[str]:

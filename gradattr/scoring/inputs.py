@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.originals import RowSet
-from gradattr.store import Store, comparison_notes, open_store, require_comparable
+from gradattr.store import PathKind, Store, as_path, comparison_notes, is_npy, kind_of, open_store, require_comparable
 from gradattr.store.arrays import numbered_paths
 from gradattr.store.reader import (
     array_store,
@@ -44,6 +46,12 @@ class _Opened(NamedTuple):
     name: str
     store: Store
     numbered: dict[int, Store]  # for a path with {} in it, what each checkpoint number gives
+
+
+def holds_gradients(item: Any) -> bool:
+    if isinstance(item, (str, os.PathLike)):
+        return is_npy(as_path(item)) or kind_of(item) not in (PathKind.DATA, PathKind.OTHER, PathKind.MISSING)
+    return isinstance(item, (Store, np.ndarray))
 
 
 def open_inputs(train: Any, targets: Sequence[Any], dim: int | None, weights: Sequence[float] | None = None) -> Inputs:

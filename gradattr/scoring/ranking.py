@@ -196,7 +196,7 @@ class BothEnds(NamedTuple):
 
 
 def score_text(score: float, metric: str) -> str:
-    return format(score, "+.4f" if metric == "cosine" else "+.3e")
+    return format(score, "+.4f" if metric in ("cosine", "bm25", "loss", "audit") else "+.3e")
 
 
 def error_text(error: float | None, metric: str) -> str:
@@ -239,7 +239,11 @@ def _ranking_lines(top: Sequence[RankedRow], bottom: Sequence[RankedRow], metric
     if not top:
         return ["  Nothing to rank: this target, or every training row, has no gradient."]
     shown = {item.row for item in top}
-    headings = ("highest", "lowest") if "influence" in metric else ("most similar", "least similar")
+    headings = (
+        ("highest", "lowest")
+        if "influence" in metric or metric in ("loss", "audit")
+        else ("most similar", "least similar")
+    )
     digits = len(str(max(item.row for item in (*top, *bottom))))
     width = max(80, shutil.get_terminal_size((140, 24)).columns)
     lines = []

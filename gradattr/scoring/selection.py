@@ -96,6 +96,9 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     records = _with_columns(_read_records(originals, rows, mix), added)
 
     lines = _summary(rows, picked_scores, usable, tokens, options)
+    if empty := int((~usable).sum()):
+        lacking = f"{counted(empty, 'row')} with no {scores.source.method.needs}"
+        lines.append(f"{'Kept' if options.drop else 'Never selected'}: {lacking}.")
     if any(source.get("options") for source in originals.rows.sources):
         lines.append("Rows keep their own files' columns. To train on them together, give those the same names.")
     if distinct:
@@ -104,6 +107,8 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         turns = Counter(groups.tolist())
         shares = ", ".join(f"{name} {turns[at]:,}" for at, name in enumerate(group_names))
         lines.append(one_line(f"Rows picked by each of {counted(len(group_names), 'group')}: {shares}.", 400))
+    if not options.drop:
+        lines += _group_lines(scores, rows)
     lines += mix.lines(len(rows), len(usable))
     if tokens is not None:
         lines += _length_lines(tokens, rows)
@@ -295,13 +300,10 @@ def _summary(
         how = f"at random (seed {options.seed or 0})"
     if tokens is not None:
         how += f", with {counted(int(tokens[rows].sum()), 'token')}"
-    lines = [
+    return [
         f"{verb} {len(rows):,} of {counted(len(usable), 'row')} ({len(rows) / len(usable):.1%}) {how}. "
         f"Their scores run from {scores.max():.4g} to {scores.min():.4g}."
     ]
-    if empty := int((~usable).sum()):
-        lines.append(f"{'Kept' if options.drop else 'Never selected'}: {counted(empty, 'row')} with no gradient.")
-    return lines
 
 
 class _Mix:
@@ -347,6 +349,25 @@ def _share_lines(title: str, chosen: Counter, every: Counter, selected: int, tot
         counts.append(("(other or none)", selected - sum(chosen[kind] for kind in kinds), rest))
     cells = [(kind, f"{own / selected:.1%}", f"{whole / total:.1%}") for kind, own, whole in counts]
     return _table(title, cells)
+
+
+def _group_lines(scores: Scores, rows: np.ndarray) -> list[str]:
+    """Under group-max, each row counts for the group that gave its score."""
+    source, lines = scores.source, []
+    if not source.method.groups:
+        return []
+    best = np.concatenate([np.asarray(block.best_groups) for block in source.blocks()])[scores.usable]
+    chosen = np.isin(source.train.origins(), rows)[scores.usable]
+    for side, names, groups in zip(source.with_short_names().targets, source.method.groups, best.T, strict=True):
+        own, every = Counter(names[at] for at in groups[chosen]), Counter(dict.fromkeys(names, 0))
+        every.update(names[at] for at in groups)
+        lines += _share_lines(f"best {source.method.group_by} in {side.name}", own, every, own.total(), len(groups))
+        if starved := [name for name in names if not own[name]]:
+            lines.append(
+                f"No row was selected for {counted(len(starved), 'group')}: {one_line(listed(starved), 200)}. "
+                "To let groups take turns, score without --aggregate, and select with --quota --group-by."
+            )
+    return lines
 
 
 def _length_lines(tokens: np.ndarray, rows: np.ndarray) -> list[str]:

@@ -10,12 +10,20 @@ from gradattr.console import counted
 from gradattr.originals import RowSet
 from gradattr.text import short_names
 
+_MEANINGS = {
+    "audit": "the row's loss is further above its neighbours'",
+    "bm25": "the row shares more and rarer words with the target",
+    "loss": "the model predicts the row worse",
+    "unknown": "the file's number is higher",
+}
+
 
 class ScoreBlock(NamedTuple):
     start: int
     scores: np.ndarray  # float32 [rows, columns]
     usable: np.ndarray  # for each row, whether it has a gradient and so may be ranked
     by_set: np.ndarray  # float32 [rows, sets]: each TARGET's aggregate, if there are several, else no columns
+    best_groups: np.ndarray | None = None  # [rows, sets]: with an aggregate, the group that gave each TARGET's
 
     @property
     def rows(self) -> slice:
@@ -31,6 +39,12 @@ class Method:
     checkpoint_weights: tuple[float, ...] = (1.0,)
     damping: float | None = None
     group_by: str | None = None
+    groups: tuple[tuple[str, ...], ...] = ()  # for group-max, the names of each TARGET's groups
+
+    @property
+    def needs(self) -> str:
+        """What a row must have to be ranked."""
+        return "words" if self.metric == "bm25" else "gradient"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,22 +86,25 @@ class ScoreSource:
 def introduction(source: ScoreSource, unranked: int, legends: Sequence[str] = ()) -> list[str]:
     """Sentences that say what these scores are, with `legends` for the rankings that follow."""
     method = source.method
-    what = f"{method.metric.capitalize()} scores of {counted(source.train.count, 'training row')}"
+    name = {"bm25": "BM25 scores", "loss": "Losses", "unknown": "Scores"}.get(method.metric)
+    what = f"{name or method.metric.capitalize() + ' scores'} of {counted(source.train.count, 'training row')}"
     if source.targets:
         what += f" against {counted(len(source.usable_targets), 'target')}"
-    what += f", from {counted(method.dim, 'dimension')}"
+    if method.dim:
+        what += f", from {counted(method.dim, 'dimension')}"
     if len(method.checkpoint_weights) > 1:
         shares = ", ".join(f"{weight:.3g}" for weight in method.checkpoint_weights)
         used = sum(weight > 0 for weight in method.checkpoint_weights)
         what += f" at {counted(used, 'checkpoint')} (weights {shares})"
     meaning = "training on the row lowers the target's loss more" if source.targets else "the row is more unusual"
+    meaning = _MEANINGS.get(method.metric, meaning)
     lines = [f"{what}.", f"Higher means that {meaning}. Rows count from 0."]
     if source.exact is not False:
         which = "All scores" if source.exact is True else "Scores marked exact"
         lines.append(f"{which} come from the whole gradients, with no projection.")
     lines += [source.doubt, *legends] if source.doubt else legends
     if unranked:
-        lines.append(f"Not ranked: {counted(unranked, 'training row')} with no gradient.")
+        lines.append(f"Not ranked: {counted(unranked, 'training row')} with no {method.needs}.")
     return lines
 
 
@@ -118,4 +135,6 @@ def target_names(source: ScoreSource) -> list[str]:
 
 def end_names(source: ScoreSource) -> tuple[str, str]:
     """Of a ranking's top and bottom."""
+    if source.method.metric in _MEANINGS:
+        return "Highest", "Lowest"
     return ("Proponents", "Opponents") if source.targets else ("Most unusual", "Least unusual")

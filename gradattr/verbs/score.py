@@ -1,12 +1,16 @@
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradattr.errors import GradattrError
+from gradattr.options.data import RowOptions
 from gradattr.options.declare import checked, declared, flag, parse
 from gradattr.options.score import ExactOptions, ScoreOptions
 from gradattr.scoring.comparison import compare
-from gradattr.scoring.inputs import open_inputs
+from gradattr.scoring.inputs import holds_gradients, open_inputs
+from gradattr.scoring.losses import stored_losses, with_one_score
 from gradattr.scoring.scores import Scores, compute_scores
+from gradattr.scoring.source import ScoreSource
 from gradattr.store.paths import PathKind, as_path, kind_of
 from gradattr.verbs.inputs import command
 
@@ -15,14 +19,14 @@ from gradattr.verbs.inputs import command
 def score(train: Any, *targets: Any, **options: Any) -> Scores:
     """Score training rows against targets. Each is a path, a store or an array of [rows, dimensions].
 
-    With `exact=True` they may be data instead, in any form that `collect` takes.
+    With `exact=True` or `metric="bm25"` they may be data instead, in any form that `collect` takes.
 
     Print the result to read the rankings; `np.asarray` of it gives every score.
     """
     chosen = parse(ScoreOptions, options)
-    if chosen.metric == "self-influence":
+    if not chosen.has_targets:
         if not all(_is_same(target, train) for target in targets):
-            raise GradattrError("Self-influence scores TRAIN against itself, so it takes no other TARGET.")
+            raise GradattrError(f"{chosen.metric.capitalize()} scores TRAIN by itself, so it takes no other TARGET.")
         targets = ()
     elif not targets:
         raise GradattrError("There is nothing to score against. Give one TARGET or more after the training rows.")
@@ -31,13 +35,38 @@ def score(train: Any, *targets: Any, **options: Any) -> Scores:
         from gradattr.exact.scoring import score_exactly
 
         return score_exactly(train, targets, chosen, given)
+    source = (
+        _of_words(train, targets, chosen, given)
+        if chosen.metric == "bm25"
+        else _of_stores(train, targets, chosen, given)
+    )
+    return compute_scores(source, chosen.top_k, as_path(chosen.out) if chosen.out else None, chosen.overwrite)
+
+
+def _of_words(train: Any, targets: Sequence[Any], chosen: ScoreOptions, given: Mapping[str, Any]) -> ScoreSource:
+    from gradattr.scoring.bm25 import match_words  # scipy is slow to import
+
+    of_rows = {item.key for item in declared(RowOptions)} - {"chunk_length", "span_column", "weight_column"}
+    for item in declared(ExactOptions):
+        if item.key in given and item.key.removeprefix("target_") not in of_rows:
+            raise GradattrError(f"--metric bm25 matches the words of whole rows, with no model. Drop {flag(item.key)}.")
+    for side in filter(holds_gradients, (train, *targets)):
+        name = side if isinstance(side, (str, os.PathLike)) else "One of these"
+        raise GradattrError(f"{name} is not data, and --metric bm25 matches words. Name the data files.")
+    return match_words(train, targets, chosen)
+
+
+def _of_stores(train: Any, targets: Sequence[Any], chosen: ScoreOptions, given: Mapping[str, Any]) -> ScoreSource:
     if unused := [item.key for item in declared(ExactOptions) if item.key in given]:
         raise GradattrError(f"{flag(unused[0])} is used only with --exact.")
     for item in (train, *targets):
         if isinstance(item, (str, os.PathLike)) and kind_of(item) is PathKind.DATA:
-            raise GradattrError(f"{item} is data, not gradients. Collect it first, or pass --exact and --model.")
-    source = compare(open_inputs(train, targets, chosen.proj_dim, chosen.checkpoint_weights), chosen)
-    return compute_scores(source, chosen.top_k, as_path(chosen.out) if chosen.out else None, chosen.overwrite)
+            other = ", or pass --exact and --model" if chosen.has_targets else ""
+            raise GradattrError(f"{item} is data, not gradients. Collect it first{other}.")
+    inputs = open_inputs(train, targets, chosen.proj_dim, chosen.checkpoint_weights)
+    if chosen.metric == "loss":
+        return with_one_score(inputs, "loss", *stored_losses(inputs))
+    return compare(inputs, chosen)
 
 
 def _is_same(target: Any, train: Any) -> bool:

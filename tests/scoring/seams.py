@@ -80,3 +80,7 @@ def watch_copies(patch):
 
     patch.setattr("gradattr.scoring.selection.DistinctRows", watched)
     return found
+
+
+def hold_few_candidates(monkeypatch, size):
+    monkeypatch.setattr("gradattr.auditing.neighbours.HELD_BYTES", size)

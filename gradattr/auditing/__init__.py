@@ -1,0 +1,1 @@
+"""`gradattr audit`: what may be wrong with a store's rows, with no target."""
