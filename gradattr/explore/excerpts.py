@@ -1,7 +1,9 @@
 """The rows that a report shows, cut to a number of bytes in the page, which is what bounds its size."""
 
 import json
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,6 +74,19 @@ def cut(text: str, room: int) -> str:
     while (taken := _size(text)) > room:
         text = text[: min(len(text) - 2, len(text) * (room - 3) // taken)] + "…"
     return text
+
+
+def cut_apart(names: Sequence[str], room: int) -> list[str]:
+    """Names that would be cut to the same text show where they differ instead, or else get a number."""
+    short, alike = [cut(name, room) for name in names], defaultdict(list)
+    for at, name in enumerate(short):
+        alike[name].append(at)
+    for clash in (own for own in alike.values() if len(own) > 1):
+        start = max(0, len(commonprefix([names[at] for at in clash])) - 4)
+        for at in clash:
+            short[at] = cut(names[at], room // 3) + cut(names[at][start:], room - room // 3)
+    repeats = Counter(short)
+    return [name if repeats[name] == 1 else f"{name} ({at + 1})" for at, name in enumerate(short)]
 
 
 def _fields(record: dict[str, Any], room: int) -> tuple[list[list[str]], bool]:

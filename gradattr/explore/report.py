@@ -14,7 +14,7 @@ import numpy as np
 
 from gradattr.console import byte_size, counted, note
 from gradattr.errors import GradattrError
-from gradattr.explore.excerpts import Excerpts, cut, embedded, read_excerpts
+from gradattr.explore.excerpts import Excerpts, cut, cut_apart, embedded, read_excerpts
 from gradattr.explore.groupings import Grouping, choose_grouping, target_grouping
 from gradattr.explore.summaries import Lengths, distribution, evenly, group_means, mean_texts, spread
 from gradattr.files import atomic, explained, head_of, require_no_input, taken
@@ -37,6 +37,7 @@ _MOST_ROW_BYTES = 8000
 _MOST_STORES = 10
 _MOST_STORE_LINES = 40
 _NAME_BYTES = 200
+_LABEL_BYTES = 48
 _OPENING = b'<!doctype html>\n<html lang="en" data-made-by="gradattr report">'
 
 
@@ -159,7 +160,7 @@ class _Report:
         if len(self._ends) < usable:
             limits.append(f"{len(self._ends):,} of {usable:,} targets are listed, evenly spaced.")
         if empty := int(np.count_nonzero(~source.usable_targets)):
-            limits.append(f"Left out: {counted(empty, 'target')} with no gradient.")
+            limits.append(f"Left out: {counted(empty, 'target')} with no {source.method.needs}.")
         if any(own.files is None for own in (self._train, *self._targets)):
             limits.append("Where the original data was not at hand, a row shows at most the start of its text.")
         if len(source.targets) >= _MOST_STORES:
@@ -168,9 +169,10 @@ class _Report:
 
     def _listed_rows(self) -> dict[int, dict[str, Any]]:
         rows, groups = dict(zip(self._rows.tolist(), self._train.rows, strict=True)), self._all_groups
+        names = cut_apart(groups.names, _LABEL_BYTES) if groups else []
         for row, shown in rows.items():
             if groups:
-                shown["group"] = cut(groups.names[groups.labels[row]], 40)
+                shown["group"] = names[groups.labels[row]]
             if self._labelled is not None:
                 shown["length"] = int(self._labelled[row])
         return rows
@@ -223,8 +225,12 @@ class _Report:
 
 
 def _described(groups: Grouping) -> dict[str, Any]:
-    names = [cut(name, _NAME_BYTES) for name in groups.names]
-    return {"by": cut(groups.by, _NAME_BYTES), "names": names, "counts": list(map(len, groups.members()))}
+    return {
+        "by": cut(groups.by, _NAME_BYTES),
+        "names": cut_apart(groups.names, _NAME_BYTES),
+        "labels": cut_apart(groups.names, _LABEL_BYTES),
+        "counts": list(map(len, groups.members())),
+    }
 
 
 def _store(side: RowSet) -> dict[str, Any]:
@@ -238,4 +244,4 @@ def _store(side: RowSet) -> dict[str, Any]:
 
 
 def _rounded(numbers: np.ndarray) -> list[list[float]]:
-    return [[float(f"{number:.5g}") for number in row] for row in numbers.tolist()]
+    return [[float(f"{number:.7g}") for number in row] for row in numbers.tolist()]

@@ -2,8 +2,11 @@
 
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("content").textContent);
-const state = { target: report.targets[0], end: 0, sort: "rank", ascending: true, opened: new Set(Object.keys(report.explanations).map(Number)) };
-const somePlace = placesOf(0)[0];
+const BY_RANK = { sort: "rank", ascending: true };
+const MOST_MATCHES = 100;
+const state = { target: null, end: 0, ...BY_RANK, opened: new Set() };
+const somePlace = placesOf(report.targets[0], 0)[0];
+const listings = listingsByRow();
 
 const COLUMNS = [
   { key: "rank", title: "Rank", kind: "number" },
@@ -59,12 +62,38 @@ function matches(query, texts, fields = []) {
   return folded(query).split(/\s+/).every((word) => all.includes(word));
 }
 
-function placesOf(end) {
-  return state.target.ends[end].map(([row, written, error, isNoise, sets], at) => {
+function placesOf(target, end) {
+  return target.ends[end].map(([row, written, error, isNoise, sets], at) => {
     // Written scores are rounded, and ranks know the order of those that look equal.
     const score = end ? at : -at;
     return { ...report.rows[row], rank: at + 1, row, score, written, error, isNoise, sets: sets || undefined };
   });
+}
+
+function listingsByRow() {
+  const found = new Map();
+  for (const target of report.targets) {
+    for (const end of [0, 1]) {
+      for (const { row, rank, written } of placesOf(target, end)) {
+        if (!found.has(row)) found.set(row, []);
+        found.get(row).push({ target, end, rank, written });
+      }
+    }
+  }
+  return found;
+}
+
+function addressOf(target, part) {
+  return `#target-${target.number}${part ? `/${part}` : ""}`;
+}
+
+function listedFor(row) {
+  if (report.targets.length === 1) return [];
+  const items = listings.get(row).map(({ target, end, rank, written }) => {
+    const link = element("a", { href: addressOf(target, `row-${row}`), title: target.text, dir: "auto" }, target.name);
+    return element("li", {}, link, `: ${report.ends[end].toLowerCase()}, rank ${rank}, ${written}`);
+  });
+  return [element("h3", {}, "Listed for"), element("ul", { className: "listings" }, ...items)];
 }
 
 function compared(a, b) {
@@ -75,7 +104,7 @@ function compared(a, b) {
 function showTargets() {
   const buttons = report.targets.map((target) => {
     const button = element("button", {}, element("b", {}, target.name), words("div", target.text));
-    button.onclick = () => (location.hash = `target-${target.number}`);
+    button.onclick = () => (location.hash = addressOf(target));
     return button;
   });
   byId("targets").append(...buttons);
@@ -86,24 +115,50 @@ function showTargets() {
   };
 }
 
-function showTarget() {
-  const named = report.targets.find(({ number }) => location.hash === `#target-${number}`);
-  // Links to sections keep the target, and going back to the bare address gives the first again.
-  const target = named ?? (location.hash ? state.target : report.targets[0]);
-  if (target !== state.target) state.opened.clear();
-  state.target = target;
-  report.targets.forEach((other, at) => (byId("targets").children[at].ariaPressed = other === target));
-  if (named) {
-    byId("targets").children[report.targets.indexOf(named)].scrollIntoView({ block: "nearest" });
+// An address is #target-2, which may go on with /map, /stores or /row-17.
+function followAddress() {
+  const [, number, part = ""] = location.hash.match(/^#target-([^/]*)(?:\/(.*))?$/) ?? [];
+  const named = report.targets.find((target) => String(target.number) === number);
+  const target = named ?? report.targets[0];
+  const missing = [];
+  if (number !== undefined && !named) missing.push(`Target ${number} is not in this report. This is ${target.name}.`);
+  if (target !== state.target) showTarget(target);
+  let place = named && { map: byId("map-section"), stores: byId("stores-section") }[part];
+  if (named && part.startsWith("row-")) {
+    place = openRow(Number(part.slice(4)));
+    if (!place) missing.push(`Row ${part.slice(4)} is not listed for ${target.name}.`);
+  }
+  byId("missing").textContent = missing.join(" ");
+  if (place instanceof Element) {
+    place.focus();
+    place.scrollIntoView();
+  } else if (number !== undefined) {
+    byId("targets").children[report.targets.indexOf(target)].scrollIntoView({ block: "nearest" });
     scrollTo(0, 0);
   }
+}
+
+function openRow(row) {
+  const listing = listings.get(row)?.find(({ target }) => target === state.target);
+  if (!listing) return null;
+  byId("row-search").value = "";
+  state.opened.add(row);
+  showEnd(listing.end);
+  return byId(`row-${row}`);
+}
+
+function showTarget(target) {
+  Object.assign(state, { target, opened: new Set(Object.keys(report.explanations).map(Number)) });
+  report.targets.forEach((other, at) => (byId("targets").children[at].ariaPressed = other === target));
+  byId("map-link").href = addressOf(target, "map");
+  byId("stores-link").href = addressOf(target, "stores");
   byId("target-name").textContent = target.name;
   byId("target-record").replaceChildren(...record(target));
   const label = `${report.metric} score`;
   const charts = [
     distributionChart(target.distribution, label),
     report.groups && groupsChart(report.groups, target.groups, label),
-    report.lengths && lengthChart(report.lengths, target.lengths, target.correlation),
+    report.lengths && lengthChart(report.lengths, target.lengths, target.correlation, label),
   ];
   const figures = charts.filter(Boolean).map(({ title, svg, caption }) => {
     svg.ariaLabel = title;
@@ -114,7 +169,7 @@ function showTarget() {
 }
 
 function showControls() {
-  const ends = report.ends.map((_, end) => element("button", { onclick: () => change({ end }) }));
+  const ends = report.ends.map((_, end) => element("button", { onclick: () => showEnd(end) }));
   byId("ends").append(...ends);
   const headings = COLUMNS.map(({ key, title, kind, hint = "Sort by this column" }) => {
     const onclick = () => change({ sort: key, ascending: state.sort !== key || !state.ascending });
@@ -122,6 +177,11 @@ function showControls() {
   });
   byId("ranking").tHead.append(element("tr", {}, ...headings));
   byId("row-search").oninput = showRanking;
+  byId("skip").onclick = () => byId("target-name").focus();
+}
+
+function showEnd(end) {
+  change(end === state.end ? {} : { end, ...BY_RANK });
 }
 
 function change(changes) {
@@ -131,9 +191,8 @@ function change(changes) {
 
 function showRanking() {
   const query = byId("row-search").value.trim();
-  const found = [0, 1].map((end) =>
-    placesOf(end).filter(({ row, text, group, fields }) => matches(query, [row, text, group ?? ""], fields)),
-  );
+  const wanted = ({ row, text, group, fields }) => matches(query, [row, text, group ?? ""], fields);
+  const found = [0, 1].map((end) => placesOf(state.target, end).filter(wanted));
   [...byId("ends").children].forEach((button, end) => {
     const count = (query ? `${found[end].length} of ` : "") + state.target.ends[end].length;
     button.textContent = `${report.ends[end]} (${count})`;
@@ -144,10 +203,13 @@ function showRanking() {
   }
   const value = (place) => (state.sort === "sets" ? parseFloat(place.sets) : place[state.sort]);
   const places = found[state.end].sort((a, b) => compared(value(a), value(b)));
-  byId("ranking").tBodies[0].replaceChildren(...places.flatMap(placeLines));
+  byId("ranking").tBodies[0].replaceChildren(...places.flatMap((place) => rowLines(place, COLUMNS)));
+  const here = new Set(places.map(({ row }) => row));
+  const others = query ? [...listings.keys()].filter((row) => !here.has(row)).sort((a, b) => a - b) : [];
+  showElsewhere(others.map((row) => ({ ...report.rows[row], row })).filter(wanted));
   byId("remarks").replaceChildren(...state.target.remarks[state.end].map((text) => element("p", {}, text)));
   const notes = [
-    places.length ? "Click a row to open it." : "No listed row here matches.",
+    places.length ? "Click a row, or press Enter on it, to open it." : "No listed row here matches.",
     places.some(({ error }) => error.startsWith("±")) && "After ± stands the standard error that the projection adds.",
     places.some(({ isNoise }) => isNoise) && "Scores in italics are within two standard errors of 0.",
     somePlace.sets && "Each TARGET's own score is given before its weight.",
@@ -155,18 +217,32 @@ function showRanking() {
   byId("ranking-note").textContent = notes.filter(Boolean).join(" ");
 }
 
-function placeLines(place) {
-  const cells = COLUMNS.map(({ key, kind, text }) => words("td", text ? text(place) : place[key], kind));
-  cells.forEach((cell, at) => (cell.dataset.title = COLUMNS[at].title)); // for narrow screens, which have no columns
-  const line = element("tr", { className: place.isNoise ? "place noise" : "place", tabIndex: 0 }, ...cells);
-  const whole = element("tr", { className: "record" }, element("td", { colSpan: cells.length }, ...explanation(place.row), ...record(place)));
-  const show = () => (whole.hidden = !(line.ariaExpanded = state.opened.has(place.row)));
+function showElsewhere(rows) {
+  const columns = COLUMNS.filter(({ key }) => ["row", "group", "text"].includes(key));
+  const shown = rows.length > MOST_MATCHES ? `the first ${MOST_MATCHES} of ${rows.length}` : rows.length;
+  byId("elsewhere-section").hidden = !rows.length;
+  byId("elsewhere-title").textContent = `Matches in the other lists (${shown})`;
+  byId("elsewhere").tBodies[0].replaceChildren(...rows.slice(0, MOST_MATCHES).flatMap((row) => rowLines(row, columns)));
+}
+
+function rowLines(place, columns) {
+  const cells = columns.map(({ key, kind, text }) => words("td", text ? text(place) : place[key], kind));
+  cells.forEach((cell, at) => (cell.dataset.title = columns[at].title)); // for narrow screens, which have no columns
+  const className = place.isNoise ? "place noise" : "place";
+  const line = element("tr", { id: `row-${place.row}`, className, tabIndex: 0 }, ...cells);
+  const details = element("td", { colSpan: cells.length });
+  const whole = element("tr", { className: "record" }, details);
+  const show = () => {
+    const isOpen = state.opened.has(place.row);
+    [line.ariaExpanded, whole.hidden] = [isOpen, !isOpen];
+    details.replaceChildren(...(isOpen ? [...explanation(place.row), ...record(place), ...listedFor(place.row)] : []));
+  };
   const toggle = () => {
     if (!state.opened.delete(place.row)) state.opened.add(place.row);
     show();
   };
   line.onclick = () => getSelection().isCollapsed && toggle(); // or text could not be selected for copying
-  line.onkeydown = ({ key }) => key === "Enter" && toggle();
+  line.addEventListener("keydown", ({ key }) => key === "Enter" && toggle());
   show();
   return [line, whole];
 }
@@ -189,6 +265,8 @@ function showMap() {
       element("tr", {}, heading(groups, at, "row"), ...means.map((mean, across) => cell(mean, map.texts[at][across]))),
     ),
   );
+  const key = [-1, -0.5, 0, 0.5, 1].map((share) => cell(share * most, brief(share * most, 2)));
+  byId("map-key").append(element("tr", {}, element("th", {}, "Colours"), ...key));
   byId("map-note").textContent =
     `The mean ${report.metric} score of all pairs, listed or not. Down: training rows by ${groups.by}. ` +
     `Across: targets by ${map.by}. In brackets: how many rows.`;
@@ -205,7 +283,9 @@ byId("introduction").textContent = [report.introduction, ...report.limits].join(
 byId("findings").textContent = report.findings.join(" ");
 showTargets();
 showControls();
-showTarget();
 showMap();
 showStores();
-addEventListener("hashchange", showTarget);
+followAddress();
+addEventListener("hashchange", followAddress);
+// A link to the address that is already shown raises no event.
+addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && followAddress());

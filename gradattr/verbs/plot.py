@@ -12,7 +12,7 @@ from gradattr.explore.summaries import Lengths, distribution, group_means
 from gradattr.options.verb import names_keywords
 from gradattr.originals import Originals, RowSet, from_data
 from gradattr.scoring.groups import target_places
-from gradattr.scoring.scores import Scores, checked_target
+from gradattr.scoring.scores import Scores, checked_target, open_scores
 from gradattr.scoring.source import column_titles
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _KEPT_GROUPINGS: WeakKeyDictionary[Scores, dict[Any, dict[str, Grouping]]] = Wea
 
 @names_keywords
 def plot(
-    scores: Scores,
+    scores: Scores | str | os.PathLike,
     kind: Literal["distribution", "groups", "map", "length"] = "distribution",
     *,
     target: int | None = None,
@@ -39,7 +39,7 @@ def plot(
     data: Any = None,
     target_data: Any = None,
 ) -> "Figure":
-    """A matplotlib figure of what `score` returned. A notebook shows it, and its `savefig` writes it.
+    """A matplotlib figure of what `score` returned or saved. A notebook shows it, and its `savefig` writes it.
 
     kind: "distribution" of one target's scores, with the noise band; the scores of "groups" of training rows;
         a "map" of those groups against groups of targets; or score against "length".
@@ -50,6 +50,7 @@ def plot(
     _check(scores, kind, target=target, by=by, target_by=target_by, data=data, target_data=target_data)
     from gradattr.explore import plots
 
+    scores = scores if isinstance(scores, Scores) else open_scores(scores)
     source, usable = scores.source, scores.usable
     rows, label = np.flatnonzero(usable), f"{source.method.metric} score"
     extent = _extent(usable, "training row")
@@ -83,8 +84,8 @@ def plot(
 
 
 def _check(scores: Any, kind: Any, **keywords: Any) -> None:
-    if not isinstance(scores, Scores):
-        raise GradattrError(f"plot takes what gradattr.score returned, not {type(scores).__name__}.")
+    if not isinstance(scores, (Scores, str, os.PathLike)):
+        raise GradattrError(f"plot takes what gradattr.score returned or saved, not {type(scores).__name__}.")
     if not isinstance(kind, str) or kind not in _KEYWORDS:
         hint = did_you_mean(str(kind), _KEYWORDS)
         raise GradattrError(f"There is no plot {kind!r:.40}.{hint} The kinds are {', '.join(_KEYWORDS)}.")

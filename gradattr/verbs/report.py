@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Any
 
@@ -5,20 +6,23 @@ from gradattr.errors import GradattrError
 from gradattr.explore.report import require_replaceable, write_report
 from gradattr.options.declare import checked, declared, flag, parse
 from gradattr.options.score import ReportOptions, ScoreOptions
-from gradattr.scoring.scores import Scores
-from gradattr.store.paths import as_path
+from gradattr.scoring.scores import Scores, open_scores
+from gradattr.store.paths import PathKind, as_path, kind_of
 from gradattr.verbs.inputs import command
 from gradattr.verbs.score import score
 
 
 @command(ReportOptions)
 def report(train: Any, *targets: Any, **options: Any) -> Path:
-    """Write an HTML report of training rows against targets, or of what `score` returned. Gives the file's path."""
+    """Write an HTML report of training rows against targets, or of what `score` returned or saved. Gives its path."""
     chosen = parse(ReportOptions, options)
     out = as_path(chosen.out)
     require_replaceable(out, chosen.overwrite)
     shared = {item.key for item in declared(ScoreOptions) if not item.title} - {"out", "overwrite", "target_data"}
     scoring = {key: value for key, value in checked(ReportOptions, options).items() if key in shared}
+    if isinstance(train, (str, os.PathLike)) and kind_of(train) is PathKind.SCORES:
+        train = open_scores(train, chosen.top_k)
+        scoring.pop("top_k", None)
     if not isinstance(train, Scores):
         place = chosen.target_data if chosen.group_by else None
         train = score(train, *targets, **{"top_k": chosen.top_k, "target_data": place, **scoring})

@@ -9,12 +9,13 @@ from itertools import count
 
 _FLAGS = [
     *("--headless", "--remote-debugging-pipe", "--no-first-run", "--hide-scrollbars", "--log-level=3"),
-    *("--disable-gpu", "--disable-dev-shm-usage"),
+    *("--disable-gpu", "--disable-smooth-scrolling", "--disable-dev-shm-usage"),
     # A page's requests are recorded, but none of them, and none of Chromium's own, can leave the machine.
     *("--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--disable-quic"),
     *("--disable-background-networking", "--disable-sync", "--disable-component-update"),
 ]
 _PATIENCE_SECONDS = 120
+_KEY_CODES = {"Tab": 9, "Enter": 13, "End": 35, "ArrowDown": 40}
 
 
 class Browser:
@@ -90,6 +91,19 @@ class Browser:
         self.click(selector)
         self.value("document.activeElement.select()")
         self.call("Input.insertText", text=text)
+
+    def press(self, key, *, ctrl=False, shift=False):
+        """Gives whether the page cancelled the key."""
+        self.value("addEventListener('keydown', event => { window.lastKey = event }, {once: true})")
+        event = {"key": key, "windowsVirtualKeyCode": _KEY_CODES.get(key) or ord(key.upper())}
+        event |= {"modifiers": 2 * ctrl + 8 * shift}
+        self.call("Input.dispatchKeyEvent", type="keyDown", **event, text="\r" if key == "Enter" else "")
+        self.call("Input.dispatchKeyEvent", type="keyUp", **event)
+        self.value("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        return self.value("lastKey.defaultPrevented")
+
+    def focused(self):
+        return self.value("document.activeElement.id || document.activeElement.textContent")
 
     def requests(self):
         return [event["request"]["url"] for event in self.seen("Network.requestWillBeSent")]

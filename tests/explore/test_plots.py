@@ -141,3 +141,11 @@ def test_plots_say_what_the_scores_lack():
     for kind, message in (("map", "for each target"), ("length", "no record"), ("groups", "Nothing was found")):
         with pytest.raises(GradattrError, match=message):
             gradattr.plot(bare, kind)
+
+
+@pytest.mark.parametrize("kind", ["groups", "map", "length"])
+def test_saved_scores_are_plotted_like_fresh_ones(corpus, kind):
+    fresh = gradattr.score(corpus.train, corpus.targets, out=(saved := corpus.folder / "scores.npy"))
+    ours, theirs = (gradattr.plot(scores, kind).axes[0] for scores in (saved, fresh))
+    assert (ours.get_xlim(), ours.get_ylim()) == (theirs.get_xlim(), theirs.get_ylim())
+    assert [text.get_text() for text in ours.texts] == [text.get_text() for text in theirs.texts]

@@ -17,7 +17,8 @@ def test_the_command_reports_the_numbers_that_numpy_gives(corpus, out, monkeypat
     limit_fetched_columns(monkeypatch, 4 * 60 * 3)  # three targets in a pass
     main(["report", str(corpus.train.path), str(corpus.targets.path), "--out", str(out), "--top-k", "6"])
     content = content_of(out)
-    assert content["groups"] == {"by": "source", "names": ["chat", "code", "maths"], "counts": [19, 20, 20]}
+    names = ["chat", "code", "maths"]
+    assert content["groups"] == {"by": "source", "names": names, "labels": names, "counts": [19, 20, 20]}
     assert [target["number"] for target in content["targets"]] == [0, 1, 2, 3]
     for at, target in enumerate(content["targets"]):
         column, order = corpus.expected[:EMPTY_ROW, at], ranked_rows(corpus, at)
@@ -97,3 +98,16 @@ def test_computed_scores_are_reported_as_they_are(corpus, out):
     assert len(content_of(gradattr.report(scores, out=out))["targets"][0]["ends"][0]) == 3
     with pytest.raises(GradattrError, match="metric= cannot change scores"):
         gradattr.report(scores, out=out, metric="dot")
+
+
+def test_saved_scores_are_reported_like_fresh_ones(corpus, out):
+    fresh = gradattr.score(corpus.train, corpus.targets, top_k=4, out=(saved := corpus.folder / "scores.npy"))
+    expected = content_of(gradattr.report(fresh, out=out))
+    main(["report", str(saved), "--top-k", "4", "--out", str(out)])
+    found = content_of(out)
+    assert (found["rows"], found["map"]) == (expected["rows"], expected["map"])
+    for own, other in zip(found["targets"], expected["targets"], strict=True):
+        assert [place[:2] for end in own["ends"] for place in end] == [p[:2] for end in other["ends"] for p in end]
+        assert own["fields"] == other["fields"] and own["text"]
+    with pytest.raises(GradattrError, match="A TARGET cannot change scores"):
+        gradattr.report(saved, corpus.targets, out=out)

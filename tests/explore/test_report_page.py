@@ -49,6 +49,109 @@ def test_the_address_names_the_target(browser, page):
     assert browser.texts("#target-name") == ["Target 3"]
 
 
+def test_the_address_keeps_the_target_at_the_map_and_back_returns(browser, page):
+    browser.click("#targets button:nth-child(3)")
+    browser.value("document.getElementById('map-link').focus()")
+    browser.press("Enter")
+    assert browser.focused() == "map-section"
+    address = browser.value("location.hash")
+    browser.click("#targets button:nth-child(2)")
+    browser.value("new Promise(done => { addEventListener('hashchange', done); history.back() })")
+    assert browser.texts("#target-name") == ["Target 2"]
+    browser.open(page, address)
+    assert browser.texts("#target-name") == ["Target 2"] and browser.texts("#missing") == []
+    assert browser.value("document.getElementById('map-section').getBoundingClientRect().top < innerHeight")
+
+
+@pytest.mark.parametrize(
+    ("address", "said"),
+    [
+        ("#target-99", "Target 99 is not in this report. This is Target 0."),
+        ("#target-99/map", "Target 99 is not in this report. This is Target 0."),
+        ("#target-1/row-5000", "Row 5000 is not listed for Target 1."),
+    ],
+)
+def test_what_an_address_names_in_vain_is_said(browser, page, address, said):
+    browser.open(page, address)
+    assert browser.texts("#missing") == [said]
+    browser.click("#targets button:nth-child(3)")
+    assert browser.texts("#missing") == []
+
+
+def test_the_page_works_by_keyboard(corpus, browser, page):
+    first, second = ranked_rows(corpus, 0)[:2]
+    browser.press("Tab")
+    assert browser.focused() == "skip"
+    browser.press("Enter")
+    stops = []
+    while browser.focused() != f"row-{first}" and len(stops) < 20:
+        browser.press("Tab")
+        stops.append(browser.focused())
+    assert stops[-1] == f"row-{first}" and "row-search" in stops and "target-search" not in stops
+    browser.press("Tab")
+    assert browser.focused() == f"row-{second}"
+    browser.press("Enter")
+    assert browser.texts("#ranking dd") == list(corpus.rows[second].values())
+    browser.press("Tab", shift=True)
+    assert browser.focused() == f"row-{first}"
+
+
+def test_keys_keep_their_meaning_after_a_click_on_a_row(browser, page):
+    browser.click("#ranking .place")
+    assert not any([browser.press("c", ctrl=True), browser.press("f", ctrl=True), browser.press("ArrowDown")])
+    before = browser.value("scrollY")
+    browser.press("End")
+    assert browser.value("scrollY") > before
+
+
+def test_search_covers_all_lists_and_a_row_links_to_each(corpus, browser):
+    scores = gradattr.score(corpus.train, corpus.targets, top_k=3)
+    browser.open(gradattr.report(scores, out=corpus.folder / "report.html"))
+    places = [
+        (item.row, target, name, rank, item.score)
+        for target in np.flatnonzero(scores.source.usable_targets).tolist()
+        for name, end in zip(("proponents", "opponents"), scores.ends(target), strict=True)
+        for rank, item in enumerate(end, 1)
+    ]
+    row = next(row for row, *_ in reversed(places) if all(own[:2] != (row, 0) for own in places))
+    expected = [own[1:] for own in places if own[0] == row]
+    browser.type("#row-search", f"note-{row}-end")
+    assert listed(browser) == [] and browser.texts("#elsewhere td:first-child") == [str(row)]
+    while browser.focused() != f"row-{row}":
+        assert browser.focused() != "skip"
+        browser.press("Tab")
+    browser.press("Enter")
+    lines = [f"Target {target}: {name}, rank {rank}, {score:+.4f}" for target, name, rank, score in expected]
+    assert browser.texts("#elsewhere li") == lines
+    browser.press("Tab")
+    browser.press("Enter")
+    assert browser.texts("#target-name") == [f"Target {expected[0][0]}"] and browser.focused() == f"row-{row}"
+    assert browser.texts("#ranking li") == lines
+
+
+def test_the_other_end_starts_in_order_of_rank(corpus, browser, page):
+    browser.click("#sort-row")
+    browser.click("#ends button:nth-child(2)")
+    assert listed(browser) == ranked_rows(corpus, 0)[::-1][:29]
+
+
+def test_plots_tell_close_scores_and_long_names_apart(browser, tmp_path):
+    names = [f"{'a-long-common-start/' * 12}{own}/{'and-a-common-end' * 5}" for own in ("first", "second")]
+    rows = [{"prompt": "p", "completion": "c", "source": names[at % 2]} for at in range(40)]
+    vectors = np.ones((40, 512)) + np.random.default_rng(0).normal(size=(40, 512)) / 30
+    store, target = (
+        store_of_rows(tmp_path / "a", rows, vectors),
+        store_of_rows(tmp_path / "b", rows[:1], np.ones((1, 512))),
+    )
+    browser.open(gradattr.report(store, target, out=tmp_path / "report.html"))
+    for selector in ("figure g text", "#ranking td.group", "#map th[scope=row]"):
+        assert sorted("first" in text for text in set(browser.texts(selector))) == [False, True], selector
+    assert browser.texts("text.vertical") == ["number of rows", "cosine score"]
+    bars = browser.value("[...document.querySelectorAll('figure:first-child .mark')].map(n => n.x.baseVal.value)")
+    assert max(bars) - min(bars) > 150
+    assert len(browser.texts("#map-key td")) == 5
+
+
 def test_searching_finds_any_script_in_any_column(browser, page):
     for query, rows in {"мир": [4], "机器": [3], "بالعالم": [2], "<IMG": [0], "note-17-end": [17], ".*": []}.items():
         browser.type("#row-search", query)
@@ -97,6 +200,7 @@ def test_a_narrow_screen_shows_the_text_in_either_theme(browser, page, theme, pa
     assert browser.value("getComputedStyle(document.body).backgroundColor") == paper
     assert browser.value("document.documentElement.scrollWidth") <= 380
     edges = browser.value("[...document.querySelectorAll('td.text')].map(node => node.getBoundingClientRect().right)")
+    assert browser.value("document.querySelector('.place').getBoundingClientRect().bottom < innerHeight")
     assert len(edges) == 30 and max(edges) <= 380
 
 
