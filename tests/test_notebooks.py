@@ -29,11 +29,11 @@ assert max(totals.values()) - min(totals.values()) < 1e-4
         """
 POOL, TASK, HELD_OUT = made_rows(12), made_rows(2, ["task"]), made_rows(2, ["task"])
 GROUP, COUNT, RANDOM_PICKS, CHAT_FORMAT = "source", 3, 1, "auto"
-WARM_UP, TRAINING = {"batch_size": 4, "epochs": 2, "fraction": 0.5}, {"lr": 1e-2, "epochs": 2}
+TRAINING = {"lr": 1e-2, "epochs": 2}
 """,
         """
-assert len(checkpoints) == 2 and chosen.rows.tolist() == [item.row for item in scores.top()[:3]]
-assert losses.notna().all() and losses.nunique() == 3
+assert [row["gradattr_group"] for row in picks["gradients"]] == ["target 0", "target 1", "target 0"]
+assert losses.notna().all() and len(losses) == 4 and losses.nunique() >= 3
 """,
     ),
     "3_tracing_a_behaviour": (
