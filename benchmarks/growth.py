@@ -1,4 +1,4 @@
-"""How the time and memory of `select` and of ranking grow, from one size to ten times that size.
+"""How the time and memory of `select`, `audit` and ranking grow, from one size to ten times that size.
 
 Each run is a process of its own. Time is CPU time, the better of two runs at the smaller size. Memory is how far the
 resident peak rises, which counts the pages of a mapped file of scores too. A ratio of 10 means growth in proportion,
@@ -23,6 +23,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
+from scoring import make_store
 
 import gradattr
 
@@ -80,6 +81,12 @@ def ranking(rows: int, targets: int, top_k: int) -> Work:
     return partial(gradattr.score, train, target, top_k=top_k)
 
 
+def audit(rows: int) -> Work:
+    write_pool(prose(random.Random(0), rows))
+    make_store(Path(f"store-{rows}"), rows, 1024)
+    return partial(gradattr.audit, f"store-{rows}", data="pool.jsonl")
+
+
 # Each makes its inputs for a size, and gives the work to measure.
 CASES: dict[str, Callable[[int], Work]] = {
     "dedupe 0.8, prose": partial(dedupe, prose, 0.8),
@@ -92,6 +99,7 @@ CASES: dict[str, Callable[[int], Work]] = {
     "quota of all rows, 1,000 equal targets": lambda size: quota(size, 1000, 1, alike=True),
     "top 10, more targets": lambda size: ranking(10_000, size // 10, 10),
     "top tenth, 10 targets, more rows": lambda size: ranking(size, 10, size // 10),
+    "audit, 1,024 dimensions": audit,
 }
 
 

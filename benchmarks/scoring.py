@@ -20,12 +20,12 @@ STORES = {"target.npy": 100, "train.npy": 100_000, "half": 100_000, "million": 1
 BARE_PRODUCT = "import numpy as np; np.load('train.npy', mmap_mode='r') @ np.load('target.npy').T"
 
 
-def make_store(out: Path, count: int) -> None:
+def make_store(out: Path, count: int, dim: int = DIM) -> None:
     header = Header(
         features="gradient",
         checkpoints=(Checkpoint("random", None, None, {}, "random", None),),
         parameters=(),
-        projection=Projection("sketch", 1, 0, (DIM,), ("",)),
+        projection=Projection("sketch", 1, 0, (dim,), ("",)),
         transform="none",
         number_format="float32" if out.suffix else "float16",
         tokenizer=None,
@@ -34,14 +34,14 @@ def make_store(out: Path, count: int) -> None:
         fixed={},
     )
     # Rows are windows on one stream of random numbers, which is much quicker than drawing each.
-    stream = np.random.default_rng(count).standard_normal(count + DIM, np.float32)
-    windows = np.lib.stride_tricks.sliding_window_view(stream, DIM)
+    stream = np.random.default_rng(count).standard_normal(count + dim, np.float32)
+    windows = np.lib.stride_tricks.sliding_window_view(stream, dim)
     with open_writer(out, header, hashes=np.arange(count), overwrite=False, shard_rows=None) as writer:
         pending = writer.pending()
         for start in range(0, len(pending), 500):
             rows = pending[start : start + 500]
             texts = [f"Row {row}. " + "Some words. " * 20 for row in rows]
-            writer.add(rows, {DIM: windows[rows]}, RowFacts(*np.zeros((7, len(rows))), texts))
+            writer.add(rows, {dim: windows[rows]}, RowFacts(*np.zeros((6, len(rows))), rows, texts))
         writer.finish()
 
 

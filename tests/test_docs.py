@@ -96,19 +96,22 @@ def test_the_guide_to_tracing_drops_the_leading_rows(follow):
 
 
 def test_the_guide_to_choosing_data_picks_rows_like_the_task(follow):
-    follow("select.md")
+    for block in range(2):
+        follow("select.md", block)
     chosen = [row["gradattr_row"] for row in read_rows("chosen.jsonl")]
     assert len(chosen) == 2 and set(chosen) <= set(SHOUTED)
+    assert read_rows("work/for-task/selected.jsonl") == read_rows("chosen.jsonl")
+    follow("select.md", 2, **{"held-out.jsonl": "good.jsonl"})
+    trained = [np.load(path)["rows"].tolist() for path in Path("selections").glob("selection-*.npz")]
+    for scores in ("scores.npy", "bm25.npy", "states.npy"):
+        assert sorted(gradattr.select(scores, count=2, quota=True).rows) in trained
 
 
-def test_the_guide_to_bad_rows_lists_the_oddest_and_the_highest_losses(follow, capsys):
+def test_the_guide_to_bad_rows_lists_the_suspects(follow, capsys):
     follow("bad-rows.md")
-    assert [row["gradattr_row"] for row in read_rows("suspects.jsonl")] == np.argsort(-np.load("odd.npy"))[:20].tolist()
-    capsys.readouterr()
-    (block,) = code_blocks(DOCS / "bad-rows.md", "python")
-    exec(block, {})
-    listed = re.findall(r"^\d+", capsys.readouterr().out, re.MULTILINE)
-    assert list(map(int, listed)) == np.argsort(-gradattr.open_store("train.npy").facts().loss)[:20].tolist()
+    order = np.argsort(-np.load("audit.npy"), kind="stable")
+    assert [row["gradattr_row"] for row in read_rows("suspects.jsonl")] == order[:20].tolist()
+    assert f"row {order[0]}  loss " in capsys.readouterr().out
 
 
 def test_the_guide_to_scale_gives_the_rows_of_one_job(follow, llama_folder):

@@ -5,7 +5,18 @@ from graphlib import TopologicalSorter
 
 from tests.launch import ROOT
 
-PACKAGES = ["options", "data", "store", "models", "gradients", "following", "collection", "scoring", "explore"]
+PACKAGES = [
+    "options",
+    "data",
+    "store",
+    "models",
+    "gradients",
+    "following",
+    "collection",
+    "scoring",
+    "auditing",
+    "explore",
+]
 PACKAGES += ["exact", "explaining", "training", "sampling", "evaluation", "tracing", "diagnostics", "verbs"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_bytes())

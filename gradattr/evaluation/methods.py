@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gradattr.options.train import EvaluateOptions
 from gradattr.originals import RowSet
 from gradattr.scoring.scores import Scores, open_scores
 from gradattr.scoring.selection import rows_in_fraction
+from gradattr.scoring.turns import in_turns
 from gradattr.store import array_digest
 
 BASELINES = ("bm25", "hidden", "random", "untrained", "all rows")
@@ -84,11 +86,17 @@ def _require_same(name: str, side: RowSet, record: Mapping[str, Any], flag: str)
         )
 
 
-def best_rows(name: str, values: np.ndarray, aimed_at: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
-    """Ascending, and among `rows`. Scores for each target are averaged over those in the mask `aimed_at`."""
+def best_rows(
+    name: str, values: np.ndarray, aimed_at: np.ndarray, rows: np.ndarray, count: int, *, quota: bool = False
+) -> np.ndarray:
+    """Ascending, and among `rows`. The targets in the mask `aimed_at` are averaged, or with `quota` take turns."""
     if len(rows) < count:
         raise GradattrError(f"{name} scores only {counted(len(rows), 'row')}, and {count:,} are to be taken.")
-    scores = (values if values.shape[1] == 1 else values[:, aimed_at]).mean(axis=1, dtype=np.float64)
+    values = values if values.shape[1] == 1 else values[:, aimed_at]
+    if quota:
+        picks = in_turns(lambda: iter([values[rows]]), values.shape[1], np.ones(len(rows), bool), count, 1, None)
+        return np.sort(rows[[pick.row for pick in islice(picks, count)]])
+    scores = values.mean(axis=1, dtype=np.float64)
     return np.sort(rows[np.argsort(-scores[rows], kind="stable")[:count]])
 
 

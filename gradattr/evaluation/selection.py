@@ -39,12 +39,19 @@ def measure_selections(options: EvaluateOptions, given: set[str]) -> Evaluation:
         aimed_at = usable & ~reported if held_out else usable
         picks = {}
         for name, method in methods.items():
-            values = checked_values(name, method, sets.records(), aggregated=True)
-            picks[name] = best_rows(name, values, aimed_at, sets.rows[method.usable[sets.rows]], count)
+            own_targets = options.quota and not held_out
+            values = checked_values(name, method, sets.records(), aggregated=True, any_targets=own_targets)
+            pickers, rows = (
+                method.source.usable_columns if own_targets else aimed_at,
+                sets.rows[method.usable[sets.rows]],
+            )
+            picks[name] = best_rows(name, values, pickers, rows, count, quota=options.quota)
         with open_experiment(sets, truth, {}, {}) as experiment:
             experiment.keep_baselines(trained=False)
             for name in ("bm25", "hidden"):
-                picks[name] = best_rows(name, truth.read("baselines", name), aimed_at, sets.rows, count)
+                picks[name] = best_rows(
+                    name, truth.read("baselines", name), aimed_at, sets.rows, count, quota=options.quota
+                )
             runs = {name: [(rows, repeat) for repeat in repeats] for name, rows in picks.items()}
             runs["random"] = [(draw(sets.rows, count, options.seed, repeat), repeat) for repeat in repeats]
             experiment.keep_runs({run_name(*run): run for own in runs.values() for run in own})
@@ -54,9 +61,7 @@ def measure_selections(options: EvaluateOptions, given: set[str]) -> Evaluation:
     how = f"after training on {count:,} of {len(sets.rows):,} rows, {len(repeats):,} times for each method"
     lines = [
         f"Mean loss of {counted(int(reported.sum()), 'target')} {how}. Lower is better; ± is a 95% interval.",
-        f"Scores for each target were averaged over the other {counted(int(aimed_at.sum()), 'target')}."
-        if held_out
-        else "Rows were selected for these very targets. To hold some out, use --report-on.",
+        _chosen_for(counted(int(aimed_at.sum()), "target") if held_out else None, options.quota),
     ]
     against = ["random", "bm25", *reference_method(methods)]
     losses = Evaluation(mean_losses(truth, names, "losses", reported), "loss", against, lines)
@@ -70,3 +75,17 @@ def measure_selections(options: EvaluateOptions, given: set[str]) -> Evaluation:
     lines = [f"{what} on {counted(int(asked.sum()), 'prompt')} {how}. ± is a 95% interval."]
     rates = mean_rates(truth, names, prompts, judge, asked, accuracy=accuracy)
     return Evaluation(rates, "accuracy" if accuracy else "rate", against, lines, loss=losses)
+
+
+def _chosen_for(others: str | None, quota: bool) -> str:
+    if others:
+        return (
+            f"The other {others} took turns."
+            if quota
+            else f"Scores for each target were averaged over the other {others}."
+        )
+    if quota:
+        return (
+            "The scores' own targets took turns. bm25 and hidden selected for these very targets, which favours them."
+        )
+    return "Rows were selected for these very targets. To hold some out, use --report-on."

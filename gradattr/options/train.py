@@ -203,6 +203,9 @@ class EvaluateOptions:
         None, "Share of the rows that each is trained on (default: 0.5 for lds, else 0.05).", minimum=1e-9, maximum=1
     )
     count: int | None = option(None, "Rows that removal leaves out, or that selection takes.", minimum=1)
+    quota: bool = option(
+        False, "For selection: the scores' own targets, which need not be --target, take turns to pick, as in select."
+    )
     other: Any = option(None, "For removal: rows whose loss should not suffer (default: training rows that all keep).")
     drop_fraction: float | None = option(
         None, "For lds, in place of --fraction: share of the rows that each leaves out.", minimum=1e-9, maximum=1

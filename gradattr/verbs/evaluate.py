@@ -33,6 +33,8 @@ def evaluate(measure: str, **options: Any) -> Evaluation | ProjectionAccuracy:
     unused = given.keys() - _ONLY_PROJECTION - _ALSO_PROJECTION if projection else given.keys() & _ONLY_PROJECTION
     if measure != "lds":
         unused |= given.keys() & _ONLY_LDS
+    if measure != "selection":
+        unused |= given.keys() & {"quota"}
     if measure != "removal":
         unused |= given.keys() & {"other"}
     if measure == "lds":
