@@ -53,7 +53,7 @@ def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path) -> 
             usable.append(block.usable)
             by_set.append(block.by_set)
             if source.method.groups:
-                best_groups.append(block.best_groups)
+                best_groups.append(np.asarray(block.best_groups))
             yield block.scores
 
     def tensors() -> dict[str, np.ndarray]:
