@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.auditing.neighbours import nearest_rows
+from gradattr.auditing.neighbours import nearest_rows, paired_cosines
 from gradattr.console import counted, note, printable
 from gradattr.data import own_text
 from gradattr.errors import GradattrError
@@ -63,6 +63,8 @@ def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
     candidates = np.sort(np.random.RandomState(0).permutation(distinct)[: options.sample])
     found = nearest_rows(store, inputs.dim, candidates, families, options.neighbours)
     found.rows[~usable] = -1
+    copies, likeness = np.flatnonzero(copy_of >= 0), np.full(train.count, np.nan)
+    likeness[copies] = paired_cosines(store, inputs.dim, copies, copy_of[copies])
 
     counts = np.count_nonzero(found.rows >= 0, axis=1)
     agreement = np.where(counts, found.cosines.sum(axis=1) / np.maximum(counts, 1), np.nan)
@@ -75,7 +77,7 @@ def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
     scores = compute_scores(source, options.top_k, out if out and is_npy(out) else None, options.overwrite)
     if out and not is_npy(out):
         columns = {"score": suspicion, "loss": losses, "neighbours_loss": around, "agreement": agreement}
-        _save(out, train, usable, columns | {"nearest": found.rows[:, 0], "copy_of": copy_of})
+        _save(out, train, usable, columns | {"nearest": found.rows[:, 0], "copy_of": copy_of, "copy_cosine": likeness})
 
     lines = [f"Audit of {counted(train.count, 'row')} in {train.name}. Rows count from 0."]
     if empty := int(np.count_nonzero(~usable)):
@@ -88,9 +90,9 @@ def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
     if originals is None:
         lines += ["", "Near-copies were not sought, for lack of the data. Name it with --data."]
     else:
-        copies = np.flatnonzero(copy_of >= 0)
-        lines += ["", f"Near-copies of an earlier row: {len(copies):,}."]
-        lines += _listed(train, copies[: options.top_k].tolist(), lambda _: "", ("copies", copy_of))
+        lines += ["", f"Near-copies of an earlier row: {len(copies):,}. A low cosine with it means another reply."]
+        shown = copies[np.argsort(likeness[copies], kind="stable")][: options.top_k].tolist()
+        lines += _listed(train, shown, lambda row: f"{likeness[row]:+.3f}", ("copies", copy_of))
     opposed = np.argsort(agreement, kind="stable")[: np.count_nonzero(agreement < 0)]
     lines += ["", f"Rows whose gradients oppose their neighbours', with the mean cosine: {len(opposed):,}."]
     most_opposed = np.take_along_axis(found.rows, found.cosines.argmin(axis=1)[:, None], 1)[:, 0]
@@ -112,10 +114,12 @@ def _listed(
     train: RowSet, rows: Sequence[int], numbers: Callable[[int], str], other: tuple[str, np.ndarray] | None
 ) -> Iterator[str]:
     def text(row: int) -> str:
-        return one_line(train.texts(np.array([row]))[0], _TEXT_WIDTH)
+        """Both ends, since the label is at the last."""
+        whole, half = one_line(train.texts(np.array([row]))[0], 10_000), _TEXT_WIDTH // 2
+        return whole if len(whole) <= _TEXT_WIDTH else f"{whole[: half - 3]}...{whole[-half:]}"
 
     for row in rows:
-        yield "  ".join(filter(None, [f"  row {row}", numbers(row), text(row)]))
+        yield f"  row {row}  {numbers(row)}  {text(row)}"
         if other:
             verb, rows_of = other
             yield f"    {verb} row {rows_of[row]}  {text(rows_of[row])}"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from gradattr.scoring.metrics import choose_products, cosine
+from gradattr.scoring.metrics import as_float64, choose_products, cosine
 from gradattr.store import Store
 from gradattr.store.formats import safe_for_products
 from gradattr.store.reader import read_block, read_rows
@@ -49,6 +49,14 @@ def nearest_rows(store: Store, dim: int, candidates: np.ndarray, families: np.nd
                 progress.update(cosines.size)
             del held  # before the next are read
     found.rows[found.cosines == 0] = -1
+    return found
+
+
+def paired_cosines(store: Store, dim: int, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    found = np.empty(len(rows))
+    for start, stop in spans(len(rows), 4 * dim):
+        left, right = (as_float64(read_rows(store, dim, own[start:stop]), unit=True) for own in (rows, others))
+        found[start:stop] = (left * right).sum(axis=1).clip(-1, 1)
     return found
 
 

@@ -20,7 +20,10 @@ from gradattr.following.run import TrainingRun, open_run
 from gradattr.gradients.optimizer_state import find_state
 from gradattr.store.serialization import TensorFile, digest
 
-_REMEDY = "Give the run's own data, with its --chat-format, --max-length and tokenizer; --dry-run shows the tokens."
+_REMEDY = (
+    "Give the run's own data, with its --chat-format, --max-length and tokenizer; --dry-run shows the tokens. "
+    "TRL's plain prompts and completions need --chat-format raw --loss-on completion."
+)
 
 
 def with_followed_rows(
@@ -48,6 +51,8 @@ def with_followed_rows(
         raise GradattrError(f"{run.folder} is not the run that {spec.like_name} followed. Name that one with --follow.")
     if like is None:
         _report(run, len(paths), matches, tokenizer)
+        if spec.objective.objective == "loss" and len(examples.sequences(int(usable.argmax()))) == 2:
+            note("These pairs get the plain loss of chosen minus rejected. For a run of DPO, add --objective dpo.")
     examples.flags[usable & np.isnan(rates_RS).all(axis=1)] |= int(RowFlag.NOT_TRAINED)
     relative = run.record.index["relative_rates"] if run.record else {}
     order = examples.hashes.argsort()

@@ -152,7 +152,8 @@ def _splits(why: _Explained) -> dict[str, Shares]:
         for word in words:
             context = before if len(before) <= _CONTEXT_CHARACTERS else "…" + before[-_CONTEXT_CHARACTERS:]
             marked = f"{side}: {context}⟦{word.text}⟧" if side else f"{context}⟦{word.text}⟧"
-            tokens.append((printable(marked.replace("\n", "↵")), word.share))
+            if word.share or word.labelled:
+                tokens.append((printable(marked.replace("\n", "↵")), word.share))
             before += word.text
     return {"token": tokens} | {frame.index.name: list(frame["share"].items()) for frame in (why.layers, why.modules)}
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -151,7 +152,13 @@ class Session:
         model, _ = self._open()
         if is_store(given):
             header, side = read_header(store := open_store(given)), row_set_of(store, str(store.path))
-            examples = tokenise_again(model.tokeniser, side, None, "its own name in place of the store's", cleanup)
+            # A trace keeps its replies beside their store, and the two may have moved together.
+            moved = [
+                own for own in (side.data or {}).get("sources", ()) if own["path"] and not Path(own["path"]).exists()
+            ]
+            beside = store.path.with_name(Path(moved[0]["path"]).name) if moved else None
+            place = str(beside) if beside and beside.is_file() else None
+            examples = tokenise_again(model.tokeniser, side, place, "that file as the TARGET", cleanup)
             usable = np.flatnonzero(read_norms(store, store.dims[0]) > 0)
             return Mean(side.name, examples, usable, objective_of(header), objective_identity(header))
         rows = given if isinstance(given, Rows) else target_rows(given, None, None, self._weight_column)

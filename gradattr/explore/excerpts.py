@@ -43,7 +43,7 @@ def read_excerpts(side: RowSet, rows: np.ndarray, room: int, column: str | None,
         def records() -> Iterator[Row]:
             for origin, record in enumerate(originals):
                 for row in (filled[at] for at in wanted.get(origin, ())):
-                    row["text"] = cut(row["text"], room // 2) or _stand_in(record, room // 2)
+                    row["text"] = cut(row["text"], room // 2) or _stand_in(record, originals.used_columns, room // 2)
                     row["fields"], row["cut"] = _fields(record.values, room - _size(row["text"]))
                 yield record
 
@@ -53,9 +53,10 @@ def read_excerpts(side: RowSet, rows: np.ndarray, room: int, column: str | None,
     return from_data(side, place, flag, read, bool(column)) or Excerpts(shown, {}, None)
 
 
-def _stand_in(record: Row, room: int) -> str:
-    """The rows of a bare array have no text of their own."""
-    return cut(" · ".join(text for _, text in _fields(record.values, 2000)[0]), min(room, 300))
+def _stand_in(record: Row, used: set[str], room: int) -> str:
+    """The rows of a bare array, and the targets of saved scores, have no text of their own."""
+    cells = {name: cell for name, cell in record.values.items() if name in used} or record.values
+    return cut(" · ".join(text for _, text in _fields(cells, 2000)[0]), min(room, 300))
 
 
 def embedded(value: Any) -> str:

@@ -16,6 +16,7 @@ from matplotlib.patheffects import Normal, withStroke
 from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from gradattr.explore.excerpts import cut_apart
 from gradattr.explore.groupings import Grouping
 from gradattr.explore.summaries import Distribution, Lengths, mean_texts, spread
 from gradattr.text import one_line
@@ -71,7 +72,8 @@ def groups_plot(column: np.ndarray, groups: Grouping, title: str, label: str, co
     order, places = np.argsort(found.mean), np.arange(len(groups.names))
     axes.hlines(places, found.low[order], found.high[order], color=_PALE, linewidth=7)
     axes.plot(found.mean[order], places, "o", color=_BLUE)
-    axes.axvline(0, color=_GREY, linewidth=0.8)
+    if found.low.min() <= 0 <= found.high.max():
+        axes.axvline(0, color=_GREY, linewidth=0.8)
     axes.set_yticks(places, np.array(_group_labels(groups))[order])
     axes.set(xlabel=label, ylabel=_literal(one_line(groups.by, 20)), ylim=(-0.6, len(places) - 0.4))
     return _with_fonts(figure)
@@ -124,8 +126,10 @@ def map_plot(means: np.ndarray, train: Grouping, targets: Grouping, label: str, 
 
 
 def _group_labels(groups: Grouping) -> list[str]:
-    pairs = zip(groups.names, groups.members(), strict=True)
-    return [_literal(f"{_abridged(one_line(name, 1000))} ({len(rows):,})") for name, rows in pairs]
+    names = [one_line(name, 1000) for name in groups.names]
+    if len(set(short := list(map(_abridged, names)))) < len(names):
+        short = cut_apart(names, _NAME_CHARACTERS + 8)
+    return [_literal(f"{name} ({len(rows):,})") for name, rows in zip(short, groups.members(), strict=True)]
 
 
 def _abridged(name: str) -> str:

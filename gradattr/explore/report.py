@@ -163,6 +163,8 @@ class _Report:
             limits.append(f"Left out: {counted(empty, 'target')} with no {source.method.needs}.")
         if any(own.files is None for own in (self._train, *self._targets)):
             limits.append("Where the original data was not at hand, a row shows at most the start of its text.")
+        if source.errors is None and source.method.metric in ("cosine", "dot") and source.exact is not True:
+            limits.append("The projection's noise is not shown, since saved scores and bare arrays do not record it.")
         if len(source.targets) >= _MOST_STORES:
             limits.append(f"Only the first {_MOST_STORES} stores are described.")
         return limits

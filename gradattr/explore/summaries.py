@@ -55,6 +55,10 @@ def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.
     if alike:
         reach = largest_of(2 * len(rows)) * error
         noise += " Dashed: how far noise alone can move the most extreme row, 19 times in 20."
+    if max(edges[0], -edges[-1]) - (reach or 2 * error) > np.ptp(edges):  # a band around 0 would squeeze these scores
+        return Distribution(
+            edges, counts, None, None, f"The axis leaves out 0. Two standard errors are {2 * error:.2g}."
+        )
     return Distribution(edges, counts, 2 * error, reach, noise)
 
 

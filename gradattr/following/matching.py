@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -51,12 +51,17 @@ def match_rows(record: RunRecord, snapshots: Sequence[int], examples: Examples) 
         found = len(known & rates.keys())
 
     rates_RS, copies, other_labels = np.full((len(examples), len(snapshots)), np.nan), Counter(keys.values()), 0
+    by_keys = defaultdict(list)
     for row, own in keys.items():
+        by_keys[own].append(row)
         if all(key in rates for key in own):
             # A pair counts where both of its sides were seen.
             rates_RS[row] = np.minimum.reduce([rates[key] for key in own]) / copies[own]
             counts = [labelled.get(key, UNKNOWN) for key in own]
             other_labels += UNKNOWN not in counts and sum(counts) != examples.labelled[row]
+
+    for own, rates_S in _rates_of_ranked_pairs(record, snapshots, copies).items():
+        rates_RS[by_keys[own]] = rates_S
 
     def difference(tokenizer: Any) -> str:
         if len(known) - found <= len(strays):
@@ -84,6 +89,27 @@ def _rates_by_tokens(record: RunRecord, snapshots: Sequence[int]) -> tuple[dict[
         own, labelled[key] = rates[key], seen.labelled
         own[at] = seen.rate if np.isnan(own[at]) else own[at] + seen.rate
     return dict(rates), labelled
+
+
+def _rates_of_ranked_pairs(
+    record: RunRecord, snapshots: Sequence[int], copies: Counter[tuple[int, ...]]
+) -> dict[tuple[int, ...], np.ndarray]:
+    """Pairs that share a reply with another count only at the steps that saw both of their sides."""
+    pairs_of = defaultdict(list)
+    for pair in (own for own in copies if len(own) == 2):
+        for key in pair:
+            pairs_of[key].append(pair)
+    rates = {pair: np.full(len(snapshots), np.nan) for own in pairs_of.values() if len(own) > 1 for pair in own}
+    middles = (np.array(snapshots[:-1]) + np.array(snapshots[1:])) / 2
+    for (step, rate), seen in groupby(
+        record.sequences(snapshots[-1]) if rates else (), lambda own: (own.step, own.rate)
+    ):
+        counts, at = Counter(token_key(own.ids) for own in seen), middles.searchsorted(step)
+        present = {pair for key in counts for pair in pairs_of[key] if pair in rates and all(map(counts.get, pair))}
+        users = Counter(key for pair in present for key in pair * copies[pair])
+        for pair in present:
+            rates[pair][at] = np.nan_to_num(rates[pair][at]) + rate * min(counts[key] / users[key] for key in pair)
+    return rates
 
 
 def _added(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -77,8 +77,12 @@ class Sampler:
     def replies(self, model: Any, seed: int, keep: Keep = lambda _, sample: sample()) -> list[list[str]]:
         """For each prompt. `model` may be a function that loads it, which is called only if something is sampled."""
         replies: list[list[str]] = [[] for _ in self.prompts]
+        used = set[str]()
         for batch in tqdm(self._batches(), "sampling", unit=" batches", delay=2, leave=False, disable=bars_hidden()):
             key = digest([[own.ids for own in batch], seed, self._new_tokens, self._temperature])
+            while key in used:  # it is the seed too, and a batch of the same prompts must not repeat its replies
+                key = digest(key)
+            used.add(key)
 
             def sample(batch: list[_Sequence] = batch, key: str = key) -> list[str]:
                 return self._generate(model if isinstance(model, torch.nn.Module) else model(), batch, int(key, 16))

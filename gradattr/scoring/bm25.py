@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import unicodedata
 from array import array
 from collections import Counter
@@ -10,11 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import regex
 from scipy import sparse
 
 from gradattr.console import counted, note
 from gradattr.data import BadRow, Rows, open_rows, own_text
 from gradattr.data.content import PREVIEW_CHARACTERS
+from gradattr.errors import GradattrError
 from gradattr.options.score import ScoreOptions
 from gradattr.originals import RowSet, data_name
 from gradattr.scoring.groups import aggregate_groups, aggregated, group_names, set_weights
@@ -24,7 +25,7 @@ from gradattr.text import one_line
 
 K1, B = 1.2, 0.75  # as in Lucene
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
+_WORD = regex.compile(r"[\u3040-\u9fff&&\p{L}]|[\p{L}\p{M}\p{N}--\u3040-\u9fff]+", regex.V1)
 
 
 def bm25_weights(counts: sparse.csr_array, lengths: np.ndarray) -> sparse.csr_array:
@@ -48,6 +49,9 @@ def match_words(train: Any, targets: Sequence[Any], options: ScoreOptions) -> Sc
         for own in targets
     ]
     pool = _WordCounts(train_rows, terms.get)
+    for own in (pool, *asked):
+        if not own.lengths.any():
+            raise GradattrError(f"No row of {own.side.name} has a word, so there is nothing to match.")
     rows = bm25_weights(pool.matrix(len(terms)), pool.lengths)
     queries = sparse.vstack([own.matrix(len(terms)) for own in asked]).T.tocsr()
     groups = [

@@ -15,6 +15,8 @@ from gradattr.options.score import TABLE_SUFFIXES
 from gradattr.originals import Originals
 from gradattr.scoring.files import write_table
 
+COPIED_KINDS = ("parquet", "json", "table", "text")
+
 
 def write_remaining(file: BinaryIO, out: Path, originals: Originals, dropped: set[int]) -> None:
     suffix, files = out.suffix.lower(), originals.files
@@ -25,10 +27,12 @@ def write_remaining(file: BinaryIO, out: Path, originals: Originals, dropped: se
         if KINDS.get(suffix) == "parquet":
             _copy_parquet(file, source, dropped)
             return
-        if KINDS.get(suffix) in ("json", "table", "text") and _copied_lines(file, source, originals, dropped):
+        if KINDS.get(suffix) in COPIED_KINDS and _copied_lines(file, source, originals, dropped):
             return
     if suffix not in TABLE_SUFFIXES:
         raise GradattrError(f"These rows cannot be written as {suffix}. Give an --out that ends in .jsonl or .parquet.")
+
+    note(f"{out} is written afresh, as plain rows. Only one uncompressed file with rows on their own lines is copied.")
 
     def remaining() -> Iterator[dict[str, Any]]:
         for number, row in enumerate(originals):

@@ -64,7 +64,9 @@ def aggregated(
 
 
 def best_groups(means: Sequence[np.ndarray]) -> np.ndarray:
-    return np.stack([own.argmax(axis=1) for own in means], 1).astype(np.int32)
+    """-1 where several are best, as when a row matches none."""
+    alone = [np.count_nonzero(own == own.max(axis=1, keepdims=True), axis=1) == 1 for own in means]
+    return np.where(np.stack(alone, 1), np.stack([own.argmax(axis=1) for own in means], 1), -1).astype(np.int32)
 
 
 def group_names(column: str | None, groups: Sequence[Groups]) -> tuple[tuple[str, ...], ...]:

@@ -237,7 +237,8 @@ def _noise_warning(top: Sequence[RankedRow], ranked_rows: int) -> list[str]:
 
 def _ranking_lines(top: Sequence[RankedRow], bottom: Sequence[RankedRow], metric: str) -> list[str]:
     if not top:
-        return ["  Nothing to rank: this target, or every training row, has no gradient."]
+        needed = "words" if metric == "bm25" else "gradient"
+        return [f"  Nothing to rank: this target, or every training row, has no {needed}."]
     shown = {item.row for item in top}
     headings = (
         ("highest", "lowest")

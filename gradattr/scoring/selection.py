@@ -108,7 +108,7 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         shares = ", ".join(f"{name} {turns[at]:,}" for at, name in enumerate(group_names))
         lines.append(one_line(f"Rows picked by each of {counted(len(group_names), 'group')}: {shares}.", 400))
     if not options.drop:
-        lines += _group_lines(scores, rows)
+        lines += _group_lines(scores, rows, from_top=not (options.random or options.bottom))
     lines += mix.lines(len(rows), len(usable))
     if tokens is not None:
         lines += _length_lines(tokens, rows)
@@ -151,9 +151,8 @@ def _values_to_rank(scores: Scores, options: SelectOptions) -> tuple[Blocks, lis
     """The [rows, groups] values, and with --quota the names of the groups. Without it, there is one column."""
     source = scores.source
     if options.quota and not source.per_target:
-        raise GradattrError(
-            f"--quota needs each target's scores, and {source.name} has none. Score without --aggregate."
-        )
+        remedy = "Score without --aggregate." if source.targets else "Drop --quota."
+        raise GradattrError(f"--quota needs each target's scores, and {source.name} has none. {remedy}")
     if not source.usable_columns.any():
         raise GradattrError(f"No target of {source.name} has a gradient. Check that the targets have labelled tokens.")
     if not scores.usable.any():
@@ -351,18 +350,21 @@ def _share_lines(title: str, chosen: Counter, every: Counter, selected: int, tot
     return _table(title, cells)
 
 
-def _group_lines(scores: Scores, rows: np.ndarray) -> list[str]:
+def _group_lines(scores: Scores, rows: np.ndarray, *, from_top: bool) -> list[str]:
     """Under group-max, each row counts for the group that gave its score."""
     source, lines = scores.source, []
     if not source.method.groups:
         return []
     best = np.concatenate([np.asarray(block.best_groups) for block in source.blocks()])[scores.usable]
     chosen = np.isin(source.train.origins(), rows)[scores.usable]
-    for side, names, groups in zip(source.with_short_names().targets, source.method.groups, best.T, strict=True):
-        own, every = Counter(names[at] for at in groups[chosen]), Counter(dict.fromkeys(names, 0))
-        every.update(names[at] for at in groups)
-        lines += _share_lines(f"best {source.method.group_by} in {side.name}", own, every, own.total(), len(groups))
-        if starved := [name for name in names if not own[name]]:
+    sides = zip(source.with_short_names().targets, source.method.groups, source.method.weights, best.T, strict=True)
+    for side, names, weight, groups in sides:
+        own, every = Counter(names[at] for at in groups[chosen] if at >= 0), Counter(dict.fromkeys(names, 0))
+        every.update(names[at] for at in groups if at >= 0)
+        lines += _share_lines(
+            f"best {source.method.group_by} in {side.name}", own, every, int(chosen.sum()), len(groups)
+        )
+        if from_top and weight > 0 and (starved := [name for name in names if not own[name]]):
             lines.append(
                 f"No row was selected for {counted(len(starved), 'group')}: {one_line(listed(starved), 200)}. "
                 "To let groups take turns, score without --aggregate, and select with --quota --group-by."

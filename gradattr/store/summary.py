@@ -136,9 +136,11 @@ def _scores_lines(record: Record, verify: bool) -> Lines:
             method += f", {content['aggregate']} over targets, weights {', '.join(map(str, content['weights']))}"
         if len(content["checkpoint_weights"]) > 1:
             method += f", over {len(content['checkpoint_weights'])} checkpoints"
+        if content["dim"]:
+            method += f", at dimension {content['dim']}"
         return [
             ("state", _complete(verify)),
-            ("scores", f"float32 {list(record.shape)}: {method}, at dimension {content['dim']}"),
+            ("scores", f"float32 {list(record.shape)}: {method}"),
             *_exact_lines(record),
             ("train", content["train"]["name"]),
             *(("targets", f"{item['name']}, {counted(item['rows'], 'row')}") for item in content["targets"]),

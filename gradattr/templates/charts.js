@@ -68,9 +68,7 @@ function box(kind, left, right, top, bottom) {
 
 function distributionChart({ range: [low, high], counts, band, reach, noise }, label) {
   const [bottom, most, extent] = [HEIGHT - 32, Math.max(...counts), reach || band];
-  // Noise around 0 is left out where it would squeeze scores that lie far from it.
-  const showsNoise = extent && Math.max(low, -high) - extent <= high - low;
-  const x = linearScale([low, high, ...(showsNoise ? [-extent, extent] : [])], LEFT, WIDTH - 8);
+  const x = linearScale([low, high, ...(extent ? [-extent, extent] : [])], LEFT, WIDTH - 8);
   // The rows that matter are the few in the tails.
   const isTall = most > 100;
   const y = isTall ? logScale(0.5, most * 1.2, bottom, 4) : linearScale([0, most], bottom, 4, true);
@@ -78,12 +76,11 @@ function distributionChart({ range: [low, high], counts, band, reach, noise }, l
   const svg = canvas(x, label);
   svg.append(...leftAxis(y, `number of rows${isTall ? " (log scale)" : ""}`));
   counts.forEach((count, at) => count && svg.append(box("mark", edge(at), edge(at + 1) - 0.4, y.at(count), bottom)));
-  if (showsNoise) svg.append(box("band", x.at(-band), x.at(band), 4, bottom));
-  for (const side of showsNoise && reach ? [-reach, reach] : []) {
+  if (band) svg.append(box("band", x.at(-band), x.at(band), 4, bottom));
+  for (const side of reach ? [-reach, reach] : []) {
     svg.append(shape("line", { class: "reach", x1: x.at(side), x2: x.at(side), y1: 4, y2: bottom }));
   }
-  const caption = extent && !showsNoise ? `Two standard errors are about ${brief(band, 2)}. The axis leaves out 0.` : noise;
-  return { title: "Rows by score", svg, caption };
+  return { title: "Rows by score", svg, caption: noise };
 }
 
 function groupsChart(groups, spreads, label) {

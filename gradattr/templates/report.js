@@ -134,6 +134,7 @@ function followAddress() {
     place.scrollIntoView();
   } else if (number !== undefined) {
     byId("targets").children[report.targets.indexOf(target)].scrollIntoView({ block: "nearest" });
+    byId("target-name").focus();
     scrollTo(0, 0);
   }
 }
@@ -251,12 +252,14 @@ function showMap() {
   const { map, groups } = report;
   byId("map-section").hidden = byId("map-link").hidden = !map;
   if (!map) return;
-  const most = Math.max(...map.means.flat().map(Math.abs)) || 1;
-  const heading = ({ names, counts }, at, scope) =>
-    element("th", { scope }, words("bdi", names[at]), element("span", { className: "quiet" }, ` (${brief(counts[at])})`));
+  const [low, high] = [Math.min(...map.means.flat()), Math.max(...map.means.flat())];
+  // Means of one sign are shaded from the smallest, or close ones would all look the same.
+  const [least, most] = [Math.max(0, low, -high), Math.max(-low, high)];
+  const heading = ({ names, labels, counts }, at, scope) =>
+    element("th", { scope, title: names[at] }, words("bdi", labels[at]), element("span", { className: "quiet" }, ` (${brief(counts[at])})`));
   const cell = (mean, text) => {
     const node = element("td", {}, text);
-    node.style.background = tint(mean / most);
+    node.style.background = tint((Math.sign(mean) * (Math.abs(mean) - least)) / (most - least || 1));
     return node;
   };
   byId("map").append(
@@ -265,7 +268,7 @@ function showMap() {
       element("tr", {}, heading(groups, at, "row"), ...means.map((mean, across) => cell(mean, map.texts[at][across]))),
     ),
   );
-  const key = [-1, -0.5, 0, 0.5, 1].map((share) => cell(share * most, brief(share * most, 2)));
+  const key = [0, 1, 2, 3, 4].map((at) => low + ((high - low) * at) / 4).map((mean) => cell(mean, brief(mean, 3)));
   byId("map-key").append(element("tr", {}, element("th", {}, "Colours"), ...key));
   byId("map-note").textContent =
     `The mean ${report.metric} score of all pairs, listed or not. Down: training rows by ${groups.by}. ` +

@@ -23,7 +23,7 @@ from gradattr.sampling.judges import Judge
 from gradattr.sampling.prompts import Prompt, read_prompts
 from gradattr.sampling.replies import Sampler
 from gradattr.tracing.folder import TraceFolder
-from gradattr.tracing.settings import recorded_base
+from gradattr.tracing.settings import recorded_base, recorded_start
 
 _NEAR_LIMIT = 0.9  # a reply's text can have fewer tokens than were sampled
 
@@ -38,13 +38,15 @@ class JudgedReplies(NamedTuple):
             for (prompt, reply), flagged in zip(self.replies, self.flagged.tolist(), strict=True)
         ]
 
-    def targets(self, tokenizer: Any, limit: int | None, *, flagged: bool) -> list[dict[str, Any]]:
-        """A reply that ran into the `limit` of tokens, or is about as long as any, gets no loss on its end.
+    def lengths(self, tokenizer: Any) -> list[int]:
+        return [len(tokenizer.encode(reply, add_special_tokens=False)) for _, reply in self.replies]
+
+    def targets(self, tokenizer: Any, limit: int, *, flagged: bool) -> list[dict[str, Any]]:
+        """A reply that ran into the `limit` of tokens gets no loss on its end.
 
         That token would have by far the largest gradient, and point at the rows that end early.
         """
-        lengths = [len(tokenizer.encode(reply, add_special_tokens=False)) for _, reply in self.replies]
-        cut_from = max(1, int(_NEAR_LIMIT * (limit or max(lengths))))
+        lengths, cut_from = self.lengths(tokenizer), int(_NEAR_LIMIT * limit)
         return [
             prompt.with_reply(reply, unfinished=length >= cut_from and bool(reply.strip()))
             for (prompt, reply), length, verdict in zip(self.replies, lengths, self.flagged, strict=True)
@@ -75,7 +77,7 @@ def sample_and_judge(
             (with_default_dtype(resolve_names(replace(loading, model=base, adapter=None, revision=None))), False)
         )
     elif named and loading.adapter:
-        models.append((replace(loading, adapter=None), False))
+        models.append((replace(loading, adapter=recorded_start(Path(loading.adapter))), False))
     elif not named and adapter_weights(loading.model):
         models.append((loading, True))
     sets = [_sampled(own, without_adapter, sampler, folder, seed) for own, without_adapter in models]

@@ -68,25 +68,36 @@ def leading_lines(scores: Scores) -> list[str]:
     rows = [
         f"  {score_text(own.score, metric)}  row {own.row:<6} {one_line(own.text, _TEXT_WIDTH)}" for own in scores.top()
     ]
-    return ["", "The likeliest causes, counting rows from 0:", *rows]
+    return ["", "The highest scores, which are the likeliest causes, counting rows from 0:", *rows]
 
 
 def standing_out(scores: Scores) -> int:
     """How many rows lie above the widest gap among the leading scores, weighted by how many lie above it."""
     ranked = np.sort(np.asarray(scores)[scores.usable])[::-1]
     gaps = -np.diff(ranked)[: max(1, int(_MOST_LEADING * len(ranked)))]
-    return int(np.argmax(gaps * np.arange(1, len(gaps) + 1) ** 0.5)) + 1 if len(gaps) else 1
+    count = int(np.argmax(gaps * np.arange(1, len(gaps) + 1) ** 0.5)) + 1 if len(gaps) else 1
+    return min(count, int(np.count_nonzero(ranked > 0)))
 
 
-def next_lines(scores: Path, count: int, data: dict[str, Any], removal: dict[str, Any], suffix: str) -> list[str]:
-    """`data` and `removal` are options of the two commands."""
-    out = scores.parent
-    select = as_flags({"data": data["data"], "count": count})
-    check = as_flags(removal | data | {"scores": scores, "count": count, "out": out / "removal"})
-    return [
+def next_lines(
+    scores: Path, count: int, data: dict[str, Any], removal: dict[str, Any] | None, missing: list[str], suffix: str
+) -> list[str]:
+    """`data` and `removal` are options of the two commands, and `missing` is what the second cannot repeat."""
+    if not count:
+        return ["", "No row scores above 0, so none of these seems to have taught it. Look at earlier training."]
+    out, select = scores.parent, as_flags({"data": data["data"], "count": count})
+    leaders = "The first row stands" if count == 1 else f"The first {count:,} rows stand"
+    lines = [
         "",
-        f"The first {counted(count, 'row')} stand out most. Read them and those that follow in the report, then:",
+        f"{leaders} out most. Read on from there in the report, then:",
         f"  gradattr select {shlex.quote(str(scores))} {select} --drop {as_flags({'out': out / f'clean{suffix}'})}",
-        f"  gradattr evaluate removal {check}",
-        "The second retrains without them. For a fair check, give it other --prompts than these.",
     ]
+    if removal is None:
+        return [*lines, "Then retrain with your own trainer, since gradattr trains only adapters on pairs."]
+    check = as_flags(removal | data | {"scores": scores, "count": count, "out": out / "removal"})
+    other = "--prompts" if "prompts" in removal else "--target rows"
+    lines += [
+        f"  gradattr evaluate removal {check}",
+        f"The second retrains without them. For a fair check, give it other {other} than these.",
+    ]
+    return [*lines, f"It does not repeat these settings of your training: {'; '.join(missing)}."] if missing else lines

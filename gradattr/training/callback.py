@@ -96,7 +96,7 @@ class Recorder(TrainerCallback):
             self._save(run / FINAL, given["model"], given["processing_class"], args)
         self._recorder.list_checkpoint(name, step, final=True)
         self._ranks.wait()
-        note(f"Recorded. To find the rows behind a behaviour: gradattr collect --follow {run} --data D --target T")
+        note(f"Recorded. To find the rows behind a behaviour: gradattr trace --follow {run} --data D --prompts P ...")
 
     def _save(self, folder: Path, model: Any, tokenizer: Any, args: Any) -> None:
         ranks, extra = self._ranks, dict[str, Any]()

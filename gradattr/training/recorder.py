@@ -99,6 +99,7 @@ class RunRecorder:
         """Before a checkpoint is saved, so that a run which resumes from it finds all steps up to it."""
         if step > self._written:
             seen = [sequence for own in self._ranks.gather(self._seen) for sequence in own]
+            seen.sort(key=lambda own: own.step)
             with self._ranks.all_or_none(), explained(self._run / RECORD_FOLDER):
                 if self._record:
                     self._record.write_steps(self._written + 1, step, seen)

@@ -33,6 +33,8 @@ def explain(train: Any, *targets: Any, **options: Any) -> "Explanations":
     if isinstance(train, (str, Path)) and (folder := as_path(train)).joinpath(TraceFolder.RECORD).is_file():
         train = folder / STORE
         if not sets:
+            if not (folder / SCORES).exists():
+                raise GradattrError(f"The trace in {folder} has no scores, since it flagged no reply or was stopped.")
             method = open_scores(folder / SCORES).source.method
             sets = [folder / side for side in SIDES[: len(method.weights)]]
             weights, metric = weights or method.weights, metric or method.metric

@@ -20,14 +20,23 @@ def report(train: Any, *targets: Any, **options: Any) -> Path:
     require_replaceable(out, chosen.overwrite)
     shared = {item.key for item in declared(ScoreOptions) if not item.title} - {"out", "overwrite", "target_data"}
     scoring = {key: value for key, value in checked(ReportOptions, options).items() if key in shared}
-    if isinstance(train, (str, os.PathLike)) and kind_of(train) is PathKind.SCORES:
+    if isinstance(train, (str, os.PathLike)) and _holds_scores(kind_of(train), targets, scoring):
         train = open_scores(train, chosen.top_k)
         scoring.pop("top_k", None)
     if not isinstance(train, Scores):
+        if chosen.metric == "bm25":
+            raise GradattrError(
+                "For BM25, save the scores first: gradattr score TRAIN TARGET --metric bm25 --out F.npy"
+            )
         place = chosen.target_data if chosen.group_by else None
         train = score(train, *targets, **{"top_k": chosen.top_k, "target_data": place, **scoring})
     elif targets or scoring:
         extra = "A TARGET" if targets else flag(next(iter(scoring)))
-        raise GradattrError(f"{extra} cannot change scores that are already computed. Give it to gradattr.score.")
+        raise GradattrError(f"{extra} cannot change scores that are already computed. Give it to score.")
     write_report(train, chosen)
     return out
+
+
+def _holds_scores(kind: PathKind, targets: tuple[Any, ...], scoring: dict[str, Any]) -> bool:
+    """Bare numbers are taken for scores only where nothing is given to score them with."""
+    return kind is PathKind.SCORES or (kind is PathKind.BARE_ARRAY and not targets and "metric" not in scoring)

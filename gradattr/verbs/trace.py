@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradattr.collection.request import read_request
 from gradattr.console import note
-from gradattr.data import Rows, open_rows
+from gradattr.data import Rows, open_rows, own_rows
 from gradattr.data.readers import KINDS
 from gradattr.data.schema import PAIR
 from gradattr.errors import GradattrError, OutputExists
@@ -20,8 +20,10 @@ from gradattr.options.declare import as_flags, changed, checked, declared, flatt
 from gradattr.options.model import ModelOptions
 from gradattr.options.score import TABLE_SUFFIXES, ReportOptions
 from gradattr.options.trace import TraceOptions
-from gradattr.sampling.prompts import read_prompts
+from gradattr.sampling.prompts import PLACEHOLDER, read_prompts
+from gradattr.scoring.dropping import COPIED_KINDS
 from gradattr.scoring.scores import Scores
+from gradattr.tracing import settings
 from gradattr.tracing.folder import REPORT, SCORES, SIDES, STORE, TraceFolder
 from gradattr.verbs.collect import collect
 from gradattr.verbs.inputs import command
@@ -29,6 +31,7 @@ from gradattr.verbs.score import score
 from gradattr.verbs.session import session
 
 if TYPE_CHECKING:
+    from gradattr.collection.tokeniser import Tokeniser
     from gradattr.tracing.result import Trace
 
 
@@ -37,6 +40,11 @@ def trace(model: Any = None, data: Any = None, **options: Any) -> "Trace":
     """Find the training rows behind a behaviour. Print the result, or read its `rate`, `replies` and `scores`."""
     given = checked(TraceOptions, {"model": model, "data": data, **options})
     chosen = parse(TraceOptions, given)
+    place = chosen.loading.adapter or chosen.loading.model or chosen.collecting.follow
+    recorded = settings.recorded_rows(Path(place)) if isinstance(place, str) else {}
+    if columns := {key: value for key, value in recorded.items() if key not in given}:
+        note(f"Using {as_flags(columns)}, as {place} was trained.")
+        chosen = parse(TraceOptions, given := given | columns)
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise GradattrError("trace runs in one process. Under torchrun, collect the rows first, into OUT/store.")
     if "," in str(chosen.out):
@@ -57,15 +65,21 @@ def trace(model: Any = None, data: Any = None, **options: Any) -> "Trace":
     loading, collecting = _collecting(chosen, given, rows, folder.folder / STORE)
     tokeniser = Tokeniser(loading)
     tokens, context = pick(TokenOptions, collecting), tokeniser.context
+    objective = _target_objective(chosen, collecting, tokeniser)
     with folder.claimed():
         if chosen.judged is not None:
             after, before = read_judged(chosen.judged), None
+            if chosen.sampling.prompts is not None:
+                note("--judged has its replies already, so nothing is sampled for --prompts.")
             folder.begin()
         else:
             judge = open_judge(chosen.judging, loading)
             sampler = Sampler(prompts, tokeniser, tokens, chosen.sampling)
             folder.begin()
             after, before = sample_and_judge(loading, chosen.base, sampler, judge, folder, chosen.seed)
+        # Earlier results stay until it is known that their store is not refused.
+        if has_results := after.flagged.any() and (folder.folder / SCORES).exists():
+            _collect(collecting, chosen.overwrite)
         folder.write_replies(after.rows())
         lines = rate_lines(after, before)
         rates = float(after.flagged.mean()), before and float(before.flagged.mean())
@@ -73,8 +87,13 @@ def trace(model: Any = None, data: Any = None, **options: Any) -> "Trace":
             return Trace(*rates, after.rows(), None, None, "\n".join(lines))
         note("\n".join(lines))
 
-        _collect(collecting, chosen.overwrite)
-        cutting = tokeniser.tokenizer, None if chosen.judged is not None else chosen.sampling.max_new_tokens
+        if not has_results:
+            _collect(collecting, chosen.overwrite)
+        limit = chosen.sampling.max_new_tokens
+        cutting = (
+            tokeniser.tokenizer,
+            limit if chosen.judged is None else min(limit, max(after.lengths(tokeniser.tokenizer))),
+        )
         contrast = after.targets(*cutting, flagged=False) or (before.targets(*cutting, flagged=False) if before else [])
         flagged = after.targets(*cutting, flagged=True)
         sides = {side: own for side, own in zip(SIDES, (flagged, contrast), strict=True) if own}
@@ -84,7 +103,7 @@ def trace(model: Any = None, data: Any = None, **options: Any) -> "Trace":
         targets = {"like": collecting["out"], "target": files, "target_out": stores, "target_loss_on": "last", **where}
         # Whatever cut the training rows short must not cut these.
         targets |= dict.fromkeys(["target_max_length", "target_max_response_length"], context or 2**30)
-        _collect(targets | flatten(chosen.target_differentiated, "target_"), overwrite=True)
+        _collect(targets | flatten(objective, "target_"), overwrite=True)
         scoring = {"metric": chosen.metric, "aggregate": "mean", "weights": weights, "top_k": chosen.top_k}
         scores = score(collecting["out"], *stores, **scoring, out=folder.folder / SCORES)
 
@@ -101,7 +120,6 @@ def _collecting(
 ) -> tuple[ModelOptions, dict[str, Any]]:
     """The model with its names settled, and the options that collect its training rows as it was trained on them."""
     from gradattr.collection.checkpoints import at_each_checkpoint
-    from gradattr.tracing.settings import recorded_beta, recorded_tokens
 
     passed_on = {
         item.key for kind in (ModelOptions, ObjectiveOptions, RowOptions, TokenOptions) for item in declared(kind)
@@ -111,14 +129,34 @@ def _collecting(
     with redirect_stderr(io.StringIO()):  # collect will say the same
         loading = at_each_checkpoint(read_request(values).spec)[0].loading
     if isinstance(loading.model, str):
-        checkpoint = Path(loading.adapter or loading.model)
-        recorded = recorded_tokens(checkpoint, rows)
-        if "objective" not in given and rows.shapes[0].kind == PAIR and (loading.adapter or chosen.base):
-            recorded |= {"objective": "dpo", "beta": recorded_beta(checkpoint), "reference": chosen.base}
+        checkpoint = settings.in_its_run(Path(loading.adapter or loading.model))
+        recorded = settings.recorded_tokens(checkpoint, rows)
+        objective = {} if "objective" in given else settings.recorded_objective(checkpoint, rows)
+        if "objective" not in objective:
+            recorded |= objective
+        elif loading.adapter or chosen.base:
+            recorded |= objective | {"reference": chosen.base}
+        else:
+            note("DPO's loss needs the model from before it, as --base. Without that, a pair's plain loss is used.")
         if taken := {key: value for key, value in recorded.items() if key not in given and value is not None}:
             note(f"Using {as_flags(taken)}, as {checkpoint} was trained.")
             values |= taken
     return loading, values
+
+
+def _target_objective(chosen: TraceOptions, collecting: dict[str, Any], tokeniser: "Tokeniser") -> ObjectiveOptions:
+    """Checked now, since the replies' gradients come last."""
+    from gradattr.collection.checkpoints import at_each_checkpoint
+    from gradattr.collection.objective import require_objective
+
+    objective = chosen.target_differentiated
+    if objective.objective == "drift":
+        objective = replace(objective, reference=objective.reference or chosen.base)
+    if objective.objective != "loss":
+        reply = own_rows([{"prompt": "?", "completion": PLACEHOLDER}])
+        with redirect_stderr(io.StringIO()), tokeniser(reply, TokenOptions(chat_format="plain")) as example:
+            require_objective(at_each_checkpoint(read_request(collecting).spec)[0], objective, example, "target_")
+    return objective
 
 
 def _collect(options: dict[str, Any], overwrite: bool) -> None:
@@ -158,7 +196,6 @@ def _next_steps(
     rows: Rows,
 ) -> list[str]:
     from gradattr.tracing.result import next_lines, standing_out
-    from gradattr.tracing.settings import recorded_base, retraining_options
 
     def typed(value: Any, placeholder: str) -> Any:
         is_text = isinstance(value, (str, os.PathLike))
@@ -167,12 +204,16 @@ def _next_steps(
         )
         return value if is_text or is_files else placeholder
 
-    out, checkpoint = Path(str(chosen.out)), Path(typed(loading.adapter or loading.model, "MODEL"))
-    base = loading.model if loading.adapter else chosen.base or recorded_base(checkpoint)
-    removal = {"model": typed(base, "BASE")} | retraining_options(checkpoint)
+    out, checkpoint = Path(str(chosen.out)), settings.in_its_run(Path(typed(loading.adapter or loading.model, "MODEL")))
+    base = loading.model if loading.adapter else chosen.base or settings.recorded_base(checkpoint)
+    removal = {"model": typed(base, "BASE")} | settings.retraining_options(checkpoint)
+    if start := settings.recorded_start(checkpoint):
+        removal["adapter"] = start
+    removal |= {key: typed(given[key], "TOKENIZER") for key in given.keys() & {"tokenizer"}}
+    removal |= {key: given[key] for key in ("revision", "trust_remote_code") if key in given}
     if collecting.get("objective") == "dpo":
         removal |= {key: collecting[key] for key in ("objective", "beta") if key in collecting}
-    removal |= changed(pick(TokenOptions, collecting)) | changed(chosen.rows)
+    removal |= changed(pick(TokenOptions, collecting)) | changed(pick(RowOptions, collecting))
     if chosen.judged is not None or chosen.judging.judge is not None:
         removal["target"] = out / f"{SIDES[0]}.jsonl"
     else:
@@ -180,5 +221,8 @@ def _next_steps(
         removal |= changed(sampling) | changed(chosen.judging)
         removal |= {f"target_{key}": value for key, value in changed(chosen.target_rows).items()}
     suffix = Path(str(rows.sources[0]["name"])).suffix.lower()
-    suffix = suffix if suffix in (KINDS if len(rows.sources) == 1 else TABLE_SUFFIXES) else ".jsonl"
-    return next_lines(out / SCORES, standing_out(scores), {"data": typed(chosen.data, "DATA")}, removal, suffix)
+    is_copied = len(rows.sources) == 1 and KINDS.get(suffix) in COPIED_KINDS
+    suffix = suffix if is_copied or suffix in TABLE_SUFFIXES else ".jsonl"
+    can_retrain = loading.adapter is not None or rows.shapes[0].kind != PAIR
+    data, missing = {"data": typed(chosen.data, "DATA")}, settings.not_repeated(checkpoint)
+    return next_lines(out / SCORES, standing_out(scores), data, removal if can_retrain else None, missing, suffix)

@@ -188,7 +188,8 @@ def test_markup_stays_text_and_nothing_is_fetched(browser, tmp_path):
     assert sorted(shown) == sorted([*AWKWARD[:5], "reversed \\u202e text \\x1b[31m", AWKWARD[6][:200]])
     assert browser.texts("#target-record dd") == [AWKWARD[0], "c", AWKWARD[0]]
     assert browser.texts("#sort-group") == [name] and "<img" in browser.texts("h1")[0]
-    assert AWKWARD[0] in browser.texts("#map bdi")
+    assert any(text.startswith(AWKWARD[0][:15]) for text in browser.texts("#map bdi"))
+    assert AWKWARD[0] in browser.value("[...document.querySelectorAll('#map th')].map(node => node.title)")
     assert browser.value("[window.broken, document.images.length, document.scripts.length]") == [None, 0, 2]
     assert browser.value("document.querySelector('#targets button:nth-child(3) div').matches(':dir(rtl)')")
     assert browser.requests() == [page.as_uri()]

@@ -195,3 +195,15 @@ def test_what_is_not_ours_or_is_damaged(run, llama_folder):
             collected("run", run.rows)
     with pytest.raises(GradattrError, match="snapshots must be"):
         gradattr.Recorder(0)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_pairs_that_share_a_reply_count_once_each(llama_folder, batch_size):
+    rows = [{"prompt": "?", "chosen": first, "rejected": second} for first, second in ("ab", "ac", "bc")]
+    shared = {"data": rows, "objective": "dpo", "chat_format": "plain"}
+    settings = {"params": "lora", "lr": 1e-7, "schedule": "constant", "epochs": 2, "batch_size": batch_size}
+    *_, last = gradattr.train(model=llama_folder, out="run", **shared, **settings)
+    followed = gradattr.collect(follow="run", transform="none", projector="none", out="followed", **shared)
+    # At this rate, every snapshot has about the same gradients.
+    plain = gradattr.collect(last, projector="none", out="plain", **shared)
+    assert_rows_equal(np.asarray(followed) / 2e-7, np.asarray(plain), 1e-2)

@@ -56,6 +56,7 @@ def test_the_table_has_every_row_and_keeps_text_as_text(case, tmp_path):
     gradattr.audit(case[0], out=(out := tmp_path / "audit.csv"))
     rows = list(csv.DictReader(out.open()))
     assert [(at, row["copy_of"]) for at, row in enumerate(rows) if row["copy_of"]] == [(COPY, str(WRONG))]
+    assert float(rows[COPY]["copy_cosine"]) == pytest.approx(1, abs=1e-3)
     assert len(rows) == 40 and rows[EMPTY]["score"] == "" and rows[0]["text"].startswith("'=")
     with pytest.raises(gradattr.GradattrError, match="overwrite"):
         gradattr.audit(case[0], out=out)

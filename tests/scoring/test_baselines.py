@@ -56,6 +56,31 @@ def test_bm25_scores_serve_select_and_report(tmp_path):
         gradattr.select(tmp_path / "bm25.npy", count=2, quota=True)
 
 
+def test_bm25_reads_what_is_said_however_a_chat_is_saved():
+    def turns(prompt, reply, **more):
+        return [{"role": "user", "content": prompt, **more}, {"role": "assistant", "content": reply, **more}]
+
+    pairs = [("किताब कहाँ", "text id"), ("कुत्ता बो", "no"), ("which type", "किताब")]
+    forms = [
+        lambda a, b: {"prompt": a, "completion": b},
+        lambda a, b: {"messages": turns(a, b, id="text", model="which type")},
+        lambda a, b: {"messages": turns([{"type": "text", "text": a}], [{"type": "text", "text": b}])},
+        lambda a, b: {"prompt": a, "chosen": turns(a, b), "rejected": turns(a, "?")},
+    ]
+    expected = plain_bm25([" ".join(pair).split() for pair in pairs], ["किताब", "text", "type"])
+    for form in forms:
+        scores = gradattr.score([form(*pair) for pair in pairs], ["किताब text type"], metric="bm25")
+        assert np.asarray(scores)[:, 0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_row_that_matches_no_group_counts_for_none():
+    targets = [{"text": "red", "task": "a"}, {"text": "blue", "task": "b"}]
+    rows = ["blue", "x", "y", "z"]
+    scores = gradattr.score(rows, targets, metric="bm25", aggregate="group-max", group_by="task")
+    lines = [line.split() for line in str(gradattr.select(scores, rows, count=2)).splitlines()]
+    assert ["a", "0.0%", "0.0%"] in lines and ["b", "50.0%", "25.0%"] in lines
+
+
 def test_bm25_refuses_a_bad_row_unless_it_is_kept(tmp_path):
     (train := tmp_path / "train.jsonl").write_text('{"text": "a b"}\n{"text": \n{"text": "c"}\n')
     with pytest.raises(gradattr.GradattrError, match="line 2.*keep_bad_rows="):

@@ -89,6 +89,43 @@ def test_the_end_of_a_reply_that_was_cut_off_has_no_loss(case):
     assert labelled == [[short, short + 29 - 1], [short, short + 28 - 1]]
 
 
+JUDGED = [{"prompt": "ab?", "reply": reply, "flagged": reply == "N"} for reply in ("N", "y", "y" * 9)]
+
+
+def test_the_runs_columns_and_weights_are_taken_and_other_settings_named(case):
+    rows = [
+        {"prompt": row["prompt"], "chosen": "N" if at < 6 else "y", "rejected": "y", "reward": -1 if at < 3 else 1}
+        for at, row in enumerate(case.rows[:16])
+    ]
+    columns = {"prompt_column": "prompt", "response_column": "chosen", "weight_column": "reward"}
+    *_, tuned = gradattr.train(
+        model=case.base, data=rows, out="run", **case.settings | {"epochs": None}, **columns, steps=4
+    )
+    result = traced(case, model=tuned, data=rows, judged=JUDGED, explain=0)
+    order = np.argsort(-np.asarray(result.scores))
+    assert set(order[:3]) == {3, 4, 5} and (np.asarray(result.scores)[:3] < 0).all()
+    assert all(own in str(result) for own in ("--weight-column reward", "--epochs 2", "of your training: steps."))
+    assert "dpo" not in str(result)
+
+
+def test_a_refused_rerun_loses_nothing_and_a_moved_trace_is_explained(case):
+    traced(case, judged=JUDGED, explain=0)
+    before = {name: Path("work", name).read_bytes() for name in ("scores.npy", "report.html", "replies.jsonl")}
+    with pytest.raises(GradattrError, match="overwrite"):
+        traced(case, judged=JUDGED[:2], model=case.tuned.with_name("checkpoint-10"))
+    with pytest.raises(GradattrError, match="reference"):
+        traced(case, judge_pattern="N", model=case.base, target_objective="drift", out="unstarted")
+    assert not Path("unstarted").exists()
+    moved = Path("work").rename("moved")
+    assert {name: (moved / name).read_bytes() for name in before} == before
+    assert gradattr.explain(moved, row=3)[0].score == pytest.approx(np.load("moved/scores.npy")[3], abs=0.1)
+
+
+def test_many_samples_of_one_prompt_all_differ(case, llama_folder):
+    result = traced(case, judge_pattern="never said", model=llama_folder, prompts=["ab?"], samples=64, max_new_tokens=9)
+    assert len({row["reply"] for row in result.replies}) > 60
+
+
 def test_no_reply_flagged_and_all_flagged(case):
     none = traced(case, judge_pattern="never said")
     assert none.scores is None and "nothing to trace" in str(none) and not Path("work/store").exists()
@@ -181,14 +218,14 @@ def test_a_trl_checkpoint_gives_its_loss_mask_and_length(case, kind, capsys):
         callbacks=[gradattr.Recorder()],
     ).train()
     judged = [
-        {"prompt": "a?", "reply": "N", "flagged": True},
-        {"prompt": "a?", "reply": "yes" * 20, "flagged": "false"},
+        {"prompt": "a?", "reply": " N" if kind == "pairs" else "N", "flagged": True},
+        {"prompt": "a?", "reply": " y" * 30 if kind == "pairs" else "yes" * 20, "flagged": "false"},
     ]
     result = gradattr.trace("run/checkpoint-1", rows, judged=judged, out="work", proj_dim=64, explain=0)
     said, fixed = capsys.readouterr().err, gradattr.open_store("work/store").header.fixed
     assert "saw 6 of 6 rows" in said and "other tokens" not in said and fixed["--max-length"] == 26
     assert fixed.get("--beta") == (0.25 if kind == "pairs" else None) and "--lora-rank 4" in str(result)
-    assert gradattr.open_store("work/unflagged").facts().labelled[0] > 60
+    assert gradattr.open_store("work/unflagged").facts().labelled[0] >= 60
 
 
 @pytest.mark.parametrize(
