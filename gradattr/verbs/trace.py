@@ -90,10 +90,9 @@ def trace(model: Any = None, data: Any = None, **options: Any) -> "Trace":
         if not has_results:
             _collect(collecting, chosen.overwrite)
         limit = chosen.sampling.max_new_tokens
-        cutting = (
-            tokeniser.tokenizer,
-            limit if chosen.judged is None else min(limit, max(after.lengths(tokeniser.tokenizer))),
-        )
+        if chosen.judged is not None and "max_new_tokens" not in given:
+            limit = min(limit, max(after.lengths(tokeniser.tokenizer)))
+        cutting = tokeniser.tokenizer, limit
         contrast = after.targets(*cutting, flagged=False) or (before.targets(*cutting, flagged=False) if before else [])
         flagged = after.targets(*cutting, flagged=True)
         sides = {side: own for side, own in zip(SIDES, (flagged, contrast), strict=True) if own}

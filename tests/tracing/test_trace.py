@@ -221,7 +221,7 @@ def test_a_trl_checkpoint_gives_its_loss_mask_and_length(case, kind, capsys):
         {"prompt": "a?", "reply": " N" if kind == "pairs" else "N", "flagged": True},
         {"prompt": "a?", "reply": " y" * 30 if kind == "pairs" else "yes" * 20, "flagged": "false"},
     ]
-    result = gradattr.trace("run/checkpoint-1", rows, judged=judged, out="work", proj_dim=64, explain=0)
+    result = gradattr.trace("run/checkpoint-1", rows, judged=judged, out="work", proj_dim=8192, explain=0)
     said, fixed = capsys.readouterr().err, gradattr.open_store("work/store").header.fixed
     assert "saw 6 of 6 rows" in said and "other tokens" not in said and fixed["--max-length"] == 26
     assert fixed.get("--beta") == (0.25 if kind == "pairs" else None) and "--lora-rank 4" in str(result)
