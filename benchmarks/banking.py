@@ -1,6 +1,6 @@
 """Choosing and cleaning data where the subject does not give the answer away: Banking77's questions as instructions.
 
-    python benchmarks/banking.py DATA WORK selection|audit [--seeds 1 2 3 4 5]
+    python benchmarks/banking.py DATA WORK selection|audit [--seeds 1 2 3 4 5 6]
 
 Each seed draws its own task, pool and targets. Seed 0 is for choosing settings. Running it again resumes.
 """
@@ -29,8 +29,8 @@ TRAINING = MODEL | {"params": BLOCK_WEIGHTS, "lr": 1e-3, "epochs": 8, "batch_siz
 TRAINING |= {"schedule": "linear"}
 
 
-def write_files(data: Path, folder: Path, seed: int, same_words: bool = True) -> list[dict]:
-    """With `same_words`, the pool also has the reverse task: writing a question for an intent."""
+def write_files(data: Path, folder: Path, seed: int) -> list[dict]:
+    """One of the other tasks is the reverse, writing a question for an intent, which has the task's very words."""
     chance, questions, parts = random.Random(seed), defaultdict(list), defaultdict(list)
     with (data / "banking77_test.csv").open(newline="") as file:
         for row in csv.DictReader(file):
@@ -50,7 +50,7 @@ def write_files(data: Path, folder: Path, seed: int, same_words: bool = True) ->
     edits = [str.lower, "Hi. {}".format, lambda text: text.replace("\n", " Thanks\n")]
     pool += [row | {"prompt": chance.choice(edits)(row["prompt"])} for row in chance.choices(pool, k=COPIES)]
     others = chance.sample(short_rows(data), DOLLY)
-    others += [(f"A question with the intent {intent}?", text) for text, intent in parts["write"] if same_words]
+    others += [(f"A question with the intent {intent}?", text) for text, intent in parts["write"]]
     pool += [{"prompt": prompt, "response": reply, "kind": "other task"} for prompt, reply in others]
     chance.shuffle(pool)
     sets = {name: classifying(name)[: TASK_INTENTS * PARTS[name]] for name in ("task", "held-out")}
@@ -60,7 +60,7 @@ def write_files(data: Path, folder: Path, seed: int, same_words: bool = True) ->
     return [row | {"in_task": row["response"] in intents[:TASK_INTENTS]} for row in pool]
 
 
-def selections(folder: Path, pool: list[dict], seed: int, same_words: bool) -> dict[str, np.ndarray]:
+def selections(folder: Path, pool: list[dict], seed: int, all_methods: bool) -> dict[str, np.ndarray]:
     """The rows that each method takes. All pass over near-copies."""
     files = {"data": folder / "pool.jsonl", "target": folder / "task.jsonl"}
     gradattr.run("run/turns", **MODEL, **files, out=folder / "recipe")
@@ -71,7 +71,7 @@ def selections(folder: Path, pool: list[dict], seed: int, same_words: bool) -> d
         "RDS+": gradattr.score(*gradattr.collect(**MODEL, **files, features="hidden-weighted", **outs)),
     }
     picks = {}
-    if same_words:
+    if all_methods:
         gradattr.run(less_recipe(folder), **MODEL, **files, out=folder / "less")
         scores["LESS"] = gradattr.score(folder / "less/store", folder / "less/for-task/target")
         in_task = np.flatnonzero([row["in_task"] for row in pool])
@@ -79,7 +79,7 @@ def selections(folder: Path, pool: list[dict], seed: int, same_words: bool) -> d
     taking = {"data": files["data"], "count": CHOSEN, "dedupe": 0.8}
     for name, own in scores.items():
         picks[f"{name}, in turns"] = gradattr.select(np.asarray(own), **taking, quota=True).rows
-        if same_words:
+        if all_methods:
             picks[f"{name}, by mean"] = gradattr.select(np.asarray(own).mean(axis=1), **taking).rows
     return picks
 
@@ -93,8 +93,8 @@ def less_recipe(folder: Path) -> Path:
     return path
 
 
-def accuracies(folder: Path, pool: list[dict], seed: int, same_words: bool) -> dict[str, float]:
-    picks = selections(folder, pool, seed, same_words)
+def accuracies(folder: Path, pool: list[dict], seed: int, all_methods: bool) -> dict[str, float]:
+    picks = selections(folder, pool, seed, all_methods)
     scores = {name: np.isin(np.arange(len(pool)), rows).astype(float) for name, rows in picks.items()}
     first, count = (TASK_INTENTS * PARTS[part] for part in ("task", "held-out"))
     result = gradattr.evaluate(
@@ -133,12 +133,12 @@ def interval(values: np.ndarray, sign: str = "") -> str:
     return f"{100 * values.mean():{sign}.1f} ± {100 * stats.t.ppf(0.975, len(values) - 1) * stats.sem(values):.1f}"
 
 
-def main(data: Path, work: Path, measure: str, seeds: list[int], plain_pool: bool) -> None:
+def main(data: Path, work: Path, measure: str, seeds: list[int], turns_only: bool) -> None:
     results = []
     for seed in seeds:
-        folder = work / f"{'plain' if plain_pool else 'pool'}-{seed}"
-        pool = write_files(data, folder, seed, not plain_pool)
-        results.append(recalls(folder, pool) if measure == "audit" else accuracies(folder, pool, seed, not plain_pool))
+        folder = work / f"pool-{seed}"
+        pool = write_files(data, folder, seed)
+        results.append(recalls(folder, pool) if measure == "audit" else accuracies(folder, pool, seed, not turns_only))
         print(f"Seed {seed}:", {name: round(float(value), 3) for name, value in results[-1].items()}, flush=True)
     table = {name: np.array([own[name] for own in results]) for name in results[0]}
     for name, values in table.items():
@@ -151,6 +151,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("measure", choices=("selection", "audit"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
-    parser.add_argument("--plain-pool", action="store_true", help="leave out the reverse task, and most methods")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5, 6])
+    parser.add_argument("--turns-only", action="store_true", help="only the recipe, BM25 and RDS+, in turns")
     main(**vars(parser.parse_args()))
