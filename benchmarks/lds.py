@@ -1,20 +1,18 @@
-"""Ground truths for the linear datamodeling score, and a selection to train on.
+"""Ground truths for the linear datamodeling score.
 
     python benchmarks/lds.py DATA WORK SETTING [SCORES.npy ...]
 
-DATA holds wikitext2_valid.txt, dolly_sample.json, gsm8k_train.jsonl, gsm8k_test.jsonl and mbpp.jsonl. Each setting
-gets a folder in WORK, with train.jsonl, targets.jsonl and truth/. Running it again resumes.
+DATA holds wikitext2_valid.txt and dolly_sample.json. Each setting gets a folder in WORK, with train.jsonl,
+targets.jsonl and truth/. Running it again resumes.
 """
 
 import argparse
 import json
 import random
-import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
 from frozen_blocks import cached_lower_blocks
-from mixture import write_mixture
 from transformers import AutoTokenizer
 
 import gradattr
@@ -39,8 +37,6 @@ SETTINGS = {
     "smol-chat-1": LORA | UPPER | IN_PLACE | OWN_FORMAT | {"epochs": 1, "batch_size": 4},
     "smol-chat-3": LORA | UPPER | IN_PLACE | OWN_FORMAT | {"epochs": 3, "batch_size": 8},
     "smol-upper-1": LORA | UPPER | IN_PLACE | {"epochs": 1, "batch_size": 4},
-    "selection": {"model": PYTHIA, "attention": "eager", "chat_format": "plain", "params": BLOCK_WEIGHTS, "lr": 1e-4}
-    | {"epochs": 2, "batch_size": 4, "fraction": 0.05, "runs": 5, "report_on": "15-54"},
 }
 SHARED = {"schedule": "linear", "max_grad_norm": 0}
 
@@ -63,24 +59,6 @@ def dolly_rows(data):
     return rows[:128], rows[128:]
 
 
-def mixed_pool(data):
-    """A third each of Dolly, GSM8K and MBPP, and targets from GSM8K's test set."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_mixture(data, Path(folder), 600, 54)
-        texts = [Path(folder, name).read_text() for name in ("pool.jsonl", "gsm8k.jsonl")]
-    return [[json.loads(line) for line in text.splitlines()] for text in texts]
-
-
-def plain_cosines(folder, options):
-    """Of gradients at the untrained model, projected to 8192 numbers."""
-    stores, out = (folder / "train.npy", folder / "target.npy"), folder / "cosine.npy"
-    if not out.exists():
-        shared = {key: options[key] for key in ("model", "attention", "chat_format", "params", "data", "target")}
-        gradattr.collect(**shared, out=stores[0], target_out=stores[1])
-        gradattr.score(*stores, out=out)
-    return out
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -93,15 +71,13 @@ def main():
     files = {"data": folder / "train.jsonl", "target": folder / "targets.jsonl"}
     if not files["target"].exists():
         folder.mkdir(parents=True, exist_ok=True)
-        sets = {"pythia": wikitext_chunks, "selection": mixed_pool}.get(arguments.setting, dolly_rows)(arguments.data)
+        sets = (wikitext_chunks if arguments.setting == "pythia" else dolly_rows)(arguments.data)
         for path, rows in zip(files.values(), sets, strict=True):
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     options = SHARED | SETTINGS[arguments.setting] | files | {"out": folder / "truth"}
     options["runs"] = arguments.runs or options["runs"]
-    selecting = arguments.setting == "selection"
-    files = [plain_cosines(folder, options), *arguments.scores] if selecting else arguments.scores
     with cached_lower_blocks(FROZEN_BLOCKS) if "lora_targets" in options else nullcontext():
-        print(gradattr.evaluate("selection" if selecting else "lds", scores=files, **options))
+        print(gradattr.evaluate("lds", scores=arguments.scores, **options))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python benchmarks/methods.py WORK SETTING
 
-Stores and scores stay in WORK, so a rerun resumes. For selection, give the score file that this names to lds.py.
+Stores and scores stay in WORK, so a rerun resumes.
 """
 
 import argparse
@@ -27,8 +27,7 @@ DIFFERENCES = [(name, "cosine") for name in ("follow", "adam-scale", "kfac", "ek
 
 def stores_of(folder: Path, setting: str, method: str) -> tuple:
     options = {key: SETTINGS[setting].get(key) for key in ("model", "attention", "chat_format", "params")}
-    if setting != "selection":
-        options["adapter" if options["params"] == "lora" else "model"] = folder / "truth/checkpoint"
+    options["adapter" if options["params"] == "lora" else "model"] = folder / "truth/checkpoint"
     options |= {"data": folder / "train.jsonl", "target": folder / "targets.jsonl"}
     options |= {"out": folder / method / "train", "target_out": folder / method / "targets"} | METHODS[method]
     return gradattr.collect(**options | ({"follow": folder / "truth"} if "follow" in options else {}))
@@ -49,10 +48,6 @@ def choosing_targets(setting: str) -> str:
 
 def main(work: Path, setting: str, methods: list[str], errors: bool) -> None:
     folder, reported = work / setting, SETTINGS[setting]["report_on"]
-    if setting == "selection":
-        gradattr.score(*stores_of(folder, setting, "ekfac"), out=folder / "preset.npy")
-        print(folder / "preset.npy")
-        return
     chosen, choosing = {}, choosing_targets(setting)
     for method in methods:
         scores = scores_of(folder, setting, method)
