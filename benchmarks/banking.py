@@ -2,7 +2,8 @@
 
     python benchmarks/banking.py DATA WORK selection|audit [--seeds 1 2 3 4 5 6]
 
-Each seed draws its own task, pool and targets. Seed 0 is for choosing settings. Running it again resumes.
+Each seed draws its own task, pool and targets. Seed 0 shaped the pool, and 1 to 6 chose run/turns.
+Running it again resumes.
 """
 
 import argparse
@@ -63,30 +64,37 @@ def write_files(data: Path, folder: Path, seed: int) -> list[dict]:
 def selections(folder: Path, pool: list[dict], seed: int, all_methods: bool) -> dict[str, np.ndarray]:
     """The rows that each method takes. All pass over near-copies."""
     files = {"data": folder / "pool.jsonl", "target": folder / "task.jsonl"}
-    gradattr.run("run/turns", **MODEL, **files, out=folder / "recipe")
+    recipes = {"LESS": less_recipe(folder), "auto": auto_recipe(folder)} if all_methods else {"run/turns": "run/turns"}
+    scores, picks = {}, {}
+    for name, recipe in recipes.items():
+        gradattr.run(recipe, **MODEL, **files, out=(out := folder / Path(recipe).stem))
+        scores[name] = gradattr.score(out / "store", out / "for-task/target")
     outs = {"out": folder / "hidden/pool", "target_out": folder / "hidden/task"}
-    scores = {
-        "run/turns": np.load(folder / "recipe/for-task/scores.npy"),
-        "BM25": gradattr.score(*files.values(), metric="bm25"),
-        "RDS+": gradattr.score(*gradattr.collect(**MODEL, **files, features="hidden-weighted", **outs)),
-    }
-    picks = {}
-    if all_methods:
-        gradattr.run(less_recipe(folder), **MODEL, **files, out=folder / "less")
-        scores["LESS"] = gradattr.score(folder / "less/store", folder / "less/for-task/target")
-        in_task = np.flatnonzero([row["in_task"] for row in pool])
-        picks["random within the task"] = np.random.default_rng(seed).permutation(in_task)[:CHOSEN]
+    scores["BM25"] = gradattr.score(*files.values(), metric="bm25")
+    scores["RDS+"] = gradattr.score(*gradattr.collect(**MODEL, **files, features="hidden-weighted", **outs))
     taking = {"data": files["data"], "count": CHOSEN, "dedupe": 0.8}
     for name, own in scores.items():
         picks[f"{name}, in turns"] = gradattr.select(np.asarray(own), **taking, quota=True).rows
         if all_methods:
             picks[f"{name}, by mean"] = gradattr.select(np.asarray(own).mean(axis=1), **taking).rows
+    if all_methods:
+        in_task = np.flatnonzero([row["in_task"] for row in pool])
+        picks["random within the task"] = np.random.default_rng(seed).permutation(in_task)[:CHOSEN]
     return picks
+
+
+def shipped(name: str) -> dict:
+    return yaml.safe_load((Path(__file__).parents[1] / f"configs/run/{name}.yaml").read_text())
+
+
+def auto_recipe(folder: Path) -> Path:
+    (path := folder / "auto.yaml").write_text(yaml.safe_dump(shipped("quick") | {"collect": {"transform": "auto"}}))
+    return path
 
 
 def less_recipe(folder: Path) -> Path:
     """run/less at this scale, where its batch of 128 would take the whole warm-up in one step."""
-    recipe = yaml.safe_load((Path(__file__).parents[1] / "configs/run/less.yaml").read_text())
+    recipe = shipped("less")
     del recipe["dtype"], recipe["train"]["lora_targets"]
     recipe["train"] |= {"lora_rank": 8, "lora_alpha": 32, "batch_size": 8, "micro_batch_size": 8, "lr": 2e-4}
     (path := folder / "less.yaml").write_text(yaml.safe_dump(recipe))
@@ -142,7 +150,7 @@ def main(data: Path, work: Path, measure: str, seeds: list[int], turns_only: boo
         print(f"Seed {seed}:", {name: round(float(value), 3) for name, value in results[-1].items()}, flush=True)
     table = {name: np.array([own[name] for own in results]) for name in results[0]}
     for name, values in table.items():
-        first = "audit" + name.removeprefix(name.split(",")[0]) if measure == "audit" else "run/turns, in turns"
+        first = "audit" + name.removeprefix(name.split(",")[0]) if measure == "audit" else next(iter(table))
         print(f"| {name} | {interval(values)} | {interval(table[first] - values, '+')} |")
 
 
@@ -152,5 +160,5 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path)
     parser.add_argument("measure", choices=("selection", "audit"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5, 6])
-    parser.add_argument("--turns-only", action="store_true", help="only the recipe, BM25 and RDS+, in turns")
+    parser.add_argument("--turns-only", action="store_true", help="only run/turns, BM25 and RDS+, in turns")
     main(**vars(parser.parse_args()))

@@ -95,7 +95,7 @@ def _rates_of_ranked_pairs(
     record: RunRecord, snapshots: Sequence[int], copies: Counter[tuple[int, ...]]
 ) -> dict[tuple[int, ...], np.ndarray]:
     """Pairs that share a reply with another count only at the steps that saw both of their sides."""
-    pairs_of = defaultdict(list)
+    pairs_of: dict[int, list[tuple[int, ...]]] = defaultdict(list)
     for pair in (own for own in copies if len(own) == 2):
         for key in pair:
             pairs_of[key].append(pair)

@@ -40,8 +40,14 @@ _RETRAINING = (
     "seed",
 )
 # What `evaluate` has no option for, with the values that need none.
-_NOT_REPEATED = {"steps": None, "max_steps": -1, "fraction": 1, "holdout": 0, "residual_dropout": 0, "lora_dropout": 0}
-_NOT_REPEATED |= {"modules_to_save": None, "use_rslora": False, "use_dora": False, "rank_pattern": {}}
+_NOT_REPEATED: dict[str, Any] = {"steps": None, "max_steps": -1, "fraction": 1, "holdout": 0, "residual_dropout": 0}
+_NOT_REPEATED |= {
+    "lora_dropout": 0,
+    "modules_to_save": None,
+    "use_rslora": False,
+    "use_dora": False,
+    "rank_pattern": {},
+}
 
 
 def in_its_run(checkpoint: Path) -> Path:
