@@ -96,8 +96,8 @@ def _rates_of_ranked_pairs(
 ) -> dict[tuple[int, ...], np.ndarray]:
     """Pairs that share a reply with another count only at the steps that saw both of their sides."""
     pairs_of: dict[int, list[tuple[int, ...]]] = defaultdict(list)
-    for pair in (own for own in copies if len(own) == 2):
-        for key in pair:
+    for pair in copies:
+        for key in pair if len(pair) == 2 else ():
             pairs_of[key].append(pair)
     rates = {pair: np.full(len(snapshots), np.nan) for own in pairs_of.values() if len(own) > 1 for pair in own}
     middles = (np.array(snapshots[:-1]) + np.array(snapshots[1:])) / 2
