@@ -135,4 +135,5 @@ def test_flags_override_sections_which_override_the_top(tmp_path, given):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/run/*")), ids=lambda path: path.stem)
 def test_shipped_recipes_run(given, path):
     selection = gradattr.run(f"run/{path.stem}", **given | {"data": token_rows(20, longest=8)})
-    assert selection.rows.tolist() == [np.load(given["out"] / "for-task" / "scores.npy").argmax()]
+    scores = np.load(given["out"] / "for-task" / "scores.npy").reshape(20, -1)
+    assert selection.rows.tolist() == [scores[:, 0].argmax()]  # where targets take turns, the first picks
