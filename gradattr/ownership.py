@@ -39,8 +39,8 @@ def refuse_input(path: Path, *, ours: bool = True) -> None:
 
 def not_ours(path: Path) -> GradattrError:
     return GradattrError(
-        f"{path} is damaged or was not written by gradattr, so it is left alone, even with --overwrite. "
-        "Choose another --out, or remove it yourself."
+        f"{path} was edited or was not written by gradattr, so it is left alone, even with --overwrite. "
+        "Move it away, or choose another --out."
     )
 
 
