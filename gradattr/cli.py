@@ -1,12 +1,11 @@
-"""The command line: fire over the verbs, after checking what fire would let through."""
+"""The command line: fire over the public functions, after checking what fire would let through."""
 
-import inspect
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import fire
 
@@ -14,30 +13,8 @@ import gradattr
 from gradattr.console import alarm
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.options.declare import checked, declared, flag
-from gradattr.options.verb import VERB_OPTIONS, flag_help
-
-
-class Verb(NamedTuple):
-    summary: str
-    arguments: tuple[str, ...] = ()  # a last name that ends in "..." is any number, which the verb checks
-    prints_result: bool = False
-
-
-VERBS = {
-    "collect": Verb("Project each row's gradient into a store."),
-    "score": Verb("Rank training rows against targets.", ("TRAIN", "TARGET..."), prints_result=True),
-    "select": Verb("Write the best rows of the data, by their scores.", ("SCORES",), prints_result=True),
-    "audit": Verb("Find wrong labels and near-copies in a store.", ("STORE",), prints_result=True),
-    "report": Verb("Write one HTML file for reading the scores.", ("TRAIN", "TARGET...")),
-    "trace": Verb("Find the training rows behind a behaviour, from prompts and a judge.", prints_result=True),
-    "explain": Verb("Split a row's score over its tokens and layers.", ("TRAIN", "TARGET..."), prints_result=True),
-    "info": Verb("Describe a store, and check it.", ("STORE",), prints_result=True),
-    "export": Verb("Write a store as one float32 .npy file.", ("STORE",)),
-    "train": Verb("Fine-tune a model, keeping the optimizer state that collect can use."),
-    "run": Verb("Warm up, collect, score and select, as a recipe says.", ("RECIPE",), prints_result=True),
-    "evaluate": Verb("Measure scores against retraining, or a projection's error.", ("MEASURE",), prints_result=True),
-    "doctor": Verb("Check this machine's fast paths against autograd, and time a model."),
-}
+from gradattr.options.help import COMMANDS, full_help, short_help, usage
+from gradattr.options.verb import VERB_OPTIONS
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -63,35 +40,35 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run(words: list[str]) -> None:
-    if not words or words[0] in ("-h", "--help", "help"):
-        listing = "\n".join(f"  {name:9}{verb.summary}" for name, verb in VERBS.items())
-        print(f"usage: gradattr VERB [options]\n\n{gradattr.__doc__}\n\n{listing}\n\nFor more: gradattr VERB --help")
+    if not words or words[0] in ("-h", "--help", "--help-all", "help"):
+        listing = "\n".join(f"  {name:9}{command.summary}" for name, command in COMMANDS.items())
+        print(f"usage: gradattr COMMAND [options]\n\n{gradattr.__doc__}\n\n{listing}")
+        print("\nFor more: gradattr COMMAND --help")
         return
     if words[0] == "--version":
         print(f"gradattr {gradattr.__version__}")
         return
     name, *words = words
-    if name not in VERBS:
-        raise GradattrError(f"Unknown verb {name}.{did_you_mean(name, VERBS)} The verbs are {', '.join(VERBS)}.")
-    verb = VERBS[name]
-    kind = VERB_OPTIONS[name]
-    usage = " ".join(["gradattr", name, *verb.arguments, "[options]"])
-    if "-h" in words or "--help" in words:
-        print(f"usage: {usage}\n\n{inspect.getdoc(kind)}\n{flag_help(kind)}")
+    if name not in COMMANDS:
+        hint = did_you_mean(name, COMMANDS)
+        raise GradattrError(f"Unknown command {name}.{hint} The commands are {', '.join(COMMANDS)}.")
+    command, kind = COMMANDS[name], VERB_OPTIONS[name]
+    if {"-h", "--help", "--help-all"} & set(words):
+        print(full_help(name, kind) if "--help-all" in words else short_help(name, kind))
         return
 
     arguments, flags = _split(words, kind)
     checked(kind, flags)
-    needed = [argument for argument in verb.arguments if not argument.endswith("...")]
+    needed = [argument for argument in command.arguments if not argument.endswith("...")]
     if len(arguments) < len(needed):
-        raise GradattrError(f"{needed[len(arguments)]} is missing. Usage: {usage}")
-    if len(arguments) > len(needed) == len(verb.arguments):
+        raise GradattrError(f"{needed[len(arguments)]} is missing. Usage: {usage(name)}")
+    if len(arguments) > len(needed) == len(command.arguments):
         hint = " Join a flag's several values with commas, and put a pattern in quotes." if flags else ""
-        raise GradattrError(f"Unexpected argument {arguments[len(verb.arguments)]!r}.{hint} Usage: {usage}")
+        raise GradattrError(f"Unexpected argument {arguments[len(needed)]!r}.{hint} Usage: {usage(name)}")
 
     def call(*arguments: Any, **flags: Any) -> None:
         result = getattr(gradattr, name)(*arguments, **flags)
-        if verb.prints_result and os.environ.get("RANK", "0") == "0":
+        if command.prints_result and os.environ.get("RANK", "0") == "0":
             print(result)
 
     # fire reads values as Python literals, so quoting is what keeps `007` and `1e3` text.

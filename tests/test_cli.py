@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import shlex
 import subprocess
 import sys
 
@@ -9,7 +10,9 @@ import numpy as np
 import pytest
 
 import gradattr
-from gradattr.cli import VERBS, main
+from gradattr.cli import COMMANDS, main
+from gradattr.options.declare import parse
+from gradattr.options.verb import VERB_OPTIONS, takes
 from tests.launch import ROOT
 from tests.seams import collect_values, options_of
 from tests.tiny import token_rows
@@ -72,8 +75,9 @@ def test_values_that_look_like_python_stay_text(tmp_path, llama_folder, capsys):
 
 def test_help_and_early_refusals_do_not_import_torch():
     code = (
-        "import sys; from gradattr.cli import VERBS, main\n"
-        "for words in [[], ['--version'], *([verb, '--help'] for verb in VERBS)]: main(words)\n"
+        "import sys; from gradattr.cli import COMMANDS, main\n"
+        "for words in [[], ['--version'], "
+        "*([c, h] for c in COMMANDS for h in ('--help', '--help-all'))]: main(words)\n"
         "assert not {'torch', 'numpy'} & set(sys.modules)\n"
         "try: main(['collect', '--model', 'm', '--data', 'lost.jsonl'])\n"
         "except SystemExit: assert 'torch' not in sys.modules\n"
@@ -83,12 +87,33 @@ def test_help_and_early_refusals_do_not_import_torch():
     )
 
 
-@pytest.mark.parametrize("verb", VERBS)
+@pytest.mark.parametrize("verb", COMMANDS)
 def test_each_option_is_a_flag_and_a_keyword(capsys, verb):
-    main([verb, "--help"])
+    main([verb, "--help-all"])
     shown, keywords = capsys.readouterr().out, inspect.signature(getattr(gradattr, verb)).parameters
     for key, flag in options_of(verb).items():
         assert key in keywords and (flag is None or flag in shown)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_short_help_shows_few_flags_and_examples_that_parse(capsys, monkeypatch, command):
+    main([command, "--help"])
+    lines = capsys.readouterr().out.splitlines()
+    shown = [line.split()[0] for line in lines if line.startswith("  --")]
+    offered = [flag for flag in options_of(command).values() if flag]
+    assert min(10, len(offered)) <= len(shown) <= 20 and set(shown) <= set(offered)
+    assert ("--help-all" in lines[-1]) == (len(shown) < len(offered))
+
+    examples, calls = [line for line in lines if line.startswith("  gradattr ")], []
+
+    @takes(VERB_OPTIONS[command])
+    def record(measure=None, *arguments, **options):
+        calls.append(parse(VERB_OPTIONS[command], options))
+
+    monkeypatch.setattr(gradattr, command, record)
+    for example in examples:
+        main(shlex.split(example)[1:])
+    assert len(calls) == len(examples) > 0
 
 
 @pytest.mark.parametrize(

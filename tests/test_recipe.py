@@ -92,7 +92,7 @@ def test_under_torchrun_with_exact_scores(tmp_path, given, by_hand):
         ("aggregate: mean", "top_k: 1", "Give score an aggregate"),
         ("count: 3", "count: 3, quota: true", "Remove score's aggregate"),
         ("mean", "mean, proj_dim: 8", "not among those of collect"),
-        ("mean", "mean, target_memory: 8", "only with exact"),
+        ("mean", "mean, target_memory: 8", "exact"),
         ("mean", "mean, exact: true, transform: adam", "takes transform from the store"),
         ("mean", "group-max, group_by: topic", "topic"),
         ("max_length: 20", "epochs: 2", "epochs belongs in a section: train"),

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import permutations, product
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from gradattr.collection.spec import GradientSpec, inherited_options, with_adapt
 from gradattr.console import note
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
 from gradattr.errors import GradattrError
-from gradattr.options.collect import LOW_BIT_FORMATS, TRANSFORMS, CollectOptions, ObjectiveOptions
+from gradattr.options.collect import LOW_BIT_FORMATS, TRANSFORMS, CollectOptions
 from gradattr.options.data import RowOptions
 from gradattr.options.declare import flag, flatten, parse
 from gradattr.options.recipes import with_recipe
+from gradattr.options.rules import COLLECT_RULES, refuse_unused
 from gradattr.store import begun_header, is_npy, read_header, require_storable
 from gradattr.store.folder import is_store_name
 from gradattr.store.record import names_used
@@ -169,10 +170,6 @@ def _place_of_data(options: CollectOptions) -> str:
 def _require_sets(options: CollectOptions, given: Mapping[str, Any]) -> None:
     if options.data is None and (options.like is None or options.target is None):
         raise GradattrError("--data is missing: give the file or hub data set whose rows are to be collected.")
-    unused = [key for key in given if key.startswith("target_") and options.target is None]
-    if unused:
-        raise GradattrError(f"{flag(unused[0])} concerns --target, which is not given.")
-    own = [*fields(RowOptions), *fields(ObjectiveOptions)]
-    unused = [item.name for item in own if item.name in given and options.data is None]
-    if unused:
-        raise GradattrError(f"{flag(unused[0])} concerns --data. For --target, use {flag('target_' + unused[0])}.")
+    refuse_unused(COLLECT_RULES, given, flatten(options))
+    if options.data is None and {"out", "target_out"} <= given.keys():
+        raise GradattrError("--out and --target-out both name the store of --target, since there is no --data. Give one.")

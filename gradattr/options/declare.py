@@ -46,14 +46,14 @@ def option_of(kind: type, name: str) -> Any:
     return dataclasses.field(default=field.default, metadata=field.metadata)
 
 
-def group(kind: type, title: str, *, prefix: str = "", inherits: str | None = None) -> Any:
+def group(kind: type, title: str, *, prefix: str = "", inherits: str | None = None, without: Iterable[str] = ()) -> Any:
     """A field holding another options class, whose keys join the flat namespace behind `prefix`.
 
-    With `inherits`, keys that are not given take the values of that earlier group.
+    With `inherits`, keys that are not given take the values of that earlier group. The options named in `without`
+    (with no prefix) are not offered, and keep their defaults.
     """
-    return dataclasses.field(
-        default_factory=kind, metadata={"group": kind, "title": title, "prefix": prefix, "inherits": inherits}
-    )
+    metadata = {"group": kind, "title": title, "prefix": prefix, "inherits": inherits, "without": tuple(without)}
+    return dataclasses.field(default_factory=kind, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -109,16 +109,28 @@ def as_flags(values: Mapping[str, Any]) -> str:
 
 def changed(options: Any) -> dict[str, Any]:
     """The values that are not the defaults."""
-    defaults = flatten(type(options)())
-    return {key: value for key, value in flatten(options).items() if value != defaults[key]}
+    unchanged = flatten(type(options)())
+    return {key: value for key, value in flatten(options).items() if value != unchanged[key]}
 
 
 def declared(kind: type, title: str = "", prefix: str = "") -> Iterator[Declared]:
     for field in dataclasses.fields(kind):
         if "group" in field.metadata:
-            yield from declared(field.metadata["group"], field.metadata["title"], prefix + field.metadata["prefix"])
+            inner = prefix + field.metadata["prefix"]
+            for item in declared(field.metadata["group"], field.metadata["title"], inner):
+                if item.key.removeprefix(inner) not in field.metadata["without"]:
+                    yield item
         else:
             yield Declared(prefix + field.name, field.type, field.default, **field.metadata, title=title, prefix=prefix)
+
+
+def keys(*kinds: type, prefix: str = "") -> list[str]:
+    """The names of all options of these classes."""
+    return [prefix + item.key for kind in kinds for item in declared(kind)]
+
+
+def defaults(kind: type) -> dict[str, Any]:
+    return {item.key: item.default for item in declared(kind)}
 
 
 def checked(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,10 @@ from typing import Any, Literal
 from gradattr.errors import GradattrError
 from gradattr.options.collect import CollectOptions, WorkOptions
 from gradattr.options.data import RowOptions, TokenOptions
-from gradattr.options.declare import checked, declared, flag, group, option, option_of, parse
+from gradattr.options.declare import checked, flag, flatten, group, keys, option, option_of, parse
 from gradattr.options.model import ModelOptions
 from gradattr.options.recipes import find_recipe, read_recipe
+from gradattr.options.rules import COMMAND_RULES, refuse_unused
 from gradattr.options.score import ExactOptions, ScoreOptions, SelectOptions
 from gradattr.options.train import TrainOptions
 
@@ -24,8 +25,6 @@ class RunOptions:
 
     RECIPE is a YAML file, or the name of a shipped one: run/turns, run/quick or run/less. Its sections train, collect,
     score and select hold the options of those verbs. The options below may stand at its top, and flags override them.
-
-        gradattr run run/turns --model M --data pool.jsonl --target task.jsonl --out work
     """
 
     data: Any = option(None, "The rows to choose from, in any form that collect takes.")
@@ -85,8 +84,8 @@ def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
         raise GradattrError(f"{out} is a file. --out must name a folder.")
     results = out / f"for-{options.name or _name_of(options.target)}"
 
-    def given(name: str, keys: set[str]) -> dict[str, Any]:
-        return {key: shared[key] for key in keys & shared.keys() if key in flags or key not in sections[name]}
+    def given(name: str, wanted: set[str]) -> dict[str, Any]:
+        return {key: shared[key] for key in wanted & shared.keys() if key in flags or key not in sections[name]}
 
     own: dict[str, dict[str, Any]] = {
         "train": given("train", _keys(TrainOptions)) | {"out": out / "warmup"},
@@ -106,6 +105,7 @@ def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
     for name, kind in _KINDS.items():
         with _within(f"{path}: {name}"):
             parsed.append(parse(kind, values[name]))
+            refuse_unused(COMMAND_RULES.get(kind, []), values[name], flatten(parsed[-1]))
     with _within(str(path)):
         _require_fitting(*parsed[1:], given_to_score=sections["score"])
     return Steps(options, values)
@@ -142,8 +142,6 @@ def _require_fitting(
     for key in sorted(given_to_score.keys() & _keys(ExactOptions)):
         if key not in _MAY_DIFFER | {"target_memory", "exact_rows", "batch_tokens", "plain_autograd"}:
             raise GradattrError(f"score takes {key} from the store. Set it under collect.")
-        if not score.exact:
-            raise GradattrError(f"score uses {key} only with exact: true.")
     if score.exact and not score.top_k:
         raise GradattrError("score's exact needs a top_k above 0.")
     if not score.has_targets:
@@ -161,7 +159,7 @@ def _require_fitting(
 
 
 def _keys(kind: type) -> set[str]:
-    return {item.key for item in declared(kind)}
+    return set(keys(kind))
 
 
 def _name_of(target: Any) -> str:

@@ -2,17 +2,15 @@
 
 import inspect
 import re
-import shutil
-import textwrap
-import typing
 from collections.abc import Callable
 from functools import wraps
-from itertools import groupby
 from typing import Any, TypeVar, cast
 
 from gradattr.errors import GradattrError
 from gradattr.options.collect import CollectOptions, DoctorOptions
-from gradattr.options.declare import Declared, declared, flag
+from gradattr.options.declare import declared, defaults, keys
+from gradattr.options.recipes import with_recipe
+from gradattr.options.rules import COMMAND_RULES, refuse_unused
 from gradattr.options.run import RunOptions
 from gradattr.options.score import AuditOptions, ExportOptions, InfoOptions, ReportOptions, ScoreOptions, SelectOptions
 from gradattr.options.trace import ExplainOptions, TraceOptions
@@ -81,46 +79,29 @@ def names_keywords(function: Function) -> Function:
 
 
 def takes(kind: type) -> Callable[[Function], Function]:
-    """Show the options behind a verb's `**options` to `help()` and to completion in notebooks."""
+    """Declare that a function's `**options` are those of `kind`.
 
-    def document(function: Function) -> Function:
-        own = [p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        rest = [item for item in declared(kind) if item.key not in {p.name for p in own}]
+    Options that do not apply are refused before the function runs, and `help()` lists them all.
+    """
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if kind in COMMAND_RULES:
+                arguments = signature.bind(*args, **kwargs).arguments
+                options = arguments.pop("options", {}) | {key: arguments[key] for key in keys(kind) if key in arguments}
+                given = with_recipe(kind, options)
+                refuse_unused(COMMAND_RULES[kind], given, arguments | defaults(kind) | given)
+            return function(*args, **kwargs)
+
+        named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        rest = [item for item in declared(kind) if item.key not in signature.parameters]
         keywords = [inspect.Parameter(item.key, inspect.Parameter.KEYWORD_ONLY, default=item.default) for item in rest]
-        function.__signature__ = inspect.Signature(own + keywords)  # type: ignore[attr-defined]
+        call.__signature__ = inspect.Signature(named + keywords)  # type: ignore[attr-defined]
         lines = [f"    {item.key}: {item.help}" for item in declared(kind) if not item.prefix]
-        function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Options:", *lines])
-        return names_keywords(function)
+        call.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Options:", *lines])
+        return names_keywords(cast(Function, call))
 
-    return document
-
-
-def flag_help(kind: type) -> str:
-    width = max(60, min(shutil.get_terminal_size().columns, 120))
-    lines = []
-    shown = sorted((item for item in declared(kind) if not item.python_only), key=lambda item: bool(item.title))
-    for title, grouped in groupby(shown, key=lambda item: item.title):
-        items = list(grouped)
-        lines += ["", f"{title or 'Options'}:"]
-        if items[0].prefix:
-            names = ", ".join(flag(item.key) for item in items)
-            lines += textwrap.wrap(names, width, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
-            continue
-        for item in items:
-            lines.append(f"  {flag(item.key)} {_placeholder(item)}".rstrip())
-            lines += textwrap.wrap(item.help + _default(item), width, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines)
-
-
-def _placeholder(item: Declared) -> str:
-    if item.choices:
-        return "|".join(item.choices)
-    if typing.get_origin(item.kind) is tuple:
-        return "VALUE[,...]"
-    return {bool: "", int: "N", float: "X"}.get(item.kind, "VALUE")
-
-
-def _default(item: Declared) -> str:
-    if item.default is None or item.default is False:
-        return ""
-    return f" Default: {','.join(map(str, item.default)) if isinstance(item.default, tuple) else item.default}."
+    return decorate

@@ -3,7 +3,7 @@ from typing import Any
 from gradattr.console import counted, printable
 from gradattr.errors import GradattrError
 from gradattr.options.collect import DoctorOptions
-from gradattr.options.declare import checked, flag, parse
+from gradattr.options.declare import checked, parse
 from gradattr.options.verb import takes
 
 
@@ -16,8 +16,6 @@ def doctor(model: Any = None, **options: Any) -> None:
     given = checked(DoctorOptions, {"model": model, **options})
     chosen = parse(DoctorOptions, given)
     has_model = bool(given.keys() & {"model", "adapter"})
-    if not has_model and (unused := sorted(given.keys() - {"device"})):
-        raise GradattrError(f"{flag(unused[0])} concerns --model, which is not given.")
     # Only now is torch imported, which takes seconds.
     from gradattr.diagnostics.checks import describe_machine, run_checks
     from gradattr.diagnostics.timing import time_model

@@ -1,11 +1,10 @@
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gradattr.errors import GradattrError
-from gradattr.options.data import RowOptions
-from gradattr.options.declare import checked, declared, flag, parse
-from gradattr.options.score import ExactOptions, ScoreOptions
+from gradattr.options.declare import checked, parse
+from gradattr.options.score import ScoreOptions
 from gradattr.scoring.comparison import compare
 from gradattr.scoring.inputs import holds_gradients, open_inputs
 from gradattr.scoring.losses import stored_losses, with_one_score
@@ -30,35 +29,24 @@ def score(train: Any, *targets: Any, **options: Any) -> Scores:
         targets = ()
     elif not targets:
         raise GradattrError("There is nothing to score against. Give one TARGET or more after the training rows.")
-    given = checked(ScoreOptions, options)
     if chosen.exact:
         from gradattr.exact.scoring import score_exactly
 
-        return score_exactly(train, targets, chosen, given)
-    source = (
-        _of_words(train, targets, chosen, given)
-        if chosen.metric == "bm25"
-        else _of_stores(train, targets, chosen, given)
-    )
+        return score_exactly(train, targets, chosen, checked(ScoreOptions, options))
+    source = _of_words(train, targets, chosen) if chosen.metric == "bm25" else _of_stores(train, targets, chosen)
     return compute_scores(source, chosen.top_k, as_path(chosen.out) if chosen.out else None, chosen.overwrite)
 
 
-def _of_words(train: Any, targets: Sequence[Any], chosen: ScoreOptions, given: Mapping[str, Any]) -> ScoreSource:
+def _of_words(train: Any, targets: Sequence[Any], chosen: ScoreOptions) -> ScoreSource:
     from gradattr.scoring.bm25 import match_words  # scipy is slow to import
 
-    of_rows = {item.key for item in declared(RowOptions)} - {"chunk_length", "span_column", "weight_column"}
-    for item in declared(ExactOptions):
-        if item.key in given and item.key.removeprefix("target_") not in of_rows:
-            raise GradattrError(f"--metric bm25 matches the words of whole rows, with no model. Drop {flag(item.key)}.")
     for side in filter(holds_gradients, (train, *targets)):
         name = side if isinstance(side, (str, os.PathLike)) else "One of these"
         raise GradattrError(f"{name} is not data, and --metric bm25 matches words. Name the data files.")
     return match_words(train, targets, chosen)
 
 
-def _of_stores(train: Any, targets: Sequence[Any], chosen: ScoreOptions, given: Mapping[str, Any]) -> ScoreSource:
-    if unused := [item.key for item in declared(ExactOptions) if item.key in given]:
-        raise GradattrError(f"{flag(unused[0])} is used only with --exact.")
+def _of_stores(train: Any, targets: Sequence[Any], chosen: ScoreOptions) -> ScoreSource:
     for item in (train, *targets):
         if isinstance(item, (str, os.PathLike)) and kind_of(item) is PathKind.DATA:
             other = ", or pass --exact and --model" if chosen.has_targets else ""
