@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from gradattr.console import note
 from gradattr.errors import GradattrError
-from gradattr.files import atomic, explained, require_no_input, taken
 from gradattr.options.declare import checked, declared, parse
 from gradattr.options.score import SessionOptions
 from gradattr.options.trace import ExplainOptions
+from gradattr.outputs import check_output, output_file
 from gradattr.scoring.groups import set_weights
 from gradattr.scoring.scores import open_scores
 from gradattr.store import as_path
@@ -42,15 +42,11 @@ def explain(train: Any, *targets: Any, **options: Any) -> "Explanations":
         raise GradattrError("There is nothing to explain a row against. Give a TARGET, or --prompt and --reply.")
     weights = set_weights(weights, len(sets))
     if out := chosen.out and as_path(chosen.out):
-        require_no_input(out)
-        if out.exists() and not chosen.overwrite:
-            raise taken(out)
+        check_output(out, overwrite=chosen.overwrite)
     with session(train, **{item.key: given.get(item.key) for item in declared(SessionOptions)}) as live:
         found = live.explain_rows(chosen.row, sets, weights, metric or "cosine", chosen.by)
     if out:
-        with explained(out):
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(out) as file:
-                file.write(f'<!doctype html>\n<meta charset="utf-8">\n{found._repr_html_()}'.encode())
+        with output_file(out, overwrite=chosen.overwrite) as file:
+            file.write(f'<!doctype html>\n<meta charset="utf-8">\n{found._repr_html_()}'.encode())
         note(f"Wrote {out}.")
     return found
