@@ -135,7 +135,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
 def test_commands_use_flags_that_their_verb_has(page, capsys):
     for words in (words for block in code_blocks(page, "bash") for words in commands(block) if "gradattr" in words):
         verb, *rest = words[words.index("gradattr") + 1 :]
-        main([verb, "--help"])
+        main([verb, "--help-all"])
         offered = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
         assert {word for word in rest if word.startswith("--")} <= offered, words
 

@@ -172,4 +172,6 @@ def _require_sets(options: CollectOptions, given: Mapping[str, Any]) -> None:
         raise GradattrError("--data is missing: give the file or hub data set whose rows are to be collected.")
     refuse_unused(COLLECT_RULES, given, flatten(options))
     if options.data is None and {"out", "target_out"} <= given.keys():
-        raise GradattrError("--out and --target-out both name the store of --target, since there is no --data. Give one.")
+        raise GradattrError(
+            "--out and --target-out both name the store of --target, since there is no --data. Give one."
+        )

@@ -151,7 +151,9 @@ def introduction(name: str, kind: type) -> str:
     """The usage line, what the command does, and examples."""
     examples = COMMANDS[name].examples
     heading = "Examples:" if len(examples) > 1 else "Example:"
-    return "\n".join([f"usage: {usage(name)}", "", inspect.getdoc(kind) or "", "", heading, *(f"  {e}" for e in examples)])
+    return "\n".join(
+        [f"usage: {usage(name)}", "", inspect.getdoc(kind) or "", "", heading, *(f"  {e}" for e in examples)]
+    )
 
 
 def short_help(name: str, kind: type) -> str:

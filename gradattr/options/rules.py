@@ -178,7 +178,11 @@ _TRACE = [
 _EXPLAIN = [_OVERWRITE, Rule(["proj_dim"], "to find the leading rows, without --row", lambda o: o.row is None)]
 
 _DOCTOR = [
-    Rule([key for key in keys(DoctorOptions) if key != "device"], "with --model", lambda o: o.model is not None or o.adapter),
+    Rule(
+        [key for key in keys(DoctorOptions) if key != "device"],
+        "with --model",
+        lambda o: o.model is not None or o.adapter,
+    ),
 ]
 
 # `takes` applies these before a command starts.

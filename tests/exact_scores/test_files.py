@@ -139,7 +139,7 @@ def test_a_target_with_no_finite_gradient_is_refused(case):
     [
         ({"model": None}, "model= is missing"),
         ({"exact": False}, "model= is used only with exact=True"),
-        ({"metric": "influence"}, "curvature of the projected rows"),
+        ({"metric": "influence"}, "exact="),
         ({"aggregate": "mean"}, "one of weights= for each TARGET"),
         ({"proj_dim": 8}, "proj_dim= concerns stores"),
         ({"transform": "adam"}, "needs optimizer state"),
