@@ -7,17 +7,17 @@ import os
 import re
 import secrets
 import shutil
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from gradattr.console import byte_size
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.options.declare import flag
 from gradattr.ownership import protecting, refuse_input
 
 TEMPORARY = re.compile(r"gradattr-[0-9a-f]{16}\.tmp")
@@ -252,84 +252,18 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
         file.write(json.dumps({"version": RECORD_VERSION, **record}, indent=1).encode() + b"\n")
 
 
-class RunFolder(ABC):
-    """The --out of a verb that resumes. A JSON record marks it as that verb's, and one run writes to it at a time.
+def try_lock(path: Path, *, wait: bool = False) -> BaseFileLock | None:
+    """Lock a file until `release()` or the end of this process. Returns None if another holds it."""
+    # A soft lock would outlive a killed run, so on a file system without locks we go on without one.
+    lock = FileLock(path, thread_local=False, fallback_to_soft=False)
+    try:
+        lock.acquire(blocking=wait)
+    except Timeout:
+        return None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    return lock
 
-    Opening it refuses what is not ours, and changes nothing. `record` is empty until a run has begun.
-    Stores share only the locks and atomic writes, since several parts fill one store side by side.
-    """
 
-    VERB: str
-    RECORD: str  # the record's file name
-    FIELDS: ClassVar[Fields]  # what that record has, and another program's file of the same name has not
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.record = self._read_record()
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder against a second run. It is removed again if it was made for a run that did not start."""
-        made = not self.folder.exists()
-        with explained(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-        with Lock(self.folder) as lock:
-            with suppress(OSError):  # some network file systems lock files, but not folders
-                if not lock.acquire(wait=False):
-                    raise GradattrError(f"Another run is writing to {self.folder}. Wait for it, or give another --out.")
-            try:
-                self.record = self._read_record()  # another run may have begun it before the lock was ours
-                sweep(self.folder, alone=True)
-                yield
-            finally:
-                if made and not any(self.folder.iterdir()):
-                    self.folder.rmdir()
-
-    def write_record(self, record: Mapping[str, Any]) -> None:
-        with explained(self.folder):
-            write_record(self.folder / self.RECORD, record)
-        self.record = {"version": RECORD_VERSION, **record}
-
-    def require_settings(self, saved: Mapping[str, Any], settings: Mapping[str, Any], path: Path | None = None) -> None:
-        """Refuse the first setting that differs from what was saved, in the folder's record or in `path`.
-
-        `identity` holds fingerprints of what paths lead to. Earlier releases saved fewer, so only shared ones count.
-        """
-        for key, value in settings.items():
-            if key != "identity" and saved.get(key) != value:
-                cause = self._describe_change(key, saved.get(key), value)
-                where = path or self.folder / self.RECORD
-                raise self._refusal(f"{self.folder} holds a run with other settings: {cause} (see {where}).")
-        for key, value in settings.get("identity", {}).items():
-            if (before := saved.get("identity", {}).get(key, value)) != value:
-                raise self._refusal(
-                    f"Since the run in {self.folder} began, the content of the {key} has changed from {before!s:.200} "
-                    f"to {value!s:.200}, although the path is the same."
-                )
-
-    @abstractmethod
-    def other_settings_need(self) -> str | None:
-        """What a run with other settings must be given, in words, or None while the folder would take one."""
-
-    @abstractmethod
-    def _clashes(self) -> list[Path]:
-        """In a folder without our record, what keeps a run from starting there."""
-
-    def _describe_change(self, key: str, before: Any, now: Any) -> str:
-        return f"{flag(key)} was {json.dumps(before)} and is now {json.dumps(now)}"
-
-    def _refusal(self, message: str) -> GradattrError:
-        return GradattrError(f"{message} Give another --out.")
-
-    def _read_record(self) -> dict[str, Any]:
-        if self.folder.exists() and not self.folder.is_dir():
-            raise GradattrError(f"--out {self.folder} is a file. Name a folder.")
-        clashes = self._clashes()  # listed first: a run that starts meanwhile writes its record before the rest
-        if os.path.lexists(path := self.folder / self.RECORD):
-            require_fields(path, record := read_record(path), self.FIELDS)
-            return record
-        if clashes:
-            raise GradattrError(
-                f"{self.folder} holds {clashes[0].name}, which gradattr {self.VERB} did not write. Give another --out."
-            )
-        return {}
+RunFolder = Any

@@ -1,6 +1,5 @@
 """The folder that keeps what retraining showed. Every file in it appears whole or not at all."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from gradattr.errors import GradattrError
-from gradattr.files import TEMPORARY, RunFolder, atomic, explained, require_fields
+from gradattr.files import TEMPORARY, require_fields
+from gradattr.run_folder import RunFolder
+from gradattr.training.checkpoints import is_checkpoint_file
 
 CHECKPOINT = "checkpoint"
 _MOST_RUNS = 1_000_000
@@ -40,9 +41,7 @@ class EvaluationFolder(RunFolder):
         return self._path(name).is_file()
 
     def write(self, name: str, **arrays: Any) -> None:
-        for key in arrays if os.path.lexists(self._path(name)) else ():
-            self.read(name, key)  # refuses a file that is not ours
-        with explained(self.folder), atomic(self._path(name)) as file:
+        with self.files.write(f"{name}.npz") as file:
             np.savez(file, **arrays)
 
     def read(self, name: str, key: str) -> np.ndarray:
@@ -67,6 +66,14 @@ class EvaluationFolder(RunFolder):
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.npz"
+
+    def _recognize(self, path: Path) -> bool:
+        if path.suffix != ".npz":
+            return is_checkpoint_file(path)
+        with suppress(GradattrError):
+            self.read(path.stem, "bm25" if path.stem == "baselines" else "losses")
+            return True
+        return False
 
     def _clashes(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("[!.]*") if not TEMPORARY.fullmatch(path.name))

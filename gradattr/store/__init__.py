@@ -48,7 +48,15 @@ from gradattr.store.reader import (
     shard_rows_of,
     with_dimension,
 )
-from gradattr.store.record import Record, attachments_digest, checkpoint_path, is_npy, record_path, write_array
+from gradattr.store.record import (
+    Record,
+    attachments_digest,
+    checkpoint_path,
+    is_npy,
+    is_unchanged_array,
+    record_path,
+    write_array,
+)
 from gradattr.store.resume import bytes_needed, earlier_fit
 from gradattr.store.reuse import StoredResult, StoredRow, discard, reusable_results
 from gradattr.store.serialization import TensorFile, array_digest, bytes_of, digest, parsing, write_tensors
@@ -110,6 +118,7 @@ __all__ = [
     "manifest_of",
     "is_npy",
     "is_on_disk",
+    "is_unchanged_array",
     "kind_of",
     "member_of",
     "numbered_paths",

@@ -11,8 +11,9 @@ import numpy as np
 
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.files import TEMPORARY, explained, require_no_input, require_space, sweep
-from gradattr.ownership import is_input, not_ours, refuse_input
+from gradattr.files import TEMPORARY, explained, require_space, sweep
+from gradattr.outputs import check_output
+from gradattr.ownership import is_input, not_ours, protecting, refuse_input
 from gradattr.store.folder import (
     HEADER,
     NEXT_HEADER,
@@ -37,7 +38,7 @@ from gradattr.store.record import (
     Record,
     array_paths,
     attachments_fit,
-    is_marked,
+    is_unchanged_array,
     record_path,
     work_folder,
     write_array,
@@ -102,47 +103,35 @@ def prepare_output(
 
     `overwrite` gives up only the file that the user has `named`. One that goes beside it must be ours.
     """
-    ours = _is_our_array(out)
-    require_no_input(out, inputs, ours=ours)
+    with protecting(inputs):
+        check_output(out, overwrite=True)
     _require_our_record(out)
-    if not (named or ours) and os.path.lexists(out):
+    unchanged = not os.path.lexists(out) or is_unchanged_array(out)
+    if not (named or unchanged):
         raise not_ours(out)
-    if not overwrite and not _is_replaceable(out, manifest):
-        taken = out if out.exists() else record_path(out)
-        raise OutputExists(f"{taken} exists and holds something else. Choose another --out, or pass --overwrite.")
+    if not overwrite and not (unchanged and _is_same_kind(out, manifest)):
+        raise OutputExists(
+            f"{out} was edited, or holds something else. Choose another --out, or pass --overwrite to replace it."
+        )
     with explained(out):
         sweep(out.parent)
         require_space(out, 4 * math.prod(shape), "Free some, or choose another --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _is_replaceable(out: Path, manifest: Manifest | None) -> bool:
+def _is_same_kind(out: Path, manifest: Manifest | None) -> bool:
     """Scores may replace scores, and an export an earlier export of the same rows."""
     if not record_path(out).exists():
         return not out.exists()
     try:
-        record = Record(out)
-        if not out.exists():
-            return True
-        content = record.tensors.content
-        if manifest is None:
-            same = record.tensors.kind == "scores"
-        else:
-            same = (content.get("key"), content.get("rows_digest")) == (manifest.key, manifest.rows_digest)
-            same &= record.tensors.kind == "record"
-        return same and _is_our_array(out)
+        tensors = Record(out).tensors
     except Damaged:
         return False
-
-
-def _is_our_array(path: Path) -> bool:
-    """Scores have a mark of their own, since a run that is killed between two renames leaves them a later record."""
-    try:
-        return is_marked(path) or not (record := Record(path)).was_replaced(record.intact())
-    except Damaged:
-        return is_our_file(record_path(path))
-    except (GradattrError, OSError):
-        return False
+    if not out.exists():
+        return True
+    if manifest is None:
+        return tensors.kind == "scores"
+    return (tensors.content.get("key"), tensors.content.get("rows_digest")) == (manifest.key, manifest.rows_digest)
 
 
 def _require_our_record(array: Path) -> None:
@@ -172,7 +161,7 @@ def existing_arrays(plan: WritePlan) -> ExistingArrays:
         own = checkpoint == plan.checkpoint
         intact = np.zeros(len(plan.hashes), bool)
         record = _our_record(path, plan.overwrite)
-        if plan.overwrite and path != plan.out and not exporting and path.exists() and not _is_our_array(path):
+        if plan.overwrite and path != plan.out and not exporting and path.exists() and not is_unchanged_array(path):
             raise not_ours(path)
         whole = False
         if record and not plan.overwrite:
@@ -180,9 +169,9 @@ def existing_arrays(plan: WritePlan) -> ExistingArrays:
             plan.require_continues(stored, [record.tensors])
             held = record.intact()
             in_place = (record.width, record.tensors.content.get("checkpoint", 0)) == (dim, checkpoint)
-            if not in_place or (record.was_replaced(held) and not exporting):
+            if not in_place or (record.was_edited(held) and not exporting):
                 raise OutputExists(
-                    f"{path} is no longer the array that its record describes. "
+                    f"{path} was edited or damaged: it is no longer the array that its record describes. "
                     "Choose another --out, or replace it with --overwrite."
                 )
             intact[: len(held)] = held
@@ -291,6 +280,6 @@ def _collected_with(out: Path) -> list[Path]:
         with suppress(GradattrError, FileNotFoundError):
             beside = Record(path)
             same = manifest_from_json(beside.tensors.content, beside.tensors.path) == stored
-            if same and not beside.was_replaced(beside.intact()):
+            if same and not beside.was_edited(beside.intact()):
                 paths.append(path)
     return paths

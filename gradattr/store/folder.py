@@ -24,13 +24,13 @@ LOCKS = ".locks"
 MAX_ROWS = 2**31 - 1
 _GENERATION = re.compile(r"shards-([1-9][0-9]{0,8})")
 _SHARD = re.compile(r"shard-.*\.safetensors")
-_OWN_SHARD = re.compile(r"shard-[0-9]{10}-[0-9a-f]{8}\.safetensors")  # as written; it may be renamed
 _APPEND = re.compile(r"append-[0-9]+\.json")
 _ATTACHMENTS = re.compile(r"attachments(-[0-9]+)?\.safetensors")
 _FOLDER_LOCK = "gate"
 _PART = re.compile(r"([1-9][0-9]*)-of-([1-9][0-9]*)")  # the lock of one part
 _UNLINKED = re.compile(r"\.nfs[0-9a-fA-F]+")  # what NFS calls a deleted file until it is closed
 _MARK = b'{"format": "gradattr-store"'
+_APPEND_MARK = b'{"format": "gradattr-append"'
 _TENSOR_MARKS = (b'"__metadata__": {"gradattr"', rb"\"format\": \"gradattr-")  # two, as one may be damaged
 
 
@@ -143,10 +143,15 @@ def is_store_name(name: str) -> bool:
 
 def is_our_file(path: Path) -> bool:
     """Whether gradattr wrote this shard, record or other file of a store, even if it is damaged or empty."""
-    if _OWN_SHARD.fullmatch(path.name) or _APPEND.fullmatch(path.name) or TEMPORARY.fullmatch(path.name):
+    if TEMPORARY.fullmatch(path.name):
         return True
     head = head_of(path, 128)
-    return any(mark in head for mark in _TENSOR_MARKS) or (not head and path.is_file())
+    if _APPEND.fullmatch(path.name):
+        with suppress(Damaged, OSError):
+            return bool(read_document(path, "append"))
+        text = path.read_bytes() if path.is_file() else b"}"
+        return _APPEND_MARK.startswith(text[: len(_APPEND_MARK)]) and text.count(b"{") > text.count(b"}")  # cut short
+    return any(mark in head for mark in _TENSOR_MARKS) or (not head.strip(b"\0") and path.is_file())
 
 
 def read_generation(root: Path, name: str = HEADER) -> Generation | None:

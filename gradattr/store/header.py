@@ -129,7 +129,7 @@ def _checkpoint_from_json(content: dict[str, Any]) -> Checkpoint:
 
 def _known(kind: type, content: dict[str, Any]) -> dict[str, Any]:
     # Later writers may add keys that are safe to ignore; any other change raises the format version.
-    return {item.name: content[item.name] for item in fields(kind)}
+    return {item.name: content[item.name] for item in fields(kind) if item.name in content}
 
 
 def _as_stored(value: dict[str, Any]) -> dict[str, Any]:

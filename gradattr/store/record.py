@@ -1,12 +1,16 @@
 """A float32 .npy file and the record beside it, which is a shard whose vectors lie in that file, with attachments."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gradattr.errors import GradattrError
 from gradattr.files import UnchangedFile, atomic, head_of, sync
+from gradattr.outputs import CHECKSUM, fill_checksum, matches_checksum
 from gradattr.store.formats import NUMBER_FORMATS
 from gradattr.store.header import Header
 from gradattr.store.serialization import (
@@ -23,8 +27,7 @@ from gradattr.store.shard import VectorLocation, row_checksums, spans
 
 FLOAT32 = np.dtype("<f4")
 ATTACHMENT_PREFIX = "attachment."
-# How the header of a .npy file ends. That of scores has extra spaces, which readers skip and numpy never writes.
-_MARK, _UNMARKED = ",    }", ", }"
+_HEADER_END = re.compile(rb", +\}( # \S+)? *\n")  # earlier releases put extra spaces before the brace
 
 
 def is_npy(path: Path) -> bool:
@@ -82,25 +85,30 @@ def write_array(
 ) -> None:
     """Stream rows into `path`, then write its record. `tensors` is asked for once the rows are written."""
     with atomic(path, scratch) as file:
-        file.write(_preamble(shape, _MARK if kind == "scores" else _UNMARKED))
+        file.write(_preamble(shape, f" # {CHECKSUM}" if kind == "scores" else ""))
         sums = []
         for block in blocks:
             file.write(bytes_of(block))
             sums.append(row_checksums(block))
+        if kind == "scores":
+            fill_checksum(file)
         sync(file)
         # The record takes its name first. After a crash in between, the path is then still known to be ours.
         with atomic(record_path(path), scratch) as record:
             checksums = {_checksum_name(shape): np.concatenate(sums)}
             write_tensors(record, kind, content | {"shape": list(shape)}, {**tensors(), **checksums})
-            if scratch is None and not is_marked(path):
+            if scratch is None and not matches_checksum(path):
                 # Beside the new record, nothing would show that this array may go. For collect, its work folder does.
                 sync(record)
                 path.unlink(missing_ok=True)
 
 
-def is_marked(array: Path) -> bool:
-    """Whether the array itself shows that it holds our scores. Those of release 0.1.0 do not."""
-    return _MARK.encode() in head_of(array, len(_preamble(())))
+def is_unchanged_array(array: Path) -> bool:
+    """Whether gradattr wrote this .npy file, and it is as it was written or only cut short."""
+    with suppress(GradattrError, OSError):
+        # Scores are checked by themselves, since a kill between two renames leaves them beside a later record.
+        return matches_checksum(array) or not (record := Record(array)).was_edited(record.intact())
+    return False
 
 
 class Record:
@@ -136,41 +144,28 @@ class Record:
                     result[start:stop] = row_checksums(rows) == sums[start:stop]
         return result
 
-    def was_replaced(self, intact: np.ndarray) -> bool:
-        """Whether someone saved another array under this name, as opposed to ours being damaged or lost."""
-        if not self.array.exists():
-            return False
+    def was_edited(self, intact: np.ndarray) -> bool:
+        """Whether the file holds anything that was not written, as opposed to being whole, cut short or missing."""
         if not self.array.is_file():
-            return True
-        if self._starts_right() and not self.has_recorded_layout():
-            return False
-        zero = row_checksums(np.zeros((1, self.width), FLOAT32))
-        telling = self.tensors.read(_checksum_name(self.shape)) != zero  # any array may have rows of zeros
-        if telling.any() and not intact[telling].any():
-            return True
-        return not self._starts_right() and self._is_whole_array()
+            return self.array.exists()
+        place = self.vectors()
+        data_bytes = max(0, place.file.size - place.offset)
+        is_longer = data_bytes > 4 * self.shape[0] * self.width
+        return is_longer or not self._starts_right() or not intact[: data_bytes // (4 * self.width)].all()
 
     def _starts_right(self) -> bool:
-        expected = [_preamble(self.shape, end) for end in (_MARK, _UNMARKED)]
-        with open(self.array, "rb") as file:
-            head = file.read(len(expected[0]))
-        return any(preamble.startswith(head) for preamble in expected)
-
-    def _is_whole_array(self) -> bool:
-        try:
-            np.lib.format.open_memmap(self.array, "r")
-        except Exception:  # numpy parses the header as Python source, and fails in many ways
-            return False
-        return True
+        expected = _preamble(self.shape)
+        head, end = head_of(self.array, len(expected)), expected.index(b", }")
+        return expected.startswith(head) or (head[:end] == expected[:end] and bool(_HEADER_END.fullmatch(head[end:])))
 
 
 def _checksum_name(shape: tuple[int, ...]) -> str:
     return f"checksum.{shape[1] if len(shape) > 1 else 1}"
 
 
-def _preamble(shape: tuple[int, ...], end: str = _UNMARKED) -> bytes:
+def _preamble(shape: tuple[int, ...], comment: str = "") -> bytes:
     """The .npy header, spelled out here so that its bytes never depend on numpy's version."""
-    text = f"{{'descr': '<f4', 'fortran_order': False, 'shape': {tuple(map(int, shape))}{end}"
+    text = f"{{'descr': '<f4', 'fortran_order': False, 'shape': {tuple(map(int, shape))}, }}{comment}"
     return b"\x93NUMPY\x01\x00\x76\x00" + text.ljust(117).encode() + b"\n"
 
 

@@ -1,23 +1,24 @@
-"""Checkpoints that appear whole or not at all, and are deleted only if gradattr wrote all that is in them."""
+"""Writing checkpoints so that they appear whole or not at all, and checking them before they are used."""
 
 import math
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from gradattr.errors import GradattrError
-from gradattr.files import atomic_folder, draft_folder, read_record, require_fields, write_record
+from gradattr.files import draft_folder, read_record, require_fields, write_record
 from gradattr.gradients.optimizer_state import native
 from gradattr.models.ranks import Ranks
-from gradattr.ownership import is_input, not_ours, refuse_input
+from gradattr.outputs import OutputFolder
 
 CHECKPOINT = "checkpoint.json"
 NUMBERED = re.compile(r"checkpoint-[0-9]+")
+_WEIGHT_FILE = re.compile(r"(adapter_)?(model.*\.safetensors(\.index\.json)?|config\.json)")
+_PEFT_MODEL_CARD = re.compile(rb"---\n.*# Model Card for Model ID.*\n- PEFT \S+\s*", re.DOTALL)
 # Release 0.1.0 did not list a checkpoint's files. These are what it had transformers, peft and DeepSpeed write.
 _USUAL_FILE = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|moments(-\d+\.safetensors|\.json)|checkpoint\.json"
@@ -36,20 +37,21 @@ def checkpoints(out: Path) -> list[Path]:
 @contextmanager
 def new_checkpoint(out: Path, step: int, ranks: Ranks) -> Iterator[Path]:
     """A draft folder for all ranks to fill, which then takes its name in one move."""
-    path = out / f"checkpoint-{step}"
-    draft = draft_folder(path)
-    try:
-        with atomic_folder(path) if ranks.first else nullcontext():
+    name = f"checkpoint-{step}"
+    draft = draft_folder(out / name)
+    with OutputFolder(out).write_folder(name) if ranks.first else nullcontext():
+        try:
             ranks.wait()
             yield draft
             ranks.wait()
-            if ranks.first:
-                write_record(draft / CHECKPOINT, read_record(draft / CHECKPOINT) | {"files": _files(draft)})
-    except (OSError, SafetensorError) as error:
-        raise GradattrError(
-            f"Cannot write the checkpoint of step {step} in {out}: {error}. Earlier ones are whole, "
-            "so make room and run the command again."
-        ) from error
+        except (OSError, SafetensorError) as error:
+            raise GradattrError(
+                f"Cannot write the checkpoint of step {step} in {out}: {error}. Earlier ones are whole, "
+                "so make room and run the command again."
+            ) from error
+        if ranks.first:
+            files = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
+            write_record(draft / CHECKPOINT, read_record(draft / CHECKPOINT) | {"files": files})
 
 
 def read_checkpoint(folder: Path) -> dict[str, Any]:
@@ -87,35 +89,51 @@ def require_moments(checkpoint: Path) -> None:
         )
 
 
-def foreign_file(checkpoint: Path) -> Path | None:
-    """The first thing in a checkpoint that gradattr did not write, which may be the folder itself."""
-    record: dict[str, Any] = {}
+def lost_weights(checkpoint: Path) -> Path | None:
+    """The first file of the checkpoint's model that is missing, or whose weights are not the ones that were saved."""
+    listed = _listed_files(checkpoint) or [path.name for path in checkpoint.glob("*")]
+    names = [name for name in listed if _WEIGHT_FILE.fullmatch(name)]
+    if not any(name.endswith(".safetensors") for name in names):
+        return checkpoint / "*model.safetensors"
+    folder = OutputFolder(checkpoint, recognize=_opens)
+    for name in names:
+        if not (checkpoint / name).is_file() or (name.endswith(".safetensors") and folder.first_changed(name)):
+            return checkpoint / name
+    return None
+
+
+def is_checkpoint_file(path: Path) -> bool:
+    """Whether gradattr wrote this file, in a checkpoint from before checkpoints had a manifest."""
+    checkpoint = next((folder for folder in path.parents[:3] if (folder / CHECKPOINT).is_file()), None)
+    if checkpoint is None or not _record_of(checkpoint).keys() >= {"previous_step", "mean_lr", "engine"}:
+        return False
+    if path.name == "README.md" and not _PEFT_MODEL_CARD.fullmatch(path.read_bytes()):
+        return False
+    if listed := _listed_files(checkpoint):
+        return path.relative_to(checkpoint).as_posix() in listed
+    return bool(_USUAL_FILE.fullmatch(path.name))
+
+
+def _record_of(checkpoint: Path) -> dict[str, Any]:
     with suppress(GradattrError):
-        record = read_record(checkpoint / CHECKPOINT)
-    # Our own format of moments vouches for a checkpoint whose record is damaged.
-    has_moments = (checkpoint / CHECKPOINT).is_file() and (checkpoint / native.FOLDER / native.INDEX).is_file()
-    if checkpoint.is_symlink() or not (has_moments or record.keys() >= {"previous_step", "mean_lr", "engine"}):
-        return checkpoint
-    if isinstance(listed := record.get("files"), list):
-        return next((checkpoint / name for name in _files(checkpoint) if name not in listed), None)
-    return _unusual_file(checkpoint)
+        return read_record(checkpoint / CHECKPOINT)
+    return {}
+
+
+def _listed_files(checkpoint: Path) -> list[str]:
+    listed = _record_of(checkpoint).get("files")
+    return list(map(str, listed)) if isinstance(listed, list) else []
+
+
+def _opens(weights: Path) -> bool:
+    with suppress(OSError, SafetensorError), safe_open(weights, "pt"):
+        return True
+    return False
 
 
 def require_removable(checkpoint: Path) -> None:
-    refuse_input(checkpoint)
-    if foreign := foreign_file(checkpoint):
-        raise not_ours(foreign)
+    OutputFolder(checkpoint.parent, is_checkpoint_file).check(checkpoint.name)
 
 
 def remove_old_draft(draft: Path) -> None:
-    """One that a killed run of release 0.1.0 left, under a name that other programs use too."""
-    if draft.is_dir() and not _unusual_file(draft) and not is_input(draft):
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _unusual_file(folder: Path) -> Path | None:
-    return next((folder / name for name in _files(folder) if not _USUAL_FILE.fullmatch(Path(name).name)), None)
-
-
-def _files(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    pass

@@ -18,7 +18,7 @@ from gradattr.console import byte_size, note
 from gradattr.errors import GradattrError
 from gradattr.models import language_model
 from gradattr.options.train import OutputOptions
-from gradattr.training.folder import METRICS, TENSORBOARD
+from gradattr.training.folder import METRICS, TENSORBOARD, TrainingFolder
 
 Metrics = dict[str, float]
 
@@ -59,12 +59,18 @@ def require_loggers(options: OutputOptions) -> None:
 
 @contextmanager
 def reporter(
-    out: Path, options: OutputOptions, settings: dict[str, Any], done: int, total: int, begin: Callable[[], None]
+    folder: TrainingFolder,
+    options: OutputOptions,
+    settings: dict[str, Any],
+    done: int,
+    total: int,
+    begin: Callable[[], None],
 ) -> Iterator[Callable[[int, Metrics], None]]:
     """A function that reports one step. Steps after `done` that an interrupted run had logged are dropped.
 
     No log file is touched until the first step has succeeded. `begin` is called just before that.
     """
+    out = folder.folder
     with ExitStack() as stack:
         remote = stack.enter_context(_wandb_run(options.wandb, out, settings)) if options.wandb else None
         board = None
@@ -73,6 +79,7 @@ def reporter(
             nonlocal board
             if step == done + 1:
                 begin()
+                stack.enter_context(folder.logging())
                 _cut_after(out / METRICS, done)
                 if importlib.util.find_spec("tensorboard") is not None:
                     from torch.utils.tensorboard import SummaryWriter

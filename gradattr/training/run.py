@@ -13,7 +13,7 @@ import xxhash
 from gradattr.console import counted, note
 from gradattr.data import Examples, open_rows, tokenise
 from gradattr.errors import GradattrError
-from gradattr.files import read_record, write_record
+from gradattr.files import read_record
 from gradattr.models import load_config, load_tokenizer, resolve_names
 from gradattr.models.adapters import saved_vocabulary
 from gradattr.models.fingerprint import files_identity
@@ -24,7 +24,8 @@ from gradattr.models.zero import check_zero, deepspeed_undone
 from gradattr.options.collect import BETA
 from gradattr.options.declare import as_flags, changed, flatten
 from gradattr.options.train import TrainOptions
-from gradattr.training.folder import CHECKPOINT, LAST, ROWS, TrainingFolder, checkpoints, clear_run, prune_checkpoints
+from gradattr.training.checkpoints import CHECKPOINT, checkpoints
+from gradattr.training.folder import LAST, ROWS, TrainingFolder, prune_checkpoints
 from gradattr.training.loop import Loop, training_on
 from gradattr.training.metrics import FlopCounts, reporter, require_loggers
 from gradattr.training.model import build_model, weights_writer
@@ -122,15 +123,15 @@ def _train(
         if checkpoint is None:
             record = {"gradattr": __version__, "settings": settings, "data": plan.examples.record()}
             folder.write_record(record)
-            clear_run(out)
-            write_record(out / ROWS, {"train": plan.rows.tolist(), "holdout": plan.holdout.tolist()})
+            folder.clear()
+            folder.write_record({"train": plan.rows.tolist(), "holdout": plan.holdout.tolist()}, ROWS)
 
     spread = f"{counted(ranks.count, 'rank')} ({ranks.mode}, {ranks.device.type})" if ranks.mode else ranks.device
     note(
         f"Training {counted(trained, 'parameter')} on {len(plan.rows):,} of {counted(len(plan.examples), 'row')} for "
         f"{counted(plan.steps, 'step')}, on {spread}." + (f" Resuming from {checkpoint}." if checkpoint else "")
     )
-    with reporter(out, options.output, settings, saved["step"], plan.steps, begin) as report:
+    with reporter(folder, options.output, settings, saved["step"], plan.steps, begin) as report:
         loop.run(out, saved["step"], report)
     use: dict[str, Any] = {"adapter" if options.trains_adapter else "model": checkpoints(out)[-1]}
     use |= ({"quantize": settings["quantize"]} if settings["quantize"] else {}) | changed(options.tokens)
