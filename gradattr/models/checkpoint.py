@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -39,6 +39,37 @@ def find_file(home: str, file: str, revision: str | None = None) -> Path | None:
     except (OSError, ValueError):
         return None
     return Path(found) if found else None
+
+
+def adapter_folder(checkpoint: str | Path) -> Path | None:
+    """The folder with a checkpoint's adapter, or None if the checkpoint has no adapter.
+
+    peft saves the adapter named `default` in the checkpoint itself, and any other in a subfolder of its name. The
+    subfolder `ref` holds the frozen reference of TRL's DPO, which is not the adapter that was trained.
+    """
+    checkpoint = Path(checkpoint)
+    if (checkpoint / "adapter_config.json").is_file():
+        return checkpoint
+    if (checkpoint / "config.json").is_file():
+        return None
+    subfolders = sorted(path.parent for path in checkpoint.glob("*/adapter_config.json"))
+    trained = [path for path in subfolders if path.name != "ref" and not path.name.startswith("checkpoint-")]
+    if len(trained) > 1:
+        raise GradattrError(
+            f"{checkpoint} holds several adapters ({', '.join(path.name for path in trained)}). "
+            f"Name the folder of the one that you mean, such as {trained[0]}."
+        )
+    return trained[0] if trained else None
+
+
+def checkpoint_of(adapter: str | Path) -> Path:
+    """The Trainer checkpoint that has this adapter in a subfolder, or else the adapter's own folder."""
+    adapter = Path(adapter)
+    if (adapter.parent / "training_args.bin").is_file():
+        with suppress(GradattrError):  # with several adapters, nothing says which one the Trainer trained
+            if adapter_folder(adapter.parent) == adapter:
+                return adapter.parent
+    return adapter
 
 
 def commit_of(model: str, revision: str | None) -> str | None:

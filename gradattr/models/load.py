@@ -23,7 +23,16 @@ from transformers import (
 from gradattr.console import note
 from gradattr.errors import GradattrError
 from gradattr.models.adapters import attach_saved, read_adapter
-from gradattr.models.checkpoint import commit_of, find_file, is_hub_name, lost_values, main_dtype, reading
+from gradattr.models.checkpoint import (
+    adapter_folder,
+    checkpoint_of,
+    commit_of,
+    find_file,
+    is_hub_name,
+    lost_values,
+    main_dtype,
+    reading,
+)
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.multimodal import saved_on_multimodal_class
 from gradattr.models.names import named_weights
@@ -37,7 +46,7 @@ def resolve_names(options: ModelOptions) -> ModelOptions:
 
     A revision that is given, or that the adapter names for its base, becomes a commit.
     """
-    model, adapter, revision = options.model, options.adapter, options.revision
+    model, adapter, revision = _inner_adapter(options.model), _inner_adapter(options.adapter), options.revision
     if isinstance(model, str) and find_file(model, "adapter_config.json") and not find_file(model, "config.json"):
         if adapter is not None:
             raise GradattrError(f"--model {model} is itself an adapter. Name its base model instead.")
@@ -60,6 +69,12 @@ def resolve_names(options: ModelOptions) -> ModelOptions:
             raise GradattrError("--revision chooses a version of a model on the hub, and --model is not a hub name.")
         revision = commit_of(model, revision)
     return _as_trained(dataclasses.replace(options, model=model, adapter=adapter, revision=revision))
+
+
+def _inner_adapter(name: Any) -> Any:
+    """The subfolder, if `name` is a checkpoint that keeps its adapter in one."""
+    found = adapter_folder(name) if isinstance(name, str) else None
+    return name if found is None or found == Path(name) else str(found)
 
 
 def training_settings(folder: str) -> dict[str, Any]:
@@ -160,7 +175,8 @@ def load_tokenizer(options: ModelOptions) -> Any:
         return options.tokenizer
     name = options.tokenizer
     if name is None:
-        homes = (options.adapter, getattr(options.model, "name_or_path", options.model))
+        checkpoint = options.adapter and str(checkpoint_of(options.adapter))
+        homes = (options.adapter, checkpoint, getattr(options.model, "name_or_path", options.model))
         name = next((home for home in homes if isinstance(home, str) and home and _has_tokenizer(home, options)), None)
         if name is None:
             return None

@@ -20,6 +20,7 @@ from gradattr.gradients.optimizer_state.numbered import name_entries, short_name
 from gradattr.gradients.optimizer_state.sharded import METADATA, SHARDS, read_distributed, read_zero
 from gradattr.gradients.optimizer_state.unpickle import Inert, load_tensors
 from gradattr.models import named_weights
+from gradattr.models.checkpoint import checkpoint_of
 from gradattr.models.sharded import shape_of
 
 _MOST_NESTING = 4
@@ -39,7 +40,7 @@ _DAMAGE = (
 
 def find_state(folder: str | Path) -> Path | None:
     """The file or subfolder with a checkpoint's optimizer state, if it has any."""
-    folder = Path(folder)
+    folder = checkpoint_of(folder)
     if (folder / native.FOLDER / native.INDEX).is_file():
         return folder / native.FOLDER
     for name in ("optimizer.bin", "optimizer.pt", torchtune.FILE):
