@@ -1,154 +1,255 @@
-"""`gradattr.Recorder`: what a Trainer's events and its model's inputs mean for a run's record."""
+"""`gradattr.Recorder`, the callback that records the run of a Trainer."""
 
-from collections.abc import Iterator
+import inspect
+import math
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
 from peft import PeftModel
-from torch import Tensor
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from gradattr.console import note
 from gradattr.errors import GradattrError
-from gradattr.files import atomic_folder, draft_folder, explained
-from gradattr.following.matching import count_labelled
-from gradattr.following.record import FINAL
-from gradattr.models import language_model
+from gradattr.files import draft_folder
+from gradattr.following.identity import sample_weights
+from gradattr.following.record import FINAL, RECORD_FOLDER, REFERENCE, START, RunRecord
+from gradattr.following.steps import RecordedBatch
+from gradattr.models import adapter_weights
 from gradattr.models.ranks import ONE_PROCESS, Ranks
-from gradattr.models.sharded import engine_of, fsdp1_units, release
-from gradattr.training.model import gathered_state
+from gradattr.models.sharded import fsdp1_units
+from gradattr.options.declare import as_flags
+from gradattr.training import description, trainer_batches
 from gradattr.training.optimizer import save_state
-from gradattr.training.recorder import SNAPSHOTS, RunRecorder
+from gradattr.training.recorder import SNAPSHOTS, RunRecorder, clipping_factor
+from gradattr.training.saving import copy_weights, save_weights, unflattened
 
 
 class Recorder(TrainerCallback):
-    """A callback for the trainers of transformers and TRL, which records a run for `gradattr collect --follow`.
+    """A callback for the trainers of transformers and TRL, which records a run for `--follow`.
 
-    It writes the tokens and learning rate of each step, `snapshots` evenly spread copies of the trained weights and
-    Adam's scale, and the final model, to `gradattr-record` in the trainer's output folder. It changes no weight.
+    It writes every batch, each step's learning rate and clipping, the weights at the start and the end, and
+    `snapshots` copies in between, to `_gradattr-record` in the trainer's output folder. It changes no weight.
+    That folder holds the training data. A Trainer does not upload it, and git ignores it.
+
+    Example:
+        trainer = Trainer(model, args, train_dataset=rows, callbacks=[gradattr.Recorder()])
     """
 
     def __init__(self, snapshots: int = SNAPSHOTS) -> None:
         if type(snapshots) is not int or snapshots < 1:
             raise GradattrError(f"snapshots must be a whole number of at least 1, not {snapshots!r:.40}.")
-        self._snapshots, self._hooks, self._ranks = snapshots, ExitStack(), ONE_PROCESS
-        self._labels: dict[int, Tensor] = {}  # by the identity of their input_ids
-        self._inputs = 0
+        self._snapshots = snapshots
+        self._watcher: _TrainerWatcher | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        model, optimizer = given["model"], given["optimizer"]
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            self._ranks = Ranks(
-                "ddp", dist.get_rank(), dist.get_world_size(), args.device, dist.new_group(backend="gloo")
-            )
-        self._inputs = 0
-        flattened = bool(args.deepspeed_plugin or args.deepspeed or fsdp1_units(model))
-        self._optimizer = None if flattened else getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
-        steps = {"snapshots": self._snapshots, "steps": state.max_steps, "done": state.global_step}
-        self._recorder = RunRecorder(Path(args.output_dir), model, self._optimizer, self._ranks, **steps)
-        self._recorder.announce(with_final=True)
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._watcher:
+            self._watcher.detach()
+        self._watcher = _TrainerWatcher.attach(*_calling_trainer(), self._snapshots)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self._recorder.before_step(state.global_step + 1)
-        # Only while a step runs, so that the model can be copied or saved as ever. Some trainers call the backbone.
-        self._hooks.close()
-        for module, hook in (
-            (given["model"], self._see_labels),
-            (language_model(given["model"]).base_model, self._see),
-        ):
-            self._hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._watcher:
+            self._watcher.begin_step()
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self._hooks.close()
-        if not self._inputs:
-            raise GradattrError("The Recorder saw no input_ids in this step, so it cannot record this trainer's rows.")
-        skipped = bool(getattr(given["optimizer"], "step_was_skipped", False))
-        self._recorder.after_step(state.global_step + 1, given["optimizer"].param_groups, skipped=skipped)
-        self._labels.clear()
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._watcher:
+            self._watcher.end_step()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if control.should_save or control.should_evaluate:  # an evaluation may decide to save
-            self._recorder.write_steps(state.global_step)
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher:
+            watcher.detach()
+            watcher.finish()
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self._recorder.write_steps(state.global_step)
 
-    def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self._recorder.write_steps(state.global_step)
-        self._recorder.list_checkpoint(f"checkpoint-{state.global_step}", state.global_step, final=False)
+def _calling_trainer() -> tuple[Trainer, dict[str, Any]]:
+    """The Trainer whose loop is running, and that loop's variables. A callback is told neither it nor its batches."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if isinstance(trainer := frame.f_locals.get("self"), Trainer) and "resume_from_checkpoint" in frame.f_locals:
+            return trainer, frame.f_locals
+    raise GradattrError("gradattr.Recorder works only as a callback of a transformers Trainer, or of a subclass.")
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        step, run = state.global_step, Path(args.output_dir)
-        if not self._inputs:  # it resumed from its last step
-            return
-        self._recorder.write_steps(step)
-        if args.load_best_model_at_end and state.best_model_checkpoint:
-            name = Path(state.best_model_checkpoint).name
+
+class _TrainerWatcher:
+    """Records one call of `Trainer.train`, by wrapping three of that Trainer's methods for as long as it runs."""
+
+    def __init__(self, trainer: Any, run: Path, snapshots: int) -> None:
+        self._trainer, self._run, self._state = trainer, run, trainer.state
+        self._model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        self._ranks = ONE_PROCESS
+        if dist.is_initialized() and (count := dist.get_world_size()) > 1:
+            self._ranks = Ranks("ddp", dist.get_rank(), count, trainer.args.device, dist.new_group(backend="gloo"))
+        self._optimizer = description.plain_optimizer(trainer.optimizer)
+        self._is_flattened = trainer.is_deepspeed_enabled or bool(fsdp1_units(trainer.model_wrapped))
+        self._loss, self._checks_loss = description.describe_loss(trainer), description.has_custom_loss(trainer)
+        self._first_step = self._state.global_step + 1
+        self._batches: list[RecordedBatch] = []
+        self._rates: list[float] = []
+        self._grad_norm: Any = None
+        self._wrapped = ExitStack()
+        with unflattened(trainer.model_wrapped):
+            steps = {"snapshots": snapshots, "steps": self._state.max_steps, "done": self._state.global_step}
+            optimizer = None if self._is_flattened else self._optimizer
+            self._recorder = RunRecorder(run, self._model, optimizer, self._ranks, **steps)
+
+    @classmethod
+    def attach(cls, trainer: Any, variables: dict[str, Any], snapshots: int) -> "_TrainerWatcher | None":
+        """None for a run that resumes from steps that were not recorded."""
+        watcher = cls(trainer, Path(trainer._get_output_dir(variables.get("trial"))), snapshots)
+        watcher._ranks.run_on_first(lambda: RunRecord(watcher._run).hide())
+        if trainer.state.global_step and not watcher._recorder.continues(Path(variables["resume_from_checkpoint"])):
+            return None
+        watcher._recorder.announce(with_final=True)
+        watcher._describe()
+        watcher._wrap("training_step", watcher._training_step)
+        watcher._wrap("_get_grad_norm", watcher._get_grad_norm)
+        watcher._wrap("_save_checkpoint", watcher._save_checkpoint)  # a preempted run saves without any event
+        return watcher
+
+    def detach(self) -> None:
+        self._wrapped.close()
+
+    def begin_step(self) -> None:
+        # Read now, since DeepSpeed advances its scheduler within the backward pass.
+        self._rates = [float(group["lr"] or 0) for group in self._optimizer.param_groups]
+        self._batches = []
+        self._recorder.before_step(self._state.global_step + 1)
+
+    def end_step(self) -> None:
+        trainer, max_norm = self._trainer, self._trainer.args.max_grad_norm
+        grad_norm = 0.0 if self._grad_norm is None else float(self._grad_norm)
+        # A fused optimizer skips a step that overflowed without telling accelerate.
+        skipped = trainer.accelerator.optimizer_step_was_skipped or not math.isfinite(grad_norm)
+        if trainer.is_deepspeed_enabled:
+            skipped, max_norm = not trainer.deepspeed.was_step_applied(), trainer.deepspeed.gradient_clipping()
+        clip = 1.0 if skipped else clipping_factor(grad_norm, max_norm)
+        self._recorder.after_step(self._state.global_step + 1, self._batches, self._rates, clip=clip, skipped=skipped)
+
+    def finish(self) -> None:
+        step, args = self._state.global_step, self._trainer.args
+        if step < self._first_step:
+            if not step:
+                return
+            self._recorder.begin()  # it resumed from its last step
+        self._recorder.write_steps()
+        # Any rank may be the one whose batch showed that the loss is not what the arguments say.
+        for loss in self._ranks.all_gather(self._loss):
+            self._set_unknown_loss(loss.get("name"))
+        if args.load_best_model_at_end and self._state.best_model_checkpoint:
+            name = Path(self._state.best_model_checkpoint).name
             step = int(name.removeprefix("checkpoint-"))
-        elif self._optimizer is None:
-            name = f"checkpoint-{step}"
+            if (self._run / name).is_dir():
+                self._recorder.add_checkpoint(name, step, final=True)
+            else:  # it is in the folder that the run resumed from
+                self._save_final(step, with_optimizer=False)
         else:
-            name = FINAL
-            self._save(run / FINAL, given["model"], given["processing_class"], args)
-        self._recorder.list_checkpoint(name, step, final=True)
+            self._save_final(step, with_optimizer=True)
         self._ranks.wait()
-        note(f"Recorded. To find the rows behind a behaviour: gradattr trace --follow {run} --data D --prompts P ...")
+        if self._loss["kind"] == "unknown":
+            note(f"Recorded, but --follow cannot compute gradients for {self._loss['name']}.")
+        else:
+            command = f"gradattr trace {as_flags({'follow': self._run})} --data D --prompts P ..."
+            note(f"Recorded. To find the rows behind a behaviour: {command}")
 
-    def _save(self, folder: Path, model: Any, tokenizer: Any, args: Any) -> None:
-        ranks, extra = self._ranks, dict[str, Any]()
-        adapter = model.active_adapter if isinstance(model, PeftModel) else None
-        if adapter:
-            extra["selected_adapters"] = [adapter]
-        if engine_of(model) == "fsdp":
-            release(model)
-            tables = [layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())]
-            tensors = model.state_dict(keep_vars=True).items()
-            names = [n for n, own in tensors if not adapter or own.requires_grad or any(own is t for t in tables)]
-            extra["state_dict"] = gathered_state(model, names, ranks)
-        with explained(folder), atomic_folder(folder) if ranks.first else nullcontext():
-            draft = draft_folder(folder)
-            if ranks.first:
-                model.save_pretrained(draft, **extra)
-                for path in list(draft.glob(f"{adapter}/*")):  # peft gives any but the default adapter a folder
-                    path.rename(draft / path.name)
-                torch.save(args, draft / "training_args.bin")
-                if hasattr(tokenizer, "save_pretrained"):
-                    tokenizer.save_pretrained(draft)
-            if self._recorder.is_adam:
-                save_state(self._optimizer, model, ranks, draft)  # type: ignore[arg-type]
+    def _describe(self) -> None:
+        trainer, tokenizer = self._trainer, self._trainer.processing_class
+        with unflattened(trainer.model_wrapped):
+            self._recorder.describe(
+                tokenizer,
+                trainer=description.describe_trainer(trainer),
+                loss=self._loss,
+                optimizer=description.describe_optimizer(trainer.optimizer, self._model),
+            )
+            if hasattr(trainer, "ref_model") and self._first_step == 1:
+                self._recorder.amend(reference=self._keep_reference())
+        if self._checks_loss and self._loss["kind"] == "dpo":
+            self._set_unknown_loss("a custom loss")
 
-    @torch.compiler.disable
-    def _see_labels(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if isinstance(labels := kwargs.get("labels"), Tensor):
-            self._labels[id(kwargs.get("input_ids"))] = labels
+    def _keep_reference(self) -> str | None:
+        """The name of the record's folder that has DPO's reference, or None for the model without its adapter."""
+        has_adapter = isinstance(self._model, PeftModel)
+        if self._trainer.ref_model is None:
+            # TRL copies an adapter that it did not create itself, and compares with that frozen copy.
+            return None if has_adapter and "ref" not in self._model.peft_config else START
+        reference = self._trainer.accelerator.unwrap_model(self._trainer.ref_model)
+        with unflattened(self._trainer.ref_model):
+            samples, ours = sample_weights(reference), sample_weights(self._model)
+            if samples.keys() == ours.keys() and all((samples[name] == ours[name]).all() for name in ours):
+                return START
+            is_base = has_adapter and samples.keys() == ours.keys() - adapter_weights(self._model).keys()
+            if is_base and all((samples[name] == ours[name]).all() for name in samples):
+                return None
+            self._recorder.keep_model(REFERENCE, reference, self._trainer.processing_class)
+        return REFERENCE
 
-    @torch.compiler.disable
-    def _see(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ids_ST = args[0] if args else kwargs.get("input_ids")
-        labels_ST = self._labels.pop(id(ids_ST), None)
-        # Without gradients, a trainer samples replies or runs its reference.
-        if isinstance(ids_ST, Tensor) and torch.is_grad_enabled():
-            self._inputs += 1
-            given = kwargs.get("attention_mask"), kwargs.get("position_ids"), labels_ST
-            fitting = [x.cpu().numpy() if isinstance(x, Tensor) and x.shape == ids_ST.shape else None for x in given]
-            for ids, labelled in _sequences(ids_ST.cpu().numpy(), *fitting):
-                self._recorder.add(ids, labelled)
+    def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
+        attributes, original = vars(self._trainer), getattr(self._trainer, name)
+        if name in attributes:
+            self._wrapped.callback(attributes.__setitem__, name, original)
+        else:
+            self._wrapped.callback(attributes.pop, name)
+        attributes[name] = partial(self._call, original, wrapper)
 
+    def _call(self, original: Callable[..., Any], wrapper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # A run that raised an error leaves the wrappers in place, and the next run has a new state.
+        is_our_run = self._trainer.state is self._state
+        return wrapper(original, *args, **kwargs) if is_our_run else original(*args, **kwargs)
 
-def _sequences(
-    ids_ST: np.ndarray, mask_ST: np.ndarray | None, positions_ST: np.ndarray | None, labels_ST: np.ndarray | None
-) -> Iterator[tuple[np.ndarray, int]]:
-    """Without padding, and cut where packed rows start their positions again or their mask has another number."""
-    for row, ids in enumerate(ids_ST):
-        mask = np.ones_like(ids) if mask_ST is None else mask_ST[row]
-        real = np.flatnonzero(mask)
-        starts = mask[real[1:]] != mask[real[:-1]]
-        if positions_ST is not None:
-            starts |= positions_ST[row, real[1:]] == 0
-        for own in np.split(real, np.flatnonzero(starts) + 1):
-            if len(own) > 1 and (labelled := count_labelled(None if labels_ST is None else labels_ST[row, own])):
-                yield ids[own], labelled
+    def _training_step(self, original: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        recorded = trainer_batches.recordable_inputs(inputs)
+        self._set_unknown_loss(trainer_batches.unrecorded_input(inputs))
+        normalizers = trainer_batches.possible_normalizers(self._trainer, recorded, num_items_in_batch)
+        normalizer: float | None = normalizers[0]
+        if self._checks_loss and self._loss["kind"] == "cross_entropy" and "labels" in inputs:
+            with trainer_batches.watching_cross_entropy(self._model, inputs["labels"]) as summed:
+                loss = original(model, inputs, num_items_in_batch)
+            share = float(loss) / self._trainer.accelerator.num_processes
+            normalizer = trainer_batches.measured_normalizer(normalizers, summed(), share)
+        else:
+            loss = original(model, inputs, num_items_in_batch)
+        if normalizer is None or (self._loss["kind"] == "cross_entropy" and "labels" not in recorded):
+            self._set_unknown_loss("a custom loss")
+        self._batches.append(RecordedBatch(self._ranks.rank, recorded, normalizer or normalizers[0]))
+        return loss
+
+    def _get_grad_norm(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._grad_norm = original(*args, **kwargs)
+        return self._grad_norm
+
+    def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        step = self._state.global_step
+        self._recorder.write_steps()
+        if self._recorder.record:
+            self._recorder.record.update(saving=f"checkpoint-{step}")
+        original(*args, **kwargs)
+        # With save_total_limit, the Trainer may have deleted it at once.
+        if (self._run / f"checkpoint-{step}").is_dir():
+            self._recorder.add_checkpoint(f"checkpoint-{step}", step, final=False)
+
+    def _set_unknown_loss(self, name: str | None) -> None:
+        """For a loss that the arguments do not describe, so that a trainer built from them cannot repeat it."""
+        if name and self._loss["kind"] != "unknown":
+            self._loss = description.unknown_loss(name)
+            trainer = description.describe_trainer(self._trainer) | {"class": f"a trainer with {name}"}
+            self._recorder.amend(loss=self._loss, trainer=trainer)
+
+    def _save_final(self, step: int, *, with_optimizer: bool) -> None:
+        """A Trainer need not save its last weights, or its optimizer's state."""
+        trainer, record, name = self._trainer, self._recorder.record, f"{RECORD_FOLDER}/{FINAL}"
+        with unflattened(trainer.model_wrapped):
+            weights = copy_weights(self._model, self._ranks)
+        with record.write_model(FINAL) if record else nullcontext():
+            draft = draft_folder(self._run / name)
+            if record:
+                save_weights(draft, self._model, weights, trainer.processing_class)
+            self._ranks.wait()
+            if with_optimizer and self._is_flattened:
+                trainer._save_optimizer_and_scheduler(str(draft))
+            elif with_optimizer and self._recorder.is_adam:
+                save_state(self._optimizer, self._model, self._ranks, draft)
+            self._ranks.wait()
+            self._recorder.add_checkpoint(name, step, final=True, draft=draft)

@@ -13,22 +13,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradattr.data import Batch
+from gradattr.data import IGNORED, Batch, Examples
 from gradattr.errors import GradattrError
-from gradattr.files import RunFolder, write_record
-from gradattr.following.matching import count_labelled
+from gradattr.files import write_record
+from gradattr.following.steps import RecordedBatch
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.models.parallel import bytes_held
 from gradattr.models.ranks import Ranks
 from gradattr.options.collect import BETA
 from gradattr.options.declare import changed
 from gradattr.options.train import TrainOptions
+from gradattr.run_folder import RunFolder
 from gradattr.training.checkpoints import CHECKPOINT, new_checkpoint
+from gradattr.training.description import describe_optimizer
 from gradattr.training.folder import prune_checkpoints
 from gradattr.training.metrics import FlopCounts, Metrics, peak_memory
 from gradattr.training.model import masks_logits, set_dropout, summed_dpo_loss, summed_loss
 from gradattr.training.optimizer import TorchEngine, set_rates
-from gradattr.training.recorder import RunRecorder
+from gradattr.training.recorder import RunRecorder, clipping_factor
 from gradattr.training.schedule import BatchSchedule, rate_schedule
 from gradattr.training.zero import ZeroEngine
 
@@ -65,28 +67,43 @@ class Loop:
     work: FlopCounts
     recorder: RunRecorder | None = None
     name_of: Callable[[int], str] = "checkpoint-{}".format  # a checkpoint, within the recorder's run
+    tokenizer: Any = None  # saved with the record's starting weights
 
     def run(self, out: Path, done: int, report: Callable[[int, Metrics], None]) -> None:
         saved = done
+        if self.recorder:
+            self._describe(self.recorder)
         for step in range(done + 1, self.plan.steps + 1):
-            self._record_rows(step)
+            if self.recorder:
+                self.recorder.before_step(step)
             metrics = self._step(step)
             saves = self.plan.saves_at(step)
             if saves and len(self.plan.holdout):
                 metrics["holdout_loss"] = self._holdout_loss()
             report(step, metrics)
             if self.recorder:
-                self.recorder.after_step(step, self.engine.optimizer.param_groups)
+                self._record_step(self.recorder, step, metrics["grad_norm"])
             if saves:
                 self._save(out, saved, step)
                 saved = step
 
-    def _record_rows(self, step: int) -> None:
-        if self.recorder:
-            self.recorder.before_step(step)
-            for row in self.plan.rows_of(step) if self.ranks.first else ():
-                for ids, labels, _ in self.plan.examples.sequences(row):
-                    self.recorder.add(ids, count_labelled(labels))
+    def _describe(self, recorder: RunRecorder) -> None:
+        loss: dict[str, Any] = {"kind": "cross_entropy", "label_smoothing": 0.0, "average": "row"}
+        if self.options.objective == "dpo":
+            loss = {"kind": "dpo", "loss_type": ["sigmoid"], "loss_weights": [1.0], "label_smoothing": 0.0}
+            loss["beta"] = self.options.beta or BETA
+        arguments = self.settings | {"micro_batch_size": self.options.micro_batch_size}
+        arguments["activation_checkpointing"] = self.options.loading.activation_checkpointing
+        trainer = {"class": "gradattr", "arguments": arguments, "ranks": self.ranks.count, "steps": self.plan.steps}
+        optimizer = describe_optimizer(self.engine.optimizer, self.model)
+        recorder.describe(self.tokenizer, trainer=trainer, loss=loss, optimizer=optimizer)
+
+    def _record_step(self, recorder: RunRecorder, step: int, grad_norm: float) -> None:
+        """The first rank records all of the step's rows, each as a batch of its own, which needs no padding."""
+        rows = self.plan.rows_of(step) if self.ranks.first else ()
+        batches = [RecordedBatch(0, _row_inputs(self.plan.examples, row), len(rows)) for row in rows]
+        rates = [float(group["lr"]) for group in self.engine.optimizer.param_groups]
+        recorder.after_step(step, batches, rates, clip=clipping_factor(grad_norm, self.options.optim.max_grad_norm))
 
     def _step(self, step: int) -> Metrics:
         started = time.perf_counter()
@@ -148,7 +165,7 @@ class Loop:
     def _save(self, out: Path, previous: int, step: int) -> None:
         rates = [self._rate(number) for number in range(previous + 1, step + 1)]
         if self.recorder:
-            self.recorder.write_steps(step)
+            self.recorder.write_steps()
         with new_checkpoint(out, step, self.ranks) as draft:
             self.write_weights(draft)
             self.ranks.wait()
@@ -159,7 +176,7 @@ class Loop:
                 how = {"settings": self.settings, "tokens": changed(self.options.tokens), "engine": engine}
                 write_record(draft / CHECKPOINT, record | facts | how)
             if self.recorder:
-                self.recorder.list_checkpoint(self.name_of(step), step, final=step == self.plan.steps, draft=draft)
+                self.recorder.add_checkpoint(self.name_of(step), step, final=step == self.plan.steps, draft=draft)
         if self.ranks.first:
             prune_checkpoints(out, self.options.output.keep)
         self.ranks.wait()
@@ -180,3 +197,18 @@ class Loop:
     def _rate(self, step: int) -> float:
         optim = self.options.optim
         return (optim.lr if optim.lora_lr is None else optim.lora_lr) * self._rate_factor(step - 1)
+
+
+def _row_inputs(examples: Examples, row: int) -> dict[str, np.ndarray]:
+    """One row in the form of a Trainer's batch, or for a pair a DPOTrainer's, with its number and its weight."""
+    sequences = examples.sequences(row)
+    width = max(len(sequence.ids) for sequence in sequences)
+    ids, mask = np.zeros((2, len(sequences), width), np.int64)
+    labels = np.full_like(ids, IGNORED)
+    for line, sequence in enumerate(sequences):
+        length = len(sequence.ids)
+        ids[line, :length], labels[line, :length], mask[line, :length] = sequence.ids, sequence.labels, 1
+    inputs = {"input_ids": ids, "attention_mask": mask, "rows": np.array([row])}
+    if len(sequences) == 2:
+        return inputs | {"completion_mask": labels != IGNORED, "weights": np.array([sequences[0].weight])}
+    return inputs | {"labels": labels, "weights": np.array([sequences[0].weight * examples.labelled[row]])}

@@ -33,7 +33,7 @@ def trainer(model_folder, folder, **settings):
     if not settings:
         assert_rows_equal(found, reference.followed(model, watcher, ROWS, TARGETS, [3, 5])[0], 1e-4)
     else:  # checkpoints stand for the snapshots
-        assert not list(folder.glob("gradattr-record/snapshot-*")) and np.abs(found).sum(axis=1).all()
+        assert not list(folder.glob("_gradattr-record/snapshot-*")) and np.abs(found).sum(axis=1).all()
 
 
 def run_case(model, folder, case):
@@ -77,7 +77,7 @@ def outcomes(llama_folder, tmp_path_factory):
     np.save(folder / "alone.npy", followed(folder / "alone", folder / "rows"))
     np.save(folder / "scores.npy", gradattr.score(ROWS, TARGETS, follow=folder / "alone", exact=True))
     gradattr.train(model=llama_folder, out=folder / "saved", **TRAINING)
-    for path in folder.glob("saved/gradattr-record/snapshot-*"):
+    for path in folder.glob("saved/_gradattr-record/snapshot-*"):
         path.unlink()
     np.save(folder / "saved.npy", followed(folder / "saved", folder / "saved-rows"))
     codes, printed = Job(run_cases, llama_folder, folder, ranks=2).wait(240)

@@ -40,8 +40,8 @@ def test_no_weight_changes_and_the_disk_is_announced(run, llama_folder, capsys):
     assert all(map(torch.equal, plain.parameters(), recorded.parameters()))
     assert not any(module._forward_pre_hooks for module in recorded.modules())
     weights = sum(weight.numel() for weight in plain.parameters() if weight.requires_grad)
-    assert f"needs {weights * (8 * 8 + 12) / 1000:.3g} kB for 8 snapshots" in capsys.readouterr().err
-    assert len(list(Path("recorded/gradattr-record").glob("snapshot-*"))) == 8
+    assert f"needs {weights * (4 + 8 * 8 + 12) / 1000:.3g} kB for 8 snapshots" in capsys.readouterr().err
+    assert len(list(Path("recorded/_gradattr-record").glob("snapshot-*"))) == 8
 
 
 @pytest.mark.parametrize(
@@ -94,12 +94,12 @@ def test_a_record_is_not_taken_for_another_runs(run, llama_folder, capsys):
     reference.train(reference.adapted(llama_folder), run.rows, "run", **run.settings, seed=7)
     collected("run/checkpoint-6", run.rows)
     assert "has a record of other checkpoints" in capsys.readouterr().err
-    shutil.rmtree("run/gradattr-record")
+    shutil.rmtree("run/_gradattr-record")
     shutil.rmtree("run/checkpoint-6")
     model = reference.adapted(llama_folder)
     reference.train(model, run.rows, "run", [gradattr.Recorder()], resume=True, **run.settings, seed=7)
     collected("run", run.rows)
-    assert "has no record of step 1" in capsys.readouterr().err
+    assert "has no record" in capsys.readouterr().err
 
 
 def test_each_group_has_its_own_rate(llama_folder):
@@ -129,7 +129,7 @@ def test_trl_with_packing(llama_folder, strategy, capsys):
     assert "saw 20 of 20 rows" in (said := capsys.readouterr().err) and "other tokens" not in said
     # So low a rate leaves the weights where they were, and each row is seen in both epochs.
     plain = gradattr.collect(
-        adapter="run/gradattr-record/final", data=rows, loss_on="all", projector="none", out="plain"
+        adapter="run/_gradattr-record/final", data=rows, loss_on="all", projector="none", out="plain"
     )
     assert_rows_equal(found, 2e-9 * np.asarray(plain), 1e-3)
     if strategy != "wrapped":
@@ -170,7 +170,7 @@ def test_train_records_an_adapter_by_itself(llama_folder, capsys):
     *_, last = gradattr.train(**options, holdout=2, out="run")
     *_, unrecorded = gradattr.train(**options, holdout=2, out="bare", snapshots=0)
     assert (last / "adapter_model.safetensors").read_bytes() == (unrecorded / "adapter_model.safetensors").read_bytes()
-    assert not Path("bare/gradattr-record").exists()
+    assert not Path("bare/_gradattr-record").exists()
     whole = collected("run", rows)
     held_out = json.loads(Path("run/rows.json").read_text())["holdout"]
     assert np.flatnonzero(whole.facts().flags == NOT_TRAINED).tolist() == held_out
@@ -179,17 +179,17 @@ def test_train_records_an_adapter_by_itself(llama_folder, capsys):
     gradattr.train(**options, holdout=2, out="run")
     np.testing.assert_array_equal(collected("run", rows), expected)
     gradattr.train(**options | {"params": "full"}, out="run", overwrite=True)
-    assert not Path("run/gradattr-record").exists()
+    assert not Path("run/_gradattr-record").exists()
 
 
 def test_what_is_not_ours_or_is_damaged(run, llama_folder):
-    Path("taken/gradattr-record").mkdir(parents=True)
-    Path("taken/gradattr-record/notes.txt").write_text("mine")
+    Path("taken/_gradattr-record").mkdir(parents=True)
+    Path("taken/_gradattr-record/notes.txt").write_text("mine")
     with pytest.raises(GradattrError, match="did not write"):
         reference.train(copy.deepcopy(run.model), run.rows, "taken", [gradattr.Recorder()])
     for pattern in ("snapshot-3.*", "steps-1-*"):
         shutil.copytree(run.folder, "run", dirs_exist_ok=True)
-        path = next(Path("run/gradattr-record").glob(pattern))
+        path = next(Path("run/_gradattr-record").glob(pattern))
         path.write_bytes(path.read_bytes()[:-4] + b"\x01\x02\x03\x04")
         with pytest.raises(GradattrError, match=f"{path.name} is damaged"):
             collected("run", run.rows)

@@ -1,0 +1,80 @@
+"""Quick checks that tell which run a checkpoint belongs to, and whether a model is the one that a run started from."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from gradattr.models import named_weights
+from gradattr.models.fingerprint import combine_digests, tensor_digest
+from gradattr.models.sharded import gathered
+
+RUN_ID_FILE = "gradattr-run.json"  # in each checkpoint of a recorded run
+NO_WEIGHTS = combine_digests({})  # the digest of a folder without safetensors files
+_SAMPLE_SIZE = 64
+
+
+def weights_digest(checkpoint: Path, *, rounded: bool = False) -> str:
+    """A digest of the first row of each tensor, which is quick for a model of any size.
+
+    With `rounded`, a copy that was saved in bfloat16 has the same digest.
+    """
+    digests = {}
+    adapters = [*checkpoint.glob("adapter_model.safetensors"), *checkpoint.glob("model*.safetensors")]
+    # A Trainer keeps any adapter but `default` in a subfolder.
+    for path in adapters or sorted(checkpoint.glob("*/adapter_model.safetensors"), key=_is_dpo_reference)[:1]:
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as tensors:  # loading it names the damage
+            for key in tensors.offset_keys():
+                if (tensor := tensors.get_slice(key)).get_shape():
+                    digests[key] = tensor_digest(tensor[:1].bfloat16() if rounded else tensor[:1])
+    return combine_digests(digests)
+
+
+def _is_dpo_reference(path: Path) -> bool:
+    return path.parent.name == "ref"
+
+
+def run_id_of(checkpoint: Path) -> str | None:
+    """None if it has no id, or if a later run has saved other weights into the same folder."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        saved = json.loads((checkpoint / RUN_ID_FILE).read_bytes())
+        return saved["run_id"] if saved["weights"] == weights_digest(checkpoint) else None
+    return None
+
+
+def sample_weights(model: nn.Module, names: set[str] | None = None) -> dict[str, np.ndarray]:
+    """The first few numbers of each weight that is not quantized. Every rank of a sharded model must call this."""
+    return {
+        name: gathered(weight).flatten()[:_SAMPLE_SIZE].to("cpu", torch.float32, copy=True).numpy()
+        for name, weight in named_weights(model).items()
+        if (names is None or name in names)
+        and weight.is_floating_point()
+        and weight.element_size() > 1
+        and not hasattr(weight, "quant_state")
+    }
+
+
+def first_different_weight(left: Mapping[str, np.ndarray], right: Mapping[str, np.ndarray]) -> str | None:
+    """Among the samples that both have, the first that differs by more than rounding to half precision explains."""
+    for name in (name for name in left if name in right):
+        first, second = left[name], right[name]
+        if first.shape != second.shape:
+            return name
+        # Two samples in the same precision were rounded alike, if at all.
+        rounding = sum({_rounding_error(first), _rounding_error(second)})
+        allowed = 1.01 * rounding * np.maximum(np.abs(first), np.abs(second)) + 1e-5 * np.abs(first).max(initial=0)
+        if (np.abs(first - second) > allowed + 1e-7).any():
+            return name
+    return None
+
+
+def _rounding_error(sample: np.ndarray) -> float:
+    """The relative error of the coarsest precision that holds these numbers exactly."""
+    values = torch.from_numpy(sample)
+    fitting = (dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(values.to(dtype).float(), values))
+    return torch.finfo(next(fitting, torch.float32)).eps / 2
