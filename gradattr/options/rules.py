@@ -23,7 +23,7 @@ from gradattr.options.judging import JudgeOptions, SamplingOptions
 from gradattr.options.model import LoraOptions, ModelOptions
 from gradattr.options.score import AskOptions, AuditOptions, ExactOptions, ScoreOptions, SelectOptions
 from gradattr.options.trace import ExplainOptions, TraceOptions
-from gradattr.options.train import EvaluateOptions, TrainOptions
+from gradattr.options.train import EvaluateOptions, RetrainingOptions, TrainOptions
 
 
 class Rule(NamedTuple):
@@ -146,17 +146,29 @@ _EVALUATE = [
     ),
     Rule(["drop_fraction", "zero_weight", "repeats", "snapshots"], "by evaluate lds", lambda o: o.measure == "lds"),
     Rule(["quota"], "by evaluate selection", lambda o: o.measure == "selection"),
-    Rule(["other"], "by evaluate removal", lambda o: o.measure == "removal"),
+    Rule(["other"], "by evaluate removal and compare", lambda o: o.measure in ("removal", "compare")),
+    Rule(["follow"], "by evaluate removal", lambda o: o.measure == "removal"),
+    Rule(["fixed"], "by evaluate compare", lambda o: o.measure == "compare"),
+    Rule(
+        ["data", "out", "scores", "runs", "fraction", "count", "activation_checkpointing", *keys(RetrainingOptions)],
+        "by the measures that retrain, not by evaluate compare",
+        lambda o: o.measure != "compare",
+    ),
+    Rule(
+        ["model", "adapter", "revision", "quantize", "rope_scaling", "dtype", *keys(RetrainingOptions)],
+        "without --follow, which trains as the recorded run did",
+        lambda o: getattr(o, "follow", None) is None,
+    ),
     Rule(
         ["count", *keys(SamplingOptions, JudgeOptions)],
-        "by evaluate selection and removal",
+        "by evaluate selection, removal and compare",
         lambda o: o.measure != "lds",
     ),
     Rule(keys(SamplingOptions), "with a judge: --judge-pattern, --judge-model or --answer-column", _has_judge),
     Rule(
         ["report_on"],
-        "for the losses of --target, which evaluate removal reports when there is no judge",
-        lambda o: o.measure != "removal" or not _has_judge(o),
+        "for the losses of --target, which a judge replaces here",
+        lambda o: o.measure in ("lds", "selection") or not _has_judge(o),
     ),
     Rule(
         [f"target_{key}" for key in _TOKEN_COLUMNS],

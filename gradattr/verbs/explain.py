@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from gradattr.console import note
 from gradattr.errors import GradattrError
-from gradattr.options.declare import checked, declared, parse
+from gradattr.options.declare import checked, declared, flag, parse
 from gradattr.options.score import SessionOptions
 from gradattr.options.trace import ExplainOptions
 from gradattr.outputs import check_output, output_file
 from gradattr.scoring.groups import set_weights
+from gradattr.scoring.inputs import holds_gradients
 from gradattr.scoring.scores import open_scores
 from gradattr.store import as_path
 from gradattr.tracing.folder import SCORES, SIDES, STORE, TraceFolder
@@ -40,6 +41,11 @@ def explain(train: Any, *targets: Any, **options: Any) -> "Explanations":
             weights, metric = weights or method.weights, metric or method.metric
     if not sets:
         raise GradattrError("There is nothing to explain a row against. Give a TARGET, or --prompt and --reply.")
+    if all(map(holds_gradients, sets)):
+        for key in sorted(key for key in given if key.startswith("target_")):
+            raise GradattrError(
+                f"{flag(key)} is used only for a TARGET that is data. A store records its own. Remove it."
+            )
     weights = set_weights(weights, len(sets))
     if out := chosen.out and as_path(chosen.out):
         check_output(out, overwrite=chosen.overwrite)
