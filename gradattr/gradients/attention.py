@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -62,6 +62,12 @@ def unfused(layers: Sequence[nn.Module]) -> Iterator[None]:
         for layer in layers:
             stack.enter_context(wrapped_forward(layer, _without_fusion))
         yield
+
+
+def keep_unfused(layers: Sequence[nn.Module]) -> None:
+    """As `unfused`, for the rest of the layers' life."""
+    for layer in layers:
+        vars(layer)["forward"] = partial(_without_fusion, layer.forward)
 
 
 @contextmanager

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout, softplus
 from transformers.utils import logging
 
-from gradattr.console import note
+from gradattr.console import counted, note
 from gradattr.data import IGNORED, Batch
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import finding_fragile
+from gradattr.gradients.attention import finding_fragile, keep_unfused
 from gradattr.gradients.forward import LogitMask, probe_batch
 from gradattr.models import (
     adapter_weights,
@@ -59,6 +59,7 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
     elif options.from_scratch and checkpoint is None:
         torch.manual_seed(options.seed)
         model = random_model(loading)
+        _avoid_inexact_attention(model, loading)
     else:
         if checkpoint is not None:
             _require_same_config(loading, checkpoint)
@@ -89,16 +90,24 @@ def _require_same_config(loading: ModelOptions, checkpoint: Path) -> None:
 
 def _loaded(loading: ModelOptions, *, mapped: bool = False) -> nn.Module:
     model = load_mapped(loading) if mapped else load_model(loading)
-    if loading.attention or loading.quantize:  # a quantised layer would repack its weights outside training mode
-        return model
-    if mapped and len({weight.dtype for weight in model.parameters()}) > 1:  # it cannot run until it is cast
-        return model
-    ids_ST = torch.from_numpy(probe_batch(model).ids_ST[:1]).to(input_embedding(model).weight.device)
-    with torch.no_grad(), finding_fragile(model) as fragile:
-        model.eval()(input_ids=ids_ST, use_cache=False)
-    if fragile:
-        note("Attention's logits are very large, so fused attention's gradients may be far off. Add --attention eager.")
+    _avoid_inexact_attention(model, loading)
     return model
+
+
+def _avoid_inexact_attention(model: nn.Module, loading: ModelOptions) -> None:
+    """The fused kernel gives wrong gradients at very large attention logits, so layers that have them do without it."""
+    if loading.attention:
+        return
+    device = input_embedding(model).weight.device
+    ids_ST = torch.from_numpy(probe_batch(model).ids_ST).to(device)
+    # A model that its engine has yet to cast can have weights of several precisions.
+    mixed = not loading.quantize and len({weight.dtype for weight in model.parameters()}) > 1
+    set_dropout(model, False)
+    with torch.no_grad(), torch.autocast(device.type, enabled=mixed), finding_fragile(model) as fragile:
+        model(input_ids=ids_ST, use_cache=False)
+    if fragile:
+        note(f"Using unfused attention in {counted(len(fragile), 'layer')} with very large logits, which takes more memory.")
+        keep_unfused(fragile)
 
 
 def set_dropout(model: nn.Module, on: bool) -> None:
