@@ -1,8 +1,12 @@
 """The internals that tests of the collector reach. Each is something that the public API cannot show or set."""
 
+import sys
+import threading
+import traceback
+
 import numpy as np
 
-from gradattr.collection import fit, reuse
+from gradattr.collection import probe
 from gradattr.collection.collector import Collector
 from gradattr.gradients.fused_llama.block import FusedBlock
 from gradattr.options.collect import CollectOptions
@@ -32,8 +36,14 @@ def set_limit(monkeypatch, name, value):
     monkeypatch.setattr(LIMITS[name], by_device if name == "logits at once" else value)
 
 
+def is_checking():
+    """Whether a run is taking its probe. To the model, that looks like any batch."""
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+    return any(frame.f_code.co_filename == probe.__file__ for frame, _ in stack)
+
+
 def watch_batches(monkeypatch, before=lambda collector, rows: None, set_size=None):
-    """The rows of each batch that starts, apart from self-checks and checks of stored rows.
+    """The rows of each batch that starts, apart from self-checks and the rows of a probe.
 
     `before` runs first, in that batch's thread. With `set_size`, only the batches of a set with so many rows are seen.
     """
@@ -41,21 +51,11 @@ def watch_batches(monkeypatch, before=lambda collector, rows: None, set_size=Non
 
     def watched(collector, backend, examples, group, *rest):
         rows = np.concatenate(group)
-        if set_size in (None, len(examples)) and not checking:
+        if set_size in (None, len(examples)) and not is_checking():
             before(collector, rows)
             batches.append(rows)
         return launch(collector, backend, examples, group, *rest)
 
-    def check(*arguments):
-        checking.append(True)
-        try:
-            return row_difference(*arguments)
-        finally:
-            checking.pop()
-
-    checking, row_difference = [], reuse.row_difference
-    monkeypatch.setattr(reuse, "row_difference", check)
-    monkeypatch.setattr(fit, "row_difference", check)
     monkeypatch.setattr(Collector, "_run_group", watched)
     return batches
 

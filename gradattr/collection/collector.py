@@ -44,6 +44,13 @@ _BATCHES_AHEAD = 4
 LEAST_THREADED_BATCHES = 4
 
 
+class PassFailed(Exception):
+    """A batch failed after part of it was added to a reducer's sums. Reset the reducer and run all its rows again.
+
+    The collector has already made its batches smaller, or switched to autograd, so the same failure cannot repeat.
+    """
+
+
 @contextmanager
 def open_collector(spec: GradientSpec, work: WorkOptions, ranks: Ranks = ONE_PROCESS) -> Iterator["Collector"]:
     """`spec` is one of those that `at_each_checkpoint` gives."""
@@ -74,6 +81,7 @@ class Collector:
         self._objectives: dict[ObjectiveOptions, LoadedObjective] = {}
         self._references = ExitStack()
         self.identity: dict[str, Any] = {}  # of its objective
+        self.probed_rows: dict[Examples, dict[str, list[float]]] = {}  # so that `probe.py` runs them only once
         if isinstance(self.backend, PerExampleGradients):
             self.backend.objective, self.identity = self.objective(spec.objective)
 
@@ -215,9 +223,11 @@ class Collector:
     def _follow(
         self, examples: Examples, rows: np.ndarray, following: Following, reducer: Reducer, results: OutputThread
     ) -> None:
-        def run_pass(own: np.ndarray, scaling: Transform | None, inner: Reducer) -> list[Computed]:
+        def run_pass(
+            own: np.ndarray, scaling: Transform | None, inner: Reducer, pieces: Examples = examples
+        ) -> list[Computed]:
             self.ranks.run_on_first(lambda: results.wait(1))
-            self.run(examples, own, scaling, inner, output := Output(""))
+            self.run(pieces, own, scaling, inner, output := Output(""))
             return output.results
 
         rows, tokens = self.ranks.broadcast((rows, self.batch_tokens))
@@ -326,6 +336,8 @@ class Collector:
             self._halve_batches(rows, tokens)
         gc.collect()
         torch.cuda.empty_cache()
+        if reducer.sums_over_rows:
+            raise PassFailed
         for buffer in buffers:
             buffer.zero_()
         return None

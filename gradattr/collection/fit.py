@@ -8,10 +8,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from gradattr.collection.collector import Collector
-from gradattr.collection.model import with_fit
+from gradattr.collection.collector import Collector, PassFailed
 from gradattr.collection.output import Output
-from gradattr.collection.reuse import Destination, row_difference, stored_results
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.flags import EMPTY
@@ -20,7 +18,7 @@ from gradattr.gradients.transforms import FitInputs, Transform
 from gradattr.gradients.transforms.base import Arrays
 from gradattr.models.names import input_embedding
 from gradattr.models.ranks import Ranks
-from gradattr.store import Header, attachments_digest, earlier_fit
+from gradattr.store import Header, earlier_fit
 
 
 class FittedSet(NamedTuple):
@@ -31,38 +29,23 @@ class FittedSet(NamedTuple):
 
 def fit_for(collector: Collector, sets: Sequence[FittedSet], *, overwrite: bool) -> Arrays:
     """As an earlier run of the first set or another of its parts fitted it, or else fitted now."""
-    ranks, model, first = collector.ranks, collector.model, sets[0]
+    ranks, first = collector.ranks, sets[0]
 
     def earlier(own: FittedSet) -> Arrays | None:
         header = own.header(None)
         with ranks.all_or_none():
             return earlier_fit(own.out, header, own.examples.hashes, overwrite) if ranks.first else None
 
-    def is_current(fit: Arrays) -> bool:
-        """A fit is known by its rows. Without --overwrite, rows that differ are refused later."""
-        header = first.header(attachments_digest(fit))
-        if len(header.checkpoints) > 1:  # its models are loaded by name, so only a loss_fn can change unseen
-            return not (overwrite and collector.spec.loss_fn)
-        to = Destination(first.out, header, first.examples, None, None, 0, overwrite)
-        result = next((result for result in stored_results(collector, to) if result.shards), None)
-        if ranks.broadcast(result is None):
-            return collector.work.part_numbers() is not None or not (model.live or collector.spec.loss_fn)
-        if not overwrite:
-            return True
-        return (
-            row_difference(collector, to._replace(transform=with_fit(collector.spec, model, ranks, fit)), result)
-            is None
-        )
-
     # The targets' place is looked at too, so that it is not refused only once the fit is made.
     found, *_ = map(earlier, sets)
     if ranks.broadcast(found is None):
         made = _fit(collector, first.examples)
         return _broadcast(earlier(first) or made, ranks)  # another part may have been quicker
-    if is_current(found := _broadcast(found or {}, ranks)):
-        return found
-    del found
-    return _broadcast(_fit(collector, first.examples), ranks)
+    # A series probes its loss_fn at the first checkpoint, and is fitted at the last, before any change has shown.
+    if overwrite and collector.spec.loss_fn and len(first.header(None).checkpoints) > 1:
+        del found
+        return _broadcast(_fit(collector, first.examples), ranks)
+    return _broadcast(found or {}, ranks)
 
 
 def _fit(collector: Collector, examples: Examples) -> Arrays:
@@ -75,7 +58,11 @@ def _fit(collector: Collector, examples: Examples) -> Arrays:
         )
 
     def run(rows: np.ndarray, transform: Transform | None, reducer: Reducer, title: str) -> None:
-        collector.run(examples, rows, transform, reducer, Output(title), split=False)
+        while True:
+            try:
+                return collector.run(examples, rows, transform, reducer, Output(title), split=False)
+            except PassFailed:
+                reducer.reset()
 
     vocabulary_sizes = {collector.backend.forward.vocabulary, input_embedding(model.module).num_embeddings}
     inputs = FitInputs(model.selection, vocabulary_sizes, model.device, usable, options, run)

@@ -1,104 +1,184 @@
-"""Runs a model on fixed tokens, for the probe that a store's header keeps of each checkpoint."""
+"""Runs a model on fixed tokens and on a few of the user's rows. `store/probe.py` compares the results."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 import transformers
-from torch import nn
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from gradattr.collection.backend import longest_batched
+from gradattr.collection.collector import Collector
 from gradattr.collection.model import LoadedModel, load_transform, open_model
 from gradattr.collection.spec import GradientSpec
+from gradattr.collection.tokeniser import StoredExamples
+from gradattr.data import Examples
+from gradattr.flags import EMPTY
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.gradients.forward import Forward, LogitMask, find_forward
-from gradattr.gradients.logits import calls_for_logits
+from gradattr.gradients.hidden_states import HiddenStates
+from gradattr.gradients.reducers import Project
 from gradattr.models.config import config_settings, flattened, foreign_hooks, has_own_code
-from gradattr.models.memory import is_out_of_memory, upload
+from gradattr.models.memory import upload
 from gradattr.models.names import input_embedding, text_config
 from gradattr.models.ranks import Ranks
-from gradattr.models.state import wrapped_forward
-from gradattr.store import Checkpoint, Header, Probe, changed_settings, probe_positions
+from gradattr.store import Checkpoint, Header, Probe
+from projectors import Sketch
 
-SHORTEST = 16
-_LOGITS_KEPT = 4
+T = TypeVar("T")
+SHORTEST = 16  # unused
+
+_LOGIT_TOKENS, _LOGITS_KEPT = 32, 4
+_GRADIENT_TOKENS = 256
+_GRADIENT_NUMBERS = 16  # that are kept of each gradient
+# The longest row is always probed. Other rows are added up to about this many tokens.
+_ROW_TOKENS, _MOST_ROWS = 256, 12
+_LEAST_ROWS_WITH_USER_CODE = 3
 
 
-def take_probe(model: LoadedModel, forward: Forward, longest: int, others: Sequence[Header] = ()) -> Probe:
-    """For rows of up to `longest` tokens. It will be compared with the probes in `others`."""
-    config, embedding = text_config(model.module), input_embedding(model.module)
-    collected = any(weight is embedding.weight for weight in model.selection.parameters.values())
-    probe = Probe(
-        config=dict(flattened(config_settings(config))) | {"hooks": foreign_hooks(model.module)},
+def take_probe(model: LoadedModel, forward: Forward, *_: object) -> Probe:
+    """The part of the probe that does not depend on the data, so that any two stores can compare it."""
+    config, embedding, hooks = text_config(model.module), input_embedding(model.module), foreign_hooks(model.module)
+    embedding_collected = any(weight is embedding.weight for weight in model.selection.parameters.values())
+    device = model.device
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    return Probe(
+        config=dict(flattened(config_settings(config))) | {"hooks": hooks},
         transformers=transformers.__version__,
+        padding=embedding.padding_idx if embedding_collected else None,
         live=model.live or has_own_code(config),
-        attention=getattr(config, "_attn_implementation", None),
-        dtype=model.dtype,
-        tolerance=rounding_tolerance(model),
-        padding=embedding.padding_idx if collected else None,
-        longest=longest,
-        tokens=0,
-        logits=[],
+        logits=_reproducibly(lambda: _fixed_logits(forward), device),
+        environment=f"{model.dtype} on {hardware} with torch {torch.__version__}",
+        # Sharded ranks must all make the same calls, and only some of them may have hooks.
+        gradient=_reproducibly(lambda: _fixed_gradient(forward), device) if hooks and not forward.sharded else None,
     )
-    # After a change of settings the logits must repeat, which in half precision takes the very same length.
-    earlier = [item.probe for header in others for item in header.checkpoints if item.probe]
-    longest = max([1, longest, *(item.longest for item in earlier if changed_settings(item, probe))])
-    longest = min(longest, getattr(config, "max_position_embeddings", None) or longest)
-    tokens = int(min(longest, max(SHORTEST, longest_batched(model)[0])))
-    while (logits := _logits(forward, tokens, embedding.num_embeddings)) is None:
-        tokens //= 2
-    return replace(probe, longest=longest, tokens=tokens, logits=logits)
 
 
-def probed_checkpoint(spec: GradientSpec, ranks: Ranks, longest: int) -> Checkpoint:
-    """One of a series, which is loaded only for this."""
+def probed_checkpoint(spec: GradientSpec, ranks: Ranks, *_: object) -> Checkpoint:
+    """Load one checkpoint of a series, only to describe it in the header."""
     with open_model(spec, ranks) as model:
         with without_cudnn_attention(model.device):
             forward = find_forward(model.module, model.device, ranks)
-        probe = take_probe(model, forward, longest, list(spec.stores.values()))
-        return model.checkpoint_with(load_transform(spec, model, ranks), probe)
+        return model.checkpoint_with(load_transform(spec, model, ranks), take_probe(model, forward))
 
 
-def rounding_tolerance(model: LoadedModel) -> float:
-    """How far results may be, as a share of their size, from the same model's in other batches or on another device."""
-    if model.dtype not in ("float32", "float64") or "quantize" in model.checkpoint.variant:
-        return 0.25
-    return 1e-3 if model.device.type == "cpu" else 0.02  # a GPU may multiply in TF32
+def with_probed_rows(header: Header, collector: Collector, examples: Examples, resumed: Header | None = None) -> Header:
+    """Add the results of a few rows to the probe, if the model is live or there is a loss_fn.
+
+    Each row runs alone, so its result does not depend on the batch size. The rows are those that the `resumed` store
+    probed, since rows may have been appended. A series probes them at its first checkpoint. All ranks must call this.
+    """
+    (first, *later), loaded = header.checkpoints, collector.model.checkpoint
+    probe, loss_fn = first.probe, collector.spec.loss_fn
+    if not probe or not (probe.live or loss_fn) or (first.weights, first.adapter) != (loaded.weights, loaded.adapter):
+        return header
+    if examples not in collector.probed_rows:
+        stored = resumed and resumed.checkpoints[0].probe
+        if collector.ranks.broadcast(bool(stored and stored.rows)):
+            rows = [int(row) for row in (stored and stored.rows) or () if int(row) < len(examples)]
+        else:
+            rows = _choose_rows(examples, _LEAST_ROWS_WITH_USER_CODE if loss_fn or probe.config["hooks"] else 0)
+        collector.probed_rows[examples] = _row_results(collector, examples, collector.ranks.broadcast(rows))
+    return replace(
+        header, checkpoints=(replace(first, probe=replace(probe, rows=collector.probed_rows[examples])), *later)
+    )
 
 
-def _logits(forward: Forward, tokens: int, vocabulary: int) -> list[list[float]] | None:
-    """None if so many tokens do not fit. Which tokens, and which logits, is part of the store's format."""
-    places_T, positions = np.arange(tokens), probe_positions(tokens)
-    ids_ST = upload(((7919 * places_T**2 + 104_729 * places_T + 11) % vocabulary)[None], forward.device)
-    calls, kept = calls_for_logits(forward, len(positions)), []
-    try:
-        with (
-            torch.no_grad(),
-            without_cudnn_attention(forward.device),
-            forward.own_attention(tokens),
-            _first_output_repeated(forward.backbone) if forward.backbone and calls > 1 else nullcontext(),
-        ):
-            for own in np.array_split(positions, calls):
-                logits_LV = forward.logits(ids_ST, LogitMask.of(np.isin(places_T, own)[None], forward.device)).float()
-                step = max(1, logits_LV.shape[1] // (_LOGITS_KEPT + 1))
-                kept.append(logits_LV[:, step::step][:, :_LOGITS_KEPT] - logits_LV.mean(1, keepdim=True))
-                del logits_LV
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error) or forward.sharded or tokens == 1:
-            raise
-        return None
-    return [[float(f"{value:.7g}") for value in row] for row in torch.cat(kept).nan_to_num(0, 0, 0).tolist()]
+def _choose_rows(examples: Examples, least: int) -> list[int]:
+    usable = np.flatnonzero(examples.flags & int(EMPTY) == 0)
+    if not len(usable):
+        return []
+    tokens = examples.tokens[usable]
+    count = int(np.clip(_ROW_TOKENS // tokens.mean(), least, _MOST_ROWS))
+    spread = np.linspace(0, len(usable) - 1, count).round().astype(int)
+    return np.unique(usable[[tokens.argmax(), *spread]]).tolist()
 
 
-def _first_output_repeated(module: nn.Module) -> AbstractContextManager[Any]:
-    outputs: list[Any] = []
+def _row_results(collector: Collector, examples: Examples, rows: list[int]) -> dict[str, list[float]]:
+    backend = collector.backend
+    shapes = {"hidden": (backend.width,)} if isinstance(backend, HiddenStates) else collector.model.selection.shapes
+    reducer = Project([Sketch(shapes, _GRADIENT_NUMBERS, seed=0)])
 
-    def forward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not outputs:
-            outputs.append(run(*args, **kwargs))
-        return outputs[0]
+    def result(place: int) -> list[float]:
+        computed = collector.compute(examples, np.array([place]), None, reducer, "")
+        return _listed(torch.tensor([computed.losses[0], *computed.vectors[_GRADIENT_NUMBERS][0]]))
 
-    return wrapped_forward(module, forward)
+    with ExitStack() as stack:
+        places = rows
+        if rows and isinstance(examples, StoredExamples):  # a finished store is checked without tokenizing every row
+            with collector.ranks.all_or_none():
+                examples, places = stack.enter_context(examples.take(np.array(rows))), list(range(len(rows)))
+        usable = {row: place for row, place in zip(rows, places, strict=True) if not examples.flags[place] & EMPTY}
+        return _reproducibly(lambda: {str(row): result(place) for row, place in usable.items()}, collector.model.device)
+
+
+@torch.no_grad()
+def _fixed_logits(forward: Forward) -> list[list[float]]:
+    """Which tokens are run, and which logits are kept, is part of the store's format."""
+    positions_T = np.arange(_LOGIT_TOKENS)
+    ids_T = _valid_tokens(forward, 7919 * positions_T**2 + 104_729 * positions_T + 11)
+    with forward.own_attention(len(ids_T)):
+        logits_TV = _all_logits(forward, ids_T)
+    step = max(1, logits_TV.shape[1] // (_LOGITS_KEPT + 1))
+    return [_listed(row) for row in logits_TV[:, step::step][:, :_LOGITS_KEPT] - logits_TV.mean(1, keepdim=True)]
+
+
+def _fixed_gradient(forward: Forward) -> list[float]:
+    """The gradient at the embedding's output has passed every layer, so it shows hooks that change only gradients."""
+    ids_T = _valid_tokens(forward, 104_729 * np.arange(_GRADIENT_TOKENS))
+    embedding = input_embedding(forward.model)
+    offset_TF = embedding.weight.new_zeros(len(ids_T), embedding.weight.shape[1], requires_grad=True)
+    with (
+        torch.enable_grad(),
+        forward.own_attention(len(ids_T)),
+        embedding.register_forward_hook(lambda _, __, output: output + offset_TF),
+    ):
+        logits_TV = _all_logits(forward, ids_T)
+        loss = cross_entropy(
+            logits_TV, upload(np.roll(ids_T, -1) % forward.vocabulary, logits_TV.device), reduction="sum"
+        )
+        (gradient_TF,) = torch.autograd.grad(loss, offset_TF)
+    # Sums with varying weights, in which a change to any number shows.
+    weighted = gradient_TF.flatten().cpu().double() * torch.arange(gradient_TF.numel()).cos()
+    return _listed(torch.stack([part.sum() for part in weighted.chunk(_GRADIENT_NUMBERS)]))
+
+
+def _valid_tokens(forward: Forward, numbers_T: np.ndarray) -> np.ndarray:
+    context = getattr(text_config(forward.model), "max_position_embeddings", None)
+    return numbers_T[: context or None] % input_embedding(forward.model).num_embeddings
+
+
+def _all_logits(forward: Forward, ids_T: np.ndarray) -> Tensor:
+    everywhere_ST = LogitMask.of(np.ones((1, len(ids_T)), bool), forward.device)
+    return forward.logits(upload(ids_T[None], forward.device), everywhere_ST).float()
+
+
+def _listed(values: Tensor) -> list[float]:
+    return [float(f"{value:.7g}") for value in values.nan_to_num(0, 0, 0).tolist()]
+
+
+def _reproducibly(compute: Callable[[], T], device: torch.device) -> T:
+    """With fixed random numbers, and on a GPU with deterministic kernels. The caller's settings are restored."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []), without_cudnn_attention(device):
+        torch.default_generator.manual_seed(0)
+        if not on_gpu:
+            return compute()
+        torch.cuda.default_generators[device.index].manual_seed(0)
+        enabled = torch.are_deterministic_algorithms_enabled()
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        try:
+            try:
+                # Attention's backward pass is deterministic only in the strict mode.
+                torch.use_deterministic_algorithms(True)
+                return compute()
+            except RuntimeError as error:
+                if "determin" not in str(error):
+                    raise
+                torch.use_deterministic_algorithms(True, warn_only=True)  # some operation has no such kernel
+                return compute()
+        finally:
+            torch.use_deterministic_algorithms(enabled, warn_only=warn_only)

@@ -20,7 +20,7 @@ from gradattr.gradients.layer_map import LayerMap
 from gradattr.gradients.objectives import Objective
 from gradattr.gradients.parameters import SelectedParameters, watching
 from gradattr.gradients.pieces import Dense, Factors, Piece, Sink, rows_of
-from gradattr.gradients.reducers import Reducer
+from gradattr.gradients.reducers import OverflowCheck, Reducer
 from gradattr.gradients.transforms import Transform
 from gradattr.models.memory import empty_float32, upload
 
@@ -63,6 +63,16 @@ class PerExampleGradients:
         """Fill the reducer's zeroed buffers. Returns the rows' losses. Only float16 waits for the device."""
         if not self.float16:
             return self._backward(batch, transform, reducer, buffers, None)[0]
+        if not reducer.sums_over_rows:
+            return self._scaled_backward(batch, transform, reducer, buffers)[0]
+        # A pass at the wrong scale must not reach the sums, so the scale is found by passes that keep nothing.
+        _, scale_B = self._scaled_backward(batch, transform, OverflowCheck(dense=reducer.dense), buffers)
+        return self._backward(batch, transform, reducer, buffers, scale_B)[0]
+
+    def _scaled_backward(
+        self, batch: Batch, transform: Transform | None, reducer: Reducer, buffers: Sequence[Tensor]
+    ) -> tuple[Tensor, np.ndarray]:
+        """Repeat the pass until float16 neither overflows nor underflows. Returns the losses and their last scales."""
         weights_B = np.abs(batch.weights_S[:: batch.sequences_per_row]).astype(np.float64)
         gains_B = np.full(len(batch.rows_B), _FLOAT16_GRADIENT)
         overflowed_B = np.zeros(len(batch.rows_B), dtype=bool)
@@ -79,7 +89,7 @@ class PerExampleGradients:
                 break
             gains_B[overflow_B] /= 32
             gains_B[faint_B] = _FLOAT16_GRADIENT / np.maximum(largest_B[faint_B], 1e-20)
-        return losses_B
+        return losses_B, scale_B
 
     def _backward(
         self,

@@ -28,13 +28,14 @@ class Reducer:
     """A subclass needs `add`, and most often `width`.
 
     A batch is run again after running out of memory, and in float16 when its first buffer is not finite. Only the
-    buffers are zeroed for that, so whatever `add` keeps elsewhere would count twice.
+    buffers are zeroed for that. A reducer whose `add` keeps sums elsewhere must set `sums_over_rows`, and have `reset`.
     """
 
     width = 1  # of a row's buffers
     dense = False  # whether each parameter's gradient must come once and whole, as a `Dense` piece
     linear = False  # whether the buffers are linear in the gradients
     thread_safe = False  # whether two batches may be reduced at once
+    sums_over_rows = False  # whether `add` keeps sums of its own, from which a batch cannot be taken out again
     rows_per_group = 1  # how many rows should be finished together, even if they take several batches
     token_sink: TokenSink | None = None  # with one, hooks run in place of the fused Llama backward
 
@@ -53,6 +54,10 @@ class Reducer:
         """One whose float results for a sum of gradients are the sum of its results for each, if there is one."""
         return None
 
+    def reset(self) -> None:
+        """Set the sums over rows back to zero."""
+        raise NotImplementedError
+
     def start(self, batch: Batch) -> None:
         """Called before each pass. A sharded rank with no rows left runs the row -1."""
 
@@ -70,6 +75,19 @@ class Reducer:
 def pending(vectors_BK: Tensor) -> PendingVectors:
     arrays, width = download(vectors_BK), vectors_BK.shape[1]
     return lambda: {width: arrays()[0]}
+
+
+class OverflowCheck(Reducer):
+    """Keeps nothing. A row's buffer is finite if all its pieces are."""
+
+    def __init__(self, *, dense: bool) -> None:
+        self.dense = dense
+
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+        buffer_B1 = buffers[0][rows]
+        for tensor in piece:
+            sums_B1 = tensor.reshape(len(tensor), -1).sum(1, keepdim=True, dtype=torch.float32)
+            buffer_B1 += sums_B1.to(buffer_B1.device)
 
 
 class Project(Reducer):

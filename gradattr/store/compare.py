@@ -10,7 +10,7 @@ from gradattr.errors import GradattrError
 from gradattr.options.collect import FITTED_TRANSFORMS, LINEAR_TRANSFORMS, TRANSFORMS, target_transform
 from gradattr.store.folder import Manifest
 from gradattr.store.header import Checkpoint, Header
-from gradattr.store.probe import probe_differences, probe_notes
+from gradattr.store.probe import probe_differences, resume_probe_differences
 from gradattr.store.serialization import digest
 from gradattr.text import shown_value
 
@@ -51,7 +51,7 @@ def comparison_notes(train: Header, target: Header, train_name: str, target_name
             notes.append(f"{target_name} was made with another chat template or tokenizer than {train_name}.")
         elif formats[0] != formats[1]:
             notes.append(f"{target_name} was made with another chat template (--chat-format) than {train_name}.")
-    return notes + probe_notes(train.checkpoints[0].probe, target.checkpoints[0].probe, train_name, target_name)
+    return notes
 
 
 def _vocabulary_difference(train: Mapping[str, Any], target: Mapping[str, Any]) -> str | None:
@@ -153,7 +153,13 @@ def resume_differences(stored: Manifest, wanted: Manifest, name: str) -> list[st
     """The settings that keep a run from going on with the result that is stored under this name."""
     keys = [resume_key(item.header) | {"attachments": item.attachments} for item in (stored, wanted)]
     headers = stored.header, wanted.header
-    return differences(keys[0], keys[1], name, "this run", headers) or logit_differences(*headers, name, "this run")
+    if lines := differences(keys[0], keys[1], name, "this run", headers):
+        return lines
+    loss_fn = bool(wanted.header.fixed.get("loss_fn"))
+    for before, now in zip(stored.header.checkpoints, wanted.header.checkpoints, strict=True):
+        if lines := resume_probe_differences(before.probe, now.probe, name, loss_fn=loss_fn):
+            return lines
+    return []
 
 
 def logit_differences(left: Header, right: Header, left_name: str, right_name: str) -> list[str]:

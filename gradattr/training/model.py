@@ -106,7 +106,7 @@ def _avoid_inexact_attention(model: nn.Module, loading: ModelOptions) -> None:
     with torch.no_grad(), torch.autocast(device.type, enabled=mixed), finding_fragile(model) as fragile:
         model(input_ids=ids_ST, use_cache=False)
     if fragile:
-        note(f"Using unfused attention in {counted(len(fragile), 'layer')} with very large logits, which takes more memory.")
+        note(f"Using unfused attention in {counted(len(fragile), 'layer')} with very large logits.")
         keep_unfused(fragile)
 
 

@@ -1,12 +1,10 @@
 """What these tests reach inside gradattr, beside tests/seams.py."""
 
-import sys
-import threading
 import traceback
 from concurrent.futures import wait
 from dataclasses import asdict
 
-from gradattr.collection import probe, reuse, tokeniser
+from gradattr.collection import tokeniser
 from gradattr.collection.batches import balance, tokens_that_fit
 from gradattr.collection.collector import Collector
 from gradattr.gradients import reducers
@@ -18,8 +16,10 @@ from gradattr.models.sharded import load_mapped
 from gradattr.models.state import frozen
 from gradattr.models.zero import import_deepspeed
 from gradattr.options.model import ModelOptions
+from tests.seams import is_checking
 
 __all__ = [
+    "is_checking",
     "Forward",  # these five matter only on a GPU, so a run on a CPU cannot show them
     "download",
     "frozen",
@@ -38,12 +38,6 @@ def wait_for_output():
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code is Collector.run.__code__:
             wait(frame.f_locals["results"]._unfinished)
-
-
-def is_checking():
-    """Whether a run is taking its probe or computing stored rows again. To the model, both look like any batch."""
-    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
-    return any(frame.f_code in (probe.take_probe.__code__, reuse.row_difference.__code__) for frame, _ in stack)
 
 
 def watch_tokenising(monkeypatch):

@@ -1,4 +1,4 @@
-"""What a store's probe, and computing its rows again, tell apart. test_one_change.py tries many more changes."""
+"""What the probe of a store tells apart. test_one_change.py tries many more changes."""
 
 import shutil
 from contextlib import nullcontext
@@ -18,7 +18,6 @@ from gradattr import GradattrError
 from tests.collection.test_one_change import ROWS, edit, save_adapter, scaled_loss
 from tests.data.support import jsonl, written
 from tests.seams import interrupt_once
-from tests.store.making import snapshot
 from tests.tiny import CHATML, save_tiny, tiny_model, tiny_tokenizer, token_rows
 
 
@@ -36,18 +35,6 @@ def of_length(tokens):
     return [{"input_ids": list(range(3, 3 + tokens))}]
 
 
-def test_a_window_matters_only_if_both_stores_pass_it():
-    save_tiny("model", "mistral", sliding_window=200)
-    collect("long", data=of_length(150))
-    edit("model/config.json", "sliding_window", 100)
-    assert gradattr.score("long", collect("short", data=of_length(90))).shape == (1, 1)
-    with pytest.raises(GradattrError, match="model's sliding_window: 200 in long, but 100 in past"):
-        gradattr.score("long", collect("past", data=of_length(110)))
-    # --like knows the store, whose row would now come out otherwise.
-    with pytest.raises(GradattrError, match="sliding_window: 200 in long, but 100 in this run"):
-        gradattr.collect(like="long", data=of_length(20))
-
-
 def test_rope_settings_of_rows_past_the_probe_are_not_taken_for_harmless():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32, "factor": 16.0}
     save_tiny("model", rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4})
@@ -61,7 +48,7 @@ def test_half_precision_tells_a_small_edit_from_a_harmless_one():
     save_tiny("model")
     collect("half", dtype="bfloat16")
     assert gradattr.score("half", collect("full", data=of_length(9))).shape == (len(ROWS), 1)
-    edit("model/config.json", "unread", 1)
+    edit("model/config.json", "use_cache", False)
     assert len(collect("half")) == len(ROWS) and len(gradattr.collect(like="half", data=of_length(9))) == 1
     edit("model/config.json", "rms_norm_eps", 1e-3)
     with pytest.raises(GradattrError, match="rms_norm_eps: 1e-06 in half, but 0.001 in this run"):
@@ -78,7 +65,7 @@ def test_an_attention_kernel_that_leaves_out_the_soft_cap_is_another_model(monke
     for name in ("eager", "sdpa"):
         model.config._attn_implementation = name
         collect(name, model, tokenizer=tokenizer)
-    with pytest.raises(GradattrError, match="model's logits"):
+    with pytest.raises(GradattrError, match="probe"):
         gradattr.score("eager", "sdpa")
     save_tiny("model")
     assert np.array_equal(collect("s", attention="eager"), collect("s", attention="sdpa"))
@@ -101,26 +88,20 @@ def test_every_checkpoint_of_a_series_is_probed(capsys):
         gradattr.score("train", series(out="target"))
 
 
-@pytest.mark.parametrize("lost", [None, "header.json"])
-def test_a_store_without_a_probe_is_checked_by_its_rows(tmp_path, monkeypatch, lost):
+def test_a_store_without_a_probe_resumes_unless_there_are_hooks(monkeypatch):
     def as_released(header):
         content = asdict(header)
         del content["checkpoints"][0]["probe"]
         return content
 
-    save_tiny("model")
+    model = tiny_model()
     with monkeypatch.context() as patch:
         patch.setattr("gradattr.store.folder.header_to_json", as_released)
-        collect("s")
-    assert collect("s").header.checkpoints[0].probe is None
-    if lost:
-        Path("s", lost).unlink()
-    edit("model/config.json", "rms_norm_eps", 1e-3)
-    written(Path("rows.jsonl"), jsonl(ROWS + ROWS))
-    before = snapshot(tmp_path / "s")
-    with pytest.raises(GradattrError, match="s holds rows that this run does not repeat: row 0 had a loss of"):
-        collect("s")
-    assert snapshot(tmp_path / "s") == before
+        collect("s", model, token_rows(3))
+    assert collect("s", model, token_rows(3)).header.checkpoints[0].probe is None
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output + 0.1)
+    with pytest.raises(GradattrError, match="probe"):
+        collect("s", model, token_rows(3))
 
 
 @pytest.mark.parametrize("out", ["s", "s.npy"])
@@ -147,14 +128,13 @@ def test_a_fit_for_another_loss_is_not_kept(monkeypatch, after):
     assert np.allclose(run("s", loss_fn=loss_fn, overwrite=True), run("fresh", loss_fn=loss_fn), rtol=1e-2, atol=1e-3)
 
 
-def test_a_random_loss_resumes_with_a_note(capsys):
+def test_a_random_loss_resumes():
     def noisy(model, batch):
         return (model(**batch).logits * torch.randn(1, 1, 259)).sum()
 
     torch.manual_seed(0)
     run = partial(collect, "s", tiny_model(), token_rows(3), loss_fn=noisy)
     assert np.array_equal(run(), run())
-    assert "kept without being checked" in capsys.readouterr().err
 
 
 def test_added_tokens_may_differ_unless_their_ids_do(capsys):
@@ -204,8 +184,7 @@ def test_a_session_notices_a_hook():
         hook = model.model.norm.register_forward_hook(lambda module, inputs, output: output + 0.1)
         with hook, pytest.raises(GradattrError, match="hooks.*1 on model.norm"):
             ask()
-        with model.model.norm.register_forward_hook(lambda *_: None):
-            assert np.allclose(ask(), before, atol=1e-5)
+        assert np.allclose(ask(), before, atol=1e-5)
 
 
 TRAINING_CHANGES = {
@@ -251,15 +230,15 @@ def test_evaluate_sees_an_edited_config():
 
 
 def steered(model, strength):
-    """Only token 5, which the probe lacks."""
+    """A hook that acts only on token 5."""
 
     def hook(_, inputs, output):
-        return output + strength[0] * (inputs[0] == 5)[..., None] * torch.linspace(0, 1, output.shape[-1])
+        return output + strength[0] * (inputs[0] == 5)[..., None] * torch.linspace(0, 1, output.shape[-1]).to(output)
 
     return model.model.embed_tokens.register_forward_hook(hook)
 
 
-def test_exact_scores_follow_a_hook_that_the_probe_cannot_see(capsys):
+def test_exact_scores_follow_a_hook_on_one_token():
     model, rows, strength = tiny_model(), [*of_length(6), *of_length(9)], [1.0]
     exact = partial(gradattr.score, rows, rows, exact=True, model=model, metric="dot")
     collect("train", model, rows)
@@ -270,9 +249,8 @@ def test_exact_scores_follow_a_hook_that_the_probe_cannot_see(capsys):
         assert np.allclose(results[-1], exact()) and not np.allclose(results[-1], results[-2], rtol=0.01)
     target = collect("target", model, rows)
     for use in (partial(gradattr.score, "train", target), lambda: gradattr.session("train", model).score(rows)):
-        capsys.readouterr()
-        use()
-        assert "The model's hooks are [] in train" in capsys.readouterr().err
+        with pytest.raises(GradattrError, match="hooks"):
+            use()
 
 
 def test_exact_scores_follow_the_padding_token():
@@ -292,7 +270,7 @@ def test_a_change_to_the_later_positions_alone_is_seen():
     model.model.layers[0].mlp.register_forward_hook(steer)
     collect("train", model, of_length(50))
     strength[0] = 1
-    with pytest.raises(GradattrError, match="model's logits"):
+    with pytest.raises(GradattrError, match="probe"):
         collect("target", model, of_length(50), like="train")
 
 
@@ -310,24 +288,53 @@ def test_a_config_with_its_own_code_may_read_any_setting():
         gradattr.score("silu", "tanh")
 
 
-def test_a_small_change_in_half_precision_is_refused_or_noted(capsys):
-    model, rows, scale = tiny_model().to(torch.bfloat16), token_rows(4), [1.0]
+def steer_all(model, strength):
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 0.01 * strength[0])
 
-    def loss(model, batch):
-        return scale[0] * model(**batch).loss
 
-    model.lm_head.register_full_backward_pre_hook(lambda _, gradients: (scale[0] * gradients[0],))
-    by_loss, by_hook = partial(collect, "a", model, rows, loss_fn=loss), partial(collect, "b", model, rows)
+def scale_gradient(model, strength):
+    model.lm_head.register_full_backward_pre_hook(lambda _, gradients: (strength[0] * gradients[0],))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("add_hook", [steer_all, steered, scale_gradient])
+def test_a_hook_that_grows_by_3_percent_is_refused_in_every_precision(dtype, add_hook):
+    model, rows, strength = tiny_model().to(dtype), [*of_length(6), *of_length(9), *of_length(30)], [1.0]
+    add_hook(model, strength)
+    store = collect("s", model, rows[:2])
+    with gradattr.session(store, model) as session:
+        session.score(rows)
+        assert len(collect("s", model, rows, batch_size=1)) == 3
+        assert len(collect("s", model, rows, batch_size=3)) == 3
+        strength[0] = 1.03
+        for use in (
+            lambda: collect("s", model, rows),
+            lambda: session.score(rows),
+            lambda: gradattr.session("s", model),
+            lambda: gradattr.score("s", collect("target", model, rows)),
+        ):
+            with pytest.raises(GradattrError, match="probe"):
+                use()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_small_change_of_the_loss_fn_is_refused_in_half_precision(named):
+    save_tiny("model")
+    model = "model" if named else tiny_model().to(torch.bfloat16)
+    run = partial(collect, "s", model, token_rows(4), dtype="bfloat16")
     for _ in range(2):
-        by_loss()
-        by_hook()
-    assert "comes out over" not in capsys.readouterr().err
-    scale[0] = 1.03
-    with pytest.raises(GradattrError, match="does not repeat"):
-        by_loss()
-    scale[0] = 1.2
-    by_hook()
-    assert "now comes out over 10% otherwise" in capsys.readouterr().err
+        run(loss_fn=partial(scaled_loss, scale=1.0))
+    with pytest.raises(GradattrError, match="probe"):
+        run(loss_fn=partial(scaled_loss, scale=1.01))
+
+
+def test_a_change_that_only_the_longest_row_reaches_is_refused():
+    model, rows = tiny_model("mistral", sliding_window=200).to(torch.bfloat16), [*of_length(6), *of_length(150)]
+    run = model.model.norm.forward
+    collect("s", model, rows)
+    model.model.norm.forward = lambda x: run(x) * (1 + (torch.arange(x.shape[1]) > 140))[:, None]
+    with pytest.raises(GradattrError, match="probe"):
+        collect("s", model, rows)
 
 
 @pytest.mark.parametrize("from_scratch", [False, True])
@@ -345,19 +352,19 @@ def without_a_tensor(path):
 
 
 @pytest.mark.parametrize(
-    ("params", "name", "change", "message"),
+    ("params", "name", "change"),
     [
-        ("lora", "adapter_model.safetensors", without_a_tensor, "missing adapter keys"),
-        ("lora", "adapter_model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:300]), "Cannot load"),
-        ("lora", "adapter_model.safetensors", Path.unlink, "Cannot load"),
-        ("full", "config.json", lambda path: edit(path, "rms_norm_eps", 0.5), "rms_norm_eps is 0.5"),
+        ("lora", "adapter_model.safetensors", without_a_tensor),
+        ("lora", "adapter_model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:300])),
+        ("lora", "adapter_model.safetensors", Path.unlink),
+        ("full", "config.json", lambda path: edit(path, "rms_norm_eps", 0.5)),
     ],
 )
-def test_train_resumes_from_no_altered_checkpoint(params, name, change, message):
+def test_train_resumes_from_no_altered_checkpoint(params, name, change):
     save_tiny("model")
     train = partial(gradattr.train, model="model", data="rows.jsonl", steps=2, save_every=1, params=params, out="run")
     first, last = train()
     shutil.rmtree(last)
     change(first / name)
-    with pytest.raises(GradattrError, match=message):
+    with pytest.raises(GradattrError, match=name):
         train()

@@ -40,18 +40,23 @@ def sides_over_tokens(inputs: FitInputs) -> set[str]:
 
 
 class Covariances(Reducer):
-    """Sums over tokens. A batch that is run again counts twice; rows and targets use the same fit all the same."""
+    """Sums over tokens."""
+
+    sums_over_rows = True
 
     def __init__(self, shapes: Mapping[str, tuple[int, int]], home: torch.device) -> None:
         self.sums = {key: torch.zeros(shape, device=home) for key, shape in shapes.items()}
         # For each parameter, the squared lengths of all tokens' own gradients.
         self.squares = {key.partition("/")[2]: torch.zeros((), dtype=torch.float64, device=home) for key in shapes}
 
+    def reset(self) -> None:
+        for total in (*self.sums.values(), *self.squares.values()):
+            total.zero_()
+
     def start(self, batch: Batch) -> None:
         self._positions = batch.ids_ST.shape[1]
 
     def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
-        show_overflow(buffers[0][rows], piece)
         if name not in self.squares:
             return
         if isinstance(piece, Dense):
@@ -88,12 +93,6 @@ def block_width(size: int, widest: int) -> int:
 
 def blocks_in(matrix_SW: Tensor) -> list[Tensor]:
     return [block[:, : len(block)] for block in matrix_SW.split(matrix_SW.shape[1])]
-
-
-def show_overflow(buffer_B1: Tensor, piece: Piece) -> None:
-    """float16 learns from the buffer that a pass must be run again."""
-    for tensor in piece:
-        buffer_B1 += tensor.reshape(len(tensor), -1).sum(1, keepdim=True, dtype=torch.float32).to(buffer_B1.device)
 
 
 def _add_products(total_SW: Tensor, x_TS: Tensor) -> None:

@@ -21,7 +21,6 @@ from gradattr.gradients.transforms.covariances import (
     block_width,
     blocks_in,
     sampled_rows,
-    show_overflow,
     sides_over_tokens,
 )
 from gradattr.options.collect import GradientOptions
@@ -122,12 +121,16 @@ def _into_eigenvectors(covariances: Covariances, device: torch.device) -> dict[s
 
 class _Variances(Reducer):
     dense = True
+    sums_over_rows = True
 
     def __init__(self, sizes: Mapping[str, int], home: torch.device) -> None:
         self._sums = {name: torch.zeros(size, dtype=torch.float32, device=home) for name, size in sizes.items()}
 
+    def reset(self) -> None:
+        for total_P in self._sums.values():
+            total_P.zero_()
+
     def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
-        show_overflow(buffers[0][rows], piece)
         total_P = self._sums[name]
         for gradient_P in piece[0].reshape(len(piece[0]), -1).nan_to_num(0, 0, 0).to(total_P.device):
             total_P.addcmul_(gradient_P, gradient_P)
