@@ -25,9 +25,7 @@ def weights_digest(checkpoint: Path, *, rounded: bool = False) -> str:
     With `rounded`, a copy that was saved in bfloat16 has the same digest.
     """
     digests = {}
-    adapters = [*checkpoint.glob("adapter_model.safetensors"), *checkpoint.glob("model*.safetensors")]
-    # A Trainer keeps any adapter but `default` in a subfolder.
-    for path in adapters or sorted(checkpoint.glob("*/adapter_model.safetensors"), key=_is_dpo_reference)[:1]:
+    for path in _weight_files(checkpoint):
         with suppress(OSError, SafetensorError), safe_open(path, "pt") as tensors:  # loading it names the damage
             for key in tensors.offset_keys():
                 if (tensor := tensors.get_slice(key)).get_shape():
@@ -35,8 +33,13 @@ def weights_digest(checkpoint: Path, *, rounded: bool = False) -> str:
     return combine_digests(digests)
 
 
-def _is_dpo_reference(path: Path) -> bool:
-    return path.parent.name == "ref"
+def _weight_files(checkpoint: Path) -> list[Path]:
+    files = [*checkpoint.glob("adapter_model.safetensors"), *checkpoint.glob("model*.safetensors")]
+    if files or not (checkpoint / "training_args.bin").is_file():
+        return files
+    # A Trainer keeps any adapter but `default` in a subfolder, and TRL keeps DPO's reference in `ref`.
+    adapters = sorted(checkpoint.glob("*/adapter_model.safetensors"))
+    return [path for path in adapters if path.parent.name != "ref" and not path.parent.name.startswith("checkpoint-")]
 
 
 def run_id_of(checkpoint: Path) -> str | None:

@@ -151,7 +151,7 @@ def _saved_at(checkpoint: Path) -> float:
 def _has_weights(folder: Path) -> bool:
     if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
         return True
-    return (folder / "training_args.bin").is_file() and any(folder.glob("*/adapter_config.json"))
+    return weights_digest(folder) != NO_WEIGHTS  # of a named adapter, in its subfolder
 
 
 def _recorded_checkpoints(record: RunRecord) -> dict[str, tuple[int, Path]]:
