@@ -170,57 +170,6 @@ class UnchangedFile:
             yield file
 
 
-class Lock:
-    """The kernel's lock on a file or a folder. It ends with its process, so a killed run never blocks the next.
-
-    On a file system without locks, every attempt succeeds. The filelock package would fail there, or leave a marker
-    file behind. It also recreates a missing folder, whose absence tells a writer that another has finished the work.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
-        _open_locks.add(self)
-
-    def __enter__(self) -> "Lock":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def acquire(self, *, wait: bool) -> bool:
-        """False if another holds it."""
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-        return True
-
-    def is_in_place(self) -> bool:
-        """Whether the path still names the file that was locked."""
-        return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
-
-    def close(self) -> None:
-        if self in _open_locks:
-            _open_locks.remove(self)
-            os.close(self._descriptor)
-
-
-_open_locks: set[Lock] = set()
-
-
-def _close_inherited_locks() -> None:
-    # A forked data loader may outlive a killed run, and would keep its lock alive.
-    for lock in list(_open_locks):
-        lock.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_locks)
-
-
 def read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())

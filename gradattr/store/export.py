@@ -11,7 +11,7 @@ import numpy as np
 
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.files import TEMPORARY, explained, require_space, sweep
+from gradattr.files import explained, require_space, sweep
 from gradattr.outputs import check_output
 from gradattr.ownership import is_input, not_ours, protecting, refuse_input
 from gradattr.store.folder import (
@@ -20,18 +20,16 @@ from gradattr.store.folder import (
     FolderState,
     Generation,
     Manifest,
-    files_in,
-    folders_before,
     generation_folders,
     holds_rows,
     is_our_file,
     manifest_from_json,
     readable_generation,
     remove_generation,
-    remove_locks,
     shard_paths,
 )
 from gradattr.store.formats import NUMBER_FORMATS, NumberFormat, Vectors
+from gradattr.store.locks import remove_locks
 from gradattr.store.reader import Store, checkpoint_count, member_of, recorded_rows, shard_rows_of
 from gradattr.store.record import (
     ATTACHMENT_PREFIX,
@@ -218,7 +216,7 @@ def _restored(rows: ShardRows, dim: int, start: int, stop: int, number_format: N
 
 
 def export_work_folder(store: Store, generation: Generation) -> None:
-    """Under the folder's lock, export a complete work folder and empty it, but for the shards of a later run."""
+    """Under the folder's lock, export a complete work folder and empty it."""
     out, root, manifest = store.path, work_folder(store.path), generation.manifest
     paths = array_paths(out, manifest.header)
     # First, since only the old record of NAME.npy names them.
@@ -229,16 +227,12 @@ def export_work_folder(store: Store, generation: Generation) -> None:
     # NAME.npy comes last, so that its presence means that the others are there.
     for (dim, checkpoint), path in reversed(paths.items()):
         export_dimension(member_of(store, checkpoint), manifest, dim, path, scratch=root)
-    earlier = [*folders_before(generation), generation.folder]
-    later = holds_rows(path for path in generation_folders(root) if path not in earlier)
-    for path in earlier if later else generation_folders(root):
-        remove_generation(path)
-    (root / HEADER).unlink(missing_ok=True)
-    if not later:
-        for path in files_in(root):
-            if path.name == NEXT_HEADER or TEMPORARY.fullmatch(path.name):
-                path.unlink()
-        remove_locks(root)
+    for folder in generation_folders(root):
+        remove_generation(folder)
+    for name in (NEXT_HEADER, HEADER):
+        (root / name).unlink(missing_ok=True)
+    sweep(root, alone=True)
+    remove_locks(root)
 
 
 def _our_record(path: Path, overwrite: bool) -> Record | None:

@@ -1,18 +1,17 @@
-"""A store's folder: its files, what they add up to, and the locks that keep its writers apart."""
+"""A store's folder: its files, and what they add up to."""
 
-import errno
-import math
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from gradattr.errors import GradattrError
-from gradattr.files import TEMPORARY, Lock, atomic, head_of
+from gradattr.files import TEMPORARY, atomic, head_of
 from gradattr.ownership import is_input
 from gradattr.store.header import Header, header_from_json, header_to_json
 from gradattr.store.serialization import Damaged, TensorFile, parsing, read_document, seal
@@ -26,8 +25,6 @@ _GENERATION = re.compile(r"shards-([1-9][0-9]{0,8})")
 _SHARD = re.compile(r"shard-.*\.safetensors")
 _APPEND = re.compile(r"append-[0-9]+\.json")
 _ATTACHMENTS = re.compile(r"attachments(-[0-9]+)?\.safetensors")
-_FOLDER_LOCK = "gate"
-_PART = re.compile(r"([1-9][0-9]*)-of-([1-9][0-9]*)")  # the lock of one part
 _UNLINKED = re.compile(r"\.nfs[0-9a-fA-F]+")  # what NFS calls a deleted file until it is closed
 _MARK = b'{"format": "gradattr-store"'
 _APPEND_MARK = b'{"format": "gradattr-append"'
@@ -126,15 +123,17 @@ def is_ours(root: Path) -> bool:
     if not root.is_dir():
         return False
     names = os.listdir(root)
-    if HEADER in names and (root / HEADER).is_file():
-        with open(root / HEADER, "rb") as file:
-            if file.read(len(_MARK)) == _MARK:
-                return True
+    if is_our_header(root / HEADER):
+        return True
     if any(is_our_file(path) for folder in generation_folders(root) for path in shard_paths(folder)):
         return True
     if LOCKS in names:  # a run has begun, though its header may not show here yet
         names = [name for name in names if not _GENERATION.fullmatch(name)]
     return all(name == LOCKS or TEMPORARY.fullmatch(name) or _UNLINKED.fullmatch(name) for name in names)
+
+
+def is_our_header(path: Path) -> bool:
+    return head_of(path, len(_MARK)) == _MARK
 
 
 def is_store_name(name: str) -> bool:
@@ -186,6 +185,8 @@ def generation_of(root: Path) -> Generation:
         raise GradattrError(f"{root} is a folder but not a store. Name the --out of a `gradattr collect` run.")
     if generation := read_generation(root):
         return generation
+    if holds_rows(generation_folders(root)):
+        raise GradattrError(f"{root / HEADER} is missing. Put it back, or collect the store again with --overwrite.")
     raise GradattrError(f"{root} is not a store yet: it has no {HEADER}. Run or rerun `gradattr collect`.")
 
 
@@ -235,15 +236,16 @@ def generation_folders(root: Path) -> list[Path]:
     return sorted(folders, key=_number)
 
 
-def folders_before(generation: Generation) -> list[Path]:
-    """Numbers only grow, so a header that has taken effect proves these stale, even if it is read from a cache."""
-    own = generation.folder
-    return [path for path in generation_folders(own.parent) if _number(path) < _number(own)]
-
-
 def new_generation_folder(root: Path, *named: Generation | None) -> Path:
     taken = generation_folders(root) + [generation.folder for generation in named if generation]
     return root / f"shards-{max(map(_number, taken), default=0) + 1}"
+
+
+def superseded_folders(root: Path) -> list[Path]:
+    """Folders of shards from before the one that the header names. Numbers only grow."""
+    current, staged = (readable_generation(root, name) for name in (HEADER, NEXT_HEADER))
+    older = [path for path in generation_folders(root) if current and _number(path) < _number(current.folder)]
+    return [path for path in older if not staged or path != staged.folder]
 
 
 def remove_generation(folder: Path) -> None:
@@ -273,66 +275,13 @@ def _require_member(path: Path, key: str, manifest: Manifest) -> None:
         raise GradattrError(f"{path} was collected with other settings than this store's. Move it out of the folder.")
 
 
-class FolderGone(Exception):
-    """Another writer finished the work and removed the folder."""
+def folder_lock(root: Path) -> Any:
+    from gradattr.store import locks
+
+    return locks.folder_lock(root)
 
 
-@contextmanager
-def folder_lock(root: Path) -> Iterator[None]:
-    """Held while a writer joins a folder or completes it. Shards are written without it.
+def lock_part(*arguments: Any) -> Any:
+    from gradattr.store import locks
 
-    On a disk without locks, writers of different parts are still safe, and rows written twice are read once.
-    """
-    try:
-        (root / LOCKS).mkdir(exist_ok=True)
-        lock = Lock(root / LOCKS / _FOLDER_LOCK)
-    except FileNotFoundError:
-        raise FolderGone from None
-    with lock:
-        try:
-            present = lock.acquire(wait=True) and lock.is_in_place()
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ESTALE):  # the second if another NFS client removed it
-                raise
-            present = False
-        if not present:
-            raise FolderGone
-        yield
-
-
-def lock_part(root: Path, part: tuple[int, int], shown: Path) -> tuple[Lock, bool]:
-    """Under the folder's lock, lock a part. Gives the lock, and whether other writers are alive."""
-    others = [other for path in files_in(root / LOCKS) if (other := _live_part(path))]
-    for index, count in others:
-        # Part i of n has the rows that leave i - 1 when divided by n.
-        if (index - part[0]) % math.gcd(count, part[1]) == 0:
-            what = "it" if count == 1 else f"part {index}/{count} of it"
-            raise GradattrError(
-                f"{shown} is in use: another process is collecting {what}, which has rows in common with this run. "
-                "Wait for that process or stop it, or choose another --out."
-            )
-    lock = Lock(root / LOCKS / f"{part[0]}-of-{part[1]}")
-    lock.acquire(wait=True)
-    return lock, bool(others)
-
-
-def remove_locks(root: Path) -> None:
-    """Under the folder's lock, once a folder holds nothing else. `remove_if_empty` follows."""
-    for path in files_in(root / LOCKS):
-        if _PART.fullmatch(path.name):
-            path.unlink()
-    (root / LOCKS / _FOLDER_LOCK).unlink()
-
-
-def remove_if_empty(root: Path) -> None:
-    """Once this writer's locks are released: NFS keeps a deleted file under another name for as long as it is open."""
-    with suppress(OSError):  # it is in use, or the user has put something there
-        (root / LOCKS).rmdir()
-        root.rmdir()
-
-
-def _live_part(path: Path) -> tuple[int, int] | None:
-    if not (match := _PART.fullmatch(path.name)):
-        return None
-    with Lock(path) as lock:
-        return None if lock.acquire(wait=False) else (int(match[1]), int(match[2]))
+    return locks.lock_part(*arguments)

@@ -1,7 +1,6 @@
 """What a run means to write, and what it does with what is there: it creates, resumes, appends or replaces."""
 
 import os
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,10 +21,10 @@ from gradattr.store.folder import (
     FolderState,
     Generation,
     Manifest,
-    folders_before,
     generation_folders,
     holds_rows,
     is_our_file,
+    is_our_header,
     is_ours,
     manifest_from_json,
     new_generation_folder,
@@ -34,6 +33,7 @@ from gradattr.store.folder import (
     remove_generation,
     scan_folder,
     shard_paths,
+    superseded_folders,
     write_append,
     write_header,
 )
@@ -54,10 +54,6 @@ from gradattr.store.record import (
 from gradattr.store.serialization import Damaged, TensorFile, array_digest, write_tensors
 
 _FACT_BYTES = 500  # a row's columns and a typical preview
-# A listing or a refused name makes an NFS client ask the server again, so the first pause is nearly always enough.
-_PAUSES = (0, 0.1, 0.5, 2, 5)
-
-Headers = dict[str, Generation | None]  # those that exist, by name; None if damaged
 
 
 def bytes_needed(header: Header, rows: int, out: str | PathLike[str]) -> int:
@@ -156,7 +152,7 @@ def require_ours(root: Path) -> None:
 def is_finished(root: Path, plan: WritePlan) -> bool:
     """Whether the folder already holds this result, whole and with nothing to tidy. Changes nothing."""
     current = readable_generation(root, HEADER)
-    if not current or not plan.is_same(current.manifest) or _leftovers(root):
+    if not current or not plan.is_same(current.manifest) or superseded_folders(root):
         return False
     found = scan_folder(current)
     if not has_attachments(found):
@@ -169,7 +165,7 @@ def is_finished(root: Path, plan: WritePlan) -> bool:
 def join_folder(root: Path, plan: WritePlan, others_alive: bool) -> FolderState:
     """Under the folder's lock, make the folder ready for this run's shards, and say which it has."""
     found = _decide(root, plan, others_alive)
-    for leftover in _leftovers(root):
+    for leftover in superseded_folders(root):
         remove_generation(leftover)
     sweep(root, alone=not others_alive)
     sweep(found.generation.folder, alone=not others_alive)
@@ -208,94 +204,64 @@ def promote(root: Path, generation: Generation) -> None:
     if staged and staged.folder == generation.folder:
         os.replace(root / NEXT_HEADER, root / HEADER)
         sync_folder(root)
-    for leftover in _leftovers(root):
+    for leftover in superseded_folders(root):
         remove_generation(leftover)
 
 
 def _decide(root: Path, plan: WritePlan, others_alive: bool) -> FolderState:
-    """NFS may remember that a header was missing after another machine wrote it. Such a header is never replaced."""
-    for pause in _PAUSES:
-        time.sleep(pause)
-        with suppress(FileExistsError):
-            return (_replace if plan.overwrite else _resume)(root, plan, _headers(root), others_alive)
-    raise GradattrError(
-        f"{root} has a header that this machine cannot read yet, as can happen on a shared disk just after another "
-        "part has started. Nothing was changed. Rerun the command in a minute."
-    )
+    """Continue the shards that are there, or start a new folder of them."""
+    headers = _read_headers(root)
+    current, staged = headers.get(HEADER), headers.get(NEXT_HEADER)
+    has_rows = holds_rows(generation_folders(root))
+    if not plan.overwrite:
+        if current and (others_alive or plan.continues(current.manifest) or holds_rows([current.folder])):
+            _require_continues(plan, found := scan_folder(current))
+            return found
+        if not current and has_rows:
+            raise OutputExists(
+                f"{root / HEADER} is missing or damaged. Put it back, or collect the store again with --overwrite. "
+                "On a shared disk, if another part has only just started, rerun this command in a minute."
+            )
+        return _start(root, plan, HEADER, headers)  # a run that stored nothing leaves nothing to protect
+    # An unfinished run of the same settings is resumed, or parts and restarted jobs would wipe each other's work.
+    for generation in (staged, current):
+        if generation and plan.is_same(generation.manifest):
+            with suppress(GradattrError):  # shards that do not belong are one more reason to start afresh
+                _require_continues(plan, found := scan_folder(generation))
+                if generation is staged or is_npy(plan.out) or not found.complete:
+                    return found
+    if others_alive and (staged or not current or not plan.is_same(current.manifest)):
+        raise GradattrError(
+            f"{plan.out} is in use by a run with other settings. Wait for it or stop it, or choose another --out."
+        )
+    return _start(root, plan, NEXT_HEADER if current and has_rows else HEADER, headers)
 
 
-def _headers(root: Path) -> Headers:
-    listed, headers = os.listdir(root), Headers()
+def _read_headers(root: Path) -> dict[str, Generation | None]:
+    """Those that exist, by name. A damaged one is None."""
+    headers: dict[str, Generation | None] = {}
     for name in (HEADER, NEXT_HEADER):
         try:
             if generation := read_generation(root, name):
                 headers[name] = generation
-            elif name in listed:
-                raise FileExistsError(root / name)
         except Damaged:
+            if not is_our_header(root / name):
+                raise not_ours(root / name) from None
             headers[name] = None
     return headers
 
 
-def _resume(root: Path, plan: WritePlan, headers: Headers, others_alive: bool) -> FolderState:
-    current = headers.get(HEADER)
-    if current is None:
-        return _restore_header(root, plan, headers) or _start(root, plan, headers, HEADER)
-    if not plan.continues(current.manifest) and not others_alive and not holds_rows([current.folder]):
-        return _start(root, plan, headers, HEADER)  # a run that never got going leaves nothing to protect
-    found = scan_folder(current)
-    _require_continues(plan, found)
-    return found
-
-
-def _replace(root: Path, plan: WritePlan, headers: Headers, others_alive: bool) -> FolderState:
-    if not headers:
-        with suppress(GradattrError):  # this run's shards without their header are most likely another part's
-            if restored := _restore_header(root, plan, headers):
-                headers = {HEADER: restored.generation}
-    current = headers.get(HEADER)
-    # An unfinished run of the same settings is resumed, or parts and restarted jobs would wipe each other's work.
-    for generation in (headers.get(NEXT_HEADER), current):
-        if generation and plan.is_same(generation.manifest):
-            with suppress(GradattrError):  # shards that do not belong are one more reason to start afresh
-                found = scan_folder(generation)
-                _require_continues(plan, found)
-                if generation is not current or is_npy(plan.out) or not found.complete:
-                    return found
-    if others_alive and (current is None or not plan.is_same(current.manifest) or NEXT_HEADER in headers):
-        raise GradattrError(
-            f"{plan.out} is in use by a run with other settings. Wait for it or stop it, or choose another --out."
-        )
-    return _start(root, plan, headers, NEXT_HEADER if holds_rows(generation_folders(root)) else HEADER)
-
-
-def _start(root: Path, plan: WritePlan, headers: Headers, name: str) -> FolderState:
+def _start(root: Path, plan: WritePlan, name: str, headers: dict[str, Generation | None]) -> FolderState:
     plan.require_space()
     generation = Generation(plan.manifest, new_generation_folder(root, *headers.values()))
-    write_header(generation, name, new=name not in headers)
+    try:
+        # NFS may not show a header that another machine has just written, and that one must not be replaced.
+        write_header(generation, name, new=name not in headers)
+    except FileExistsError:
+        raise GradattrError(f"Another part has just started to write {root}. Rerun this command in a minute.") from None
     if name == NEXT_HEADER and (abandoned := headers.get(name)):
         remove_generation(abandoned.folder)
     return FolderState(generation)
-
-
-def _restore_header(root: Path, plan: WritePlan, headers: Headers) -> FolderState | None:
-    """Shards repeat the key of their settings, so a lost header can be written again by the run that made them."""
-    held = [path for path in generation_folders(root) if shard_paths(path)]
-    if not held:
-        return None
-    try:
-        found = scan_folder(Generation(plan.manifest, held[0]))
-        _require_continues(plan, found)
-    except GradattrError:
-        found = None
-    if not found or not found.shards or len(held) > 1:
-        raise OutputExists(
-            f"{root / HEADER} is missing or damaged, and the shards beside it are not this run's. "
-            "Repeat the command that made them, choose another --out, or replace them with --overwrite."
-        )
-    write_header(found.generation, HEADER, new=HEADER not in headers)
-    note(f"{root / HEADER} was missing or damaged, and has been written again.")
-    return found
 
 
 def _require_continues(plan: WritePlan, found: FolderState) -> None:
@@ -303,12 +269,6 @@ def _require_continues(plan: WritePlan, found: FolderState) -> None:
     if found.rows > len(plan.hashes):
         stored = replace(stored, rows=found.rows)
     plan.require_continues(stored, [shard.tensors for shard in found.shards])
-
-
-def _leftovers(root: Path) -> list[Path]:
-    """Folders of shards that the store's header has superseded. That no header seems to name one proves nothing."""
-    current, staged = (readable_generation(root, name) for name in (HEADER, NEXT_HEADER))
-    return [path for path in folders_before(current) if not staged or path != staged.folder] if current else []
 
 
 def earlier_fit(

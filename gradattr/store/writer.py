@@ -3,15 +3,15 @@
 import os
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
 
 import numpy as np
+from filelock import BaseFileLock
 
 from gradattr.console import note
 from gradattr.errors import GradattrError
-from gradattr.files import Lock, explained
+from gradattr.files import explained
 from gradattr.flags import EMPTY, RowFlag
 from gradattr.options.collect import OPTIMIZER_TRANSFORMS
 from gradattr.store.compare import resume_digest
@@ -20,19 +20,15 @@ from gradattr.store.folder import (
     HEADER,
     MAX_ROWS,
     NEXT_HEADER,
-    FolderGone,
     Generation,
     Manifest,
-    folder_lock,
     generation_folders,
-    lock_part,
     readable_generation,
-    remove_if_empty,
-    remove_locks,
     scan_folder,
 )
 from gradattr.store.formats import NUMBER_FORMATS, Coded, Vectors, finite_rows, require_storable, sliced
 from gradattr.store.header import Header
+from gradattr.store.locks import folder_lock, lock_part, remove_if_empty, remove_locks
 from gradattr.store.paths import as_path
 from gradattr.store.reader import Store, open_folder, open_store
 from gradattr.store.record import attachments_digest, is_npy, shards_root
@@ -110,13 +106,11 @@ class Writer:
         self._buffered_rows = 0
         self._pending = np.zeros(len(plan.hashes), bool)
         self._generation: Generation | None = None  # None when the store is finished
-        self._lock: Lock | None = None
+        self._lock: BaseFileLock | None = None
         try:
             with explained(plan.out):
-                while not self._is_finished():
-                    with suppress(FolderGone):
-                        self._join()
-                        break
+                if not self._is_finished():
+                    self._join()
         except BaseException:
             self._release()
             raise
@@ -176,7 +170,7 @@ class Writer:
         """The complete store, or None while other parts or checkpoints are unfinished."""
         self.commit()
         if self._generation:
-            with explained(self._plan.out), suppress(FolderGone), folder_lock(self._root):
+            with explained(self._plan.out), folder_lock(self._root):
                 if not self._complete(self._generation):
                     return None
             self._generation = None
@@ -193,7 +187,6 @@ class Writer:
         plan = self._plan
         if not self._root.exists():
             plan.require_space()
-            self._root.mkdir(parents=True, exist_ok=True)
         with folder_lock(self._root):
             self._lock, others_alive = lock_part(self._root, plan.part, plan.out)
             # Looked at again, since another part may have exported before this one got the lock.
@@ -209,7 +202,7 @@ class Writer:
 
     def _complete(self, own: Generation) -> bool:
         if is_npy(self._plan.out) and not (own.folder.exists() or (self._root / HEADER).exists()):
-            # Another part has exported it. On NFS, this one's open lock has kept the folder in being.
+            # Another part has exported it, and taking the lock has made the folder again.
             if not generation_folders(self._root):
                 remove_locks(self._root)
             return True
@@ -253,7 +246,7 @@ class Writer:
 
     def _release(self) -> None:
         if self._lock is not None:
-            self._lock.close()
+            self._lock.release()
             self._lock = None
         if is_npy(self._plan.out):
             remove_if_empty(self._root)

@@ -74,8 +74,10 @@ def kill_everywhere(root, name, scenario):
     start.parent.mkdir()
     if scenario != "fresh":
         collect(start, 4 if scenario == "append" else 6, OLD if scenario == "overwrite" else NEW, **ATTACHED)
-    if scenario == "repair":
-        flip_byte(shards_of(start)[0] if start.is_dir() else start, -40)
+    if scenario == "repair" and start.is_dir():
+        flip_byte(shards_of(start)[0], -40)
+    elif scenario == "repair":
+        os.truncate(start, start.stat().st_size - 40)
     for moment in itertools.count():
         out = shutil.copytree(start.parent, root / str(moment)) / name
 

@@ -59,7 +59,6 @@ def test_a_store_of_version_1_still_opens(name):
 @pytest.mark.parametrize("name", ["folder", "rows.npy"])
 def test_a_store_of_version_1_can_be_appended_to(tmp_path, name):
     shutil.copytree(FROZEN, tmp_path / "copy")
-    (tmp_path / "copy/folder/header.json").unlink()  # restoring it needs today's key to equal the stored one
     header, attachments = make_header((4, 2), number_format="float16"), {"v": np.float32([0.5, 2])}
     store, computed = collect(tmp_path / "copy" / name, 5, header, attachments=attachments)
     assert computed == [4]

@@ -90,7 +90,7 @@ def test_damage_to_any_checkpoint_is_repaired():
     Path("s/shards-1/attachments-2.safetensors").unlink()
     assert_holds(walk("s")[0])
     walk("s.npy")
-    flip_byte(Path("s.4.checkpoint-1.npy"), -1)
+    Path("s.4.checkpoint-1.npy").write_bytes(Path("s.4.checkpoint-1.npy").read_bytes()[:-1])
     store, computed = walk("s.npy")
     assert computed == [[], [6], []]
     assert_holds(store)

@@ -140,7 +140,7 @@ def test_a_damaged_shard_alone_is_recomputed(tmp_path, damage):
 
 
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 20)])
-@pytest.mark.parametrize("name", ["header.json", "shards-1/append-10.json", "shards-1/attachments.safetensors"])
+@pytest.mark.parametrize("name", ["shards-1/append-10.json", "shards-1/attachments.safetensors"])
 def test_the_other_files_of_a_store_are_restored(tmp_path, name, damage):
     out, attachments = tmp_path / "s", {"v": np.arange(3.0)}
     collect(out, 6, attachments=attachments)
@@ -153,6 +153,18 @@ def test_the_other_files_of_a_store_are_restored(tmp_path, name, damage):
             collect(out, attachments=attachments, **other)
     store, computed = collect(out, attachments=attachments)
     assert computed == [] and holds(out) and store.attachments["v"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 60)])
+def test_a_store_without_its_header_is_replaced_only_with_overwrite(tmp_path, damage):
+    collect(out := tmp_path / "s")
+    damage(out / "header.json")
+    before = snapshot(out)
+    with pytest.raises(GradattrError, match="header.json"):
+        collect(out)
+    assert snapshot(out) == before
+    assert len(collect(out, overwrite=True)[1]) == 10
+    assert holds(out) and len(list(out.glob("shards-*"))) == 1
 
 
 @pytest.mark.parametrize(
