@@ -213,6 +213,3 @@ def try_lock(path: Path, *, wait: bool = False) -> BaseFileLock | None:
         if error.errno not in _NO_LOCKS:
             raise
     return lock
-
-
-RunFolder = Any

@@ -26,7 +26,7 @@ from gradattr.store.formats import (
 )
 from gradattr.store.header import Checkpoint, Header, Projection, header_from_json, header_lines
 from gradattr.store.paths import PathKind, as_path, kind_of
-from gradattr.store.probe import Probe, changed_settings, logits_repeat, probe_differences, probe_notes, probe_positions
+from gradattr.store.probe import Probe, probe_differences
 from gradattr.store.reader import (
     CheckpointRows,
     Store,
@@ -58,7 +58,6 @@ from gradattr.store.record import (
     write_array,
 )
 from gradattr.store.resume import bytes_needed, earlier_fit
-from gradattr.store.reuse import StoredResult, StoredRow, discard, reusable_results
 from gradattr.store.serialization import TensorFile, array_digest, bytes_of, digest, parsing, write_tensors
 from gradattr.store.shard import FACT_TYPES, RowFacts, ShardRows, spans, unpack_texts
 from gradattr.store.summary import Description, describe
@@ -85,8 +84,6 @@ __all__ = [
     "RowFacts",
     "ShardRows",
     "Store",
-    "StoredResult",
-    "StoredRow",
     "TensorFile",
     "Vectors",
     "Writer",
@@ -99,7 +96,6 @@ __all__ = [
     "begun_header",
     "bytes_needed",
     "bytes_of",
-    "changed_settings",
     "checkpoint_count",
     "checkpoint_path",
     "coded_format",
@@ -107,7 +103,6 @@ __all__ = [
     "describe",
     "differences",
     "digest",
-    "discard",
     "earlier_fit",
     "export_dimension",
     "finished_hashes",
@@ -128,9 +123,6 @@ __all__ = [
     "parsing",
     "prepare_output",
     "probe_differences",
-    "probe_notes",
-    "logits_repeat",
-    "probe_positions",
     "read_block",
     "read_fit",
     "read_header",
@@ -141,7 +133,6 @@ __all__ = [
     "require_comparable",
     "require_storable",
     "resume_key",
-    "reusable_results",
     "row_tensors",
     "safe_for_products",
     "shard_rows_of",

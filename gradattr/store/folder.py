@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -273,15 +272,3 @@ def _number(folder: Path) -> int:
 def _require_member(path: Path, key: str, manifest: Manifest) -> None:
     if key != manifest.key:
         raise GradattrError(f"{path} was collected with other settings than this store's. Move it out of the folder.")
-
-
-def folder_lock(root: Path) -> Any:
-    from gradattr.store import locks
-
-    return locks.folder_lock(root)
-
-
-def lock_part(*arguments: Any) -> Any:
-    from gradattr.store import locks
-
-    return locks.lock_part(*arguments)

@@ -11,7 +11,7 @@ from typing import Any
 from gradattr.console import note
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.files import head_of
-from gradattr.following.record import RECORD_FOLDER, RunRecord
+from gradattr.following.record import RunRecord, record_folder
 from gradattr.options.declare import flag
 from gradattr.outputs import OutputFolder
 from gradattr.run_folder import RunFolder
@@ -55,6 +55,8 @@ class TrainingFolder(RunFolder):
                 require_moments(found[-1])
         else:
             self.files.check(*(checkpoint.name for checkpoint in found), RUN, ROWS)
+            if (earlier := RunRecord(self.folder)).index:
+                earlier.check_replaceable()
         self.files.check(METRICS)
         if not (self.folder / TENSORBOARD).is_dir():
             self.files.check(TENSORBOARD)
@@ -82,8 +84,7 @@ class TrainingFolder(RunFolder):
         with suppress(OSError):
             (self.folder / TENSORBOARD).rmdir()
         _remove_last(self.files)
-        with suppress(GradattrError):  # it holds a user's file, or an input
-            RunRecord(self.folder).remove()
+        RunRecord(self.folder).remove()
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -113,7 +114,7 @@ class TrainingFolder(RunFolder):
         return is_checkpoint_file(path)
 
     def _clashes(self) -> list[Path]:
-        named = (self.folder / name for name in (METRICS, ROWS, TENSORBOARD, LAST, RECORD_FOLDER))
+        named = (self.folder / name for name in (METRICS, ROWS, TENSORBOARD, LAST, record_folder(self.folder).name))
         return [*checkpoints(self.folder), *(path for path in named if os.path.lexists(path))]
 
     def _describe_change(self, key: str, before: Any, now: Any) -> str:

@@ -114,7 +114,7 @@ def _train(
         engine.load(checkpoint, saved["engine"])
     ranks.wait()
     recorder = recorder_for(options, out, model, None if zero else engine.optimizer, ranks, plan.steps, saved["step"])
-    loop = Loop(options, settings, plan, model, write_weights, engine, ranks, work, recorder)
+    loop = Loop(options, settings, plan, model, write_weights, engine, ranks, work, recorder, tokenizer=tokenizer)
     if not ranks.first:
         loop.run(out, saved["step"], lambda step, metrics: None)
         return

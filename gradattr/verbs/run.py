@@ -1,5 +1,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from gradattr.collection.request import read_request
@@ -12,8 +14,10 @@ from gradattr.options.declare import parse
 from gradattr.options.run import RunOptions, Steps, read_steps
 from gradattr.options.train import TrainOptions
 from gradattr.options.verb import takes
+from gradattr.outputs import check_output
 from gradattr.scoring.groups import read_column
 from gradattr.scoring.selection import Selection
+from gradattr.store import is_unchanged_array
 from gradattr.verbs.collect import collect
 from gradattr.verbs.score import score
 from gradattr.verbs.select import select
@@ -28,6 +32,11 @@ def run(recipe: Any, **options: Any) -> Selection:
     # The checkpoints do not exist yet, so the model stands in for them.
     early = values["collect"] | {"checkpoints": None, "model": chosen.loading.model or chosen.loading.adapter}
     collecting = read_request(early).options
+    scores, selection = Path(values["score"]["out"]), Path(values["select"]["out"])
+    with _without_overwrite():
+        check_output(scores, overwrite=is_unchanged_array(scores))
+        # An earlier selection is compared with the new one in step 3. Without gradients, there cannot be one.
+        check_output(selection, overwrite=Path(values["collect"]["target_out"]).exists())
     open_rows(chosen.data, chosen.rows)
     target = open_rows(chosen.target, chosen.target_rows, prefix="target_")
     # Only now is torch imported, which takes seconds.
@@ -42,13 +51,20 @@ def run(recipe: Any, **options: Any) -> Selection:
         with _step(2, "collect", values):
             collect(**mode | values["collect"])
         stores = values["collect"]["out"], values["collect"]["target_out"]
+        is_exact = values["score"].get("exact")  # only exact scores are computed on all ranks
+        scoring = values["score"] | (mode if is_exact else {})
         with _step(3, "score", values):
-            if values["score"].get("exact"):
-                score(*stores, **mode | values["score"])
+            if ranks.run_on_first(selection.exists):
+                # Scores that lead to another selection are refused here, before they replace the saved ones.
+                unsaved = partial(score, *stores, **scoring | {"out": None})
+                trial = unsaved() if is_exact else None
+                ranks.run_on_first(lambda: len(select(trial if is_exact else unsaved(), **values["select"])))
+            if is_exact:
+                score(*stores, **scoring)
             else:
-                ranks.run_on_first(lambda: score(*stores, **values["score"]).shape)
+                ranks.run_on_first(lambda: score(*stores, **scoring).shape)
         with _step(4, "select", values):
-            return ranks.run_on_first(lambda: select(values["score"]["out"], **values["select"]))
+            return ranks.run_on_first(lambda: select(scores, **values["select"]))
 
 
 def _require_runnable(steps: Steps, collecting: CollectOptions, target: Rows) -> None:
@@ -76,6 +92,12 @@ def _require_runnable(steps: Steps, collecting: CollectOptions, target: Rows) ->
 @contextmanager
 def _step(number: int, name: str, values: dict[str, dict[str, Any]]) -> Iterator[None]:
     note(f"Step {number} of {len(values)}: {name}")
+    with _without_overwrite():
+        yield
+
+
+@contextmanager
+def _without_overwrite() -> Iterator[None]:
     try:
         yield
     except OutputExists as error:

@@ -213,7 +213,7 @@ def signature(function):
 def flags(verb):
     """Each flag in a verb's help, with its choices."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        main([verb, "--help"])
+        main([verb, "--help-all"])
     listed = "\n".join(line for line in output.getvalue().splitlines() if re.match(r" {2}--", line))
     choices = {name: own.split("|") for name, own in re.findall(r"(--[\w-]+) (\S+\|\S+)", listed)}
     return {name: choices.get(name, []) for name in re.findall(r"--[\w-]+", listed)}

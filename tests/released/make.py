@@ -171,7 +171,7 @@ def answers():
     return {
         "names": {"gradattr": gradattr.__all__, "projectors": projectors.__all__},
         "signatures": {name: cases.signature(function) for name, function in functions.items()},
-        "flags": {verb: cases.flags(verb) for verb in gradattr.cli.VERBS},
+        "flags": {verb: cases.flags(verb) for verb in gradattr.cli.COMMANDS},
         "members": cases.members(),
         "projected": {name: cases.projected(name) for name in ("Sketch", "Rademacher")},
         "readings": {name: cases.reading(options, model, tokenizer) for name, options in readings.items()},

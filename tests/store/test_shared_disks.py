@@ -1,7 +1,6 @@
 """Two habits of NFS, simulated: a deleted file stays while it is open, and a client remembers a missing name."""
 
 import errno
-import fcntl
 import os
 import secrets
 from contextlib import contextmanager, suppress
