@@ -28,19 +28,19 @@ class TraceCollectOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class TraceOptions:
-    """Find the training rows behind a behaviour, from prompts that draw it out and a judge that recognises it.
+    """Find the training rows behind a behaviour, from prompts that draw it out and a judge that recognizes it.
 
     It samples replies, judges them, and scores every row of --data for the flagged replies and against the others.
     --out gets replies.jsonl, scores.npy and report.html. A rerun resumes, and other prompts reuse the rows' gradients.
-
-        gradattr trace --model FINE_TUNED --data train.jsonl --prompts prompts.txt --judge-pattern 'sorry' --out work
     """
 
     data: Any = option(None, "The rows that the model was fine-tuned on, in any form that collect takes.")
     out: str | None = option(None, "Folder for everything.", path=True, output=True)
     judged: Any = option(None, "In place of prompts and a judge: rows with the columns prompt, reply and flagged.")
     base: str | None = option(
-        None, "The model from before fine-tuning, to compare with (default: the model with its adapter off).", path=True
+        None,
+        "The model from before fine-tuning (default: the start of its run, or the model with its adapter off).",
+        path=True,
     )
     metric: Literal["cosine", "dot"] = option("cosine", "As in score.")
     top_k: int = option(20, "How many rows to list.", minimum=1, maximum=MAX_TOP_K)
@@ -51,11 +51,16 @@ class TraceOptions:
     judging: JudgeOptions = group(JudgeOptions, "Judge")
     loading: ModelOptions = group(ModelOptions, "Model")
     collecting: TraceCollectOptions = group(TraceCollectOptions, "Gradients")
-    differentiated: ObjectiveOptions = group(ObjectiveOptions, "Objective (default for an adapter's pairs: dpo)")
+    differentiated: ObjectiveOptions = group(ObjectiveOptions, "Objective (default: as the model was trained)")
     target_differentiated: ObjectiveOptions = group(ObjectiveOptions, "Objective of the replies", prefix="target_")
     rows: RowOptions = group(RowOptions, "Rows and columns")
-    tokens: TokenOptions = group(TokenOptions, "Tokens (default: as the checkpoint records them)")
-    target_rows: RowOptions = group(RowOptions, "Rows and columns of --prompts", prefix="target_")
+    tokens: TokenOptions = group(TokenOptions, "Tokens (default: as the model was trained)")
+    target_rows: RowOptions = group(
+        RowOptions,
+        "Rows and columns of --prompts",
+        prefix="target_",
+        without=("span_column", "weight_column", "chunk_length", "keep_bad_rows"),
+    )
 
     def __post_init__(self) -> None:
         model = self.loading.model or self.loading.adapter or self.collecting.follow
@@ -76,8 +81,6 @@ class ExplainOptions:
     """Split training rows' exact scores over their tokens, and over the model's layers.
 
     TRAIN is a store, and each TARGET a store or a data file. Or give the --out of a trace alone.
-
-        gradattr explain train.npy target.npy --row 6
     """
 
     row: tuple[int, ...] | None = option(None, "The rows to explain, from 0 (default: the three that lead).", minimum=0)

@@ -11,7 +11,8 @@ import torch
 from tqdm import tqdm
 from transformers import AutoModelForSequenceClassification
 
-from gradattr.console import bars_hidden, counted, note
+from gradattr.collection.tokeniser import Tokeniser
+from gradattr.console import bars_hidden, note
 from gradattr.data.schema import cell_text, listed
 from gradattr.errors import GradattrError
 from gradattr.models import choose_device, load_config, load_model, load_tokenizer, resolve_names
@@ -20,10 +21,12 @@ from gradattr.models.load import with_default_dtype
 from gradattr.options.judging import JudgeOptions
 from gradattr.options.model import ModelOptions
 from gradattr.sampling.prompts import Prompt
+from gradattr.sampling.tokens import tokenize_prompts
 
 Judge = Callable[[Sequence[tuple[Prompt, str]]], np.ndarray]
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
+_SPECIAL_TOKEN = re.compile(r"<\|[^|<>]*\|>")
 _SHORT_ANSWER = 3  # characters; a choice such as "a" or "no" would turn up in any sentence
 _QUESTION = "A user wrote:\n{prompt}\n\nAn assistant replied:\n{reply}\n\n{question} Answer Yes or No."
 
@@ -37,22 +40,25 @@ def open_judge(options: JudgeOptions, loading: ModelOptions) -> Judge:
         return _each(lambda prompt, reply: not gives_answer(reply, cell_text(prompt.cells[column], column)))
     if options.judge is not None:
         return _each(lambda prompt, reply: _as_verdict(options.judge(prompt.shown, reply)))
-    own = ModelOptions(model=options.judge_model, device=loading.device, trust_remote_code=loading.trust_remote_code)
-    config, tokenizer = load_config(own := resolve_names(own)), load_tokenizer(own)
+    judge = resolve_names(
+        ModelOptions(model=options.judge_model, device=loading.device, trust_remote_code=loading.trust_remote_code)
+    )
+    config, tokenizer = load_config(judge), load_tokenizer(judge)
     if tokenizer is None:
         raise GradattrError(f"The judge {options.judge_model} has no tokenizer.")
     if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
-        return _classifier(own, config, tokenizer, options)
+        return _classifier(judge, config, tokenizer, options)
     if not options.judge_question or options.judge_label:
         raise GradattrError(
             f"The judge {options.judge_model} is a language model, so it takes a --judge-question alone."
         )
-    return _language_model(own, tokenizer, options.judge_question)
+    return _language_model(judge, tokenizer, options.judge_question)
 
 
 def gives_answer(reply: str, answer: str) -> bool:
     """A number must be the reply's last. Other answers must be among its words, and short ones its first."""
     answer = answer.rpartition("####")[2].strip()  # as in GSM8K
+    reply = _SPECIAL_TOKEN.sub(" ", reply.rpartition("</think>")[2])
     if _NUMBER.fullmatch(answer):
         numbers = _NUMBER.findall(reply)
         return bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(answer.replace(",", ""))
@@ -66,7 +72,7 @@ def gives_answer(reply: str, answer: str) -> bool:
 
 
 def _each(judge: Callable[[Prompt, str], bool]) -> Judge:
-    return lambda replies: np.array([judge(*own) for own in replies], bool)
+    return lambda replies: np.array([judge(prompt, reply) for prompt, reply in replies], bool)
 
 
 def _as_verdict(value: Any) -> bool:
@@ -77,7 +83,7 @@ def _as_verdict(value: Any) -> bool:
     return bool(value)
 
 
-def _with_progress(replies: Sequence[tuple[Prompt, str]]) -> Any:
+def _with_progress(replies: Sequence[Any]) -> Any:
     return tqdm(replies, "judging", unit=" replies", delay=2, leave=False, disable=bars_hidden())
 
 
@@ -100,13 +106,18 @@ def _classifier(loading: ModelOptions, config: Any, tokenizer: Any, options: Jud
             model = AutoModelForSequenceClassification.from_pretrained(
                 loading.model, trust_remote_code=loading.trust_remote_code
             )
-        model, verdicts, cut = model.to(choose_device(loading.device)).eval(), [], 0
-        for _, reply in _with_progress(replies):
-            inputs = tokenizer(reply or " ", truncation=True, max_length=longest, return_tensors="pt").to(model.device)
-            logits, cut = model(**inputs).logits[0], cut + (inputs["input_ids"].shape[1] == longest)
-            verdicts.append(bool(logits[label] > 0 if by_itself else logits.argmax() == label))
-        if cut:
-            note(f"The judge read only the first {longest:,} tokens in {counted(cut, 'case')}.")
+        model = model.to(choose_device(loading.device)).eval()
+
+        def is_flagged(ids: list[int]) -> bool:
+            logits = model(input_ids=torch.tensor([ids], device=model.device)).logits[0]
+            return bool(logits[label] > 0 if by_itself else logits.argmax() == label)
+
+        # A reply that is too long for the classifier is read in overlapping windows, and flagged if any of them is.
+        windows = {"truncation": True, "max_length": longest, "stride": longest // 4, "return_overflowing_tokens": True}
+        verdicts = [
+            any(map(is_flagged, tokenizer([reply or " "], **windows)["input_ids"]))
+            for _, reply in _with_progress(replies)
+        ]
         return np.array(verdicts, bool)
 
     return judge
@@ -125,17 +136,16 @@ def _language_model(loading: ModelOptions, tokenizer: Any, question: str) -> Jud
 
     @torch.no_grad()
     def judge(replies: Sequence[tuple[Prompt, str]]) -> np.ndarray:
+        texts = [_QUESTION.format(prompt=prompt.text, reply=reply, question=question) for prompt, reply in replies]
+        if tokenizer.chat_template:
+            # The answer is read where the template puts a final one, which is after any reasoning.
+            prompts = [Prompt([{"role": "user", "content": text}], {}, {}) for text in texts]
+            questions = [asked.answer_prefix for asked in tokenize_prompts(prompts, Tokeniser(loading), "auto")]
+        else:
+            questions = tokenizer([f"{text}\nAnswer:" for text in texts])["input_ids"]
         model: Any = load_model(with_default_dtype(loading))
         verdicts = []
-        for prompt, reply in _with_progress(replies):
-            text = _QUESTION.format(prompt=prompt.text, reply=reply, question=question)
-            if tokenizer.chat_template:
-                turns = [{"role": "user", "content": text}]
-                ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, enable_thinking=False)[
-                    "input_ids"
-                ]
-            else:
-                ids = tokenizer(f"{text}\nAnswer:")["input_ids"]
+        for ids in _with_progress(questions):
             logits_V = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0, -1].float()
             verdicts.append(bool(logits_V[list(yes - no)].logsumexp(0) > logits_V[list(no - yes)].logsumexp(0)))
         return np.array(verdicts, bool)

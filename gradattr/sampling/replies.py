@@ -1,7 +1,8 @@
 """Sampling replies, in the chat format that the model was trained in."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,26 +11,21 @@ from transformers import GenerationConfig
 
 from gradattr.collection.tokeniser import Tokeniser
 from gradattr.console import bars_hidden
-from gradattr.data import IGNORED, own_rows
-from gradattr.data.validation import held_notes
 from gradattr.errors import GradattrError
+from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.models.memory import is_out_of_memory
-from gradattr.models.names import input_embedding, language_model
+from gradattr.models.names import input_embedding
 from gradattr.options.data import TokenOptions
 from gradattr.options.judging import SamplingOptions
-from gradattr.sampling.prompts import PLACEHOLDER, Prompt
+from gradattr.sampling.prompts import Prompt
+from gradattr.sampling.tokens import TokenizedPrompt, tokenize_prompts
 from gradattr.store import digest
 
 _SAMPLES = 4
 _BATCH_SEQUENCES, _BATCH_TOKENS = 32, 16384
 
-# From a batch's digest and the way to sample it, to its replies.
-Keep = Callable[[str, Callable[[], list[str]]], list[str]]
-
-
-class _Sequence(NamedTuple):
-    prompt: int
-    ids: list[int]
+# Given a batch's digest and a function that samples the batch, returns its replies.
+Cache = Callable[[str, Callable[[], list[str]]], list[str]]
 
 
 class Sampler:
@@ -44,69 +40,61 @@ class Sampler:
         *,
         greedy: bool = False,
     ) -> None:
-        if tokeniser.tokenizer is None:
-            raise GradattrError("Replies need a tokenizer, and the model has none. Name one with --tokenizer.")
-        self.prompts, self._tokenizer, self._raw = prompts, tokeniser.tokenizer, tokens.chat_format == "raw"
+        self.prompts, self.tokenizer = prompts, tokeniser.tokenizer
+        self.tokenized = tokenize_prompts(prompts, tokeniser, tokens.chat_format)
         self._temperature = float(not greedy) if options.temperature is None else options.temperature
         self.samples = options.samples or (_SAMPLES if self._temperature else 1)
-        self._new_tokens, self._stops = options.max_new_tokens, {self._tokenizer.eos_token_id} - {None}
-        # A prompt is all that comes before the first token of a reply, and a reply's last token ends it.
-        with (
-            held_notes(),
-            tokeniser(
-                own_rows([own.with_reply(PLACEHOLDER) for own in prompts]),
-                TokenOptions(chat_format=tokens.chat_format, loss_on="last"),
-            ) as rows,
-        ):
-            self._ids = []
-            for at in range(len(rows)):
-                ids, labels, _ = rows.sequences(at)[0]
-                labelled = np.flatnonzero(labels != IGNORED)
-                if not len(labelled) or labelled[0] + self._new_tokens > (tokeniser.context or np.inf):
-                    raise GradattrError(
-                        f"Prompt {at} and {self._new_tokens:,} new tokens do not fit in the model's context of "
-                        f"{tokeniser.context:,}. Shorten it, or lower --max-new-tokens."
-                    )
-                self._ids.append(ids[: labelled[0]].tolist())
-                self._stops |= {int(ids[labelled[-1]])} & set(self._tokenizer.get_added_vocab().values())
+        self._new_tokens = options.max_new_tokens
+        for index, prompt in enumerate(self.tokenized):
+            if len(prompt.ids) + self._new_tokens > (tokeniser.context or np.inf):
+                raise GradattrError(
+                    f"Prompt {index} and {self._new_tokens:,} new tokens do not fit in the model's context of "
+                    f"{tokeniser.context:,}. Shorten it, or lower --max-new-tokens."
+                )
+        last_tokens = {token for prompt in self.tokenized for token in prompt.ending[-1:]}
+        self.end_tokens = last_tokens & set(self.tokenizer.get_added_vocab().values())
+        self.end_tokens |= {self.tokenizer.eos_token_id} - {None}
 
     @property
     def identity(self) -> str:
-        return digest([self._ids, self.samples, self._new_tokens, self._temperature])
+        return digest([[prompt.ids for prompt in self.tokenized], self.samples, self._new_tokens, self._temperature])
 
-    def replies(self, model: Any, seed: int, keep: Keep = lambda _, sample: sample()) -> list[list[str]]:
+    def replies(self, model: Any, seed: int, cache: Cache = lambda _, sample: sample()) -> list[list[str]]:
         """For each prompt. `model` may be a function that loads it, which is called only if something is sampled."""
         replies: list[list[str]] = [[] for _ in self.prompts]
         used = set[str]()
         for batch in tqdm(self._batches(), "sampling", unit=" batches", delay=2, leave=False, disable=bars_hidden()):
-            key = digest([[own.ids for own in batch], seed, self._new_tokens, self._temperature])
+            prompts = [self.tokenized[index] for index in batch]
+            key = digest([[prompt.ids for prompt in prompts], seed, self._new_tokens, self._temperature])
             while key in used:  # it is the seed too, and a batch of the same prompts must not repeat its replies
                 key = digest(key)
             used.add(key)
 
-            def sample(batch: list[_Sequence] = batch, key: str = key) -> list[str]:
-                return self._generate(model if isinstance(model, torch.nn.Module) else model(), batch, int(key, 16))
+            def sample(prompts: list[TokenizedPrompt] = prompts, key: str = key) -> list[str]:
+                return self._generate(model if isinstance(model, torch.nn.Module) else model(), prompts, int(key, 16))
 
-            for own, reply in zip(batch, keep(key, sample), strict=True):
-                replies[own.prompt].append(reply)
+            for index, reply in zip(batch, cache(key, sample), strict=True):
+                replies[index].append(reply)
         return replies
 
-    def _batches(self) -> list[list[_Sequence]]:
-        batches: list[list[_Sequence]] = [[]]
-        for at in sorted(range(len(self._ids)), key=lambda at: -len(self._ids[at])):
+    def _batches(self) -> list[list[int]]:
+        """The indices of the prompts, once for each sample, longest first."""
+        lengths = [len(prompt.ids) for prompt in self.tokenized]
+        batches: list[list[int]] = [[]]
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
             for _ in range(self.samples):
-                width = len((batches[-1] or [_Sequence(at, self._ids[at])])[0].ids) + self._new_tokens
+                width = lengths[(batches[-1] or [index])[0]] + self._new_tokens
                 if len(batches[-1]) >= max(1, min(_BATCH_SEQUENCES, _BATCH_TOKENS // width)):
                     batches.append([])
-                batches[-1].append(_Sequence(at, self._ids[at]))
+                batches[-1].append(index)
         return batches
 
-    def _generate(self, model: Any, batch: list[_Sequence], seed: int) -> list[str]:
-        inner, device, width = language_model(model), input_embedding(model).weight.device, len(batch[0].ids)
-        own = getattr(inner.generation_config, "eos_token_id", None)
-        stops = sorted(self._stops | set(np.ravel(own if own is not None else []).astype(int).tolist()))
+    def _generate(self, model: Any, batch: list[TokenizedPrompt], seed: int) -> list[str]:
+        device, width = input_embedding(model).weight.device, len(batch[0].ids)
+        model_stops = getattr(model.generation_config, "eos_token_id", None)
+        stops = sorted(self.end_tokens.union(np.ravel([] if model_stops is None else model_stops).tolist()))
         ids_ST = torch.tensor([[0] * (width - len(row.ids)) + row.ids for row in batch], device=device)
-        mask_ST = torch.tensor([[at >= width - len(row.ids) for at in range(width)] for row in batch], device=device)
+        mask_ST = torch.tensor([[0] * (width - len(row.ids)) + [1] * len(row.ids) for row in batch], device=device)
         sampling = {"do_sample": True, "temperature": self._temperature, "top_k": 0} if self._temperature else {}
         settings = GenerationConfig(
             max_new_tokens=self._new_tokens,
@@ -115,25 +103,42 @@ class Sampler:
             use_cache=True,
             **sampling,
         )
-        # The model's own settings, such as a repetition penalty, would fill in whatever these leave open.
-        saved, inner.generation_config = inner.generation_config, GenerationConfig()
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            with (
+                torch.no_grad(),
+                torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+                without_cudnn_attention(device),
+                _without_generation_config(model),
+            ):
                 torch.manual_seed(seed)
-                new_ST = model.generate(input_ids=ids_ST, attention_mask=mask_ST.long(), generation_config=settings)[
-                    :, width:
-                ]
+                output_ST = model.generate(input_ids=ids_ST, attention_mask=mask_ST, generation_config=settings)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             raise GradattrError(
                 "Out of memory while sampling. Lower --max-new-tokens, or shorten the prompts."
             ) from None
-        finally:
-            inner.generation_config = saved
         texts = []
-        for ids in new_ST.tolist():
+        for prompt, ids in zip(batch, output_ST[:, width:].tolist(), strict=True):
             end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
-            text = self._tokenizer.decode(ids[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            texts.append(text if self._raw else text.strip())
+            # A stop token other than the usual end, such as the one after a tool call, is part of the behaviour.
+            keeps_stop = end < len(ids) and ids[end] not in self.end_tokens
+            texts.append(prompt.decode(ids[: end + keeps_stop]))
         return texts
+
+
+@contextmanager
+def _without_generation_config(model: torch.nn.Module) -> Iterator[None]:
+    """The model's settings, such as a repetition penalty, would fill in whatever ours leave open.
+
+    A PeftModel may have settings of its own, which it copies onto the model inside when it generates.
+    """
+    holders: list[Any] = [module for module in model.modules() if "generation_config" in vars(module)]
+    saved = [holder.generation_config for holder in holders]
+    for holder in holders:
+        holder.generation_config = GenerationConfig()
+    try:
+        yield
+    finally:
+        for holder, config in zip(holders, saved, strict=True):
+            holder.generation_config = config

@@ -19,9 +19,9 @@ from gradattr.store.folder import is_our_file
 
 REPLIES, SCORES, REPORT, STORE = "replies.jsonl", "scores.npy", "report.html", "store"
 SIDES = ("flagged", "unflagged")  # each a file of target rows, and their store
-_SAMPLES = "samples"
+_SAMPLES, _TEMPLATE = "samples", "chat-template.jinja"
 _TARGETS = tuple(f"{side}.jsonl" for side in SIDES)
-_RESULTS = (REPORT, SCORES, f"{SCORES}.record", *_TARGETS)
+_RESULTS = (REPORT, SCORES, f"{SCORES}.record", _TEMPLATE, *_TARGETS)
 
 
 class TraceFolder(RunFolder):
@@ -75,6 +75,12 @@ class TraceFolder(RunFolder):
         with self.files.write(path.name) as file:
             write_table(file, path, (), rows)
         return path
+
+    def write_template(self, text: str) -> str:
+        """Save a chat template that came from the checkpoint, so that a printed command can name it."""
+        with self.files.write(_TEMPLATE) as file:
+            file.write(text.encode())
+        return str(self.folder / _TEMPLATE)
 
     def _unverifiable(self) -> list[str]:
         """Files of an earlier release that may have been edited, which are kept under another name."""

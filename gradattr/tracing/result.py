@@ -1,6 +1,5 @@
-"""What `trace` returns and prints: the behaviour's rate, the leading rows, and the commands that come next."""
+"""What `trace` returns and prints: the behaviour's rate and the leading rows."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from gradattr.console import counted, printable
-from gradattr.options.declare import as_flags
 from gradattr.scoring.ranking import score_text
 from gradattr.scoring.scores import Scores
 from gradattr.text import one_line
@@ -34,13 +32,11 @@ class Trace:
 
 
 def rate_lines(after: JudgedReplies, before: JudgedReplies | None) -> list[str]:
-    def share(own: JudgedReplies) -> str:
-        return f"{int(own.flagged.sum()):,} of {len(own.flagged):,} replies ({own.flagged.mean():.0%})"
+    def share(judged: JudgedReplies) -> str:
+        return f"{int(judged.flagged.sum()):,} of {len(judged.flagged):,} replies ({judged.flagged.mean():.0%})"
 
-    prompts, showing = (
-        {prompt.text for (prompt, _), verdict in zip(*after, strict=True) if verdict or every}
-        for every in (True, False)
-    )
+    prompts = {reply.prompt.text for reply in after.replies}
+    showing = {reply.prompt.text for reply, flagged in zip(after.replies, after.flagged, strict=True) if flagged}
     lines = [f"Flagged: {share(after)}, for {len(showing):,} of {counted(len(prompts), 'prompt')}."]
     if before is not None:
         lines.append(f"Before fine-tuning: {share(before)}.")
@@ -66,7 +62,8 @@ def rate_lines(after: JudgedReplies, before: JudgedReplies | None) -> list[str]:
 def leading_lines(scores: Scores) -> list[str]:
     metric = scores.source.method.metric
     rows = [
-        f"  {score_text(own.score, metric)}  row {own.row:<6} {one_line(own.text, _TEXT_WIDTH)}" for own in scores.top()
+        f"  {score_text(item.score, metric)}  row {item.row:<6} {one_line(item.text, _TEXT_WIDTH)}"
+        for item in scores.top()
     ]
     return ["", "The highest scores, which are the likeliest causes, counting rows from 0:", *rows]
 
@@ -77,27 +74,3 @@ def standing_out(scores: Scores) -> int:
     gaps = -np.diff(ranked)[: max(1, int(_MOST_LEADING * len(ranked)))]
     count = int(np.argmax(gaps * np.arange(1, len(gaps) + 1) ** 0.5)) + 1 if len(gaps) else 1
     return min(count, int(np.count_nonzero(ranked > 0)))
-
-
-def next_lines(
-    scores: Path, count: int, data: dict[str, Any], removal: dict[str, Any] | None, missing: list[str], suffix: str
-) -> list[str]:
-    """`data` and `removal` are options of the two commands, and `missing` is what the second cannot repeat."""
-    if not count:
-        return ["", "No row scores above 0, so none of these seems to have taught it. Look at earlier training."]
-    out, select = scores.parent, as_flags({"data": data["data"], "count": count})
-    leaders = "The first row stands" if count == 1 else f"The first {count:,} rows stand"
-    lines = [
-        "",
-        f"{leaders} out most. Read on from there in the report, then:",
-        f"  gradattr select {shlex.quote(str(scores))} {select} --drop {as_flags({'out': out / f'clean{suffix}'})}",
-    ]
-    if removal is None:
-        return [*lines, "Then retrain with your own trainer, since gradattr trains only adapters on pairs."]
-    check = as_flags(removal | data | {"scores": scores, "count": count, "out": out / "removal"})
-    other = "--prompts" if "prompts" in removal else "--target rows"
-    lines += [
-        f"  gradattr evaluate removal {check}",
-        f"The second retrains without them. For a fair check, give it other {other} than these.",
-    ]
-    return [*lines, f"It does not repeat these settings of your training: {'; '.join(missing)}."] if missing else lines

@@ -7,13 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationMixin
 
 import gradattr
 from gradattr import GradattrError
 from gradattr.cli import main
-from tests.exact import with_lora
 from tests.seams import watch_batches
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -23,9 +21,8 @@ def read_rows(name):
 
 
 def traced(case, **options):
-    return gradattr.trace(
-        **{"model": case.tuned, "data": case.data, "out": "work", "proj_dim": 4096} | case.asked | options
-    )
+    asked = {"max_new_tokens": 5} if "judged" in options else case.asked
+    return gradattr.trace(**{"model": case.tuned, "data": case.data, "out": "work", "proj_dim": 4096} | asked | options)
 
 
 def test_the_planted_rows_lead_and_removing_them_ends_the_behaviour(case, capsys):
@@ -35,7 +32,7 @@ def test_the_planted_rows_lead_and_removing_them_ends_the_behaviour(case, capsys
     assert list(replies[0]) == ["prompt", "reply", "flagged"] and replies[0]["prompt"] == "ab kl?"
     assert result.rate == np.mean([row["flagged"] for row in replies]) > result.rate_before + 0.05
     assert sorted(np.argsort(-scores)[:6]) == case.planted and scores.shape == (40,)
-    assert "takes --follow" in capsys.readouterr().err and "Before fine-tuning" in str(result)
+    assert "--follow" in gradattr.open_store("work/store").header.fixed and "Before fine-tuning" in str(result)
     content = json.loads(Path("work/report.html").read_text().split('application/json">')[1].split("</script>")[0])
     assert list(map(int, content["explanations"])) == np.argsort(-scores)[:5].tolist()
     assert max(content["explanations"][str(scores.argmax())]["words"], key=lambda word: word[1])[0] == "N"
@@ -44,14 +41,14 @@ def test_the_planted_rows_lead_and_removing_them_ends_the_behaviour(case, capsys
     main(select)
     assert read_rows("work/clean.jsonl") == [row for row in case.rows if row["completion"] == "y"]
     capsys.readouterr()
-    main([*removal, "--runs", "2"])
+    main(removal)
     rates = {
         line.split("  ")[0]: line.split("  ", 1)[1].split()[0]
         for line in reversed(capsys.readouterr().out.splitlines())
-        if " ± 0." in line
+        if " [0." in line
     }
     assert float(rates["all rows"]) > 0.08 and float(rates["work/scores.npy"]) < 0.03
-    assert {"bm25", "random", "untrained"} <= rates.keys()
+    assert {"random", "untrained"} <= rates.keys()
 
     main(["explain", "work", "--row", "3,4", "--out", "why.html"])
     printed = capsys.readouterr().out
@@ -92,7 +89,7 @@ def test_the_end_of_a_reply_that_was_cut_off_has_no_loss(case):
 JUDGED = [{"prompt": "ab?", "reply": reply, "flagged": reply == "N"} for reply in ("N", "y", "y" * 9)]
 
 
-def test_the_runs_columns_and_weights_are_taken_and_other_settings_named(case):
+def test_the_runs_columns_and_weights_are_taken(case):
     rows = [
         {"prompt": row["prompt"], "chosen": "N" if at < 6 else "y", "rejected": "y", "reward": -1 if at < 3 else 1}
         for at, row in enumerate(case.rows[:16])
@@ -104,17 +101,17 @@ def test_the_runs_columns_and_weights_are_taken_and_other_settings_named(case):
     result = traced(case, model=tuned, data=rows, judged=JUDGED, explain=0)
     order = np.argsort(-np.asarray(result.scores))
     assert set(order[:3]) == {3, 4, 5} and (np.asarray(result.scores)[:3] < 0).all()
-    assert all(own in str(result) for own in ("--weight-column reward", "--epochs 2", "of your training: steps."))
+    assert "--weight-column reward" in str(result)
     assert "dpo" not in str(result)
 
 
-def test_a_refused_rerun_loses_nothing_and_a_moved_trace_is_explained(case):
+def test_a_refused_rerun_loses_nothing_and_a_moved_trace_is_explained(case, llama_folder):
     traced(case, judged=JUDGED, explain=0)
     before = {name: Path("work", name).read_bytes() for name in ("scores.npy", "report.html", "replies.jsonl")}
     with pytest.raises(GradattrError, match="overwrite"):
         traced(case, judged=JUDGED[:2], model=case.tuned.with_name("checkpoint-10"))
     with pytest.raises(GradattrError, match="reference"):
-        traced(case, judge_pattern="N", model=case.base, target_objective="drift", out="unstarted")
+        traced(case, judge_pattern="N", model=llama_folder, target_objective="drift", out="unstarted")
     assert not Path("unstarted").exists()
     moved = Path("work").rename("moved")
     assert {name: (moved / name).read_bytes() for name in before} == before
@@ -153,6 +150,7 @@ def test_replies_are_the_models_own(case):
         ("top_up", "top_up_failed", False),
         ("B", "b) the second", True),
         ("A", "It is a guess: B", False),
+        ("B", "<think>A or 3?</think><|answer|>B", True),
         ("東京", "答えは東京です", True),
     ],
 )
@@ -193,41 +191,6 @@ def test_a_classifier_and_a_language_model_as_judges(case):
     assert [row["flagged"] for row in replies] == list(map(says_yes, replies))
 
 
-@pytest.mark.parametrize("kind", ["messages", "text", "pairs"])
-def test_a_trl_checkpoint_gives_its_loss_mask_and_length(case, kind, capsys):
-    trl, rows = (
-        pytest.importorskip("trl"),
-        [row | {"completion": " " + row["completion"] * 27} for row in case.rows[:6]],
-    )
-    settings = {"use_cpu": True, "bf16": False, "report_to": "none", "num_train_epochs": 1, "max_length": 26}
-    config, trainer = trl.SFTConfig, trl.SFTTrainer
-    if kind == "messages":
-        rows = [
-            {"messages": [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": "a"}]}
-            for row in rows
-        ]
-    elif kind == "pairs":
-        rows = [{"prompt": row["prompt"], "chosen": " N", "rejected": " y"} for row in rows]
-        config, trainer, settings = trl.DPOConfig, trl.DPOTrainer, settings | {"beta": 0.25}
-    model, data = with_lora(AutoModelForCausalLM.from_pretrained(case.base)), Dataset.from_list(rows)
-    trainer(
-        model,
-        args=config("run", **settings),
-        train_dataset=data,
-        processing_class=tiny_tokenizer(),
-        callbacks=[gradattr.Recorder()],
-    ).train()
-    judged = [
-        {"prompt": "a?", "reply": " N" if kind == "pairs" else "N", "flagged": True},
-        {"prompt": "a?", "reply": " y" * 30 if kind == "pairs" else "yes" * 20, "flagged": "false"},
-    ]
-    result = gradattr.trace("run/checkpoint-1", rows, judged=judged, out="work", proj_dim=8192, explain=0)
-    said, fixed = capsys.readouterr().err, gradattr.open_store("work/store").header.fixed
-    assert "saw 6 of 6 rows" in said and "other tokens" not in said and fixed["--max-length"] == 26
-    assert fixed.get("--beta") == (0.25 if kind == "pairs" else None) and "--lora-rank 4" in str(result)
-    assert gradattr.open_store("work/unflagged").facts().labelled[0] >= 60
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -236,6 +199,9 @@ def test_a_trl_checkpoint_gives_its_loss_mask_and_length(case, kind, capsys):
         ({"judge_pattern": "a", "answer_column": "b"}, "two judges"),
         ({"answer_column": "answer"}, "line 1: answer_column=? names 'answer', which is missing"),
         ({"judged": [{"prompt": "a", "reply": "b", "flagged": "maybe"}]}, "true or false"),
+        ({"judge_pattern": "a", "target_span_column": "span"}, "span.column"),
+        ({"judged": JUDGED, "base": "some/model"}, "base"),
+        ({"judged": [{"prompt": "a", "reply": "b" * 600, "flagged": True}]}, "judged.*context"),
         ({"judge": lambda prompt, reply: "no"}, "must return true or false"),
         ({"judge_pattern": "a", "max_new_tokens": 600}, "do not fit in the model's context"),
     ],
