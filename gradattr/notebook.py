@@ -93,7 +93,7 @@ def rows_frame(side: RowSet, rows: np.ndarray, numbers: dict[str, np.ndarray], d
 def _records(originals: Originals, origins: np.ndarray) -> list[dict[str, Any]]:
     wanted = set(origins.tolist())
     found = {at: row.values for at, row in enumerate(originals) if at in wanted}
-    return [found[origin] for origin in origins.tolist()]
+    return [found.get(origin, {}) for origin in origins.tolist()]
 
 
 def _would_be_rounded(cells: list[Any]) -> bool:

@@ -32,6 +32,11 @@ class RowSet:
     read_fact: Callable[[str], np.ndarray | None] | None = None  # for `fact`, which then need not decode every text
     previews: Sequence[str] | None = None  # of rows that were never tokenised, and so have no facts
 
+    @property
+    def original_rows(self) -> int:
+        """How many rows of the data were read. Chunks, and recorded sequences that match no row, add to `count`."""
+        return (self.data or {}).get("original_rows", self.count)
+
     def fact(self, name: str, rows: np.ndarray | None = None) -> np.ndarray | None:
         """One of the numbers of `RowFacts`, for every row or for these, if it is known."""
         rows = np.arange(self.count) if rows is None else rows
@@ -46,7 +51,10 @@ class RowSet:
         return self.facts(rows).preview if self.facts else [""] * len(rows)
 
     def origins(self, rows: np.ndarray | None = None) -> np.ndarray:
-        """Which record of the data each row, or each of these, came from. The chunks of a document share one."""
+        """Which record of the data each row, or each of these, came from. The chunks of a document share one.
+
+        A sequence of a followed run that matches no record has an origin past the last record.
+        """
         rows = np.arange(self.count) if rows is None else rows
         origins = self.fact("origin", rows)
         return rows if origins is None else origins
@@ -70,7 +78,7 @@ class Originals:
         known = {item.key for item in declared(RowOptions)} - {"data_revision"}  # `place` may be a local copy
         options = parse(RowOptions, {k: v for k, v in self._record.get("row_options", {}).items() if k in known})
         self.rows = reopen_rows(self._recorded_place() if place is None else place, options, self._record)
-        self.count: int = self._record.get("original_rows", side.count)
+        self.count = side.original_rows
         self.used_columns = {column for shape in self._record.get("shapes", ()) for column in shape["columns"]}
         self.files: list[str] = [source["path"] for source in self.rows.sources if source["path"]]
 

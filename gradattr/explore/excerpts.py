@@ -10,10 +10,9 @@ import numpy as np
 
 from gradattr.console import printable
 from gradattr.data.rows import Row
-from gradattr.data.schema import is_gap
 from gradattr.explore.groupings import Grouping, read_groupings
 from gradattr.originals import Originals, RowSet, from_data
-from gradattr.scoring.groups import cell_name
+from gradattr.trained_text import Passage, trained_passages
 
 _MOST_FIELDS = 40
 _NAME_BYTES = 60
@@ -24,13 +23,15 @@ _FIELD_PUNCTUATION = len('["",""],')
 class Excerpts(NamedTuple):
     """All that the report needs of the training rows or of a TARGET, from one pass over the data."""
 
-    rows: list[dict[str, Any]]  # the text of each wanted row, and the fields of its record
+    rows: list[dict[str, Any]]  # for each wanted row, its preview and the texts that training read
     groupings: dict[str, Grouping]
-    files: list[str] | None  # None if the data was not found
+    has_data: bool
 
 
-def read_excerpts(side: RowSet, rows: np.ndarray, room: int, column: str | None, place: Any, flag: str) -> Excerpts:
-    """Each row takes at most `room` bytes of text."""
+def read_excerpts(
+    side: RowSet, rows: np.ndarray, room: int, column: str | None, place: Any, flag: str, optional: str | None = None
+) -> Excerpts:
+    """Each row takes at most `room` bytes of text. `column` and `optional` are as for `read_groupings`."""
     shown: list[dict[str, Any]] = [{"text": cut(text, room)} for text in side.texts(rows)]
     wanted: dict[int, list[int]] = {}
     for at, origin in enumerate(side.origins(rows).tolist()):
@@ -43,20 +44,20 @@ def read_excerpts(side: RowSet, rows: np.ndarray, room: int, column: str | None,
         def records() -> Iterator[Row]:
             for origin, record in enumerate(originals):
                 for row in (filled[at] for at in wanted.get(origin, ())):
-                    row["text"] = cut(row["text"], room // 2) or _stand_in(record, originals.used_columns, room // 2)
-                    row["fields"], row["cut"] = _fields(record.values, room - _size(row["text"]))
+                    passages = trained_passages(originals.rows, record)
+                    # The rows of a bare array, and the targets of saved scores, have no preview of their own.
+                    row["text"] = cut(row["text"], room // 2) or _preview(passages, room // 2)
+                    row["fields"], row["cut"] = _fields(passages, room - _size(row["text"]))
                 yield record
 
-        groupings = read_groupings(side, records(), column, originals.used_columns)
-        return Excerpts(filled, groupings, originals.files)
+        groupings = read_groupings(side, records(), column, optional)
+        return Excerpts(filled, groupings, True)
 
-    return from_data(side, place, flag, read, bool(column)) or Excerpts(shown, {}, None)
+    return from_data(side, place, flag, read, bool(column)) or Excerpts(shown, {}, False)
 
 
-def _stand_in(record: Row, used: set[str], room: int) -> str:
-    """The rows of a bare array, and the targets of saved scores, have no text of their own."""
-    cells = {name: cell for name, cell in record.values.items() if name in used} or record.values
-    return cut(" · ".join(text for _, text in _fields(cells, 2000)[0]), min(room, 300))
+def _preview(passages: list[Passage], room: int) -> str:
+    return cut(" · ".join(text for _, text in _fields(passages, 2000)[0]), min(room, 300))
 
 
 def embedded(value: Any) -> str:
@@ -90,28 +91,14 @@ def cut_apart(names: Sequence[str], room: int) -> list[str]:
     return [name if repeats[name] == 1 else f"{name} ({at + 1})" for at, name in enumerate(short)]
 
 
-def _fields(record: dict[str, Any], room: int) -> tuple[list[list[str]], bool]:
-    """A record as names and texts, and whether any of it is left out. Short cells leave their room to long ones."""
-    every = list(_named_texts(record))
-    kept = every[: min(_MOST_FIELDS, room // (_NAME_BYTES + _FIELD_PUNCTUATION + _SMALLEST_FIELD))]
+def _fields(passages: list[Passage], room: int) -> tuple[list[list[str]], bool]:
+    """Roles and texts that fit in `room`, and whether anything was cut. Short texts leave their room to long ones."""
+    kept = passages[: min(_MOST_FIELDS, room // (_NAME_BYTES + _FIELD_PUNCTUATION + _SMALLEST_FIELD))]
     shown = [[cut(name, _NAME_BYTES), text] for name, text in kept]
     room -= sum(_size(name) + _FIELD_PUNCTUATION for name, _ in shown)
-    is_cut = len(kept) < len(every)
+    is_cut = len(kept) < len(passages)
     for done, field in enumerate(sorted(shown, key=lambda field: len(field[1]))):
         whole, field[1] = field[1], cut(field[1], room // (len(shown) - done))
         room -= _size(field[1])
         is_cut |= field[1] != whole and field[1].endswith("…")
     return shown, is_cut
-
-
-def _named_texts(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    for name, cell in record.items():
-        if isinstance(cell, list) and cell and all(map(_is_plain_turn, cell)):
-            yield from ((turn["role"], turn["content"]) for turn in cell)
-        elif not is_gap(cell):
-            yield name, cell_name(cell)
-
-
-def _is_plain_turn(turn: Any) -> bool:
-    filled = {key: cell for key, cell in turn.items() if not is_gap(cell)} if isinstance(turn, dict) else {}
-    return filled.keys() == {"role", "content"} and all(isinstance(cell, str) for cell in filled.values())

@@ -13,8 +13,6 @@ from gradattr.originals import RowSet, source_names
 from gradattr.scoring.groups import USUAL_COLUMNS, cell_name
 
 MOST_GROUPS = 15
-_MOST_GUESSED_KINDS = 100
-_MOST_GUESSED_COLUMNS = 50
 
 
 @dataclass(frozen=True)
@@ -56,24 +54,29 @@ class _Column:
         return Grouping(name, [*self.kinds, "(none)"], labels)
 
 
-def read_groupings(side: RowSet, records: Iterable[Row], wanted: str | None, used: set[str]) -> dict[str, Grouping]:
-    """By folded name: the wanted column, or else every column that could name groups, other than the `used` ones."""
+def read_groupings(
+    side: RowSet, records: Iterable[Row], wanted: str | None, optional: str | None = None
+) -> dict[str, Grouping]:
+    """Groupings by folded column name: the `wanted` column, or else the usual ones and `optional`, where present.
+
+    No other column is read, because group names end up in reports and plots that get shared.
+    """
+    named = folded(wanted or optional or "") or None
+    keys = {named} if wanted else {named, *USUAL_COLUMNS}
     columns: dict[str, _Column | None] = {}
-    count, key = 0, wanted and folded(wanted)
-    for count, record in enumerate(records, 1):
+    for number, record in enumerate(records):
         for name, cell in record.values.items():
             if name not in columns:
-                roomy = not wanted and name not in used and len(columns) < _MOST_GUESSED_COLUMNS
-                columns[name] = _Column() if roomy or folded(name) in ([key] if key else USUAL_COLUMNS) else None
+                columns[name] = _Column() if folded(name) in keys else None
             if (column := columns[name]) is None or is_gap(cell):
                 continue
-            guessed = not wanted and folded(name) not in USUAL_COLUMNS
-            if guessed and (not isinstance(cell, (str, int)) or len(column.kinds) > _MOST_GUESSED_KINDS):
-                columns[name] = None
+            if not isinstance(cell, (str, int, float)) and folded(name) != named:
+                columns[name] = None  # an object called `source` is metadata, not the name of a group
                 continue
-            column.records.append(count - 1)
+            column.records.append(number)
             column.labels.append(column.kinds.setdefault(cell_name(cell), len(column.kinds)))
     origins = side.origins()
+    count = max(side.original_rows, int(origins.max(initial=0)) + 1)
     found = {name: column.grouping(name, count) for name, column in columns.items() if column and column.kinds}
     if wanted and not found:
         raise GradattrError(
@@ -83,24 +86,23 @@ def read_groupings(side: RowSet, records: Iterable[Row], wanted: str | None, use
     if wanted and len(found) > 1 and wanted not in found:
         raise GradattrError(f"The columns {listed(map(repr, found))} differ only in case or spaces. Name one exactly.")
     # Of columns that differ only in case, the one that was named exactly comes last, and so is kept.
-    ordered = sorted(found.values(), key=lambda item: item.by == wanted)
+    ordered = sorted(found.values(), key=lambda item: item.by == (wanted or optional))
     return {folded(item.by): Grouping(item.by, item.names, item.labels[origins]) for item in ordered}
 
 
 def choose_grouping(side: RowSet, found: dict[str, Grouping], wanted: str | None) -> Grouping | None:
-    """Unless one is wanted: a usual column, else the files, else the first column whose cells repeat."""
+    """The wanted column, else the first usual column that has several values, else the files."""
     if wanted:
         return found[folded(wanted)]
     usual = [found[name] for name in USUAL_COLUMNS if name in found]
     files, by_file = source_names(side.data), []
     if len(files) > 1 and (sources := side.fact("source")) is not None:
         by_file.append(Grouping("file", files, sources))
-    repeating = [item for item in found.values() if 2 * (len(item.names) - 1) <= side.count]
-    return next((item for item in (*usual, *by_file, *repeating) if np.ptp(item.labels)), None)
+    return next((item for item in (*usual, *by_file) if np.ptp(item.labels)), None)
 
 
 def target_grouping(sides: Sequence[RowSet], found: Sequence[dict[str, Grouping]], like: str | None) -> Grouping:
-    """By the column `like` if every TARGET has it, else by TARGET, else by a guess, else each target alone."""
+    """By the column `like` if every TARGET has it, else by TARGET, else as `choose_grouping` does, else one by one."""
     if like and all(folded(like) in own for own in found):
         parts = [own[folded(like)] for own in found]
         numbers: dict[str, int] = {}

@@ -17,10 +17,10 @@ from gradattr.errors import GradattrError
 from gradattr.explore.excerpts import Excerpts, cut, cut_apart, embedded, read_excerpts
 from gradattr.explore.groupings import Grouping, choose_grouping, target_grouping
 from gradattr.explore.summaries import Lengths, distribution, evenly, group_means, mean_texts, spread
-from gradattr.files import atomic, explained, head_of, require_no_input, taken
 from gradattr.notebook import provenance
 from gradattr.options.score import MAX_TOP_K, ReportOptions
 from gradattr.originals import RowSet
+from gradattr.outputs import CHECKSUM, check_output, output_file
 from gradattr.scoring.groups import target_places
 from gradattr.scoring.ranking import BothEnds, RankedRow, error_text, ranking_remarks, score_text
 from gradattr.scoring.scores import Scores
@@ -38,40 +38,27 @@ _MOST_STORES = 10
 _MOST_STORE_LINES = 40
 _NAME_BYTES = 200
 _LABEL_BYTES = 48
-_OPENING = b'<!doctype html>\n<html lang="en" data-made-by="gradattr report">'
-
-
-def require_replaceable(out: Path, overwrite: bool) -> None:
-    """Only an earlier report is replaced unasked."""
-    require_no_input(out, ours=_is_report(out))
-    if out.exists() and not overwrite and not _is_report(out):
-        raise taken(out)
-
-
-def _is_report(out: Path) -> bool:
-    with explained(out):
-        return head_of(out, len(_OPENING)) == _OPENING
 
 
 def write_report(
     scores: Scores, options: ReportOptions, findings: Sequence[str] = (), explanations: Mapping[int, Any] | None = None
 ) -> None:
     """`findings` are sentences for the top of the page, and `explanations` are by row."""
-    out, report = as_path(options.out), _Report(scores, options)
-    require_no_input(out, report.input_files(), ours=_is_report(out))
+    out = as_path(options.out)
+    check_output(out, overwrite=options.overwrite)
+    report = _Report(scores, options)
     style, script = _asset("report.css"), _asset("charts.js") + _asset("report.js")
     page = render(
         "report.html",
         content_json=embedded(report.content() | {"findings": list(findings), "explanations": explanations or {}}),
+        checksum=CHECKSUM,
         style=style,
         style_hash=_policy_hash(style),
         script=script,
         script_hash=_policy_hash(script),
     )
-    with explained(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(out) as file:
-            size = file.write(page.encode())
+    with output_file(out, overwrite=options.overwrite, checksum=True) as file:
+        size = file.write(page.encode())
     note(f"Wrote {out} ({byte_size(size)}). Open it in a browser.")
 
 
@@ -103,9 +90,6 @@ class _Report:
         self._members = self._groups.members() if self._groups else []
         self._labelled = source.train.fact("labelled")
         self._lengths = None if self._labelled is None else Lengths(self._labelled, self._ranked)
-
-    def input_files(self) -> list[str]:
-        return [*self._source.files, *(file for own in (self._train, *self._targets) for file in own.files or ())]
 
     def content(self) -> dict[str, Any]:
         """What templates/report.js is given."""
@@ -142,10 +126,10 @@ class _Report:
         return {at: BothEnds(*(end[:top_k] for end in self._scores.ends(at))) for at in shown}
 
     def _read_targets(self, room: int) -> list[Excerpts]:
-        sides, shown, readings = self._source.targets, np.array(list(self._ends)), []
-        for side, place in zip(sides, target_places(self._options.target_data, len(sides)), strict=True):
-            own = shown[(shown >= 0) & (shown < side.count)]
-            readings.append(read_excerpts(side, own, room, self._options.target_by, place, "--target-data"))
+        sides, options, shown, readings = self._source.targets, self._options, np.array(list(self._ends)), []
+        for side, place in zip(sides, target_places(options.target_data, len(sides)), strict=True):
+            rows = shown[(shown >= 0) & (shown < side.count)]
+            readings.append(read_excerpts(side, rows, room, options.target_by, place, "--target-data", options.by))
             shown = shown - side.count
         return readings
 
@@ -161,7 +145,7 @@ class _Report:
             limits.append(f"{len(self._ends):,} of {usable:,} targets are listed, evenly spaced.")
         if empty := int(np.count_nonzero(~source.usable_targets)):
             limits.append(f"Left out: {counted(empty, 'target')} with no {source.method.needs}.")
-        if any(own.files is None for own in (self._train, *self._targets)):
+        if not all(excerpts.has_data for excerpts in (self._train, *self._targets)):
             limits.append("Where the original data was not at hand, a row shows at most the start of its text.")
         if source.errors is None and source.method.metric in ("cosine", "dot") and source.exact is not True:
             limits.append("The projection's noise is not shown, since saved scores and bare arrays do not record it.")

@@ -119,26 +119,8 @@ class ScoreOptions:
     recomputing: ExactOptions = group(ExactOptions, "With --exact")
 
     def __post_init__(self) -> None:
-        if self.weights and not self.aggregate:
-            raise GradattrError("--weights combines aggregates, so it needs --aggregate mean, max or group-max.")
-        if (self.aggregate == "group-max") != bool(self.group_by):
-            raise GradattrError("--aggregate group-max and --group-by COLUMN go together. Give both or neither.")
-        if self.target_data is not None and not (self.group_by or self.exact):
-            raise GradattrError("--target-data is read only for --group-by and --exact. Drop it, or add one of them.")
-        if self.exact and "influence" in self.metric:
-            raise GradattrError(
-                f"--metric {self.metric} inverts the curvature of the projected rows, which has no unprojected "
-                "counterpart that could be computed. Drop --exact, or use cosine or dot."
-            )
-        if self.metric in ("bm25", "loss") and (self.exact or self.proj_dim):
-            unused = "--exact" if self.exact else "--proj-dim"
-            raise GradattrError(f"--metric {self.metric} uses no projection. Drop {unused}.")
-        if self.metric == "bm25" and (self.checkpoint_weights or self.target_data is not None):
-            raise GradattrError("--metric bm25 reads data files, so it takes no --checkpoint-weights or --target-data.")
-        if self.damping and "influence" not in self.metric:
-            raise GradattrError("--damping is used only by --metric influence and self-influence.")
-        if self.aggregate and not self.has_targets:
-            raise GradattrError(f"{self.metric.capitalize()} gives each row one score already. Drop --aggregate.")
+        if self.aggregate == "group-max" and not self.group_by:
+            raise GradattrError("--aggregate group-max needs groups of targets. Name their column with --group-by.")
         _require_score_file(self.out)
         if (
             self.has_targets
@@ -201,14 +183,6 @@ class SelectOptions:
             raise GradattrError("--fraction must be above 0.")
         if self.ranks:
             self.rank_range()
-        if self.random and (self.bottom or self.quota):
-            raise GradattrError("--random ignores the scores, so it goes with neither --bottom nor --quota.")
-        if self.seed is not None and not self.random:
-            raise GradattrError("--seed is used only by --random.")
-        if self.group_by and not self.quota:
-            raise GradattrError("--group-by names the groups of --quota, which is not given.")
-        if self.target_data is not None and not self.group_by:
-            raise GradattrError("--target-data is read only for --group-by. Drop it, or name a column.")
         if self.out and not self.out.lower().endswith(TABLE_SUFFIXES) and not self.drop:
             raise GradattrError(f"--out must end in one of {', '.join(TABLE_SUFFIXES)}, and {self.out} does not.")
 
@@ -249,15 +223,15 @@ class ReportOptions:
     """Write one HTML file in which to choose a target and read its proponents and opponents, with plots.
 
     TRAIN and each TARGET are as for `gradattr score`, or TRAIN alone is a .npy file of scores. The report needs no
-    network and stays under 10 MB. It holds the text and columns of the rows that it lists.
+    network and stays under 10 MB. Of the rows that it lists, it holds the text that was trained on and the group.
     """
 
     out: str = option("report.html", "The .html file to write.")
     top_k: int = option(20, "How many rows to list at each end of a ranking.", minimum=1, maximum=MAX_TOP_K)
     by: str | None = option(
-        None, "The column that groups training rows in plots (default: source, dataset, category, the file or a guess)."
+        None, "The column that groups training rows in plots (default: source, dataset, category or the file)."
     )
-    target_by: str | None = option(None, "The column that groups targets in the map (default: as --by, or a guess).")
+    target_by: str | None = option(None, "The column that groups targets in the map (default: as for --by).")
     data: Any = option(None, "Where TRAIN's data is now, if it has moved. Checked by content.")
     target_data: Any = option(None, "Where each TARGET's data is now, if it has moved.")
     metric: Metric = option_of(ScoreOptions, "metric")
@@ -267,7 +241,7 @@ class ReportOptions:
     group_by: str | None = option_of(ScoreOptions, "group_by")
     weights: tuple[float, ...] | None = option_of(ScoreOptions, "weights")
     proj_dim: int | None = option_of(ScoreOptions, "proj_dim")
-    overwrite: bool = option(False, "Let --out replace a file that is not an earlier report.")
+    overwrite: bool = option(False, "Let --out replace a file that is not an unchanged earlier report.")
 
     def __post_init__(self) -> None:
         if not self.out.lower().endswith((".html", ".htm")):

@@ -14,14 +14,14 @@ from scipy import sparse
 
 from gradattr.console import counted, note
 from gradattr.data import BadRow, Rows, open_rows, own_text
-from gradattr.data.content import PREVIEW_CHARACTERS
+from gradattr.data.content import preview
 from gradattr.errors import GradattrError
 from gradattr.options.score import ScoreOptions
 from gradattr.originals import RowSet, data_name
 from gradattr.scoring.groups import aggregate_groups, aggregated, group_names, set_weights
 from gradattr.scoring.source import Method, ScoreBlock, ScoreSource
 from gradattr.store.shard import spans
-from gradattr.text import one_line
+from gradattr.trained_text import row_contents
 
 K1, B = 1.2, 0.75  # as in Lucene
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
@@ -90,7 +90,7 @@ class _WordCounts:
     def __init__(self, rows: Rows, number_of: Callable[[str], int | None]) -> None:
         self._terms, self._counts, self._starts = array("i"), array("f"), array("q", [0])
         lengths, previews = [], []
-        for text in _texts(rows):
+        for text, shown in _texts(rows):
             words = Counter(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
             for word, count in words.items():
                 if (term := number_of(word)) is not None:
@@ -98,7 +98,7 @@ class _WordCounts:
                     self._counts.append(count)
             self._starts.append(len(self._terms))
             lengths.append(words.total())
-            previews.append(one_line(text, PREVIEW_CHARACTERS))
+            previews.append(shown)
         self.lengths = np.array(lengths)
         record = {
             "sources": rows.sources,
@@ -117,7 +117,8 @@ class _WordCounts:
         return sparse.csr_array(parts, (len(self.lengths), terms))
 
 
-def _texts(rows: Rows) -> Iterator[str]:
+def _texts(rows: Rows) -> Iterator[tuple[str, str]]:
+    """Each row's text to match, and its preview for rankings."""
     for row in rows:
         try:
             row.content()
@@ -126,6 +127,7 @@ def _texts(rows: Rows) -> Iterator[str]:
             if not rows.options.keep_bad_rows:
                 remedy = f" To keep such rows as empty ones, give {rows.flag('keep_bad_rows')}."
                 raise rows.refusal(row, fault, remedy) from None
-            yield ""
+            yield "", ""
         else:
-            yield own_text(rows, row, columns)
+            contents = row_contents(rows, row)
+            yield own_text(rows, row, columns), preview(contents) if contents else ""

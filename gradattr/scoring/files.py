@@ -18,8 +18,9 @@ import numpy as np
 from gradattr.console import note
 from gradattr.data.schema import is_gap
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.files import atomic, explained, require_no_input, taken
+from gradattr.files import explained
 from gradattr.originals import RowSet
+from gradattr.outputs import check_output, output_file
 from gradattr.scoring.ranking import Rankings
 from gradattr.scoring.source import Method, ScoreBlock, ScoreSource
 from gradattr.store.arrays import BareRows, bare_file
@@ -29,8 +30,9 @@ from gradattr.store.record import Record, is_npy, write_array
 from gradattr.store.serialization import TensorFile, parsing
 from gradattr.store.shard import FACT_TYPES, RowFacts, spans, unpack_texts
 
-# What a spreadsheet would run as a formula, and what it would turn into a number or a date.
-FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
+# What a spreadsheet would run as a formula, unless it is a signed number, and what it would turn into a number or date.
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
+_SIGNED_NUMBER = re.compile(r"\s*[-+][.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 _NUMBER = re.compile(r"[\s$(.]*\d[\d\s.,:/%eE)+-]*")
 
 
@@ -38,11 +40,8 @@ def require_free(source: ScoreSource, out: Path, overwrite: bool) -> None:
     """Refuse an `out` that would lose something."""
     if is_npy(out):
         prepare_output(out, source.shape, source.files, overwrite, None)
-        return
-    data = [side.data.get("sources", ()) for side in (source.train, *source.targets) if side.data]
-    require_no_input(out, [*source.files, *(item["path"] for own in data for item in own if item["path"])])
-    if out.exists() and not overwrite:
-        raise taken(out)
+    else:
+        check_output(out, overwrite=overwrite)
 
 
 def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path) -> None:
@@ -227,12 +226,11 @@ def save_rankings(rankings: Rankings, out: Path) -> None:
 
 
 def save_table(columns: Sequence[str], lines: Iterable[Sequence[Any]], out: Path) -> None:
+    """Write a table of results, after `require_free`. People read it and nothing trains on it, so CSV is escaped."""
     if out.suffix.lower() == ".csv":
-        lines = ([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in line] for line in lines)
-    with explained(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(out) as file:
-            write_table(file, out, columns, (dict(zip(columns, line, strict=True)) for line in lines))
+        lines = ([_escaped(cell) if isinstance(cell, str) else cell for cell in line] for line in lines)
+    with output_file(out, overwrite=True) as file:
+        write_table(file, out, columns, (dict(zip(columns, line, strict=True)) for line in lines))
 
 
 def write_table(file: BinaryIO, out: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
@@ -242,7 +240,7 @@ def write_table(file: BinaryIO, out: Path, columns: Sequence[str], rows: Iterabl
         if suffix == ".parquet":
             _write_parquet(file, out, columns, list(rows))
         elif suffix == ".csv":
-            file.writelines(line.encode() for line in _csv_lines(columns, rows))
+            file.writelines(line.encode() for line in _csv_lines(out, columns, rows))
         else:
             # Only a lone surrogate fails to encode, and its replacement is JSON's own escape for it.
             lines = (_json(row).encode(errors="backslashreplace") for row in rows)
@@ -254,8 +252,19 @@ def write_table(file: BinaryIO, out: Path, columns: Sequence[str], rows: Iterabl
         raise GradattrError(f"Some text is not valid Unicode, which {out} cannot hold. Write .jsonl instead.") from None
 
 
-def spreadsheet_text(text: str) -> str:
-    return "'" + text if FORMULA.match(text) or _NUMBER.fullmatch(text) else text
+def refuse_formulas(cells: Iterable[Any], out: Path) -> None:
+    """Raise if a spreadsheet would run one of these cells of the CSV or TSV file `out` as a formula."""
+    for cell in cells:
+        if isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell):
+            raise GradattrError(
+                f"{out} was not written, because a spreadsheet would run the cell {cell!r:.60} as a formula, and "
+                "escaping it would change the training data. Give an --out that ends in .jsonl or .parquet."
+            )
+
+
+def _escaped(text: str) -> str:
+    is_changed = _FORMULA.match(text) or text.startswith(("\t", "\r", "\n")) or _NUMBER.fullmatch(text)
+    return "'" + text if is_changed else text
 
 
 def _json(value: Any) -> str:
@@ -270,10 +279,11 @@ def _plain(value: Any) -> Any:
     raise GradattrError(f"A cell holds {type(value).__name__}, which a text file cannot. Write .parquet instead.")
 
 
-def _csv_lines(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+def _csv_lines(out: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> Iterator[str]:
     def line(cells: Iterable[Any]) -> str:
+        refuse_formulas(plain := [_csv_cell(cell) for cell in cells], out)
         # All text is quoted, so that a spreadsheet which splits at semicolons cannot start a cell inside it.
-        csv.writer(buffer := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(map(_csv_cell, cells))
+        csv.writer(buffer := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(plain)
         return buffer.getvalue()
 
     yield line(columns)

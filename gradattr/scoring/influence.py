@@ -2,6 +2,9 @@
 
 With fewer rows than dimensions, X (F + l I)^-1 = (XX' / n + l I)^-1 X, which needs only the smaller matrix.
 Its Cholesky factor is kept in a file beside the training rows.
+
+Self-influence leaves the row out of F: x (F - x'x / n + l I)^-1 x, which is h / (1 - h / n) for h = x (F + l I)^-1 x.
+A row that stays in F is mostly explained by itself, so with few rows every h is close to n.
 """
 
 import os
@@ -52,7 +55,7 @@ class _Cholesky:
     """
 
     def __init__(self, store: Store, dim: int, damping: float, multiply: Multiply) -> None:
-        self.by_rows = len(store) < dim
+        self.by_rows, self._damping, self._dim = len(store) < dim, damping, dim
         _require_memory(store, min(len(store), dim))
         path = _cache_path(store, dim)
         content = _content_digest(store, dim) if path else ""
@@ -70,12 +73,17 @@ class _Cholesky:
         if not 1e-250 < trace < 1e250:
             cause = "is all zeros or nearly so" if trace < 1 else "holds numbers too large to square"
             raise GradattrError(f"{store.path} {cause}, so influence is undefined. Check how it was collected.")
-        np.fill_diagonal(self.packed, self._diagonal + damping * trace / dim)
+        np.fill_diagonal(self.packed, self._diagonal + self.ridge)
         self.packed, failed = lapack.dpotrf(self.packed, lower=True, clean=False, overwrite_a=True)
         if failed:
             raise GradattrError(f"--damping {damping:g} is too small for the rows of {store.path}. Raise it.")
         if path:
             _write_cache(path, {"rows": content, "damping": damping}, self.packed, self._diagonal)
+
+    @property
+    def ridge(self) -> float:
+        """l, the damping in the units of G."""
+        return float(self._damping * self._diagonal.sum() / self._dim)
 
     def solve(self, columns: np.ndarray) -> np.ndarray:
         """(G + l I)^-1 times these."""
@@ -90,14 +98,19 @@ class _Cholesky:
 
 
 def _self_influence(factor: _Cholesky, train: Store, dim: int) -> np.ndarray:
+    count, scores = len(train), []
     if not factor.by_rows:
-        blocks = _float64_blocks(train, dim, "scoring")
-        return np.concatenate([np.square(factor.half_solve(rows.T)).sum(axis=0) for _, rows in blocks])
-    count, diagonals = len(train), []
-    for start, stop in spans(count, count):
-        columns = np.stack([factor.gram_column(at) for at in range(start, stop)]).T
-        diagonals.append(count * factor.solve(columns)[start:stop].diagonal())
-    return np.concatenate(diagonals)
+        for _, rows in _float64_blocks(train, dim, "scoring"):
+            leverage = np.square(factor.half_solve(rows.T)).sum(axis=0) / count
+            scores.append(count * leverage / np.maximum(1 - leverage, np.finfo(float).eps))
+        return np.concatenate(scores)
+    for start, stop in spans(count, 2 * count):
+        inverse = factor.solve(np.eye(count, stop - start, -start, order="F"))
+        gram = np.stack([factor.gram_column(at) for at in range(start, stop)]).T
+        leverage = np.einsum("ij,ij->j", inverse, gram)
+        # The divisor equals 1 - leverage, which would lose most of its digits if it were computed that way.
+        scores.append(count * leverage / (factor.ridge * inverse[start:stop].diagonal()))
+    return np.concatenate(scores)
 
 
 def _float64_blocks(store: Store, dim: int, what: str) -> Iterator[tuple[slice, np.ndarray]]:

@@ -1,6 +1,5 @@
 """From scores to chosen rows of the original data: what to rank by, which rows to take, and the report on them."""
 
-import filecmp
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,12 +15,12 @@ from gradattr.data import own_text
 from gradattr.data.rows import Row
 from gradattr.data.schema import folded, is_gap, listed
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.files import atomic, explained, require_no_input, taken
 from gradattr.options.score import SelectOptions
 from gradattr.originals import Originals, RowSet
+from gradattr.outputs import check_output, output_file
 from gradattr.scoring.dropping import write_remaining
 from gradattr.scoring.duplicates import DistinctRows, signatures
-from gradattr.scoring.files import FORMULA, write_table
+from gradattr.scoring.files import write_table
 from gradattr.scoring.groups import USUAL_COLUMNS, Groups, cell_name, read_column, target_places
 from gradattr.scoring.scores import Scores
 from gradattr.scoring.source import ScoreSource
@@ -65,7 +64,7 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
 
     originals = Originals(train, options.data, "--data")
     if options.out:
-        require_no_input(as_path(options.out), originals.files)
+        check_output(as_path(options.out), overwrite=True)
     distinct = None
     if options.dedupe:
         texts = (own_text(originals.rows, row, originals.used_columns) for row in originals)
@@ -119,17 +118,11 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
 def save_selection(selection: Selection, out: Path, overwrite: bool) -> None:
     columns = list(dict.fromkeys(column for record in selection.records for column in record))
     columns.sort(key=lambda column: column.startswith("gradattr_"))
-    with explained(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(out) as file:
-            if originals := selection._dropped_from:
-                write_remaining(file, out, originals, set(selection.rows.tolist()))
-            else:
-                write_table(file, out, columns, selection.records)
-            file.flush()
-            # Writing the same selection again loses nothing, which lets a script be rerun.
-            if out.exists() and not overwrite and not filecmp.cmp(file.name, out, shallow=False):
-                raise taken(out)
+    with output_file(out, overwrite=overwrite) as file:
+        if originals := selection._dropped_from:
+            write_remaining(file, out, originals, set(selection.rows.tolist()))
+        else:
+            write_table(file, out, columns, selection.records)
     if originals:
         note(f"Wrote the other {counted(originals.count - len(selection), 'row')} to {out}.")
         return
@@ -138,8 +131,6 @@ def save_selection(selection: Selection, out: Path, overwrite: bool) -> None:
         cells = [cell for record in selection.records for cell in record.values()]
         if any(isinstance(cell, (dict, list)) for cell in cells):
             note(f"{out} holds lists and objects as JSON text. A .jsonl or .parquet file would keep them as they are.")
-        if any(isinstance(cell, str) and FORMULA.match(cell) for cell in (*columns, *cells)):
-            note(f"{out} keeps its cells unchanged, and a spreadsheet would run some as formulas. Import it as text.")
 
 
 def rows_in_fraction(total: int, fraction: float) -> int:

@@ -44,7 +44,7 @@ def plot(
     kind: "distribution" of one target's scores, with the noise band; the scores of "groups" of training rows;
         a "map" of those groups against groups of targets; or score against "length".
     target: Which target (default: 0). For all at once, score with aggregate="mean".
-    by, target_by: The columns that name the groups (default: source, dataset, category, the file, or a guess).
+    by, target_by: The columns that name the groups (default: source, dataset, category, or else the file).
     data, target_data: Where the data is now, if it has moved.
     """
     _check(scores, kind, target=target, by=by, target_by=target_by, data=data, target_data=target_data)
@@ -61,7 +61,7 @@ def plot(
         train = _train_groups(scores, by, data).largest(usable)
         places = target_places(target_data, len(source.targets))
         found = [
-            _groupings(scores, side, target_by, at, "target_data=")
+            _groupings(scores, side, target_by, at, "target_data=", optional=by)
             for side, at in zip(source.targets, places, strict=True)
         ]
         targets = target_grouping(source.with_short_names().targets, found, target_by or train.by)
@@ -108,13 +108,15 @@ def _extent(usable: np.ndarray, noun: str) -> str:
     return f"{shown}, leaving out {empty:,} with no gradient." if empty else f"{shown}."
 
 
-def _groupings(scores: Scores, side: RowSet, column: str | None, place: Any, flag: str) -> dict[str, Grouping]:
+def _groupings(
+    scores: Scores, side: RowSet, column: str | None, place: Any, flag: str, optional: str | None = None
+) -> dict[str, Grouping]:
     def read(originals: Originals) -> dict[str, Grouping]:
-        return read_groupings(side, originals, column, originals.used_columns)
+        return read_groupings(side, originals, column, optional)
 
     if not (side.data or {}).get("fingerprint") or not isinstance(place, (str, os.PathLike, type(None))):
         return from_data(side, place, flag, read, needed=bool(column)) or {}
-    kept, key = _KEPT_GROUPINGS.setdefault(scores, {}), (id(side), column, place)
+    kept, key = _KEPT_GROUPINGS.setdefault(scores, {}), (id(side), column, optional, place)
     if not kept.get(key):
         kept[key] = from_data(side, place, flag, read, needed=bool(column)) or {}
     return kept[key]
@@ -125,6 +127,6 @@ def _train_groups(scores: Scores, by: str | None, data: Any) -> Grouping:
     if groups := choose_grouping(source.train, _groupings(scores, source.train, by, data, "data="), by):
         return groups
     raise GradattrError(
-        f"Nothing was found to group the rows of {source.train.name} by. "
+        f"The rows of {source.train.name} do not differ in source, dataset, category or file, so they have no groups. "
         "Name a column with by=, and the data with data= if it has moved."
     )

@@ -3,9 +3,10 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.errors import GradattrError
-from gradattr.explore.report import require_replaceable, write_report
+from gradattr.explore.report import write_report
 from gradattr.options.declare import checked, declared, flag, parse
 from gradattr.options.score import ReportOptions, ScoreOptions
+from gradattr.outputs import check_output
 from gradattr.scoring.scores import Scores, open_scores
 from gradattr.store.paths import PathKind, as_path, kind_of
 from gradattr.verbs.inputs import command
@@ -17,7 +18,7 @@ def report(train: Any, *targets: Any, **options: Any) -> Path:
     """Write an HTML report of training rows against targets, or of what `score` returned or saved. Gives its path."""
     chosen = parse(ReportOptions, options)
     out = as_path(chosen.out)
-    require_replaceable(out, chosen.overwrite)
+    check_output(out, overwrite=chosen.overwrite)
     shared = {item.key for item in declared(ScoreOptions) if not item.title} - {"out", "overwrite", "target_data"}
     scoring = {key: value for key, value in checked(ReportOptions, options).items() if key in shared}
     if isinstance(train, (str, os.PathLike)) and _holds_scores(kind_of(train), targets, scoring):

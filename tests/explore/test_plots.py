@@ -138,7 +138,7 @@ def test_wrong_requests_are_refused(scores, kind, options, message):
 
 def test_plots_say_what_the_scores_lack():
     bare = gradattr.score(np.eye(3), np.eye(3), aggregate="mean")
-    for kind, message in (("map", "for each target"), ("length", "no record"), ("groups", "Nothing was found")):
+    for kind, message in (("map", "for each target"), ("length", "no record"), ("groups", "by=")):
         with pytest.raises(GradattrError, match=message):
             gradattr.plot(bare, kind)
 

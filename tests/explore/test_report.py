@@ -68,12 +68,12 @@ def test_moved_data_costs_only_the_columns(corpus, out):
     assert content["rows"]["9"] == {"text": "question number 9", "length": 10}
     assert any("not at hand" in limit for limit in content["limits"])
     content = content_of(gradattr.report(corpus.train, corpus.targets, out=out, top_k=30, data=moved))
-    assert dict(content["rows"]["9"]["fields"]) == corpus.rows[9]
+    assert content["rows"]["9"]["fields"] == [["user", "question number 9"], ["assistant", "yes"]]
 
 
 def test_changed_data_is_never_shown_beside_the_scores(corpus, out):
     data = corpus.folder / "train.jsonl"
-    data.write_text(data.read_text().replace("note-", "changed-"))
+    data.write_text(data.read_text().replace("question ", "changed-"))
     assert "changed-" not in gradattr.report(corpus.train, corpus.targets, out=out).read_text("utf-8")
 
 

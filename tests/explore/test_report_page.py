@@ -91,7 +91,7 @@ def test_the_page_works_by_keyboard(corpus, browser, page):
     browser.press("Tab")
     assert browser.focused() == f"row-{second}"
     browser.press("Enter")
-    assert browser.texts("#ranking dd") == list(corpus.rows[second].values())
+    assert browser.texts("#ranking dd") == [corpus.rows[second]["prompt"], "yes"]
     browser.press("Tab", shift=True)
     assert browser.focused() == f"row-{first}"
 

@@ -26,7 +26,26 @@ def test_influence_and_self_influence_equal_numpy(count, dim, size, damping, mon
     assert np.allclose(result, reference(store, targets, "influence", damping), rtol=1e-5, atol=0)
     own = gradattr.score(store, metric="self-influence", damping=damping)
     assert own.shape == (count,) and own.top()[0].error is None
-    assert np.allclose(own, reference(store, store, "influence", damping).diagonal(), rtol=1e-5, atol=0)
+    assert np.allclose(own, left_out_influence(store, damping), rtol=1e-5, atol=0)
+
+
+def left_out_influence(rows, damping):
+    rows = np.asarray(rows, np.float64)
+    count, dim = rows.shape
+    ridge, scores = damping * np.square(rows).sum() / count / dim * np.eye(dim), []
+    for at, row in enumerate(rows):
+        others = np.delete(rows, at, axis=0)
+        scores.append(row @ np.linalg.solve(others.T @ others / count + ridge, row))
+    return scores
+
+
+def test_default_self_influence_separates_few_rows_of_many_dimensions():
+    """All rows have the same norm. The odd ones share no direction with the others."""
+    random, odd = np.random.default_rng(0), [5, 20]
+    rows = random.normal(size=(3, 2048))[np.arange(36) % 3] + 0.5 * random.normal(size=(36, 2048))
+    rows[odd] = random.normal(size=(2, 2048))
+    scores = np.asarray(gradattr.score(rows / np.linalg.norm(rows, axis=1, keepdims=True), metric="self-influence"))
+    assert scores[odd].min() > 3 * np.delete(scores, odd).max()
 
 
 @both_shapes

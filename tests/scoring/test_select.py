@@ -102,8 +102,8 @@ def test_only_the_same_selection_is_replaced_unasked(scores, tmp_path):
     assert pyarrow.parquet.read_table("top.parquet")["gradattr_row"].to_pylist() == RANKED[:3]
 
 
-def test_cells_are_written_unchanged(capsys):
-    rows = [{"text": '=1+1\r\n"é"\x1b', "gradattr_score": 5}, {"text": "007", "tags": [{"a": 1}], "big": 2**62 + 1}]
+def test_cells_are_written_unchanged():
+    rows = [{"text": '1+1\r\n"é"\x1b', "gradattr_score": 5}, {"text": "007", "tags": [{"a": 1}], "big": 2**62 + 1}]
     scored(rows, [2, 1])
     for name in ("top.jsonl", "top.csv", "top.parquet"):
         gradattr.select("s.npy", count=2, out=name)
@@ -116,7 +116,25 @@ def test_cells_are_written_unchanged(capsys):
             (rows[0]["text"], ""),
             ("007", '[{"a": 1}]'),
         ]
-    assert "as formulas" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("drop", [False, True])
+@pytest.mark.parametrize(
+    "row", [{"text": "=1+1"}, {"text": "\t@SUM(A1)"}, {"text": "-2+3+cmd|' /C calc'!A0"}, {"text": "t", "+A1": 1}]
+)
+def test_a_csv_with_a_formula_is_refused(row, drop):
+    rows = [{"text": "first"}, row, {"text": "last"}]
+    with pytest.raises(GradattrError, match=r"top\.csv.*\.jsonl"):
+        gradattr.select([3, 2, 1], rows, count=1 if drop else 2, drop=drop, out="top.csv")
+    assert not list(Path().iterdir())
+    gradattr.select([3, 2, 1], rows, count=1, out="top.csv")  # only rows that are written count
+
+
+def test_signed_numbers_are_no_formulas():
+    cells = ["-1", "+0.5", "-1,5", "-2e-3"]
+    gradattr.select([-1, -2, -3, -4], [{"text": cell} for cell in cells], count=4, out="top.csv")
+    with open("top.csv", newline="") as file:
+        assert [row["text"] for row in csv.DictReader(file)] == cells
 
 
 @pytest.mark.parametrize(
@@ -205,7 +223,7 @@ def test_a_document_stands_for_its_chunks():
         ("s.npy", {"ranks": "10-12"}, "Only 9 rows of 10 can be selected"),
         ("s.npy", {"tokens": 3}, "No row fits"),
         ("s.npy", {"count": 1, "quota": True}, "without aggregate="),
-        ("s.npy", {"count": 1, "seed": 1}, "only by random=True"),
+        ("s.npy", {"count": 1, "seed": 1}, "seed="),
         ("s.npy", {"count": 1, "mix_by": "sorce"}, "Did you mean source"),
         ("s.npy", {"count": 1, "out": "top.txt"}, "must end in"),
         ("train", {"count": 1}, "not a .npy file of scores"),
