@@ -193,11 +193,7 @@ class RunRecord:
         self.update(checkpoints=kept, final=None, earlier_weights=self.index.get("earlier_weights", []) + abandoned)
         self._write_gitignore()
         sweep(self.folder, alone=True)
-        outdated = self._names_after(done)
-        for (first, last), path in self._numbered_files(_STEPS):
-            if first <= done < last:  # only in a version 1 record, since steps are now written before each checkpoint
-                self._trim_version_1_steps(TensorFile(path, "steps"), first, done)
-        for name in outdated:
+        for name in self._names_after(done):
             self._output.remove(name)
 
     def remove(self) -> None:
@@ -257,12 +253,6 @@ class RunRecord:
         files = [*self._numbered_files(_STEPS), *self._numbered_files(_SNAPSHOT)]
         names = [FINAL, *(path.name for numbers, path in files if numbers[-1] > done)]
         return names if done else [*names, START, REFERENCE, _FROZEN]
-
-    def _trim_version_1_steps(self, file: TensorFile, first: int, last: int) -> None:
-        count = int((file.read("step") <= last).sum())
-        tensors = {name: file.read(name)[:count] for name in ("step", "rate", "labelled", "end")}
-        with self._output.write(f"steps-{first}-{last}.safetensors") as trimmed:
-            write_tensors(trimmed, "steps", {}, tensors | {"ids": file.read("ids")[: tensors["end"].max(initial=0)]})
 
     def _write_gitignore(self) -> None:
         with explained(self.folder):

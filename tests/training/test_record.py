@@ -250,3 +250,15 @@ def test_a_step_that_overflowed_under_fused_adam_is_recorded_as_skipped(adapted)
     trainer.train()
     assert [not step.skipped for step in RunRecord(RUN).steps(100)] == changed
     assert any(changed) and not all(changed)
+
+
+def test_a_version_1_record_is_hidden_from_uploads_and_resumed():
+    """Release b1ba5e9 recorded the first epoch of this run."""
+    shutil.copytree(Path(__file__).with_name("stopped_run_version_1"), RUN)
+    model = with_lora(tiny_model(), target_modules=["v_proj"])
+    recorded_trainer(model, ROWS, RUN, save_strategy="epoch").train(resume_from_checkpoint=True)
+    run = open_run(RUN)
+    assert run.step == 8 and run.record.folder.name.startswith("_") and not (RUN / "gradattr-record").exists()
+    examples = [example for step in run.record.steps(8) for example in step.examples]
+    assert sorted(example.sequences[0].ids.tolist() for example in examples) == sorted(2 * [r["input_ids"] for r in ROWS])
+    assert {example.weight for example in examples} == {1}

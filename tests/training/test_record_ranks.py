@@ -22,14 +22,14 @@ ROWS = token_rows(12)
 AUTO = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
 AUTO |= {"gradient_accumulation_steps": "auto", "zero_allow_untested_optimizer": True}
 OWN_OPTIMIZER = {
-    "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}},
-    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 6}},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
 }
 CASES = {
     "ddp": {"gradient_accumulation_steps": 2},
     "ddp, each rank averaging alone": {"average_tokens_across_devices": False},
     "zero 2": {"deepspeed": AUTO | {"zero_optimization": {"stage": 2}}, "gradient_accumulation_steps": 2},
-    "zero 2, own optimizer": {"deepspeed": AUTO | OWN_OPTIMIZER | {"zero_optimization": {"stage": 2}}},
+    "zero 2, own optimizer": {"deepspeed": AUTO | OWN_OPTIMIZER | {"zero_optimization": {"stage": 2}}, "warmup_steps": 6},
     "zero 3": {"deepspeed": AUTO | {"zero_optimization": {"stage": 3}}},
 }
 
