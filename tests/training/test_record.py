@@ -260,5 +260,7 @@ def test_a_version_1_record_is_hidden_from_uploads_and_resumed():
     run = open_run(RUN)
     assert run.step == 8 and run.record.folder.name.startswith("_") and not (RUN / "gradattr-record").exists()
     examples = [example for step in run.record.steps(8) for example in step.examples]
-    assert sorted(example.sequences[0].ids.tolist() for example in examples) == sorted(2 * [r["input_ids"] for r in ROWS])
+    assert sorted(example.sequences[0].ids.tolist() for example in examples) == sorted(
+        2 * [r["input_ids"] for r in ROWS]
+    )
     assert {example.weight for example in examples} == {1}

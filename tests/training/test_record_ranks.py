@@ -29,7 +29,10 @@ CASES = {
     "ddp": {"gradient_accumulation_steps": 2},
     "ddp, each rank averaging alone": {"average_tokens_across_devices": False},
     "zero 2": {"deepspeed": AUTO | {"zero_optimization": {"stage": 2}}, "gradient_accumulation_steps": 2},
-    "zero 2, own optimizer": {"deepspeed": AUTO | OWN_OPTIMIZER | {"zero_optimization": {"stage": 2}}, "warmup_steps": 6},
+    "zero 2, own optimizer": {
+        "deepspeed": AUTO | OWN_OPTIMIZER | {"zero_optimization": {"stage": 2}},
+        "warmup_steps": 6,
+    },
     "zero 3": {"deepspeed": AUTO | {"zero_optimization": {"stage": 3}}},
 }
 
