@@ -25,7 +25,7 @@ from gradattr.gradients.experts import Experts, experts_attached, find_experts
 from gradattr.gradients.forward import LABELLED_POSITIONS, POSITIONS, SEQUENCES, Forward, probe_logits
 from gradattr.gradients.parameters import Place, SelectedParameters, watching
 from gradattr.gradients.rules import is_routed, layer_input, rule_for
-from gradattr.gradients.self_check import disagreeing
+from gradattr.gradients.self_check import disagreeing, used_outside_their_layers
 from gradattr.models.names import canonical_name
 from gradattr.models.sharded import fsdp1_units, release
 from gradattr.models.state import restored
@@ -89,6 +89,8 @@ def _with_rules(
 ) -> tuple[LayerMap, Counter[str]]:
     hooked_layers, calls, uses = _trace(forward, selection)
     autograd_parameters = {}
+    for name in used_outside_their_layers(forward, selection.places) if fsdp1_units(forward.model) else ():
+        uses[name] = calls[name] + 1  # FSDP1's weights are views of a flat tensor, so autograd's graph has none of them
     for name in selection.shapes:
         if name not in of_experts and (not calls[name] or uses[name] > calls[name]):
             autograd_parameters[name] = _USED_OUTSIDE if calls[name] else _NO_RULE

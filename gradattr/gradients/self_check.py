@@ -2,20 +2,24 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten
 
 from gradattr.gradients.capture import Capture, HookedLayer
-from gradattr.gradients.forward import SEQUENCES, TOLERANCE, Forward, probe_batch
+from gradattr.gradients.forward import SEQUENCES, TOLERANCE, Forward, probe_batch, probe_logits
 from gradattr.gradients.objectives import CrossEntropy
-from gradattr.gradients.parameters import standing_in
+from gradattr.gradients.parameters import Place, standing_in
 from gradattr.gradients.pieces import Piece, rows_of
-from gradattr.models.state import restored
+from gradattr.models.sharded import release
+from gradattr.models.state import restored, wrapped_forward
 
 _NOISE = 1e-6  # some gradients, such as a key bias's, are zero but for rounding
 
@@ -79,3 +83,46 @@ def agrees(parameter: Tensor, pieces: list[tuple[int, Piece]], computed_in: torc
     step = torch.finfo(parameter.dtype).tiny * torch.finfo(parameter.dtype).eps
     tolerance = max(TOLERANCE[parameter.dtype], TOLERANCE[computed_in])
     return bool(difference.norm() <= tolerance * size + step * parameter.numel() ** 0.5 + _NOISE)
+
+
+class _UseRecorder(TorchFunctionMode):
+    """Records each tensor that another is computed from, with the layers that were running at the time."""
+
+    def __init__(self) -> None:
+        self.running: list[nn.Module] = []
+        self.uses: list[tuple[Tensor, tuple[nn.Module, ...]]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, Tensor):
+            inputs = (leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor))
+            self.uses += [(tensor, tuple(self.running)) for tensor in inputs]
+        return result
+
+
+def used_outside_their_layers(forward: Forward, places: Mapping[Place, str]) -> set[str]:
+    """The parameters that the probe batch computes with while no layer that holds them is running."""
+    recorder = _UseRecorder()
+    holders: dict[Tensor, set[nn.Module]] = defaultdict(set)
+    names: dict[Tensor, str] = {}
+
+    def run_layer(layer: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        for (holder, key), name in places.items():
+            if holder is layer:
+                holders[getattr(layer, key)].add(layer)
+                names[getattr(layer, key)] = name
+        recorder.running.append(layer)
+        try:
+            return run(*args, **kwargs)
+        finally:
+            recorder.running.pop()
+
+    with ExitStack() as stack, torch.no_grad():
+        for layer in {layer for layer, _ in places}:
+            stack.enter_context(wrapped_forward(layer, partial(run_layer, layer)))
+        with recorder:
+            probe_logits(forward)
+    release(forward.model)
+    return {
+        names[tensor] for tensor, running in recorder.uses if tensor in names and holders[tensor].isdisjoint(running)
+    }

@@ -41,10 +41,11 @@ from gradattr.options.declare import checked, flag
 from gradattr.options.model import ModelOptions
 
 
-def resolve_names(options: ModelOptions) -> ModelOptions:
+def resolve_names(options: ModelOptions, *, quantize_as_trained: bool = False) -> ModelOptions:
     """Split an adapter given as the model into adapter and base, and find the base of an adapter given alone.
 
-    A revision that is given, or that the adapter names for its base, becomes a commit.
+    A revision that is given, or that the adapter names for its base, becomes a commit. With `quantize_as_trained`, an
+    adapter that `train` made on a quantised base is put on such a base again.
     """
     model, adapter, revision = _inner_adapter(options.model), _inner_adapter(options.adapter), options.revision
     if isinstance(model, str) and find_file(model, "adapter_config.json") and not find_file(model, "config.json"):
@@ -58,17 +59,20 @@ def resolve_names(options: ModelOptions) -> ModelOptions:
             if not (model := config.base_model_name_or_path):
                 raise GradattrError(f"The adapter {adapter} does not name its base model. Give it with --model.")
             note(f"Using the adapter {adapter} on its base model, {model}.")
-        if revision is None and config.revision and is_hub_name(model) and model == config.base_model_name_or_path:
-            # Some trainers keep their own name in that field.
-            if find_file(model, "config.json", config.revision):
-                revision = config.revision
-            else:
-                note(f"{adapter} names the revision {config.revision} of {model}, which was not found. Using main.")
+        has_revision = config.revision and config.revision != "unsloth"  # which writes its own name in that field
+        if revision is None and has_revision and is_hub_name(model) and model == config.base_model_name_or_path:
+            if not find_file(model, "config.json", config.revision):
+                raise GradattrError(
+                    f"{adapter} was trained on the revision {config.revision} of {model}, which was not found. "
+                    "Choose the version of the base model with --revision."
+                )
+            revision = config.revision
     if revision is not None:
         if not is_hub_name(model):
             raise GradattrError("--revision chooses a version of a model on the hub, and --model is not a hub name.")
         revision = commit_of(model, revision)
-    return _as_trained(dataclasses.replace(options, model=model, adapter=adapter, revision=revision))
+    options = dataclasses.replace(options, model=model, adapter=adapter, revision=revision)
+    return _as_trained(options, ("rope_scaling", "quantize") if quantize_as_trained else ("rope_scaling",))
 
 
 def _inner_adapter(name: Any) -> Any:
@@ -89,17 +93,17 @@ def training_settings(folder: str) -> dict[str, Any]:
         raise GradattrError(f"{record} is damaged. Remove it, and give the model's options yourself.") from None
 
 
-def _as_trained(options: ModelOptions) -> ModelOptions:
+def _as_trained(options: ModelOptions, inherited: tuple[str, ...]) -> ModelOptions:
     """An adapter's own files do not say how its base was loaded, but the record that `train` leaves with it does."""
     if options.adapter is None or not isinstance(options.model, str):
         return options
     trained = training_settings(options.adapter)
-    if options.rope_scaling is None and "rope_scaling" in trained:
-        note(f"Using --rope-scaling {trained['rope_scaling']:g}, as when {options.adapter} was trained.")
-        options = dataclasses.replace(options, rope_scaling=trained["rope_scaling"])
     for key, value in trained.items():
-        if key != "dtype" and getattr(options, key) != value:
-            note(f"{options.adapter} was trained with {flag(key)} {value}, so its gradients here differ from those.")
+        if key in inherited and getattr(options, key) is None:
+            note(f"Using {flag(key)} {value}, as when {options.adapter} was trained.")
+            options = dataclasses.replace(options, **{key: value})
+        elif key != "dtype" and getattr(options, key) != value:
+            note(f"{options.adapter} was trained with {flag(key)} {value}, which this run does not use.")
     return options
 
 

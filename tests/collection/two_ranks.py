@@ -67,6 +67,7 @@ SETTINGS = {
 CASES = [f"{mode}: {name}" for mode in MODES for name in SETTINGS]
 CASES += [f"live {wrapper}: {kind}" for wrapper in WRAPPERS for kind in ("full", "lora")]
 CASES += ["live ZeRO-3: experts", "FSDP1 before its first pass", "FSDP1 with LoRA on experts"]
+CASES += ["FSDP1 with a weight used outside its layer"]
 CASES += ["shares", "an error on one rank", "other data on one rank", "one rank by itself"]
 CASES += [f"{name} under {mode}" for name in ("ekfac", "kfac") for mode in MODES] + ["codes", "a finished run"]
 CASES += ["state of FSDP2", "state of ZeRO-3", "retries in float16", "mapped checkpoints"]
@@ -358,6 +359,12 @@ def run_case(folder, out, case):
         adapted = with_lora(tiny_model("mixtral"), target_modules=[], target_parameters=["experts.down_proj"])
         with pytest.raises(gradattr.GradattrError, match="Use FSDP2 or ZeRO-3"):
             collect(out, wrap(adapted, "FSDP1")[0])
+    elif case == "FSDP1 with a weight used outside its layer":
+        model = tiny_model()
+        mlp = model.model.layers[0].mlp
+        mlp.register_forward_hook(lambda module, inputs, output: output + module.up_proj.weight[0])
+        with pytest.raises(gradattr.GradattrError, match="up_proj"):
+            collect(out, wrap(model, "FSDP1")[0])
     elif case == "shares":
         shares(folder, out)
     elif case.startswith("state of "):

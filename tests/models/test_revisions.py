@@ -67,11 +67,13 @@ def test_an_adapter_names_the_revision_of_its_base(tmp_path, point):
         gradattr.train(model=NAME, revision="v1", data=ROWS, out=tmp_path / "run", params="lora")
 
 
-def test_an_adapter_that_names_no_real_revision_goes_on_main(tmp_path, point, capsys):
+def test_an_adapter_whose_revision_is_not_found_is_refused(tmp_path, point):
     with_lora(tiny_model()).save_pretrained(adapter := tmp_path / "adapter")
-    edit_json(adapter / "adapter_config.json", base_model_name_or_path=NAME, revision="some trainer")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=NAME, revision="deleted-branch")
+    with pytest.raises(GradattrError, match="revision"):
+        gradattr.collect(adapter, ROWS, out=tmp_path / "s", proj_dim=4)
+    edit_json(adapter / "adapter_config.json", revision="unsloth")
     assert gradattr.collect(adapter, ROWS, out=tmp_path / "s", proj_dim=4).header.settings["revision"] == FIRST
-    assert "Using main" in capsys.readouterr().err
 
 
 def test_a_folder_has_no_revision(tmp_path, llama_folder):
