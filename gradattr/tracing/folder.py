@@ -92,7 +92,7 @@ class TraceFolder(RunFolder):
         if path.name == REPLIES:
             return xxhash.xxh3_64_hexdigest(path.read_bytes()) in self.record.get("replies", ())
         if path.name == REPORT:
-            return matches_checksum(path) or b"<!-- gradattr:" not in path.read_bytes()[:256]
+            return matches_checksum(path)
         return is_unchanged_array(path) if path.name == SCORES else path.suffix == ".record" and is_our_file(path)
 
     def _clashes(self) -> list[Path]:
