@@ -9,11 +9,10 @@ import numpy as np
 
 from gradattr.auditing.neighbours import nearest_rows, paired_cosines
 from gradattr.console import counted, note, printable
-from gradattr.data import own_text
 from gradattr.errors import GradattrError
 from gradattr.options.score import AuditOptions
 from gradattr.originals import Originals, RowSet, from_data
-from gradattr.scoring.duplicates import DistinctRows, signatures
+from gradattr.scoring.duplicates import distinct_rows
 from gradattr.scoring.files import require_free, save_table
 from gradattr.scoring.inputs import Inputs
 from gradattr.scoring.losses import stored_losses, with_one_score
@@ -103,11 +102,12 @@ def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
 
 def _originals(data: Originals, train: RowSet, usable: np.ndarray, threshold: float) -> np.ndarray:
     """For each row, the record of the data that it copies, or else its own."""
-    texts = (own_text(data.rows, row, data.used_columns) for row in data)
-    distinct, origins = DistinctRows(signatures(texts, data.count), threshold), train.origins()
+    distinct, origins = distinct_rows(data, threshold), train.origins()
     for origin in np.unique(origins[usable]).tolist():
         distinct.take(origin)
-    return np.where(distinct.copy_of[origins] < 0, origins, distinct.copy_of[origins])
+    # The sequences of a followed run that are not in the data come last, and copy nothing.
+    copy_of = np.append(distinct.copy_of, -1)[np.minimum(origins, data.count)]
+    return np.where(copy_of < 0, origins, copy_of)
 
 
 def _listed(

@@ -1,17 +1,22 @@
 """Near-duplicate rows, by the Jaccard similarity of their five-byte pieces of text, estimated by MinHash.
 
+Two rows must be similar both as they are and without their templates (see shared_text.py).
 Text, not gradients: under Adam every row's vector shares the momentum, and all would look alike.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from gradattr.data import Row, own_text
+from gradattr.originals import Originals
+from gradattr.scoring.shared_text import RowText, Templates, batches
+from gradattr.trained_text import REPLY_ROLES, SETUP_ROLES, trained_passages
+
 _PIECE = 5
 _SLOTS = 256
 _EMPTY = 2**16 - 1
-_PIECES_AT_ONCE = 1 << 16
 _ROWS_AT_ONCE = 4096
 _FEW = 32  # so many rows are quicker to compare in full than to filter first
 _HASH_BITS = 3  # of each slot's hash, kept as masks with a bit for each slot
@@ -19,21 +24,46 @@ _HASH_BITS = 3  # of each slot's hash, kept as masks with a bit for each slot
 _COMMON_SHARE = 1 / 128
 
 
-def signatures(texts: Iterable[str], count: int) -> np.ndarray:
-    """[count, slots]: in each slot, the least hash among the pieces that fall into it."""
-    least = np.full((count, _SLOTS), _EMPTY, np.uint16)
-    places = (256 ** np.arange(_PIECE)).astype(np.uint64)
-    for number, given in enumerate(texts):
-        text = " ".join(given.casefold().split()).encode(errors="replace").ljust(_PIECE)
-        pieces = np.ndarray((len(text) - _PIECE + 1, _PIECE), np.uint8, text, strides=(1, 1))
-        for start in range(0, len(pieces), _PIECES_AT_ONCE):
-            hashes = pieces[start : start + _PIECES_AT_ONCE] @ places
-            for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
-                hashes *= np.uint64(multiplier)
-                hashes ^= hashes >> np.uint64(32)
-            slots = (hashes >> np.uint64(56)).astype(int)
-            np.minimum.at(least[number], slots, (hashes % np.uint64(_EMPTY)).astype(np.uint16))
-    return least
+def distinct_rows(originals: Originals, threshold: float) -> "DistinctRows":
+    """Read the data, and return an empty set to which its rows can be offered in any order."""
+    numbers: dict[RowText, int] = {}
+    text_numbers = [numbers.setdefault(_row_text(originals, row), len(numbers)) for row in originals]
+    without_templates, whole = _signatures(list(numbers))
+    del numbers  # the texts, before the index is built
+    return DistinctRows(without_templates[text_numbers], whole[text_numbers], threshold)
+
+
+def _row_text(originals: Originals, row: Row) -> RowText:
+    def normalized(text: str) -> bytes:
+        return " ".join(text.casefold().split()).encode(errors="replace")
+
+    passages = [passage for passage in trained_passages(originals.rows, row) if passage.role not in SETUP_ROLES]
+    if not passages:  # scores from another tool may come with columns of any names
+        return RowText(b"", normalized(own_text(originals.rows, row, originals.used_columns)))
+    reply = passages.pop().text if passages[-1].role in REPLY_ROLES else ""
+    return RowText(normalized(reply), normalized(" ".join(passage.text for passage in passages)))
+
+
+def _signatures(texts: Sequence[RowText]) -> tuple[np.ndarray, np.ndarray]:
+    """Without templates and whole, each as [rows, slots]: the least hash among the pieces that fall into a slot."""
+    templates = Templates(texts)
+    without_templates, whole = (np.full((len(texts), _SLOTS), _EMPTY, np.uint16) for _ in range(2))
+    for rows, batch in batches(texts, min_length=_PIECE):
+        is_piece = batch.inside(_PIECE)
+        hashes = batch.words()[is_piece] & np.uint64(256**_PIECE - 1)
+        for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
+            hashes *= np.uint64(multiplier)
+            hashes ^= hashes >> np.uint64(32)
+        row_numbers = np.repeat(np.arange(rows.start, rows.stop), batch.stops - batch.starts - _PIECE + 1)
+        slots = row_numbers * _SLOTS + (hashes >> np.uint64(56)).astype(int)
+        values = (hashes % np.uint64(_EMPTY)).astype(np.uint16)
+        kept = ~templates.mask(texts[rows], batch, _PIECE)[is_piece]
+        np.minimum.at(whole.ravel(), slots, values)
+        np.minimum.at(without_templates.ravel(), slots[kept], values[kept])
+    # A row may be a new combination of nothing but templates.
+    is_bare = without_templates.min(axis=1) == _EMPTY
+    without_templates[is_bare] = whole[is_bare]
+    return without_templates, whole
 
 
 class DistinctRows:
@@ -44,8 +74,9 @@ class DistinctRows:
     as a template's are, the two share no rare hash at all, and a scan of bit masks finds the pair.
     """
 
-    def __init__(self, signatures: np.ndarray, threshold: float) -> None:
-        self._signatures, self._threshold = signatures, threshold
+    def __init__(self, signatures: np.ndarray, whole: np.ndarray, threshold: float) -> None:
+        """`signatures` find the pairs. Those of the `whole` rows keep apart one input under two instructions."""
+        self._signatures, self._whole, self._threshold = signatures, whole, threshold
         self._most_differing = _most_differing(threshold)
         count, words = len(signatures), _SLOTS // 64
         self.copy_of = np.full(count, -1, np.int32)  # for each row that was passed over, the taken row that it copies
@@ -66,6 +97,8 @@ class DistinctRows:
 
     def take(self, row: int) -> bool:
         """Whether the row is far enough from all the others, and so is now among them. Give each row at most once."""
+        if row >= len(self.copy_of):  # a sequence of a followed run that is not in the data
+            return True
         candidates = self._from_index(row)
         if self._scanned[row]:
             candidates = np.concatenate([candidates, self._from_scan(row)])
@@ -127,11 +160,14 @@ class DistinctRows:
 
     def _nearest(self, row: int, others: np.ndarray) -> int | None:
         """The most similar of those that reach the threshold. Of equals, the first."""
-        own, theirs = self._signatures[row], self._signatures[others]
-        filled = own != _EMPTY
-        shared, either = ((theirs == own) & filled).sum(axis=1), ((theirs != _EMPTY) | filled).sum(axis=1)
-        near = shared >= self._threshold * either
-        return int(others[np.argmax(near * shared / either)]) if near.any() else None
+        for signatures in (self._signatures, self._whole):
+            mine, theirs = signatures[row], signatures[others]
+            filled = mine != _EMPTY
+            shared, either = ((theirs == mine) & filled).sum(axis=1), ((theirs != _EMPTY) | filled).sum(axis=1)
+            if not (near := shared >= self._threshold * either).any():
+                return None
+            others, similarity = others[near], (shared / either)[near]
+        return int(others[np.argmax(similarity)])
 
 
 class _InvertedIndex:

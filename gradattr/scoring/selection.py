@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from gradattr.console import counted, note, printable
-from gradattr.data import own_text
 from gradattr.data.rows import Row
 from gradattr.data.schema import folded, is_gap, listed
 from gradattr.errors import GradattrError, did_you_mean
@@ -19,7 +18,7 @@ from gradattr.options.score import SelectOptions
 from gradattr.originals import Originals, RowSet
 from gradattr.outputs import check_output, output_file
 from gradattr.scoring.dropping import write_remaining
-from gradattr.scoring.duplicates import DistinctRows, signatures
+from gradattr.scoring.duplicates import distinct_rows
 from gradattr.scoring.files import write_table
 from gradattr.scoring.groups import USUAL_COLUMNS, Groups, cell_name, read_column, target_places
 from gradattr.scoring.scores import Scores
@@ -65,10 +64,7 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     originals = Originals(train, options.data, "--data")
     if options.out:
         check_output(as_path(options.out), overwrite=True)
-    distinct = None
-    if options.dedupe:
-        texts = (own_text(originals.rows, row, originals.used_columns) for row in originals)
-        distinct = DistinctRows(signatures(texts, originals.count), options.dedupe)
+    distinct = distinct_rows(originals, options.dedupe) if options.dedupe else None
 
     if options.random:
         ranked = at_random(values, usable, options.seed or 0, distinct)
@@ -81,8 +77,12 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         picks = _within_threshold(ranked, options.threshold, -1 if options.bottom else 1)
     else:
         picks = _within_ranks(ranked, len(usable), options)
+    nothing = "No row of the data was chosen" if picks else f"No row reaches --threshold {options.threshold:g}"
+    if unmatched := sum(pick.row >= originals.count for pick in picks):
+        note(f"Of those chosen, {counted(unmatched, 'recorded sequence')} of the run cannot be found in the data.")
+        picks = [pick for pick in picks if pick.row < originals.count]
+    usable = usable[: originals.count]
     if not picks:
-        nothing = f"No row reaches --threshold {options.threshold:g}"
         if not options.drop:
             raise GradattrError(f"{nothing}, so there is nothing to select.")
         return Selection(np.zeros(0, int), np.zeros(0), [], f"{nothing}, so none is dropped.", originals)
@@ -110,7 +110,7 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         lines += _group_lines(scores, rows, from_top=not (options.random or options.bottom))
     lines += mix.lines(len(rows), len(usable))
     if tokens is not None:
-        lines += _length_lines(tokens, rows)
+        lines += _length_lines(tokens[: originals.count], rows)
     report = printable("\n".join(lines), keep="\n")
     return Selection(rows, picked_scores, records, report, originals if options.drop else None)
 

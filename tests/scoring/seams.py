@@ -78,8 +78,13 @@ def watch_copies(patch):
         found.append(distinct.copy_of)
         return distinct
 
-    patch.setattr("gradattr.scoring.selection.DistinctRows", watched)
+    patch.setattr("gradattr.scoring.duplicates.DistinctRows", watched)
     return found
+
+
+def find_no_templates(patch):
+    """So that --dedupe compares whole rows, which gives its index the most work."""
+    patch.setattr("gradattr.scoring.shared_text.TEMPLATE_ROWS", 2**20)
 
 
 def hold_few_candidates(monkeypatch, size):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gradattr
-from tests.scoring.seams import RowFlag, keep_no_scores, limit_blocks, shorten_queues, watch_copies
+from tests.scoring.seams import RowFlag, find_no_templates, keep_no_scores, limit_blocks, shorten_queues, watch_copies
 from tests.scoring.support import store_for, write_rows
 
 
@@ -83,6 +83,7 @@ def test_dedupe_equals_a_comparison_of_all_pairs(kind, threshold, monkeypatch):
         if len(near):
             copy_of[row] = near[np.argmax(shared[row, near] / either[row, near])]
     found = watch_copies(monkeypatch)
+    find_no_templates(monkeypatch)
     selection = gradattr.select(scores, [{"text": text} for text in texts], fraction=1, dedupe=threshold)
     assert selection.rows.tolist() == [row for row in np.argsort(-scores) if taken[row]]
     assert found[0].tolist() == copy_of.tolist() and f"Passed over: {(~taken).sum():,} near-dup" in str(selection)
