@@ -1,4 +1,4 @@
-"""Files that survive crashes and second runs: atomic writes, locks, and the folder of a run that can be resumed."""
+"""Files that survive crashes and second runs: atomic writes, locks and JSON records."""
 
 import errno
 import fcntl
@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import getitem
@@ -17,8 +17,7 @@ from typing import Any, BinaryIO
 from filelock import BaseFileLock, FileLock, Timeout
 
 from gradattr.console import byte_size
-from gradattr.errors import GradattrError, OutputExists
-from gradattr.ownership import protecting, refuse_input
+from gradattr.errors import GradattrError
 
 TEMPORARY = re.compile(r"gradattr-[0-9a-f]{16}\.tmp")
 RECORD_VERSION = 1
@@ -46,7 +45,6 @@ def atomic(path: Path, scratch: Path | None = None, *, new: bool = False) -> Ite
 
     With `new`, a name that is taken raises FileExistsError. On NFS the server decides that, and no client's cache.
     """
-    refuse_input(path)
     temporary = (scratch or path.parent) / f"gradattr-{secrets.token_hex(8)}.tmp"
     try:
         with open(temporary, "xb") as file:
@@ -96,7 +94,6 @@ def draft_folder(path: Path) -> Path:
 
 def remove_folder(path: Path) -> None:
     """Renames it first, so that half of it is never taken for the whole."""
-    refuse_input(path)
     doomed = draft_folder(path)
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(path.rename(doomed))
@@ -139,18 +136,6 @@ def head_of(path: Path, size: int) -> bytes:
         return b""
     with open(path, "rb") as file:
         return file.read(size)
-
-
-def require_no_input(out: Path, inputs: Iterable[str | Path] = (), *, ours: bool = False) -> None:
-    """`inputs` join those of the running command. `ours` says that `out` is known to hold an earlier result."""
-    if out.is_dir():
-        raise GradattrError(f"{out} is a folder. --out must name a file.")
-    with protecting(path for path in inputs if os.path.isfile(path)):
-        refuse_input(out, ours=ours)
-
-
-def taken(out: Path) -> GradattrError:
-    return OutputExists(f"{out} exists. Choose another --out, or pass --overwrite.")
 
 
 class UnchangedFile:

@@ -9,8 +9,9 @@ import filecmp
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +19,6 @@ import xxhash
 
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.files import atomic, atomic_folder, explained, head_of, remove_folder, sync
-from gradattr.ownership import is_input, not_ours, refuse_input
 
 MANIFEST = ".gradattr-manifest"
 # A file that is written with `checksum=True` has this text near its start, in a comment. The zeros are filled in.
@@ -27,6 +27,39 @@ _CHECKSUM = re.compile(rb"gradattr:([0-9a-f]{16})")
 _HEAD_BYTES = 256
 # A larger file is not read again while it keeps its size and modification time.
 _ALWAYS_HASHED_BYTES = 64_000_000
+
+_inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
+
+
+@contextmanager
+def protecting(paths: Iterable[str | Path]) -> Iterator[None]:
+    """Treat these files and folders as inputs, along with those of a command that runs this one as a step."""
+    token = _inputs.set((*_inputs.get(), *(Path(path).absolute() for path in paths if os.path.exists(path))))
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def is_input(path: Path, *, ours: bool = True) -> bool:
+    """Whether the path is an input or holds one. Files are compared by inode, so links and spelling do not matter.
+
+    Everything in an input folder, such as a model's, is an input too, unless it is `ours`: an earlier result.
+    """
+    found = _inodes(path, deep=True)
+    return bool(found) and any(found & _inodes(source, deep=not ours) for source in _inputs.get())
+
+
+def refuse_input(path: Path, *, ours: bool = True) -> None:
+    if is_input(path, ours=ours):
+        raise GradattrError(f"{path} {'holds' if path.is_dir() else 'is also'} an input. Choose another --out.")
+
+
+def not_ours(path: Path) -> GradattrError:
+    return GradattrError(
+        f"{path} was edited or was not written by gradattr, so it is left alone, even with --overwrite. "
+        "Move it away, or choose another --out."
+    )
 
 
 def check_output(path: Path, *, overwrite: bool = False) -> None:
@@ -180,6 +213,14 @@ class OutputFolder:
             # Each line starts with its line break, so that it never continues one that was cut short.
             manifest.write("".join("\n" + json.dumps(entry) for entry in entries).encode())
             sync(manifest)
+
+
+def _inodes(path: Path, *, deep: bool) -> set[tuple[int, int]]:
+    inodes = set()
+    for inner in (path, *path.rglob("*")) if deep and os.path.isdir(path) else (path,):
+        with suppress(OSError):
+            inodes.add(((status := inner.stat()).st_dev, status.st_ino))
+    return inodes
 
 
 def _entry(name: str, path: Path) -> dict[str, Any]:

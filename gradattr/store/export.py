@@ -12,8 +12,7 @@ import numpy as np
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.files import explained, require_space, sweep
-from gradattr.outputs import check_output
-from gradattr.ownership import is_input, not_ours, protecting, refuse_input
+from gradattr.outputs import check_output, is_input, not_ours, protecting, refuse_input
 from gradattr.store.folder import (
     HEADER,
     NEXT_HEADER,

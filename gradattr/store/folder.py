@@ -11,7 +11,7 @@ import numpy as np
 
 from gradattr.errors import GradattrError
 from gradattr.files import TEMPORARY, atomic, head_of
-from gradattr.ownership import is_input
+from gradattr.outputs import is_input
 from gradattr.store.header import Header, header_from_json, header_to_json
 from gradattr.store.serialization import Damaged, TensorFile, parsing, read_document, seal
 from gradattr.store.shard import Shard, open_shard

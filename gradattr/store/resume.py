@@ -13,7 +13,7 @@ import numpy as np
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.files import atomic, require_space, sweep, sync_folder
-from gradattr.ownership import not_ours
+from gradattr.outputs import not_ours
 from gradattr.store.compare import resume_differences, resume_key
 from gradattr.store.folder import (
     HEADER,

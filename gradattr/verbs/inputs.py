@@ -14,7 +14,7 @@ from typing import Any, cast
 from gradattr.options.declare import declared
 from gradattr.options.recipes import with_recipe
 from gradattr.options.verb import Function, takes
-from gradattr.ownership import protecting
+from gradattr.outputs import protecting
 from gradattr.scoring.scores import Scores
 from gradattr.store import PathKind, Record, Store, kind_of, numbered_paths, read_header, record_path
 from gradattr.store.paths import files_of
