@@ -1,18 +1,16 @@
 """`--transform auto`: the best method that the given files allow."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from gradattr.collection.checkpoints import following
 from gradattr.collection.spec import GradientSpec
 from gradattr.console import counted, note
-from gradattr.data import Examples
+from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
-from gradattr.following.matching import Matches, match_rows
-from gradattr.following.run import TrainingRun, is_run, open_run
+from gradattr.following.matching import RowMatches, match_rows
+from gradattr.following.run import TrainingRun, find_run
 from gradattr.gradients.optimizer_state import has_adam_state
 from gradattr.models import adapter_weights
 from gradattr.store import Header
@@ -22,8 +20,8 @@ _LEAST_SEEN = 0.9
 
 
 def with_best_transform(
-    specs: Sequence[GradientSpec], examples: Examples, tokenizer: Any, begun: Header | None
-) -> tuple[list[GradientSpec], Matches | None]:
+    specs: Sequence[GradientSpec], rows: Rows, examples: Examples, tokenizer: Any, begun: Header | None
+) -> tuple[list[GradientSpec], RowMatches | None]:
     """Also gives the rows' matches with a run that is to be followed. A store that has begun keeps its method."""
     spec, matches = specs[-1], None
     run = _run_of(spec)
@@ -39,9 +37,9 @@ def with_best_transform(
         if spec.checkpoints:
             unfollowed = "each checkpoint is collected by itself"
         elif run and run.record:
-            matches = match_rows(run.record, list(run.snapshots()), examples)
-            unfollowed = f"its recorded run saw only {matches.matched:,} of these {counted(matches.usable, 'row')}"
-        follows = matches is not None and matches.matched >= max(1, _LEAST_SEEN * matches.usable)
+            matches = match_rows(run.record, run.step, rows, examples, tokenizer)
+            unfollowed = f"its recorded run saw only {matches.seen.sum():,} of these {counted(matches.usable, 'row')}"
+        follows = matches is not None and matches.seen.sum() >= max(1, _LEAST_SEEN * matches.usable)
         if follows:
             name, reason = "adam-scale", "the adapter's run was recorded"
         elif has_adam_state(state) and all(has_adam_state(own.loading.adapter) for own in specs[:-1]):
@@ -51,9 +49,9 @@ def with_best_transform(
     if follows and run:
         note(f"--transform auto takes --follow {run.folder}, since {reason}.")
         return [following(replace(spec, follow=str(run.folder), auto=reason))], matches
+    if name == "kfac" and "optimizer_state" in spec.given:
+        raise GradattrError(f"--transform auto takes kfac, since {reason}, and kfac does not use --optimizer-state.")
     note(f"--transform auto takes {name}, since {reason}.")
-    if matches and matches.too_few and (difference := matches.difference(tokenizer)):
-        note(f"The rows may not be tokenised as in training. {difference}")
     state = state if name == "adam-scale" and not spec.checkpoints else None
     gradient = replace(spec.gradient, transform=name)
     return [replace(own, gradient=gradient, optimizer_state=state, auto=reason) for own in specs], None
@@ -69,8 +67,4 @@ def _run_of(spec: GradientSpec) -> TrainingRun | None:
     """The run in or around the adapter's folder, up to the checkpoint that has the adapter's weights."""
     if spec.loading.adapter is None or spec.checkpoints or spec.optimizer_state is not None:
         return None
-    adapter = Path(spec.loading.adapter).resolve()
-    for folder in filter(is_run, [adapter, *adapter.parents[:2]]):
-        with suppress(GradattrError):
-            return open_run(folder, adapter)
-    return None
+    return find_run(spec.loading.adapter)

@@ -17,6 +17,8 @@ from transformers import get_scheduler
 from gradattr.collection.spec import GradientSpec, is_adapter
 from gradattr.console import note
 from gradattr.errors import GradattrError
+from gradattr.following.rates import is_adam
+from gradattr.following.record import RunRecord
 from gradattr.following.run import open_run
 from gradattr.gradients.optimizer_state import has_adam_state
 from gradattr.gradients.optimizer_state.unpickle import load_tensors
@@ -69,13 +71,32 @@ def following(spec: GradientSpec) -> GradientSpec:
     if isinstance(model, (str, type(None))):
         keeps_base = model != chosen and (is_adapter(run.final) or "model" in spec.given)
         loading = _at_folder(replace(loading, model=model if keeps_base else None, adapter=None), run.final)
+    record = run.record if run.record and run.record.version > 1 and spec.like is None else None
+    if record:
+        loading = _on_recorded_base(loading, record, spec.given)
     name = spec.gradient.transform
     if spec.like is None and (name == "auto" or "transform" not in spec.given):
-        name = "adam-scale" if has_adam_state(run.final) else "none"
+        name = "adam-scale" if (is_adam(record) if record else has_adam_state(run.final)) else "none"
+        if record and name != "none" and not has_adam_state(run.final):
+            raise GradattrError(
+                f"{run.folder} was trained with Adam, but {run.final} lacks its state. Follow a checkpoint that has "
+                "it, or add --transform none to treat the steps as plain gradient steps."
+            )
         if name == "none":
             note(f"{run.final} has no state of Adam's, so the run is followed as if it took plain gradient steps.")
     place = run.final if run.final.parent == run.folder else run.folder
-    return replace(spec, loading=loading, follow=str(place), gradient=replace(spec.gradient, transform=name))
+    gradient = replace(spec.gradient, transform=name)
+    return replace(spec, loading=loading, follow=str(place), record=record, gradient=gradient)
+
+
+def _on_recorded_base(loading: ModelOptions, record: RunRecord, given: frozenset[str]) -> ModelOptions:
+    """An adapter's base is quantized as in the run, and has the run's revision."""
+    if loading.adapter is None:
+        return loading
+    keys = ["quantize"]
+    if is_hub_name(record.model["name"]) and loading.model in (None, record.model["name"]):
+        keys.append("revision")
+    return replace(loading, **{key: record.model[key] for key in keys if key not in given and record.model.get(key)})
 
 
 def _at_folder(loading: ModelOptions, folder: Path) -> ModelOptions:

@@ -1,84 +1,157 @@
-"""For `--follow`: the rate with which each row counts at each snapshot of the run."""
+"""For `--follow`: the rows as the run trained on them, and the rate with which each counts at each snapshot."""
 
 import json
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import ExitStack, suppress
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gradattr.collection.checkpoints import learning_rates
-from gradattr.collection.spec import FollowedRows, GradientSpec
+from gradattr.collection.objective import recorded_objective, supervised_weight
+from gradattr.collection.recorded_rows import StepRates, recorded_rows, version_1_rates
+from gradattr.collection.spec import FollowedRows, GradientSpec, Pieces, RecordedObjective
 from gradattr.console import counted, note
-from gradattr.data import Examples
+from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
 from gradattr.flags import EMPTY, RowFlag
-from gradattr.following.matching import Matches, match_rows
-from gradattr.following.record import weights_digest
+from gradattr.following.identity import weights_digest
+from gradattr.following.matching import RowMatches, match_rows
+from gradattr.following.rates import effective_rates
+from gradattr.following.record import RunRecord
 from gradattr.following.run import TrainingRun, open_run
 from gradattr.gradients.optimizer_state import find_state
+from gradattr.options.data import TokenOptions
+from gradattr.options.declare import flag
 from gradattr.store.serialization import TensorFile, digest
-
-_REMEDY = (
-    "Give the run's own data, with its --chat-format, --max-length and tokenizer; --dry-run shows the tokens. "
-    "TRL's plain prompts and completions need --chat-format raw --loss-on completion."
-)
 
 
 def with_followed_rows(
-    spec: GradientSpec, examples: Examples, tokenizer: Any, matches: Matches | None = None
-) -> GradientSpec:
-    """The spec for these training rows, if it follows a run. Those that no step saw are flagged in `examples`."""
+    spec: GradientSpec,
+    rows: Rows,
+    examples: Examples,
+    tokenizer: Any,
+    cleanup: ExitStack,
+    matches: RowMatches | None = None,
+) -> tuple[GradientSpec, Examples]:
+    """The spec and the training rows, which are as given unless a run is followed.
+
+    With a record, the rows have the run's tokens and labels, and the spec has its loss. Rows that no step saw are
+    flagged.
+    """
     if spec.follow is None:
-        return spec
-    run, usable = open_run(spec.follow), examples.flags & int(EMPTY) == 0
-    snapshots = run.snapshots()
-    paths = tuple(snapshots.values())
+        return spec, examples
+    run = open_run(spec.follow)
+    paths, record = tuple(run.snapshots().values()), run.record
     for path in paths if spec.gradient.transform != "none" else ():
         if path.is_dir() and find_state(path) is None:
             raise GradattrError(f"{path} has no optimizer state. Add --transform none to follow the run without it.")
     contents: list[Any] = [weights_digest(path) if path.is_dir() else _checksums(path, "snapshot") for path in paths]
-    if run.record is None:
-        contents.append(rates_S := _rates_of_checkpoints(paths))
-        rates_RS = np.tile(rates_S, (len(examples), 1))
+    if record is None:
+        contents.append(rates_S := _rates_of_checkpoints(run, paths))
     else:
-        contents += [_checksums(file.path, "steps") for file in run.record.step_files(run.step)]
-        matches = matches or match_rows(run.record, list(snapshots), examples)
-        rates_RS = matches.rates_RS
-    identity = digest([contents, list(snapshots)])
+        contents += [_checksums(file.path, "steps") for file in record.step_files(run.step)]
+    identity = digest([contents, list(run.snapshots())])
     if (like := spec.like_header) and like.fixed.get("--follow") != identity:
         raise GradattrError(f"{run.folder} is not the run that {spec.like_name} followed. Name that one with --follow.")
-    if like is None:
-        _report(run, len(paths), matches, tokenizer)
-        if spec.objective.objective == "loss" and len(examples.sequences(int(usable.argmax()))) == 2:
-            note("These pairs get the plain loss of chosen minus rejected. For a run of DPO, add --objective dpo.")
-    examples.flags[usable & np.isnan(rates_RS).all(axis=1)] |= int(RowFlag.NOT_TRAINED)
-    relative = run.record.index["relative_rates"] if run.record else {}
-    order = examples.hashes.argsort()
-    return replace(spec, followed=FollowedRows(identity, paths, relative, examples.hashes[order], rates_RS[order]))
+    if record is None or record.version == 1:
+        _require_objective_of_pairs(spec, run, examples)
+    if record is None:
+        if like is None:
+            note(
+                f"{run.folder} {run.remark}, so it is not known which step saw which row: every row counts at "
+                f"every checkpoint, of which there {'is 1' if len(paths) == 1 else f'are {len(paths)}'}, in one vector."
+            )
+        pieces = Pieces.whole_rows(examples, np.tile(rates_S, (len(examples), 1)))
+        return replace(spec, followed=FollowedRows(identity, paths, [{}] * len(paths), pieces)), examples
 
-
-def _report(run: TrainingRun, snapshots: int, matches: Matches | None, tokenizer: Any) -> None:
-    if matches is None:
-        note(
-            f"{run.folder} {run.remark}, so it is not known which step saw which row: every row counts at "
-            f"every checkpoint, of which there {'is 1' if snapshots == 1 else f'are {snapshots}'}, in one vector."
+    if record.version > 1:
+        spec = replace(spec, objective=recorded_objective(spec, record))
+    matches = matches or match_rows(record, run.step, rows, examples, tokenizer)
+    matches.require_same_data(run.folder)
+    steps, relative_rates = _step_rates(record, list(run.snapshots()))
+    if record.version == 1:
+        rates_RS = version_1_rates(matches, examples, steps, check=like is None)
+        is_unseen = (examples.flags & int(EMPTY) == 0) & np.isnan(rates_RS).all(axis=1)
+        examples.flags[is_unseen] |= int(RowFlag.NOT_TRAINED)
+        recorded, pieces = examples, Pieces.whole_rows(examples, rates_RS)
+    else:
+        is_runs_loss = isinstance(spec.objective, RecordedObjective)
+        recorded, pieces = recorded_rows(
+            matches,
+            examples,
+            steps,
+            tokenizer,
+            cleanup,
+            with_unmatched=rows.options.limit is None,
+            sft_weight=supervised_weight(record) if is_runs_loss else 0.0,
+            row_weights=_row_weights(rows, examples, record),
         )
-        return
-    seen = f"{matches.matched:,} of {counted(matches.usable, 'row')}"
-    if matches.too_few:
-        lines = [f"Only {seen} have the tokens of a sequence that {run.folder} was trained on."]
-        raise GradattrError("\n".join(filter(None, [*lines, matches.difference(tokenizer), _REMEDY])))
-    note(f"Following {run.folder}: {counted(run.step, 'step')} saw {seen}, at {counted(snapshots, 'snapshot')}.")
-    if unseen := matches.usable - matches.matched:
+    if like is None:
+        _report(spec, run, rows, examples, recorded)
+    return replace(spec, followed=FollowedRows(identity, paths, relative_rates, pieces)), recorded
+
+
+def _step_rates(record: RunRecord, snapshots: list[int]) -> tuple[StepRates, list[dict[str, float]]]:
+    """The rates of the fastest optimizer group, and for each snapshot every parameter's share of those."""
+    rates_TG = effective_rates(record, snapshots[-1])
+    # A step goes to its nearest snapshot, and of two to the earlier.
+    middles = (np.array(snapshots[:-1]) + np.array(snapshots[1:])) / 2
+    steps = StepRates(rates_TG.max(axis=1), middles.searchsorted(np.arange(len(rates_TG)) + 1), len(snapshots))
+    if record.version == 1:
+        return steps, [record.index["relative_rates"]] * len(snapshots)
+    relative = []
+    for snapshot in range(len(snapshots)):
+        is_near = steps.snapshots == snapshot
+        shares = rates_TG[is_near].sum(axis=0) / (steps.rates[is_near].sum() or 1)
+        groups = zip(record.optimizer["groups"], shares.round(9).tolist(), strict=True)
+        # A weight that needs a gradient but is in no group never moves.
+        unmoved = dict.fromkeys(record.trainable, 0.0)
+        relative.append(unmoved | {name: share for group, share in groups for name in group["names"]})
+    return steps, relative
+
+
+def _row_weights(rows: Rows, examples: Examples, record: RunRecord) -> np.ndarray | None:
+    """--weight-column can describe a loss that the record does not."""
+    column = rows.options.weight_column
+    if record.loss["kind"] == "unknown":
+        return examples.weights
+    if column and record.trainer["class"] != "gradattr":
+        raise GradattrError(f"{record.run} did not weight its rows by a column. Leave out --weight-column.")
+    if column:
+        note(f"The rows keep the weights that {record.run} recorded, so --weight-column is not needed.")
+    return None
+
+
+def _require_objective_of_pairs(spec: GradientSpec, run: TrainingRun, examples: Examples) -> None:
+    if spec.like is None and "objective" not in spec.given and spec.loss_fn is None and examples.is_pair.any():
+        raise GradattrError(
+            f"{run.folder} does not record which loss these pairs were trained with. Give --objective dpo with the "
+            "run's --beta, or --objective loss for the loss of the chosen reply minus that of the rejected one."
+        )
+
+
+def _report(spec: GradientSpec, run: TrainingRun, rows: Rows, given: Examples, recorded: Examples) -> None:
+    flags = recorded.flags[: len(given)]
+    is_seen, unseen = flags & int(EMPTY) == 0, int(np.count_nonzero(flags & int(RowFlag.NOT_TRAINED)))
+    seen = f"{is_seen.sum():,} of {counted(int(is_seen.sum()) + unseen, 'row')}"
+    snapshots = counted(len(run.snapshots()), "snapshot")
+    note(f"Following {run.folder}: {counted(run.step, 'step')} saw {seen}, at {snapshots}.")
+    if unseen:
         note(f"The run never saw {counted(unseen, 'row')}. Such rows are flagged, stored as zeros and never ranked.")
-        if difference := matches.difference(tokenizer):
-            note(f"It also saw sequences that are not among these rows. {difference}")
-    if matches.other_labels:
+    if unmatched := len(recorded) - len(given):
         note(
-            f"The run put the loss on other tokens than this command does, in {counted(matches.other_labels, 'row')}. "
-            "Match it with --loss-on; --dry-run shows the labelled tokens."
+            f"The run also trained on {counted(unmatched, 'sequence')} that no row matches. They are scored too, "
+            f"as the rows from number {len(given):,} on."
+        )
+    keys = [item.name for item in fields(TokenOptions) if item.name in spec.given]
+    keys += ["span_column"] if rows.options.span_column else []
+    differing = (given.tokens != recorded.tokens[: len(given)]) | (given.labelled != recorded.labelled[: len(given)])
+    if keys and (count := int((differing & is_seen).sum())):
+        note(
+            f"The run trained on other tokens or labels than {', '.join(map(flag, keys))} would give, in "
+            f"{counted(count, 'row')}. The rows keep the run's, and token options apply only to targets."
         )
 
 
@@ -86,12 +159,16 @@ def _checksums(path: Path, kind: str) -> list[str | None]:
     return [entry.checksum for _, entry in sorted(TensorFile(path, kind).entries.items())]
 
 
-def _rates_of_checkpoints(checkpoints: tuple[Path, ...]) -> list[float]:
+def _rates_of_checkpoints(run: TrainingRun, checkpoints: tuple[Path, ...]) -> list[float]:
     """The mean rate since the checkpoint before, times the epochs in between: what a row can expect to have had."""
     rates, epochs = learning_rates(list(checkpoints), of_series=False), list(map(_epoch, checkpoints))
     if None in rates or not any(rates):
-        note("Nothing records the learning rate of every checkpoint, so all count alike.")
-        return [1.0] * len(checkpoints)
+        if len(checkpoints) == 1:
+            return [1.0]
+        raise GradattrError(
+            f"{run.folder} {run.remark}, and its checkpoints do not show their learning rates, so they cannot be "
+            "weighted. Use --checkpoints in place of --follow, and give score --checkpoint-weights."
+        )
     spans = np.diff([0, *epochs]) if all(epochs) and epochs == sorted(set(epochs)) else np.ones(len(epochs))
     return (np.array(rates) * spans).tolist()
 

@@ -1,6 +1,6 @@
 """Rows of a followed run: a sum of passes, each with the weights and Adam's scale of one snapshot.
 
-row = sqrt(r_final) * sum over snapshots of  rate * g(weights) / r
+row = sqrt(r_final) * sum over its pieces and their snapshots of  rate * g(weights) / r
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradattr.collection.model import LoadedModel, empty_transform
 from gradattr.collection.output import Computed
-from gradattr.collection.spec import GradientSpec, is_adapter
+from gradattr.collection.spec import GradientSpec
 from gradattr.console import byte_size
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
@@ -26,7 +26,7 @@ from gradattr.gradients.pieces import Dense
 from gradattr.gradients.reducers import Project, Reducer
 from gradattr.gradients.transforms import Transform
 from gradattr.gradients.transforms.base import Arrays
-from gradattr.models import named_weights
+from gradattr.models import adapter_folder, named_weights
 from gradattr.models.adapters import brought_values
 from gradattr.models.ranks import Ranks
 from gradattr.models.sharded import fsdp1_units, gathered, load_mapped, release, set_weight, shape_of
@@ -38,8 +38,8 @@ _WINDOW_BATCHES, _WINDOW_BYTES = 64, 1 << 28
 _MOST_WHOLE_BYTES = 1 << 31
 _LEAST_SCALE = 1.001e-8  # at or below Adam's usual epsilon, it has yet to see a gradient
 
-# One pass over some rows, whose results come to the first rank.
-RunPass = Callable[[np.ndarray, Transform | None, Reducer], list[Computed]]
+# One pass over some of the examples, whose results come to the first rank.
+RunPass = Callable[[np.ndarray, Transform | None, Reducer, Examples], list[Computed]]
 
 
 class Following(Transform):
@@ -50,6 +50,7 @@ class Following(Transform):
             raise GradattrError("--follow cannot change the weights of a model under FSDP1. Pass its name or folder.")
         assert spec.followed
         self._spec, self._rows, self._model, self._final, self._ranks = spec, spec.followed, model, final, ranks
+        self.pieces = spec.followed.pieces
         self.fingerprint = final.fingerprint if final else None
         self._loaded: tuple[int, Transform | None] | None = None
         self._originals: dict[str, Tensor] = {}
@@ -65,37 +66,52 @@ class Following(Transform):
     ) -> Iterator[Computed]:
         """Within `weights_restored`, on all ranks with the same rows. A row's loss is its mean over its snapshots."""
         rows = rows[examples.flags[rows] & int(EMPTY) == 0]
-        seen_RS = ~np.isnan(self._rows.rates_of(examples.hashes[rows]))
+        pieces = self.pieces
+        numbers, owners = pieces.of(examples, rows)
+        seen_PS = ~np.isnan(pieces.rates_PS[numbers])
         summed = reducer.summable()
-        if summed is None and seen_RS.sum(axis=1).max(initial=0) <= 1:
+        if summed is None and np.bincount(owners, seen_PS.sum(axis=1)).max(initial=0) <= 1:
             summed = reducer
         inner = summed or self._whole_gradients()
-        rows = rows[np.argsort(seen_RS.argmax(axis=1), kind="stable")]
-        sizes = examples.tokens[rows] / (_WINDOW_BATCHES * batch_tokens * self._ranks.count)
+        # Rows that begin at the same snapshot share a window, so that the weights change seldom.
+        order = np.argsort(seen_PS.argmax(axis=1)[owners.searchsorted(np.arange(len(rows)))], kind="stable")
+        tokens = np.bincount(owners, pieces.examples.tokens[numbers], len(rows))[order]
+        sizes = tokens / (_WINDOW_BATCHES * batch_tokens * self._ranks.count)
         places = np.cumsum(np.maximum(sizes, inner.result_bytes / _WINDOW_BYTES)).astype(int)
-        for window in map(np.sort, np.split(rows, np.flatnonzero(np.diff(places)) + 1) if len(rows) else ()):
-            totals = {width: np.zeros((len(window), width), np.float32) for width in inner.result_widths}
-            losses, counts = np.zeros(len(window)), np.zeros(len(window))
-            for scaling, own, rates in self.passes(examples, window):
-                for computed in run_pass(own, scaling, inner):
-                    at, rates_B1 = window.searchsorted(computed.rows), rates[own.searchsorted(computed.rows), None]
-                    for width, total in totals.items():
-                        total[at] += rates_B1.astype(np.float32) * computed.vectors[width]
-                    losses[at] += computed.losses
-                    counts[at] += 1
+        for window in map(np.sort, np.split(rows[order], np.flatnonzero(np.diff(places)) + 1) if len(rows) else ()):
+            totals, losses = self._sum_pieces(examples, window, inner, run_pass)
             if self._ranks.first:
                 vectors = totals if summed else self._reduced(window, *totals.values(), reducer=reducer)
-                yield Computed(window, vectors, losses / counts)
+                yield Computed(window, vectors, losses)
 
-    def passes(self, examples: Examples, rows: np.ndarray) -> Iterator[tuple[Transform | None, np.ndarray, np.ndarray]]:
-        """Loads each snapshot that any of the rows counts at. Gives its transform, those rows, and their rates."""
-        for at, rates_R in enumerate(self._rows.rates_of(examples.hashes[rows]).T):
-            if (seen_R := ~np.isnan(rates_R)).any():
-                if self._loaded is None or self._loaded[0] != at:
+    def passes(self, pieces: np.ndarray) -> Iterator[tuple[Transform | None, np.ndarray, np.ndarray]]:
+        """Loads each snapshot that any of the pieces counts at. Gives its transform, those pieces, and their rates."""
+        for snapshot, rates_P in enumerate(self.pieces.rates_PS[pieces].T):
+            if (seen_P := ~np.isnan(rates_P)).any():
+                if self._loaded is None or self._loaded[0] != snapshot:
                     self._loaded = None
-                    self._load_weights(self._rows.snapshots[at])
-                    self._loaded = at, self._scaling(self._rows.snapshots[at])
-                yield self._loaded[1], rows[seen_R], rates_R[seen_R]
+                    self._load_weights(self._rows.snapshots[snapshot])
+                    self._loaded = snapshot, self._scaling(snapshot)
+                yield self._loaded[1], pieces[seen_P], rates_P[seen_P]
+
+    def _sum_pieces(
+        self, examples: Examples, rows: np.ndarray, reducer: Reducer, run_pass: RunPass
+    ) -> tuple[dict[int, np.ndarray], np.ndarray]:
+        """The rows' results by their width, and their losses."""
+        pieces = self.pieces
+        numbers, owners = pieces.of(examples, rows)
+        owner_of = dict(zip(numbers.tolist(), owners.tolist(), strict=True))
+        totals = {width: np.zeros((len(rows), width), np.float32) for width in reducer.result_widths}
+        losses, counts = np.zeros(len(rows)), np.zeros(len(rows))
+        for scaling, seen, rates in self.passes(np.sort(numbers)):
+            for computed in run_pass(seen, scaling, reducer, pieces.examples):
+                for index, piece in enumerate(computed.rows.tolist()):
+                    row, rate = owner_of[piece], np.float32(rates[seen.searchsorted(piece)])
+                    for width, total in totals.items():
+                        total[row] += rate * computed.vectors[width][index]
+                    losses[row] += pieces.loss_weights[piece] * computed.losses[index]
+                    counts[row] += pieces.loss_counts[piece]
+        return totals, losses / np.maximum(counts, 1)
 
     @contextmanager
     def weights_restored(self) -> Iterator[None]:
@@ -129,13 +145,13 @@ class Following(Transform):
             file = TensorFile(snapshot, "snapshot")
             keys = [key for key in file.entries if key.startswith(WEIGHT)]
             return ((key.removeprefix(WEIGHT), torch.from_numpy(file.read(key))) for key in keys)
-        if is_adapter(snapshot):
-            return brought_values(self._model.module, str(snapshot)).items()
+        if adapter := adapter_folder(snapshot):
+            return brought_values(self._model.module, str(adapter)).items()
         return named_weights(load_mapped(replace(self._spec.loading, model=str(snapshot), revision=None))).items()
 
-    def _scaling(self, snapshot: Path) -> Transform | None:
+    def _scaling(self, number: int) -> Transform | None:
         """sqrt(r_final) / r, times the share of the run's rate that each parameter had."""
-        relative = self._rows.relative_rates
+        snapshot, relative = self._rows.snapshots[number], self._rows.relative_rates[number]
         if self._final is None and set(relative.values()) <= {1}:
             return None
         scaling = empty_transform(replace(self._spec.gradient, transform="adam-scale"), self._model, self._ranks)

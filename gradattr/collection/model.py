@@ -1,6 +1,7 @@
 """Loading what a spec names: the model, made ready for collection, and the state of its transform."""
 
 import gc
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from torch import nn
 from gradattr.collection.spec import GradientSpec
 from gradattr.console import note
 from gradattr.errors import GradattrError
+from gradattr.following.record import RunRecord
 from gradattr.gradients.optimizer_state import find_state, load_moments
 from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.transforms import Transform, TransformState
@@ -20,7 +22,7 @@ from gradattr.models import adapter_weights, choose_device, fresh_lora, language
 from gradattr.models.fingerprint import SavedModel, adapter_fingerprint, variant, weights_fingerprint
 from gradattr.models.load import fitting_in_memory
 from gradattr.models.multimodal import other_towers
-from gradattr.models.names import input_embedding
+from gradattr.models.names import input_embedding, named_weights
 from gradattr.models.quantization import require_gradients
 from gradattr.models.ranks import ONE_PROCESS, Ranks, joined
 from gradattr.models.sharded import callable_root, engine_of, load_mapped, release, shard, with_plain_parameters
@@ -93,12 +95,17 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
             aliases |= earlier
         else:
             model = callable_root(loading.model)
+    if spec.record:
+        with ranks.all_or_none():
+            spec.record.check_base_model(model)
     release(model)
     with with_plain_parameters(model):
         if not named:
             weights = weights_fingerprint(model)
         adapted = bool(adapter_weights(model))
     params = gradient.params or ("lora" if adapted else "full")
+    if spec.record:
+        params = _trained_params(model, gradient.params, params, spec.record)
     fresh = params == "lora" and not adapted and gradient.features == "gradient"
     if not fresh and spec.lora != LoraOptions() and spec.like is None:
         raise GradattrError("The --lora-* options shape a fresh adapter, which needs --params lora and no --adapter.")
@@ -211,6 +218,15 @@ def require_usable(loading: ModelOptions) -> None:
         conflicts.append("device")
     if conflicts:
         raise GradattrError(f"{flag(conflicts[0])} cannot change a live model. Apply it yourself, or pass a name.")
+
+
+def _trained_params(model: nn.Module, given: str | None, usual: str, record: RunRecord) -> str:
+    """A value of --params without the weights that the run left frozen. Later targets inherit it from the store."""
+    selected, trainable = list(select_parameters(model, usual)), set(record.trainable)
+    trained = [name for name in (selected if given else named_weights(model)) if name in trainable]
+    if not trained:
+        raise GradattrError(f"--params {usual} selects no weight that {record.run} trained. Leave it out.")
+    return usual if trained == selected else f"^({'|'.join(map(re.escape, trained))})$"
 
 
 def _adapts_other_towers(model: nn.Module, named: bool, recorded: list[Header]) -> bool | None:

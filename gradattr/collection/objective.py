@@ -11,13 +11,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from gradattr.collection.model import LoadedModel, open_model
-from gradattr.collection.spec import GradientSpec
+from gradattr.collection.spec import GradientSpec, RecordedObjective, is_adapter
+from gradattr.console import note
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.flags import EMPTY
+from gradattr.following.record import RunRecord
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.gradients.forward import Forward, find_forward
 from gradattr.gradients.objectives import (
+    PREFERENCE_LOSSES,
     CrossEntropy,
     CustomLoss,
     Direction,
@@ -25,6 +28,7 @@ from gradattr.gradients.objectives import (
     Drift,
     Margin,
     Objective,
+    SmoothedCrossEntropy,
     text_blocks,
 )
 from gradattr.gradients.reference import Reference
@@ -35,13 +39,53 @@ from gradattr.models.ranks import Ranks
 from gradattr.models.sharded import with_plain_parameters
 from gradattr.options.collect import BETA, GradientOptions, ObjectiveOptions
 from gradattr.options.declare import flag
-from gradattr.options.model import LoraOptions
+from gradattr.options.model import LoraOptions, ModelOptions
 from gradattr.store.arrays import bare_file
 
 
 class LoadedObjective(NamedTuple):
     objective: Objective
     identity: dict[str, Any]  # for a header's `fixed`; empty for the usual loss, as in the first release
+
+
+def recorded_objective(spec: GradientSpec, record: RunRecord) -> ObjectiveOptions:
+    """The loss of a version 2 record. Flags may repeat it, or stand in for a loss that is not supported."""
+    loss, given = record.loss, spec.objective
+    types = loss.get("loss_type", ())
+    unsupported = [f"DPO's loss_type {name}" for name in types if name not in (*PREFERENCE_LOSSES, "sft")]
+    if loss["kind"] == "unknown" or unsupported or spec.loss_fn:
+        if spec.like is None and "objective" not in spec.given and not spec.loss_fn:
+            raise GradattrError(
+                f"{record.run} was trained with {loss.get('name') or unsupported[0]}, which gradattr cannot "
+                "differentiate. To follow it with another loss in its place, name that with --objective."
+            )
+        return given
+    objective = RecordedObjective(label_smoothing=loss.get("label_smoothing") or 0.0)
+    if loss["kind"] == "dpo":
+        weighted = zip(types, loss.get("loss_weights") or [1.0] * len(types), strict=True)
+        objective = replace(
+            objective,
+            objective="dpo",
+            beta=loss["beta"],
+            reference=record.reference and str(record.reference),
+            preference_losses=tuple((name, weight) for name, weight in weighted if name != "sft"),
+        )
+    for key in sorted(spec.given & {"objective", "beta"}):
+        if getattr(given, key) != getattr(objective, key):
+            raise GradattrError(
+                f"{flag(key)} {getattr(given, key)} is not what {record.run} was trained with, which is "
+                f"{getattr(objective, key)}. Leave it out. For the targets, use {flag('target_' + key)}."
+            )
+    if "reference" in spec.given:
+        note(f"The rows are compared with the reference that {record.run} recorded, so --reference is not needed.")
+    return objective
+
+
+def supervised_weight(record: RunRecord) -> float:
+    """The weight of the chosen reply's cross-entropy in a mix of DPO losses."""
+    types = record.loss.get("loss_type", ())
+    weighted = zip(types, record.loss.get("loss_weights") or [1.0] * len(types), strict=True)
+    return sum(weight for name, weight in weighted if name == "sft")
 
 
 def require_objective(spec: GradientSpec, options: ObjectiveOptions, examples: Examples, prefix: str) -> None:
@@ -51,7 +95,7 @@ def require_objective(spec: GradientSpec, options: ObjectiveOptions, examples: E
         raise GradattrError(f"{name} needs preference pairs, and row {np.argmax(single)} is not one.")
     named = isinstance(loading.model, str)
     if options.reference is not None:
-        load_config(resolve_names(replace(loading, model=options.reference, adapter=None, revision=None)))
+        load_config(_reference_loading(loading, options))
     elif options.objective in ("dpo", "drift"):
         with ExitStack() as stack:
             if not named:
@@ -77,6 +121,9 @@ def load_objective(
     cleanup: ExitStack,
 ) -> LoadedObjective:
     name = options.objective
+    recorded = options if isinstance(options, RecordedObjective) else RecordedObjective()
+    if name == "loss" and recorded.label_smoothing:
+        return LoadedObjective(SmoothedCrossEntropy(recorded.label_smoothing), {})
     if name == "loss":
         return LoadedObjective(CrossEntropy() if spec.loss_fn is None else CustomLoss(spec.loss_fn), {})
     identity: dict[str, Any] = {"--objective": name}
@@ -90,11 +137,19 @@ def load_objective(
     reference, identity["--reference"] = _reference(spec, options, model, forward, ranks, cleanup)
     if name == "drift":
         return LoadedObjective(Drift(reference), identity)
-    return LoadedObjective(Dpo(reference, options.beta or BETA), identity | {"--beta": options.beta or BETA})
+    dpo = Dpo(reference, options.beta or BETA, recorded.preference_losses, recorded.label_smoothing)
+    return LoadedObjective(dpo, identity | {"--beta": dpo.beta})
 
 
 def _config_of(model: Any) -> Any:
     return language_model(model).config
+
+
+def _reference_loading(loading: ModelOptions, options: ObjectiveOptions) -> ModelOptions:
+    reference = str(options.reference)
+    if isinstance(options, RecordedObjective) and loading.adapter and is_adapter(Path(reference)):
+        return resolve_names(replace(loading, adapter=reference))  # on the same base, wherever that now lies
+    return resolve_names(replace(loading, model=reference, adapter=None, revision=None))
 
 
 def _reference(
@@ -117,12 +172,13 @@ def _reference(
             )
         return Reference(forward, without_adapter=True), "the adapter off"
     dtype: Any = model.dtype
-    loading = replace(spec.loading, model=options.reference, adapter=None, revision=None, dtype=dtype)
+    loading = _reference_loading(replace(spec.loading, dtype=dtype), options)
     if not ranks.sharded:
         loading = replace(loading, device=str(model.device))
     # As for hidden states, no parameter is selected.
     plain = {"gradient": GradientOptions(features="hidden"), "lora": LoraOptions(), "stores": {}, "like": None}
-    other = cleanup.enter_context(open_model(replace(spec, loading=resolve_names(loading), **plain), ranks))  # type: ignore[arg-type]
+    plain["record"] = None
+    other = cleanup.enter_context(open_model(replace(spec, loading=loading, **plain), ranks))  # type: ignore[arg-type]
     with without_cudnn_attention(other.device):
         theirs = find_forward(other.module, other.device, ranks)
     if theirs.vocabulary != forward.vocabulary:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradattr.collection.auto import with_best_transform
 from gradattr.collection.checkpoints import at_each_checkpoint, note_trained_tokens
@@ -22,15 +22,15 @@ from gradattr.collection.header import (
 from gradattr.collection.model import optimizer_state_of, ranks_for, with_fit
 from gradattr.collection.objective import require_objective
 from gradattr.collection.preview import announce_dense_cost, preview_parameters, preview_set
-from gradattr.collection.probe import probed_checkpoint, take_probe
+from gradattr.collection.probe import probed_checkpoint, take_probe, with_probed_rows
 from gradattr.collection.request import Job, Request
-from gradattr.collection.reuse import Destination, keep_only_current_rows
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import StoredExamples, Tokeniser
 from gradattr.console import counted, note
 from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
 from gradattr.gradients.reducers import Project
+from gradattr.gradients.transforms import Transform
 from gradattr.gradients.transforms.base import Arrays
 from gradattr.models.ranks import Ranks
 from gradattr.options.collect import FITTED_TRANSFORMS, TRANSFORMS, WorkOptions
@@ -56,6 +56,18 @@ class _Task:
     store: Store | None = None
 
 
+class Destination(NamedTuple):
+    """A store that a run is about to write, at one checkpoint."""
+
+    out: str
+    header: Header
+    examples: Examples
+    transform: Transform | None
+    attachments: Arrays | None
+    checkpoint: int
+    overwrite: bool
+
+
 def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
     """Everything that can refuse does so, for both sets, before any row is stored."""
     options, specs = request.options, at_each_checkpoint(request.spec)
@@ -71,23 +83,26 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
         tasks = []
         for job, rows in zip(request.jobs, sets, strict=True):
             tokens = options.target_tokens if job.is_target else options.tokens
-            resumed = None if options.overwrite or options.dry_run else job.out
+            resumed = None if options.overwrite or options.dry_run or request.spec_of(job, specs[0]).follow else job.out
             examples, inputs = tokeniser.unless_stored(rows, tokens, resumed, ranks, cleanup)
             tasks.append(_Task(job, examples, inputs, tokeniser.vocabulary_record))
 
         with ranks.all_or_none():
-            for task in tasks:
-                if (objective := request.spec_of(task.job, request.spec).objective).objective != "loss":
-                    require_objective(specs[0], objective, task.examples, task.job.prefix)
-            matches = None
+            first, matches = tasks[0], None
             if specs[0].gradient.transform == "auto":
-                specs, matches = with_best_transform(
-                    specs, tasks[0].examples, tokeniser.tokenizer, request.spec.stores.get(tasks[0].job.out)
+                begun = request.spec.stores.get(first.job.out)
+                specs, matches = with_best_transform(specs, sets[0], first.examples, tokeniser.tokenizer, begun)
+            if specs[0].follow:
+                specs[0], first.examples = with_followed_rows(
+                    specs[0], sets[0], first.examples, tokeniser.tokenizer, cleanup, matches
                 )
-            specs = [with_followed_rows(spec, tasks[0].examples, tokeniser.tokenizer, matches) for spec in specs]
+                first.inputs = None  # the tokens no longer follow from the data alone
+            for task in tasks:
+                if (objective := request.spec_of(task.job, specs[0]).objective).objective != "loss":
+                    require_objective(specs[0], objective, task.examples, task.job.prefix)
 
         # A header lists all its checkpoints, so those of a series are each loaded once beforehand.
-        series = [probed_checkpoint(spec, ranks, _longest(tasks)) for spec in specs] if len(specs) > 1 else []
+        series = [probed_checkpoint(spec, ranks) for spec in specs] if len(specs) > 1 else []
         if series and _needs_fit(request, specs[-1]):
             with open_collector(specs[-1], options.work, ranks) as collector:
                 fit = _fit(request, collector, tasks, series)
@@ -115,9 +130,7 @@ def _collect_at(
     probe = None
     if not series and not options.dry_run:
         with nullcontext() if ranks.sharded else ranks.all_or_none():
-            probe = take_probe(
-                collector.model, collector.backend.forward, _longest(tasks), [*request.spec.stores.values()]
-            )
+            probe = take_probe(collector.model, collector.backend.forward)
     if _needs_fit(request, collector.spec):
         fit = _fit(request, collector, tasks, [collector.model.checkpoint_with(None, probe)])
         collector.transform = with_fit(collector.spec, collector.model, ranks, fit)
@@ -144,8 +157,6 @@ def _collect_at(
                 announce_dense_cost(collector, max(1, len(series)) * sum(len(task.examples) for task in tasks))
         return
     for to in destinations:
-        with collector.differentiating(objectives[to.out]):
-            keep_only_current_rows(collector, to)
         if not index and (begun := request.spec.stores.get(to.out)):
             note_kept_rates(to.out, begun, to.header)
     with ExitStack() as stack:
@@ -183,10 +194,6 @@ def _fitted(checkpoints: Sequence[Checkpoint], fingerprint: str | None) -> list[
     return [replace(item, optimizer=fingerprint) for item in checkpoints]
 
 
-def _longest(tasks: list[_Task]) -> int:
-    return max(int(task.examples.tokens.max()) for task in tasks)
-
-
 def _open_writer(to: Destination, work: WorkOptions, ranks: Ranks, cleanup: ExitStack) -> Writer | None:
     """On the first rank."""
     with ranks.all_or_none():
@@ -214,6 +221,8 @@ def _header(request: Request, collector: Collector, task: _Task, checkpoints: Se
     with collector.differentiating(spec.objective):
         settings = request.settings(task.job, spec)
         header = make_header(spec, collector.model, checkpoints, projection, record, settings, collector.identity)
+        resumed = None if request.options.overwrite else spec.stores.get(task.job.out)
+        header = with_probed_rows(header, collector, task.examples, resumed)
     require_same_on_all_ranks(collector.ranks, header, task.examples)
     return header
 

@@ -2,21 +2,19 @@
 
 import json
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gradattr.console import note
+from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.options.collect import (
     LINEAR_TRANSFORMS,
     LOW_BIT_FORMATS,
-    OPTIMIZER_TRANSFORMS,
-    TRANSFORMS,
     CollectOptions,
     GradientOptions,
     ObjectiveOptions,
@@ -25,8 +23,12 @@ from gradattr.options.collect import (
 from gradattr.options.data import TokenOptions
 from gradattr.options.declare import flag, flatten, parse, pick
 from gradattr.options.model import LoraOptions, ModelOptions
+from gradattr.options.rules import GRADIENT_RULES, refuse_unused
 from gradattr.store import Header, Store, read_header, require_comparable
 from gradattr.store.compare import NotComparable
+
+if TYPE_CHECKING:
+    from gradattr.following.record import RunRecord
 
 _VECTOR_KEYS = [item.name for kind in (GradientOptions, LoraOptions) for item in fields(kind)]
 # What --like takes over to load the same model. Consent to run remote code is never among it.
@@ -41,18 +43,65 @@ class FingerprintCache:
     aliases: dict[str, Any] = field(default_factory=dict)  # what the first release recorded for the same weights
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecordedObjective(ObjectiveOptions):
+    """The loss of a recorded run, which has settings that no flag gives."""
+
+    label_smoothing: float = 0.0
+    preference_losses: tuple[tuple[str, float], ...] = (("sigmoid", 1.0),)  # TRL's name and the weight of each
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pieces:
+    """The sequences whose gradients add up to each followed row. Most rows have one, unless packing split them.
+
+    The arrays other than `first` have an entry for each piece.
+    """
+
+    examples: Examples
+    row_numbers: Mapping[tuple[int, int], int]  # by a row's origin and hash, which a copy of some rows keeps
+    first: np.ndarray  # row r has the pieces from first[r] up to first[r + 1]
+    rates_PS: np.ndarray  # the factor on a piece's gradient at each snapshot; NaN where it does not count
+    loss_weights: np.ndarray  # a row's loss is sum(loss_weight * loss) / sum(loss_count) over its pieces
+    loss_counts: np.ndarray
+    starts: np.ndarray  # where the row's tokens begin in the piece; those before are other rows' in a packed block
+    offsets: np.ndarray  # where those tokens lie in the row
+
+    @classmethod
+    def whole_rows(cls, examples: Examples, rates_RS: np.ndarray) -> "Pieces":
+        ones, zeros = np.ones(len(examples)), np.zeros(len(examples), int)
+        return cls(
+            examples=examples,
+            row_numbers=cls.number_rows(examples),
+            first=np.arange(len(examples) + 1),
+            rates_PS=rates_RS,
+            loss_weights=ones,
+            loss_counts=ones,
+            starts=zeros,
+            offsets=zeros,
+        )
+
+    @staticmethod
+    def number_rows(rows: Examples) -> dict[tuple[int, int], int]:
+        return {key: row for row, key in enumerate(zip(rows.origin.tolist(), rows.hashes.tolist(), strict=True))}
+
+    def of(self, examples: Examples, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces of these rows, and for each the index in `rows` of the row that it belongs to."""
+        keys = zip(examples.origin[rows].tolist(), examples.hashes[rows].tolist(), strict=True)
+        numbers = np.array([self.row_numbers[key] for key in keys], int)
+        counts = self.first[numbers + 1] - self.first[numbers]
+        owners = np.repeat(np.arange(len(rows)), counts)
+        return (self.first[numbers] - (counts.cumsum() - counts))[owners] + np.arange(len(owners)), owners
+
+
 @dataclass(frozen=True, eq=False)
 class FollowedRows:
     """Where a set's rows count in a training run."""
 
     identity: str  # of all that the run contributes to them
     snapshots: tuple[Path, ...]  # the last is the final checkpoint
-    relative_rates: Mapping[str, float]  # each parameter's share of a step's rate
-    hashes: np.ndarray  # of the rows, ascending
-    rates_RS: np.ndarray  # for each of those and each snapshot; NaN where the row does not count
-
-    def rates_of(self, hashes: np.ndarray) -> np.ndarray:
-        return self.rates_RS[self.hashes.searchsorted(hashes)]
+    relative_rates: Sequence[Mapping[str, float]]  # for each snapshot, each parameter's share of the rates
+    pieces: Pieces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +118,7 @@ class GradientSpec:
     checkpoints: tuple[str, ...] | None
     learning_rate: float | None = None  # of the one checkpoint that `loading` names
     follow: str | None = None  # the run, or the checkpoint in it to end at
+    record: "RunRecord | None" = None  # of that run, if it is of version 2 and no store has checked the model yet
     followed: FollowedRows | None = None  # once the training rows are known
     auto: str | None = None  # why --transform auto chose as it did
     fit: Mapping[str, np.ndarray] | None = field(default=None, compare=False)  # of a series, once it is made
@@ -192,7 +242,11 @@ def objective_identity(header: Header) -> dict[str, Any]:
 
 
 def is_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").is_file()
+    """Also true for a Trainer's checkpoint that keeps its adapter in a subfolder of the adapter's name."""
+    if (folder / "adapter_config.json").is_file():
+        return True
+    named = (path for path in folder.glob("*/adapter_config.json") if not path.parent.name.startswith("checkpoint-"))
+    return not (folder / "config.json").is_file() and any(named)
 
 
 def _name_of(store: Any) -> str:
@@ -209,12 +263,13 @@ def _of_targets(transform: str, store_dtype: str | None) -> dict[str, Any]:
 
 def _find_checkpoints(names: tuple[str, ...]) -> tuple[str, ...]:
     """Each name is a checkpoint, or a run whose checkpoint-N folders are taken from the earliest on."""
+    from gradattr.following.run import numbered_checkpoints  # it imports torch
+
     found = []
     for folder in map(Path, names):
         if not folder.is_dir():
             raise GradattrError(f"The checkpoint or run {folder} is not a folder. Give its place with --checkpoints.")
-        numbered = [path for path in folder.iterdir() if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
-        for path in sorted(numbered, key=lambda path: int(path.name.rpartition("-")[2])) or [folder]:
+        for path in numbered_checkpoints(folder).values() or [folder]:
             if not (path / "config.json").is_file() and not is_adapter(path):
                 raise GradattrError(f"{path} holds no model or adapter, and no checkpoint-N folders.")
             found.append(path.resolve())
@@ -232,6 +287,7 @@ def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> No
         and not (options.checkpoints or options.follow)
     ):
         raise GradattrError("--model is missing: give the hub name or folder of the model.")
+    refuse_unused(GRADIENT_RULES, given, flatten(options))
     if options.checkpoints is not None:
         for key in sorted(given.keys() & {"adapter", "optimizer_state"}):
             raise GradattrError(f"{flag(key)} cannot be used with --checkpoints: each checkpoint has its own.")
@@ -240,14 +296,6 @@ def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> No
     transform = options.gradient.transform
     if options.follow is not None:
         _require_followable(options, given)
-    if "optimizer_state" in given and transform not in (*OPTIMIZER_TRANSFORMS, "auto"):
-        raise GradattrError(f"--optimizer-state is used only by --transform {', '.join(OPTIMIZER_TRANSFORMS)}.")
-    for name, kind in TRANSFORMS.items():
-        for key in sorted(given.keys() & set(kind.options)):
-            if name != transform:
-                raise GradattrError(f"{flag(key)} is used only by --transform {name}.")
-            if options.like is not None:
-                raise GradattrError(f"--like takes {name} as its store fitted it. Leave out {flag(key)}.")
     if transform == "ekfac" and options.checkpoints is not None:
         raise GradattrError(
             f"--transform {transform} is fitted at one set of weights, so it cannot be used with --checkpoints. "
@@ -263,10 +311,6 @@ def _require_consistent(options: CollectOptions, given: Mapping[str, Any]) -> No
         key, is_plain = "objective" if own.objective != "loss" else "weight_column", own.objective == "loss"
         if (rows.weight_column or not is_plain) and (options.loss_fn or options.gradient.features != "gradient"):
             raise GradattrError(f"{flag(prefix + key)} cannot be used with a loss_fn, or with hidden states.")
-    if options.gradient.projector == "none" and "proj_dim" in given:
-        note("--projector none stores whole gradients, so --proj-dim has no effect.")
-    if options.gradient.features != "gradient" and given.keys() & {"params", "projector", "proj_dim"}:
-        note("Hidden states are stored as they are, so --params, --projector and --proj-dim have no effect.")
 
 
 def _require_followable(options: CollectOptions, given: Mapping[str, Any]) -> None:

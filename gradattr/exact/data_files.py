@@ -69,8 +69,10 @@ def score_files(
             if not means:
                 raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
             train = stack.enter_context(tokeniser(sets[0], spec.tokens))
-            require_objective(specs[0], spec.objective, train, "")
-            weighted = [(share, with_followed_rows(own, train, tokeniser.tokenizer)) for share, own in weighted]
+            if spec.follow:
+                specs[0], train = with_followed_rows(specs[0], sets[0], train, tokeniser.tokenizer, stack)
+                weighted = [(shares[0], specs[0])]
+            require_objective(specs[0], specs[0].objective, train, "")
             method = Method(
                 metric=options.metric,
                 aggregate=options.aggregate,

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gradattr.collection.followed_rows import with_followed_rows
+from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import Tokeniser
-from gradattr.data import Examples
+from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
 from gradattr.options.data import TokenOptions
 from gradattr.options.declare import pick
@@ -16,9 +18,27 @@ from gradattr.store import RowFacts
 
 def tokenise_again(tokeniser: Tokeniser, side: RowSet, place: Any, flag: str, cleanup: ExitStack) -> Examples:
     """Every row must come out with the very tokens and labels that were collected."""
-    assert side.data and side.hashes
-    options, hashes = pick(TokenOptions, side.data["token_options"]), side.hashes()
-    examples = cleanup.enter_context(tokeniser(Originals(side, place, flag).rows, options))
+    return _unchanged(_tokenised(tokeniser, side, place, flag, cleanup)[1], side, flag)
+
+
+def training_rows_again(
+    spec: GradientSpec, tokeniser: Tokeniser, side: RowSet, place: Any, flag: str, cleanup: ExitStack
+) -> tuple[GradientSpec, Examples]:
+    """The same for training rows, whose tokens may come from the run that `spec` follows."""
+    rows, examples = _tokenised(tokeniser, side, place, flag, cleanup)
+    spec, examples = with_followed_rows(spec, rows, examples, tokeniser.tokenizer, cleanup)
+    return spec, _unchanged(examples, side, flag)
+
+
+def _tokenised(tokeniser: Tokeniser, side: RowSet, place: Any, flag: str, cleanup: ExitStack) -> tuple[Rows, Examples]:
+    assert side.data
+    rows = Originals(side, place, flag).rows
+    return rows, cleanup.enter_context(tokeniser(rows, pick(TokenOptions, side.data["token_options"])))
+
+
+def _unchanged(examples: Examples, side: RowSet, flag: str) -> Examples:
+    assert side.hashes
+    hashes = side.hashes()
     if len(examples) != len(hashes):
         cause = f"it gives {len(examples):,} rows, not {len(hashes):,}"
     elif (changed := examples.hashes != hashes).any():

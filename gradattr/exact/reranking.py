@@ -10,7 +10,6 @@ import numpy as np
 from scipy.special import ndtr
 
 from gradattr.collection.checkpoints import at_each_checkpoint
-from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.model import identify, optimizer_state_of
 from gradattr.collection.spec import GradientSpec, objective_identity, objective_of
 from gradattr.collection.tokeniser import Tokeniser
@@ -26,7 +25,7 @@ from gradattr.exact.candidates import (
     listed_bars,
     with_exact,
 )
-from gradattr.exact.examples import tokenise_again
+from gradattr.exact.examples import tokenise_again, training_rows_again
 from gradattr.exact.scorer import ExactScorer, combine, model_differences, work_folder
 from gradattr.exact.targets import means_of, one_for_each
 from gradattr.models.ranks import Ranks
@@ -73,9 +72,10 @@ def rerank(
                 )
                 header = read_header(store)
                 objective = replace(objective_of(header), **moved)
+                objective.require_consistent("target_")
                 means += means_of(side.name, examples, groups[-1], objective, objective_identity(header))
-            train = tokenise_again(tokeniser, source.train, options.recomputing.data, "--data", stack)
-            specs = [with_followed_rows(own_spec, train, tokeniser.tokenizer) for own_spec in specs]
+            data = options.recomputing.data
+            specs[0], train = training_rows_again(specs[0], tokeniser, source.train, data, "--data", stack)
         paired = _paired(specs, headers, source.train.name, ranks)
         scorer = ExactScorer(
             specs=[(recorded.weight, own_spec) for recorded, own_spec in zip(inputs.checkpoints, paired, strict=True)],

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradattr.collection.collector import Collector, open_collector
 from gradattr.collection.header import make_header, require_same_on_all_ranks
-from gradattr.collection.probe import take_probe
+from gradattr.collection.probe import take_probe, with_probed_rows
 from gradattr.collection.spec import GradientSpec, objective_identity
 from gradattr.console import byte_size, counted, note
 from gradattr.data import Examples
@@ -42,12 +42,10 @@ from gradattr.store import (
     differences,
     digest,
     logit_differences,
-    logits_repeat,
     open_writer,
-    probe_differences,
-    probe_notes,
     resume_key,
 )
+from gradattr.store.probe import resume_probe_differences
 
 _TIMED_SHARE = 16  # at most one row in so many is run twice, for the estimate
 
@@ -82,8 +80,7 @@ class ExactScorer:
         losses, flags = np.zeros(len(rows), np.float32), np.zeros(len(rows), np.uint32)
         for at, (weight, spec) in enumerate(self.specs):
             with open_collector(spec, self.work, self.ranks) as collector:
-                longest = max(int(own.tokens.max()) for own in {self.train, *(mean.examples for mean in self.means)})
-                probe = take_probe(collector.model, collector.backend.forward, longest, self.recorded[at : at + 1])
+                probe = take_probe(collector.model, collector.backend.forward)
                 checkpoint = collector.model.checkpoint_with(collector.transform, probe)
                 if self.recorded:
                     require_as_recorded(collector, probe, self.recorded[at], self.store_name)
@@ -181,6 +178,7 @@ class ExactScorer:
         header = make_header(
             collector.spec, collector.model, [checkpoint], projection, examples.record(), {}, collector.identity
         )
+        header = with_probed_rows(header, collector, examples)
         return replace(header, features="products", number_format="float32")
 
     def _scores(self, writer: Writer | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -231,13 +229,8 @@ def _duration(seconds: float) -> str:
 
 
 def _may_continue(begun: Header | None, header: Header) -> bool:
-    """Stricter than for a store, since a no costs only time."""
-    before, now = begun and begun.checkpoints[0].probe, header.checkpoints[0].probe
-    if not before or not now:
-        return True
-    if before.padding != now.padding or probe_differences(before, now, "", ""):
-        return False
-    return not (before.live or now.live) or logits_repeat(before, now)
+    probe = header.checkpoints[0].probe
+    return not begun or not resume_probe_differences(begun.checkpoints[0].probe, probe, "", loss_fn=False)
 
 
 def _fitting(size: int, memory: float) -> int:
@@ -259,8 +252,6 @@ def require_as_recorded(collector: Collector, probe: Probe, header: Header, name
         remedy = f"Point --model, --adapter or --checkpoints, and --optimizer-state, at what {name} was made with."
         raise GradattrError("\n".join([f"This is not the model of {name}:", *lines, remedy]))
     require_objective_as_recorded(collector.identity, objective_identity(header), name, "")
-    for message in probe_notes(header.checkpoints[0].probe, probe, name, "this run"):
-        note(message)
 
 
 def combine(

@@ -5,29 +5,29 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.collector import Collector, open_collector
-from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.following import Following
 from gradattr.collection.header import make_header, projection_of
 from gradattr.collection.model import LoadedModel, load_transform, open_model
 from gradattr.collection.objective import require_objective
-from gradattr.collection.probe import SHORTEST, take_probe
+from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import Tokeniser
-from gradattr.console import note
 from gradattr.data import Examples, Rows
 from gradattr.data.fingerprints import tokenizer_fingerprint
 from gradattr.errors import GradattrError
-from gradattr.exact.examples import tokenise_again
+from gradattr.exact.examples import training_rows_again
+from gradattr.explaining.rows import require_gradient, training_row
 from gradattr.gradients.transforms import Transform
 from gradattr.models.ranks import ONE_PROCESS
 from gradattr.models.sharded import engine_of
 from gradattr.options.collect import ObjectiveOptions, WorkOptions
 from gradattr.originals import RowSet
-from gradattr.store import probe_differences, probe_notes
+from gradattr.store import probe_differences
 
 
 class SessionModel:
@@ -45,16 +45,18 @@ class SessionModel:
         self.row_objective, self.target_objective = spec.objective, target_objective
         target_objective.require_consistent("target_")
         self._row_transform: Transform | None = None
+        self._followed_rows: Examples | None = None
         with ExitStack() as stack:
             self._collector = own = stack.enter_context(open_collector(self._spec.for_targets(target_objective), work))
             record = self.header.data | {"tokenizer": tokenizer_fingerprint(self.tokeniser.tokenizer)}
             record["vocabulary"] = self.tokeniser.vocabulary_record
-            self._probe = take_probe(own.model, own.backend.forward, SHORTEST, [self.header])
+            self._probe = take_probe(own.model, own.backend.forward)
             checkpoints = [own.model.checkpoint_with(own.transform, self._probe)]
             projection = projection_of(own.projectors, spec.gradient.seed)
             own.spec.require_like(make_header(own.spec, own.model, checkpoints, projection, record, {}, {}))
             # A session that is never closed must be unwound before Python, on exit, takes its modules apart.
-            self.close = weakref.finalize(self, (ExitStack() if self._live else stack.pop_all()).close)
+            self._cleanup = ExitStack() if self._live else stack.pop_all()
+            self.close = weakref.finalize(self, self._cleanup.close)
 
     def tokenised(self, rows: Rows) -> Examples:
         return self.tokeniser(rows, self._spec.tokens)
@@ -83,28 +85,33 @@ class SessionModel:
                 )
             if _layout(model) != _layout(before.model):
                 self._collector = Collector(before.spec, model, before.transform, before.work, ONE_PROCESS)
-            self._require_same_logits(model)
+            self._require_same_probe(model)
             if fused := self._collector.backend.fused:
                 fused.forget()
             yield self._collector
 
-    def _require_same_logits(self, model: LoadedModel) -> None:
-        probe = take_probe(model, self._collector.backend.forward, SHORTEST, [self.header])
-        # The store's own reaches further, but one of release 0.1.0 has none.
-        before = self.header.checkpoints[0].probe or self._probe
-        if lines := probe_differences(before, probe, self.name, "this call"):
+    def _require_same_probe(self, model: LoadedModel) -> None:
+        """The probe from the start of the session was checked against the store's, and is from this machine."""
+        probe = take_probe(model, self._collector.backend.forward)
+        if lines := probe_differences(self._probe, probe, self.name, "this call"):
             remedy = "Undo that, or collect the training rows again."
             raise GradattrError("\n".join(["The model has changed since the session began:", *lines, remedy]))
-        for message in probe_notes(before, probe, self.name, "this call"):
-            note(message)
 
-    def row_transform(self, train: RowSet, data: Any) -> Transform | None:
-        """That of the training rows. Scoring never needs Adam's moments or a run, so they are loaded on first use."""
-        if self._spec.follow:
-            if self._spec.followed is None:
-                with ExitStack() as stack:
-                    examples = tokenise_again(self.tokeniser, train, data, "data= when the session starts", stack)
-                    self._spec = with_followed_rows(self._spec, examples, self.tokeniser.tokenizer)
+    def training_row(self, train: RowSet, row: int, data: Any) -> Examples:
+        """Only this row is tokenized, unless a run is followed, whose record must be matched with all rows."""
+        require_gradient(train, row)
+        if not self._spec.follow:
+            return training_row(train, row, data, self.tokenised)
+        if self._followed_rows is None:
+            self._spec, self._followed_rows = training_rows_again(
+                self._spec, self.tokeniser, train, data, "data= when the session starts", self._cleanup
+            )
+            self.row_objective = self._spec.objective
+        return self._followed_rows.take(np.array([row]))
+
+    def row_transform(self) -> Transform | None:
+        """After `training_row`. Scoring never needs Adam's moments or a run, so they are loaded on first use."""
+        if self._spec.followed:
             return Following(self._spec, self._collector.model, self._collector.transform, ONE_PROCESS)
         if self._spec.gradient.transform == self._collector.spec.gradient.transform:
             return self._collector.transform

@@ -64,12 +64,16 @@ def row_number(train: RowSet, row: Any) -> int:
     return number
 
 
+def require_gradient(train: RowSet, row: int) -> None:
+    assert train.facts
+    if train.facts(np.array([row])).flags[0] & int(EMPTY):
+        raise GradattrError(f"Row {row} of {train.name} has no gradient, so it has no score to explain.")
+
+
 def training_row(train: RowSet, row: int, data: Any, tokenised: Callable[[Rows], Examples]) -> Examples:
     """Only this row is tokenised, and it must come out with the very tokens and labels that were collected."""
     assert train.facts and train.hashes
     facts = train.facts(np.array([row]))
-    if facts.flags[0] & int(EMPTY):
-        raise GradattrError(f"Row {row} of {train.name} has no gradient, so it has no score to explain.")
     rows = Originals(train, data, "data= when the session starts").rows
     if (found := tokenise_some(rows, facts.origin, train.hashes()[[row]], tokenised)) is not None:
         return found

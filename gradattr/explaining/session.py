@@ -24,7 +24,7 @@ from gradattr.exact.targets import (
 )
 from gradattr.explaining.explanation import Explanation, Explanations, explanation_of
 from gradattr.explaining.model import SessionModel
-from gradattr.explaining.rows import in_memory, is_store, row_number, target_rows, training_row
+from gradattr.explaining.rows import in_memory, is_store, row_number, target_rows
 from gradattr.explaining.shares import split_score
 from gradattr.flags import EMPTY
 from gradattr.gradients.reducers import Project
@@ -108,11 +108,9 @@ class Session:
             if rows is None:
                 scores = self._scores(means, ScoreOptions(metric=metric, aggregate="mean", weights=tuple(weights)))  # type: ignore[arg-type]
                 numbers = [item.row for item in scores.top()[:_LEADING_ROWS]]
-            examples = [
-                stack.enter_context(training_row(self._train, own, self._data, model.tokenised)) for own in numbers
-            ]
+            examples = [stack.enter_context(model.training_row(self._train, row, self._data)) for row in numbers]
             collector = stack.enter_context(model.collector())
-            transform = model.row_transform(self._train, self._data)
+            transform = model.row_transform()
             target_P = self._target_vector(means, weights, metric, collector)
             stack.enter_context(collector.differentiating(model.row_objective))
             require_objective_as_recorded(collector.identity, objective_identity(header), name, "")

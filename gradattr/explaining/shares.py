@@ -87,11 +87,13 @@ def _split_over_snapshots(
     if metric == "cosine":
         lengths = Products(collector.model.selection, target_P.new_zeros(0, len(target_P)))
         length = float(collector.compute(row, first, following, lengths, "explaining").vectors[1][0, 0]) or math.nan
+    pieces, parts = following.pieces, []
     with following.weights_restored():
-        parts = [
-            (float(rates[0]) / length, split_score(collector, scaling, row, target_P, "dot"))
-            for scaling, _, rates in following.passes(row, first)
-        ]
+        for scaling, numbers, rates in following.passes(pieces.of(row, first)[0]):
+            for number, rate in zip(numbers, rates.tolist(), strict=True):
+                with pieces.examples.take(np.array([number])) as piece:
+                    split = split_score(collector, scaling, piece, target_P, "dot")
+                parts.append((rate / length, _placed(split, row, pieces.starts[number], pieces.offsets[number])))
 
     def total(part: Callable[[Split], Any]) -> Any:
         return sum(factor * part(split) for factor, split in parts)
@@ -104,6 +106,21 @@ def _split_over_snapshots(
         unplaced=total(lambda split: split.unplaced),
         by_prediction=total(lambda split: split.by_prediction),
     )
+
+
+def _placed(split: Split, row: Examples, start: int, offset: int) -> Split:
+    """Moves a piece's shares from position `start` to `offset` in its row. Those before it are on other rows."""
+    sequences = row.sequences(0)
+
+    def moved(shares_ST: np.ndarray) -> np.ndarray:
+        result_ST = np.zeros((len(sequences), max(len(sequence.ids) for sequence in sequences) + 1))
+        kept_ST = shares_ST[:, start:][:, : result_ST.shape[1] - offset]
+        result_ST[: len(kept_ST), offset : offset + kept_ST.shape[1]] = kept_ST
+        return result_ST + 0 * shares_ST.sum()  # shares that could not be computed stay NaN throughout
+
+    by_position = moved(split.by_position)
+    unplaced = split.unplaced + float(split.by_position.sum() - by_position.sum())
+    return split._replace(by_position=by_position, by_prediction=moved(split.by_prediction), unplaced=unplaced)
 
 
 class _ProductsByParameter(Reducer):

@@ -1,145 +1,281 @@
-"""Which steps of a run saw each row. Rows are known by their tokens alone, so their order and file are no matter."""
+"""Which row of the user's data each recorded example is. The order of the rows and their file do not matter."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
-from typing import Any
+from functools import cache
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from gradattr.data import IGNORED, Examples
-from gradattr.flags import EMPTY
-from gradattr.following.packing import rows_in_blocks, token_key
-from gradattr.following.record import UNKNOWN, RunRecord
+from gradattr.console import counted, printable
+from gradattr.data import IGNORED, BadRow, Examples, Row, RowFlag, Rows
+from gradattr.data.content import Content, Conversation, Document, read_content
+from gradattr.data.validation import held_notes
+from gradattr.errors import GradattrError
+from gradattr.following.record import RunRecord
+from gradattr.following.search import Haystack, Reading, find_rows
+from gradattr.following.steps import RecordedExample, RecordedStep
 
-_COMPARED = 8  # sequences whose nearest neighbour on the other side is looked for
-_SHOWN = 8  # tokens on each side of a difference
+_SHOWN = 200  # characters of a sequence in an error
+_TOKENIZED_AT_ONCE = 256  # rows
+
+
+class Part(NamedTuple):
+    """The positions `start:stop` of a recorded example's sequence, and the row that they belong to.
+
+    A pair has one part, which stands for both of its sequences.
+    """
+
+    row: int  # identical rows take turns here
+    rows: tuple[int, ...]  # all rows that are identical here
+    start: int
+    stop: int
+    offset: int = 0  # orders the parts of a row that packing split
 
 
 @dataclass(frozen=True)
-class Matches:
-    rates_RS: np.ndarray  # for each row and snapshot, the summed rates of its steps there; NaN where it had none
-    usable: int  # rows that carry a loss
-    matched: int
-    too_few: bool
-    other_labels: int  # matched rows of which the run labelled more or fewer tokens
-    difference: Callable[[Any], str]  # from a tokenizer, where a row first differs from the run's; perhaps empty
+class RowMatches:
+    """Recorded tokens that match no row get the row numbers that follow those of the data."""
+
+    record: RunRecord
+    last: int
+    count: int  # of rows, with those numbers
+    seen: np.ndarray  # for each row of the data, whether any step had it
+    usable: int  # rows of the data that could be read
+    unmatched_text: str  # the start of the first recorded text that matches no row
+    _parts: dict[int, tuple[Part, ...]]  # by `example_key`
+
+    @property
+    def unmatched(self) -> int:
+        return self.count - len(self.seen)
+
+    def steps(self) -> Iterator[tuple[RecordedStep, list[tuple[Part, ...]]]]:
+        """Each step, with the parts of each of its examples."""
+        turns = Counter[tuple[int, ...]]()
+
+        def in_turn(part: Part) -> Part:
+            if len(part.rows) == 1:
+                return part
+            turns[part.rows] += 1
+            return part._replace(row=part.rows[(turns[part.rows] - 1) % len(part.rows)])
+
+        for step in self.record.steps(self.last):
+            yield step, [tuple(map(in_turn, self._parts[example_key(example)])) for example in step.examples]
+
+    def require_same_data(self, run: object) -> None:
+        """The data may be a part of the run's, or hold more. It is refused if both sides are mostly unmatched."""
+        seen = int(self.seen.sum())
+        if not seen or seen < min(self.usable - seen, self.unmatched):
+            raise GradattrError(
+                f"This is not the data that {run} was trained on: only {seen:,} of {counted(self.usable, 'row')} occur "
+                "in its record. Give the run's data with --data, and name the columns that it was trained on if "
+                f"they were not recognised. For example, no row matches this text of the run: {self.unmatched_text!r}"
+            )
 
 
-def match_rows(record: RunRecord, snapshots: Sequence[int], examples: Examples) -> Matches:
-    """`snapshots` are ascending steps. Equal rows cannot be told apart, so they share their steps equally."""
-    last, usable = snapshots[-1], np.flatnonzero(examples.flags & int(EMPTY) == 0).tolist()
-    keys = {row: tuple(token_key(own.ids) for own in examples.sequences(row)) for row in usable}
-    rates, labelled = _rates_by_tokens(record, snapshots)
-    known = {key for own in keys.values() for key in own}
-    strays = rates.keys() - known
-    possible, found = min(len(known), len(rates)), len(rates) - len(strays)
+def match_rows(record: RunRecord, last: int, rows: Rows, examples: Examples, tokenizer: Any) -> RowMatches:
+    """Matches the examples of the steps up to `last`. `examples` are `rows`, tokenized with any options.
 
-    def stray_sequences() -> Iterator[np.ndarray]:
-        return (own.ids for own in record.sequences(last) if token_key(own.ids) in strays)
+    Equal tokens are tried first, then the tokens of rows that were cut or split at the run's longest length, and
+    last the rows' texts.
+    """
+    usable = np.flatnonzero(examples.flags & int(RowFlag.BAD_INPUT) == 0).tolist()
+    by_labels, by_ids = defaultdict(list), defaultdict(list)
+    for row in usable:
+        sides = examples.sequences(row)
+        # Version 1 recorded the two sides of a pair as two examples.
+        for group in [[side] for side in sides] if record.version == 1 else [sides]:
+            by_labels[_sequences_key(group)].append(row)
+            by_ids[token_key(side.ids for side in group)].append(row)
 
-    def unseen_sequences() -> Iterator[tuple[int, np.ndarray]]:
-        unseen = (row for row in usable if not all(key in rates for key in keys[row]))
-        return ((row, own.ids) for row in unseen for own in examples.sequences(row) if token_key(own.ids) not in rates)
+    parts: dict[int, tuple[Part, ...]] = {}
+    others: dict[int, tuple[np.ndarray, ...]] = {}  # the ids of the examples that equal no row
+    other_keys: dict[int, int] = {}
+    labelled: dict[int, np.ndarray] = {}
+    longest = 0
+    for step in record.steps(last):
+        for example in step.examples:
+            if (key := example_key(example)) in parts or key in other_keys:
+                continue
+            ids = tuple(side.ids.astype(np.int32) for side in example.sequences)
+            longest, ids_key = max(longest, *map(len, ids)), token_key(ids)
+            if found := by_labels.get(key) or by_ids.get(ids_key):
+                parts[key] = (Part(found[0], tuple(found), 0, len(ids[0])),)
+            else:
+                others[ids_key], other_keys[key] = ids, ids_key
+                labels = example.sequences[0].labels
+                has_loss = np.arange(len(ids[0])) > 0 if labels is None else labels != IGNORED
+                labelled[ids_key] = has_loss | labelled.get(ids_key, False)
 
-    if 2 * found < possible:
-        for block, inside in rows_in_blocks(stray_sequences(), lambda: (ids for _, ids in unseen_sequences())).items():
-            strays.remove(block)
-            for key in inside:
-                rates[key] = _added(rates[key], rates[block]) if key in rates else rates[block]
-        found = len(known & rates.keys())
+    whole = {row for found in parts.values() for row in found[0].rows}
+    # Where our own tokenization cut a row, the run may have kept the rest.
+    left = [row for row in usable if row not in whole or examples.flags[row] & int(RowFlag.TRUNCATED)]
+    located = _cut_rows(examples, left, others, longest) if others else {}
+    spelling = _Spelling(tokenizer)
+    if len(located) < len(others):
+        texts = _row_texts(rows, examples, left, spelling) if record.version > 1 else {}
+        located = _searched(examples, left, texts, others, longest, spelling) | located
 
-    rates_RS, copies, other_labels = np.full((len(examples), len(snapshots)), np.nan), Counter(keys.values()), 0
-    by_keys = defaultdict(list)
-    for row, own in keys.items():
-        by_keys[own].append(row)
-        if all(key in rates for key in own):
-            # A pair counts where both of its sides were seen.
-            rates_RS[row] = np.minimum.reduce([rates[key] for key in own]) / copies[own]
-            counts = [labelled.get(key, UNKNOWN) for key in own]
-            other_labels += UNKNOWN not in counts and sum(counts) != examples.labelled[row]
-
-    for own, rates_S in _rates_of_ranked_pairs(record, snapshots, copies).items():
-        rates_RS[by_keys[own]] = rates_S
-
-    def difference(tokenizer: Any) -> str:
-        if len(known) - found <= len(strays):
-            pair = _nearest(unseen_sequences(), enumerate(stray_sequences()))
-        else:
-            pair = _nearest(enumerate(stray_sequences()), unseen_sequences())[::-1]
-        return _first_difference(*pair[0], pair[1][1], tokenizer) if pair else ""
-
-    matched = int((~np.isnan(rates_RS)).any(axis=1).sum())
-    return Matches(rates_RS, len(usable), matched, not matched or 2 * found < possible, int(other_labels), difference)
-
-
-def count_labelled(labels: np.ndarray | None) -> int:
-    """No position predicts a sequence's first token."""
-    return UNKNOWN if labels is None else int((labels[1:] != IGNORED).sum())
-
-
-def _rates_by_tokens(record: RunRecord, snapshots: Sequence[int]) -> tuple[dict[int, np.ndarray], dict[int, int]]:
-    """A step goes to its nearest snapshot, and of two to the earlier."""
-    middles = (np.array(snapshots[:-1]) + np.array(snapshots[1:])) / 2
-    rates: dict[int, np.ndarray] = defaultdict(lambda: np.full(len(snapshots), np.nan))
-    labelled = {}
-    for seen in record.sequences(snapshots[-1]):
-        key, at = token_key(seen.ids), middles.searchsorted(seen.step)
-        own, labelled[key] = rates[key], seen.labelled
-        own[at] = seen.rate if np.isnan(own[at]) else own[at] + seen.rate
-    return dict(rates), labelled
+    count, unmatched_text = len(examples), ""
+    for ids_key, ids in others.items():
+        numbered = []
+        for part in located.get(ids_key) or [Part(-1, (), 0, len(ids[0]))]:
+            if part.rows:
+                numbered.append(part)
+            elif labelled[ids_key][max(part.start, 1) : part.stop].any():
+                numbered.append(part._replace(row=count, rows=(count,)))
+                count += 1
+                unmatched_text = unmatched_text or spelling.decode(ids[0][part.start : part.stop])
+        located[ids_key] = tuple(numbered)
+    parts |= {key: located[ids_key] for key, ids_key in other_keys.items()}
+    seen = np.zeros(count, bool)
+    for group in {part.rows for found in parts.values() for part in found}:
+        seen[list(group)] = True
+    return RowMatches(record, last, count, seen[: len(examples)], len(usable), unmatched_text, parts)
 
 
-def _rates_of_ranked_pairs(
-    record: RunRecord, snapshots: Sequence[int], copies: Counter[tuple[int, ...]]
-) -> dict[tuple[int, ...], np.ndarray]:
-    """Pairs that share a reply with another count only at the steps that saw both of their sides."""
-    pairs_of: dict[int, list[tuple[int, ...]]] = defaultdict(list)
-    for pair in copies:
-        for key in pair if len(pair) == 2 else ():
-            pairs_of[key].append(pair)
-    rates = {pair: np.full(len(snapshots), np.nan) for own in pairs_of.values() if len(own) > 1 for pair in own}
-    middles = (np.array(snapshots[:-1]) + np.array(snapshots[1:])) / 2
-    for (step, rate), seen in groupby(
-        record.sequences(snapshots[-1]) if rates else (), lambda own: (own.step, own.rate)
-    ):
-        counts, at = Counter(token_key(own.ids) for own in seen), middles.searchsorted(step)
-        present = {pair for key in counts for pair in pairs_of[key] if pair in rates and all(map(counts.get, pair))}
-        users = Counter(key for pair in present for key in pair * copies[pair])
-        for pair in present:
-            rates[pair][at] = np.nan_to_num(rates[pair][at]) + rate * min(counts[key] / users[key] for key in pair)
-    return rates
+def token_key(arrays: Iterable[np.ndarray]) -> int:
+    digest = xxhash.xxh3_64()
+    for array in arrays:
+        digest.update(len(array).to_bytes(8, "little") + array.astype("<i4").tobytes())
+    return digest.intdigest()
 
 
-def _added(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(left), right, left + np.nan_to_num(right))
+def example_key(example: RecordedExample) -> int:
+    """Equal for examples with the same ids and labels."""
+    return _sequences_key(example.sequences)
 
 
-def _nearest(
-    few: Iterable[tuple[int, np.ndarray]], many: Iterable[tuple[int, np.ndarray]]
-) -> list[tuple[int, np.ndarray]]:
-    """One of each, with the largest share of tokens in common."""
-    candidates = [(own, set(own[1].tolist())) for own in islice(few, _COMPARED)]
-    best, pair = -1.0, []
-    for other in many if candidates else ():
-        theirs = set(other[1].tolist())
-        for own, ours in candidates:
-            if (share := len(ours & theirs) / len(ours | theirs)) > best:
-                best, pair = share, [own, other]
-    return pair
+def _sequences_key(sequences: Iterable[Any]) -> int:
+    # No position predicts the first token, so its label does not count.
+    return token_key(a for s in sequences for a in ([s.ids] if s.labels is None else [s.ids, s.labels[1:]]))
 
 
-def _first_difference(row: int, ours: np.ndarray, theirs: np.ndarray, tokenizer: Any) -> str:
-    shared = min(len(ours), len(theirs))
-    at = int(np.argmax(np.append(ours[:shared] != theirs[:shared], True)))
+def _cut_rows(
+    examples: Examples, rows: Sequence[int], others: dict[int, tuple[np.ndarray, ...]], limit: int
+) -> dict[int, tuple[Part, ...]]:
+    """Rows that lost their end or their start at `limit` tokens, or were split into pieces of that length."""
+    pieces: dict[int, dict[int, int]] = defaultdict(dict)  # the offset in each row that has this piece
+    for row in rows:
+        sides = [side.ids for side in examples.sequences(row)]
+        if (length := max(map(len, sides))) > limit:
+            cuts = {length - limit: [ids[-limit:] for ids in sides]}
+            cuts |= {at: [ids[at : at + limit] for ids in sides] for at in range(0, length, limit)}
+            for offset, cut in cuts.items():
+                if (key := token_key(cut)) in others:
+                    pieces[key].setdefault(row, offset)
+    # An end that a row only shares with the run, such as the last few tokens, does not show that the run saw it.
+    begun = {row for key, found in pieces.items() if max(map(len, others[key])) == limit for row in found}
+    pieces = {key: {row: found[row] for row in found if row in begun} for key, found in pieces.items()}
+    return {
+        key: (Part(min(found), tuple(found), 0, len(others[key][0]), min(found.values())),)
+        for key, found in pieces.items()
+        if found
+    }
 
-    def shown(ids: np.ndarray) -> str:
-        parts = ids[max(0, at - _SHOWN) : at].tolist(), ids[at : at + _SHOWN].tolist()
-        before, after = (tokenizer.decode(part) if tokenizer else part for part in parts)
-        return f"{before!r} then " + (repr(after) if parts[1] else "its end") + f" ({len(ids):,} tokens)"
 
-    return (
-        f"Row {row} first differs from the run's most similar sequence at token {at}:\n"
-        f"  here:       {shown(ours)}\n  in the run: {shown(theirs)}"
-    )
+class _Spelling:
+    """Writes tokens as their names in the vocabulary, which join to the same string however a text was split."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._name = cache(lambda token: (tokenizer and tokenizer.convert_ids_to_tokens(token)) or f"<{token}>")
+        self.eos = self._name(tokenizer.eos_token_id) if tokenizer and tokenizer.eos_token_id is not None else ""
+
+    def spell(self, ids: Iterable[int]) -> str:
+        return "".join(map(self._name, ids))
+
+    def spell_texts(self, texts: list[str]) -> list[str]:
+        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        # Some tokenizers put the mark for a space before a text's first word.
+        return [self.spell(ids).lstrip("▁Ġ") for ids in encoded]
+
+    def token_ends(self, ids: np.ndarray) -> np.ndarray:
+        return np.cumsum([len(self._name(token)) for token in ids.tolist()])
+
+    def decode(self, ids: np.ndarray) -> str:
+        start = ids[:_SHOWN].tolist()
+        return printable(self.tokenizer.decode(start) if self.tokenizer else " ".join(map(str, start)))[:_SHOWN]
+
+
+_Sides = tuple[tuple[str, ...], ...]
+
+
+def _searched(
+    examples: Examples,
+    rows: Sequence[int],
+    texts: dict[int, list[_Sides]],
+    others: dict[int, tuple[np.ndarray, ...]],
+    limit: int,
+    spelling: _Spelling,
+) -> dict[int, tuple[Part, ...]]:
+    copies: dict[tuple[_Sides, ...], list[int]] = defaultdict(list)
+    for row in rows:
+        if examples.tokens[row]:
+            tokens = tuple((spelling.spell(side.ids.tolist()),) for side in examples.sequences(row))
+            copies[(tokens, *texts.get(row, ()))].append(row)
+    readings = [
+        Reading(group[0], len(group), sides, not number and not examples.flags[group[0]] & int(RowFlag.TRUNCATED))
+        for ways, group in copies.items()
+        for number, sides in enumerate(ways)
+        if all(side and all(side) for side in sides)
+    ]
+    if not readings:
+        return {}
+    haystacks = [
+        Haystack(tuple(spelling.spell(ids.tolist()) for ids in sides), tuple(len(ids) == limit for ids in sides))
+        for sides in others.values()
+    ]
+    groups: dict[int | None, tuple[int, ...]] = {group[0]: tuple(group) for group in copies.values()}
+    located = {}
+    for (key, sides), found in zip(others.items(), find_rows(readings, haystacks, spelling.eos), strict=True):
+        ends = spelling.token_ends(sides[0]) if found else np.zeros(0)
+        parts = (
+            Part(
+                -1 if row is None else row, groups.get(row, ()), *ends.searchsorted([start, stop], "right").tolist(), at
+            )
+            for row, start, stop, at in found
+        )
+        located[key] = tuple(part for part in parts if part.start < part.stop)
+    return located
+
+
+def _row_texts(rows: Rows, examples: Examples, wanted: Sequence[int], spelling: _Spelling) -> dict[int, list[_Sides]]:
+    """For each wanted row, the lists of texts by which a trainer's formatting of it can be recognised."""
+    if spelling.tokenizer is None or rows.options.chunk_length:
+        return {}
+    numbers = set(wanted)
+    found = ((number, _texts_of(rows, row)) for number, row in enumerate(rows) if number in numbers)
+    result = {}
+    with held_notes():  # they were given when the rows were tokenized
+        while batch := list(islice(found, _TOKENIZED_AT_ONCE)):
+            texts = list({text for _, ways in batch for sides in ways for side in sides for text in side})
+            spelled = dict(zip(texts, spelling.spell_texts(texts), strict=True))
+            for number, ways in batch:
+                result[number] = [tuple(tuple(spelled[text] for text in side) for side in sides) for sides in ways]
+    return result
+
+
+def _texts_of(rows: Rows, row: Row) -> list[_Sides]:
+    try:
+        contents = read_content(row.values, rows.shape(row), row.options or rows.options)
+    except BadRow:
+        return []
+    ways = [[_texts(content, system) for content in contents] for system in (True, False)]
+    if isinstance(text := row.values.get("text"), str):  # TRL trains on this column, whatever others there are
+        ways.append([[text]])
+    stripped = (tuple(tuple(text.strip() for text in side if text.strip()) for side in sides) for sides in ways)
+    return list(dict.fromkeys(sides for sides in stripped if all(sides)))
+
+
+def _texts(content: Content, with_system: bool) -> list[str]:
+    if isinstance(content, Document):
+        return [content.text]
+    if not isinstance(content, Conversation):
+        return []
+    texts = [message["content"] for message in content.messages if with_system or message["role"] != "system"]
+    apart = content.instruction_and_input
+    return [part for text in texts for part in (apart if apart and text == "\n\n".join(apart) else [text])]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -91,6 +91,20 @@ class CrossEntropy(Objective):
         return -torch.expm1(-values_BT.amax(1))
 
 
+@dataclass
+class SmoothedCrossEntropy(CrossEntropy):
+    """As a Trainer smooths labels: a share of the target is spread evenly over the vocabulary."""
+
+    smoothing: float
+
+    def per_token(self, logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
+        log_p_LV = logits_LV.log_softmax(-1, dtype=torch.float32)
+        losses_L = -torch.lerp(log_p_LV.gather(1, labels_L[:, None])[:, 0], log_p_LV.mean(1), self.smoothing)
+        grad_logits_LV = log_p_LV.exp_().sub_(self.smoothing / logits_LV.shape[1])
+        grad_logits_LV.scatter_add_(1, labels_L[:, None], torch.full_like(losses_L, self.smoothing - 1)[:, None])
+        return losses_L, grad_logits_LV.mul_(weights_L[:, None]).to(logits_LV.dtype)
+
+
 class Margin(Objective):
     """log((1 - p) / p), whose gradient does not fade as the model grows sure of the label."""
 
@@ -103,12 +117,45 @@ class Margin(Objective):
         return best_L + total_L.log() - own_L, others_LV.to(logits_LV.dtype)
 
 
+class Preference(NamedTuple):
+    """What a preference loss is computed from, for each pair."""
+
+    chosen_B: Tensor  # the reply's log-probability minus that under the reference
+    rejected_B: Tensor
+    mean_margin_B: Tensor  # chosen minus rejected, each divided by its number of tokens
+    beta: float
+    smoothing: float
+
+    @property
+    def margin_B(self) -> Tensor:
+        return self.beta * (self.chosen_B - self.rejected_B)
+
+
+# By the names of TRL's `loss_type`. Its `sft` term is the plain loss of a separate sequence.
+PREFERENCE_LOSSES: dict[str, Callable[[Preference], Tensor]] = {
+    "sigmoid": lambda p: softplus(-p.margin_B),
+    "sigmoid_norm": lambda p: softplus(-p.beta * p.mean_margin_B),
+    "hinge": lambda p: torch.relu(1 - p.margin_B),
+    "ipo": lambda p: (p.mean_margin_B - 0.5 / p.beta) ** 2,
+    "robust": lambda p: softplus(-p.margin_B) + p.smoothing / (2 * p.smoothing - 1) * p.margin_B,
+    "bco_pair": lambda p: softplus(-p.beta * p.chosen_B) + softplus(p.beta * p.rejected_B),
+    "sppo_hard": lambda p: (p.chosen_B - 0.5 / p.beta) ** 2 + (p.rejected_B + 0.5 / p.beta) ** 2,
+    "apo_zero": lambda p: torch.sigmoid(-p.beta * p.chosen_B) + torch.sigmoid(p.beta * p.rejected_B),
+    "apo_down": lambda p: torch.sigmoid(p.beta * p.chosen_B) + torch.sigmoid(-p.margin_B),
+}
+
+
 @dataclass
 class Dpo(CrossEntropy):
-    """Its gradient is that of the pair's difference of losses, times a number that needs the whole pair."""
+    """Its gradient is that of each side's summed loss, times a number that needs the whole pair.
+
+    A row that is no pair gets the plain loss.
+    """
 
     reference: Reference = field()
     beta: float = field()
+    losses: tuple[tuple[str, float], ...] = (("sigmoid", 1.0),)  # a name in PREFERENCE_LOSSES, and its weight
+    smoothing: float = 0.0
     _reference_S: Tensor | None = None  # summed losses
 
     def for_batch(self, forward: Forward, batch: Batch) -> Objective:
@@ -118,15 +165,25 @@ class Dpo(CrossEntropy):
     def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
         assert self._reference_S is not None
         rows, sides = len(batch.rows_B), batch.sequences_per_row
+        # Sharded ranks must call the model equally often, so single sequences take the same way as pairs.
         with labelled_logits(forward, batch, capture) as logits:
-            losses_S = _summed_losses(logits.preview(), logits.parts, batch)
-            gains_B2 = (self._reference_S.to(losses_S.device) - losses_S).view(rows, sides).to(forward.device)
-            margins_B = self.beta * (gains_B2[:, 0] - gains_B2[:, 1:].sum(1))
-            slopes_B = self.beta * torch.sigmoid(-margins_B)
-            factors_S = slopes_B[:, None].expand(rows, sides).flatten()
+            losses_S = _summed_losses(logits.preview(), logits.parts, batch).to(forward.device)
+            values_B, factors_S = losses_S, torch.ones_like(losses_S)
+            if sides == 2:
+                values_B, factors_S = self._of_pairs(self._reference_S.to(forward.device) - losses_S, batch)
             values_ST = self.send_back(logits, batch.weights_S * scale_S, factors_S)
-        values_B = softplus(-margins_B) * upload(batch.weights_S[::sides].copy(), forward.device)
-        return values_B, slopes_B * self.largest_gradients(values_ST.view(rows, -1))
+        largest_B = factors_S.view(rows, -1).abs().amax(1) * self.largest_gradients(values_ST.view(rows, -1))
+        return values_B * upload(batch.weights_S[::sides].copy(), forward.device), largest_B
+
+    def _of_pairs(self, gains_S: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each pair's loss, and the factors on its chosen side's summed loss and on minus its rejected side's."""
+        gains_B2 = gains_S.view(-1, 2).requires_grad_()
+        means_B2 = gains_B2 / upload((batch.next_ST != IGNORED).sum(1).reshape(-1, 2), gains_S.device)
+        pairs = Preference(gains_B2[:, 0], gains_B2[:, 1], means_B2[:, 0] - means_B2[:, 1], self.beta, self.smoothing)
+        terms = (weight * PREFERENCE_LOSSES[name](pairs) for name, weight in self.losses)
+        values_B = sum(terms, 0 * pairs.chosen_B)
+        (slopes_B2,) = torch.autograd.grad(values_B.sum(), gains_B2)
+        return values_B.detach(), torch.stack([-slopes_B2[:, 0], slopes_B2[:, 1]], 1).flatten()
 
 
 def _summed_losses(logits: Iterable[Tensor], parts: list[np.ndarray], batch: Batch) -> Tensor:

@@ -18,7 +18,8 @@ def padded(rows, left=False):
 
     ids = [row["input_ids"] for row in rows]
     mask = column([[1] * len(own) for own in ids], 0)
-    return {"input_ids": column(ids, 2), "attention_mask": mask, "labels": column([r["labels"] for r in rows], -100)}
+    labels = column([[-100, *row["labels"][1:]] for row in rows], -100)
+    return {"input_ids": column(ids, 2), "attention_mask": mask, "labels": labels}
 
 
 def flat(tensors):
@@ -30,6 +31,7 @@ class Watcher(TrainerCallback):
 
     def __init__(self):
         self.weights, self.rates, self.scales, self.seen = {}, {}, {}, {}
+        self.clips, self.momentum = {}, 0.0
 
     def on_step_begin(self, args, state, control, model, **_):
         self.weights[state.global_step + 1] = copy.deepcopy(model.state_dict())
@@ -38,11 +40,17 @@ class Watcher(TrainerCallback):
         step, trained = state.global_step + 1, [weight for weight in model.parameters() if weight.requires_grad]
         self.rates[step], self.scales[step] = optimizer.param_groups[0]["lr"], 1.0
         if "exp_avg_sq" in optimizer.state.get(trained[0], ()):
+            self.momentum = args.adam_beta1
             second = flat(optimizer.state[weight]["exp_avg_sq"] for weight in trained)
             self.scales[step] = np.sqrt(second / (1 - args.adam_beta2**step)) + args.adam_epsilon
 
 
 class WatchedTrainer(Trainer):
+    def _clip_grad_norm(self, model):
+        norm = super()._clip_grad_norm(model)
+        self.watcher.clips[self.state.global_step + 1] = min(1.0, self.args.max_grad_norm / (float(norm) + 1e-6))
+        return norm
+
     def training_step(self, model, inputs, *more):
         self.watcher.seen.setdefault(self.state.global_step + 1, []).extend(inputs.pop("numbers"))
         return super().training_step(model, inputs, *more)
@@ -84,6 +92,10 @@ def followed(model, watcher, rows, targets, snapshots):
     for step, numbers in watcher.seen.items():
         nearest = min(sorted(at_snapshot), key=lambda own: abs(own - step))
         scale = np.where(watcher.scales[nearest] > 1.001e-8, watcher.scales[nearest], final)
-        for number in numbers:
-            total[number] += watcher.rates[step] * at_snapshot[nearest][number] / scale
+        beta = watcher.momentum
+        rate = sum(watcher.rates[t] * (1 - beta) * beta ** (t - step) / (1 - beta**t) for t in range(step, last + 1))
+        tokens = [sum(label != -100 for label in rows[number]["labels"][1:]) for number in numbers]
+        for number, count in zip(numbers, tokens, strict=True):
+            weight = rate * watcher.clips[step] * count / sum(tokens)
+            total[number] += weight * at_snapshot[nearest][number] / scale
     return total * np.sqrt(final), of_targets

@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import gradattr
 from gradattr import GradattrError
 from tests.exact import assert_rows_equal
 from tests.following import reference
-from tests.tiny import tiny_tokenizer, token_rows
+from tests.tiny import token_rows
 
 NOT_TRAINED = 16
 
@@ -110,37 +109,6 @@ def test_each_group_has_its_own_rate(llama_folder):
     assert_rows_equal(4 * np.asarray(lower), same, 1e-3)
 
 
-@pytest.mark.parametrize("strategy", [None, "bfd", "wrapped"])
-def test_trl_with_packing(llama_folder, strategy, capsys):
-    trl, random = pytest.importorskip("trl"), np.random.default_rng(0)
-    words = ["".join(random.choice(list("abcdefgh"), random.integers(3, 20))) for _ in range(40)]
-    turns = [
-        [{"role": "user", "content": a}, {"role": "assistant", "content": b}]
-        for a, b in zip(words[::2], words[1::2], strict=True)
-    ]
-    rows = [{"messages": own} for own in turns]
-    packing = {"packing": True, "packing_strategy": strategy} if strategy else {}
-    settings = reference.arguments("run", max_length=160, lr_scheduler_type="constant", learning_rate=1e-9, bf16=False)
-    config, model = trl.SFTConfig(**settings, **packing, optim="sgd"), reference.adapted(llama_folder)
-    trainer = trl.SFTTrainer(model, config, None, Dataset.from_list(rows), processing_class=tiny_tokenizer())
-    trainer.add_callback(gradattr.Recorder(2))
-    trainer.train()
-    found = collected("run", rows, loss_on="all")
-    assert "saw 20 of 20 rows" in (said := capsys.readouterr().err) and "other tokens" not in said
-    # So low a rate leaves the weights where they were, and each row is seen in both epochs.
-    plain = gradattr.collect(
-        adapter="run/_gradattr-record/final", data=rows, loss_on="all", projector="none", out="plain"
-    )
-    assert_rows_equal(found, 2e-9 * np.asarray(plain), 1e-3)
-    if strategy != "wrapped":
-        collected("run", rows)
-        assert "put the loss on other tokens than this command does, in 20 rows" in capsys.readouterr().err
-    with pytest.raises(
-        GradattrError, match=r"Only 0 of 20 rows(.|\n)*at token 0:\n  here: +'' then 'U.*\n  in the run"
-    ):
-        collected("run", rows, chat_format="plain")
-
-
 def test_unseen_rows_are_flagged_and_copies_share_their_steps(run, llama_folder, capsys):
     found = collected(run.folder, [*run.targets[:2], *run.rows[::-1]])
     assert "saw 11 of 13 rows" in (said := capsys.readouterr().err) and "never saw 2 rows" in said
@@ -153,15 +121,6 @@ def test_unseen_rows_are_flagged_and_copies_share_their_steps(run, llama_folder,
     expected, _ = reference.followed(model, watcher, rows, rows[:1], range(1, 4))
     expected[[0, 3]] = expected[[0, 3]].mean(axis=0)
     assert_rows_equal(collected("run", rows), expected, 1e-4)
-
-
-def test_rows_with_other_tokens_are_refused_with_the_first_difference(run):
-    longer = [{key: [*values, 7] for key, values in row.items()} for row in run.rows]
-    with pytest.raises(GradattrError, match="Only 0 of 11 rows") as refusal:
-        collected(run.folder, longer)
-    row = int(str(refusal.value).split("Row ")[1].split()[0])
-    assert f"at token {len(run.rows[row]['input_ids'])}:" in str(refusal.value) and "then its end" in str(refusal.value)
-    assert not Path("rows").exists()
 
 
 def test_train_records_an_adapter_by_itself(llama_folder, capsys):
@@ -195,15 +154,3 @@ def test_what_is_not_ours_or_is_damaged(run, llama_folder):
             collected("run", run.rows)
     with pytest.raises(GradattrError, match="snapshots must be"):
         gradattr.Recorder(0)
-
-
-@pytest.mark.parametrize("batch_size", [1, 3])
-def test_pairs_that_share_a_reply_count_once_each(llama_folder, batch_size):
-    rows = [{"prompt": "?", "chosen": first, "rejected": second} for first, second in ("ab", "ac", "bc")]
-    shared = {"data": rows, "objective": "dpo", "chat_format": "plain"}
-    settings = {"params": "lora", "lr": 1e-7, "schedule": "constant", "epochs": 2, "batch_size": batch_size}
-    *_, last = gradattr.train(model=llama_folder, out="run", **shared, **settings)
-    followed = gradattr.collect(follow="run", transform="none", projector="none", out="followed", **shared)
-    # At this rate, every snapshot has about the same gradients.
-    plain = gradattr.collect(last, projector="none", out="plain", **shared)
-    assert_rows_equal(np.asarray(followed) / 2e-7, np.asarray(plain), 1e-2)

@@ -29,7 +29,7 @@ def files(run):
 
 
 def test_without_a_record_every_row_counts_at_every_checkpoint(run, capsys):
-    shutil.copytree(run.folder, "run", ignore=shutil.ignore_patterns("gradattr-record"))
+    shutil.copytree(run.folder, "run", ignore=shutil.ignore_patterns("_gradattr-record"))
     rows, targets = gradattr.collect(follow="run", data=run.rows, target=run.targets, projector="none", out="rows")
     assert "every row counts at every checkpoint, of which there are 3" in capsys.readouterr().err
     model, expected, watcher = copy.deepcopy(run.model).eval(), 0, run.watcher
@@ -61,7 +61,7 @@ def test_it_resumes_splits_into_parts_and_takes_later_targets(run, monkeypatch):
     expected = run.expected[0] @ run.expected[1].T
     np.testing.assert_allclose(gradattr.score("rows", later, metric="dot"), expected, atol=1e-4 * abs(expected).max())
     with pytest.raises(GradattrError, match="follow: "):
-        final = run.folder / "gradattr-record/final"
+        final = run.folder / "_gradattr-record/final"
         gradattr.collect(adapter=final, data=run.rows, projector="none", transform="adam-scale", out="rows")
 
 
