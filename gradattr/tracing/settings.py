@@ -97,7 +97,7 @@ class SavedTraining:
         if {"prompt", "completion"} <= filled:
             weights = {"weight_column": "label"} if kind == "KTO" else {}
             return {"prompt_column": "prompt", "response_column": "completion", **weights}
-        if kind == "KTO" or "prompt" in filled:
+        if kind == "KTO":
             return {}
         for name in ("messages", "conversations"):
             if holds_messages(first_row.get(name)):
@@ -145,7 +145,7 @@ class SavedTraining:
     def _add_trl_tokens(self, found: Settings, rows: Rows, first_row: dict[str, Any], tokeniser: Tokeniser) -> None:
         arguments, shape = self._arguments or {}, rows.shapes[0]
         if (arguments.get("dataset_kwargs") or {}).get("skip_prepare_dataset"):
-            reason = "its script prepared the rows itself (skip_prepare_dataset)"
+            reason: str | None = "its script prepared the rows itself (skip_prepare_dataset)"
         else:
             self._add_trl_length(found, rows, tokeniser)
             reason = self._difference_from_trl(rows, first_row)
