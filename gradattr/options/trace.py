@@ -59,7 +59,10 @@ class TraceOptions:
         RowOptions,
         "Rows and columns of --prompts",
         prefix="target_",
-        without=("span_column", "weight_column", "chunk_length", "keep_bad_rows"),
+        without=(
+            *("response_column", "response_template", "span_column", "weight_column"),
+            *("chunk_length", "keep_bad_rows", "file_options"),
+        ),
     )
 
     def __post_init__(self) -> None:
