@@ -16,8 +16,8 @@ from gradattr.data import Examples, open_rows
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import bm25, draw
 from gradattr.evaluation.folder import CHECKPOINT, EvaluationFolder
+from gradattr.evaluation.measuring import Measurer, has_loss
 from gradattr.evaluation.retraining import Retrainer
-from gradattr.flags import EMPTY
 from gradattr.models import choose_device
 from gradattr.models.fingerprint import (
     adapter_fingerprint,
@@ -29,9 +29,7 @@ from gradattr.models.fingerprint import (
 from gradattr.models.load import with_default_dtype
 from gradattr.models.ranks import Ranks
 from gradattr.options.train import EvaluateOptions, OutputOptions, TrainOptions
-from gradattr.sampling.prompts import read_prompts
-from gradattr.sampling.replies import Sampler
-from gradattr.store import array_digest
+from gradattr.training.checkpoints import lost_weights
 from gradattr.training.loop import training_on
 from gradattr.training.optimizer import require_optimizer
 from gradattr.training.run import resolved, settings_of
@@ -50,14 +48,13 @@ class ExperimentData:
     targets: Examples
     rows: np.ndarray  # those that carry a loss
     tokeniser: Tokeniser
-    sampler: Sampler | None  # with a judge
-    other: Examples | None  # for removal; it stands for the targets too, if there are none
+    measurer: Measurer
 
     def records(self) -> dict[str, Any]:
         return {"data": self.train.record(), "target": self.targets.record() | {"rows": len(self.targets)}}
 
     def usable_targets(self) -> np.ndarray:
-        return self.targets.flags & int(EMPTY) == 0
+        return has_loss(self.targets)
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,8 @@ class Experiment:
         """With `trained`, hidden states are those of the model trained on all rows, which is kept as a checkpoint."""
         sets, retrainer, truth = self.sets, self.retrainer, self.truth
         self.keep_untrained()
-        if trained and not (truth.has("all") and truth.has("baselines") and (truth.folder / CHECKPOINT).is_dir()):
+        if trained and (not truth.has("all") or not truth.has("baselines") or lost_weights(truth.folder / CHECKPOINT)):
+            truth.files.check("all.npz", "baselines.npz")
             note(f"Training on all {counted(len(sets.rows), 'row')}, for {truth.folder / CHECKPOINT}.")
             settings = settings_of(sets.options, sets.train, None, 1)
             settings["params"] = sets.pattern or settings["params"]
@@ -89,6 +87,7 @@ class Experiment:
     def keep_runs(self, runs: Mapping[str, tuple[np.ndarray, int]], *, zero_weight: bool = False) -> None:
         """Train those that are missing. Each has its rows, and the number of its repeat."""
         missing = [name for name in runs if not self.truth.has(name)]
+        self.truth.files.check(*(f"{name}.npz" for name in missing))
         if missing:
             note(f"Training {counted(len(missing), 'model')}; {len(runs) - len(missing):,} are in {self.truth.folder}.")
         for name in tqdm(missing, "retraining", unit=" models", delay=2, leave=False):
@@ -96,15 +95,11 @@ class Experiment:
             self._keep(name, *runs[name])
 
     def _keep(self, name: str, rows: np.ndarray, repeat: int = 0) -> None:
-        sets, more = self.sets, dict[str, Any]()
-        losses = self.retrainer.losses(sets.targets)
-        if not np.isfinite(losses[self.sets.usable_targets()]).all():
-            raise GradattrError("A target's loss is not finite. Lower --lr, or use --dtype float32.")
-        if sets.other is not None:
-            more["other"] = losses if sets.other is sets.targets else self.retrainer.losses(sets.other)
-        if sets.sampler:
-            more["replies"] = np.array(json.dumps(self.retrainer.replies(sets.sampler, repeat)))
-        self.truth.write(name, rows=rows, losses=losses, **more)
+        options = self.sets.options
+        results = self.sets.measurer.measure(
+            self.retrainer.model, options.loading.dtype, (options.seed + repeat) % 2**32
+        )
+        self.truth.write(name, rows=rows, **results)
 
     def _keep_scores(self) -> None:
         self.truth.write(
@@ -130,25 +125,21 @@ def read_sets(options: EvaluateOptions, given: set[str], truth: EvaluationFolder
     chosen.require_used(given)
     require_optimizer(chosen.optim)
     rows = open_rows(options.data, options.rows)
-    target_rows = None if options.target is None else open_rows(options.target, options.target_rows, prefix="target_")
-    tokeniser, sampler, other = Tokeniser(chosen.loading), None, None
-    if options.judging.given:
-        column, sampling = options.judging.answer_column, options.sampling
-        source = options.target if sampling.prompts is None else sampling.prompts
-        prompts = read_prompts(source, options.target_rows, {column: "--answer-column"} if column else {})
-        sampler = Sampler(prompts, tokeniser, options.target_tokens, sampling, greedy=bool(column))
+    tokeniser = Tokeniser(chosen.loading)
     with ExitStack() as stack:
+        measurer = Measurer.open(options, tokeniser, stack)
         train = stack.enter_context(tokeniser(rows, options.tokens))
         usable = BatchSchedule(train, chosen).rows
-        if options.other is not None:
-            other = stack.enter_context(
-                tokeniser(open_rows(options.other, dataclasses.replace(options.rows, limit=None)), options.tokens)
-            )
-        elif truth.measure == "removal":
-            other = stack.enter_context(train.take(rows_for_other(usable, options.seed)))
-        targets = other if target_rows is None else stack.enter_context(tokeniser(target_rows, options.target_tokens))
-        assert targets is not None
-        yield ExperimentData(chosen, pattern, train, targets, usable, tokeniser, sampler, other)
+        if truth.measure == "removal":
+            measurer = with_training_rows(measurer, train, usable, options.seed, stack)
+        assert measurer.targets is not None
+        yield ExperimentData(chosen, pattern, train, measurer.targets, usable, tokeniser, measurer)
+
+
+def with_training_rows(measurer: Measurer, train: Examples, rows: np.ndarray, seed: int, stack: ExitStack) -> Measurer:
+    """Some of these training `rows` stand in for a missing --other, which stands in for a missing --target."""
+    other = stack.enter_context(train.take(rows_for_other(rows, seed))) if measurer.other is None else measurer.other
+    return Measurer(other if measurer.targets is None else measurer.targets, other, measurer.sampler)
 
 
 def rows_for_other(rows: np.ndarray, seed: int) -> np.ndarray:
@@ -166,12 +157,11 @@ def open_experiment(
     by_content = ("model", "revision", "adapter")
     settings = {k: v for k, v in settings_of(options, sets.train, None, 1).items() if k not in by_content}
     settings |= {"params": sets.pattern or settings["params"], "attention": options.loading.attention}
-    settings |= {"target": array_digest(sets.targets.hashes)} | json.loads(json.dumps(extra))
-    settings |= {"replies": sets.sampler and sets.sampler.identity}
-    settings |= {"other": None if sets.other is None else array_digest(sets.other.hashes)}
+    settings |= sets.measurer.identity() | json.loads(json.dumps(extra))
     settings["identity"] = files_identity(options.loading, weights=False)
     with ExitStack() as stack:
         stack.enter_context(truth.claimed())
+        truth.files.check(truth.RECORD)
         saved = truth.record.get("settings")
         if saved:  # before the model is loaded in vain
             truth.require_settings(saved, settings)

@@ -39,14 +39,23 @@ def open_methods(scores: Any) -> dict[str, Scores]:
 
 
 def checked_values(
-    name: str, scores: Scores, records: Mapping[str, Any], *, aggregated: bool, any_targets: bool = False
+    name: str,
+    scores: Scores,
+    records: Mapping[str, Any],
+    *,
+    aggregated: bool,
+    any_targets: bool = False,
+    extra_rows: int = 0,
 ) -> np.ndarray:
-    """[rows, targets], or [rows, 1] where `aggregated` allows it. A row or target with no gradient scores 0."""
+    """[rows, targets], or [rows, 1] where `aggregated` allows it. A row or target with no gradient scores 0.
+
+    Scores along a run may end with its `extra_rows`, the recorded sequences that are not in the data.
+    """
     rows, targets = records["data"]["rows"], records["target"]["rows"]
     source, values = scores.source, scores.matrix()
     columns = values.shape[1]
     targets = columns if any_targets else targets
-    if len(values) != rows or not (columns == targets or (aggregated and columns == 1)):
+    if len(values) not in (rows, rows + extra_rows) or not (columns == targets or (aggregated and columns == 1)):
         hint = " Score without --aggregate." if len(values) == rows and columns == 1 else ""
         raise GradattrError(
             f"{name} has shape {list(values.shape)}, and the retraining has {counted(rows, 'row')} and "

@@ -8,7 +8,6 @@ import numpy as np
 
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.collector import open_collector
-from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokeniser import Tokeniser
@@ -17,7 +16,7 @@ from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import draw
 from gradattr.evaluation.results import Estimate, ProjectionAccuracy
-from gradattr.exact.examples import tokenise_again
+from gradattr.exact.examples import training_rows_again
 from gradattr.exact.scorer import ExactScorer, require_as_recorded, work_folder
 from gradattr.exact.targets import Mean
 from gradattr.gradients.reducers import Project
@@ -55,8 +54,7 @@ def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> Pr
     spec = at_each_checkpoint(GradientSpec.from_store(store, moved))[-1]
     with ExitStack() as stack:
         tokeniser = Tokeniser(spec.loading)
-        examples = tokenise_again(tokeniser, row_set_of(store, name), options.data, "--data", stack)
-        spec = with_followed_rows(spec, examples, tokeniser.tokenizer)
+        spec, examples = training_rows_again(spec, tokeniser, row_set_of(store, name), options.data, "--data", stack)
         sample = stack.enter_context(examples.take(rows))
         targets = _as_targets(spec, sample, header, name)
         scorer = ExactScorer(
@@ -95,7 +93,7 @@ def _last_checkpoint(store: Store) -> Store:
 def _as_targets(spec: GradientSpec, sample: Examples, header: Header, name: str) -> dict[int, np.ndarray]:
     """Unit vectors as `collect --like` would give them: never rounded, and transformed only where targets are."""
     with open_collector(spec, WorkOptions()) as collector:
-        probe = take_probe(collector.model, collector.backend.forward, int(sample.tokens.max()), [header])
+        probe = take_probe(collector.model, collector.backend.forward)
         require_as_recorded(collector, probe, header, name)
         rows, reducer = np.arange(len(sample)), Project(collector.projectors)
         vectors = collector.compute(sample, rows, collector.target_transform, reducer, "targets").vectors

@@ -15,16 +15,17 @@ from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import bm25, draw
 from gradattr.evaluation.experiment import Experiment, ExperimentData, open_experiment, read_sets, rows_for_other
 from gradattr.evaluation.folder import EvaluationFolder
+from gradattr.evaluation.known_settings import describe_training
+from gradattr.evaluation.measuring import Measurer
 from gradattr.evaluation.methods import (
     best_rows,
     checked_values,
     open_methods,
-    reference_method,
     reported_targets,
     rows_taken,
     run_name,
 )
-from gradattr.evaluation.outcomes import flagged_replies, mean_losses, mean_rates
+from gradattr.evaluation.outcomes import Runs, behaviour_of, flagged_replies, other_losses
 from gradattr.evaluation.results import Evaluation
 from gradattr.options.train import EvaluateOptions
 from gradattr.originals import Originals
@@ -32,11 +33,10 @@ from gradattr.sampling.judges import Judge, open_judge
 from gradattr.scoring.scores import Scores
 
 _RUNS = 4
-_ALL = "all rows"
+ALL_ROWS = "all rows"
 
 
 def measure_removal(options: EvaluateOptions, given: set[str]) -> Evaluation:
-    options.require_sets("removal")
     truth, methods = EvaluationFolder(Path(str(options.out)), "removal"), open_methods(options.scores)
     repeats = range(options.runs or _RUNS)
     judge = open_judge(options.judging, options.loading) if options.judging.given else None
@@ -49,11 +49,12 @@ def measure_removal(options: EvaluateOptions, given: set[str]) -> Evaluation:
                 name, values, method.source.usable_columns, sets.rows[method.usable[sets.rows]], count
             )
         with open_experiment(sets, truth, {}, {}) as experiment:
+            note(describe_training(sets.options))
             experiment.keep_untrained()
             experiment.keep_runs({run_name(sets.rows, 0): (sets.rows, 0)})
             words, query = _word_matches(options, experiment, methods, judge)
             removed["bm25"] = best_rows("bm25", words[:, None], np.ones(1, bool), sets.rows, count)
-            left_out = {_ALL: [sets.rows[:0]] * len(repeats)} | {
+            left_out = {ALL_ROWS: [sets.rows[:0]] * len(repeats)} | {
                 name: [own] * len(repeats) for name, own in removed.items()
             }
             left_out["random"] = [draw(sets.rows, count, options.seed, repeat) for repeat in repeats]
@@ -64,43 +65,47 @@ def measure_removal(options: EvaluateOptions, given: set[str]) -> Evaluation:
             experiment.keep_runs({run_name(*run): run for own in runs.values() for run in own})
         del experiment  # a judge may need its model's memory
     names = {method: [run_name(*run) for run in own] for method, own in runs.items()}
-    names["untrained"] = ["start"] * len(repeats)
-
-    kept, what = np.isfinite(truth.read("start", "other")), "of --other"
-    if options.other is None:
-        ever_removed = np.concatenate([rows for own in left_out.values() for rows in own])
-        spared = ~np.isin(rows_for_other(sets.rows, options.seed), ever_removed)
-        kept, what = (spared, "that no method removed, which were trained on") if spared.any() else (kept, "of --data")
-    lines = [f"Mean loss of {counted(int(kept.sum()), 'row')} {what}. A removal should not raise it."]
-    other = Evaluation(mean_losses(truth, names, "other", kept), "loss", [_ALL], lines)
-
-    if judge and sets.sampler:
-        prompts = sets.sampler.prompts
-        measured = mean_rates(truth, names, prompts, judge, np.ones(len(prompts), bool), accuracy=False)
-        column, what = "rate", f"Share of flagged replies to {counted(len(prompts), 'prompt')}"
-    else:
-        measured = mean_losses(truth, names, "losses", reported)
-        column, what = (
-            "loss",
-            f"Mean loss of {counted(int(reported.sum()), 'target')}, which rises if their cause is gone,",
-        )
+    ever_removed = np.concatenate([rows for draws in left_out.values() for rows in draws])
     lines = [
-        f"{what} after training without each method's {counted(count, 'row')} of {len(sets.rows):,}, "
-        f"{len(repeats):,} times. ± is a 95% interval. BM25 looks for {query}."
+        f"Trained {len(repeats):,} times without each method's {counted(count, 'row')} of {len(sets.rows):,}. "
+        f"BM25 looks for {query}.",
+        describe_training(sets.options),
     ]
-    result = Evaluation(measured, column, [_ALL, "random", *reference_method(methods)], lines, loss=other)
-    lines += _shares_undone(result, [*removed, "random"])
+    return removal_result(options, truth, names, sets.measurer, judge, reported, sets.rows, ever_removed, lines)
+
+
+def removal_result(
+    options: EvaluateOptions,
+    truth: EvaluationFolder,
+    names: Runs,
+    measurer: Measurer,
+    judge: Judge | None,
+    reported: np.ndarray,
+    rows: np.ndarray,
+    ever_removed: np.ndarray,
+    lines: list[str],
+) -> Evaluation:
+    """The report on the models in `truth`. `rows` were trained on, and `lines` say how."""
+    methods = [name for name in names if name != ALL_ROWS]
+    scored = [name for name in methods if name not in ("bm25", "random")]
+    names = {**names, "untrained": ["start"]}
+    kept, which = np.isfinite(truth.read("start", "other")), "of --other"
+    if options.other is None:
+        spared = kept & ~np.isin(rows_for_other(rows, options.seed), ever_removed)
+        kept, which = (spared, "that all models were trained on") if spared.any() else (kept, "of --data")
+    other = other_losses(truth.read, names, ALL_ROWS, kept, which)
+    against = [ALL_ROWS, "random", *(scored[:1] if len(scored) > 1 else [])]
+    result = behaviour_of(truth.read, names, against, measurer.sampler, judge, reported, other)
+    result.lines += [*lines, _shares_undone(result, methods)]
     return result
 
 
-def _shares_undone(result: Evaluation, methods: list[str]) -> list[str]:
-    change = result.difference(_ALL, "untrained")
+def _shares_undone(result: Evaluation, methods: list[str]) -> str:
+    change = result.difference(ALL_ROWS, "untrained")
     if change.low <= 0 <= change.high:
-        return [
-            "Training on all rows did not clearly change this, so there is nothing to undo. Check the training options."
-        ]
-    shares = (f"{name} {-result.difference(name, _ALL).value / change.value:.0%}" for name in methods)
-    return [f"Share of training's effect that is undone: {', '.join(shares)}."]
+        return "The interval of training's own effect includes 0. More prompts or targets would narrow it."
+    shares = (f"{name} {-result.difference(name, ALL_ROWS).value / change.value:.0%}" for name in methods)
+    return f"Share of training's effect that is undone: {', '.join(shares)}."
 
 
 def _word_matches(
@@ -118,9 +123,9 @@ def _word_matches(
             ), f"the targets of {name}"  # type: ignore[return-value]
     if options.target is not None:
         return bm25(sets.train, sets.targets)[:, sets.usable_targets()].mean(axis=1), "the rows of --target"
-    assert judge and sets.sampler
-    prompts, run = sets.sampler.prompts, run_name(sets.rows, 0)
-    flagged = flagged_replies(experiment.truth, [run], prompts, judge)[run]
+    assert judge and sets.measurer.sampler
+    prompts, run = sets.measurer.sampler.prompts, run_name(sets.rows, 0)
+    flagged = flagged_replies(experiment.truth.read, [run], prompts, judge)[run]
     replies = json.loads(str(experiment.truth.read(run, "replies")))
     if not flagged.any():
         note("The model trained on all rows gave no flagged reply, so BM25 looks for all of its replies.")

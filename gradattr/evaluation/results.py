@@ -11,6 +11,7 @@ from gradattr.console import printable
 from gradattr.errors import GradattrError
 
 _RESAMPLES = 500
+RATE_BOUNDS = (0.0, 1.0)
 
 
 class Estimate(NamedTuple):
@@ -36,28 +37,47 @@ class Measurements:
     values_T: np.ndarray
     resampled_BT: np.ndarray
     runs: int
+    bounds: tuple[float, float] | None = None  # of one target's figure, for a rate or a difference of rates
 
     def minus(self, other: "Measurements", times: float = 1.0) -> "Measurements":
         return Measurements(
-            self.values_T - times * other.values_T, self.resampled_BT - times * other.resampled_BT, self.runs
+            self.values_T - times * other.values_T,
+            self.resampled_BT - times * other.resampled_BT,
+            max(self.runs, other.runs),
+            self.bounds and (-times, 1.0),
         )
 
     def estimate(self) -> Estimate:
+        """Student's interval over the targets, widened by the noise that all targets of a run share."""
+        value, values_T = float(self.values_T.mean()), self.values_T
+        if self.bounds:
+            # Prompts that all agree have no spread, yet prove little. So made-up prompts are added at both bounds:
+            # two for a rate (as by Agresti and Coull), and one for a paired difference (Bonett and Price).
+            values_T = np.append(values_T, self.bounds * (2 if self.bounds == RATE_BOUNDS else 1))
+        # Each source of noise, as a variance and its degrees of freedom.
+        sources = [(values_T.var(ddof=1) / len(values_T), len(values_T) - 1)] if len(values_T) > 1 else []
+        if self.runs > 1:
+            sources.append((self._variance_over_runs(), self.runs - 1))
+        if not sources:
+            return Estimate(value, -np.inf, np.inf)
+        total = sum(variance for variance, _ in sources)
+        spread = sum(variance**2 / freedom for variance, freedom in sources)  # for Welch's degrees of freedom
+        _, low, high = Estimate.around(values_T.mean(), total, total**2 / spread if spread else 1)
+        if self.bounds:
+            low, high = max(min(low, value), self.bounds[0]), min(max(high, value), self.bounds[1])
+        return Estimate(value, low, high)
+
+    def _variance_over_runs(self) -> float:
         """The spread over targets already holds each target's own noise, so the runs add only what targets share.
 
         Resampling both at once would count that noise three times.
         """
         targets, unbiased = len(self.values_T), self.runs / (self.runs - 1)
-        over_runs = unbiased * self.resampled_BT.mean(axis=1).var()
+        of_mean = unbiased * self.resampled_BT.mean(axis=1).var()
         if targets == 1:
-            return Estimate.around(self.values_T[0], over_runs, self.runs - 1)
-        over_targets = self.values_T.var(ddof=1) / targets
-        own = unbiased * self.resampled_BT.var(axis=0).mean() / targets
-        shared = max(0.0, over_runs - own) * targets / (targets - 1)
-        variance = over_targets + shared
-        # Welch's degrees of freedom, since there may be only a few runs.
-        spread = over_targets**2 / (targets - 1) + shared**2 / (self.runs - 1)
-        return Estimate.around(self.values_T.mean(), variance, variance**2 / spread if spread else 1)
+            return of_mean
+        independent = unbiased * self.resampled_BT.var(axis=0).mean() / targets
+        return max(0.0, of_mean - independent) * targets / (targets - 1)
 
 
 class Evaluation:
@@ -77,7 +97,7 @@ class Evaluation:
         loss: "Evaluation | None" = None,
     ) -> None:
         self.agreement, self.loss = agreement, loss
-        self._measurements, self._column, self._against, self._lines = measurements, column, against, lines
+        self._measurements, self._column, self._against, self.lines = measurements, column, against, lines
         self.estimates = {name: own.estimate() for name, own in measurements.items()}
 
     def difference(self, first: str, second: str) -> Estimate:
@@ -88,17 +108,19 @@ class Evaluation:
         """One method over another, paired. The interval holds only where the second is far from 0."""
         above, below = self._of(first), self._of(second)
         ratio = above.values_T.mean() / below.values_T.mean()
-        margin = above.minus(below, ratio).estimate().high / abs(below.values_T.mean())
+        _, low, high = above.minus(below, ratio).estimate()
+        margin = max(-low, high) / abs(below.values_T.mean())
         return Estimate(float(ratio), float(ratio - margin), float(ratio + margin))
 
     def __repr__(self) -> str:
         rows = [["", self._column, *(f"minus {other}" for other in self._against)]]
         for name, estimate in self.estimates.items():
-            paired = ["" if other == name else _shown(self.difference(name, other), "+") for other in self._against]
-            rows.append([name, _shown(estimate), *paired])
+            show = _with_range if self._measurements[name].bounds else _shown
+            paired = ["" if other == name else show(self.difference(name, other), "+") for other in self._against]
+            rows.append([name, show(estimate), *paired])
         return "\n".join(
             [
-                *(printable(line) for line in self._lines),
+                *(printable(line) for line in self.lines),
                 "",
                 _table(rows),
                 *(["", repr(self.loss)] if self.loss else []),
@@ -131,6 +153,11 @@ class ProjectionAccuracy:
 
 def _shown(estimate: Estimate, sign: str = "") -> str:
     return f"{estimate.value:{sign}.4f} ± {estimate.high - estimate.value:.4f}"
+
+
+def _with_range(estimate: Estimate, sign: str = "") -> str:
+    """For rates, whose intervals are not symmetric."""
+    return f"{estimate.value:{sign}.4f} [{estimate.low:{sign}.3f}, {estimate.high:{sign}.3f}]"
 
 
 def _table(rows: list[list[str]]) -> str:

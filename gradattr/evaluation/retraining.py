@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,19 +10,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import normalize
 
-from gradattr.data import BATCH_TOKENS, IGNORED, Batch, Examples, Stop, collate, plan_batches
-from gradattr.gradients.forward import Forward, LogitMask
+from gradattr.data import Batch, Examples, collate
+from gradattr.evaluation.measuring import batches_of, evaluating, forward_of
 from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.models import language_model, select_parameters
 from gradattr.models.ranks import Ranks
 from gradattr.options.train import TrainOptions
-from gradattr.sampling.replies import Sampler
-from gradattr.training.checkpoints import checkpoints, remove_old_draft, require_removable
+from gradattr.outputs import OutputFolder
+from gradattr.training.checkpoints import checkpoints, is_checkpoint_file
 from gradattr.training.loop import Loop
 from gradattr.training.metrics import FlopCounts
-from gradattr.training.model import build_model, masks_logits, set_dropout, weights_writer
+from gradattr.training.model import build_model, set_dropout, weights_writer
 from gradattr.training.optimizer import TorchEngine
 from gradattr.training.recorder import recorder_for
 from gradattr.training.schedule import BatchSchedule
@@ -79,7 +78,6 @@ class Retrainer:
             for weight in select_parameters(self.model, pattern).values():
                 weight.requires_grad_()
         self._start = [(w, w.detach().to("cpu", copy=True)) for w in self.model.parameters() if w.requires_grad]
-        self._forward = Forward(self.model, ranks.device, False, int, masks_logits(self.model))
 
     def reset(self) -> None:
         for weight, start in self._start:
@@ -99,9 +97,8 @@ class Retrainer:
         self, rows: np.ndarray, out: Path, settings: dict[str, Any], tokenizer: Any
     ) -> Iterator[None]:
         """The checkpoint takes the name `out` only once the caller is done with the trained model."""
-        if os.path.lexists(out):
-            require_removable(out)
-        remove_old_draft(out.with_name(".training"))
+        files = OutputFolder(out.parent, is_checkpoint_file)
+        files.check(out.name)
         drafts = out.with_name(".gradattr-training")
         shutil.rmtree(drafts, ignore_errors=True)
         drafts.mkdir()
@@ -109,29 +106,11 @@ class Retrainer:
             plan = SubsetSchedule(self._train, self._options, rows, saves=True)
             self._run(self._options, plan, drafts, settings, tokenizer, recorded_as=out)
             yield
-            if out.exists():
-                out.rename(drafts / out.name)  # so that half of it is never taken for the whole
+            files.check(out.name)
+            files.remove(out.name)
             checkpoints(drafts)[-1].rename(out)
         finally:
             shutil.rmtree(drafts, ignore_errors=True)
-
-    def replies(self, sampler: Sampler, repeat: int) -> list[list[str]]:
-        with self._measuring():
-            return sampler.replies(self.model, (self._options.seed + repeat) % 2**32)
-
-    def losses(self, examples: Examples) -> np.ndarray:
-        """NaN for a row in which no token carries a loss."""
-        losses = np.full(len(examples), np.nan)
-        with self._measuring():
-            for batch in self._batches(examples, "prediction"):
-                ids_ST, next_ST = (torch.from_numpy(a).to(self._ranks.device) for a in (batch.ids_ST, batch.next_ST))
-                labelled_ST = LogitMask.of(batch.next_ST != IGNORED, self._ranks.device)
-                logits_NV = self._forward.logits(ids_ST, labelled_ST).float()
-                losses_ST = np.zeros(batch.ids_ST.shape)
-                losses_N = cross_entropy(logits_NV, next_ST[labelled_ST], reduction="none")
-                losses_ST[batch.next_ST != IGNORED] = losses_N.cpu().numpy()
-                losses[batch.rows_B] = (losses_ST.sum(1) * batch.weights_S).reshape(len(batch.rows_B), -1).sum(1)
-        return losses
 
     def hidden_cosines(self) -> np.ndarray:
         """[rows, targets], between final hidden states averaged over the labelled tokens."""
@@ -141,9 +120,10 @@ class Retrainer:
     def _hidden_states(self, examples: Examples) -> torch.Tensor:
         width = language_model(self.model).get_input_embeddings().weight.shape[1]
         states_ND = torch.zeros(len(examples), width)
-        with self._measuring():
-            for batch in self._batches(examples, "label"):
-                states_ND[batch.rows_B] = HiddenStates(self._forward, width, "hidden-mean").pooled(batch).cpu()
+        states = HiddenStates(forward_of(self.model), width, "hidden-mean")
+        with evaluating(self.model, self._options.loading.dtype):
+            for batch in batches_of(examples, self._ranks.device, "label"):
+                states_ND[batch.rows_B] = states.pooled(batch).cpu()
         return states_ND
 
     def _run(
@@ -167,15 +147,3 @@ class Retrainer:
             loop = dataclasses.replace(loop, recorder=recorder, name_of=lambda _: recorded_as.name)
         with torch.enable_grad():
             loop.run(out, 0, lambda step, metrics: None)
-
-    def _batches(self, examples: Examples, stop: Stop) -> Iterator[Batch]:
-        budget = BATCH_TOKENS[self._ranks.device.type]
-        for rows in plan_batches(examples, np.arange(len(examples)), token_budget=budget, max_rows=None):
-            yield collate(examples, rows, stop)
-
-    @contextmanager
-    def _measuring(self) -> Iterator[None]:
-        dtype = getattr(torch, self._options.loading.dtype or "float32")
-        set_dropout(self.model, False)
-        with torch.no_grad(), torch.autocast(self._ranks.device.type, dtype, enabled=dtype != torch.float32):
-            yield

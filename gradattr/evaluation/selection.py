@@ -64,16 +64,16 @@ def measure_selections(options: EvaluateOptions, given: set[str]) -> Evaluation:
         _chosen_for(counted(int(aimed_at.sum()), "target") if held_out else None, options.quota),
     ]
     against = ["random", "bm25", *reference_method(methods)]
-    losses = Evaluation(mean_losses(truth, names, "losses", reported), "loss", against, lines)
-    if not (judge and sets.sampler):
+    losses = Evaluation(mean_losses(truth.read, names, "losses", reported), "loss", against, lines)
+    if not (judge and sets.measurer.sampler):
         return losses
-    prompts, accuracy = sets.sampler.prompts, options.judging.answer_column is not None
+    prompts, accuracy = sets.measurer.sampler.prompts, options.judging.answer_column is not None
     asked = (
         reported if options.sampling.prompts is None and len(prompts) == len(reported) else np.ones(len(prompts), bool)
     )
     what = "Accuracy" if accuracy else "Share of flagged replies"
-    lines = [f"{what} on {counted(int(asked.sum()), 'prompt')} {how}. ± is a 95% interval."]
-    rates = mean_rates(truth, names, prompts, judge, asked, accuracy=accuracy)
+    lines = [f"{what} on {counted(int(asked.sum()), 'prompt')} {how}, with 95% intervals in brackets."]
+    rates = mean_rates(truth.read, names, prompts, judge, asked, accuracy=accuracy)
     return Evaluation(rates, "accuracy" if accuracy else "rate", against, lines, loss=losses)
 
 

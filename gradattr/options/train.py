@@ -7,7 +7,7 @@ from typing import Any, Literal
 from gradattr.errors import GradattrError
 from gradattr.options.collect import GradientOptions, ObjectiveOptions
 from gradattr.options.data import RowOptions, TokenOptions
-from gradattr.options.declare import changed, flag, group, option, option_of
+from gradattr.options.declare import flag, group, option, option_of
 from gradattr.options.judging import JudgeOptions, SamplingOptions
 from gradattr.options.model import LoraOptions, ModelOptions
 
@@ -28,8 +28,6 @@ class OptimizerOptions:
     def __post_init__(self) -> None:
         if len(self.betas) != 2 or max(self.betas) >= 1:
             raise GradattrError("--betas must be two numbers below 1, such as 0.9,0.999.")
-        if self.restarts and self.schedule != "cosine":
-            raise GradattrError("--restarts needs --schedule cosine.")
         _require_share_or_count("warmup", self.warmup)
 
 
@@ -53,8 +51,6 @@ class TrainOptions:
 
     Each checkpoint in --out holds the weights, tokenizer and optimizer state, ready for `collect --transform adam`.
     Running an unfinished command again resumes it from its last checkpoint.
-
-        gradattr train --model M --data rows.jsonl --params lora --fraction 0.05 --epochs 4 --out warmup
     """
 
     config: str | None = option(None, "YAML file of options, or a shipped recipe's name. Flags override it.", path=True)
@@ -101,12 +97,6 @@ class TrainOptions:
         if not isinstance(self.loading.model, (str, type(None))):
             raise GradattrError("train takes a model's name or folder, not a live model. Use save_pretrained first.")
         _require_share_or_count("holdout", self.holdout)
-        if self.beta and self.objective != "dpo":
-            raise GradattrError("--beta needs --objective dpo.")
-        if self.dropout_by_depth and not self.residual_dropout:
-            raise GradattrError("--dropout-by-depth needs --residual-dropout.")
-        if self.deepspeed and self.parallel != "zero":
-            raise GradattrError("--deepspeed needs --parallel zero.")
         if self.compile and self.parallel == "tp":
             raise GradattrError(
                 "--compile fails on split layers when lengths vary. Leave it out, or use --parallel fsdp."
@@ -178,12 +168,10 @@ class EvaluateOptions:
     lds         How well scores predict the targets' losses after retraining on random subsets.
     selection   The targets' loss, or with a judge the accuracy, after training on the rows that score highest.
     removal     A behaviour's rate, or the targets' loss, after training without the rows that score highest.
+    compare     The same figures for --model and for --fixed, which you trained again after a fix of your own.
     projection  How far a store's cosines are from unprojected ones.
 
     The retraining is kept in --out, resumes there, and serves any number of score files.
-
-        gradattr evaluate lds --model M --data rows.jsonl --target targets.jsonl --params lora --out truth
-        gradattr evaluate lds --out truth --scores cosine.npy,influence.npy
     """
 
     config: str | None = option(None, "YAML file of options. Flags override it.", path=True)
@@ -191,13 +179,18 @@ class EvaluateOptions:
     target: Any = option(None, "The rows whose losses are measured.")
     out: str | None = option(None, "Folder that keeps the results of retraining.", path=True, output=True)
     scores: Any = option(None, "Files from `score --out`, joined by commas; in Python also arrays, or a dict by name.")
+    follow: str | None = option(
+        None, "For removal: a recorded run to replay, in place of a model and training options.", path=True
+    )
+    fixed: str | None = option(None, "For compare: the model or adapter that was trained after the fix.", path=True)
     report_on: str | None = option(
         None, "Report on these targets alone, such as 31-130, counting from 1. Selections are made for the others."
     )
     runs: int | None = option(
         None,
-        "Models to train: subsets for lds (default: 64), repeats of a selection (8) or of a removal (4).",
-        minimum=2,
+        "Models to train: subsets for lds (default: 64), repeats of a selection (8) or of a removal (4), "
+        "or random controls with --follow (1).",
+        minimum=1,
     )
     fraction: float | None = option(
         None, "Share of the rows that each is trained on (default: 0.5 for lds, else 0.05).", minimum=1e-9, maximum=1
@@ -206,7 +199,9 @@ class EvaluateOptions:
     quota: bool = option(
         False, "For selection: the scores' own targets, which need not be --target, take turns to pick, as in select."
     )
-    other: Any = option(None, "For removal: rows whose loss should not suffer (default: training rows that all keep).")
+    other: Any = option(
+        None, "For removal and compare: rows whose loss should not rise (default for removal: training rows)."
+    )
     drop_fraction: float | None = option(
         None, "For lds, in place of --fraction: share of the rows that each leaves out.", minimum=1e-9, maximum=1
     )
@@ -222,10 +217,10 @@ class EvaluateOptions:
     store: Any = option(None, "For projection: the store to measure.", path=True)
     sample: int = option(32, "For projection: rows whose whole gradients are compared.", minimum=4)
     loading: ModelOptions = group(
-        ModelOptions, "Model, as it is before training (for projection: only if it has moved)"
+        ModelOptions, "Model, before training (for compare: before the fix; for projection: only if it has moved)"
     )
     sampling: SamplingOptions = group(
-        SamplingOptions, "Replies, for selection and removal (default: to --target's prompts)"
+        SamplingOptions, "Replies, for selection, removal and compare (default: to --target's prompts)"
     )
     judging: JudgeOptions = group(JudgeOptions, "Judge")
     training: RetrainingOptions = group(RetrainingOptions, "Training")
@@ -240,28 +235,31 @@ class EvaluateOptions:
         self.reported()
         if self.fraction and self.count:
             raise GradattrError("--fraction and --count say the same thing. Give one of them.")
-        if changed(self.sampling) and not self.judging.given:
-            raise GradattrError("Replies need a judge: --judge-pattern, --judge-model or --answer-column.")
         if self.fraction and self.drop_fraction:
             raise GradattrError("--fraction and --drop-fraction say the same thing. Give one of them.")
+        if self.runs == 1 and not self.follow:
+            raise GradattrError("--runs must be at least 2, unless a run is replayed with --follow.")
         if self.repeats == 1:
             raise GradattrError("--repeats must be 0 or at least 2, since a correlation needs two subsets.")
 
     def require_sets(self, measure: str) -> None:
-        needed = {"--model": self.loading.model or self.loading.adapter, "--data": self.data, "--target": self.target}
+        model = self.loading.model or self.loading.adapter
+        behaviour = {
+            "--target, or --prompts with a judge": self.sampling.prompts if self.target is None else self.target
+        }
+        needed = {"--model": model, "--data": self.data, "--target": self.target}
         if measure == "removal":
-            del needed["--target"]
-            needed |= {"--scores": self.scores, "--count": self.count or self.fraction}
-            needed["--target, or --prompts with a judge"] = (
-                self.sampling.prompts if self.target is None else self.target
-            )
+            needed = {"--model or --follow": model or self.follow, "--data": self.data, "--scores": self.scores}
+            needed |= {"--count": self.count or self.fraction} | behaviour
+        elif measure == "compare":
+            needed = {"--model": model, "--fixed": self.fixed} | behaviour
         if missing := [name for name, value in needed.items() if value is None]:
             message = f"evaluate {measure} needs {' and '.join(missing)}."
             if measure == "lds":
                 message += " To read a finished --out, give only --scores, --report-on and --runs."
             raise GradattrError(message)
         if not isinstance(self.loading.model, (str, type(None))):
-            raise GradattrError("Retraining takes a model's name or folder, not a live model. Use save_pretrained.")
+            raise GradattrError("evaluate takes a model's name or folder, not a live model. Use save_pretrained.")
 
     def reported(self) -> tuple[int, int] | None:
         """The first and the last target of --report-on, counting from 1."""

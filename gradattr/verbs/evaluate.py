@@ -5,43 +5,26 @@ from typing import Any
 
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.evaluation.results import Evaluation, ProjectionAccuracy
-from gradattr.options.declare import declared, flag, parse
-from gradattr.options.judging import JudgeOptions, SamplingOptions
-from gradattr.options.model import ModelOptions
+from gradattr.options.declare import flag, parse
 from gradattr.options.recipes import with_recipe
 from gradattr.options.train import EvaluateOptions
 from gradattr.verbs.inputs import command
 
-_MEASURES = ("lds", "selection", "removal", "projection")
-_ONLY_PROJECTION = {"store", "sample"}
-_ONLY_LDS = {"drop_fraction", "zero_weight", "repeats"}
-_NOT_LDS = {"count", *(item.key for kind in (SamplingOptions, JudgeOptions) for item in declared(kind))}
-_ALSO_PROJECTION = {"config", "data", "seed", *(item.key for item in declared(ModelOptions))}
+_MEASURES = ("lds", "selection", "removal", "compare", "projection")
 
 
 @command(EvaluateOptions)
 def evaluate(measure: str, **options: Any) -> Evaluation | ProjectionAccuracy:
-    """Measure `lds`, `selection`, `removal` or `projection`. Print the result for a report, or read its `estimates`."""
+    """Measure `lds`, `selection`, `removal`, `compare` or `projection`. Print the result, or read its `estimates`."""
     if not isinstance(measure, str) or measure not in _MEASURES:
         raise GradattrError(
-            f"MEASURE must be lds, selection, removal or projection, not {measure!r:.80}."
+            f"MEASURE must be lds, selection, removal, compare or projection, not {measure!r:.80}."
             f"{did_you_mean(str(measure), _MEASURES)}"
         )
     given = with_recipe(EvaluateOptions, options)
     chosen = parse(EvaluateOptions, given)
-    projection = measure == "projection"
-    unused = given.keys() - _ONLY_PROJECTION - _ALSO_PROJECTION if projection else given.keys() & _ONLY_PROJECTION
-    if measure != "lds":
-        unused |= given.keys() & _ONLY_LDS
-    if measure != "selection":
-        unused |= given.keys() & {"quota"}
-    if measure != "removal":
-        unused |= given.keys() & {"other"}
-    if measure == "lds":
-        unused |= given.keys() & _NOT_LDS
-    if unused:
-        raise GradattrError(f"{flag(min(unused))} is of no use to evaluate {measure}. Drop it.")
-    if (needed := "store" if projection else "out") not in given:
+    needed = {"projection": "store", "compare": "fixed"}.get(measure, "out")
+    if needed not in given:
         raise GradattrError(f"evaluate {measure} needs {flag(needed)}.")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise GradattrError("evaluate runs in one process. Start it without torchrun.")
@@ -56,9 +39,26 @@ def evaluate(measure: str, **options: Any) -> Evaluation | ProjectionAccuracy:
 
         return measure_selections(chosen, set(given))
     if measure == "removal":
-        from gradattr.evaluation.removal import measure_removal
+        return _removal(chosen, given)
+    if measure == "compare":
+        from gradattr.evaluation.comparison import compare_models
 
-        return measure_removal(chosen, set(given))
+        return compare_models(chosen)
     from gradattr.evaluation.projection import measure_projection
 
     return measure_projection(chosen, given)
+
+
+def _removal(options: EvaluateOptions, given: dict[str, Any]) -> Evaluation:
+    options.require_sets("removal")
+    from gradattr.evaluation.known_settings import with_known_settings
+    from gradattr.evaluation.removal import measure_removal
+
+    if not options.follow:
+        given = with_known_settings(options, given)
+        options = parse(EvaluateOptions, given)
+    if not options.follow:
+        return measure_removal(options, set(given))
+    from gradattr.evaluation.replayed_removal import measure_replayed_removal
+
+    return measure_replayed_removal(options)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from scipy.stats import ttest_1samp
+from scipy.stats import binomtest, ttest_1samp
 
-from tests.evaluation.seams import over_runs, rank_correlations
+from tests.evaluation.seams import RATE_BOUNDS, over_runs, rank_correlations
 
 
 @pytest.mark.parametrize("shape", [(6, 1), (1, 9)])
@@ -36,3 +36,32 @@ def test_intervals_of_paired_correlations_match_their_spread():
 
     values, _, highs = np.array([difference() for _ in range(20)]).T
     assert np.mean(highs - values) / 2 == pytest.approx(values.std(ddof=1), rel=0.35)
+
+
+@pytest.mark.parametrize(("prompts", "samples"), [(8, 1), (8, 4), (50, 4)])
+@pytest.mark.parametrize("spread", [0.2, 100], ids=["prompts differ", "prompts alike"])
+def test_intervals_of_rates_and_their_differences_cover(prompts, samples, spread):
+    random = np.random.default_rng(0)
+    for rate, kept in [(0.02, 0), (0.1, 0.5), (0.3, 0), (0.5, 1), (0.8, 0.5), (0.97, 0), (0.97, 0.9)]:
+        covered = []
+        for _ in range(200):
+            chances = random.beta(rate * spread, (1 - rate) * spread, (1, prompts))
+            before, after = (
+                over_runs(random.binomial(samples, p) / samples, RATE_BOUNDS) for p in (chances, kept * chances)
+            )
+            estimates = [(before.estimate(), rate), (after.minus(before).estimate(), (kept - 1) * rate)]
+            covered.append([low <= truth <= high for (_, low, high), truth in estimates])
+        assert np.mean(covered, axis=0).min() >= 0.92, (rate, kept)
+
+
+@pytest.mark.parametrize("runs", [1, 4])
+def test_prompts_that_all_agree_leave_room_for_another_rate(runs):
+    never, always = (over_runs(np.full((runs, 8), rate), RATE_BOUNDS) for rate in (0.0, 1.0))
+    exact = binomtest(0, 8).proportion_ci().high
+    assert never.estimate() == pytest.approx((0, 0, exact), abs=0.05)
+    assert always.estimate() == pytest.approx((1, 1 - exact, 1), abs=0.05)
+    assert never.minus(never).estimate() == pytest.approx((0, -exact, exact), abs=0.05)
+
+
+def test_one_target_of_one_model_has_no_finite_interval():
+    assert over_runs(np.ones((1, 1))).estimate() == (1, -np.inf, np.inf)

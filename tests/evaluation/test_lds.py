@@ -157,9 +157,9 @@ def test_other_settings_are_refused(setting, truth, tmp_path):
         ("lds", {"report_on": "0-3"}, "counting from 1"),
         ("lds", {"report_on": "2-2"}, "No token carries a loss"),
         ("lds", {"lr": 0.1}, "needs model= and data= and target="),
-        ("lds", {"sample": 8}, "sample= is of no use"),
+        ("lds", {"sample": 8}, "sample="),
         ("selection", {"model": "m", "data": "d", "target": "t"}, "belongs to `evaluate lds`"),
-        ("projection", {"store": "s"}, "out= is of no use"),
+        ("projection", {"store": "s"}, "out="),
     ],
 )
 def test_bad_input(truth, measure, options, message):

@@ -1,0 +1,50 @@
+"""Two models side by side: one before a fix, and one that was trained after it."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+
+from gradattr.collection.tokeniser import Tokeniser
+from gradattr.errors import GradattrError
+from gradattr.evaluation.measuring import Measurer, has_loss
+from gradattr.evaluation.methods import reported_targets
+from gradattr.evaluation.outcomes import behaviour_of, other_losses
+from gradattr.evaluation.results import Evaluation
+from gradattr.models import load_model, load_tokenizer, resolve_names
+from gradattr.models.load import with_default_dtype
+from gradattr.options.train import EvaluateOptions
+from gradattr.sampling.judges import open_judge
+
+
+def compare_models(options: EvaluateOptions) -> Evaluation:
+    options.require_sets("compare")
+    judge = open_judge(options.judging, options.loading) if options.judging.given else None
+    before = with_default_dtype(resolve_names(options.loading))
+    after = resolve_names(
+        replace(options.loading, model=options.fixed, adapter=None, revision=None, dtype=before.dtype)
+    )
+    tokenizer, fixed_tokenizer = Tokeniser(before), load_tokenizer(after)
+    if tokenizer.tokenizer and fixed_tokenizer and tokenizer.tokenizer.get_vocab() != fixed_tokenizer.get_vocab():
+        raise GradattrError(
+            f"--fixed {options.fixed} has another vocabulary than --model, so they cannot be given the same tokens. "
+            "If one tokenizer fits both, name it with --tokenizer."
+        )
+    with ExitStack() as stack:
+        measurer = Measurer.open(options, tokenizer, stack)
+        reported = (
+            np.zeros(0, bool) if measurer.targets is None else reported_targets(options, has_loss(measurer.targets))
+        )
+        results = {
+            name: measurer.measure(load_model(loading), loading.dtype, options.seed)
+            for name, loading in (("before", before), ("after", after))
+        }
+
+    def read(name: str, key: str) -> np.ndarray:
+        return results[name][key]
+
+    runs = {name: [name] for name in results}
+    other = None if measurer.other is None else other_losses(read, runs, "before", has_loss(measurer.other))
+    result = behaviour_of(read, runs, ["before"], measurer.sampler, judge, reported, other)
+    result.lines.append(f"Before the fix: {before.adapter or before.model}. After it: {options.fixed}.")
+    return result

@@ -1,0 +1,109 @@
+"""What is measured of a model: the loss of some rows, and its replies to prompts."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from gradattr.collection.tokeniser import Tokeniser
+from gradattr.data import BATCH_TOKENS, IGNORED, Batch, Examples, Stop, collate, open_rows, plan_batches
+from gradattr.errors import GradattrError
+from gradattr.flags import EMPTY
+from gradattr.gradients.forward import Forward, LogitMask
+from gradattr.models.names import input_embedding
+from gradattr.options.train import EvaluateOptions
+from gradattr.sampling.prompts import read_prompts
+from gradattr.sampling.replies import Sampler
+from gradattr.store import array_digest
+from gradattr.training.model import masks_logits, set_dropout
+
+
+@dataclass(frozen=True)
+class Measurer:
+    """Every model gets the same rows, prompts and random numbers, so that the results can be paired."""
+
+    targets: Examples | None
+    other: Examples | None  # rows whose loss a fix should not raise
+    sampler: Sampler | None  # with a judge
+
+    @classmethod
+    def open(cls, options: EvaluateOptions, tokenizer: Tokeniser, stack: ExitStack) -> "Measurer":
+        targets = other = sampler = None
+        if options.target is not None:
+            rows = open_rows(options.target, options.target_rows, prefix="target_")
+            targets = stack.enter_context(tokenizer(rows, options.target_tokens))
+        if options.other is not None:
+            rows = open_rows(options.other, replace(options.rows, limit=None))
+            other = stack.enter_context(tokenizer(rows, options.tokens))
+            if not has_loss(other).any():
+                raise GradattrError("No token of --other carries a loss. Check its rows and --loss-on.")
+        if options.judging.given:
+            column, sampling = options.judging.answer_column, options.sampling
+            source = options.target if sampling.prompts is None else sampling.prompts
+            prompts = read_prompts(source, options.target_rows, {column: "--answer-column"} if column else {})
+            sampler = Sampler(prompts, tokenizer, options.target_tokens, sampling, greedy=bool(column))
+        return cls(targets, other, sampler)
+
+    def identity(self) -> dict[str, str | None]:
+        """Digests of all that decides the results, apart from the model and the seed."""
+        return {
+            "target": None if self.targets is None else array_digest(self.targets.hashes),
+            "replies": self.sampler.identity if self.sampler else None,
+            "other": None if self.other is None else array_digest(self.other.hashes),
+        }
+
+    def measure(self, model: nn.Module, dtype: str | None, seed: int) -> dict[str, np.ndarray]:
+        """The arrays that an evaluation folder keeps of a model."""
+        results = {}
+        with evaluating(model, dtype):
+            if self.targets is not None:
+                results["losses"] = row_losses(model, self.targets)
+                if not np.isfinite(results["losses"][has_loss(self.targets)]).all():
+                    raise GradattrError(
+                        "A target's loss is not finite. Train with a lower learning rate, or use --dtype float32."
+                    )
+            if self.other is not None:
+                results["other"] = results["losses"] if self.other is self.targets else row_losses(model, self.other)
+            if self.sampler:
+                results["replies"] = np.array(json.dumps(self.sampler.replies(model, seed)))
+        return results
+
+
+def has_loss(examples: Examples) -> np.ndarray:
+    return examples.flags & int(EMPTY) == 0
+
+
+@contextmanager
+def evaluating(model: nn.Module, dtype_name: str | None) -> Iterator[None]:
+    dtype, device = getattr(torch, dtype_name or "float32"), input_embedding(model).weight.device
+    set_dropout(model, False)
+    with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        yield
+
+
+def row_losses(model: nn.Module, examples: Examples) -> np.ndarray:
+    """NaN for a row in which no token carries a loss. Call it inside `evaluating`."""
+    forward, losses = forward_of(model), np.full(len(examples), np.nan)
+    for batch in batches_of(examples, forward.device, "prediction"):
+        ids_ST, next_ST = (torch.from_numpy(a).to(forward.device) for a in (batch.ids_ST, batch.next_ST))
+        labelled_ST = LogitMask.of(batch.next_ST != IGNORED, forward.device)
+        logits_NV = forward.logits(ids_ST, labelled_ST).float()
+        losses_ST = np.zeros(batch.ids_ST.shape)
+        losses_N = cross_entropy(logits_NV, next_ST[labelled_ST], reduction="none")
+        losses_ST[batch.next_ST != IGNORED] = losses_N.cpu().numpy()
+        losses[batch.rows_B] = (losses_ST.sum(1) * batch.weights_S).reshape(len(batch.rows_B), -1).sum(1)
+    return losses
+
+
+def forward_of(model: nn.Module) -> Forward:
+    return Forward(model, input_embedding(model).weight.device, False, int, masks_logits(model))
+
+
+def batches_of(examples: Examples, device: torch.device, stop: Stop) -> Iterator[Batch]:
+    for rows in plan_batches(examples, np.arange(len(examples)), token_budget=BATCH_TOKENS[device.type], max_rows=None):
+        yield collate(examples, rows, stop)
