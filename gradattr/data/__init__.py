@@ -4,7 +4,7 @@
 (readers.py, which picks one of the *_files.py). `tokenise` (tokenization.py) finds each row's shape (schema.py), takes
 out what it says (content.py), and turns that into ids and labels (labels.py, chat_templates.py), which Examples holds
 (examples.py). What a row holds to no effect is found by omissions.py and counted by remarks.py. `plan_batches` and
-`collate` (batches.py) group and pad the examples.
+`collate` (batches.py) group and pad the examples. copying.py writes rows back out unchanged, for `select`.
 """
 
 from pathlib import Path

@@ -1,12 +1,12 @@
 """Rows out of Parquet and Arrow files.
 
-Both formats can repeat a cell at no cost, so sizes are found before any row is made: first from the file's metadata,
+Both formats can repeat a cell at no cost, so sizes are found before any row is made: first from Parquet's metadata,
 then from the arrays while their repeated cells are still shared.
 """
 
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,19 @@ def read_arrow(name: str, path: Path) -> Iterator[RawRow]:
     return _read(name, path, "Arrow", _arrow_batches)
 
 
+def typed_batches(name: str, path: Path, kind: str) -> Iterator[Any]:
+    """Record batches in the file's own schema. Sizes are not checked, so read the rows first."""
+    import pyarrow.parquet
+
+    with seekable(name, path) as place:
+        if kind == "arrow":
+            yield from _arrow_batches(place)
+            return
+        with pyarrow.parquet.ParquetFile(place, pre_buffer=False) as file:
+            for batch in file.iter_batches(_MEASURED_ROWS, use_threads=False):
+                yield batch.replace_schema_metadata(file.schema_arrow.metadata)
+
+
 def _read(name: str, path: Path, kind: str, batches_of: Callable[[str, Allowance], Any]) -> Iterator[RawRow]:
     import pyarrow
 
@@ -47,10 +60,11 @@ def _read(name: str, path: Path, kind: str, batches_of: Callable[[str, Allowance
         packed = path.stat().st_size
         declared, found = Allowance(name, packed), Allowance(name, packed)
         with seekable(name, path) as place, closing(batches_of(place, declared)) as batches:
-            yield from enumerate((row for batch in batches for row in _rows(batch, found, kind == "Arrow")), 1)
+            rows = (row for batch in batches for row in _rows(batch, found, kind == "Arrow"))
+            yield from starmap(RawRow, enumerate(rows, 1))
     except GradattrError:
         raise
-    except (OSError, ValueError, OverflowError, struct.error, BadRow, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, OverflowError, BadRow, pyarrow.ArrowException) as error:
         raise GradattrError(console.printable(f"{name} cannot be read as {kind}: {str(error)[:400]}")) from None
 
 
@@ -84,76 +98,17 @@ def _parquet_batches(path: str, allowance: Allowance) -> Iterator[Any]:
             yield from file.iter_batches(min(max(rows, 1), _MOST_BATCH_ROWS), [index], use_threads=False)
 
 
-def _arrow_batches(path: str, allowance: Allowance) -> Iterator[Any]:
+def _arrow_batches(path: str, _: Allowance | None = None) -> Iterator[Any]:
     import pyarrow
 
-    with pyarrow.memory_map(path) as mapped:
-        content = mapped.read_buffer()
-        is_file = content[:6].to_pybytes() == b"ARROW1"
-        for message in _messages_in_footer(content) if is_file else pyarrow.ipc.MessageReader.open_stream(content):
-            allowance.spend(_unpacked_size(message))
     # Read and not mapped, so that what has been read does not stay in this process's memory.
     with pyarrow.OSFile(path) as source:
+        is_file = source.read_at(6, 0) == b"ARROW1"
+        source.seek(0)
         reader = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(source)
         for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
             batch.validate(full=True)  # pyarrow trusts the file's offsets, and a damaged one would crash it
             yield batch
-
-
-class _FlatTable:
-    """A FlatBuffers table, in which Arrow's metadata is written. pyarrow tells no size before it has unpacked it."""
-
-    def __init__(self, data: Any, pointer: int = 0) -> None:
-        self._data = data
-        self._at = pointer + self._number("<I", pointer)
-
-    def _number(self, form: str, at: int) -> int:
-        return struct.unpack_from(form, self._data, at)[0]
-
-    def _place(self, field: int) -> int | None:
-        offsets, entry = self._at - self._number("<i", self._at), 4 + 2 * field
-        offset = self._number("<H", offsets + entry) if entry < self._number("<H", offsets) else 0
-        return self._at + offset if offset else None
-
-    def table(self, field: int) -> "_FlatTable | None":
-        place = self._place(field)
-        return None if place is None else _FlatTable(self._data, place)
-
-    def structs(self, field: int, form: str) -> list[tuple[int, ...]]:
-        place = self._place(field)
-        if place is None:
-            return []
-        start, width = place + self._number("<I", place), struct.calcsize(form)
-        return [struct.unpack_from(form, self._data, start + 4 + at * width) for at in range(self._number("<I", start))]
-
-
-# The numbers of fields, as in the Arrow format's File.fbs and Message.fbs.
-_DICTIONARIES, _RECORD_BATCHES = 2, 3
-_HEADER, _DICTIONARY_DATA, _BUFFERS, _COMPRESSION = 2, 1, 2, 3
-
-
-def _messages_in_footer(content: Any) -> Iterator[Any]:
-    import pyarrow
-
-    pyarrow.ipc.open_file(content)  # which names what is wrong with a footer
-    end = len(content) - 10
-    footer = _FlatTable(content[end - struct.unpack_from("<i", content, end)[0] : end])
-    for field in (_DICTIONARIES, _RECORD_BATCHES):
-        for offset, _, _ in footer.structs(field, "<qi4xq"):
-            yield pyarrow.ipc.read_message(content[offset:])
-
-
-def _unpacked_size(message: Any) -> int:
-    batch = _FlatTable(message.metadata).table(_HEADER) if message.type in ("record batch", "dictionary") else None
-    if batch and message.type == "dictionary":
-        batch = batch.table(_DICTIONARY_DATA)
-    if not batch:
-        return 0
-    buffers = [(offset, length) for offset, length in batch.structs(_BUFFERS, "<qq") if length > 0]
-    if not batch.table(_COMPRESSION):
-        return sum(length for _, length in buffers)
-    # A compressed buffer starts with its unpacked length, or with -1 if it was left as it is.
-    return sum(max(struct.unpack_from("<q", message.body, offset)[0], length) for offset, length in buffers)
 
 
 def _rows(batch: Any, allowance: Allowance, json_columns: bool) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from gradattr.data.chat_formats import uses_tools, with_tool_list_as_text, with_
 from gradattr.data.content import Conversation
 from gradattr.data.messages import Message, Span, as_json
 from gradattr.data.omissions import mark, marks_in, remark_on_fields, remark_on_texts
-from gradattr.data.validation import BadRow
+from gradattr.data.validation import BadRow, remark
 from gradattr.errors import GradattrError
 from gradattr.options.data import CHAT_FORMATS, is_jinja
 
@@ -75,6 +75,11 @@ class ChatTemplate:
         remark_on_texts(conversation.messages, text, render)
         source = self._tokenizer.get_chat_template(self._template, conversation.tools)
         remark_on_fields(conversation.messages, text, render, source)
+        for setting in conversation.used_settings:
+            if setting not in source:
+                remark(
+                    "with settings that this chat template does not have, so no trainer applies them ({names})", setting
+                )
         return conversation, text
 
     def locate(self, conversation: Conversation, text: str, turns: list[int], until: int) -> dict[int, Span]:

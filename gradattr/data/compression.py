@@ -9,9 +9,9 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
 from gradattr.errors import GradattrError
 
@@ -37,6 +37,30 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\xfd7zXZ": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,  # a frame, or the skippable one that pzstd puts first
 }
+
+
+def without_compression(path: Path) -> Path:
+    """rows.jsonl for rows.jsonl.gz."""
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+
+
+@contextmanager
+def compressing(file: BinaryIO, out: Path) -> Iterator[Any]:
+    """A stream that writes to `file`, compressed as the name `out` says. The same rows give the same bytes."""
+    suffix = out.suffix.lower()
+    if suffix in (".gz", ".gzip"):
+        stream: Any = gzip.GzipFile("", "wb", 6, file, mtime=0)
+    elif suffix in (".bz2", ".xz"):
+        stream = (bz2 if suffix == ".bz2" else lzma).open(file, "wb")
+    elif suffix in COMPRESSED:
+        import pyarrow
+
+        # pyarrow closes the file that it is given, which the caller still needs.
+        stream = pyarrow.CompressedOutputStream(open(file.fileno(), "wb", closefd=False), "zstd")  # noqa: SIM115
+    else:
+        stream = nullcontext(file)
+    with stream as opened:
+        yield opened
 
 
 class Allowance:

@@ -58,6 +58,11 @@ class Conversation:
     instruction_and_input: tuple[str, str] | None = None  # the Alpaca format keeps these apart
     span: Any = None
 
+    @property
+    def used_settings(self) -> list[str]:
+        """The template settings that have a value. Parquet gives every row the keys of all rows."""
+        return [str(key) for key, value in self.template_settings.items() if not is_blank(value)]
+
 
 @dataclass(frozen=True)
 class Document:
@@ -109,9 +114,12 @@ def read_content(values: dict[str, Any], shape: Shape, options: RowOptions) -> l
         sides = [_with_prompt(prompt, reply)]
         shared = len(prompt) if len(sides[0]) == len(prompt) + len(reply) else _last_reply(sides[0])
     elif not (prompt or _system(cells) or holds_messages(cells["chosen"]) or holds_messages(cells["rejected"])):
-        for part in ("history", "tools"):
-            if not is_blank(cells.get(part)) and cells[part] != "[]":
-                remark("with input that a pair of plain texts has no place for ({names})", shape.extras[part])
+        for part in ("history", "tools", "chat_template_kwargs", "enable_thinking"):
+            if not is_blank(cells.get(part)) and cells[part] not in ("[]", "{}"):
+                raise BadRow(
+                    f"a pair of plain texts is no conversation, so it cannot use {shape.extras[part]}. "
+                    "Add a prompt column, or remove that column"
+                )
         return _document_pair(cell_text(cells["chosen"], "chosen"), cell_text(cells["rejected"], "rejected"))
     else:
         replies = _without_prompt(prompt, [turns(part, "assistant") for part in ("chosen", "rejected")])

@@ -3,7 +3,8 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -17,6 +18,11 @@ MAX_TITLE_LINES = 20
 MAX_COLUMNS = 20_000
 _SAMPLED_LINES = 1000
 _SAMPLED_CHARACTERS = 100_000  # of each line that may be the header
+_STRAY_QUOTE = (
+    "a quotation mark here is closed on line {}, and the lines between could be one cell or separate rows. "
+    'If they are rows, put the two cells in quotes and write each quote inside them as "". '
+    "If they are one cell, put the header's names in quotes"
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,12 @@ class _TableHeader:
     @property
     def width(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each delimiter."""
+        others = self.cells[1:]
+        return bool(others) and all(re.match(r" \S", cell) for cell in others) and self.cells[0][:1] != " "
 
 
 def read_table(file: TextFile, known_columns: Collection[str]) -> Iterator[RawRow]:
@@ -41,14 +53,20 @@ def read_table(file: TextFile, known_columns: Collection[str]) -> Iterator[RawRo
         return
     if any(line.strip() for line in head[: header.line - 1]):
         file.note(f"the header is on line {header.line}; the lines above it are taken for a title.")
-    records = _Records(file, islice(file.lines(), header.line - 1, None), header.line, _dialect(file, header))
-    empty = 0
+    dialect = _dialect(file, header)
+    records = _Records(file, header.line, dialect)
+    empty, trust_quotes = 0, head[header.line - 1].startswith('"')
     try:
         written = next(records)
         columns = _Columns(file, header.line, written)
         for cells in records:
+            if not trust_quotes and _may_be_merged(records.lines, header):
+                # Tab-separated files are often written with no quoting, so there other quotes prove nothing.
+                if header.delimiter == "\t" or not _has_necessary_quotes(_Records(file, header.line, dialect), header):
+                    raise file.error(records.line, _STRAY_QUOTE.format(records.line + len(records.lines) - 1))
+                trust_quotes = True
             if "".join(cells).strip():
-                yield records.line, columns.row(cells)
+                yield RawRow(records.line, columns.row(cells), "".join(records.lines))
             elif cells:
                 empty += 1
     except csv.Error as error:
@@ -61,23 +79,51 @@ def read_table(file: TextFile, known_columns: Collection[str]) -> Iterator[RawRo
 class _Records:
     """csv.reader, with the line on which each record starts. Its own limit is on a cell, and not on a record."""
 
-    def __init__(self, file: TextFile, lines: Iterable[str], first: int, dialect: dict[str, Any]) -> None:
+    def __init__(self, file: TextFile, first: int, dialect: dict[str, Any], last: int | None = None) -> None:
         self._file, self._first, self._length = file, first, 0
-        self._reader = csv.reader(map(self._counted, lines), **dialect)
+        self._reader = csv.reader(map(self._counted, islice(file.lines(), first - 1, last)), **dialect)
         self.line = first
+        self.lines: list[str] = []  # of the latest record
 
     def __iter__(self) -> "_Records":
         return self
 
     def __next__(self) -> list[str]:
-        self.line, self._length = self._first + self._reader.line_num, 0
+        self.line, self.lines, self._length = self._first + self._reader.line_num, [], 0
         return next(self._reader)
 
     def _counted(self, line: str) -> str:
+        self.lines.append(line)
         self._length += len(line)
         if self._length > MAX_ROW_CHARACTERS:
             raise self._file.error(self.line, TOO_LONG)
         return line
+
+
+def _may_be_merged(lines: list[str], header: _TableHeader) -> bool:
+    """Whether one record could as well be several rows, of which the first opens a quote and the last closes one."""
+    if len(lines) < 2 or header.width < 2:
+        return False
+    delimiter = header.delimiter
+
+    def has_all_cells(line: str) -> bool:
+        return header.width <= line.count(delimiter) + 1 <= len(header.cells)
+
+    def is_prose_or_code(line: str) -> bool:
+        return line.startswith(delimiter) or (delimiter != "\t" and not header.is_spaced and f"{delimiter} " in line)
+
+    later_rows = (line for line in lines[1:] if has_all_cells(line) and not is_prose_or_code(line))
+    return has_all_cells(lines[0]) and has_all_cells(lines[-1]) and any(later_rows)
+
+
+def _has_necessary_quotes(records: _Records, header: _TableHeader) -> bool:
+    """Whether some record is only a valid row because of its quotes, which shows that the file's writer quotes."""
+    with suppress(csv.Error):
+        for cells in records:
+            is_quoted = len(records.lines) > 1 or any(header.delimiter in cell for cell in cells)
+            if is_quoted and not _may_be_merged(records.lines, header):
+                return True
+    return False
 
 
 def _find_header(lines: list[str], known_columns: Collection[str], delimiters: str) -> _TableHeader | None:
@@ -101,14 +147,12 @@ def _find_header(lines: list[str], known_columns: Collection[str], delimiters: s
 
 
 def _dialect(file: TextFile, header: _TableHeader) -> dict[str, Any]:
-    spaced = len(header.cells) > 1 and all(re.match(r" \S", cell) for cell in header.cells[1:])
-    dialect = {"delimiter": header.delimiter, "strict": True, "skipinitialspace": spaced and header.cells[0][:1] != " "}
+    dialect = {"delimiter": header.delimiter, "strict": True, "skipinitialspace": header.is_spaced}
     if header.delimiter != "\t":
         return dialect
     # Tab-separated files come both with quoting and without it.
-    sample = islice(file.lines(), header.line - 1, header.line + _SAMPLED_LINES)
     try:
-        for _ in _Records(file, sample, header.line, {"delimiter": "\t", "strict": True}):
+        for _ in _Records(file, header.line, {"delimiter": "\t", "strict": True}, header.line + _SAMPLED_LINES):
             pass
     except csv.Error as error:
         if "expected after" in str(error):

@@ -18,6 +18,7 @@ from gradattr.data.examples import SerialisedRow, serialise
 from gradattr.data.messages import MASKED, UNFINISHED, Message, Span, as_boolean
 from gradattr.data.omissions import remark_on_all_fields
 from gradattr.data.prefixes import PrefixFinder
+from gradattr.data.schema import listed
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Notes, held_notes, note, remark
 from gradattr.errors import GradattrError
 from gradattr.flags import RowFlag
@@ -265,6 +266,12 @@ class TextTokenizer:
                 )
 
     def _in_format(self, conversation: Conversation, loss_on: str, in_pair: bool) -> TextWithSpans:
+        if settings := conversation.used_settings:
+            raise BadRow(
+                f"the row has settings for a chat template ({listed(settings)}), which a built-in chat format cannot "
+                f"use. Name the template with {self._flag('chat_format')} FILE.jinja, or remove chat_template_kwargs "
+                "and enable_thinking from the rows"
+            )
         if self._format == "auto":
             self._note(
                 "The tokenizer has no chat template, so conversations take the plain format (User: ... Assistant: "

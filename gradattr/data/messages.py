@@ -329,12 +329,9 @@ def _trained(item: dict[str, Any], what: str) -> bool | None:
     answers = []
     for key in item:
         if key in _FLAGS and not is_gap(item[key]):
-            if (value := as_boolean(item[key])) is not None:
-                answers.append(value == _FLAGS[key])
-            elif key == "weight":
-                raise BadRow(f"{what} has the weight {item[key]!r:.20}. Use 1, or 0 for a turn without loss")
-            else:
-                remark(_UNREAD_FLAG, key)
+            if (value := as_boolean(item[key])) is None:
+                raise BadRow(f"{what} has the {key} {item[key]!r:.20}, but a turn cannot be weighted. Use 0 or 1")
+            answers.append(value == _FLAGS[key])
     return all(answers) if answers else None
 
 

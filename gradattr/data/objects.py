@@ -35,6 +35,14 @@ def object_reader(data: Any) -> Callable[[], Iterator[RawRow]]:
     return partial(read_sequence, data)
 
 
+def dataset_batches(data: Any) -> Callable[[], Iterator[Any]] | None:
+    """For a data set whose rows are those of its Arrow table, a function that gives that table in batches."""
+    if _is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
+        shown = data if data.format["output_all_columns"] else data.select_columns(data.format["columns"])
+        return lambda: (batch for table in shown.with_format("arrow").iter(1024) for batch in table.to_batches())
+    return None
+
+
 def _is_instance(value: Any, module: str, name: str) -> bool:
     """If the module was never imported, nothing can be one of its objects."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
@@ -61,7 +69,7 @@ def _is_indexed(data: Any) -> bool:
 def read_sequence(data: Any) -> Iterator[RawRow]:
     rows = data if isinstance(data, Iterable) else (data[index] for index in range(len(data)))
     for number, row in enumerate(rows, 1):
-        yield number, _plain_row(row)
+        yield RawRow(number, _plain_row(row))
 
 
 def _plain_row(row: Any) -> Any:
@@ -114,7 +122,7 @@ def _read_loader(loader: Any) -> Iterator[RawRow]:
     for batch in loader:
         for row in _unbatched(batch):
             count += 1
-            yield count, _plain_row(row)
+            yield RawRow(count, _plain_row(row))
     if isinstance(loader.dataset, Sized) and count != len(loader.dataset):
         raise GradattrError(
             f"This DataLoader gave {count:,} rows for a data set of {len(loader.dataset):,}. "

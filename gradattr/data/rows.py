@@ -6,7 +6,7 @@ import glob
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,12 @@ from gradattr.data.schema import Shape, ShapeDetector, is_gap, listed, meaning
 from gradattr.data.sources import Source, find_sources
 from gradattr.data.validation import TOO_DEEP, BadRow, held_notes, note
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.options.data import RowOptions
+from gradattr.options.data import COLUMN_OPTIONS, RowOptions
 from gradattr.options.declare import flag
 
 _CACHED_LAYOUTS = 1024
 _ROWS_TRIED = 100
+_MOST_LISTED = 100  # unused columns, in case every row has a column of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Row:
     line: int  # where the row starts in a text file, else its record number; from 1
     fault: str | None = None  # why the row could not be parsed; `values` is then empty
     options: RowOptions | None = None  # if its file has options of its own
+    text: str | None = field(default=None, compare=False, repr=False)  # as a text file spells it
 
     def content(self) -> bytes:
         """The row in a form that does not depend on the file's type, layout or place."""
@@ -51,14 +53,19 @@ class Rows:
         self.options, self.flag = options, ShapeDetector(options, prefix).flag
         self.sources = [_record_of(source) for source in sources]
         self.shapes: list[Shape] = []  # those met so far
-        self._sources = sources
+        self.readers = sources  # `sources` has what is recorded of each
         self._options = [options.for_file(source.options) for source in sources]
         self._detectors = [ShapeDetector(own, prefix) for own in self._options]
         self._layouts: dict[tuple[int, tuple[str, ...]], Shape | BadRow] = {}
         self._announced: set[tuple[int, tuple[str, ...]]] = set()
+        self._listed_as_unused: set[str] = set()
 
     def __iter__(self) -> Iterator[Row]:
-        return islice((row for index in range(len(self._sources)) for row in self._read(index)), self.options.limit)
+        return islice(self.unlimited(), self.options.limit)
+
+    def unlimited(self) -> Iterator[Row]:
+        """Every row, including those past --limit."""
+        return (row for index in range(len(self.readers)) for row in self._read(index))
 
     def fingerprint(self) -> str:
         """Equals the "fingerprint" in the record of Examples made from the same rows."""
@@ -71,8 +78,8 @@ class Rows:
         return digest.hexdigest()
 
     def place(self, row: Row) -> str:
-        source = self._sources[row.source]
-        return f"{source.name}, {source.unit} {row.line}"
+        source = self.readers[row.source]
+        return f"{source.name}, {'line' if source.file else 'record'} {row.line}"
 
     def refusal(self, row: Row, fault: BadRow, remedy: str = "") -> GradattrError:
         return GradattrError(console.printable(f"{self.place(row)}: {str(fault).rstrip('.')}.{remedy}"))
@@ -84,7 +91,7 @@ class Rows:
         columns = tuple([key for key, value in row.values.items() if not is_gap(value)])
         shape = self._detect(row, columns)
         # In a table, the columns that only other rows use are blank and not null.
-        if self._sources[row.source].is_table and (isinstance(shape, BadRow) or _is_blank(row, shape)):
+        if self.readers[row.source].kind == "table" and (isinstance(shape, BadRow) or _is_blank(row, shape)):
             # A blank reply is a reply, so the second try keeps the blank columns that this shape did not use.
             filled = [key for key in columns if row.values[key]]
             unused = [key for key in columns if isinstance(shape, Shape) and key not in shape.columns.values()]
@@ -96,6 +103,7 @@ class Rows:
             raise BadRow("this is a whole data frame. Save it with to_json(path, orient='records', lines=True)")
         if isinstance(shape, BadRow):
             raise BadRow(str(shape))
+        self._detectors[row.source].refuse_unwanted_reply(row.values, shape)
         if (row.source, columns) not in self._announced:
             self._announced.add((row.source, columns))
             self._announce(row, shape, columns)
@@ -115,15 +123,15 @@ class Rows:
 
     def check(self) -> None:
         """Recognise the start of every source, so that most mistakes surface before a model is loaded."""
-        filled = [self._has_rows(index) for index in range(len(self._sources))]
+        filled = [self._has_rows(index) for index in range(len(self.readers))]
         if not any(filled):
-            raise GradattrError(console.printable(f"There are no rows in {listed(s.name for s in self._sources)}."))
+            raise GradattrError(console.printable(f"There are no rows in {listed(s.name for s in self.readers)}."))
 
     def _has_rows(self, index: int) -> bool:
         """Refuses a source that begins with nothing but bad rows."""
         refusals = []
         remedy = (
-            f" If files differ in their columns, give {self.flag('file_options')}." if len(self._sources) > 1 else ""
+            f" If files differ in their columns, give {self.flag('file_options')}." if len(self.readers) > 1 else ""
         )
         for row in islice(self._read(index), _ROWS_TRIED if self.options.keep_bad_rows else 1):
             try:
@@ -133,32 +141,38 @@ class Rows:
                 refusals.append(self.refusal(row, fault, remedy))
         if refusals:
             raise refusals[0]
-        if len(self._sources) > 1:
-            console.note(f"{self._sources[index].name} holds no rows.")
+        if len(self.readers) > 1:
+            console.note(f"{self.readers[index].name} holds no rows.")
         return False
 
     def _read(self, index: int) -> Iterator[Row]:
-        own = None if self._sources[index].options is None else self._options[index]
-        for line, value in self._sources[index].read():
+        options = None if self.readers[index].options is None else self._options[index]
+        for line, value, text in self.readers[index].read():
             if isinstance(value, str):
-                yield Row({"text": value}, index, line, None, own)
+                yield Row({"text": value}, index, line, None, options, text)
             elif isinstance(value, dict):
-                yield Row({str(key): cell for key, cell in value.items()}, index, line, None, own)
-            elif isinstance(value, BadRow):
-                yield Row({}, index, line, str(value))
+                yield Row({str(key): cell for key, cell in value.items()}, index, line, None, options, text)
             else:
-                yield Row({}, index, line, f"a row must be an object with named columns, not {type(value).__name__}")
+                wrong_type = f"a row must be an object with named columns, not {type(value).__name__}"
+                yield Row({}, index, line, str(value) if isinstance(value, BadRow) else wrong_type, None, text)
 
     def _announce(self, row: Row, shape: Shape, columns: tuple[str, ...]) -> None:
+        unused = [column for column in columns if column not in shape.used]
+        unlisted = [column for column in unused if column not in self._listed_as_unused and not meaning(column)]
+        if len(self._listed_as_unused) < _MOST_LISTED:
+            self._listed_as_unused.update(unused)
+        else:
+            unlisted = []
         for known in self.shapes:
             if (known.kind, known.columns, known.fields) == (shape.kind, shape.columns, shape.fields):
                 if set(shape.extras) - set(known.extras):
                     self.shapes[self.shapes.index(known)] = Shape(
                         known.kind, known.columns, known.extras | shape.extras, known.fields
                     )
+                if unlisted:
+                    note(f"{self.place(row)}: not used: {listed(unlisted)}.")
                 return
-        where = self.place(row) if self.shapes else self._sources[row.source].name
-        unused = [column for column in columns if column not in shape.used]
+        where = self.place(row) if self.shapes else self.readers[row.source].name
         message = f"{where}: read as {shape.kind} ({listed(shape.used)})"
         if unused:
             message += f"; not used: {listed(unused)}"
@@ -211,10 +225,30 @@ def open_rows(source: Any, options: RowOptions, *, prefix: str = "", earlier: Ma
         names = [found.name for found in sources]
         hint = did_you_mean(pattern, map(os.path.basename, names))
         raise GradattrError(f"{name_of_flag} names {pattern!r:.80}, which is none of {listed(names)}.{hint}")
+    _refuse_unused_options(sources, options, prefix)
     _note_what_files_lose(sources, options, prefix)
     rows = Rows(sources, options, prefix)
     rows.check()
     return rows
+
+
+def _refuse_unused_options(sources: list[Source], options: RowOptions, prefix: str) -> None:
+    file_options, text_rows = flag(prefix + "file_options"), flag(prefix + "text_rows")
+    if all(source.options is not None for source in sources):
+        for key in COLUMN_OPTIONS:
+            if getattr(options, key):
+                raise GradattrError(
+                    f"{flag(prefix + key)} would have no effect, because {file_options} replaces it for every file. "
+                    f"Move it into {file_options}, or remove it."
+                )
+    overridden = [source for source in sources if "text_rows" in (source.options or {})]
+    for source in overridden:
+        if source.kind != "text":
+            raise GradattrError(
+                f"{file_options} gives text_rows for {source.name}, which is not plain text. Remove it."
+            )
+    if options.text_rows != "line" and sum(source.kind == "text" for source in sources) == len(overridden):
+        raise GradattrError(f"{text_rows} would have no effect, because it applies to no .txt file here. Remove it.")
 
 
 def _note_what_files_lose(sources: list[Source], options: RowOptions, prefix: str) -> None:

@@ -108,6 +108,20 @@ class ShapeDetector:
             raise BadRow(f"{self.flag('chunk_length')} is for text and token ids, and this is {shape.kind}")
         return shape
 
+    def refuse_unwanted_reply(self, values: Mapping[str, Any], shape: Shape) -> None:
+        """KTO data marks one with false, and learning it like any other would give its gradient the wrong sign."""
+        options, part = self._options, "messages" if shape.kind == MESSAGES else "response"
+        is_named = options.weight_column or getattr(options, f"{part}_column")
+        if is_named or part not in shape.columns:
+            return
+        for column in ("label", "kto_tag"):
+            if column not in shape.used and str(values.get(column)).lower() == "false":
+                raise BadRow(
+                    f"{column} is false, which in KTO data marks an unwanted reply. To count such replies negatively "
+                    f"give {self.flag('weight_column')} {column}; to learn them like any other give "
+                    f"{self.flag(part + '_column')} {shape.columns[part]}"
+                )
+
     def _check_flags(self) -> None:
         options = self._options
         prompts, replies = ("prompt_column", "prompt_template"), ("response_column", "response_template")
@@ -229,6 +243,11 @@ class ShapeDetector:
 
 def _present(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
     return [found for name in names if (found := find_column(columns, name)) is not None]
+
+
+def decides_shape(column: str) -> bool:
+    """Whether a column of this name can change how a row is recognised."""
+    return folded(column) in {*_KNOWN, *_CONTEXTS, *_OTHER_REPLIES}
 
 
 @lru_cache(maxsize=1024)

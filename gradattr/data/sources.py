@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from gradattr import console
-from gradattr.data.objects import object_reader, read_sequence
+from gradattr.data.arrow_files import typed_batches
+from gradattr.data.objects import dataset_batches, object_reader, read_sequence
 from gradattr.data.readers import KINDS, file_reader, kind_of
 from gradattr.data.schema import ShapeDetector, listed
-from gradattr.data.text_files import RawRow
+from gradattr.data.text_files import RawRow, TextFile
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.options.data import RowOptions
 from gradattr.options.declare import flag
@@ -34,10 +35,11 @@ class Source:
     name: str
     path: str | None
     read: Callable[[], Iterator[RawRow]]
-    unit: str = "record"  # what a row's number counts
+    kind: str | None = None  # of a file: json, table, text, parquet or arrow
     revision: str | None = None  # the commit of a hub data set
     options: dict[str, Any] | None = None  # its own column options
-    is_table: bool = False  # CSV, which has no nulls
+    file: TextFile | None = None  # if it is JSON, a table or plain text
+    batches: Callable[[], Iterator[Any]] | None = None  # its rows as Arrow record batches, if they have Arrow types
 
 
 # From a source's number and name, the options that it has of its own.
@@ -55,7 +57,7 @@ def find_sources(
         if options.subset or (options.split and not _has_splits(data)):
             raise _no_splits("Data passed in Python", prefix)
         data = _pick_split(data, "The DatasetDict", options, prefix) if _has_splits(data) else data
-        return [Source(f"<{type(data).__name__}>", None, object_reader(data))]
+        return [Source(f"<{type(data).__name__}>", None, object_reader(data), batches=dataset_batches(data))]
     sources: list[Source] = []
     for name in names:
         path = Path(os.path.expanduser(name))
@@ -70,11 +72,19 @@ def find_sources(
         if len(files) > 1:
             console.note(f"{name}: reading {len(files):,} files in turn: {listed(shown for shown, _ in files)}.")
         for shown, file in files:
-            own, file = own_options(len(sources), shown), file.absolute()
-            chosen = options.for_file(own)
-            read, unit = file_reader(shown, file, chosen.text_rows, ShapeDetector(chosen, prefix).known_columns())
-            sources.append(Source(shown, str(file), read, unit, options=own, is_table=kind_of(file) == "table"))
+            sources.append(_file_source(shown, file.absolute(), options, own_options(len(sources), shown), prefix))
     return sources
+
+
+def _file_source(
+    name: str, path: Path, options: RowOptions, file_options: dict[str, Any] | None, prefix: str
+) -> Source:
+    file, options = TextFile(name, path), options.for_file(file_options)
+    read, kind = file_reader(file, options.text_rows, ShapeDetector(options, prefix).known_columns())
+    source = Source(name, str(path), read, kind, options=file_options)
+    if kind in ("parquet", "arrow"):
+        return replace(source, batches=partial(typed_batches, name, path, kind))
+    return replace(source, file=file)
 
 
 def _has_splits(data: Any) -> bool:
@@ -167,7 +177,8 @@ def _dataset_source(name: str, local: str | None, options: RowOptions, prefix: s
         if options.subset or (options.split and not isinstance(loaded, Mapping)):
             key = "subset" if options.subset else "split"
             raise GradattrError(f"{local} was saved without {key}s. Drop {flag(prefix + key)}.")
-        return Source(name, local, partial(read_sequence, _rows_of(loaded, place, options, prefix)))
+        rows = _rows_of(loaded, place, options, prefix)
+        return Source(name, local, partial(read_sequence, rows), batches=dataset_batches(rows))
 
     commit = None if local else _commit_of(name, revision)
     load = partial(datasets.load_dataset, place, options.subset, revision=commit or revision)
@@ -180,7 +191,12 @@ def _dataset_source(name: str, local: str | None, options: RowOptions, prefix: s
             with explained():
                 yield from read_sequence(stream)
 
-        return Source(name, local, read, revision=commit)
+        def batches() -> Iterator[Any]:
+            with explained():
+                for table in stream.with_format("arrow").iter(1024):
+                    yield from table.to_batches()
+
+        return Source(name, local, read, revision=commit, batches=batches)
 
     with explained():
         rows = _rows_of(load(split=options.split), place, options, prefix)
@@ -191,7 +207,7 @@ def _dataset_source(name: str, local: str | None, options: RowOptions, prefix: s
                 f"The hub cannot be reached, and the cached copy of {name} is at commit {commit or 'unknown'}, which "
                 f"is not known to be {revision}. Connect to the hub, or name a local copy of those rows."
             )
-    return Source(name, local, partial(read_sequence, rows), revision=commit)
+    return Source(name, local, partial(read_sequence, rows), revision=commit, batches=dataset_batches(rows))
 
 
 def _commit_of(name: str, revision: str | None) -> str | None:

@@ -31,7 +31,7 @@ from gradattr.data.fingerprints import RowsDigest, tokenizer_fingerprint
 from gradattr.data.labels import RowTokenizer, TextTokenizer, TokenisedRow
 from gradattr.data.remarks import RemarkCounter
 from gradattr.data.rows import Row, Rows
-from gradattr.data.schema import IDS
+from gradattr.data.schema import IDS, listed
 from gradattr.data.validation import BadRow, Notes, Remark, held_notes
 from gradattr.errors import GradattrError
 from gradattr.flags import RowFlag
@@ -85,6 +85,12 @@ def tokenise(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: i
         "tokenizer": tokenizer_fingerprint(tokenizer),
     }
     examples = Examples(token_file, tokenizer, record, parser.digest.result())
+    if _looks_shifted(examples):
+        examples.close()
+        raise GradattrError(
+            f"The labels in {listed(source['name'] for source in rows.sources)} are already shifted: each is the next "
+            "token. They would be shifted again, so give each label at the same position as its token in input_ids."
+        )
     _note_totals(rows, options, examples)
     return examples
 
@@ -123,8 +129,6 @@ def _write_rows(rows: Rows, results: Iterable[tuple[_ParsedRow, TokenisedRow]], 
 def _note_totals(rows: Rows, options: TokenOptions, examples: Examples) -> None:
     if options.loss_on != "assistant" and any(shape.kind == IDS for shape in rows.shapes):
         console.note(f"{rows.flag('loss_on')} does not change rows of token ids, which keep their own labels.")
-    if _looks_shifted(examples):
-        console.note("The labels look shifted already: each is the next token. Give them unshifted, beside their ids.")
     if cut := examples.count(RowFlag.TRUNCATED):
         console.note(f"{console.counted(cut, 'row')} cut to {options.max_length:,} tokens ({rows.flag('max_length')}).")
     if empty := examples.count(RowFlag.NO_LABELS):
@@ -141,7 +145,7 @@ def _looks_shifted(examples: Examples) -> bool:
         return False
     ids, labels, _ = examples.sequences(int(examples.labelled.argmax()))[0]
     places = np.flatnonzero(labels[:-1] != IGNORED)
-    return bool((labels[places] == ids[places + 1]).all() and (labels[places] != ids[places]).any())
+    return bool((labels[places] == ids[places + 1]).all() and (labels[places] != ids[places]).sum() > 1)
 
 
 def _resolved(rows: Rows, options: TokenOptions, context: int | None) -> TokenOptions:

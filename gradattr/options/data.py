@@ -12,11 +12,11 @@ from gradattr.options.declare import checked, option
 from gradattr.options.recipes import MAX_RECIPE_BYTES, read_options
 
 CHAT_FORMATS = ("auto", "plain", "alpaca", "tulu", "llama2", "raw")
-_COLUMN_OPTIONS = (
+COLUMN_OPTIONS = (
     *("messages_column", "prompt_column", "response_column", "prompt_template", "response_template"),
     *("pair_columns", "text_column", "span_column"),
 )
-_FILE_OPTIONS = (*_COLUMN_OPTIONS, "text_rows")
+_FILE_OPTIONS = (*COLUMN_OPTIONS, "text_rows")
 _EXAMPLE = "{qa.csv: {prompt_column: Q, response_column: A}}"
 
 
@@ -54,7 +54,7 @@ class RowOptions:
         """A file's own options replace every column option, since those exclude each other."""
         if own is None:
             return self
-        values: dict[str, Any] = dict.fromkeys((*_COLUMN_OPTIONS, "file_options"))
+        values: dict[str, Any] = dict.fromkeys((*COLUMN_OPTIONS, "file_options"))
         return replace(self, **values | _checked_for_file(own))
 
 

@@ -12,9 +12,9 @@ def lower_unpacking_limits(monkeypatch, size, lines):
     monkeypatch.setattr(compression, "FREE_LINES", lines)
 
 
-def set_json_block(monkeypatch, characters):
+def set_longest_json_row(monkeypatch, characters):
     """Only a large file would otherwise take several reads."""
-    monkeypatch.setattr(json_files, "_JSON_BLOCK", characters)
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", characters)
 
 
 def set_group_rows(monkeypatch, rows):

@@ -22,7 +22,7 @@ from gradattr.data import (
     plan_batches,
     tokenise,
 )
-from tests.data.seams import set_group_rows, set_json_block
+from tests.data.seams import set_group_rows, set_longest_json_row
 from tests.data.support import END, examples_of, jsonl, labels_of, read, shared_tokenizer, user, written
 from tests.tiny import tiny_model, tiny_tokenizer, token_rows
 
@@ -185,7 +185,7 @@ def test_a_batch_gives_the_losses_that_transformers_gives():
 
 def test_memory_grows_by_a_few_numbers_a_row(tmp_path, monkeypatch):
     set_group_rows(monkeypatch, 16)
-    set_json_block(monkeypatch, 2048)
+    set_longest_json_row(monkeypatch, 2048)
 
     def peak(count):
         rows = open_rows(written(tmp_path / "a.json", json.dumps([{"input_ids": [7] * 100}] * count)), RowOptions())

@@ -46,9 +46,9 @@ def test_they_replace_the_pools_column_options():
     assert hashes("qa.csv,web,rest.jsonl", text_column="Q", file_options=own) == hashes(CLEAN[:2] + CLEAN[3:])
 
 
-def test_a_span_column_that_they_replace_is_named(capsys):
-    hashes("qa.csv", span_column="A", file_options={"qa.csv": OWN["qa.csv"]})
-    assert "--span-column is not used for files with options of their own: qa.csv" in capsys.readouterr().err
+def test_an_option_that_they_replace_for_every_file_is_refused():
+    with pytest.raises(GradattrError, match="--span-column"):
+        hashes("qa.csv", span_column="A", file_options={"qa.csv": OWN["qa.csv"]})
 
 
 def test_templates_in_a_recipe(tmp_path, capsys):
@@ -111,4 +111,4 @@ def test_a_store_reads_its_files_again_in_the_same_way(tmp_path):
     rows = {row["gradattr_row"]: row for row in map(json.loads, Path("selected.jsonl").read_text().splitlines())}
     assert (rows[0]["A"], rows[2]["text"]) == ("So.", "One.\nTwo.")
     gradattr.report("pool", "target", data=data, out="report.html")
-    assert "unused" in Path("report.html").read_text()
+    assert "A page." in Path("report.html").read_text()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from gradattr import GradattrError
 from gradattr.data import RowOptions, open_rows
-from tests.data.seams import set_json_block
+from tests.data.seams import set_longest_json_row
 from tests.data.support import examples_of, jsonl, read, user, written
 
 ROWS = [{"prompt": "Où, là?", "completion": "NA"}, {"prompt": 'two\n"lines"', "completion": "007"}]
@@ -44,7 +44,10 @@ def test_any_table_comes_back_as_written(folder, rows, delimiter, encoding, line
     writer = csv.DictWriter(text, ["prompt", "completion"], delimiter=delimiter, lineterminator=line_end)
     writer.writeheader()
     writer.writerows(rows)
-    assert read(written(folder / "a.csv", text.getvalue().encode(encoding))) == rows
+    try:
+        assert read(written(folder / "a.csv", text.getvalue().encode(encoding))) == rows
+    except GradattrError:  # only a cell with a line that looks like a row is ambiguous
+        assert any("\n" in cell and delimiter in "".join(row.values()) for row in rows for cell in row.values())
 
 
 @given(st.lists(VALUES, min_size=1), st.sampled_from([None, 0, 2]), st.booleans(), ENCODINGS, st.integers(40, 90))
@@ -52,7 +55,7 @@ def test_any_json_comes_back_as_written(folder, extras, indent, as_array, encodi
     rows = [{"text": "t", "extra": extra} for extra in extras]
     parts = [json.dumps(part, indent=indent, ensure_ascii=False) for part in ([rows] if as_array else rows)]
     with pytest.MonkeyPatch.context() as patch:
-        set_json_block(patch, block)
+        set_longest_json_row(patch, block + max(len(json.dumps([row], indent=indent)) for row in rows))
         assert read(written(folder / "a.json", "\n".join(parts).encode(encoding))) == rows
 
 
@@ -117,6 +120,37 @@ def test_tab_separated_cells_may_hold_bare_quotes(tmp_path):
     assert read(path) == [{"prompt": '"Hi" means?', "completion": '5" tall'}]
 
 
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['Say a|"Hello', "Say b|Fine", 'How tall?|6 feet 2"'],
+        ['"Hello|a', 'Six feet 2"|b'],
+        ['a|"Hello', "", "a short row", 'b|2"'],
+        ['a|"Hello', *["b|c"] * 2000, 'd|2"'],
+    ],
+    ids=lambda value: "",
+)
+def test_stray_quotes_merge_no_rows(tmp_path, name, lines):
+    text = "\n".join(["prompt|completion", "first|row", *lines, "last|row\n"])
+    path = written(tmp_path / name, text.replace("|", "\t" if name == "a.tsv" else ","))
+    with pytest.raises(GradattrError, match=f"{name}, line 3"):
+        read(path, keep_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cell"),
+    [
+        ("prose.csv", 'prompt,completion\na,"Dear Bo\nWell, hello"\n', "Dear Bo\nWell, hello"),
+        ("code.tsv", 'prompt\tcompletion\na\t"def f():\n\treturn 1"\n', "def f():\n\treturn 1"),
+        ("quoted.csv", 'prompt,completion\na,"Sum\n1,000"\nb,"c, d"\n', "Sum\n1,000"),
+        ("header.tsv", '"prompt"\t"completion"\na\t"b\nc\td"\n', "b\nc\td"),
+    ],
+)
+def test_a_cell_of_several_lines_is_not_taken_for_rows(tmp_path, name, content, cell):
+    assert read(written(tmp_path / name, content))[0]["completion"] == cell
+
+
 def test_flags_help_to_find_the_header(tmp_path):
     path = written(tmp_path / "a.csv", "Survey, 2024\nQ;A\nwhy, though;answer\n")
     assert read(path, prompt_column="q", response_column="a") == [{"Q": "why, though", "A": "answer"}]
@@ -167,9 +201,10 @@ def test_rows_remember_their_file_and_line(tmp_path):
         ("a.csv", "\n" * 30 + CSV, "no header in the first 20 lines"),
         ("a.csv", "text,text\na,b\n", "more than once"),
         ("a.csv", "text\nпривет\n".encode("cp1251"), "Save it as UTF-8"),
+        ("a.jsonl", '{"text": "In Japanese, it is こんにちは"}'.encode("shift_jis"), "UTF-8"),
         ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-9], "cannot be read"),
         ("a.parquet", "text", "cannot be read as Parquet"),
-        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\x06\0\x08\0\0\0", "save it as CSV"),
         ("a.doc", "hello", "type of .* is unknown"),
     ],
     ids=lambda value: "",

@@ -25,7 +25,11 @@ def notes(capsys):
     def run(rows, tokenizer=None, **options):
         capsys.readouterr()
         examples_of(rows, tokenizer, **options).close()
-        return "\n".join(line for line in capsys.readouterr().err.splitlines() if ": read as " not in line)
+        return "\n".join(
+            line
+            for line in capsys.readouterr().err.splitlines()
+            if "not used: " not in line and ": read as " not in line
+        )
 
     return run
 
@@ -79,8 +83,7 @@ def test_token_ids_follow_their_loss_mask(more):
 @pytest.mark.parametrize(
     ("row", "flags", "words"),
     [
-        ({"messages": CHAT, "label": False}, {}, "(label): an unwanted reply"),
-        ({"prompt": "a", "completion": "b", "kto_tag": "false"}, {}, "(kto_tag)"),
+        ({"messages": CHAT, "label": 0}, {}, "(label): an unwanted reply"),
         ({"text": "a", "reward": -1.5, "sampleWeight": 0}, {}, "(reward, sampleWeight)"),
         ({"input_ids": [5, 6], "advantages": [0.1, 0.2]}, {}, "(advantages)"),
         ({"messages": CHAT, "train": False}, {}, "flag for training that has no effect (train)"),
@@ -91,7 +94,6 @@ def test_token_ids_follow_their_loss_mask(more):
         ({"messages": CHAT, "functions": "def f(): ..."}, {}, "no tool schemas"),
         ({"messages": [system("s"), *CHAT], "system": "t"}, {}, "two system prompts"),
         ({"input_ids": [5, 6], "labels": [5, 6], "completion_mask": [0, 1]}, {}, "(completion_mask)"),
-        ({"messages": [user("a"), assistant("b", loss_scale=2.0)]}, {}, "(loss_scale)"),
         ({"messages": [user("a"), assistant([{"text": "b", "mask": 1}])]}, {}, "(mask)"),
         ({"messages": [user("a") | {"train": True}, CHAT[1]]}, {}, "no reply (user)"),
         ({"messages": [user("a"), assistant("b", loss=False)]}, {"loss_on": "all"}, "--loss-on all ignores"),
@@ -253,7 +255,6 @@ EXCHANGE = {"prompt": "a", "completion": "b"}
         (EXCHANGE | {"tool_calls": [CALL]}, "tool_calls"),
         (EXCHANGE | {"sys_prompt": "Be brief."}, "sys_prompt"),
         ({"messages": CHAT, "context": "A page."}, "context"),
-        ({"chosen": "a b", "rejected": "a c", "tools": [SCHEMA]}, "tools"),
         ({"messages": [user("a"), assistant([{"text": "Paris", "entity": "LOC"}])]}, "entity"),
         ({"messages": [user("a"), assistant("", tool_calls=[CALL | {"arguments": {"n": None}}])]}, "tool's arguments"),
         ({"messages": CHAT, "tools": [SCHEMA | {"parameters": {"properties": {"n": None}}}]}, "tool's schema"),
@@ -308,3 +309,36 @@ def test_openais_pairs(spell):
     usual = {"prompt": "a", "chosen": "b", "rejected": "c", "tools": [SCHEMA]}
     for side in (0, 1):
         assert text_and_labels(row, side=side) == text_and_labels(usual, side=side)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "named"),
+    [
+        ({"messages": CHAT, "label": False}, {}, "--weight-column label"),
+        (EXCHANGE | {"kto_tag": "false"}, {}, "--response-column completion"),
+        ({"messages": [user("a"), assistant("b", loss_scale=2.0)]}, {}, "loss_scale"),
+        ({"chosen": "a b", "rejected": "a c", "tools": [SCHEMA]}, {}, "tools"),
+        ({"input_ids": [5, 6, 7, 8], "labels": [6, 7, 8, -100]}, {}, "labels"),
+        (EXCHANGE | {"chat_template_kwargs": {"mood": "calm"}}, {"chat_format": "plain"}, "--chat-format"),
+        (EXCHANGE | {"enable_thinking": True}, {"chat_format": "tulu"}, "--chat-format"),
+        (EXCHANGE, {"text_rows": "paragraph"}, "--text-rows"),
+    ],
+)
+def test_what_would_be_misread_or_ignored_is_refused(row, flags, named):
+    with pytest.raises(GradattrError, match=named):
+        examples_of([row], **flags)
+
+
+def test_an_unwanted_reply_is_read_as_the_flags_say():
+    rows = [{"messages": CHAT, "label": False}]
+    assert examples_of(rows, weight_column="label").weights.tolist() == [-1]
+    assert examples_of(rows, messages_column="messages").weights.tolist() == [1]
+
+
+def test_a_setting_that_the_template_lacks_is_named(notes):
+    assert "mood" in notes([EXCHANGE | {"chat_template_kwargs": {"mood": "calm"}}])
+
+
+def test_an_unused_column_that_first_appears_late_is_listed_once(capsys):
+    examples_of([EXCHANGE, EXCHANGE | {"rubric": "a"}, EXCHANGE | {"rubric": "b", "id": 1}])
+    assert capsys.readouterr().err.count("rubric") == 1

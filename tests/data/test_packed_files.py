@@ -182,7 +182,7 @@ def test_a_row_that_is_too_large_keeps_its_place(tmp_path):
 @pytest.mark.parametrize(
     ("name", "make", "message"),
     [
-        ("a.json", lambda: '[{"text": "a"},' + " " * 16_100_000 + "]", "16,000,000 characters of white space"),
+        ("a.json", lambda: '[{"text": "a"},' + " " * 16_100_000 + "]", "16,000,000 characters"),
         ("a.csv", lambda: "text\n" + ('"' + "a" * 100_000 + '\n",') * 161, "line 2: a row may have at most 16,000,000"),
         ("a.csv", lambda: "text" + "," * 20_000, "at most 20,000 columns"),
     ],

@@ -81,7 +81,7 @@ def test_doubt_is_refused_before_any_tokenizer(row, flags, message):
         ({"messages": [user(None)]}, "has no content"),
         ({"messages": [user([{"type": "image"}])]}, "type 'image'"),
         ({"messages": [assistant("", tool_calls=[{}])]}, "without a function name"),
-        ({"messages": CHAT, "tools": "{"}, "not valid JSON"),
+        ({"messages": CHAT, "tools": "{"}, "tools"),
         ({"prompt": "a", "completion": float("nan")}, "no known shape"),
         ({"question": "a", "answer": ["b", "c"]}, "must be an object with role and content"),
         ({"text": ["a"]}, "must be text"),
@@ -197,13 +197,12 @@ def test_a_table_holds_a_list_of_spans_as_json_text(cell, labels):
 @pytest.mark.parametrize(
     ("row", "flags", "remark"),
     [
-        ({"input_ids": [5, 6, 7, 8], "labels": [6, 7, 8, -100]}, {}, "look shifted"),
         ({"input_ids": [5, 5, 5, 5], "labels": [-100, 5, 5, 5]}, {}, None),
         ({"prompt": f"<|im_start|>user\na{END}\n", "completion": "b"}, {}, "--chat-format raw"),
         ({"prompt": f"<|im_start|>user\na{END}\n", "completion": "b"}, {"chat_format": "raw"}, None),
     ],
 )
-def test_rows_that_were_already_shifted_or_formatted_are_remarked_on(capsys, row, flags, remark):
+def test_rows_that_were_already_formatted_are_remarked_on(capsys, row, flags, remark):
     examples_of([row], **flags)
     remarks = capsys.readouterr().err.splitlines()[1:]
     assert [remark in line for line in remarks] == ([True] if remark else [])

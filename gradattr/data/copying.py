@@ -1,0 +1,223 @@
+"""Writing rows of the data back out without changing them.
+
+Parsing loses things: the digits of a long decimal, a file's delimiter, a column's Arrow type. So rows are copied from
+the source's own text or record batches. Row numbers count from 0 over all sources, including bad rows and those past
+--limit.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gradattr.data.compression import unpacked
+from gradattr.data.json_files import json_layout, split_json
+from gradattr.data.readers import kind_of, suffix_of
+from gradattr.data.rows import Row, Rows
+from gradattr.data.sources import Source
+from gradattr.data.text_files import TextFile
+from gradattr.data.validation import BadRow
+from gradattr.errors import GradattrError
+
+_ROW_GROUP_BYTES = 64_000_000
+
+
+def can_copy_text(rows: Rows, out: Path) -> bool:
+    """Whether the data is one text file of the same type as `out`, or several that can be joined end to end."""
+    if not all(source.file and suffix_of(source.file.path) == suffix_of(out) for source in rows.readers):
+        return False
+    if len(rows.readers) == 1:
+        return True
+    layouts = {_joinable_layout(rows, source) for source in rows.readers}
+    return len(layouts) == 1 and None not in layouts
+
+
+def copy_text(rows: Rows, dropped: Collection[int], file: BinaryIO) -> None:
+    """Copy the files, byte for byte, except for the dropped rows. Tables after the first lose their header."""
+    spans: list[dict[int, int]] = [{} for _ in rows.readers]  # of each source: first line -> number of lines
+    for number, row in enumerate(rows.unlimited()):
+        if number in dropped:
+            spans[row.source][row.line] = (row.text or "").removesuffix("\n").count("\n") + 1
+    last = "\n"
+    for index, source in enumerate(rows.readers):
+        assert source.file
+        if source.kind == "json" and json_layout(source.file):
+            pieces = _json_without(source.file, dropped)
+        else:
+            header = {1: len(header_lines(source))} if index and source.kind == "table" else {}
+            pieces = _lines_without(source.file, spans[index] | header)
+        writer = codecs.getwriter(source.file.encoding)(file, "surrogateescape")
+        for at, piece in enumerate(pieces):
+            if index and not at:
+                by_paragraph = source.kind == "text" and _text_rows(rows, source) == "paragraph"
+                piece = "\n" * (by_paragraph + (not last.endswith(("\n", "\r")))) + piece.removeprefix("\ufeff")
+            writer.write(last := piece)
+
+
+def _joinable_layout(rows: Rows, source: Source) -> tuple[Any, ...] | None:
+    """What files must share for their concatenation to give the same rows, or None if this file cannot be joined."""
+    assert source.file
+    if source.kind == "table":
+        layout: Any = tuple(header_lines(source))
+    elif source.kind == "json":
+        layout = json_layout(source.file) is None
+    else:
+        layout = _text_rows(rows, source).replace("file", "")
+    return (source.kind, source.file.encoding, layout) if layout else None
+
+
+def _text_rows(rows: Rows, source: Source) -> str:
+    return rows.options.for_file(source.options).text_rows
+
+
+def header_lines(source: Source) -> list[str]:
+    """The lines of a table that come before its first row."""
+    assert source.file
+    first_row = next(source.read(), None)
+    return list(islice(source.file.lines(), first_row.line - 1 if first_row else None))
+
+
+def _lines_without(file: TextFile, spans: Mapping[int, int]) -> Iterator[str]:
+    """The blank lines after a dropped row go with it."""
+    with file.open(verbatim=True) as (stream, _):
+        resume_at, dropping = 0, False
+        for number, line in enumerate(stream, 1):
+            if number == 1 and line.startswith("\ufeff"):
+                yield "\ufeff"
+                line = line[1:]
+            if number in spans:
+                resume_at = number + spans[number]
+            dropping = number < resume_at or (dropping and not line.strip())
+            if not dropping:
+                yield line
+
+
+def _json_without(file: TextFile, dropped: Collection[int]) -> Iterator[str]:
+    layout, any_kept = json_layout(file), False
+    assert layout
+    for number, (_, before, text) in enumerate(split_json(file, layout, verbatim=True)):
+        is_kept = bool(text) and number not in dropped
+        # The first row's gap is the opening, and the end's is the closing. The others are separators.
+        if not number or not text or (is_kept and any_kept):
+            yield before
+        if is_kept:
+            any_kept = True
+            yield text
+
+
+def json_line(rows: Rows, row: Row, added: Mapping[str, Any]) -> bytes | None:
+    """A row of a JSON file as it is spelled there, on one line and with the added columns. None for any other row."""
+    if rows.readers[row.source].kind != "json" or not row.text or (added and not row.text.endswith("}")):
+        return None
+    text = " ".join(line.strip(" \t") for line in row.text.split("\n"))  # a JSON string holds no line break
+    if added:
+        text = text[:-1] + (", " if row.values else "") + json.dumps(added, ensure_ascii=False)[1:]
+    return text.encode(errors="surrogateescape")
+
+
+def exact_values(rows: Rows, row: Row) -> dict[str, Any]:
+    """The row's parsed values, for writing in another format. Raises BadRow if they are not all that the row holds."""
+    if row.fault:
+        raise BadRow(row.fault)
+    if rows.readers[row.source].kind == "json" and row.text and re.search(r"\d[.eE]", row.text):
+        json.loads(row.text, parse_float=_refuse_rounding)
+    return row.values
+
+
+def _refuse_rounding(text: str) -> None:
+    if Decimal(text) not in (Decimal(repr(float(text))), Decimal(f"{float(text):.17g}")):
+        raise BadRow(f"the number {text:.60} would be rounded")
+
+
+def can_copy_arrow(rows: Rows, out: Path) -> bool:
+    return kind_of(out) in ("parquet", "arrow") and all(source.batches for source in rows.readers)
+
+
+def copy_arrow(rows: Rows, dropped: Collection[int], file: BinaryIO, out: Path) -> None:
+    """Write all rows but the dropped ones as Parquet or Arrow, in the data's own schema."""
+
+    def kept() -> Iterator[Any]:
+        for start, batch in _numbered_batches(rows):
+            # Slices, because pyarrow cannot filter every type.
+            for is_dropped, run in groupby(range(len(batch)), lambda at, start=start: start + at in dropped):
+                places = list(run)
+                if not is_dropped:
+                    yield batch.slice(places[0], len(places))
+
+    _write_batches(rows, kept(), {}, file, out)
+
+
+def copy_arrow_rows(
+    rows: Rows, numbers: Sequence[int], added: Mapping[str, list[Any]], file: BinaryIO, out: Path
+) -> None:
+    """Write these rows in this order, in the data's own schema followed by the added columns."""
+    import pyarrow
+
+    chosen: dict[int, Any] = dict.fromkeys(numbers)
+    for start, batch in _numbered_batches(rows):
+        if places := [at for at in range(len(batch)) if start + at in chosen]:
+            copy = pyarrow.concat_batches([batch.slice(at, 1) for at in places])  # so that `batch` can be freed
+            chosen.update((start + at, copy.slice(index, 1)) for index, at in enumerate(places))
+    _write_batches(rows, chosen.values(), added, file, out)
+
+
+def _numbered_batches(rows: Rows) -> Iterator[tuple[int, Any]]:
+    start = 0
+    for source in rows.readers:
+        assert source.batches
+        for batch in source.batches():
+            yield start, batch
+            start += len(batch)
+
+
+def _write_batches(
+    rows: Rows, batches: Iterable[Any], added: Mapping[str, list[Any]], file: BinaryIO, out: Path
+) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    new_writer = {".feather": pyarrow.ipc.new_file, ".arrow": pyarrow.ipc.new_stream, ".arrows": pyarrow.ipc.new_stream}
+    if (first := rows.readers[0]).kind == "arrow" and first.path and suffix_of(out) == ".arrow":
+        with unpacked(first.name, Path(first.path)) as (stream, _):
+            if stream.read(6) == b"ARROW1":
+                new_writer[".arrow"] = pyarrow.ipc.new_file
+    try:
+        first_batches = (batch for source in rows.readers if source.batches for batch in islice(source.batches(), 1))
+        empty = pyarrow.unify_schemas([batch.schema for batch in first_batches]).empty_table()
+        columns = {name: pyarrow.array(cells) for name, cells in added.items()}
+
+        def with_all_columns(group: list[Any], start: int) -> Any:
+            """A column that only other files have is filled with nulls."""
+            tables = [pyarrow.Table.from_batches(same) for _, same in groupby(group, lambda batch: batch.schema)]
+            table = pyarrow.concat_tables([empty, *tables], promote_options="default").combine_chunks()
+            for name, cells in columns.items():
+                table = table.append_column(name, cells[start : start + len(table)])
+            return table
+
+        with new_writer.get(suffix_of(out), pyarrow.parquet.ParquetWriter)(
+            file, with_all_columns([], 0).schema
+        ) as writer:
+            written = 0
+            for group in _row_groups(batches):
+                writer.write_table(table := with_all_columns(group, written))
+                written += len(table)
+    except pyarrow.ArrowException as error:
+        raise GradattrError(
+            f"{out} cannot hold these rows in their own types ({str(error)[:300]}). Give an --out that ends in .jsonl."
+        ) from None
+
+
+def _row_groups(batches: Iterable[Any]) -> Iterator[list[Any]]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        size += batch.nbytes
+        if size >= _ROW_GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

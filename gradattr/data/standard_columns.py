@@ -1,0 +1,47 @@
+"""Rows that --file-options says how to read, in columns that need no options, so that they can share one file."""
+
+from contextlib import suppress
+from typing import Any
+
+from gradattr.data.rows import Row, Rows
+from gradattr.data.schema import ShapeDetector, decides_shape, fill_template, is_gap
+from gradattr.data.validation import BadRow, held_notes
+from gradattr.options.data import RowOptions
+
+_DEFAULT = ShapeDetector(RowOptions(), "")
+
+
+def in_standard_columns(rows: Rows, row: Row) -> dict[str, Any] | None:
+    """The row's columns plus prompt and completion, messages, text, or chosen and rejected. None if it needs none.
+
+    A column that would make the result read differently is renamed, as in original_text.
+    """
+    options = row.options or rows.options
+    try:
+        with held_notes():
+            shape = rows.shape(row)
+        cells = {part: row.values[column] for part, column in shape.columns.items()}
+        for part in ("prompt", "response"):
+            if template := getattr(options, f"{part}_template"):
+                cells[part] = fill_template(template, shape.fields, row.values)
+    except BadRow:
+        return None  # a bad row stays as it is
+    extra_input = shape.extras.get("input")
+
+    def reads_the_same(values: dict[str, Any]) -> bool:
+        with suppress(BadRow):
+            found = _DEFAULT.detect(tuple(column for column, cell in values.items() if not is_gap(cell)))
+            parts = {part: values[column] for part, column in found.columns.items()}
+            return parts == cells and found.extras.get("input") == extra_input
+        return False
+
+    if reads_the_same(row.values):
+        return None
+    names = {"response": "completion", "prompt": "instruction" if extra_input else "prompt"}
+    standard = {names.get(part, part): cell for part, cell in cells.items()}
+    if not standard.keys() & row.values.keys() and reads_the_same(row.values | standard):
+        return row.values | standard
+    return {
+        f"original_{column}" if decides_shape(column) and column != extra_input else column: cell
+        for column, cell in row.values.items()
+    } | standard
