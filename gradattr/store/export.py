@@ -121,14 +121,17 @@ def _is_same_kind(out: Path, manifest: Manifest | None) -> bool:
     if not record_path(out).exists():
         return not out.exists()
     try:
-        tensors = Record(out).tensors
+        record = Record(out)
     except Damaged:
         return False
     if not out.exists():
         return True
-    if manifest is None:
-        return tensors.kind == "scores"
-    return (tensors.content.get("key"), tensors.content.get("rows_digest")) == (manifest.key, manifest.rows_digest)
+    return _holds(record, manifest) if manifest else record.tensors.kind == "scores"
+
+
+def _holds(record: Record, manifest: Manifest) -> bool:
+    content = record.tensors.content
+    return (content.get("key"), content.get("rows_digest")) == (manifest.key, manifest.rows_digest)
 
 
 def _require_our_record(array: Path) -> None:
@@ -151,13 +154,14 @@ def existing_arrays(plan: WritePlan) -> ExistingArrays:
     """Refuse files that this run may not replace, and find the rows that it need not compute. Changes nothing."""
     root = work_folder(plan.out)
     working = readable_generation(root, HEADER)
-    # An export that was cut off leaves old and new files mixed, and all rows still in the work folder.
-    exporting = bool(working and plan.is_same(working.manifest) and shard_paths(working.folder))
+    begun = working.manifest if working and plan.is_same(working.manifest) and shard_paths(working.folder) else None
     found = ExistingArrays(np.ones(len(plan.hashes), bool))
     for (dim, checkpoint), path in array_paths(plan.out, plan.manifest.header).items():
         own = checkpoint == plan.checkpoint
         intact = np.zeros(len(plan.hashes), bool)
         record = _our_record(path, plan.overwrite)
+        # An export that was cut off leaves this run's record beside the old array, and all rows in the work folder.
+        exporting = bool(begun and record and _holds(record, begun))
         if plan.overwrite and path != plan.out and not exporting and path.exists() and not is_unchanged_array(path):
             raise not_ours(path)
         whole = False

@@ -218,6 +218,7 @@ class Writer:
         store = open_folder(self._plan.out, found)  # refuses unless it is whole
         promote(self._root, generation)
         if is_npy(self._plan.out):
+            existing_arrays(self._plan)  # refuses a file that was saved or edited while the rows were computed
             export_work_folder(store, generation)
         return True
 

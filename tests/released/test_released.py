@@ -217,7 +217,11 @@ def test_scores_are_the_same_and_replace_the_saved_ones(name, files):
     path = f"scores/{name}.npy"
     saved = np.load(path)
     assert cases.SCORES[name][1].get("metric", "cosine") in gradattr.info(path, verify=True)
-    assert_same(cases.scores_of(cases.score(name)), EXPECTED["scores"][name], COMPUTED)
+    expected = EXPECTED["scores"][name]
+    if name == "self-influence":  # it now leaves the row itself out of the covariance, which keeps the order
+        saved, top = (score / (1 - score / len(saved)) for score in (saved.astype(float), np.array(expected["top"])))
+        expected = expected | {"top": top.tolist(), "scores": saved.tolist()}
+    assert_same(cases.scores_of(cases.score(name)), expected, COMPUTED)
     cases.score(name, out=path)
     assert_same(np.load(path), saved.tolist(), COMPUTED)
 

@@ -194,6 +194,23 @@ def test_an_array_saved_over_ours_is_not_taken_for_damage(tmp_path, own):
     assert np.array_equal(np.load(tmp_path / "s.npy"), own)
 
 
+@pytest.mark.parametrize("earlier_rows", [0, 6])
+def test_an_array_saved_while_collecting_is_kept_and_so_are_the_rows(tmp_path, earlier_rows):
+    out = tmp_path / "s.npy"
+    if earlier_rows:
+        collect(out, earlier_rows)
+    with writer_for(out) as writer:
+        add_rows(writer, writer.pending())
+        np.save(out, mine := vectors_for(6) * 2)
+        with pytest.raises(GradattrError, match="s.npy"):
+            writer.finish()
+    with pytest.raises(GradattrError, match="s.npy"):
+        collect(out)
+    assert np.array_equal(np.load(out), mine)
+    out.unlink()
+    assert collect(out)[1] == [] and holds(out)
+
+
 @pytest.mark.parametrize("overwrite", [True, False])
 @pytest.mark.parametrize(
     "name, existing",
