@@ -223,9 +223,7 @@ class Collector:
     def _follow(
         self, examples: Examples, rows: np.ndarray, following: Following, reducer: Reducer, results: OutputThread
     ) -> None:
-        def run_pass(
-            own: np.ndarray, scaling: Transform | None, inner: Reducer, pieces: Examples = examples
-        ) -> list[Computed]:
+        def run_pass(own: np.ndarray, scaling: Transform | None, inner: Reducer, pieces: Examples) -> list[Computed]:
             self.ranks.run_on_first(lambda: results.wait(1))
             self.run(pieces, own, scaling, inner, output := Output(""))
             return output.results

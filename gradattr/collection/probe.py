@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -22,14 +23,13 @@ from gradattr.gradients.forward import Forward, LogitMask, find_forward
 from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.gradients.reducers import Project
 from gradattr.models.config import config_settings, flattened, foreign_hooks, has_own_code
-from gradattr.models.memory import upload
+from gradattr.models.memory import is_out_of_memory, upload
 from gradattr.models.names import input_embedding, text_config
 from gradattr.models.ranks import Ranks
 from gradattr.store import Checkpoint, Header, Probe
 from projectors import Sketch
 
 T = TypeVar("T")
-SHORTEST = 16  # unused
 
 _LOGIT_TOKENS, _LOGITS_KEPT = 32, 4
 _GRADIENT_TOKENS = 256
@@ -39,7 +39,7 @@ _ROW_TOKENS, _MOST_ROWS = 256, 12
 _LEAST_ROWS_WITH_USER_CODE = 3
 
 
-def take_probe(model: LoadedModel, forward: Forward, *_: object) -> Probe:
+def take_probe(model: LoadedModel, forward: Forward) -> Probe:
     """The part of the probe that does not depend on the data, so that any two stores can compare it."""
     config, embedding, hooks = text_config(model.module), input_embedding(model.module), foreign_hooks(model.module)
     embedding_collected = any(weight is embedding.weight for weight in model.selection.parameters.values())
@@ -50,14 +50,16 @@ def take_probe(model: LoadedModel, forward: Forward, *_: object) -> Probe:
         transformers=transformers.__version__,
         padding=embedding.padding_idx if embedding_collected else None,
         live=model.live or has_own_code(config),
-        logits=_reproducibly(lambda: _fixed_logits(forward), device),
+        logits=_on_fixed_tokens(_fixed_logits, forward, _LOGIT_TOKENS),
         environment=f"{model.dtype} on {hardware} with torch {torch.__version__}",
         # Sharded ranks must all make the same calls, and only some of them may have hooks.
-        gradient=_reproducibly(lambda: _fixed_gradient(forward), device) if hooks and not forward.sharded else None,
+        gradient=_on_fixed_tokens(_fixed_gradient, forward, _GRADIENT_TOKENS)
+        if hooks and not forward.sharded
+        else None,
     )
 
 
-def probed_checkpoint(spec: GradientSpec, ranks: Ranks, *_: object) -> Checkpoint:
+def probed_checkpoint(spec: GradientSpec, ranks: Ranks) -> Checkpoint:
     """Load one checkpoint of a series, only to describe it in the header."""
     with open_model(spec, ranks) as model:
         with without_cudnn_attention(model.device):
@@ -115,21 +117,33 @@ def _row_results(collector: Collector, examples: Examples, rows: list[int]) -> d
         return _reproducibly(lambda: {str(row): result(place) for row, place in usable.items()}, collector.model.device)
 
 
+def _on_fixed_tokens(compute: Callable[[Forward, int], T], forward: Forward, count: int) -> T:
+    """On `count` tokens, or as many as fit in the model's context and in memory."""
+    count = min(count, getattr(text_config(forward.model), "max_position_embeddings", None) or count)
+    while True:
+        try:
+            return _reproducibly(partial(compute, forward, count), forward.device)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or forward.sharded or count == 1:
+                raise
+        count //= 2
+
+
 @torch.no_grad()
-def _fixed_logits(forward: Forward) -> list[list[float]]:
+def _fixed_logits(forward: Forward, count: int) -> list[list[float]]:
     """Which tokens are run, and which logits are kept, is part of the store's format."""
-    positions_T = np.arange(_LOGIT_TOKENS)
-    ids_T = _valid_tokens(forward, 7919 * positions_T**2 + 104_729 * positions_T + 11)
+    positions_T = np.arange(count)
+    ids_T = (7919 * positions_T**2 + 104_729 * positions_T + 11) % input_embedding(forward.model).num_embeddings
     with forward.own_attention(len(ids_T)):
         logits_TV = _all_logits(forward, ids_T)
     step = max(1, logits_TV.shape[1] // (_LOGITS_KEPT + 1))
     return [_listed(row) for row in logits_TV[:, step::step][:, :_LOGITS_KEPT] - logits_TV.mean(1, keepdim=True)]
 
 
-def _fixed_gradient(forward: Forward) -> list[float]:
+def _fixed_gradient(forward: Forward, count: int) -> list[float]:
     """The gradient at the embedding's output has passed every layer, so it shows hooks that change only gradients."""
-    ids_T = _valid_tokens(forward, 104_729 * np.arange(_GRADIENT_TOKENS))
     embedding = input_embedding(forward.model)
+    ids_T = 104_729 * np.arange(count) % embedding.num_embeddings
     offset_TF = embedding.weight.new_zeros(len(ids_T), embedding.weight.shape[1], requires_grad=True)
     with (
         torch.enable_grad(),
@@ -144,11 +158,6 @@ def _fixed_gradient(forward: Forward) -> list[float]:
     # Sums with varying weights, in which a change to any number shows.
     weighted = gradient_TF.flatten().cpu().double() * torch.arange(gradient_TF.numel()).cos()
     return _listed(torch.stack([part.sum() for part in weighted.chunk(_GRADIENT_NUMBERS)]))
-
-
-def _valid_tokens(forward: Forward, numbers_T: np.ndarray) -> np.ndarray:
-    context = getattr(text_config(forward.model), "max_position_embeddings", None)
-    return numbers_T[: context or None] % input_embedding(forward.model).num_embeddings
 
 
 def _all_logits(forward: Forward, ids_T: np.ndarray) -> Tensor:

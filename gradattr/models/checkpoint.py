@@ -53,7 +53,8 @@ def adapter_folder(checkpoint: str | Path) -> Path | None:
     if (checkpoint / "config.json").is_file():
         return None
     subfolders = sorted(path.parent for path in checkpoint.glob("*/adapter_config.json"))
-    trained = [path for path in subfolders if path.name != "ref" and not path.name.startswith("checkpoint-")]
+    # A run's own checkpoints, and links to them, are no part of a checkpoint.
+    trained = [path for path in subfolders if path.name != "ref" and not path.resolve().name.startswith("checkpoint-")]
     if len(trained) > 1:
         raise GradattrError(
             f"{checkpoint} holds several adapters ({', '.join(path.name for path in trained)}). "

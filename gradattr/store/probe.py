@@ -112,6 +112,3 @@ def probe_notes(*_: object) -> list[str]:
 
 def logits_repeat(left: Probe, right: Probe) -> bool:
     return _same_fixed_results(left, right)
-
-
-changed_settings = probe_positions = None

@@ -69,7 +69,7 @@ def watch_downloads(monkeypatch):
     seen = set()
 
     def watched(*tensors):
-        seen.update((tensor.dtype, tensor.shape[1]) for tensor in tensors if tensor.ndim == 2)
+        seen.update((tensor.dtype, tensor.shape[1]) for tensor in tensors if tensor.ndim == 2 and not is_checking())
         return download(*tensors)
 
     monkeypatch.setattr(reducers, "download", watched)

@@ -207,7 +207,7 @@ def test_a_bad_row_is_reported_before_the_model_loads_or_kept_on_request(tmp_pat
         ({"lora_rank": 4}, 'needs params="lora"'),
         ({"params": "lora", "lora_targets": "q_proj,nothing"}, "no such layer"),
         ({"params": "("}, "regular expression"),
-        ({"target_limit": 3}, "concerns target="),
+        ({"target_limit": 3}, "target_limit="),
         ({"target": ROWS, "out": "target.npy"}, "Both sets"),
         ({"optimizer_state": "somewhere"}, "used only by transform="),
         ({"features": "hidden", "transform": "sign"}, "works on gradients"),

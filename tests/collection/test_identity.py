@@ -233,7 +233,8 @@ def steered(model, strength):
     """A hook that acts only on token 5."""
 
     def hook(_, inputs, output):
-        return output + strength[0] * (inputs[0] == 5)[..., None] * torch.linspace(0, 1, output.shape[-1]).to(output)
+        shift = strength[0] * torch.linspace(0, 1, output.shape[-1])
+        return output + (inputs[0] == 5)[..., None] * shift.to(output)
 
     return model.model.embed_tokens.register_forward_hook(hook)
 

@@ -1,3 +1,0 @@
-"""Unused, and removed once nothing imports it."""
-
-StoredResult = StoredRow = discard = reusable_results = None
