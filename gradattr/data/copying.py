@@ -38,18 +38,20 @@ def can_copy_text(rows: Rows, out: Path) -> bool:
 
 def copy_text(rows: Rows, dropped: Collection[int], file: BinaryIO) -> None:
     """Copy the files, byte for byte, except for the dropped rows. Tables after the first lose their header."""
+    if (first := rows.readers[0]).kind == "json" and first.file and json_layout(first.file):
+        writer = codecs.getwriter(first.file.encoding)(file, "surrogateescape")
+        for piece in _json_without(first.file, dropped):
+            writer.write(piece)
+        return
     spans: list[dict[int, int]] = [{} for _ in rows.readers]  # of each source: first line -> number of lines
-    for number, row in enumerate(rows.unlimited()):
+    for number, row in enumerate(islice(rows.unlimited(), max(dropped, default=-1) + 1)):
         if number in dropped:
             spans[row.source][row.line] = (row.text or "").removesuffix("\n").count("\n") + 1
     last = "\n"
     for index, source in enumerate(rows.readers):
         assert source.file
-        if source.kind == "json" and json_layout(source.file):
-            pieces = _json_without(source.file, dropped)
-        else:
-            header = {1: len(header_lines(source))} if index and source.kind == "table" else {}
-            pieces = _lines_without(source.file, spans[index] | header)
+        header = {1: len(header_lines(source))} if index and source.kind == "table" else {}
+        pieces = _lines_without(source.file, spans[index] | header)
         writer = codecs.getwriter(source.file.encoding)(file, "surrogateescape")
         for at, piece in enumerate(pieces):
             if index and not at:
@@ -66,7 +68,8 @@ def _joinable_layout(rows: Rows, source: Source) -> tuple[Any, ...] | None:
     elif source.kind == "json":
         layout = json_layout(source.file) is None
     else:
-        layout = _text_rows(rows, source).replace("file", "")
+        unit = _text_rows(rows, source)
+        layout = None if unit == "file" else unit
     return (source.kind, source.file.encoding, layout) if layout else None
 
 

@@ -36,7 +36,11 @@ def object_reader(data: Any) -> Callable[[], Iterator[RawRow]]:
 
 
 def dataset_batches(data: Any) -> Callable[[], Iterator[Any]] | None:
-    """For a data set whose rows are those of its Arrow table, a function that gives that table in batches."""
+    """For a data set or data frame, whose columns have types, a function that gives its rows as Arrow batches."""
+    if _is_instance(data, "pandas", "DataFrame"):
+        import pyarrow
+
+        return lambda: iter(pyarrow.Table.from_pandas(data, preserve_index=False).to_batches())
     if _is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
         shown = data if data.format["output_all_columns"] else data.select_columns(data.format["columns"])
         return lambda: (batch for table in shown.with_format("arrow").iter(1024) for batch in table.to_batches())

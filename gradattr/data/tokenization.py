@@ -31,7 +31,7 @@ from gradattr.data.fingerprints import RowsDigest, tokenizer_fingerprint
 from gradattr.data.labels import RowTokenizer, TextTokenizer, TokenisedRow
 from gradattr.data.remarks import RemarkCounter
 from gradattr.data.rows import Row, Rows
-from gradattr.data.schema import IDS, listed
+from gradattr.data.schema import IDS, PAIR, TEXT, listed
 from gradattr.data.validation import BadRow, Notes, Remark, held_notes
 from gradattr.errors import GradattrError
 from gradattr.flags import RowFlag
@@ -127,8 +127,14 @@ def _write_rows(rows: Rows, results: Iterable[tuple[_ParsedRow, TokenisedRow]], 
 
 
 def _note_totals(rows: Rows, options: TokenOptions, examples: Examples) -> None:
-    if options.loss_on != "assistant" and any(shape.kind == IDS for shape in rows.shapes):
-        console.note(f"{rows.flag('loss_on')} does not change rows of token ids, which keep their own labels.")
+    # These are not refused, because targets inherit them, from this command or later from the store or checkpoint.
+    honored = {IDS: ("assistant",), TEXT: ("assistant", "all"), PAIR: ("assistant", "completion")}
+    kinds = dict.fromkeys(shape.kind for shape in rows.shapes)
+    for kind in kinds:
+        if kind in honored and options.loss_on not in honored[kind]:
+            console.note(f"{rows.flag('loss_on')} {options.loss_on} does not change rows that are read as {kind}.")
+    if options.chat_format != "auto" and kinds.keys() <= {IDS, TEXT}:
+        console.note(f"{rows.flag('chat_format')} does not change these rows, since none is a conversation.")
     if cut := examples.count(RowFlag.TRUNCATED):
         console.note(f"{console.counted(cut, 'row')} cut to {options.max_length:,} tokens ({rows.flag('max_length')}).")
     if empty := examples.count(RowFlag.NO_LABELS):

@@ -7,6 +7,7 @@ lose something.
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,13 +30,13 @@ RowsToWrite = Callable[[], Iterable[tuple[Row, dict[str, Any]]]]
 def write_remaining(file: BinaryIO, out: Path, originals: Originals, dropped: set[int]) -> int:
     """Write every row of the data but the dropped ones, including those past --limit, and return their number."""
     rows = originals.rows
-    for _ in originals:  # refuses data that is not what was scored
-        pass
+    if not dropped:  # otherwise, reading the dropped rows has already shown that this is the data that was scored
+        sum(1 for _ in originals)
 
     def remaining() -> Iterator[tuple[Row, dict[str, Any]]]:
         return ((row, {}) for number, row in enumerate(rows.unlimited()) if number not in dropped)
 
-    count = sum(1 for _ in remaining())
+    count = sum(1 for _ in remaining()) if rows.options.limit else originals.count - len(dropped)
     with compressing(file, out) as stream:
         if not _files_differ(rows) and copying.can_copy_text(rows, out):
             if rows.readers[0].kind == "table":
@@ -53,7 +54,7 @@ def write_selected(
 ) -> None:
     """Write these rows in this order. `added` has further columns, with one cell for each of them."""
     rows, wanted = originals.rows, set(numbers)
-    found = {number: row for number, row in enumerate(originals) if number in wanted}
+    found = {number: row for number, row in enumerate(islice(rows, max(wanted) + 1)) if number in wanted}
     chosen = [(found[number], {name: cells[at] for name, cells in added.items()}) for at, number in enumerate(numbers)]
     with compressing(file, out) as stream:
         if not _files_differ(rows) and copying.can_copy_arrow(rows, out):

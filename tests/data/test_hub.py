@@ -139,3 +139,12 @@ def test_a_limit_streams_the_rows_that_a_download_gives(hub, tmp_path, kind):
         assert np.array_equal(found.hashes, expected.hashes)
         assert found.record()["fingerprint"] == expected.record()["fingerprint"]
     assert read(NAME, limit=1, split="train[2:]") == read(NAME)[2:3]
+
+
+def test_drop_keeps_the_rows_of_a_stream_that_were_not_scored(hub):
+    table = pyarrow.Table.from_pylist(FIRST).append_column("n", pyarrow.array(range(4), pyarrow.int8()))
+    pyarrow.parquet.write_table(table, content := io.BytesIO())
+    hub.push({"train.parquet": content.getvalue()})
+    scores = gradattr.score(collect(limit=2), metric="loss")
+    [row] = gradattr.select(scores, count=1, drop=True, out="kept.parquet").rows
+    assert pyarrow.parquet.read_table("kept.parquet").equals(table.take([at for at in range(4) if at != row]))

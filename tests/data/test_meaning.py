@@ -342,3 +342,9 @@ def test_a_setting_that_the_template_lacks_is_named(notes):
 def test_an_unused_column_that_first_appears_late_is_listed_once(capsys):
     examples_of([EXCHANGE, EXCHANGE | {"rubric": "a"}, EXCHANGE | {"rubric": "b", "id": 1}])
     assert capsys.readouterr().err.count("rubric") == 1
+
+
+@pytest.mark.parametrize("row", [IDS, {"text": "a"}])
+def test_token_options_that_change_no_row_are_named(notes, row):
+    assert "--loss-on" in notes([row], loss_on="last")
+    assert "--chat-format" in notes([row], chat_format="tulu")

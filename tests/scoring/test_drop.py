@@ -229,3 +229,9 @@ def test_a_copied_table_holds_no_formula():
     assert drop("a.tsv", [0], 2, "b.tsv") == b"text\tn\nb\t-0.5\n"
     with pytest.raises(GradattrError, match="c.tsv"):
         drop("a.tsv", [1], 2, "c.tsv")
+
+
+def test_a_data_frame_keeps_its_types():
+    frame = TYPED.select(["text", "x", "kind"]).to_pandas()
+    drop(frame, [0], 4, "a.parquet")
+    assert pyarrow.parquet.read_table("a.parquet").to_pandas().equals(frame[1:].reset_index(drop=True))
