@@ -26,7 +26,7 @@ from gradattr.store.formats import (
 )
 from gradattr.store.header import Checkpoint, Header, Projection, header_from_json, header_lines
 from gradattr.store.paths import PathKind, as_path, kind_of
-from gradattr.store.probe import Probe, logits_repeat, probe_differences, probe_notes
+from gradattr.store.probe import Probe, probe_differences
 from gradattr.store.reader import (
     CheckpointRows,
     Store,
@@ -123,8 +123,6 @@ __all__ = [
     "parsing",
     "prepare_output",
     "probe_differences",
-    "probe_notes",
-    "logits_repeat",
     "read_block",
     "read_fit",
     "read_header",

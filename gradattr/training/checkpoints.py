@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import ModelCard, ModelCardData
 from safetensors import SafetensorError, safe_open
 
 from gradattr.errors import GradattrError
@@ -18,7 +19,7 @@ from gradattr.outputs import OutputFolder
 CHECKPOINT = "checkpoint.json"
 NUMBERED = re.compile(r"checkpoint-[0-9]+")
 _WEIGHT_FILE = re.compile(r"(adapter_)?(model.*\.safetensors(\.index\.json)?|config\.json)")
-_PEFT_MODEL_CARD = re.compile(rb"---\n.*# Model Card for Model ID.*\n- PEFT \S+\s*", re.DOTALL)
+_PEFT_MODEL_CARD = re.compile(r"---\n.*?\n---\n(.*)### Framework versions\s+- PEFT [0-9.]+(dev0)?\s*", re.DOTALL)
 # Release 0.1.0 did not list a checkpoint's files. These are what it had transformers, peft and DeepSpeed write.
 _USUAL_FILE = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|moments(-\d+\.safetensors|\.json)|checkpoint\.json"
@@ -107,11 +108,16 @@ def is_checkpoint_file(path: Path) -> bool:
     checkpoint = next((folder for folder in path.parents[:3] if (folder / CHECKPOINT).is_file()), None)
     if checkpoint is None or not _record_of(checkpoint).keys() >= {"previous_step", "mean_lr", "engine"}:
         return False
-    if path.name == "README.md" and not _PEFT_MODEL_CARD.fullmatch(path.read_bytes()):
+    if path.name == "README.md" and not _is_blank_model_card(path):
         return False
     if listed := _listed_files(checkpoint):
         return path.relative_to(checkpoint).as_posix() in listed
     return bool(_USUAL_FILE.fullmatch(path.name))
+
+
+def _is_blank_model_card(path: Path) -> bool:
+    match = _PEFT_MODEL_CARD.fullmatch(path.read_text("utf-8", "replace"))
+    return match is not None and match[1].split() == ModelCard.from_template(ModelCardData()).text.split()
 
 
 def _record_of(checkpoint: Path) -> dict[str, Any]:
@@ -129,11 +135,3 @@ def _opens(weights: Path) -> bool:
     with suppress(OSError, SafetensorError), safe_open(weights, "pt"):
         return True
     return False
-
-
-def require_removable(checkpoint: Path) -> None:
-    OutputFolder(checkpoint.parent, is_checkpoint_file).check(checkpoint.name)
-
-
-def remove_old_draft(draft: Path) -> None:
-    pass
