@@ -177,5 +177,4 @@ def test_the_command_that_the_recorder_prints(llama_folder, capsys, kind, rows, 
     # The run's start, which holds the continued adapter, answers as its end does.
     after, before = (line.split(": ")[1].split()[0] for line in output.splitlines()[:2])
     assert after == before
-    if "gradattr select" in output:
-        main(printed(output, "evaluate"))
+    main(printed(output, "evaluate"))
