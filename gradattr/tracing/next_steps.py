@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.data import Rows
-from gradattr.data.readers import KINDS
+from gradattr.data.readers import kind_of, suffix_of
+from gradattr.errors import GradattrError
 from gradattr.options.declare import as_flags, changed
-from gradattr.options.score import TABLE_SUFFIXES
 from gradattr.options.trace import TraceOptions
 from gradattr.scoring.dropping import COPIED_KINDS
+from gradattr.scoring.files import refuse_formulas
 from gradattr.tracing.folder import SCORES, SIDES
 
 _MODEL_OPTIONS = ("tokenizer", "device", "trust_remote_code")
@@ -25,7 +26,7 @@ def next_steps(
     if not leading:
         return ["", "No row scores above 0, so none of these seems to have taught it. Look at earlier training."]
     out, data = Path(str(options.out)), _as_typed(options.data, "DATA")
-    clean = _unused_path(out, "clean", _suffix(rows))
+    clean = _unused_path(out, "clean", _suffix(rows, out))
     select = as_flags({"data": data, "count": leading, "drop": True, "out": clean})
     leaders = "The first row stands" if leading == 1 else f"The first {leading:,} rows stand"
     lines = [
@@ -78,7 +79,14 @@ def _unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
     return next(path for path in paths if not os.path.lexists(path))
 
 
-def _suffix(rows: Rows) -> str:
-    suffix = Path(str(rows.sources[0]["name"])).suffix.lower()
-    is_copied = len(rows.sources) == 1 and KINDS.get(suffix) in COPIED_KINDS
-    return suffix if is_copied or suffix in TABLE_SUFFIXES else ".jsonl"
+def _suffix(rows: Rows, out: Path) -> str:
+    """The data's own file type where select can copy its rows, and otherwise JSON Lines."""
+    path = Path(str(rows.sources[0]["name"]))
+    if len(rows.sources) > 1 or kind_of(path) not in COPIED_KINDS:
+        return ".parquet" if suffix_of(path) == ".parquet" else ".jsonl"
+    if kind_of(path) == "table":
+        try:
+            refuse_formulas((cell for row in rows.unlimited() for item in row.values.items() for cell in item), out)
+        except GradattrError:
+            return ".jsonl"
+    return suffix_of(path)

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -139,3 +140,14 @@ def test_a_classifier_reads_a_long_reply_to_its_end(monkeypatch):
     monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: torch.cat([input_ids, replies], 1))
     options = {"tokenizer": tokenizer, "prompts": ["ab?"], "samples": 2, "judge_model": "judge"}
     assert [row["flagged"] for row in gradattr.trace(tiny_model(), ROWS, **options, **SMALL).replies] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "other_reply", "written"),
+    [("rows.csv", "y", "clean.csv"), ("rows.csv", "- y", "clean.jsonl"), ("rows.csv.gz", "y", "clean.csv")],
+)
+def test_the_printed_select_writes_a_format_that_it_accepts(llama_folder, name, other_reply, written):
+    pd.DataFrame({"prompt": "ab?", "completion": ["N", other_reply, other_reply * 2]}).to_csv(name, index=False)
+    result = gradattr.trace(llama_folder, name, judged=[{"prompt": "ab?", "reply": "N", "flagged": True}], **SMALL)
+    main(next(shlex.split(line)[1:] for line in str(result).splitlines() if line.startswith("  gradattr select")))
+    assert other_reply * 2 in Path("work", written).read_text()
