@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -16,12 +16,10 @@ from torch import nn
 from gradattr.errors import GradattrError
 from gradattr.files import TEMPORARY, atomic, explained, require_fields, sweep
 from gradattr.following.identity import RUN_ID_FILE, first_different_weight, sample_weights, weights_digest
-from gradattr.following.steps import UNKNOWN, RecordedStep, as_version_1, read_steps, write_steps
+from gradattr.following.steps import RecordedStep, as_version_1, read_steps, write_steps
 from gradattr.models.sharded import with_plain_parameters
 from gradattr.outputs import MANIFEST, OutputFolder
 from gradattr.store.serialization import TensorFile, write_tensors
-
-__all__ = ["FINAL", "RECORD_FOLDER", "SCALE", "UNKNOWN", "WEIGHT", "RunRecord", "weights_digest"]
 
 VERSION = 2
 # A record holds the training data, and a Trainer uploads nothing whose name starts with an underscore.
@@ -47,13 +45,6 @@ _FIELDS = _VERSION_1_FIELDS | {
     "optimizer.groups": lambda groups: all(isinstance(group["names"], list) for group in groups),
     "loss.kind": lambda kind: kind in ("cross_entropy", "dpo", "unknown"),
 }
-
-
-class SeenSequence(NamedTuple):
-    step: int
-    rate: float
-    labelled: int
-    ids: np.ndarray
 
 
 def record_folder(run: Path) -> Path:
@@ -134,11 +125,6 @@ class RunRecord:
             steps = (step for step in read_steps(file) if step.number <= last)
             yield from map(as_version_1, steps) if self.version == 1 else steps
 
-    def sequences(self, last: int) -> Iterator[SeenSequence]:
-        for step in map(as_version_1, self.steps(last)):
-            for example in step.examples:
-                yield SeenSequence(step.number, step.rates[0], example.sequences[0].labelled, example.sequences[0].ids)
-
     def check_base_model(self, model: nn.Module) -> None:
         """Refuse a model whose frozen weights are not the run's. Every rank of a sharded model must call this."""
         if self.version == 1:
@@ -158,7 +144,7 @@ class RunRecord:
         known = (MANIFEST, _GITIGNORE)
         if not self.index and any(not TEMPORARY.fullmatch(p.name) and p.name not in known for p in self._paths()):
             raise GradattrError(f"{self.folder} holds files that gradattr did not write. Move it away.")
-        self._output.check(*self._names_after(done))
+        self._output.check(_INDEX, *self._names_after(done))
 
     def hide(self) -> None:
         """Give a version 1 record the name that a Trainer does not upload."""
@@ -203,17 +189,16 @@ class RunRecord:
         self.check_replaceable()
         self.update(checkpoints={}, final=None)
         sweep(self.folder, alone=True)
-        for name in self._names_after(0):
+        for name in (*self._names_after(0), _INDEX, _GITIGNORE):
             self._output.remove(name)
-        for name in (_INDEX, _GITIGNORE, MANIFEST):
-            (self.folder / name).unlink(missing_ok=True)
+        (self.folder / MANIFEST).unlink(missing_ok=True)
         self.index = {}
         with suppress(OSError):
             self.folder.rmdir()
 
     def update(self, **fields: Any) -> None:
         self.index |= fields
-        with explained(self.folder), atomic(self.folder / _INDEX) as file:
+        with self._output.write(_INDEX) as file:
             file.write(json.dumps(self.index, indent=1).encode() + b"\n")
 
     def write_steps(self, steps: Sequence[RecordedStep]) -> None:
@@ -255,10 +240,9 @@ class RunRecord:
         return names if done else [*names, START, REFERENCE, _FROZEN]
 
     def _write_gitignore(self) -> None:
-        with explained(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            if not (self.folder / _GITIGNORE).exists():
-                (self.folder / _GITIGNORE).write_text("# This folder holds the training data.\n*\n")
+        if not os.path.lexists(self.folder / _GITIGNORE):
+            with self._output.write(_GITIGNORE) as file:
+                file.write(b"# This folder holds the training data.\n*\n")
 
     def _paths(self) -> list[Path]:
         return list(self.folder.glob("*"))
