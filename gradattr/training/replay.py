@@ -168,10 +168,8 @@ class RecordedSchedule(BatchSchedule):
                 assert sequences[0].place is not None
                 batch = step.batches[sequences[0].place[0]]
                 # A row without labels cannot be batched, so one that is masked whole keeps them, at no weight.
-                sides = [
-                    Tokens(s.ids, kept)
-                    for s, kept in zip(sequences, labels or [s.labels for s in sequences], strict=True)
-                ]
+                kept = labels or [np.asarray(sequence.labels) for sequence in sequences]
+                sides = list(map(Tokens, (sequence.ids for sequence in sequences), kept))
                 weight = float(batch.inputs["weights"][0]) if labels else 0.0
                 tokens.append(serialise(sides, 0, ""), source=0, line=0, origin=len(tokens), weight=weight)
             self._ends.append(len(tokens))

@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import groupby
 from typing import Any
 
@@ -31,6 +31,9 @@ _OPTIMIZERS = {
     for kind in (*vars(torch.optim).values(), Adafactor)
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
 }
+# DeepSpeed's kernels for AdamW.
+_OPTIMIZERS["deepspeed.ops.adam.fused_adam.FusedAdam"] = torch.optim.AdamW
+_OPTIMIZERS["deepspeed.ops.adam.cpu_adam.DeepSpeedCPUAdam"] = torch.optim.AdamW
 
 # The arguments that decide the weights or the memory, given the batches. Every other one keeps its default, so that
 # nothing is pushed, reported, evaluated or downloaded.
@@ -68,11 +71,9 @@ def train_on_steps(
     on_step: Callable[[], object],
 ) -> None:
     """Train `model` in place. It has the run's starting weights, and the run's parameters are trainable."""
-    name, recorded = record.trainer["class"], record.trainer["arguments"]
+    name = record.trainer["class"]
     library = transformers if name == "Trainer" else importlib.import_module("trl")
-    if recorded.get("deepspeed") or recorded.get("fsdp"):  # both update float32 copies of the weights
-        for weight in model.parameters():
-            weight.data = weight.data.float() if weight.requires_grad else weight.data
+    _restore_precision(model, record)
     generation_config = copy.deepcopy(language_model(model).generation_config)  # TRL edits its stop tokens
 
     class ReplayTrainer(getattr(library, name)):  # type: ignore[misc]
@@ -115,6 +116,20 @@ def train_on_steps(
         model.delete_adapter("ref")
 
 
+def _restore_precision(model: Any, record: RunRecord) -> None:
+    """Half precision rounds small steps away, so the trained weights must have the precision that they had."""
+    arguments = record.trainer["arguments"]
+    if arguments.get("deepspeed") or arguments.get("fsdp"):  # both update float32 copies of the weights
+        dtypes = {torch.float32}
+    elif hasattr(model, "peft_config"):  # peft loads every adapter in float32
+        dtypes = {weight.dtype for weight in load_peft_weights(str(record.start), device="cpu").values()}
+    else:
+        return
+    for weight in model.parameters():
+        if weight.requires_grad and len(dtypes) == 1:
+            weight.data = weight.data.to(*dtypes)
+
+
 def _arguments(kind: Any, record: RunRecord, loading: ModelOptions, output_dir: str) -> Any:
     device = choose_device(loading.device)
     if device.index:
@@ -128,6 +143,8 @@ def _arguments(kind: Any, record: RunRecord, loading: ModelOptions, output_dir: 
         values |= {"lr_scheduler_type": "constant", "lr_scheduler_kwargs": None}
     if loading.activation_checkpointing:
         values["gradient_checkpointing"] = True
+    if hasattr(kind, "activation_checkpointing"):  # the newer name, in transformers 5.23 and later
+        values = {key.replace("gradient_checkpointing", "activation_checkpointing"): values[key] for key in values}
     arguments = kind(
         **values,
         output_dir=output_dir,
@@ -149,8 +166,7 @@ def _for_trl(record: RunRecord, loading: ModelOptions) -> dict[str, Any]:
     keywords = {"processing_class": load_tokenizer(loading), "train_dataset": Dataset.from_dict({"input_ids": [[0]]})}
     is_precomputed = record.trainer["arguments"].get("precompute_ref_log_probs")
     if record.reference and not (record.reference / "adapter_config.json").is_file() and not is_precomputed:
-        whole = {"model": str(record.reference), "revision": None, "adapter": None}
-        keywords["ref_model"] = load_model(ModelOptions(**vars(loading) | whole))
+        keywords["ref_model"] = load_model(replace(loading, model=str(record.reference), revision=None, adapter=None))
     return keywords
 
 

@@ -8,13 +8,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.following.record import RunRecord
 from gradattr.following.run import open_run
-from gradattr.training.replay import SequenceAddress
+from gradattr.options.model import ModelOptions
+from gradattr.training.replay import SequenceAddress, replay
+from tests.collection.seams import import_deepspeed
 from tests.evaluation.recorded import PAIRS, ROWS, TEXTS, load, replay_error, train, train_with_trl
-from tests.launch import launch
+from tests.launch import ROOT, launch
 
 ROUNDING = 1e-4
 LOOP = {"data": ROWS, "batch_size": 4, "epochs": 2, "lr": 0.01, "warmup": 2, "snapshots": 1, "log_every": 100}
@@ -42,6 +46,18 @@ def test_trainer(llama_folder, tmp_path, settings):
     settings = dict(settings)
     train(load(llama_folder, settings.pop("lora", True)), tmp_path, **settings)
     assert replay_error(tmp_path) < ROUNDING
+
+
+def test_an_adapter_in_half_precision(llama_folder, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(llama_folder, dtype=torch.bfloat16)
+    train(get_peft_model(base, LoraConfig(target_modules=["v_proj"]), autocast_adapter_dtype=False), tmp_path)
+    assert replay_error(tmp_path) < ROUNDING
+
+
+def test_a_version_1_record_is_refused():
+    (folder, *_) = sorted((ROOT / "tests").rglob("gradattr-record"))
+    with pytest.raises(GradattrError, match="version 1"):
+        replay(RunRecord(folder.parent), 1, {}, ModelOptions())
 
 
 def test_an_optimizer_object_is_rebuilt_unless_its_class_is_the_users(llama_folder, tmp_path):
@@ -137,13 +153,18 @@ def run_on_ranks(model, folder):
     train(load(model), folder / "by rank", ddp_backend="gloo", average_tokens_across_devices=False, optim="adagrad")
     train_with_trl("SFT", load(model), folder / "SFT", TEXTS, ddp_backend="gloo", packing=True, max_length=24)
     train_with_trl("DPO", load(model), folder / "DPO", PAIRS, ddp_backend="gloo")
+    import_deepspeed()
+    zero = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
+    zero |= {"zero_optimization": {"stage": 2}, "gradient_clipping": "auto"}
+    zero["optimizer"] = {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.9], "torch_adam": True}}
+    train(load(model), folder / "DeepSpeed", ddp_backend="gloo", deepspeed=zero, adam_beta1=0.8, adam_beta2=0.9)
 
 
 def test_runs_of_two_ranks_are_replayed_in_one_process(llama_folder, tmp_path):
     pytest.importorskip("trl")
     launch(__file__, llama_folder, tmp_path)
     errors = {run.name: replay_error(run) for run in tmp_path.iterdir()}
-    assert len(errors) == 5 and max(errors.values()) < ROUNDING, json.dumps(errors, default=float)
+    assert len(errors) == 6 and max(errors.values()) < ROUNDING, json.dumps(errors, default=float)
 
 
 if __name__ == "__main__":
