@@ -67,9 +67,17 @@ def _group_members(optimizer: Any) -> list[list[Tensor]]:
 
 
 def describe_trainer(trainer: Trainer) -> dict[str, Any]:
+    # `accelerate launch` and DeepSpeed's own configuration can override the arguments.
+    arguments, precision = to_json(trainer.args.to_dict()), trainer.accelerator.mixed_precision
+    arguments |= {"bf16": precision == "bf16", "fp16": precision == "fp16"}
+    if trainer.is_deepspeed_enabled:
+        arguments["deepspeed"] = arguments.get("deepspeed") or True
+        arguments["max_grad_norm"] = trainer.deepspeed.gradient_clipping()
+    if trainer.is_fsdp_enabled:
+        arguments["fsdp"] = arguments.get("fsdp") or True
     return {
         "class": _library_class(trainer).__name__,
-        "arguments": to_json(trainer.args.to_dict()),
+        "arguments": arguments,
         "ranks": trainer.accelerator.num_processes,
         "steps": trainer.state.max_steps,
     }

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,6 +21,13 @@ from gradattr.options.train import TrainOptions
 from gradattr.training.optimizer import make_optimizer
 
 _AUTO = "auto"
+_CLASSES_IN_SHARDS = {
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaleProfile",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+}
 _IMPLEMENTATION_KEYS = ("torch_adam",)
 # These would split the model or the step in ways that the loop does not know of.
 _UNSUPPORTED = (
@@ -173,5 +181,19 @@ class ZeroEngine:
         # Without its shards DeepSpeed would only warn, and go on with an empty optimizer.
         if not any((checkpoint / _TAG).glob(f"*zero_pp_rank_{self._ranks.rank}_*optim_states.pt")):
             raise GradattrError(f"{checkpoint / _TAG} has no optimizer state for rank {self._ranks.rank}.")
+        for path in (checkpoint / _TAG).glob("*.pt"):
+            check_safe_to_unpickle(path)
         if self._engine.load_checkpoint(checkpoint, _TAG, load_module_strict=False)[0] is None:
             raise GradattrError(f"DeepSpeed could not load {checkpoint / _TAG}.")
+
+
+def check_safe_to_unpickle(path: Path) -> None:
+    """DeepSpeed reads its shards with plain pickle, which runs whatever they name."""
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise GradattrError(f"{path} is damaged, or is not a shard of DeepSpeed's: {error}") from None
+    if unknown := sorted(set(names) - _CLASSES_IN_SHARDS):
+        raise GradattrError(
+            f"{path} holds {unknown[0]}, and loading that could run code. Resume from another checkpoint."
+        )

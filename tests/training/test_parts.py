@@ -131,3 +131,11 @@ def test_a_deepspeed_file_written_for_trainer_is_completed_from_the_flags(tmp_pa
 def test_a_deepspeed_file_that_disagrees_is_refused(text, cause, tmp_path):
     with pytest.raises(GradattrError, match=f"ds.json: .*{cause}"):
         completed(tmp_path, text)
+
+
+def test_a_zero_shard_that_names_a_function_is_refused(tmp_path):
+    from gradattr.training.zero import check_safe_to_unpickle
+
+    torch.save({"state": torch.ones(2), "hook": print}, tmp_path / "shard.pt")
+    with pytest.raises(GradattrError, match="shard.pt.*print"):
+        check_safe_to_unpickle(tmp_path / "shard.pt")
