@@ -55,6 +55,8 @@ CASES = {
         partial(collect, out="a.npy", seed=1, **OVERWRITE),
         ("a.npy*",),
     ),
+    "collect with a fit": (*twice(collect, out="store", transform="kfac"), ()),
+    "score with a cache": (*twice(lambda: gradattr.score(collect(out="a.npy"), metric="self-influence")), ()),
     "export": (*twice(gradattr.export, STORES[0], out="a.npy"), ()),
     "score": (*twice(gradattr.score, *STORES, out="a.npy"), ()),
     "score to a table": (*twice(gradattr.score, *STORES, out="a.csv"), ()),

@@ -177,6 +177,8 @@ def join_folder(root: Path, plan: WritePlan, others_alive: bool) -> FolderState:
         note(f"{plan.out}: appending {plan.manifest.rows - found.generation.manifest.rows:,} new rows.")
         found.generation = write_append(found.generation, replace(plan.manifest, key=found.generation.manifest.key))
     if not attachments_fit(place := found.generation.attachments_path(plan.checkpoint), plan.attached):
+        if os.path.lexists(place) and not is_our_file(place):
+            raise not_ours(place)
         with atomic(place) as file:
             tensors = {ATTACHMENT_PREFIX + name: array for name, array in plan.attachments.items()}
             write_tensors(file, "attachments", {}, tensors)
