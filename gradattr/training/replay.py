@@ -190,8 +190,8 @@ class _LastStepTaken(Exception):
 def _replay_loop(
     record: RunRecord, last_step: int, masks: Masks, loading: ModelOptions, on_step: Callable[[], object]
 ) -> nn.Module:
-    # The recorded batches and starting weights take the place of the data and of a fresh model.
-    unused = {"data": "recorded", "out": "nowhere", "from_scratch": False, "modules_to_save": None}
+    # The record's batches, starting weights and trainable parameters take the place of these options.
+    unused = {"data": "recorded", "out": "nowhere", "params": None, "from_scratch": False, "modules_to_save": None}
     options = pick(TrainOptions, record.trainer["arguments"] | unused)
     checkpointing = loading.activation_checkpointing or options.loading.activation_checkpointing
     options = replace(

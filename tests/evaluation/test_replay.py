@@ -146,6 +146,14 @@ def test_masked_tokens_give_the_training_on_data_without_those_labels(llama_fold
     assert replay_error(tmp_path / "all", masks) > 0.1
 
 
+def test_the_run_that_lds_records_has_its_real_steps(setting, tmp_path):
+    gradattr.evaluate("lds", **setting | {"batch_size": 5}, runs=2, repeats=0, snapshots=2, out=tmp_path)
+    run = open_run(tmp_path)
+    weights = [[example.weight for example in step.examples] for step in run.record.steps(run.step)]
+    assert weights == [[pytest.approx(1 / size)] * size for size in (5, 5, 2) * 2]
+    assert len(run.record.snapshots()) == 2 and replay_error(tmp_path) < ROUNDING
+
+
 def run_on_ranks(model, folder):
     torch.distributed.init_process_group("gloo")
     gradattr.train(model=model, out=folder / "gradattr", params="lora", **LOOP)
