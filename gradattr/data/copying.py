@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -146,10 +146,8 @@ def copy_arrow(rows: Rows, dropped: Collection[int], file: BinaryIO, out: Path) 
     def kept() -> Iterator[Any]:
         for start, batch in _numbered_batches(rows):
             # Slices, because pyarrow cannot filter every type.
-            for is_dropped, run in groupby(range(len(batch)), lambda at, start=start: start + at in dropped):
-                places = list(run)
-                if not is_dropped:
-                    yield batch.slice(places[0], len(places))
+            cuts = [-1, *(at for at in range(len(batch)) if start + at in dropped), len(batch)]
+            yield from (batch[before + 1 : after] for before, after in pairwise(cuts) if after > before + 1)
 
     _write_batches(rows, kept(), {}, file, out)
 
@@ -181,13 +179,7 @@ def _write_batches(
     rows: Rows, batches: Iterable[Any], added: Mapping[str, list[Any]], file: BinaryIO, out: Path
 ) -> None:
     import pyarrow
-    import pyarrow.parquet
 
-    new_writer = {".feather": pyarrow.ipc.new_file, ".arrow": pyarrow.ipc.new_stream, ".arrows": pyarrow.ipc.new_stream}
-    if (first := rows.readers[0]).kind == "arrow" and first.path and suffix_of(out) == ".arrow":
-        with unpacked(first.name, Path(first.path)) as (stream, _):
-            if stream.read(6) == b"ARROW1":
-                new_writer[".arrow"] = pyarrow.ipc.new_file
     try:
         first_batches = (batch for source in rows.readers if source.batches for batch in islice(source.batches(), 1))
         empty = pyarrow.unify_schemas([batch.schema for batch in first_batches]).empty_table()
@@ -201,9 +193,7 @@ def _write_batches(
                 table = table.append_column(name, cells[start : start + len(table)])
             return table
 
-        with new_writer.get(suffix_of(out), pyarrow.parquet.ParquetWriter)(
-            file, with_all_columns([], 0).schema
-        ) as writer:
+        with _writer_class(rows.readers[0], out)(file, with_all_columns([], 0).schema) as writer:
             written = 0
             for group in _row_groups(batches):
                 writer.write_table(table := with_all_columns(group, written))
@@ -212,6 +202,19 @@ def _write_batches(
         raise GradattrError(
             f"{out} cannot hold these rows in their own types ({str(error)[:300]}). Give an --out that ends in .jsonl."
         ) from None
+
+
+def _writer_class(source: Source, out: Path) -> Any:
+    """A name that ends in .arrow may stand for either of Arrow's layouts, so the source's is kept."""
+    import pyarrow.parquet
+
+    if kind_of(out) == "parquet":
+        return pyarrow.parquet.ParquetWriter
+    is_file_layout = suffix_of(out) == ".feather"
+    if suffix_of(out) == ".arrow" and source.kind == "arrow" and source.path:
+        with unpacked(source.name, Path(source.path)) as (stream, _):
+            is_file_layout = stream.read(6) == b"ARROW1"
+    return pyarrow.ipc.new_file if is_file_layout else pyarrow.ipc.new_stream
 
 
 def _row_groups(batches: Iterable[Any]) -> Iterator[list[Any]]:

@@ -235,3 +235,10 @@ def test_a_data_frame_keeps_its_types():
     frame = TYPED.select(["text", "x", "kind"]).to_pandas()
     drop(frame, [0], 4, "a.parquet")
     assert pyarrow.parquet.read_table("a.parquet").to_pandas().equals(frame[1:].reset_index(drop=True))
+
+
+@pytest.mark.parametrize("layout", ["file", "stream"])
+def test_an_arrow_file_keeps_its_layout(layout):
+    with getattr(pyarrow.ipc, f"new_{layout}")("a.arrow", TYPED.schema) as writer:
+        writer.write_table(TYPED)
+    assert getattr(pyarrow.ipc, f"open_{layout}")(drop("a.arrow", [0], 4, "b.arrow")).read_all().equals(TYPED[1:])
