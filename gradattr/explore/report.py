@@ -75,6 +75,8 @@ class _Report:
         source = scores.source
         if options.target_by and not source.per_target:
             raise GradattrError("--target-by is for the map, which needs a score for each target. Drop it.")
+        if options.target_data is not None and not (source.per_target or options.group_by):
+            raise GradattrError("--target-data has no effect, since these scores list no single target. Remove it.")
         self._scores, self._options, self._source = scores, options, source
         self._named = source.with_short_names()
         self._ranked = np.flatnonzero(scores.usable)

@@ -160,7 +160,7 @@ class SelectOptions:
     seed: int | None = option(None, "Seed of --random (default: 0).", minimum=0)
     dedupe: float | None = option(
         None,
-        "Pass over a row whose text is at least this similar to one already taken; try 0.8.",
+        "Pass over a row whose text is at least this similar to one already taken, apart from templates; try 0.8.",
         minimum=0.5,
         maximum=1,
     )

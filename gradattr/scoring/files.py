@@ -1,15 +1,16 @@
 """Results on disk: scores as a .npy file with a record of its rows, and tables in JSON, CSV or Parquet."""
 
+import codecs
 import csv
 import datetime
 import decimal
-import io
 import json
 import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -240,7 +241,7 @@ def write_table(file: BinaryIO, out: Path, columns: Sequence[str], rows: Iterabl
         if suffix == ".parquet":
             _write_parquet(file, out, columns, list(rows))
         elif suffix == ".csv":
-            file.writelines(line.encode() for line in _csv_lines(out, columns, rows))
+            _write_csv(file, out, columns, rows)
         else:
             # Only a lone surrogate fails to encode, and its replacement is JSON's own escape for it.
             lines = (_json(row).encode(errors="backslashreplace") for row in rows)
@@ -279,15 +280,12 @@ def _plain(value: Any) -> Any:
     raise GradattrError(f"A cell holds {type(value).__name__}, which a text file cannot. Write .parquet instead.")
 
 
-def _csv_lines(out: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> Iterator[str]:
-    def line(cells: Iterable[Any]) -> str:
-        refuse_formulas(plain := [_csv_cell(cell) for cell in cells], out)
-        # All text is quoted, so that a spreadsheet which splits at semicolons cannot start a cell inside it.
-        csv.writer(buffer := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(plain)
-        return buffer.getvalue()
-
-    yield line(columns)
-    yield from (line(map(row.get, columns)) for row in rows)
+def _write_csv(file: BinaryIO, out: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
+    # All text is quoted, so that a spreadsheet which splits at semicolons cannot start a cell inside it.
+    writer = csv.writer(codecs.getwriter("utf-8")(file), quoting=csv.QUOTE_NONNUMERIC)
+    for cells in chain([columns], ([_csv_cell(row.get(column)) for column in columns] for row in rows)):
+        refuse_formulas(cells, out)
+        writer.writerow(cells)
 
 
 def _csv_cell(value: Any) -> Any:

@@ -1,8 +1,9 @@
 """Finding the long stretches of text that many rows share, such as an instruction or few-shot examples.
 
 Such a stretch must not make rows look like copies. But near-copies of one row share long stretches too, so frequency
-alone cannot tell the two apart. A stretch is a template only if the row also has some much rarer text: a run that is
-longer than a typo, or a short answer to a prompt of its own. Near-copies have no such text, and are compared whole.
+alone cannot tell the two apart. The difference is that rows fill a template with content: a run of much rarer text, or
+a short answer to a prompt that is rare too. Near-copies have only small edits, and are compared whole. A short run could
+be either, so it makes a stretch a template only if most of the rows with that stretch have such a run.
 """
 
 from collections import Counter
@@ -13,7 +14,8 @@ import numpy as np
 
 TEMPLATE_BYTES = 32  # the shortest stretch that counts as a template
 TEMPLATE_ROWS = 3  # how many different rows must have it
-CONTENT_BYTES = 10  # a shorter run of rare text is taken for an edit
+_SURE_CONTENT_BYTES = 24  # a run of rare text this long is content
+_LIKELY_CONTENT_BYTES = 10  # and a run shorter than this is an edit
 _RARITY_BYTES = 12  # text is as common as the most common stretch of this length that contains it
 _ANSWER_BYTES = 32
 _PADDING = 12  # zeros around each row, so that an edit near its ends looks like one in the middle
@@ -74,21 +76,34 @@ class Templates:
         answered = [text for text in texts if 0 < len(text.reply) <= _ANSWER_BYTES]
         self._answers = Counter(text.reply for text in answered)
         self._prompts = Counter(text.rest for text in answered)
+        self._votes = _StretchCounts(size, TEMPLATE_BYTES, offsets=(0, 8, 16))
+        for rows, batch in batches(texts):
+            words = batch.words()
+            counts = self._long.counts(words) * batch.inside(TEMPLATE_BYTES)
+            if counts.max() >= TEMPLATE_ROWS:
+                self._votes.add(words, counts >= self._needed(texts[rows], batch, words, _LIKELY_CONTENT_BYTES))
 
     def mask(self, texts: Sequence[RowText], batch: TextBatch, width: int) -> np.ndarray:
         """For each position of the batch of `texts`, whether the `width` bytes that start there lie in a template."""
         words = batch.words()
+        counts = self._long.counts(words) * batch.inside(TEMPLATE_BYTES)
+        is_template = counts >= TEMPLATE_ROWS
+        if is_template.any():
+            votes = self._votes.counts(words)
+            is_voted = (votes >= TEMPLATE_ROWS) & (votes > counts // 2)
+            is_template &= is_voted | (counts >= self._needed(texts, batch, words, _SURE_CONTENT_BYTES))
+        return _spread(is_template, TEMPLATE_BYTES - width + 1)
+
+    def _needed(self, texts: Sequence[RowText], batch: TextBatch, words: np.ndarray, run: int) -> np.ndarray:
+        """For each position, the count from which a stretch is a template: twice that of its row's rarest content."""
         commonness = _spread(self._short.counts(words), _RARITY_BYTES)
         commonness[~batch.inside()] = _MAX_COUNT
-        # For each row, how many rows have the rarest of its contents.
-        rarest = np.minimum.reduceat(_sliding(np.maximum, commonness, CONTENT_BYTES), batch.starts).astype(np.int64)
+        rarest = np.minimum.reduceat(_sliding(np.maximum, commonness, run), batch.starts).astype(np.int32)
         for at, (reply, rest) in enumerate(texts):
             if reply in self._answers:
                 rarest[at] = min(rarest[at], max(self._answers[reply], self._prompts[rest]))
-        needed = np.maximum(2 * rarest, TEMPLATE_ROWS)
-        needed = np.repeat(np.append(0, needed), np.diff(batch.starts, prepend=0, append=len(words)))
-        is_template = (self._long.counts(words) >= needed) & batch.inside(TEMPLATE_BYTES)
-        return _spread(is_template, TEMPLATE_BYTES - width + 1)
+        needed = np.maximum(2 * np.append(_MAX_COUNT, rarest), TEMPLATE_ROWS)
+        return np.repeat(needed, np.diff(batch.starts, prepend=0, append=len(words)))
 
 
 class _StretchCounts:
@@ -102,8 +117,10 @@ class _StretchCounts:
         self._table, self._offsets = np.zeros(size, np.uint16), offsets
         self._windows = length - (offsets[-1] + 8) + 1
 
-    def add(self, words: np.ndarray) -> None:
-        slots, counts = np.unique(self._slots(words), return_counts=True)
+    def add(self, words: np.ndarray, where: np.ndarray | None = None) -> None:
+        """Count every stretch, or those that start `where`."""
+        slots = self._slots(words)
+        slots, counts = np.unique(slots if where is None else slots[_spread(where, self._windows)], return_counts=True)
         self._table[slots] = np.minimum(self._table[slots] + counts, _MAX_COUNT)
 
     def counts(self, words: np.ndarray) -> np.ndarray:

@@ -83,7 +83,8 @@ def test_changed_data_is_never_shown_beside_the_scores(corpus, out):
         ({"out": "report.txt"}, "must end in .html"),
         ({"top_k": 501}, "500"),
         ({"by": "sorce"}, "has the column 'sorce'"),
-        ({"aggregate": "mean", "target_by": "level"}, "target_by= is for the map"),
+        ({"aggregate": "mean", "target_by": "level"}, "target_by="),
+        ({"aggregate": "mean", "target_data": "targets.jsonl"}, "target_data="),
     ],
 )
 def test_wrong_options_write_nothing(corpus, options, message, monkeypatch):

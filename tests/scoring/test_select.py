@@ -206,6 +206,17 @@ def test_groups_take_turns():
     assert gradattr.select("s.npy", count=3, quota=True).rows.tolist() == [0, 3, 2]
 
 
+def test_sequences_that_are_not_in_the_data_are_listed_and_never_written():
+    """A followed run may have trained on some. They come after the data's rows."""
+    scores = scored(ROWS[:3], [1, 2, 3, 9], origin=[0, 1, 2, 3])
+    assert gradattr.select(scores, count=2, dedupe=0.9).rows.tolist() == [2]
+    gradattr.select(scores, count=1, drop=True, out="rest.jsonl")
+    assert read_rows("rest.jsonl") == ROWS[:3]
+    assert scores.to_pandas().source.isna().tolist() == [False, False, False, True]
+    assert gradattr.audit("train").copy_of.tolist() == [-1] * 4
+    assert '"3":{"text"' in gradattr.report(scores).read_text("utf-8")
+
+
 def test_a_document_stands_for_its_chunks():
     facts = {"origin": [0, 0, 1, 1, 2], "labelled": [3, 1, 4, 0, 0]}
     scored(ROWS[:3], [2, 10, 3, 99, 99], flags=[0, 0, 0, RowFlag.NO_LABELS, RowFlag.NO_LABELS], **facts)

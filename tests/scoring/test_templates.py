@@ -56,6 +56,12 @@ def test_a_few_questions_about_one_passage_are_kept(count):
     assert len(kept(rows)) == len(rows)
 
 
+def test_short_inputs_with_two_labels_are_kept():
+    draw = random.Random(0)
+    rows = labelled(f"{LONG[0]} {words(draw, 3)}" for _ in range(200))
+    assert len(kept(rows)) == len(rows)
+
+
 def test_tiny_questions_with_their_own_answers_are_kept():
     rows = [{"prompt": f"{LONG[0]} {a}+{b}", "completion": str(a + b)} for a in range(10, 20) for b in range(10, 20)]
     assert kept([*rows, rows[7]]) == list(range(100))
