@@ -183,7 +183,8 @@ class SelectOptions:
             raise GradattrError("--fraction must be above 0.")
         if self.ranks:
             self.rank_range()
-        if self.out and not self.out.lower().endswith(TABLE_SUFFIXES) and not self.drop:
+        unpacked = re.sub(r"\.(gz|bz2|xz|zst)$", "", (self.out or "").lower())
+        if self.out and not unpacked.endswith(TABLE_SUFFIXES) and not self.drop:
             raise GradattrError(f"--out must end in one of {', '.join(TABLE_SUFFIXES)}, and {self.out} does not.")
 
     def rank_range(self) -> tuple[int, int]:

@@ -17,9 +17,8 @@ from gradattr.errors import GradattrError, did_you_mean
 from gradattr.options.score import SelectOptions
 from gradattr.originals import Originals, RowSet
 from gradattr.outputs import check_output, output_file
-from gradattr.scoring.dropping import write_remaining
+from gradattr.scoring.dropping import write_remaining, write_selected
 from gradattr.scoring.duplicates import distinct_rows
-from gradattr.scoring.files import write_table
 from gradattr.scoring.groups import USUAL_COLUMNS, Groups, cell_name, read_column, target_places
 from gradattr.scoring.scores import Scores
 from gradattr.scoring.source import ScoreSource
@@ -39,9 +38,10 @@ class Selection:
 
     rows: np.ndarray  # row numbers in the data, from 0
     scores: np.ndarray
-    records: list[dict[str, Any]]  # what is written: each row's own columns, then gradattr's
+    records: list[dict[str, Any]]  # each row's own columns, then gradattr's
     _report: str
-    _dropped_from: Originals | None = None
+    _originals: Originals
+    _added: dict[str, list[Any]] | None = None  # gradattr's columns, or None with `drop`
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -92,14 +92,14 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     if group_names:
         added["group"] = [group_names[group] for group in groups]
     mix = _Mix([str(source["name"]) for source in originals.rows.sources], options.mix_by)
-    records = _with_columns(_read_records(originals, rows, mix), added)
+    records = _read_records(originals, rows, mix)
+    added = _with_free_names(added, records)
+    records = [record | {name: cells[at] for name, cells in added.items()} for at, record in enumerate(records)]
 
     lines = _summary(rows, picked_scores, usable, tokens, options)
     if empty := int((~usable).sum()):
         lacking = f"{counted(empty, 'row')} with no {scores.source.method.needs}"
         lines.append(f"{'Kept' if options.drop else 'Never selected'}: {lacking}.")
-    if any(source.get("options") for source in originals.rows.sources):
-        lines.append("Rows keep their own files' columns. To train on them together, give those the same names.")
     if distinct:
         lines.append(f"Passed over: {counted(distinct.refused, 'near-duplicate')}.")
     if group_names:
@@ -112,19 +112,17 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     if tokens is not None:
         lines += _length_lines(tokens[: originals.count], rows)
     report = printable("\n".join(lines), keep="\n")
-    return Selection(rows, picked_scores, records, report, originals if options.drop else None)
+    return Selection(rows, picked_scores, records, report, originals, None if options.drop else added)
 
 
 def save_selection(selection: Selection, out: Path, overwrite: bool) -> None:
-    columns = list(dict.fromkeys(column for record in selection.records for column in record))
-    columns.sort(key=lambda column: column.startswith("gradattr_"))
     with output_file(out, overwrite=overwrite) as file:
-        if originals := selection._dropped_from:
-            write_remaining(file, out, originals, set(selection.rows.tolist()))
+        if selection._added is None:
+            kept = write_remaining(file, out, selection._originals, set(selection.rows.tolist()))
         else:
-            write_table(file, out, columns, selection.records)
-    if originals:
-        note(f"Wrote the other {counted(originals.count - len(selection), 'row')} to {out}.")
+            write_selected(file, out, selection._originals, selection.rows.tolist(), selection._added)
+    if selection._added is None:
+        note(f"Wrote the other {counted(kept, 'row')} to {out}.")
         return
     note(f"Wrote {counted(len(selection), 'row')} to {out}.")
     if out.suffix.lower() == ".csv":
@@ -268,17 +266,14 @@ def _read_records(originals: Originals, rows: np.ndarray, mix: "_Mix") -> list[d
     return list(chosen.values())
 
 
-def _with_columns(records: list[dict[str, Any]], added: dict[str, list[Any]]) -> list[dict[str, Any]]:
+def _with_free_names(added: dict[str, list[Any]], records: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """The data may itself be a selection, whose columns must survive."""
     present = {column for record in records for column in record}
     number, suffix = 1, ""
     while any(f"gradattr_{name}{suffix}" in present for name in added):
         number += 1
         suffix = f"_{number}"
-    return [
-        record | {f"gradattr_{name}{suffix}": cells[at] for name, cells in added.items()}
-        for at, record in enumerate(records)
-    ]
+    return {f"gradattr_{name}{suffix}": cells for name, cells in added.items()}
 
 
 def _summary(
