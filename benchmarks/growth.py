@@ -48,7 +48,7 @@ def template(draw: random.Random, count: int) -> list[str]:
 
 
 def close_template(draw: random.Random, count: int) -> list[str]:
-    """Two rows have a Jaccard index of 0.7: so little of a row is its own that the index cannot rule out any pair."""
+    """Two whole rows have a Jaccard index of 0.7, so the index rules out no pair unless the template is left out."""
     shared = letters(draw, 470)
     return [shared + letters(draw, 100) for _ in range(count)]
 

@@ -2,8 +2,8 @@
 
 Such a stretch must not make rows look like copies. But near-copies of one row share long stretches too, so frequency
 alone cannot tell the two apart. The difference is that rows fill a template with content: a run of much rarer text, or
-a short answer to a prompt that is rare too. Near-copies have only small edits, and are compared whole. A short run could
-be either, so it makes a stretch a template only if most of the rows with that stretch have such a run.
+a short answer to a prompt that is rare too. Near-copies have only small edits, and are compared whole. A short run
+could be either, so it makes a stretch a template only if most of the rows with that stretch have such a run.
 """
 
 from collections import Counter
