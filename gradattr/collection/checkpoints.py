@@ -19,12 +19,13 @@ from gradattr.console import note
 from gradattr.errors import GradattrError
 from gradattr.following.rates import is_adam
 from gradattr.following.record import RunRecord
-from gradattr.following.run import open_run
+from gradattr.following.run import find_run, open_run
 from gradattr.gradients.optimizer_state import has_adam_state
 from gradattr.gradients.optimizer_state.unpickle import load_tensors
 from gradattr.models import choose_device, resolve_names
 from gradattr.models.checkpoint import commit_of, is_hub_name
 from gradattr.models.load import with_default_dtype
+from gradattr.options.data import TokenOptions
 from gradattr.options.declare import as_flags
 from gradattr.options.model import ModelOptions
 
@@ -122,64 +123,63 @@ def _as_recorded(loading: ModelOptions, spec: GradientSpec) -> ModelOptions:
     return loading
 
 
-def note_trained_tokens(spec: GradientSpec) -> None:
-    """Rows should be tokenised as in training, and `train` records how that was. A flag that is given stands."""
+def trained_token_options(spec: GradientSpec) -> dict[str, Any]:
+    """The token options that `gradattr train` saved with the model, as defaults for those that were not given."""
     home = spec.loading.adapter or spec.loading.model
     try:
         trained = dict(json.loads(Path(home, _OUR_RECORD).read_bytes())["tokens"])
     except (OSError, ValueError, LookupError, TypeError):
-        return
-    if flags := as_flags({key: value for key, value in trained.items() if key not in spec.given}):
-        note(f"{home} was trained with {flags}, which this run does not use. Add that to collect on the same tokens.")
+        return {}
+    defaults = {key: value for key, value in trained.items() if key not in spec.given}
+    # A store that has begun keeps its own.
+    for header in list(spec.stores.values())[:1]:
+        return {key: header.data.get("token_options", {}).get(key, value) for key, value in defaults.items()}
+    if defaults:
+        note(f"Using {as_flags(defaults)}, as {home} was trained.")
+    return defaults
+
+
+def with_token_defaults(
+    tokens: TokenOptions, defaults: dict[str, Any], spec: GradientSpec, prefix: str
+) -> TokenOptions:
+    return replace(tokens, **{key: value for key, value in defaults.items() if prefix + key not in spec.given})
 
 
 def learning_rates(folders: list[Path], *, of_series: bool = True) -> list[float | None]:
-    """The mean over the steps since the checkpoint before. Those of a series can be overridden when it is scored."""
+    """The mean over the steps since the checkpoint before, or None where the checkpoints leave it uncertain."""
     records = {folder: _record(folder) for folder in folders}
     rates: list[float | None] = []
-    estimated = []
-    for folder in folders:
-        record = records[folder]
+    for folder, record in records.items():
         with _reading(folder):
-            rate, certain = record.get("mean_lr"), True
-            if "global_step" in record:
-                rate, certain = _of_trainer(folder, records)
+            rate = _of_trainer(folder, records) if "global_step" in record else record.get("mean_lr")
             if rate is not None and not (math.isfinite(rate) and rate >= 0):
                 raise ValueError(rate)
         rates.append(rate)
-        if rate is not None and not certain:
-            estimated.append(folder.name)
-    if estimated:
-        note(
-            "The Trainer did not log every step, and its schedule could not be confirmed, so the learning rate of "
-            f"{', '.join(estimated)} is an estimate."
-            + (" score --checkpoint-weights overrides it." if of_series else "")
-        )
     unknown = [folder.name for folder, rate in zip(folders, rates, strict=True) if rate is None]
     if unknown and of_series and len(rates) > 1:
         note(f"Nothing records the learning rate of {', '.join(unknown)}. Give score --checkpoint-weights.")
     return rates
 
 
-def _of_trainer(folder: Path, records: dict[Path, dict[str, Any]]) -> tuple[float | None, bool]:
-    """The mean rate, and whether it is more than an estimate."""
+def _of_trainer(folder: Path, records: dict[Path, dict[str, Any]]) -> float | None:
+    """From the log, the run's record, or a schedule that agrees with the rates that were logged."""
     record = records[folder]
     last = record["global_step"]
     first = min(_step_before(folder, last) + 1, last)
     steps = np.linspace(first, last, min(last - first + 1, _MOST_STEPS)).round().astype(int).tolist()
     known = _logged(record)
+    if not known.keys() >= set(steps) and (run := find_run(folder)) and run.record:
+        known |= {step.number: max(step.rates) for step in run.record.steps(last)}
     if known.keys() >= set(steps):
-        return float(np.mean([known[step] for step in steps])), True
+        return float(np.mean([known[step] for step in steps]))
     for other, theirs in records.items():
         same_run = other.parent == folder.parent and theirs.get("max_steps") == record.get("max_steps")
         if same_run and "global_step" in theirs:
             known = theirs["rates"] | known
     schedule = _schedule(folder, record.get("max_steps", 0))
-    if schedule is not None and _agrees(schedule, known, max(map(schedule, steps))):
-        return float(np.mean([schedule(step) for step in steps])), bool(known)
-    if not known:
-        return None, False
-    return float(np.interp(steps, sorted(known), [known[step] for step in sorted(known)]).mean()), False
+    if known and schedule is not None and _agrees(schedule, known, max(map(schedule, steps))):
+        return float(np.mean([schedule(step) for step in steps]))
+    return None
 
 
 def _agrees(schedule: Callable[[int], float], known: Rates, peak: float) -> bool:

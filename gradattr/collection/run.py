@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradattr.collection.auto import with_best_transform
-from gradattr.collection.checkpoints import at_each_checkpoint, note_trained_tokens
+from gradattr.collection.checkpoints import at_each_checkpoint, trained_token_options, with_token_defaults
 from gradattr.collection.collector import Collector, open_collector
 from gradattr.collection.fit import FittedSet, fit_for
 from gradattr.collection.followed_rows import with_followed_rows
@@ -72,7 +72,11 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
     """Everything that can refuse does so, for both sets, before any row is stored."""
     options, specs = request.options, at_each_checkpoint(request.spec)
     if options.like is None:
-        note_trained_tokens(specs[0])
+        defaults = trained_token_options(specs[0])
+        tokens = with_token_defaults(options.tokens, defaults, request.spec, "")
+        target_tokens = with_token_defaults(options.target_tokens, defaults, request.spec, "target_")
+        options = replace(options, tokens=tokens, target_tokens=target_tokens)
+        request, specs = replace(request, options=options), [replace(spec, tokens=tokens) for spec in specs]
     else:
         specs = [own.for_targets(own.objective) if own.follow else own for own in specs]
     with ranks_for(specs[0].loading, options.work.parallel) as ranks, ExitStack() as cleanup:

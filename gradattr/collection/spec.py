@@ -245,8 +245,8 @@ def is_adapter(folder: Path) -> bool:
     """Also true for a Trainer's checkpoint that keeps its adapter in a subfolder of the adapter's name."""
     if (folder / "adapter_config.json").is_file():
         return True
-    named = (path for path in folder.glob("*/adapter_config.json") if not path.parent.name.startswith("checkpoint-"))
-    return not (folder / "config.json").is_file() and any(named)
+    is_checkpoint = (folder / "training_args.bin").is_file() and not (folder / "config.json").is_file()
+    return is_checkpoint and any(folder.glob("*/adapter_config.json"))
 
 
 def _name_of(store: Any) -> str:

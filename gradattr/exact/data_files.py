@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.collection.checkpoints import at_each_checkpoint
+from gradattr.collection.checkpoints import at_each_checkpoint, trained_token_options, with_token_defaults
 from gradattr.collection.followed_rows import with_followed_rows
 from gradattr.collection.model import optimizer_state_of
 from gradattr.collection.objective import require_objective
@@ -49,7 +49,8 @@ def score_files(
             weighted = [(share, own) for share, own in zip(shares, specs, strict=True) if share]
             for _, own_spec in weighted:
                 optimizer_state_of(own_spec)
-            tokeniser, target_tokens = Tokeniser(specs[0].loading), options.recomputing.files.target_tokens
+            tokeniser, defaults = Tokeniser(specs[0].loading), trained_token_options(specs[0])
+            target_tokens = with_token_defaults(options.recomputing.files.target_tokens, defaults, spec, "target_")
             targets = [stack.enter_context(tokeniser(rows, target_tokens)) for rows in sets[1:]]
             objective = options.recomputing.target_differentiated
             for examples in targets:
@@ -68,7 +69,7 @@ def score_files(
             ]
             if not means:
                 raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
-            train = stack.enter_context(tokeniser(sets[0], spec.tokens))
+            train = stack.enter_context(tokeniser(sets[0], with_token_defaults(spec.tokens, defaults, spec, "")))
             if spec.follow:
                 specs[0], train = with_followed_rows(specs[0], sets[0], train, tokeniser.tokenizer, stack)
                 weighted = [(shares[0], specs[0])]

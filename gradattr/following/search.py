@@ -6,7 +6,6 @@ character, and the best proposals claim their places first.
 """
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -63,8 +62,11 @@ def find_rows(readings: Sequence[Reading], haystacks: Sequence[Haystack], eos: s
             search.claim(match)
     search.claim_edges()
     for match in matches:
-        if match.is_weak and match.reading in search.by_reading:
+        # A short start of a row is believable at the end of a block in which other rows were found.
+        ends_a_block = not match.before and search.by_haystack[match.haystack]
+        if match.is_weak and (match.reading in search.by_reading or ends_a_block):
             search.claim(match)
+    search.claim_edges()
     # A run may format or pack its rows differently in each epoch.
     for match in matches:
         if not match.is_weak and match.score >= _DISTINCTIVE:
@@ -79,6 +81,7 @@ class _Search:
         self._readings, self._haystacks, self._eos = readings, haystacks, eos
         self.by_haystack: list[list[_Match]] = [[] for _ in haystacks]
         self.by_reading: dict[int, list[_Match]] = {}
+        self._chosen: dict[int, int] = {}  # for each row that was found, by which of its readings
 
     def proposals(self) -> Iterator[_Match]:
         index = _AnchorIndex(self._readings)
@@ -91,45 +94,53 @@ class _Search:
                 found = {self._align_pair(reading, number) for reading in {hit[0] for hit in hits}}
             yield from filter(None, found)
 
-    def claim(self, match: _Match | None, *, again: bool = False) -> bool:
+    def claim(self, match: _Match, *, again: bool = False) -> bool:
         """Takes the match's place if it is free. Unless `again`, each part of a row is found once for each copy."""
-        if match is None or any(
-            m.start < match.stop and match.start < m.stop for m in self.by_haystack[match.haystack]
-        ):
+        if any(m.start < match.stop and match.start < m.stop for m in self.by_haystack[match.haystack]):
             return False
         reading = self._readings[match.reading]
         length = sum(len(text) for side in reading.sides for text in side)
         earlier = self.by_reading.get(match.reading, ())
         overlapping = (max(m.before, match.before) + max(m.after, match.after) < length for m in earlier)
-        if not again and sum(overlapping) >= reading.copies:
+        is_other_reading = self._chosen.get(reading.row, match.reading) != match.reading
+        if not again and (is_other_reading or sum(overlapping) >= reading.copies):
             return False
+        self._chosen.setdefault(reading.row, match.reading)
         self.by_haystack[match.haystack].append(match)
         self.by_reading.setdefault(match.reading, []).append(match)
         return True
 
     def claim_edges(self) -> None:
         """Finds the pieces that are too short to hold an anchor, at the ends of sequences where nothing was found."""
-        heads, tails = defaultdict(list), defaultdict(list)
+        heads, tails = {}, {}
         for number, (haystack, claims) in enumerate(zip(self._haystacks, self.by_haystack, strict=True)):
             if len(haystack.sides) == 1:
                 text = haystack.sides[0]
-                heads[text[: min((m.start for m in claims), default=len(text))]].append(number)
-                tails[text[max((m.stop for m in claims), default=0) :][::-1]].append(number)
+                heads[number] = text[: min((m.start for m in claims), default=len(text))]
+                tails[number] = text[max((m.stop for m in claims), default=0) :][::-1]
         starts, ends = _Edges(heads), _Edges(tails)
         cuts = {cut for claims in self.by_haystack for match in claims for cut in self._cuts(match)}
         for _, reading, text, cut, is_rest in sorted(cuts, reverse=True):
-            self._claim_edge(starts if is_rest else ends, reading, text, cut, is_rest)
-        found = {self._readings[reading].row for reading in self.by_reading}
+            edges = starts if is_rest else ends
+            if (match := self._at_edge(edges, reading, text, cut, is_rest)) and self.claim(match):
+                edges.remove(match)
         for number, reading in enumerate(self._readings):
-            texts = [text for side in reading.sides for text in side]
-            if reading.row in found or len(texts) > 1 or len(text := texts[0]) > _LONGEST_WITHOUT_ANCHOR:
-                continue
-            for cut in range(1, len(text)):
-                if ends.has(text[:cut][::-1]) and starts.has(text[cut:]):
-                    self._claim_edge(ends, number, 0, cut, False)
-                    self._claim_edge(starts, number, 0, cut, True)
-                    found.add(reading.row)
-                    break
+            if reading.row not in self._chosen and len(reading.sides) == 1:
+                self._claim_halves(number, starts, ends)
+
+    def _claim_halves(self, reading: int, starts: "_Edges", ends: "_Edges") -> None:
+        """For a row that was cut where its only anchors are."""
+        for number, text in enumerate(self._readings[reading].sides[0]):
+            for cut in range(1, len(text)) if len(text) <= _LONGEST_WITHOUT_ANCHOR else ():
+                first = self._at_edge(ends, reading, number, cut, False)
+                if not first or first.before:
+                    continue
+                second = self._at_edge(starts, reading, number, cut, True)
+                if second and not second.after and self.claim(first):
+                    ends.remove(first)
+                    if self.claim(second):
+                        starts.remove(second)
+                    return
 
     def divide(self, number: int, packed: bool) -> Iterator[Found]:
         """Gives the template around each match to its row. In a packed block, a row ends with an end token."""
@@ -173,14 +184,13 @@ class _Search:
                 yield len(text) - cut, match.reading, number, cut, True
             done += len(text)
 
-    def _claim_edge(self, edges: "_Edges", reading: int, text_number: int, cut: int, is_rest: bool) -> None:
-        """Claims the part of a text after `cut` at the start of a sequence, or the part before it at an end."""
+    def _at_edge(self, edges: "_Edges", reading: int, text_number: int, cut: int, is_rest: bool) -> _Match | None:
+        """The part of a text after `cut` at the start of a sequence, or the part before it at an end."""
         text = self._readings[reading].sides[0][text_number]
-        wanted = text[cut:] if is_rest else text[:cut][::-1]
-        if (number := edges.peek(wanted)) is not None:
-            position = -cut if is_rest else len(self._haystacks[number].sides[0]) - cut
-            if self.claim(self._align(reading, number, text_number, position)):
-                edges.pop(wanted)
+        if (number := edges.find(text[cut:] if is_rest else text[:cut][::-1])) is None:
+            return None
+        position = -cut if is_rest else len(self._haystacks[number].sides[0]) - cut
+        return self._align(reading, number, text_number, position)
 
     def _align(self, reading: int, number: int, text_number: int, position: int) -> _Match | None:
         row, haystack = self._readings[reading], self._haystacks[number]
@@ -200,6 +210,10 @@ class _Search:
 
 def _align(texts: Sequence[str], sequence: str, number: int, position: int, at_limit: bool, eos: str) -> _Match | None:
     """Puts `texts[number]` at `position`, which may lie before the sequence's start, and finds the others around it."""
+
+    def is_same_row(start: int, stop: int) -> bool:
+        return not at_limit or eos not in sequence[start:stop]
+
     text = texts[number]
     start, stop = max(position, 0), min(position + len(text), len(sequence))
     if sequence[start:stop] != text[start - position : stop - position]:
@@ -217,7 +231,7 @@ def _align(texts: Sequence[str], sequence: str, number: int, position: int, at_l
             found = end - len(later)
         if found >= 0:
             right = stop = found + len(later)
-        elif not at_limit and (found := sequence.rfind(later, 0, left)) >= 0:  # the template has another order
+        elif (found := sequence.rfind(later, 0, left)) >= 0 and is_same_row(found, left):  # in another order
             start = min(start, found)
         else:
             size = _overlap(sequence[right:], later)
@@ -228,7 +242,7 @@ def _align(texts: Sequence[str], sequence: str, number: int, position: int, at_l
     for earlier in reversed(texts[:number]) if not at_edge else ():
         if (found := sequence.rfind(earlier, 0, left)) >= 0:
             left, start = found, min(start, found)
-        elif not at_limit and (found := sequence.find(earlier, right)) >= 0:
+        elif (found := sequence.find(earlier, right)) >= 0 and is_same_row(right, found):
             stop = max(stop, found + len(earlier))
         else:
             size = _overlap(earlier, sequence[:left])
@@ -238,7 +252,8 @@ def _align(texts: Sequence[str], sequence: str, number: int, position: int, at_l
     if after and not at_limit:
         return None
     score = matched - _GAP_PENALTY * max(0, stop - start - matched) + bool(eos and sequence.startswith(eos, stop))
-    is_weak = bool(before or after) and (matched < _ANCHOR or bool(before and not at_edge))
+    may_start_late = at_edge or (at_limit and matched >= _DISTINCTIVE)
+    is_weak = bool(before or after) and (matched < _ANCHOR or bool(before and not may_start_late))
     return _Match(score, 0 if before else start, len(sequence) if after else stop, before, after, is_weak)
 
 
@@ -255,22 +270,16 @@ def _overlap(left: str, right: str) -> int:
 class _Edges:
     """The ends of sequences that no row has claimed, looked up by how they begin."""
 
-    def __init__(self, haystacks: dict[str, list[int]]) -> None:
-        self._haystacks, self._texts = haystacks, sorted(haystacks)
+    def __init__(self, texts: dict[int, str]) -> None:
+        """`texts` has the unclaimed text at one end of each haystack, read from that end inwards."""
+        self._texts, self._sorted = texts, sorted((text, number) for number, text in texts.items())
 
-    def has(self, prefix: str) -> bool:
-        return self.peek(prefix) is not None
+    def find(self, prefix: str) -> int | None:
+        at = bisect_left(self._sorted, (prefix,))
+        return self._sorted[at][1] if at < len(self._sorted) and self._sorted[at][0].startswith(prefix) else None
 
-    def peek(self, prefix: str) -> int | None:
-        at = bisect_left(self._texts, prefix)
-        found = at < len(self._texts) and self._texts[at].startswith(prefix)
-        return self._haystacks[self._texts[at]][-1] if found else None
-
-    def pop(self, prefix: str) -> None:
-        at = bisect_left(self._texts, prefix)
-        self._haystacks[self._texts[at]].pop()
-        if not self._haystacks[self._texts[at]]:
-            del self._texts[at]
+    def remove(self, match: _Match) -> None:
+        del self._sorted[bisect_left(self._sorted, (self._texts[match.haystack], match.haystack))]
 
 
 class _AnchorIndex:

@@ -118,15 +118,10 @@ def test_rates_that_were_not_logged_come_from_the_schedule(tmp_path, capsys, set
     assert "learning rate" not in capsys.readouterr().err
 
 
-def test_rates_of_ones_own_scheduler_are_estimated_or_said_to_be_unknown(tmp_path, capsys):
-    folders, expected = trainers_run(tmp_path, lambda own: torch.optim.lr_scheduler.ExponentialLR(own, 0.97))
-    assert learning_rates(folders) == pytest.approx(expected, rel=0.1)
-    assert "checkpoint-4, checkpoint-8, checkpoint-12 is an estimate" in capsys.readouterr().err
-    for folder in folders:
-        (folder / "scheduler.pt").unlink()
-        (folder / "training_args.bin").write_text("damaged")
+def test_rates_of_a_custom_scheduler_are_not_guessed(tmp_path, capsys):
+    folders, _ = trainers_run(tmp_path, lambda own: torch.optim.lr_scheduler.ExponentialLR(own, 0.97))
     assert learning_rates(folders) == [None] * 3
-    assert "Nothing records the learning rate" in capsys.readouterr().err
+    assert "--checkpoint-weights" in capsys.readouterr().err
     (folders[1] / "trainer_state.json").write_text("[")
     with pytest.raises(GradattrError, match="checkpoint-8/trainer_state.json is damaged"):
         learning_rates(folders)
