@@ -34,7 +34,7 @@ T = TypeVar("T")
 _LOGIT_TOKENS, _LOGITS_KEPT = 32, 4
 _GRADIENT_TOKENS = 256
 _GRADIENT_NUMBERS = 16  # that are kept of each gradient
-# The longest row is always probed. Other rows are added up to about this many tokens.
+# The longest row is always probed. Other rows are added until all have about this many tokens.
 _ROW_TOKENS, _MOST_ROWS = 256, 12
 _LEAST_ROWS_WITH_USER_CODE = 3
 
@@ -94,7 +94,7 @@ def _choose_rows(examples: Examples, least: int) -> list[int]:
     if not len(usable):
         return []
     tokens = examples.tokens[usable]
-    count = int(np.clip(_ROW_TOKENS // tokens.mean(), least, _MOST_ROWS))
+    count = int(np.clip((_ROW_TOKENS - tokens.max()) // tokens.mean(), least, _MOST_ROWS))
     spread = np.linspace(0, len(usable) - 1, count).round().astype(int)
     return np.unique(usable[[tokens.argmax(), *spread]]).tolist()
 

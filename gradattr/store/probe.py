@@ -103,12 +103,3 @@ def _changed_results(left: Probe, right: Probe, left_name: str, right_name: str)
     if left.environment and right.environment and left.environment != right.environment:
         cause = f"One ran in {left.environment}, and the other in {right.environment}"
     return f"  model's probe: the same tokens gave different results in {left_name} and {right_name}. {cause}"
-
-
-# Unused, and removed once nothing imports them.
-def probe_notes(*_: object) -> list[str]:
-    return []
-
-
-def logits_repeat(left: Probe, right: Probe) -> bool:
-    return _same_fixed_results(left, right)

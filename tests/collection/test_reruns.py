@@ -55,18 +55,22 @@ def test_weights_and_settings_are_still_checked(passes):
     assert len(passes) == 1
 
 
-@pytest.mark.parametrize("out", ["s", "s.npy"])
-def test_damage_is_still_found_and_mended(passes, out):
-    whole = collect(out=out)
+def test_damage_is_still_found_and_mended(passes):
+    whole = collect()
     expected, previews = np.asarray(whole), whole.facts().preview
-    file = shards_of(out)[0] if out == "s" else Path(out)
-    content = file.read_bytes()
-    stored = load_file(file)["values.16"].tobytes() if out == "s" else expected.tobytes()
-    flip_byte(file, content.index(stored))
-    mended = collect(out=out)
+    shard = shards_of("s")[0]
+    flip_byte(shard, shard.read_bytes().index(load_file(shard)["values.16"].tobytes()))
+    mended = collect()
     assert np.allclose(mended, expected, atol=1e-3) and mended.facts().preview == previews and len(passes) == 2
-    collect(out=out)
+    collect()
     assert len(passes) == 2
+
+
+def test_a_changed_array_is_refused_since_the_user_may_have_edited_it():
+    stored = np.asarray(collect(out="s.npy")).tobytes()
+    flip_byte(Path("s.npy"), Path("s.npy").read_bytes().index(stored))
+    with pytest.raises(GradattrError, match="s.npy"):
+        collect(out="s.npy")
 
 
 def test_data_that_changes_between_the_check_and_the_repair_is_refused(monkeypatch):
