@@ -115,7 +115,7 @@ def test_search_covers_all_lists_and_a_row_links_to_each(corpus, browser):
     ]
     row = next(row for row, *_ in reversed(places) if all(own[:2] != (row, 0) for own in places))
     expected = [own[1:] for own in places if own[0] == row]
-    browser.type("#row-search", f"note-{row}-end")
+    browser.type("#row-search", corpus.rows[row]["prompt"])
     assert listed(browser) == [] and browser.texts("#elsewhere td:first-child") == [str(row)]
     while browser.focused() != f"row-{row}":
         assert browser.focused() != "skip"
@@ -152,8 +152,16 @@ def test_plots_tell_close_scores_and_long_names_apart(browser, tmp_path):
     assert len(browser.texts("#map-key td")) == 5
 
 
-def test_searching_finds_any_script_in_any_column(browser, page):
-    for query, rows in {"мир": [4], "机器": [3], "بالعالم": [2], "<IMG": [0], "note-17-end": [17], ".*": []}.items():
+def test_searching_finds_any_script_in_the_trained_text(browser, page):
+    for query, rows in {
+        "мир": [4],
+        "机器": [3],
+        "بالعالم": [2],
+        "<IMG": [0],
+        "number 17": [17],
+        "note-17": [],
+        ".*": [],
+    }.items():
         browser.type("#row-search", query)
         assert at_both_ends(browser, listed) == rows, query
     assert browser.texts("#ends button") == ["Proponents (0 of 30)", "Opponents (0 of 29)"]
