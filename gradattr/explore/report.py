@@ -88,6 +88,8 @@ class _Report:
         self._targets = self._read_targets(room) if source.per_target else []
 
         self._all_groups = choose_grouping(source.train, self._train.groupings, options.by)
+        if options.target_by and not self._all_groups:
+            raise GradattrError("--target-by is for the map, which needs groups of training rows too. Add --by COLUMN.")
         self._groups = self._all_groups.largest(scores.usable) if self._all_groups else None
         self._members = self._groups.members() if self._groups else []
         self._labelled = source.train.fact("labelled")

@@ -61,5 +61,7 @@ def test_rows_are_grouped_by_another_column_only_if_it_is_named(tmp_path):
     assert "customer" not in gradattr.report(scores, out=out).read_text("utf-8")
     with pytest.raises(GradattrError, match="by="):
         gradattr.plot(scores, "groups")
+    with pytest.raises(GradattrError, match="target_by=.* by="):
+        gradattr.report(scores, out=out, target_by="customer")
     content = content_of(gradattr.report(scores, out=out, by="customer"))
     assert content["groups"]["names"] == content["map"]["names"] == ["customer-0", "customer-1"]

@@ -181,10 +181,10 @@ def test_sorting_is_by_value_and_can_be_reversed(corpus, browser, page):
     assert at_both_ends(browser, listed) == order[:30][::-1] + order[30:][::-1]
 
 
-def test_a_row_opens_to_its_whole_record(corpus, browser, page):
+def test_a_row_opens_to_its_whole_text(corpus, browser, page):
     assert browser.texts("#ranking dd") == []
     browser.click("#ranking .place")
-    assert browser.texts("#ranking dd") == list(corpus.rows[ranked_rows(corpus, 0)[0]].values())
+    assert browser.texts("#ranking dd") == [corpus.rows[ranked_rows(corpus, 0)[0]]["prompt"], "yes"]
 
 
 def test_markup_stays_text_and_nothing_is_fetched(browser, tmp_path):
@@ -194,7 +194,7 @@ def test_markup_stays_text_and_nothing_is_fetched(browser, tmp_path):
     browser.open(page := gradattr.report(store, store, out=tmp_path / "report.html", by=name))
     shown = at_both_ends(browser, lambda own: own.texts("#ranking td.text"))
     assert sorted(shown) == sorted([*AWKWARD[:5], "reversed \\u202e text \\x1b[31m", AWKWARD[6][:200]])
-    assert browser.texts("#target-record dd") == [AWKWARD[0], "c", AWKWARD[0]]
+    assert browser.texts("#target-record dd") == [AWKWARD[0], "c"]
     assert browser.texts("#sort-group") == [name] and "<img" in browser.texts("h1")[0]
     assert any(text.startswith(AWKWARD[0][:15]) for text in browser.texts("#map bdi"))
     assert AWKWARD[0] in browser.value("[...document.querySelectorAll('#map th')].map(node => node.title)")

@@ -90,7 +90,7 @@ def test_bm25_refuses_a_bad_row_unless_it_is_kept(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "said"),
-    [({"model": "m"}, "model="), ({"exact": True}, "Drop exact="), ({"chunk_length": 9}, "Drop chunk_length=")],
+    [({"model": "m"}, "model="), ({"exact": True}, "exact="), ({"chunk_length": 9}, "chunk_length=")],
 )
 def test_bm25_refuses_what_it_would_ignore(options, said):
     with pytest.raises(gradattr.GradattrError, match=said):
