@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from gradattr.collection.checkpoints import following
@@ -22,16 +23,27 @@ _LEAST_SEEN = 0.9
 def with_best_transform(
     specs: Sequence[GradientSpec], rows: Rows, examples: Examples, tokenizer: Any, begun: Header | None
 ) -> tuple[list[GradientSpec], RowMatches | None]:
-    """Also gives the rows' matches with a run that is to be followed. A store that has begun keeps its method."""
+    """Also gives the rows' matches with a run whose record is to be used. A store that has begun keeps its method."""
     spec, matches = specs[-1], None
     run = _run_of(spec)
     state = spec.optimizer_state or spec.loading.adapter
     if run and not has_adam_state(state):
         state = str(run.final)  # an adapter that was saved for inference, beside the checkpoint that it came from
     if begun and begun.settings.get("auto"):
+        uses_record = bool(begun.settings.get("recorded_rows"))
         follows, name, reason = "--follow" in begun.fixed, begun.transform, begun.settings["auto"]
     elif not _of_trained_adapter(spec):
         follows, name, reason = False, "kfac", "the gradients are not those of a trained adapter"
+        # Whole models are not followed, but their rows still get the run's tokens and loss.
+        if (
+            run
+            and run.record
+            and run.record.version > 1
+            and spec.gradient.params != "lora"
+            and not spec.loading.adapter
+        ):
+            matches = match_rows(run.record, run.step, rows, examples, tokenizer)
+        uses_record = _saw_most(matches)
     else:
         unfollowed = "no record of its run was found"
         if spec.checkpoints:
@@ -39,7 +51,7 @@ def with_best_transform(
         elif run and run.record:
             matches = match_rows(run.record, run.step, rows, examples, tokenizer)
             unfollowed = f"its recorded run saw only {matches.seen.sum():,} of these {counted(matches.usable, 'row')}"
-        follows = matches is not None and matches.seen.sum() >= max(1, _LEAST_SEEN * matches.usable)
+        follows, uses_record = _saw_most(matches), False
         if follows:
             name, reason = "adam-scale", "the adapter's run was recorded"
         elif has_adam_state(state) and all(has_adam_state(own.loading.adapter) for own in specs[:-1]):
@@ -54,7 +66,15 @@ def with_best_transform(
     note(f"--transform auto takes {name}, since {reason}.")
     state = state if name == "adam-scale" and not spec.checkpoints else None
     gradient = replace(spec.gradient, transform=name)
-    return [replace(own, gradient=gradient, optimizer_state=state, auto=reason) for own in specs], None
+    chosen = [replace(item, gradient=gradient, optimizer_state=state, auto=reason) for item in specs]
+    if uses_record and run:
+        note(f"The rows take their tokens, labels and loss from the record of {run.folder}.")
+        return [replace(chosen[0], record=run.record, uses_recorded_rows=True)], matches
+    return chosen, None
+
+
+def _saw_most(matches: RowMatches | None) -> bool:
+    return matches is not None and matches.seen.sum() >= max(1, _LEAST_SEEN * matches.usable)
 
 
 def _of_trained_adapter(spec: GradientSpec) -> bool:
@@ -64,7 +84,8 @@ def _of_trained_adapter(spec: GradientSpec) -> bool:
 
 
 def _run_of(spec: GradientSpec) -> TrainingRun | None:
-    """The run in or around the adapter's folder, up to the checkpoint that has the adapter's weights."""
-    if spec.loading.adapter is None or spec.checkpoints or spec.optimizer_state is not None:
+    """The run in or around the model's folder, up to the checkpoint that has the model's weights."""
+    home = spec.loading.adapter or spec.loading.model
+    if not isinstance(home, str) or not Path(home).is_dir() or spec.checkpoints or spec.optimizer_state is not None:
         return None
-    return find_run(spec.loading.adapter)
+    return find_run(home)

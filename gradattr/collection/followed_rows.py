@@ -10,7 +10,7 @@ import numpy as np
 
 from gradattr.collection.checkpoints import learning_rates
 from gradattr.collection.objective import recorded_objective, supervised_weight
-from gradattr.collection.recorded_rows import StepRates, recorded_rows, version_1_rates
+from gradattr.collection.recorded_rows import StepRates, as_plain_rows, recorded_rows, version_1_rates
 from gradattr.collection.spec import FollowedRows, GradientSpec, Pieces, RecordedObjective
 from gradattr.console import counted, note
 from gradattr.data import Examples, Rows
@@ -20,7 +20,7 @@ from gradattr.following.identity import weights_digest
 from gradattr.following.matching import RowMatches, match_rows
 from gradattr.following.rates import effective_rates
 from gradattr.following.record import RunRecord
-from gradattr.following.run import TrainingRun, open_run
+from gradattr.following.run import TrainingRun, find_run, open_run
 from gradattr.gradients.optimizer_state import find_state
 from gradattr.options.data import TokenOptions
 from gradattr.options.declare import flag
@@ -35,11 +35,13 @@ def with_followed_rows(
     cleanup: ExitStack,
     matches: RowMatches | None = None,
 ) -> tuple[GradientSpec, Examples]:
-    """The spec and the training rows, which are as given unless a run is followed.
+    """The spec and the training rows, which are as given unless a run's record is used.
 
     With a record, the rows have the run's tokens and labels, and the spec has its loss. Rows that no step saw are
     flagged.
     """
+    if spec.uses_recorded_rows:
+        return _at_final_weights(spec, rows, examples, tokenizer, cleanup, matches)
     if spec.follow is None:
         return spec, examples
     run = open_run(spec.follow)
@@ -91,6 +93,37 @@ def with_followed_rows(
     if like is None:
         _report(spec, run, rows, examples, recorded)
     return replace(spec, followed=FollowedRows(identity, paths, relative_rates, pieces)), recorded
+
+
+def _at_final_weights(
+    spec: GradientSpec, rows: Rows, examples: Examples, tokenizer: Any, cleanup: ExitStack, matches: RowMatches | None
+) -> tuple[GradientSpec, Examples]:
+    """The run's tokens and loss, for one pass that does not follow it. The pieces of a split row are joined again."""
+    home = spec.loading.model
+    if not isinstance(home, str) and spec.like_header:  # a live model stands in for the store's
+        home = spec.like_header.settings["model"]
+    run = find_run(home)
+    if run is None or run.record is None:
+        raise GradattrError(
+            f"The rows took their tokens from the record of a training run, which is not beside {home}. "
+            "Give the checkpoint inside the run's folder as --model."
+        )
+    spec = replace(spec, objective=recorded_objective(spec, run.record))
+    if isinstance(spec.objective, RecordedObjective) and supervised_weight(run.record):
+        raise GradattrError(f"{run.folder} mixed DPO with the loss sft, which needs --follow {run.folder}.")
+    matches = matches or match_rows(run.record, run.step, rows, examples, tokenizer)
+    steps = StepRates(np.ones(run.step), np.zeros(run.step, int), 1)
+    recorded, _ = recorded_rows(
+        matches,
+        examples,
+        steps,
+        tokenizer,
+        cleanup,
+        with_unmatched=rows.options.limit is None,
+        sft_weight=0.0,
+        row_weights=None,
+    )
+    return spec, cleanup.enter_context(as_plain_rows(recorded, examples, tokenizer))
 
 
 def _step_rates(record: RunRecord, snapshots: list[int]) -> tuple[StepRates, list[dict[str, float]]]:

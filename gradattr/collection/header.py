@@ -40,6 +40,8 @@ def make_header(
     resolved: dict[str, Any] = {"params": model.params, "dtype": model.dtype, "revision": model.revision}
     if spec.auto:
         resolved["auto"] = spec.auto
+    if spec.uses_recorded_rows:
+        resolved["recorded_rows"] = True
     if spec.cache.aliases:
         resolved[ALIASES] = spec.cache.aliases
     if gradient.transform == "none":

@@ -67,7 +67,7 @@ def recorded_objective(spec: GradientSpec, record: RunRecord) -> ObjectiveOption
             objective,
             objective="dpo",
             beta=loss["beta"],
-            reference=record.reference and str(record.reference),
+            reference=str(record.reference) if record.reference else None,
             preference_losses=tuple((name, weight) for name, weight in weighted if name != "sft"),
         )
     for key in sorted(spec.given & {"objective", "beta"}):

@@ -182,6 +182,22 @@ def _append_matched(file: TokenFile, examples: Examples, row: int, sides: list[T
     file.append(serialise(sides, flags, examples.preview(row)), **place, weight=1.0)
 
 
+def as_plain_rows(recorded: Examples, given: Examples, tokenizer: Any) -> Examples:
+    """Recorded rows that can each be run as one sequence, with the weights of `given`. Unseen rows are kept."""
+    file, longest = TokenFile(), given.record()["token_options"]["max_length"]
+    for row in range(len(recorded)):
+        flags, sides = int(recorded.flags[row]) & ~int(RowFlag.NOT_TRAINED), []
+        for ids, labels, _ in recorded.sequences(row):
+            labels[:1] = IGNORED
+            sides.append(Tokens(ids[:longest], labels[:longest]))
+            flags |= RowFlag.TRUNCATED if len(sides[-1].ids) < len(ids) else 0
+            flags |= RowFlag.NO_LABELS if len(ids) and (sides[-1].labels == IGNORED).all() else 0
+        place = {key: int(getattr(recorded, key)[row]) for key in ("source", "line", "origin")}
+        weight = float(given.weights[row]) if row < len(given) else 1.0
+        file.append(serialise(sides, flags, recorded.preview(row)), **place, weight=weight)
+    return Examples(file, tokenizer, recorded.record())
+
+
 def version_1_rates(matches: RowMatches, examples: Examples, steps: StepRates, *, check: bool) -> np.ndarray:
     """[rows, snapshots]. A version 1 record has no labels, so the rows keep those of `examples`.
 

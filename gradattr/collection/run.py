@@ -96,7 +96,7 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
             if specs[0].gradient.transform == "auto":
                 begun = request.spec.stores.get(first.job.out)
                 specs, matches = with_best_transform(specs, sets[0], first.examples, tokeniser.tokenizer, begun)
-            if specs[0].follow:
+            if specs[0].follow or specs[0].uses_recorded_rows:
                 specs[0], first.examples = with_followed_rows(
                     specs[0], sets[0], first.examples, tokeniser.tokenizer, cleanup, matches
                 )

@@ -120,6 +120,7 @@ class GradientSpec:
     follow: str | None = None  # the run, or the checkpoint in it to end at
     record: "RunRecord | None" = None  # of that run, if it is of version 2 and no store has checked the model yet
     followed: FollowedRows | None = None  # once the training rows are known
+    uses_recorded_rows: bool = False  # without `follow`, whether the rows still take their tokens from the record
     auto: str | None = None  # why --transform auto chose as it did
     fit: Mapping[str, np.ndarray] | None = field(default=None, compare=False)  # of a series, once it is made
     like: Any  # the store, or its path, that the rows must be comparable with
@@ -162,7 +163,8 @@ class GradientSpec:
         state = header.settings.get("optimizer_state")
         if state and os.path.exists(state) and header.transform not in LINEAR_TRANSFORMS and "checkpoints" not in given:
             values.setdefault("optimizer_state", state)
-        return cls.from_options(parse(CollectOptions, values), given)
+        spec = cls.from_options(parse(CollectOptions, values), given)
+        return replace(spec, uses_recorded_rows=bool(header.settings.get("recorded_rows")))
 
     @property
     def like_header(self) -> Header | None:
@@ -174,7 +176,14 @@ class GradientSpec:
 
     def for_targets(self, objective: ObjectiveOptions | None = None) -> "GradientSpec":
         gradient = replace(self.gradient, **_of_targets(self.gradient.transform, self.gradient.store_dtype))
-        return replace(self, gradient=gradient, objective=objective or ObjectiveOptions(), follow=None, followed=None)
+        return replace(
+            self,
+            gradient=gradient,
+            objective=objective or ObjectiveOptions(),
+            follow=None,
+            followed=None,
+            uses_recorded_rows=False,
+        )
 
     def require_like(self, header: Header) -> None:
         """What was loaded, and gave this header, must be what `like` was made with, wherever it now lies."""

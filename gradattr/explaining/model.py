@@ -98,9 +98,9 @@ class SessionModel:
             raise GradattrError("\n".join(["The model has changed since the session began:", *lines, remedy]))
 
     def training_row(self, train: RowSet, row: int, data: Any) -> Examples:
-        """Only this row is tokenized, unless a run is followed, whose record must be matched with all rows."""
+        """Only this row is tokenized, unless a run's record supplies the tokens and must be matched with all rows."""
         require_gradient(train, row)
-        if not self._spec.follow:
+        if not (self._spec.follow or self._spec.uses_recorded_rows):
             return training_row(train, row, data, self.tokenised)
         if self._followed_rows is None:
             self._spec, self._followed_rows = training_rows_again(

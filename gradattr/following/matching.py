@@ -132,8 +132,8 @@ def match_rows(record: RunRecord, last: int, rows: Rows, examples: Examples, tok
         located[ids_key] = tuple(numbered)
     parts |= {key: located[ids_key] for key, ids_key in other_keys.items()}
     seen = np.zeros(count, bool)
-    for group in {part.rows for found in parts.values() for part in found}:
-        seen[list(group)] = True
+    for copies in {part.rows for found in parts.values() for part in found}:
+        seen[list(copies)] = True
     return RowMatches(record, last, count, seen[: len(examples)], len(usable), unmatched_text, parts)
 
 
@@ -233,13 +233,12 @@ def _searched(
     located = {}
     for (key, sides), found in zip(others.items(), find_rows(readings, haystacks, spelling.eos), strict=True):
         ends = spelling.token_ends(sides[0]) if found else np.zeros(0)
-        parts = (
-            Part(
-                -1 if row is None else row, groups.get(row, ()), *ends.searchsorted([start, stop], "right").tolist(), at
-            )
-            for row, start, stop, at in found
-        )
-        located[key] = tuple(part for part in parts if part.start < part.stop)
+        parts = []
+        for row, start, stop, offset in found:
+            start, stop = ends.searchsorted([start, stop], "right").tolist()
+            if start < stop:
+                parts.append(Part(-1 if row is None else row, groups.get(row, ()), start, stop, offset))
+        located[key] = tuple(parts)
     return located
 
 

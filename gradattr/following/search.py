@@ -120,9 +120,9 @@ class _Search:
                 tails[number] = text[max((m.stop for m in claims), default=0) :][::-1]
         starts, ends = _Edges(heads), _Edges(tails)
         cuts = {cut for claims in self.by_haystack for match in claims for cut in self._cuts(match)}
-        for _, reading, text, cut, is_rest in sorted(cuts, reverse=True):
+        for _, number, text_number, cut, is_rest in sorted(cuts, reverse=True):
             edges = starts if is_rest else ends
-            if (match := self._at_edge(edges, reading, text, cut, is_rest)) and self.claim(match):
+            if (match := self._at_edge(edges, number, text_number, cut, is_rest)) and self.claim(match):
                 edges.remove(match)
         for number, reading in enumerate(self._readings):
             if reading.row not in self._chosen and len(reading.sides) == 1:

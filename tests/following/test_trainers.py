@@ -292,6 +292,23 @@ def test_targets_are_tokenized_as_gradattr_train_was_told(llama_folder):
     assert_rows_equal(gradattr.score(EXCHANGES, EXCHANGES, model=last, exact=True, metric="dot"), expected, 1e-4)
 
 
+def test_auto_takes_a_whole_models_tokens_and_weights_from_its_record(llama_folder):
+    model = AutoModelForCausalLM.from_pretrained(llama_folder)
+    model.model.layers[0].requires_grad_(False)
+    weight_change(trainer := trl_trainer("SFT", model, EXCHANGES, max_length=70))
+    trainer.save_model("run")
+    files = {"data": write_rows("rows.jsonl", EXCHANGES), "target": write_rows("targets.jsonl", CHATS[:2])}
+    for _ in range(2):
+        rows, targets = gradattr.collect("run", **files, transform="auto", proj_dim=64)
+    with torch.no_grad():
+        losses = [trainer.compute_loss(model.eval(), trainer.data_collator([row])) for row in trainer.train_dataset]
+    np.testing.assert_allclose(rows.facts().loss, losses, rtol=1e-4)
+    assert rows.header.transform == "kfac" and not any("layers.0" in name for name, _ in rows.header.parameters)
+    with gradattr.session(rows) as session:
+        exact = np.asarray(gradattr.score(rows, targets, exact=True))
+        assert session.explain(1, CHATS[0]).score == pytest.approx(exact[1, 0], abs=1e-4)
+
+
 def test_a_base_with_the_adapter_merged_in_is_refused(run):
     copy.deepcopy(run.model).merge_and_unload().save_pretrained("merged")
     with pytest.raises(GradattrError, match="model"):
