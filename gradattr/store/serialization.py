@@ -92,6 +92,8 @@ def unseal(text: str | bytes, path: Path, *kinds: str) -> tuple[str, dict[str, A
 
 
 def read_document(path: Path, kind: str) -> dict[str, Any]:
+    if path.is_dir():
+        raise Damaged(path, "it is a folder")
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise Damaged(path, f"it is larger than the limit of {MAX_DOCUMENT_BYTES:,} bytes")
     return unseal(path.read_bytes(), path, kind)[1]
@@ -138,6 +140,8 @@ def write_tensors(
 
 class TensorFile:
     def __init__(self, path: Path, *kinds: str) -> None:
+        if path.is_dir():
+            raise Damaged(path, "it is a folder")
         self.path, self.file = path, UnchangedFile(path)
         with self.file.open() as file:
             length = int.from_bytes(file.read(8), "little")

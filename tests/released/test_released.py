@@ -98,25 +98,23 @@ def test_every_keyword_has_its_default(name):
     if name == "gradattr.score":  # None now, which is still 4 on a CPU, and on a GPU what it has room for
         assert "target_memory" in found["defaults"]
         found["defaults"]["target_memory"] = "4.0"
-    assert_accepts_the_same_calls(found, EXPECTED["signatures"][name], name)
+    expected, dropped = EXPECTED["signatures"][name], NEVER_USED.get(function, ())
+    defaults = {
+        key: value for key, value in expected["defaults"].items() if f"--{key.replace('_', '-')}" not in dropped
+    }
+    assert_accepts_the_same_calls(found, expected | {"defaults": defaults}, name)
 
 
-# These --target-* flags were accepted and ignored.
-NEVER_USED_BY_TRACE = [
-    "span-column",
-    "weight-column",
-    "chunk-length",
-    "keep-bad-rows",
-    "response-column",
-    "response-template",
-]
+# These were accepted and ignored, and are no longer offered.
+OF_TARGETS = ["span-column", "weight-column", "chunk-length", "keep-bad-rows", "response-column", "response-template"]
+NEVER_USED = {"trace": [f"--target-{name}" for name in (*OF_TARGETS, "file-options")], "doctor": ["--tokenizer"]}
 
 
 @pytest.mark.parametrize("verb", EXPECTED["flags"])
 def test_every_flag_has_its_choices(verb):
     found = cases.flags(verb)
     for flag, choices in EXPECTED["flags"][verb].items():
-        if verb != "trace" or flag.removeprefix("--target-") not in NEVER_USED_BY_TRACE:
+        if flag not in NEVER_USED.get(verb, ()):
             assert set(found[flag]) >= set(choices), flag
 
 

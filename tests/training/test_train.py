@@ -186,7 +186,7 @@ def test_checkpoints_by_step_within_a_limit(llama_folder, tmp_path):
     checkpoints = train(llama_folder, tmp_path, steps=11, save_every=2, keep=3, params="lora")
     assert [path.name for path in checkpoints] == ["checkpoint-8", "checkpoint-10", "checkpoint-11"]
     assert (tmp_path / "last").resolve() == checkpoints[-1]
-    assert not list(tmp_path.glob(".*"))
+    assert [path.name for path in tmp_path.glob(".*")] == [".gradattr-manifest"]
     assert isinstance(PeftModel.from_pretrained(tiny_model(), tmp_path / "last"), PeftModel)
 
 
