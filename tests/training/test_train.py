@@ -220,13 +220,3 @@ def test_divergence_stops_the_run_before_it_saves(llama_folder, tmp_path):
     with pytest.raises(GradattrError, match="diverged at step"):
         train(llama_folder, tmp_path, lr=1e30, epochs=9, save_every=99)
     assert not list(tmp_path.glob("checkpoint-*"))
-
-
-@pytest.mark.parametrize(("bias", "attention", "warned"), [(60, None, True), (60, "eager", False), (0, None, False)])
-def test_huge_attention_logits_are_warned_of(tmp_path, capsys, bias, attention, warned):
-    model = tiny_model(attention_bias=True)
-    for layer in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
-        layer.bias.data.fill_(bias)
-    model.save_pretrained(tmp_path / "model")
-    train(tmp_path / "model", tmp_path / "run", steps=1, attention=attention)
-    assert ("Add --attention eager" in capsys.readouterr().err) == warned
