@@ -54,7 +54,10 @@ def holds_gradients(item: Any) -> bool:
     return isinstance(item, (Store, np.ndarray))
 
 
-def open_inputs(train: Any, targets: Sequence[Any], dim: int | None, weights: Sequence[float] | None = None) -> Inputs:
+def open_inputs(
+    train: Any, targets: Sequence[Any], dim: int | None, weights: Sequence[float] | None = None, *, strict: bool = True
+) -> Inputs:
+    """Unless `strict`, checkpoints get equal weights where the learning rate of one is unknown."""
     opened = [_open(train, "the training array")]
     for number, target in enumerate(targets, 1):
         opened.append(_open(target, "the target array" if len(targets) == 1 else f"target array {number}"))
@@ -69,6 +72,8 @@ def open_inputs(train: Any, targets: Sequence[Any], dim: int | None, weights: Se
         )
     header = first.store.header
     rates = [item.learning_rate for item in header.checkpoints] if header else [None] * len(members[0])
+    if None in rates and not strict:
+        weights = [1.0] * len(rates)
     shares = checkpoint_shares(first.name, rates, weights)
     paired = zip(*([own[at] for at in order] for own, order in zip(members, partners, strict=True)), strict=True)
     checkpoints = [
@@ -152,7 +157,12 @@ def checkpoint_shares(name: str, rates: Sequence[float | None], given: Sequence[
             "`gradattr info` lists them in order."
         )
     weights = list(given or [rate for rate in rates if rate is not None])
-    if len(weights) < count or not any(weights):
+    if len(weights) < count and any(weights):
+        raise GradattrError(
+            f"The learning rate is unknown for {count - len(weights)} of the {count} checkpoints of {name}, so they "
+            f"cannot be weighted. Give --checkpoint-weights, such as {','.join('1' * count)} for equal weights."
+        )
+    if not any(weights):
         weights = [1.0] * count
         if count > 1:
             note(

@@ -16,4 +16,4 @@ def audit(store: Any, **options: Any) -> Audit:
     chosen = parse(AuditOptions, options)
     if isinstance(store, (str, os.PathLike)) and kind_of(store) is PathKind.DATA:
         raise GradattrError(f"{store} is data, not gradients. Collect it first, at a model that was fine-tuned on it.")
-    return audit_rows(open_inputs(store, (), chosen.proj_dim), chosen)
+    return audit_rows(open_inputs(store, (), chosen.proj_dim, strict=False), chosen)

@@ -53,9 +53,13 @@ def test_a_series_against_sets_equals_numpy(tmp_path_factory, seed, metric, aggr
         assert np.allclose(best.by_set, [own[best.row] for own in by_set] if aggregate else [], atol=1e-5)
 
 
-def test_unknown_rates_give_equal_weights_and_say_so(capsys):
+def test_weights_are_equal_only_if_no_rate_is_known(capsys):
     rows = [vectors_for(4, seed=seed) for seed in (0, 1)]
-    store = series_of("s", rows, series_header("ab", [1e-5, None]))
+    store = series_of("s", rows, series_header("ab", [None, None]))
+    partly_known = series_of("partly", rows, series_header("ab", [1e-5, None]))
+    with pytest.raises(GradattrError, match="checkpoint_weights="):
+        gradattr.score(partly_known, partly_known)
+    assert gradattr.audit(partly_known).scores.shape == (4,)
     result = gradattr.score(store, store)
     assert np.allclose(result, np.mean([reference(own, own) for own in rows], 0), atol=1e-6)
     assert "get equal weights" in capsys.readouterr().err and "at 2 checkpoints (weights 0.5, 0.5)" in str(result)
