@@ -121,7 +121,7 @@ _PLACEHOLDERS = {
     "TEMPLATE": ("_template",),
     "REGEX": ("_pattern",),
     "full|lora|REGEX": ("params",),
-    "MODEL": ("model", "base", "reference"),
+    "MODEL": ("model", "base", "reference", "fixed"),
     "FILE": ("data", "target", "prompts", "judged", "other", "scores", "config", "deepspeed", "direction"),
     "STORE": ("like", "store"),
     "DIR": ("adapter", "tokenizer", "checkpoints", "follow", "optimizer_state", "unroll"),
@@ -158,7 +158,7 @@ def introduction(name: str, kind: type) -> str:
 
 def short_help(name: str, kind: type) -> str:
     flags = {item.key: item for item in declared(kind) if not item.python_only}
-    common = [flags[key] for key in COMMANDS[name].common.split() or flags if key in flags]
+    common = [flags[key] for key in COMMANDS[name].common.split() or flags]
     lines = [introduction(name, kind), "", "Options:", *(line for item in common for line in _describe(item))]
     if len(common) < len(flags):
         lines += ["", f"For all {len(flags)} options: gradattr {name} --help-all"]

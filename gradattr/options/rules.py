@@ -102,8 +102,8 @@ COLLECT_RULES = [
 
 _OVERWRITE = Rule(["overwrite"], "with --out", lambda o: o.out)
 _DAMPING = Rule(["damping"], "by --metric influence and self-influence", lambda o: "influence" in o.metric)
-_TOKEN_COLUMNS = ("chunk_length", "span_column", "weight_column")
-_READ_BY_BM25 = [key for key in keys(RowOptions) if key not in _TOKEN_COLUMNS]
+_NEED_TOKENS = ("chunk_length", "span_column", "weight_column")
+_READ_BY_BM25 = [key for key in keys(RowOptions) if key not in _NEED_TOKENS]
 _READ_BY_BM25 += [f"target_{key}" for key in _READ_BY_BM25]
 
 _SCORE = [
@@ -129,13 +129,24 @@ _SELECT = [
     Rule(["target_data"], "with --group-by", lambda o: o.group_by),
 ]
 
-_TRAIN = [
+_RETRAINING = [
     Rule(["beta"], "by --objective dpo", lambda o: o.objective == "dpo"),
     Rule(["restarts"], "by --schedule cosine", lambda o: o.schedule == "cosine"),
+]
+_TRAIN = [
+    *_RETRAINING,
     Rule(["dropout_by_depth"], "with --residual-dropout", lambda o: o.residual_dropout),
     Rule(["deepspeed"], "by --parallel zero", lambda o: o.parallel == "zero"),
 ]
 
+_NEED_REPLIES = (
+    "response_column",
+    "response_template",
+    "keep_bad_rows",
+    "loss_on",
+    "max_length",
+    "max_response_length",
+)
 _FOR_PROJECTION = ["config", "data", "seed", "store", "sample", *keys(ModelOptions)]
 _EVALUATE = [
     Rule(["store", "sample"], "by evaluate projection", lambda o: o.measure == "projection"),
@@ -150,14 +161,26 @@ _EVALUATE = [
     Rule(["follow"], "by evaluate removal", lambda o: o.measure == "removal"),
     Rule(["fixed"], "by evaluate compare", lambda o: o.measure == "compare"),
     Rule(
-        ["data", "out", "scores", "runs", "fraction", "count", "activation_checkpointing", *keys(RetrainingOptions)],
+        [
+            "data",
+            "out",
+            "scores",
+            "runs",
+            "fraction",
+            "count",
+            "limit",
+            "activation_checkpointing",
+            *keys(RetrainingOptions),
+        ],
         "by the measures that retrain, not by evaluate compare",
         lambda o: o.measure != "compare",
     ),
+    Rule(keys(RowOptions), "with --data or --other", lambda o: o.measure != "compare" or o.other is not None),
+    Rule(["seed"], "to retrain or to sample replies", lambda o: o.measure != "compare" or _has_judge(o)),
     Rule(
         ["model", "adapter", "revision", "quantize", "rope_scaling", "dtype", *keys(RetrainingOptions)],
         "without --follow, which trains as the recorded run did",
-        lambda o: getattr(o, "follow", None) is None,
+        lambda o: o.follow is None,
     ),
     Rule(
         ["count", *keys(SamplingOptions, JudgeOptions)],
@@ -171,11 +194,17 @@ _EVALUATE = [
         lambda o: o.measure in ("lds", "selection") or not _has_judge(o),
     ),
     Rule(
-        [f"target_{key}" for key in _TOKEN_COLUMNS],
+        ["target"],
+        "for losses or as the prompts, and here the judge's --prompts replace both",
+        lambda o: o.measure in ("lds", "selection") or o.prompts is None,
+    ),
+    Rule(
+        [f"target_{key}" for key in (*_NEED_TOKENS, *_NEED_REPLIES)],
         "with --target",
         lambda o: o.target is not None,
     ),
-    *_TRAIN[:2],
+    Rule(["target_file_options"], "for losses, not for a judge's prompts", lambda o: not _has_judge(o)),
+    *_RETRAINING,
 ]
 
 _TRACE = [

@@ -40,6 +40,8 @@ class Prompt:
 def read_prompts(source: Any, options: RowOptions, columns: dict[str, str]) -> list[Prompt]:
     """`columns` are those to keep, each with the flag that named it."""
     whole, prompts = reopen_rows(source, options, {}), []
+    if options.text_rows != "line" and not any(found.kind == "text" for found in whole.readers):
+        raise GradattrError("--target-text-rows has no effect, because the prompts are not in a .txt file. Remove it.")
     lone = (
         reopen_rows(source, replace(options, response_column=_REPLY_COLUMN, response_template=None), {})
         if _takes_reply(options)

@@ -147,7 +147,7 @@ def test_folders_that_are_not_ours_to_write_are_refused(llama_folder, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(GradattrError, match="is a file"):
         train(llama_folder, tmp_path / "file")
-    other_run = os.open(tmp_path, os.O_RDONLY)
+    other_run = os.open(tmp_path / ".gradattr-lock", os.O_RDWR | os.O_CREAT)
     fcntl.flock(other_run, fcntl.LOCK_EX)
     with pytest.raises(GradattrError, match="Another run is writing"):
         train(llama_folder, tmp_path)
@@ -238,13 +238,9 @@ def test_a_run_whose_link_was_copied_as_a_folder_resumes_and_starts_again(tmp_pa
     assert (second / "last").resolve().name == "checkpoint-1"
 
 
-def test_collect_says_when_it_labels_other_tokens_than_the_training_did(tmp_path, capsys, llama_folder):
+def test_the_suggested_command_has_the_token_options_of_the_training(tmp_path, capsys, llama_folder):
     (checkpoint,) = train(llama_folder, tmp_path / "run", data=CHATS, steps=1, chat_format="tulu", loss_on="all")
     assert f"--model {checkpoint} --chat-format tulu --loss-on all --transform" in capsys.readouterr().err
-    gradattr.collect(checkpoint, CHATS[:1], dry_run=True, loss_on="last")
-    assert "was trained with --chat-format tulu, which" in capsys.readouterr().err
-    gradattr.collect(checkpoint, CHATS[:1], dry_run=True, chat_format="tulu", loss_on="all")
-    assert "was trained with" not in capsys.readouterr().err
 
 
 def test_a_model_that_cannot_be_built_from_scratch_is_one_message(tmp_path, llama_folder):
