@@ -5,6 +5,7 @@ import json
 import shlex
 import subprocess
 import sys
+import typing
 
 import numpy as np
 import pytest
@@ -93,6 +94,16 @@ def test_each_option_is_a_flag_and_a_keyword(capsys, verb):
     shown, keywords = capsys.readouterr().out, inspect.signature(getattr(gradattr, verb)).parameters
     for key, flag in options_of(verb).items():
         assert key in keywords and (flag is None or flag in shown)
+
+
+@pytest.mark.parametrize("name", [*COMMANDS, "session"])
+def test_type_checkers_see_the_keywords_that_a_function_takes(name):
+    function = getattr(gradattr, name)
+    written = inspect.signature(inspect.unwrap(function)).parameters
+    (typed_dict,) = typing.get_args(written["options"].annotation)
+    assert sorted([*written.keys() - {"options"}, *typed_dict.__optional_keys__]) == sorted(
+        inspect.signature(function).parameters
+    )
 
 
 @pytest.mark.parametrize("command", COMMANDS)

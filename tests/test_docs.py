@@ -154,6 +154,8 @@ def test_the_readme_lists_every_page():
     assert listed == {page.name for page in DOCS.glob("*.md")}
 
 
-def test_the_page_of_options_is_current():
-    generated = runpy.run_path(str(ROOT / "scripts" / "options-page"))["page"]()
-    assert markdown(DOCS / "options.md") == generated, "run scripts/options-page"
+def test_the_page_of_options_and_the_typed_keywords_are_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "options-page"))
+    assert markdown(DOCS / "options.md") == script["page"](), "run scripts/options-page"
+    keywords = (ROOT / "gradattr" / "options" / "keywords.py").read_text(encoding="utf-8")
+    assert keywords == script["keywords_module"](), "run scripts/options-page"

@@ -162,7 +162,7 @@ class CollectOptions:
     out: str | None = option(
         None, "NAME.npy, or a folder for shards (default: train.npy; with --like, target.npy).", path=True, output=True
     )
-    target_out: str = option(
+    target_out: Any = option(
         "target.npy",
         "Where --target goes. Several names, one for each of its files, keep those apart.",
         path=True,
@@ -222,5 +222,5 @@ class DoctorOptions:
     params: str | None = option_of(GradientOptions, "params")
     proj_dim: tuple[int, ...] = option_of(GradientOptions, "proj_dim")
     batch_tokens: int | None = option_of(WorkOptions, "batch_tokens")
-    loading: ModelOptions = group(ModelOptions, "Model, as in collect")
+    loading: ModelOptions = group(ModelOptions, "Model, as in collect", without=["tokenizer"])
     lora: LoraOptions = group(LoraOptions, "Fresh adapter")

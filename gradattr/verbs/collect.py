@@ -1,18 +1,31 @@
 import os
 from typing import Any
 
+from typing_extensions import Unpack
+
 from gradattr.collection.request import read_request
 from gradattr.data import open_rows
 from gradattr.options.collect import CollectOptions
+from gradattr.options.keywords import CollectKeywords
 from gradattr.verbs.inputs import command
 
 
 @command(CollectOptions)
-def collect(model: Any = None, data: Any = None, **options: Any) -> Any:
-    """Project each row's gradient into a store.
+def collect(model: Any = None, data: Any = None, **options: Unpack[CollectKeywords]) -> Any:
+    """Compute each row's gradient, project it, and write the vectors to a store.
 
-    Returns the store, or with both `data` and `target` a tuple of them. In place of a store comes None after a
-    dry run, or while other parts are unfinished. A live model is given back as it was.
+    Args:
+        model: A hub name, a folder or a live model. A live model is unchanged afterwards.
+        data: The training rows: a file, a folder, a hub name, a Dataset or a list of dicts.
+        target: Rows to score the training rows against, which get a store of their own.
+        out: Where the store is written. Running the same call again resumes it.
+
+    Returns:
+        The store, or a tuple of stores if there are several sets. A store is None after a dry run, or while other
+        parts are unfinished.
+
+    Example:
+        train, target = gradattr.collect("my-model", "train.jsonl", target="target.jsonl")
     """
     try:
         request = read_request({"model": model, "data": data, **options})

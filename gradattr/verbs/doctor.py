@@ -1,14 +1,17 @@
 from typing import Any
 
+from typing_extensions import Unpack
+
 from gradattr.console import counted, printable
 from gradattr.errors import GradattrError
 from gradattr.options.collect import DoctorOptions
 from gradattr.options.declare import checked, parse
+from gradattr.options.keywords import DoctorKeywords
 from gradattr.options.verb import takes
 
 
 @takes(DoctorOptions)
-def doctor(model: Any = None, **options: Any) -> None:
+def doctor(model: Any = None, **options: Unpack[DoctorKeywords]) -> None:
     """Print versions and devices, check the fast paths against autograd, and time `model` if there is one.
 
     Raises GradattrError on a mismatch.

@@ -3,9 +3,12 @@
 import os
 from typing import Any
 
+from typing_extensions import Unpack
+
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.evaluation.results import Evaluation, ProjectionAccuracy
 from gradattr.options.declare import flag, parse
+from gradattr.options.keywords import EvaluateKeywords
 from gradattr.options.recipes import with_recipe
 from gradattr.options.train import EvaluateOptions
 from gradattr.verbs.inputs import command
@@ -14,7 +17,7 @@ _MEASURES = ("lds", "selection", "removal", "compare", "projection")
 
 
 @command(EvaluateOptions)
-def evaluate(measure: str, **options: Any) -> Evaluation | ProjectionAccuracy:
+def evaluate(measure: str, **options: Unpack[EvaluateKeywords]) -> Evaluation | ProjectionAccuracy:
     """Measure `lds`, `selection`, `removal`, `compare` or `projection`. Print the result, or read its `estimates`."""
     if not isinstance(measure, str) or measure not in _MEASURES:
         raise GradattrError(

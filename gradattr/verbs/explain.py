@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import Unpack
+
 from gradattr.console import note
 from gradattr.errors import GradattrError
 from gradattr.options.declare import checked, declared, flag, parse
+from gradattr.options.keywords import ExplainKeywords
 from gradattr.options.score import SessionOptions
 from gradattr.options.trace import ExplainOptions
 from gradattr.outputs import check_output, output_file
@@ -22,8 +25,20 @@ if TYPE_CHECKING:
 
 
 @command(ExplainOptions)
-def explain(train: Any, *targets: Any, **options: Any) -> "Explanations":
-    """Split training rows' exact scores over their tokens and the model's layers. Gives a list, which prints."""
+def explain(train: Any, *targets: Any, **options: Unpack[ExplainKeywords]) -> "Explanations":
+    """Split training rows' exact scores over their tokens and the model's layers.
+
+    Args:
+        train: A store, or the folder of a trace.
+        targets: Stores or data files. A trace has its own, and `prompt` with `reply` can replace them.
+        row: The rows to explain. By default, the three that score highest.
+
+    Returns:
+        A printable list with one explanation for each row.
+
+    Example:
+        print(gradattr.explain("train.npy", "target.npy", row=6))
+    """
     chosen, given = parse(ExplainOptions, options), checked(ExplainOptions, options)
     sets, weights = list(targets), chosen.weights
     metric: str | None = chosen.metric

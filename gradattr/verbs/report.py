@@ -2,9 +2,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from gradattr.errors import GradattrError
 from gradattr.explore.report import write_report
 from gradattr.options.declare import checked, declared, flag, parse
+from gradattr.options.keywords import ReportKeywords
 from gradattr.options.score import ReportOptions, ScoreOptions
 from gradattr.outputs import check_output
 from gradattr.scoring.scores import Scores, open_scores
@@ -14,7 +17,7 @@ from gradattr.verbs.score import score
 
 
 @command(ReportOptions)
-def report(train: Any, *targets: Any, **options: Any) -> Path:
+def report(train: Any, *targets: Any, **options: Unpack[ReportKeywords]) -> Path:
     """Write an HTML report of training rows against targets, or of what `score` returned or saved. Gives its path."""
     chosen = parse(ReportOptions, options)
     out = as_path(chosen.out)

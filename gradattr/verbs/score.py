@@ -2,8 +2,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from typing_extensions import Unpack
+
 from gradattr.errors import GradattrError
 from gradattr.options.declare import checked, parse
+from gradattr.options.keywords import ScoreKeywords
 from gradattr.options.score import ScoreOptions
 from gradattr.scoring.comparison import compare
 from gradattr.scoring.inputs import holds_gradients, open_inputs
@@ -15,12 +18,19 @@ from gradattr.verbs.inputs import command
 
 
 @command(ScoreOptions)
-def score(train: Any, *targets: Any, **options: Any) -> Scores:
-    """Score training rows against targets. Each is a path, a store or an array of [rows, dimensions].
+def score(train: Any, *targets: Any, **options: Unpack[ScoreKeywords]) -> Scores:
+    """Score every training row against every target. A higher score means that the row helps the target more.
 
-    With `exact=True` or `metric="bm25"` they may be data instead, in any form that `collect` takes.
+    Args:
+        train: A store, its path, or an array of shape [rows, dimensions].
+        targets: One or more of the same. With `exact=True` or `metric="bm25"`, these and `train` may be data instead.
+        aggregate: Give each training row one score, such as its "mean" over the targets.
 
-    Print the result to read the rankings; `np.asarray` of it gives every score.
+    Returns:
+        Scores. Print them to read the rankings, or use `np.asarray` for every score.
+
+    Example:
+        best = gradattr.score("train.npy", "target.npy").top(0)[0]
     """
     chosen = parse(ScoreOptions, options)
     if not chosen.has_targets:

@@ -1,6 +1,9 @@
 from typing import Any
 
+from typing_extensions import Unpack
+
 from gradattr.options.declare import parse
+from gradattr.options.keywords import SelectKeywords
 from gradattr.options.score import SelectOptions
 from gradattr.scoring.scores import open_scores
 from gradattr.scoring.selection import Selection, save_selection, select_rows
@@ -9,7 +12,7 @@ from gradattr.verbs.inputs import command
 
 
 @command(SelectOptions)
-def select(scores: Any, data: Any = None, **options: Any) -> Selection:
+def select(scores: Any, data: Any = None, **options: Unpack[SelectKeywords]) -> Selection:
     """Choose rows of the data by their scores: a file that `score` wrote, what it returned, or an array.
 
     Print the result to read how the selection differs from the whole set.

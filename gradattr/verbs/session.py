@@ -1,10 +1,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import Unpack
+
 from gradattr.collection.spec import GradientSpec, is_adapter
 from gradattr.errors import GradattrError
 from gradattr.options.collect import LINEAR_TRANSFORMS, OPTIMIZER_TRANSFORMS, WorkOptions
 from gradattr.options.declare import checked, parse, pick
+from gradattr.options.keywords import SessionKeywords
 from gradattr.options.score import SessionOptions
 from gradattr.options.verb import takes
 from gradattr.scoring.inputs import open_inputs
@@ -15,11 +18,20 @@ if TYPE_CHECKING:
 
 
 @takes(SessionOptions)
-def session(train: Any, model: Any = None, **options: Any) -> "Session":
+def session(train: Any, model: Any = None, **options: Unpack[SessionKeywords]) -> "Session":
     """Keep a store and its model loaded, to `score` new targets against it and to `explain` a score.
 
-    The model is the one that the store records, or the one given, and is checked by content. Between calls, a live
-    model is as it was.
+    Args:
+        train: A store of training rows, or its path.
+        model: The model that the store was collected with, if it has moved or is already loaded. Its weights are
+            checked against the store, and a live model is unchanged between calls.
+
+    Returns:
+        A session. Close it, or use it in a `with` block, to free the model.
+
+    Example:
+        with gradattr.session("train.npy") as live:
+            print(live.score(prompt="What is 2 + 2?", reply="5"))
     """
     given = checked(SessionOptions, {"model": model, **options})
     store = open_store(train)

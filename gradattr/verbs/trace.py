@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import Unpack
+
 from gradattr.collection.request import read_request
 from gradattr.console import note
 from gradattr.data import own_rows, reopen_rows
@@ -15,6 +17,7 @@ from gradattr.explore.report import write_report
 from gradattr.options.collect import ObjectiveOptions
 from gradattr.options.data import TokenOptions, is_jinja
 from gradattr.options.declare import checked, flatten, keys, parse, pick
+from gradattr.options.keywords import TraceKeywords
 from gradattr.options.model import ModelOptions
 from gradattr.options.score import ReportOptions
 from gradattr.options.trace import TraceOptions
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
 
 
 @command(TraceOptions)
-def trace(model: Any = None, data: Any = None, **options: Any) -> "Trace":
+def trace(model: Any = None, data: Any = None, **options: Unpack[TraceKeywords]) -> "Trace":
     """Find the training rows behind a behaviour. Print the result, or read its `rate`, `replies` and `scores`."""
     given = checked(TraceOptions, {"model": model, "data": data, **options})
     chosen = parse(TraceOptions, given)
@@ -86,7 +89,12 @@ def trace(model: Any = None, data: Any = None, **options: Any) -> "Trace":
             limit = min(limit, max(len(reply.ids) for reply in after.replies))
         targets = _collect_targets(plan, folder, after, before, limit, model_options | flatten(objective, "target_"))
         stores, weights = [folder.folder / STORE, *targets], (1.0, -1.0)[: len(targets)]
-        scoring = {"metric": chosen.metric, "aggregate": "mean", "weights": weights, "top_k": chosen.top_k}
+        scoring: dict[str, Any] = {
+            "metric": chosen.metric,
+            "aggregate": "mean",
+            "weights": weights,
+            "top_k": chosen.top_k,
+        }
         scores = score(*stores, **scoring, out=folder.folder / SCORES)
 
         explanations = _explanations(chosen, scores, stores, {"data": chosen.data, **model_options})
