@@ -46,9 +46,11 @@ def at_each_checkpoint(spec: GradientSpec) -> list[GradientSpec]:
         spec = following(spec)
     folders = list(map(Path, spec.checkpoints or ()))
     named = [_at_folder(spec.loading, folder) for folder in folders] or [spec.loading]
+    stored = next(iter(spec.stores.values()), None)  # a store keeps the base that it was made on
+    as_trained = bool(stored.settings.get("quantize")) if stored else spec.gradient.params in (None, "lora")
     specs: list[GradientSpec] = []
     for loading, rate in zip(named, learning_rates(folders) or [None], strict=True):
-        loading = resolve_names(loading)
+        loading = resolve_names(loading, quantize_as_trained=as_trained)
         if isinstance(loading.model, str):
             before = specs[-1].loading if specs else ModelOptions()
             loading = _as_recorded(replace(loading, dtype=loading.dtype or before.dtype), spec)

@@ -234,10 +234,10 @@ def _searched(
     for (key, sides), found in zip(others.items(), find_rows(readings, haystacks, spelling.eos), strict=True):
         ends = spelling.token_ends(sides[0]) if found else np.zeros(0)
         parts = []
-        for row, start, stop, offset in found:
+        for owner, start, stop, offset in found:
             start, stop = ends.searchsorted([start, stop], "right").tolist()
             if start < stop:
-                parts.append(Part(-1 if row is None else row, groups.get(row, ()), start, stop, offset))
+                parts.append(Part(-1 if owner is None else owner, groups.get(owner, ()), start, stop, offset))
         located[key] = tuple(parts)
     return located
 

@@ -62,9 +62,9 @@ def arguments(out, **settings):
     return shared | settings | {"output_dir": str(out)}
 
 
-def train(model, rows, out, callbacks=(), *, resume=None, watcher=None, left=False, **settings):
+def train(model, rows, out, callbacks=(), *, resume=None, watcher=None, left=False, collator=None, **settings):
     def collate(batch):
-        return padded(batch, left) | {"numbers": [row["number"] for row in batch]}
+        return (collator(batch) if collator else padded(batch, left)) | {"numbers": [row["number"] for row in batch]}
 
     watcher, rows = watcher or Watcher(), [row | {"number": number} for number, row in enumerate(rows)]
     args = TrainingArguments(**arguments(out, remove_unused_columns=False, **settings))

@@ -146,6 +146,11 @@ def test_an_unsupported_loss_is_refused_by_name(llama_folder):
     assert np.asarray(followed(PAIRS, objective="dpo")).any()
 
 
+def rows_with_end_tokens():
+    ids = np.random.default_rng(1).integers(3, 250, (6, 20)).tolist()
+    return [{key: [*tokens[3 * at :], 2] for key in ("input_ids", "labels")} for at, tokens in enumerate(ids)]
+
+
 def unmasked_padding(rows):
     return {key: value for key, value in reference.padded(rows).items() if key != "attention_mask"}
 
@@ -155,12 +160,21 @@ def end_token_pads(rows):
     return batch | {"attention_mask": batch["input_ids"] != 2}
 
 
+@pytest.mark.parametrize("collator", [unmasked_padding, end_token_pads, None], ids=["no mask", "end pads", "frozen"])
+def test_each_row_is_its_weighted_autograd_gradient(llama_folder, collator):
+    model, rows = reference.adapted(llama_folder), rows_with_end_tokens()
+    if collator is None:
+        model = AutoModelForCausalLM.from_pretrained(llama_folder)
+        model.model.layers[0].requires_grad_(False)
+    watcher = reference.train(model, rows, "run", [gradattr.Recorder(100)], collator=collator)
+    assert_rows_equal(followed(rows), reference.followed(model, watcher, rows, rows[:1], range(1, 6))[0], 1e-3)
+
+
 @pytest.mark.parametrize(
     "case",
     [
         {"label_smoothing_factor": 0.2},
-        {"collator": unmasked_padding, "max_grad_norm": 0.05, "learning_rate": 0.02},
-        {"collator": end_token_pads},
+        {"max_grad_norm": 0.05, "learning_rate": 0.02},
         {"momentum": {"momentum": 0.8, "dampening": 0.3}, "warmup_steps": 2},
         {"momentum": {"momentum": 0.8, "nesterov": True}},
         {"optim": "adamw_torch", "adam_epsilon": 1e4, "learning_rate": 10.0, "warmup_steps": 1},
@@ -170,8 +184,7 @@ def end_token_pads(rows):
 )
 def test_trainer(llama_folder, case):
     case, model = dict(case), reference.adapted(llama_folder)
-    ids = np.random.default_rng(1).integers(3, 250, (6, 20)).tolist()
-    rows = [dict.fromkeys(("input_ids", "labels"), [*tokens[3 * at :], 2]) for at, tokens in enumerate(ids)]
+    rows = rows_with_end_tokens()
     if case.pop("frozen", False):
         model = AutoModelForCausalLM.from_pretrained(llama_folder)
         model.model.layers[0].requires_grad_(False)
@@ -309,7 +322,10 @@ def test_auto_takes_a_whole_models_tokens_and_weights_from_its_record(llama_fold
         assert session.explain(1, CHATS[0]).score == pytest.approx(exact[1, 0], abs=1e-4)
 
 
-def test_a_base_with_the_adapter_merged_in_is_refused(run):
+def test_a_base_with_the_adapter_merged_in_is_refused(run, llama_folder):
     copy.deepcopy(run.model).merge_and_unload().save_pretrained("merged")
-    with pytest.raises(GradattrError, match="model"):
+    with pytest.raises(GradattrError, match="model="):
         gradattr.collect("merged", run.rows, follow=run.folder)
+    assert_rows_equal(
+        gradattr.collect(llama_folder, run.rows, follow=run.folder, projector="none"), run.expected[0], 1e-4
+    )
