@@ -139,7 +139,7 @@ def test_a_damaged_shard_alone_is_recomputed(tmp_path, damage):
     assert holds(tmp_path / "s")
 
 
-@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 20)])
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 100)])
 @pytest.mark.parametrize("name", ["shards-1/append-10.json", "shards-1/attachments.safetensors"])
 def test_the_other_files_of_a_store_are_restored(tmp_path, name, damage):
     out, attachments = tmp_path / "s", {"v": np.arange(3.0)}
