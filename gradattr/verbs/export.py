@@ -1,10 +1,12 @@
 import os
-from typing import Any
+
+from typing_extensions import Unpack
 
 from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.files import explained
 from gradattr.options.declare import parse
+from gradattr.options.keywords import ExportKeywords
 from gradattr.options.score import ExportOptions
 from gradattr.store import (
     Store,
@@ -22,7 +24,7 @@ from gradattr.verbs.inputs import command
 
 
 @command(ExportOptions)
-def export(store: str | os.PathLike[str] | Store, **options: Any) -> Store:
+def export(store: str | os.PathLike[str] | Store, **options: Unpack[ExportKeywords]) -> Store:
     """Write a store as one float32 .npy file with its record, and return that file, opened."""
     chosen = parse(ExportOptions, options)
     source, out = open_store(store), as_path(chosen.out)

@@ -4,6 +4,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from gradattr.collection.request import read_request
 from gradattr.console import note
 from gradattr.data import Rows, open_rows
@@ -11,6 +13,7 @@ from gradattr.errors import GradattrError, OutputExists
 from gradattr.flags import EMPTY
 from gradattr.options.collect import OPTIMIZER_TRANSFORMS, CollectOptions
 from gradattr.options.declare import parse
+from gradattr.options.keywords import RunKeywords
 from gradattr.options.run import RunOptions, Steps, read_steps
 from gradattr.options.train import TrainOptions
 from gradattr.options.verb import takes
@@ -25,7 +28,7 @@ from gradattr.verbs.train import train
 
 
 @takes(RunOptions)
-def run(recipe: Any, **options: Any) -> Selection:
+def run(recipe: Any, **options: Unpack[RunKeywords]) -> Selection:
     """Warm up, collect at each checkpoint, score and select, as the recipe says. Returns the selection."""
     steps = read_steps(recipe, options)
     chosen, values = steps.options, steps.values

@@ -1,16 +1,18 @@
 """gradattr train"""
 
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import Unpack
 
 from gradattr.options.declare import parse
+from gradattr.options.keywords import TrainKeywords
 from gradattr.options.recipes import with_recipe
 from gradattr.options.train import TrainOptions
 from gradattr.verbs.inputs import command
 
 
 @command(TrainOptions)
-def train(**options: Any) -> list[Path]:
+def train(**options: Unpack[TrainKeywords]) -> list[Path]:
     """Fine-tune a model into the folder `out`, or resume there. Returns its checkpoints, earliest first."""
     given = with_recipe(TrainOptions, options)
     chosen = parse(TrainOptions, given)
