@@ -49,6 +49,10 @@ class Selection:
     def __repr__(self) -> str:
         return self._report
 
+    def __getstate__(self) -> dict[str, Any]:
+        # `run` sends its selection to the other ranks. The open data is needed only to write the file.
+        return vars(self) | {"_originals": None}
+
 
 def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     values, group_names = _values_to_rank(scores, options)
