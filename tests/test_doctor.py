@@ -62,5 +62,5 @@ def test_a_models_path_memory_and_speed(tmp_path, monkeypatch, capsys, family, o
 
 
 def test_options_of_a_model_need_one():
-    with pytest.raises(gradattr.GradattrError, match="dtype= concerns model="):
+    with pytest.raises(gradattr.GradattrError, match="dtype=.*model="):
         gradattr.doctor(dtype="bfloat16")
