@@ -66,7 +66,7 @@ def _group_members(optimizer: Any) -> list[list[Tensor]]:
     return [group["params"] for group in groups]
 
 
-def describe_trainer(trainer: Trainer) -> dict[str, Any]:
+def describe_trainer(trainer: Any) -> dict[str, Any]:
     # `accelerate launch` and DeepSpeed's own configuration can override the arguments.
     arguments, precision = to_json(trainer.args.to_dict()), trainer.accelerator.mixed_precision
     arguments |= {"bf16": precision == "bf16", "fp16": precision == "fp16"}
