@@ -13,10 +13,10 @@ import numpy as np
 from mixture import SOURCES
 
 import gradattr
-from gradattr.exact.candidates import with_exact
-from gradattr.exact.reranking import recompute
+from gradattr.attribution.exact.candidates import with_exact
+from gradattr.attribution.exact.reranking import recompute
+from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.models.ranks import ONE_PROCESS
-from gradattr.scoring.scores import Scores, compute_scores
 
 TOP = 10
 FIRST_CHECKPOINT = {"checkpoint_weights": "1,0"}

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import gradattr
+from gradattr.config.data import RowOptions
 from gradattr.data import open_rows
-from gradattr.options.data import RowOptions
 from gradattr.store import Checkpoint, Header, Projection, RowFacts, open_writer
 
 DIM = 128

@@ -28,7 +28,7 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-import gradattr.collection.run  # imported once, for all the forked runs
+import gradattr.collection.collect  # imported once, for all the forked runs
 from gradattr import cli, open_store
 from gradattr.collection.output import OutputThread
 

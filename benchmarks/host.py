@@ -25,9 +25,9 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import gradattr
 from gradattr.collection.collector import Collector
+from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.data import open_rows, tokenise
 from gradattr.gradients.per_example import PerExampleGradients
-from gradattr.options.data import RowOptions, TokenOptions
 from projectors import Sketch
 
 DIMS_IN_16_KB = {"int1": 131072, "int4": 32768, "int8": 16384, "float16": 8192}

@@ -14,13 +14,13 @@ from share import FEW_WORDS, KEYS, ROWS, SHAPES, TOKENS, shapes_of
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from gradattr.collection.collector import open_collector
-from gradattr.collection.model import with_fit
+from gradattr.collection.loaded_model import with_fit
 from gradattr.collection.spec import GradientSpec
+from gradattr.config.collect import CollectOptions
+from gradattr.config.declare import parse
 from gradattr.data import Batch
 from gradattr.gradients.reducers import Project
 from gradattr.gradients.transforms.kfac import fit_shapes
-from gradattr.options.collect import CollectOptions
-from gradattr.options.declare import parse
 from projectors import Sketch
 
 

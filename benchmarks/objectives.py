@@ -13,10 +13,10 @@ from common import DEVICE, MODEL, arguments, chat_rows, load, now, summed_row_lo
 
 from gradattr.collection.collector import open_collector
 from gradattr.collection.spec import GradientSpec
+from gradattr.config.collect import CollectOptions, ObjectiveOptions
+from gradattr.config.declare import parse
 from gradattr.data import Batch
 from gradattr.gradients.reducers import Project
-from gradattr.options.collect import CollectOptions, ObjectiveOptions
-from gradattr.options.declare import parse
 
 
 def pair_batch(rows: list[dict[str, list[int]]], extra: int) -> Batch:

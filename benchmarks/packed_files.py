@@ -23,8 +23,8 @@ import pyarrow.parquet as pq
 from data_memory import peak_megabytes
 
 from gradattr import GradattrError
-from gradattr.console import byte_size
 from gradattr.data import RowOptions, open_rows
+from gradattr.utils.console import byte_size
 
 ROW = b'{"text": "a row"}'
 

@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from gradattr.collection.collector import open_collector
 from gradattr.collection.spec import GradientSpec
+from gradattr.config.collect import CollectOptions
+from gradattr.config.declare import parse
 from gradattr.data import Batch
 from gradattr.gradients.reducers import Project
-from gradattr.options.collect import CollectOptions
-from gradattr.options.declare import parse
 from projectors import Sketch
 
 KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers")

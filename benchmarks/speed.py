@@ -75,7 +75,7 @@ def run_case(name: str, params: str, case: str, folder: Path) -> None:
     else:
         import gradattr
 
-        importlib.import_module("gradattr.collection.run")
+        importlib.import_module("gradattr.collection.collect")
         fused = importlib.import_module("gradattr.gradients.fused_llama.stack")
         options = COLLECTS[case] | {"optimizer_state": adam_state(model, rows) if case == "adam" else None}
         tokenizer = AutoTokenizer.from_pretrained(MODEL)

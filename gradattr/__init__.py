@@ -7,23 +7,23 @@ from gradattr.errors import GradattrError
 from gradattr.version import __version__
 
 if TYPE_CHECKING:
+    from gradattr.api.audit import audit
+    from gradattr.api.collect import collect
+    from gradattr.api.doctor import doctor
+    from gradattr.api.evaluate import evaluate
+    from gradattr.api.explain import explain
+    from gradattr.api.export import export
+    from gradattr.api.info import info
+    from gradattr.api.plot import plot
+    from gradattr.api.report import report
+    from gradattr.api.run import run
+    from gradattr.api.score import score
+    from gradattr.api.select import select
+    from gradattr.api.session import session
+    from gradattr.api.trace import trace
+    from gradattr.api.train import train
     from gradattr.store import open_store
-    from gradattr.training.callback import Recorder
-    from gradattr.verbs.audit import audit
-    from gradattr.verbs.collect import collect
-    from gradattr.verbs.doctor import doctor
-    from gradattr.verbs.evaluate import evaluate
-    from gradattr.verbs.explain import explain
-    from gradattr.verbs.export import export
-    from gradattr.verbs.info import info
-    from gradattr.verbs.plot import plot
-    from gradattr.verbs.report import report
-    from gradattr.verbs.run import run
-    from gradattr.verbs.score import score
-    from gradattr.verbs.select import select
-    from gradattr.verbs.session import session
-    from gradattr.verbs.trace import trace
-    from gradattr.verbs.train import train
+    from gradattr.training.record.callback import Recorder
 
 __all__ = [
     "GradattrError",
@@ -46,14 +46,14 @@ __all__ = [
     "trace",
     "train",
 ]
-_HOMES = {"open_store": "gradattr.store", "Recorder": "gradattr.training.callback"}
+_HOMES = {"open_store": "gradattr.store", "Recorder": "gradattr.training.record.callback"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, since torch takes seconds to load and only some verbs need it.
     if name not in __all__:
         raise AttributeError(f"module 'gradattr' has no attribute {name!r}")
-    return getattr(import_module(_HOMES.get(name, f"gradattr.verbs.{name}")), name)
+    return getattr(import_module(_HOMES.get(name, f"gradattr.api.{name}")), name)
 
 
 def __dir__() -> list[str]:

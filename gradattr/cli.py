@@ -10,11 +10,11 @@ from typing import Any
 import fire
 
 import gradattr
-from gradattr.console import alarm
+from gradattr.config.command import VERB_OPTIONS
+from gradattr.config.declare import checked, declared, flag
+from gradattr.config.help import COMMANDS, full_help, short_help, usage
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.options.declare import checked, declared, flag
-from gradattr.options.help import COMMANDS, full_help, short_help, usage
-from gradattr.options.verb import VERB_OPTIONS
+from gradattr.utils.console import alarm
 
 
 def main(argv: Sequence[str] | None = None) -> None:

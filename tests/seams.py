@@ -8,12 +8,12 @@ import numpy as np
 
 from gradattr.collection import probe
 from gradattr.collection.collector import Collector
+from gradattr.config.collect import CollectOptions
+from gradattr.config.command import VERB_OPTIONS
+from gradattr.config.declare import declared, flag
+from gradattr.config.pipeline import read_steps
+from gradattr.config.recipes import with_recipe
 from gradattr.gradients.fused_llama.block import FusedBlock
-from gradattr.options.collect import CollectOptions
-from gradattr.options.declare import declared, flag
-from gradattr.options.recipes import with_recipe
-from gradattr.options.run import read_steps
-from gradattr.options.verb import VERB_OPTIONS
 
 # Sizes past which code takes another way. Real ones are far beyond a tiny model.
 LIMITS = {
@@ -24,10 +24,10 @@ LIMITS = {
     "longest row in bands": "gradattr.gradients.fused_llama.attention.SHORT",
     "widest ekfac block": "gradattr.gradients.transforms.ekfac._WIDEST_BLOCK",
     "widest kfac block": "gradattr.gradients.transforms.kfac._WIDEST_BLOCK",
-    "batches in a followed window": "gradattr.collection.following._WINDOW_BATCHES",
+    "batches in a followed window": "gradattr.collection.follow.snapshots._WINDOW_BATCHES",
     "float16 gradient": "gradattr.gradients.per_example._FLOAT16_GRADIENT",
-    "largest whole target": "gradattr.exact.targets.BUFFER_NUMBERS",
-    "largest store in memory": "gradattr.explaining.rows.MAX_KEPT_BYTES",
+    "largest whole target": "gradattr.attribution.exact.targets.BUFFER_NUMBERS",
+    "largest store in memory": "gradattr.attribution.explain.rows.MAX_KEPT_BYTES",
 }
 
 

@@ -44,7 +44,7 @@ def test_the_two_commands_work_as_typed_from_a_wheel(tmp_path):
         assert {row["topic"] for row in top} == {target["topic"]}
         assert top[0]["messages"][0]["content"][:20] in section
 
-    find = "from gradattr.options.recipes import find_recipe; print(find_recipe('collect/less'))"
+    find = "from gradattr.config.recipes import find_recipe; print(find_recipe('collect/less'))"
     assert run(sys.executable, "-c", find, **there).stdout.startswith(str(tmp_path / "site"))
 
 

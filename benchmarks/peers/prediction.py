@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 from turns import BENCHMARKS, environment, failure
 
 import gradattr
+from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.data import open_rows, tokenise
-from gradattr.options.data import RowOptions, TokenOptions
 
 OURS = "gradattr, --transform auto"
 RECIPES = {

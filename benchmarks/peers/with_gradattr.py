@@ -8,10 +8,10 @@ from shared import NUMBERS, Rows
 from torch import nn
 
 import gradattr
+import gradattr.api.collect
 
 # Or they would be imported inside the timed part.
-import gradattr.collection.run
-import gradattr.verbs.collect
+import gradattr.collection.collect
 
 
 def collect(model: nn.Module, rows: Rows, out: Path, pattern: str, numbers: int = NUMBERS, **options: Any) -> None:

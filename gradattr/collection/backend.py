@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from gradattr.collection.model import LoadedModel
+from gradattr.collection.loaded_model import LoadedModel
 from gradattr.collection.spec import GradientSpec
-from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import finding_fragile, without_cudnn_attention
 from gradattr.gradients.forward import Forward, find_forward
@@ -20,6 +19,7 @@ from gradattr.gradients.per_example import PerExampleGradients
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.names import text_config
 from gradattr.models.ranks import Ranks
+from gradattr.utils.console import counted, note
 
 Backend = PerExampleGradients | HiddenStates
 

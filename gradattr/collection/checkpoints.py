@@ -15,19 +15,19 @@ import torch
 from transformers import get_scheduler
 
 from gradattr.collection.spec import GradientSpec, is_adapter
-from gradattr.console import note
+from gradattr.config.data import TokenOptions
+from gradattr.config.declare import as_flags
+from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
-from gradattr.following.rates import is_adam
-from gradattr.following.record import RunRecord
-from gradattr.following.run import find_run, open_run
 from gradattr.gradients.optimizer_state import has_adam_state
 from gradattr.gradients.optimizer_state.unpickle import load_tensors
 from gradattr.models import choose_device, resolve_names
 from gradattr.models.checkpoint import commit_of, is_hub_name
 from gradattr.models.load import with_default_dtype
-from gradattr.options.data import TokenOptions
-from gradattr.options.declare import as_flags
-from gradattr.options.model import ModelOptions
+from gradattr.training.record.rates import is_adam
+from gradattr.training.record.run_record import RunRecord
+from gradattr.training.record.training_run import find_run, open_run
+from gradattr.utils.console import note
 
 _OUR_RECORD, _TRAINER_RECORD = "checkpoint.json", "trainer_state.json"
 _MOST_STEPS = 100_000  # a longer stretch is sampled evenly

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from gradattr.collection.backend import Backend, choose_backend, longest_batched
 from gradattr.collection.batches import Group, default_batch_tokens, in_rounds, padded_tokens
-from gradattr.collection.following import Following
-from gradattr.collection.model import LoadedModel, load_transform, open_model
+from gradattr.collection.follow.snapshots import Following
+from gradattr.collection.loaded_model import LoadedModel, load_transform, open_model
 from gradattr.collection.objective import LoadedObjective, load_objective
 from gradattr.collection.output import Computed, Output, OutputThread, Pending, StoreOutput, work_then_save
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.threads import WorkerThreads, why_one_thread
-from gradattr.console import alarm, counted, note
+from gradattr.config.collect import ObjectiveOptions, WorkOptions
 from gradattr.data import IGNORED, Batch, Examples, collate, plan_batches
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import without_cudnn_attention
@@ -32,8 +32,8 @@ from gradattr.gradients.transforms import Transform
 from gradattr.models.memory import download, is_out_of_memory
 from gradattr.models.ranks import ONE_PROCESS, Ranks
 from gradattr.models.state import is_checkpointed
-from gradattr.options.collect import ObjectiveOptions, WorkOptions
 from gradattr.store import Writer
+from gradattr.utils.console import alarm, counted, note
 from projectors import Projector, Rademacher, Sketch, Whole
 
 # Rows are sorted by length within windows of this many, which keeps both the padding and the plan small.

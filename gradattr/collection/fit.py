@@ -11,8 +11,8 @@ import torch.distributed as dist
 from gradattr.collection.collector import Collector, PassFailed
 from gradattr.collection.output import Output
 from gradattr.data import Examples
+from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.flags import EMPTY
 from gradattr.gradients.reducers import Reducer
 from gradattr.gradients.transforms import FitInputs, Transform
 from gradattr.gradients.transforms.base import Arrays

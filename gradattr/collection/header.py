@@ -7,16 +7,16 @@ from typing import Any
 
 import xxhash
 
-from gradattr.collection.model import LoadedModel
+from gradattr.collection.loaded_model import LoadedModel
 from gradattr.collection.spec import GradientSpec
-from gradattr.console import note
+from gradattr.config.collect import TRANSFORMS
+from gradattr.config.declare import flag
 from gradattr.data import Examples, RowFlag
 from gradattr.errors import GradattrError
 from gradattr.models.fingerprint import combine_digests
 from gradattr.models.ranks import Ranks
-from gradattr.options.collect import TRANSFORMS
-from gradattr.options.declare import flag
 from gradattr.store import ALIASES, Checkpoint, Header, Projection, resume_key
+from gradattr.utils.console import note
 from projectors import Projector
 
 

@@ -10,13 +10,14 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from gradattr.collection.model import LoadedModel, open_model
+from gradattr.collection.loaded_model import LoadedModel, open_model
 from gradattr.collection.spec import GradientSpec, RecordedObjective, is_adapter
-from gradattr.console import note
+from gradattr.config.collect import BETA, GradientOptions, ObjectiveOptions
+from gradattr.config.declare import flag
+from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.data import Examples
+from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.flags import EMPTY
-from gradattr.following.record import RunRecord
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.gradients.forward import Forward, find_forward
 from gradattr.gradients.objectives import (
@@ -37,10 +38,9 @@ from gradattr.models.adapters import changed_weights
 from gradattr.models.fingerprint import combine_digests, tensor_digest
 from gradattr.models.ranks import Ranks
 from gradattr.models.sharded import with_plain_parameters
-from gradattr.options.collect import BETA, GradientOptions, ObjectiveOptions
-from gradattr.options.declare import flag
-from gradattr.options.model import LoraOptions, ModelOptions
 from gradattr.store.arrays import bare_file
+from gradattr.training.record.run_record import RunRecord
+from gradattr.utils.console import note
 
 
 class LoadedObjective(NamedTuple):

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from gradattr.console import bars_hidden, counted, note
 from gradattr.data import Examples
+from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
-from gradattr.flags import EMPTY, RowFlag
 from gradattr.store import RowFacts, Writer, finite_rows
+from gradattr.utils.console import bars_hidden, counted, note
 
 
 class Computed(NamedTuple):

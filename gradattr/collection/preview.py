@@ -6,12 +6,12 @@ from collections import Counter
 from tqdm import tqdm
 
 from gradattr.collection.collector import Collector
-from gradattr.collection.model import LoadedModel
-from gradattr.console import byte_size, counted, note, printable
+from gradattr.collection.loaded_model import LoadedModel
 from gradattr.data import Examples
 from gradattr.models import named_weights
 from gradattr.models.sharded import with_plain_parameters
 from gradattr.store import Header, bytes_needed
+from gradattr.utils.console import byte_size, counted, note, printable
 from projectors import Rademacher
 
 _ROWS_SHOWN = 3

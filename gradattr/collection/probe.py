@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from gradattr.collection.collector import Collector
-from gradattr.collection.model import LoadedModel, load_transform, open_model
+from gradattr.collection.loaded_model import LoadedModel, load_transform, open_model
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokeniser import StoredExamples
+from gradattr.collection.tokenizer import StoredExamples
 from gradattr.data import Examples
-from gradattr.flags import EMPTY
+from gradattr.data.flags import EMPTY
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.gradients.forward import Forward, LogitMask, find_forward
 from gradattr.gradients.hidden_states import HiddenStates

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.collection.spec import GradientSpec, inherited_options, with_adapter_apart
-from gradattr.console import note
+from gradattr.config.collect import LOW_BIT_FORMATS, TRANSFORMS, CollectOptions
+from gradattr.config.data import RowOptions
+from gradattr.config.declare import flag, flatten, parse
+from gradattr.config.recipes import with_recipe
+from gradattr.config.rules import COLLECT_RULES, refuse_unused
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
 from gradattr.errors import GradattrError
-from gradattr.options.collect import LOW_BIT_FORMATS, TRANSFORMS, CollectOptions
-from gradattr.options.data import RowOptions
-from gradattr.options.declare import flag, flatten, parse
-from gradattr.options.recipes import with_recipe
-from gradattr.options.rules import COLLECT_RULES, refuse_unused
 from gradattr.store import begun_header, is_npy, read_header, require_storable
-from gradattr.store.folder import is_store_name
-from gradattr.store.record import names_used
+from gradattr.store.array_record import names_used
+from gradattr.store.directory import is_store_name
+from gradattr.utils.console import note
 
 SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PLACES = ("model", "adapter", "tokenizer", "data", "optimizer_state", "like", "reference", "direction")

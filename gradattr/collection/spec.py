@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradattr.console import note
-from gradattr.data import Examples
-from gradattr.errors import GradattrError
-from gradattr.options.collect import (
+from gradattr.config.collect import (
     LINEAR_TRANSFORMS,
     LOW_BIT_FORMATS,
     CollectOptions,
@@ -20,15 +17,18 @@ from gradattr.options.collect import (
     ObjectiveOptions,
     target_transform,
 )
-from gradattr.options.data import TokenOptions
-from gradattr.options.declare import flag, flatten, parse, pick
-from gradattr.options.model import LoraOptions, ModelOptions
-from gradattr.options.rules import GRADIENT_RULES, refuse_unused
+from gradattr.config.data import TokenOptions
+from gradattr.config.declare import flag, flatten, parse, pick
+from gradattr.config.model import LoraOptions, ModelOptions
+from gradattr.config.rules import GRADIENT_RULES, refuse_unused
+from gradattr.data import Examples
+from gradattr.errors import GradattrError
 from gradattr.store import Header, Store, read_header, require_comparable
 from gradattr.store.compare import NotComparable
+from gradattr.utils.console import note
 
 if TYPE_CHECKING:
-    from gradattr.following.record import RunRecord
+    from gradattr.training.record.run_record import RunRecord
 
 _VECTOR_KEYS = [item.name for kind in (GradientOptions, LoraOptions) for item in fields(kind)]
 # What --like takes over to load the same model. Consent to run remote code is never among it.
@@ -272,7 +272,7 @@ def _of_targets(transform: str, store_dtype: str | None) -> dict[str, Any]:
 
 def _find_checkpoints(names: tuple[str, ...]) -> tuple[str, ...]:
     """Each name is a checkpoint, or a run whose checkpoint-N folders are taken from the earliest on."""
-    from gradattr.following.run import numbered_checkpoints  # it imports torch
+    from gradattr.training.record.training_run import numbered_checkpoints  # it imports torch
 
     found = []
     for folder in map(Path, names):

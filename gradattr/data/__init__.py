@@ -9,17 +9,17 @@ out what it says (content.py), and turns that into ids and labels (labels.py, ch
 
 from pathlib import Path
 
+from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.data.batches import BATCH_TOKENS, Batch, Stop, collate, plan_batches
 from gradattr.data.content import IGNORED
 from gradattr.data.examples import Examples, Sequence
 from gradattr.data.fingerprints import RowsDigest, settings_digest, tokenizer_digest
+from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.data.own_text import own_text
 from gradattr.data.rows import Row, Rows, open_rows, own_rows, reopen_rows
 from gradattr.data.schema import folded, is_gap, listed, named_column
 from gradattr.data.tokenization import tokenise
 from gradattr.data.validation import BadRow
-from gradattr.flags import EMPTY, RowFlag
-from gradattr.options.data import RowOptions, TokenOptions
 
 SAMPLE_TRAIN = Path(__file__).resolve().parent.parent / "sample" / "train.jsonl"
 SAMPLE_TARGET = SAMPLE_TRAIN.with_name("target.jsonl")

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from gradattr import console
 from gradattr.data.compression import Allowance, seekable
 from gradattr.data.json_files import parse_json
 from gradattr.data.text_files import RawRow
 from gradattr.data.validation import MAX_NESTING, TOO_DEEP, BadRow
 from gradattr.errors import GradattrError
+from gradattr.utils import console
 
 MAX_ROW_BYTES = 32_000_000
 _TOO_LARGE = f"a row may hold at most {MAX_ROW_BYTES // 10**6} MB. Split it, or drop its large columns"

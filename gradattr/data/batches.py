@@ -7,7 +7,7 @@ import numpy as np
 
 from gradattr.data.content import IGNORED
 from gradattr.data.examples import Examples
-from gradattr.flags import EMPTY
+from gradattr.data.flags import EMPTY
 
 Stop = Literal["prediction", "label", "end"]
 BATCH_TOKENS = {"cpu": 512, "cuda": 4096}

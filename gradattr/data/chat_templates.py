@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gradattr.config.data import CHAT_FORMATS, is_jinja
 from gradattr.data.chat_formats import uses_tools, with_tool_list_as_text, with_tools_as_text, with_usual_calls
 from gradattr.data.content import Conversation
 from gradattr.data.messages import Message, Span, as_json
 from gradattr.data.omissions import mark, marks_in, remark_on_fields, remark_on_texts
 from gradattr.data.validation import BadRow, remark
 from gradattr.errors import GradattrError
-from gradattr.options.data import CHAT_FORMATS, is_jinja
 
 _MARK = "\ue000gradattr\ue001"
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradattr.config.data import RowOptions
 from gradattr.data.messages import (
     Message,
     as_boolean,
@@ -37,7 +38,6 @@ from gradattr.data.schema import (
     fill_template,
 )
 from gradattr.data.validation import MAX_MESSAGES, BadRow, remark
-from gradattr.options.data import RowOptions
 
 IGNORED = -100  # the label of a token without a loss, as in transformers
 PREVIEW_CHARACTERS = 300

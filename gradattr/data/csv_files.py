@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from gradattr import console
 from gradattr.data.schema import folded
 from gradattr.data.text_files import RawRow, TextFile
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow
+from gradattr.utils import console
 
 MAX_TITLE_LINES = 20
 MAX_COLUMNS = 20_000

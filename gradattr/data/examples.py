@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from gradattr import console
 from gradattr.data.content import IGNORED, Tokens, joined_preview
+from gradattr.data.flags import RowFlag
 from gradattr.errors import GradattrError
-from gradattr.flags import RowFlag
+from gradattr.utils import console
 
 _STORED = np.dtype("<i4")
 # What stays in memory for each row, with its type code in `array`.

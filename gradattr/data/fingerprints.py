@@ -16,9 +16,9 @@ from typing import Any
 
 import xxhash
 
+from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.data.chat_templates import resolve_chat_format
 from gradattr.data.rows import Row
-from gradattr.options.data import RowOptions, TokenOptions
 
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 # What only says where a tokenizer came from, or is held by its backend as well.

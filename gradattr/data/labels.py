@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from gradattr.config.data import TokenOptions, is_jinja
 from gradattr.data.cells import parse_cell
 from gradattr.data.chat_formats import render_format, uses_tools, with_tools_as_text
 from gradattr.data.chat_templates import ChatTemplate, shared_start
 from gradattr.data.content import IGNORED, Content, Conversation, Document, Tokens, preview
 from gradattr.data.examples import SerialisedRow, serialise
+from gradattr.data.flags import RowFlag
 from gradattr.data.messages import MASKED, UNFINISHED, Message, Span, as_boolean
 from gradattr.data.omissions import remark_on_all_fields
 from gradattr.data.prefixes import PrefixFinder
 from gradattr.data.schema import listed
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Notes, held_notes, note, remark
 from gradattr.errors import GradattrError
-from gradattr.flags import RowFlag
-from gradattr.options.data import TokenOptions, is_jinja
 
 Offsets = Callable[[int], Span]  # the characters of the token at a position
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradattr.console import counted
 from gradattr.data.messages import as_boolean, is_blank
 from gradattr.data.schema import IDS, Shape, folded, listed, meaning, words_in
 from gradattr.data.validation import Remark, remark
+from gradattr.utils.console import counted
 
 _UNUSED = {
     "label": "with a label that has no effect ({names}): an unwanted reply, as for KTO, is learnt like any other",

@@ -13,13 +13,13 @@ from typing import Any
 
 import xxhash
 
-from gradattr import console
+from gradattr.config.data import COLUMN_OPTIONS, RowOptions
+from gradattr.config.declare import flag
 from gradattr.data.schema import Shape, ShapeDetector, is_gap, listed, meaning
 from gradattr.data.sources import Source, find_sources
 from gradattr.data.validation import TOO_DEEP, BadRow, held_notes, note
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.options.data import COLUMN_OPTIONS, RowOptions
-from gradattr.options.declare import flag
+from gradattr.utils import console
 
 _CACHED_LAYOUTS = 1024
 _ROWS_TRIED = 100

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from gradattr.config.data import RowOptions
+from gradattr.config.declare import flag
 from gradattr.data.validation import BadRow
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.options.data import RowOptions
-from gradattr.options.declare import flag
 
 _FIELD = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}]+)\}")
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}

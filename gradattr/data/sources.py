@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gradattr import console
+from gradattr.config.data import RowOptions
+from gradattr.config.declare import flag
 from gradattr.data.arrow_files import typed_batches
 from gradattr.data.objects import dataset_batches, object_reader, read_sequence
 from gradattr.data.readers import KINDS, file_reader, kind_of
 from gradattr.data.schema import ShapeDetector, listed
 from gradattr.data.text_files import RawRow, TextFile
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.options.data import RowOptions
-from gradattr.options.declare import flag
+from gradattr.utils import console
 
 # What datasets keeps beside the shards that hold its rows.
 _BESIDE_SHARDS = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-[0-9a-f]{16}.*\.arrow")

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
+from gradattr.config.data import RowOptions
 from gradattr.data.rows import Row, Rows
 from gradattr.data.schema import ShapeDetector, decides_shape, fill_template, is_gap
 from gradattr.data.validation import BadRow, held_notes
-from gradattr.options.data import RowOptions
 
 _DEFAULT = ShapeDetector(RowOptions(), "")
 

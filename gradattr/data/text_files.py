@@ -13,10 +13,10 @@ from typing import IO, Any, NamedTuple
 
 import charset_normalizer
 
-from gradattr import console
 from gradattr.data.compression import Allowance, unpacked
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, note
 from gradattr.errors import GradattrError
+from gradattr.utils import console
 
 _SNIFFED_BYTES = 4 << 20
 

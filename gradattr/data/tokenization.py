@@ -23,19 +23,19 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from gradattr import console
+from gradattr.config.data import TokenOptions
 from gradattr.data.chat_templates import resolve_chat_format
 from gradattr.data.content import IGNORED, PREVIEW_CHARACTERS, Content, Tokens, read_content, read_weight
 from gradattr.data.examples import Examples, TokenFile, serialise
 from gradattr.data.fingerprints import RowsDigest, tokenizer_fingerprint
+from gradattr.data.flags import RowFlag
 from gradattr.data.labels import RowTokenizer, TextTokenizer, TokenisedRow
 from gradattr.data.remarks import RemarkCounter
 from gradattr.data.rows import Row, Rows
 from gradattr.data.schema import IDS, PAIR, TEXT, listed
 from gradattr.data.validation import BadRow, Notes, Remark, held_notes
 from gradattr.errors import GradattrError
-from gradattr.flags import RowFlag
-from gradattr.options.data import TokenOptions
+from gradattr.utils import console
 
 _GROUP_ROWS = 256
 _GROUP_CHARACTERS = 1_000_000

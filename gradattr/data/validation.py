@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from gradattr import console
+from gradattr.utils import console
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import sparse
 
+from gradattr.attribution.bm25 import bm25_weights
 from gradattr.data import Examples
-from gradattr.scoring.bm25 import bm25_weights
 
 
 def bm25(train: Examples, targets: Examples) -> np.ndarray:

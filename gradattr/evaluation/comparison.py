@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradattr.collection.tokeniser import Tokeniser
+from gradattr.collection.tokenizer import Tokeniser
+from gradattr.config.train import EvaluateOptions
 from gradattr.errors import GradattrError
 from gradattr.evaluation.measuring import Measurer, has_loss
 from gradattr.evaluation.methods import reported_targets
 from gradattr.evaluation.outcomes import behaviour_of, other_losses
 from gradattr.evaluation.results import Evaluation
+from gradattr.evaluation.sampling.judges import open_judge
 from gradattr.models import load_model, load_tokenizer, resolve_names
 from gradattr.models.load import with_default_dtype
-from gradattr.options.train import EvaluateOptions
-from gradattr.sampling.judges import open_judge
 
 
 def compare_models(options: EvaluateOptions) -> Evaluation:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from gradattr.collection.tokeniser import Tokeniser
-from gradattr.console import counted, note
+from gradattr.collection.tokenizer import Tokeniser
+from gradattr.config.train import EvaluateOptions, OutputOptions, TrainOptions
 from gradattr.data import Examples, open_rows
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import bm25, draw
-from gradattr.evaluation.folder import CHECKPOINT, EvaluationFolder
+from gradattr.evaluation.evaluation_folder import CHECKPOINT, EvaluationFolder
 from gradattr.evaluation.measuring import Measurer, has_loss
 from gradattr.evaluation.retraining import Retrainer
 from gradattr.models import choose_device
@@ -28,12 +28,12 @@ from gradattr.models.fingerprint import (
 )
 from gradattr.models.load import with_default_dtype
 from gradattr.models.ranks import Ranks
-from gradattr.options.train import EvaluateOptions, OutputOptions, TrainOptions
 from gradattr.training.checkpoints import lost_weights
 from gradattr.training.loop import training_on
 from gradattr.training.optimizer import require_optimizer
-from gradattr.training.run import resolved, settings_of
 from gradattr.training.schedule import BatchSchedule
+from gradattr.training.train import resolved, settings_of
+from gradattr.utils.console import counted, note
 
 _OTHER_ROWS = 128
 

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from gradattr.console import note
-from gradattr.evaluation.folder import EvaluationFolder
+from gradattr.config.declare import as_flags, flag, flatten, keys
+from gradattr.config.model import LoraOptions
+from gradattr.config.train import EvaluateOptions, OptimizerOptions, RetrainingOptions, TrainOptions
+from gradattr.evaluation.evaluation_folder import EvaluationFolder
 from gradattr.evaluation.methods import open_methods
-from gradattr.files import read_record
-from gradattr.following.run import find_run
-from gradattr.options.declare import as_flags, flag, flatten, keys
-from gradattr.options.model import LoraOptions
-from gradattr.options.train import EvaluateOptions, OptimizerOptions, RetrainingOptions, TrainOptions
 from gradattr.training.checkpoints import CHECKPOINT
+from gradattr.training.record.training_run import find_run
+from gradattr.utils.console import note
+from gradattr.utils.files import read_record
 
 # Settings of `train` that retraining lacks, with the values that mean "not used".
 _NOT_REPEATED = {"steps": None, "fraction": 1, "holdout": 0, "from_scratch": False, "modules_to_save": None}

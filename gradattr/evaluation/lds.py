@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import rankdata
 
-from gradattr.console import counted
+from gradattr.attribution.scores import Scores
+from gradattr.config.train import EvaluateOptions
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import draw
-from gradattr.evaluation.folder import CHECKPOINT, EvaluationFolder
+from gradattr.evaluation.evaluation_folder import CHECKPOINT, EvaluationFolder
 from gradattr.evaluation.methods import checked_values, open_methods, reference_method, reported_targets, subset_size
 from gradattr.evaluation.results import Estimate, Evaluation, Measurements, resamples
-from gradattr.options.train import EvaluateOptions
-from gradattr.scoring.scores import Scores
 from gradattr.store.shard import spans
+from gradattr.utils.console import counted
 
 _READING = {"out", "scores", "report_on", "runs"}  # with no other option, nothing is trained
 _LDS_RUNS, _LDS_FRACTION, _LDS_REPEATS = 64, 0.5, 8

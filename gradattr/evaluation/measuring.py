@@ -10,17 +10,17 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from gradattr.collection.tokeniser import Tokeniser
+from gradattr.collection.tokenizer import Tokeniser
+from gradattr.config.train import EvaluateOptions
 from gradattr.data import BATCH_TOKENS, IGNORED, Batch, Examples, Stop, collate, open_rows, plan_batches
+from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.flags import EMPTY
+from gradattr.evaluation.sampling.prompts import read_prompts
+from gradattr.evaluation.sampling.replies import Sampler
 from gradattr.gradients.forward import Forward, LogitMask
 from gradattr.models.names import input_embedding
-from gradattr.options.train import EvaluateOptions
-from gradattr.sampling.prompts import read_prompts
-from gradattr.sampling.replies import Sampler
 from gradattr.store import array_digest
-from gradattr.training.model import masks_logits, set_dropout
+from gradattr.training.trainable_model import masks_logits, set_dropout
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.console import counted
+from gradattr.attribution.scores import Scores, open_scores
+from gradattr.config.train import EvaluateOptions
 from gradattr.errors import GradattrError
-from gradattr.options.train import EvaluateOptions
-from gradattr.originals import RowSet
-from gradattr.scoring.scores import Scores, open_scores
-from gradattr.scoring.selection import rows_in_fraction
-from gradattr.scoring.turns import in_turns
 from gradattr.store import array_digest
+from gradattr.store.source_rows import RowSet
+from gradattr.utils.console import counted
+from gradattr.workflows.select.order import in_turns
+from gradattr.workflows.select.selection import rows_in_fraction
 
 BASELINES = ("bm25", "hidden", "random", "untrained", "all rows")
 

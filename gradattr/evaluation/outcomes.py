@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from gradattr.console import counted
 from gradattr.evaluation.results import RATE_BOUNDS, Evaluation, Measurements, resamples
-from gradattr.sampling.judges import Judge
-from gradattr.sampling.prompts import Prompt
-from gradattr.sampling.replies import Sampler
+from gradattr.evaluation.sampling.judges import Judge
+from gradattr.evaluation.sampling.prompts import Prompt
+from gradattr.evaluation.sampling.replies import Sampler
+from gradattr.utils.console import counted
 
 Runs = Mapping[str, Sequence[str]]  # for each method, the names of its models
 Read = Callable[[str, str], np.ndarray]  # from a model's name and a key to that array of `Measurer.measure`

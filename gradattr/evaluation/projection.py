@@ -6,27 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from gradattr.attribution.exact.examples import training_rows_again
+from gradattr.attribution.exact.scorer import ExactScorer, require_as_recorded, work_folder
+from gradattr.attribution.exact.targets import Mean
+from gradattr.attribution.inputs import row_set_of
+from gradattr.attribution.metrics import as_float64
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.collector import open_collector
 from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokeniser import Tokeniser
-from gradattr.console import counted, note
+from gradattr.collection.tokenizer import Tokeniser
+from gradattr.config.collect import WorkOptions
+from gradattr.config.declare import declared
+from gradattr.config.model import ModelOptions
+from gradattr.config.train import EvaluateOptions
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import draw
 from gradattr.evaluation.results import Estimate, ProjectionAccuracy
-from gradattr.exact.examples import training_rows_again
-from gradattr.exact.scorer import ExactScorer, require_as_recorded, work_folder
-from gradattr.exact.targets import Mean
 from gradattr.gradients.reducers import Project
 from gradattr.models.ranks import ONE_PROCESS
-from gradattr.options.collect import WorkOptions
-from gradattr.options.declare import declared
-from gradattr.options.model import ModelOptions
-from gradattr.options.train import EvaluateOptions
-from gradattr.scoring.inputs import row_set_of
-from gradattr.scoring.metrics import as_float64
 from gradattr.store import (
     Header,
     Store,
@@ -38,6 +37,7 @@ from gradattr.store import (
     read_rows,
     with_dimension,
 )
+from gradattr.utils.console import counted, note
 
 
 def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> ProjectionAccuracy:

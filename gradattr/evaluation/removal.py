@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.console import counted, note
+from gradattr.attribution.scores import Scores
+from gradattr.config.train import EvaluateOptions
 from gradattr.data import own_rows
 from gradattr.data.validation import held_notes
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import bm25, draw
+from gradattr.evaluation.evaluation_folder import EvaluationFolder
 from gradattr.evaluation.experiment import Experiment, ExperimentData, open_experiment, read_sets, rows_for_other
-from gradattr.evaluation.folder import EvaluationFolder
 from gradattr.evaluation.known_settings import describe_training
 from gradattr.evaluation.measuring import Measurer
 from gradattr.evaluation.methods import (
@@ -27,10 +28,9 @@ from gradattr.evaluation.methods import (
 )
 from gradattr.evaluation.outcomes import Runs, behaviour_of, flagged_replies, other_losses
 from gradattr.evaluation.results import Evaluation
-from gradattr.options.train import EvaluateOptions
-from gradattr.originals import Originals
-from gradattr.sampling.judges import Judge, open_judge
-from gradattr.scoring.scores import Scores
+from gradattr.evaluation.sampling.judges import Judge, open_judge
+from gradattr.store.source_rows import Originals
+from gradattr.utils.console import counted, note
 
 _RUNS = 4
 ALL_ROWS = "all rows"

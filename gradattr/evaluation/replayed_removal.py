@@ -7,28 +7,28 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from gradattr.collection.tokeniser import Tokeniser
-from gradattr.console import counted, note
+from gradattr.collection.tokenizer import Tokeniser
+from gradattr.config.model import ModelOptions
+from gradattr.config.train import EvaluateOptions
 from gradattr.data import Examples, open_rows
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import draw
+from gradattr.evaluation.evaluation_folder import EvaluationFolder
 from gradattr.evaluation.experiment import with_training_rows
-from gradattr.evaluation.folder import EvaluationFolder
 from gradattr.evaluation.measuring import Measurer, evaluating, has_loss, row_losses
 from gradattr.evaluation.methods import best_rows, checked_values, open_methods, reported_targets, rows_taken, run_name
 from gradattr.evaluation.outcomes import flagged_replies
 from gradattr.evaluation.removal import ALL_ROWS, removal_result
 from gradattr.evaluation.results import Evaluation
-from gradattr.following.identity import weights_digest
-from gradattr.following.matching import RowMatches, match_rows
-from gradattr.following.record import RunRecord
-from gradattr.following.run import TrainingRun, open_run
+from gradattr.evaluation.sampling.judges import Judge, open_judge
 from gradattr.models import load_model, load_tokenizer
-from gradattr.options.model import ModelOptions
-from gradattr.options.train import EvaluateOptions
-from gradattr.sampling.judges import Judge, open_judge
 from gradattr.store import array_digest
+from gradattr.training.record.identity import weights_digest
+from gradattr.training.record.matching import RowMatches, match_rows
+from gradattr.training.record.run_record import RunRecord
+from gradattr.training.record.training_run import TrainingRun, open_run
 from gradattr.training.replay import Masks, SequenceAddress, check_replayable, recorded_loading, replay
+from gradattr.utils.console import counted, note
 
 _TIMED_ROWS = 16
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from gradattr.console import printable
 from gradattr.errors import GradattrError
+from gradattr.utils.console import printable
 
 _RESAMPLES = 500
 RATE_BOUNDS = (0.0, 1.0)

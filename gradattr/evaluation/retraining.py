@@ -12,20 +12,20 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
+from gradattr.config.train import TrainOptions
 from gradattr.data import Batch, Examples, collate
 from gradattr.evaluation.measuring import batches_of, evaluating, forward_of
 from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.models import language_model, select_parameters
 from gradattr.models.ranks import Ranks
-from gradattr.options.train import TrainOptions
-from gradattr.outputs import OutputFolder
 from gradattr.training.checkpoints import checkpoints, is_checkpoint_file
 from gradattr.training.loop import Loop
 from gradattr.training.metrics import FlopCounts
-from gradattr.training.model import build_model, set_dropout, weights_writer
 from gradattr.training.optimizer import TorchEngine
-from gradattr.training.recorder import recorder_for
+from gradattr.training.record.recorder import recorder_for
 from gradattr.training.schedule import BatchSchedule
+from gradattr.training.trainable_model import build_model, set_dropout, weights_writer
+from gradattr.utils.outputs import OutputFolder
 
 
 class SubsetSchedule(BatchSchedule):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gradattr.console import counted
+from gradattr.config.train import EvaluateOptions
 from gradattr.evaluation.baselines import draw
-from gradattr.evaluation.folder import EvaluationFolder
+from gradattr.evaluation.evaluation_folder import EvaluationFolder
 from gradattr.evaluation.methods import (
     best_rows,
     checked_values,
@@ -17,7 +17,7 @@ from gradattr.evaluation.methods import (
     run_name,
 )
 from gradattr.evaluation.results import Evaluation
-from gradattr.options.train import EvaluateOptions
+from gradattr.utils.console import counted
 
 _RUNS, _FRACTION = 8, 0.05
 
@@ -28,7 +28,7 @@ def measure_selections(options: EvaluateOptions, given: set[str]) -> Evaluation:
     # Imported late, so that a wrong file is refused without waiting for torch.
     from gradattr.evaluation.experiment import open_experiment, read_sets
     from gradattr.evaluation.outcomes import mean_losses, mean_rates
-    from gradattr.sampling.judges import open_judge
+    from gradattr.evaluation.sampling.judges import open_judge
 
     repeats = range(options.runs or _RUNS)
     judge = open_judge(options.judging, options.loading) if options.judging.given else None

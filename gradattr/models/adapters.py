@@ -8,12 +8,12 @@ import torch
 from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
 from torch import Tensor, nn
 
-from gradattr.console import note
+from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
 from gradattr.models.checkpoint import holds, lost_values, reading
 from gradattr.models.multimodal import in_layout_of, portable_name
 from gradattr.models.names import adapter_weights, canonical_name, named_weights
-from gradattr.options.model import ModelOptions
+from gradattr.utils.console import note
 
 _VOCABULARY_WEIGHT = re.compile(
     r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"

@@ -13,10 +13,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file, extract_commit_hash, logging
 
+from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.names import adapter_weights, canonical_name, language_model, named_weights
-from gradattr.options.model import ModelOptions
 
 _WEIGHT_FILES = (
     "model.safetensors",

@@ -11,6 +11,7 @@ import xxhash
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from gradattr.config.model import ModelOptions
 from gradattr.models.adapters import brought_values, changed_weights, read_adapter
 from gradattr.models.checkpoint import checkpoint_files, holds, lost_values, main_dtype, saved_tensors
 from gradattr.models.config import config_settings
@@ -18,7 +19,6 @@ from gradattr.models.load import load_base, load_config, load_model
 from gradattr.models.names import adapter_weights, canonical_name, language_model, named_weights, text_config
 from gradattr.models.quantization import is_dequantised
 from gradattr.models.sharded import gathered
-from gradattr.options.model import ModelOptions
 
 _TRANSFER = 1 << 24
 _CHUNK = 1 << 19  # widened, it stays in a core's cache

@@ -20,7 +20,8 @@ from transformers import (
     AutoTokenizer,
 )
 
-from gradattr.console import note
+from gradattr.config.declare import checked, flag
+from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
 from gradattr.models.adapters import attach_saved, read_adapter
 from gradattr.models.checkpoint import (
@@ -37,8 +38,7 @@ from gradattr.models.memory import is_out_of_memory
 from gradattr.models.multimodal import saved_on_multimodal_class
 from gradattr.models.names import named_weights
 from gradattr.models.quantization import ask_for_gradients, bitsandbytes_config, is_dequantised, require_gradients
-from gradattr.options.declare import checked, flag
-from gradattr.options.model import ModelOptions
+from gradattr.utils.console import note
 
 
 def resolve_names(options: ModelOptions, *, quantize_as_trained: bool = False) -> ModelOptions:

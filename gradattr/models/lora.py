@@ -13,12 +13,12 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.pytorch_utils import Conv1D
 
-from gradattr.console import note
+from gradattr.config.model import LoraOptions
 from gradattr.errors import GradattrError
 from gradattr.models.multimodal import other_towers
 from gradattr.models.names import adapter_weights
 from gradattr.models.state import restored
-from gradattr.options.model import LoraOptions
+from gradattr.utils.console import note
 from projectors.randomness import random_integers, stream_key
 
 _LEVELS = 1 << 24  # as many as float32 holds exactly

@@ -9,7 +9,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
-from gradattr.console import counted, note
+from gradattr.utils.console import counted, note
 
 _PREFIX = "base_model.model."
 # These only hold other modules. Classes and versions of transformers differ in which of them a name goes through.

@@ -15,13 +15,13 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_s
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
 from gradattr.models.load import load_config, load_model, model_class
 from gradattr.models.names import adapter_weights, language_model
 from gradattr.models.parallel import blocks_of, cast_unsharded, whole
 from gradattr.models.ranks import Ranks
 from gradattr.models.zero import check_zero, deepspeed_undone, import_deepspeed, zero_engine
-from gradattr.options.model import ModelOptions
 
 _M_MMAP_THRESHOLD = -3  # from malloc.h
 

@@ -1,5 +1,14 @@
 """Where projected gradients are kept. docs/formats.md describes the format. Nothing here imports torch."""
 
+from gradattr.store.array_record import (
+    Record,
+    attachments_digest,
+    checkpoint_path,
+    is_npy,
+    is_unchanged_array,
+    record_path,
+    write_array,
+)
 from gradattr.store.arrays import BareRows, bare_file, numbered_paths
 from gradattr.store.compare import (
     ALIASES,
@@ -47,15 +56,6 @@ from gradattr.store.reader import (
     read_rows,
     shard_rows_of,
     with_dimension,
-)
-from gradattr.store.record import (
-    Record,
-    attachments_digest,
-    checkpoint_path,
-    is_npy,
-    is_unchanged_array,
-    record_path,
-    write_array,
 )
 from gradattr.store.resume import bytes_needed, earlier_fit
 from gradattr.store.serialization import TensorFile, array_digest, bytes_of, digest, parsing, write_tensors

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.console import note
 from gradattr.errors import GradattrError
-from gradattr.files import UnchangedFile
 from gradattr.store.formats import RowBlock, rescaled, row_norms
 from gradattr.store.serialization import read_array
+from gradattr.utils.console import note
+from gradattr.utils.files import UnchangedFile
 
 _LESS_WHOLE = "all_unormalized.pt"  # LESS's own spelling
 _LESS_UNIT = "all_orig.pt"

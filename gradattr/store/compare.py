@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from gradattr.console import counted
+from gradattr.config.collect import FITTED_TRANSFORMS, LINEAR_TRANSFORMS, TRANSFORMS, target_transform
 from gradattr.errors import GradattrError
-from gradattr.options.collect import FITTED_TRANSFORMS, LINEAR_TRANSFORMS, TRANSFORMS, target_transform
-from gradattr.store.folder import Manifest
+from gradattr.store.directory import Manifest
 from gradattr.store.header import Checkpoint, Header
 from gradattr.store.probe import probe_differences, resume_probe_differences
 from gradattr.store.serialization import digest
-from gradattr.text import shown_value
+from gradattr.utils.console import counted
+from gradattr.utils.text import shown_value
 
 # The first release hashed some weights after rounding them, and missed the RoPE settings in a multimodal model's
 # `text_config`. Where that makes a difference, this key of a header's settings maps each fingerprint, and "variant",

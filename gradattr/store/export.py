@@ -9,11 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from gradattr.console import counted, note
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.files import explained, require_space, sweep
-from gradattr.outputs import check_output, is_input, not_ours, protecting, refuse_input
-from gradattr.store.folder import (
+from gradattr.store.array_record import (
+    ATTACHMENT_PREFIX,
+    Record,
+    array_paths,
+    attachments_fit,
+    is_unchanged_array,
+    record_path,
+    work_folder,
+    write_array,
+)
+from gradattr.store.directory import (
     HEADER,
     NEXT_HEADER,
     FolderState,
@@ -30,19 +37,12 @@ from gradattr.store.folder import (
 from gradattr.store.formats import NUMBER_FORMATS, NumberFormat, Vectors
 from gradattr.store.locks import remove_locks
 from gradattr.store.reader import Store, checkpoint_count, member_of, recorded_rows, shard_rows_of
-from gradattr.store.record import (
-    ATTACHMENT_PREFIX,
-    Record,
-    array_paths,
-    attachments_fit,
-    is_unchanged_array,
-    record_path,
-    work_folder,
-    write_array,
-)
 from gradattr.store.resume import WritePlan
 from gradattr.store.serialization import Damaged
 from gradattr.store.shard import FACT_TYPES, RowFacts, ShardRows, encode_rows, pack_texts, spans, write_shard
+from gradattr.utils.console import counted, note
+from gradattr.utils.files import explained, require_space, sweep
+from gradattr.utils.outputs import check_output, is_input, not_ours, protecting, refuse_input
 
 
 def export_dimension(store: Store, manifest: Manifest, dim: int, out: Path, scratch: Path | None = None) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from gradattr.errors import GradattrError
+from gradattr.store.array_record import attachments_digest
 from gradattr.store.reader import Store, open_store, read_header
-from gradattr.store.record import attachments_digest
 
 
 def read_fit(like: str | Store) -> dict[str, np.ndarray]:

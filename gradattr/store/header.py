@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.console import counted
-from gradattr.options.collect import FITTED_TRANSFORMS
+from gradattr.config.collect import FITTED_TRANSFORMS
 from gradattr.store.formats import NUMBER_FORMATS
 from gradattr.store.probe import Probe
 from gradattr.store.serialization import Damaged, parsing, too_new
+from gradattr.utils.console import counted
 
 MAX_LISTED = 5
 

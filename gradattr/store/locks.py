@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import BaseFileLock
 
 from gradattr.errors import GradattrError
-from gradattr.files import try_lock
-from gradattr.store.folder import LOCKS, files_in
+from gradattr.store.directory import LOCKS, files_in
+from gradattr.utils.files import try_lock
 
 _FOLDER_LOCK = "gate"
 _PART_LOCK = re.compile(r"([1-9][0-9]*)-of-([1-9][0-9]*)")

@@ -6,10 +6,11 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+from gradattr.config.score import TABLE_SUFFIXES
 from gradattr.errors import GradattrError
-from gradattr.options.score import TABLE_SUFFIXES
+from gradattr.store.array_record import Record, array_paths, is_npy, record_path, work_folder
 from gradattr.store.arrays import features_in, is_foreign_folder
-from gradattr.store.folder import (
+from gradattr.store.directory import (
     HEADER,
     NEXT_HEADER,
     files_in,
@@ -18,7 +19,6 @@ from gradattr.store.folder import (
     is_ours,
     manifest_from_json,
 )
-from gradattr.store.record import Record, array_paths, is_npy, record_path, work_folder
 
 
 class PathKind(Enum):

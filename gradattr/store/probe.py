@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradattr.text import shown_value
+from gradattr.utils.text import shown_value
 
 # The last digits of a float32 result depend on the number of threads. One rounding step in half precision is far more.
 _LAST_DIGITS = 3e-5

@@ -10,11 +10,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gradattr.console import counted, note
+from gradattr.config.command import names_keywords
 from gradattr.errors import GradattrError
-from gradattr.options.verb import names_keywords
+from gradattr.store.array_record import (
+    Record,
+    checkpoint_path,
+    dimension_paths,
+    is_npy,
+    read_attachments,
+    record_path,
+    shards_root,
+    work_folder,
+)
 from gradattr.store.arrays import BareRows, bare_file
-from gradattr.store.folder import (
+from gradattr.store.directory import (
     FolderState,
     Manifest,
     generation_of,
@@ -26,18 +35,9 @@ from gradattr.store.folder import (
 from gradattr.store.formats import NUMBER_FORMATS, RowBlock
 from gradattr.store.header import Header
 from gradattr.store.paths import PathKind, as_path, features_path, has_replacement, kind_of
-from gradattr.store.record import (
-    Record,
-    checkpoint_path,
-    dimension_paths,
-    is_npy,
-    read_attachments,
-    record_path,
-    shards_root,
-    work_folder,
-)
 from gradattr.store.serialization import Damaged, array_digest, parsing
 from gradattr.store.shard import RowFacts, Shard, ShardRows, misfit, spans
+from gradattr.utils.console import counted, note
 
 if TYPE_CHECKING:
     import pandas
@@ -106,12 +106,12 @@ class Store:
     @names_keywords
     def to_pandas(self, data: Any = None) -> "pandas.DataFrame":
         """Each row's text, facts and original columns. `data` says where the data is, if it has moved."""
-        from gradattr.notebook import store_frame
+        from gradattr.store.frames import store_frame
 
         return store_frame(self, data)
 
     def _repr_html_(self) -> str:
-        from gradattr.notebook import store_html
+        from gradattr.store.frames import store_html
 
         return store_html(self)
 

@@ -10,12 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.console import counted, note
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.files import atomic, require_space, sweep, sync_folder
-from gradattr.outputs import not_ours
+from gradattr.store.array_record import (
+    ATTACHMENT_PREFIX,
+    Record,
+    attachments_fit,
+    attachments_in,
+    checkpoint_path,
+    is_npy,
+    read_attachments,
+    record_path,
+    shards_root,
+)
 from gradattr.store.compare import resume_differences, resume_key
-from gradattr.store.folder import (
+from gradattr.store.directory import (
     HEADER,
     NEXT_HEADER,
     FolderState,
@@ -40,18 +48,10 @@ from gradattr.store.folder import (
 from gradattr.store.formats import NUMBER_FORMATS
 from gradattr.store.header import Header
 from gradattr.store.paths import as_path
-from gradattr.store.record import (
-    ATTACHMENT_PREFIX,
-    Record,
-    attachments_fit,
-    attachments_in,
-    checkpoint_path,
-    is_npy,
-    read_attachments,
-    record_path,
-    shards_root,
-)
 from gradattr.store.serialization import Damaged, TensorFile, array_digest, write_tensors
+from gradattr.utils.console import counted, note
+from gradattr.utils.files import atomic, require_space, sweep, sync_folder
+from gradattr.utils.outputs import not_ours
 
 _FACT_BYTES = 500  # a row's columns and a typical preview
 

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from gradattr.errors import GradattrError
-from gradattr.files import UnchangedFile
+from gradattr.utils.files import UnchangedFile
 
 VERSION = 1
 MAX_DOCUMENT_BYTES = 64_000_000

@@ -10,9 +10,9 @@ import numpy as np
 import xxhash
 
 from gradattr.errors import GradattrError
-from gradattr.files import UnchangedFile, atomic
 from gradattr.store.formats import NUMBER_FORMATS, NumberFormat, RowBlock, Vectors
 from gradattr.store.serialization import Damaged, TensorFile, bytes_of, read_array, write_tensors
+from gradattr.utils.files import UnchangedFile, atomic
 
 BLOCK_BYTES = 32_000_000
 MAX_PREVIEW_CHARACTERS = 4096

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gradattr.console import byte_size, counted, printable
+from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
-from gradattr.flags import EMPTY, RowFlag
-from gradattr.store.folder import generation_of, scan_folder
+from gradattr.store.array_record import ATTACHMENT_PREFIX, Record, read_attachments, work_folder
+from gradattr.store.directory import generation_of, scan_folder
 from gradattr.store.header import MAX_LISTED, Header, first_few, header_lines
 from gradattr.store.paths import PathKind, features_path, has_replacement, kind_of
 from gradattr.store.reader import (
@@ -23,9 +23,9 @@ from gradattr.store.reader import (
     shard_rows_of,
     with_dimension,
 )
-from gradattr.store.record import ATTACHMENT_PREFIX, Record, read_attachments, work_folder
 from gradattr.store.serialization import Damaged, parsing
 from gradattr.store.shard import Shard
+from gradattr.utils.console import byte_size, counted, printable
 
 _FLAG_WORDS = {
     RowFlag.TRUNCATED: "truncated",

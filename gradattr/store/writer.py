@@ -9,14 +9,12 @@ from types import TracebackType
 import numpy as np
 from filelock import BaseFileLock
 
-from gradattr.console import note
+from gradattr.config.collect import OPTIMIZER_TRANSFORMS
+from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
-from gradattr.files import explained
-from gradattr.flags import EMPTY, RowFlag
-from gradattr.options.collect import OPTIMIZER_TRANSFORMS
+from gradattr.store.array_record import attachments_digest, is_npy, shards_root
 from gradattr.store.compare import resume_digest
-from gradattr.store.export import existing_arrays, export_work_folder, reuse_rows
-from gradattr.store.folder import (
+from gradattr.store.directory import (
     HEADER,
     MAX_ROWS,
     NEXT_HEADER,
@@ -26,12 +24,12 @@ from gradattr.store.folder import (
     readable_generation,
     scan_folder,
 )
+from gradattr.store.export import existing_arrays, export_work_folder, reuse_rows
 from gradattr.store.formats import NUMBER_FORMATS, Coded, Vectors, finite_rows, require_storable, sliced
 from gradattr.store.header import Header
 from gradattr.store.locks import folder_lock, lock_part, remove_if_empty, remove_locks
 from gradattr.store.paths import as_path
 from gradattr.store.reader import Store, open_folder, open_store
-from gradattr.store.record import attachments_digest, is_npy, shards_root
 from gradattr.store.resume import (
     WritePlan,
     drop_damaged,
@@ -45,6 +43,8 @@ from gradattr.store.resume import (
 )
 from gradattr.store.serialization import array_digest
 from gradattr.store.shard import FACT_TYPES, EncodedRows, RowFacts, encode_rows, write_shard
+from gradattr.utils.console import note
+from gradattr.utils.files import explained
 
 SHARD_BYTES = 256_000_000
 COMMIT_SECONDS = 60.0

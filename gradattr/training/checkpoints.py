@@ -11,10 +11,10 @@ from huggingface_hub import ModelCard, ModelCardData
 from safetensors import SafetensorError, safe_open
 
 from gradattr.errors import GradattrError
-from gradattr.files import draft_folder, read_record, require_fields, write_record
 from gradattr.gradients.optimizer_state import native
 from gradattr.models.ranks import Ranks
-from gradattr.outputs import OutputFolder
+from gradattr.utils.files import draft_folder, read_record, require_fields, write_record
+from gradattr.utils.outputs import OutputFolder
 
 CHECKPOINT = "checkpoint.json"
 NUMBERED = re.compile(r"checkpoint-[0-9]+")

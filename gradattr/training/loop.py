@@ -13,26 +13,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradattr.config.collect import BETA
+from gradattr.config.declare import changed
+from gradattr.config.train import TrainOptions
 from gradattr.data import IGNORED, Batch, Examples
 from gradattr.errors import GradattrError
-from gradattr.files import write_record
-from gradattr.following.steps import RecordedBatch
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.models.parallel import bytes_held
 from gradattr.models.ranks import Ranks
-from gradattr.options.collect import BETA
-from gradattr.options.declare import changed
-from gradattr.options.train import TrainOptions
-from gradattr.run_folder import RunFolder
 from gradattr.training.checkpoints import CHECKPOINT, new_checkpoint
-from gradattr.training.description import describe_optimizer
-from gradattr.training.folder import prune_checkpoints
 from gradattr.training.metrics import FlopCounts, Metrics, peak_memory
-from gradattr.training.model import masks_logits, set_dropout, summed_dpo_loss, summed_loss
 from gradattr.training.optimizer import TorchEngine, set_rates
-from gradattr.training.recorder import RunRecorder, clipping_factor
+from gradattr.training.record.description import describe_optimizer
+from gradattr.training.record.recorder import RunRecorder, clipping_factor
+from gradattr.training.record.steps import RecordedBatch
 from gradattr.training.schedule import BatchSchedule, rate_schedule
+from gradattr.training.train_folder import prune_checkpoints
+from gradattr.training.trainable_model import masks_logits, set_dropout, summed_dpo_loss, summed_loss
 from gradattr.training.zero import ZeroEngine
+from gradattr.utils.files import write_record
+from gradattr.utils.run_folder import RunFolder
 
 _MOST_TRIES = 24  # each halves float16's loss scale
 

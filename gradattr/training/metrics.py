@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradattr.console import byte_size, note
+from gradattr.config.train import OutputOptions
 from gradattr.errors import GradattrError
 from gradattr.models import language_model
-from gradattr.options.train import OutputOptions
-from gradattr.training.folder import METRICS, TENSORBOARD, TrainingFolder
+from gradattr.training.train_folder import METRICS, TENSORBOARD, TrainingFolder
+from gradattr.utils.console import byte_size, note
 
 Metrics = dict[str, float]
 

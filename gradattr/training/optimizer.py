@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradattr.config.train import OptimizerOptions, TrainOptions
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import native
 from gradattr.gradients.optimizer_state.moments import Entry, tensor_of
@@ -19,7 +20,6 @@ from gradattr.gradients.optimizer_state.numbered import undecayed_names
 from gradattr.models import named_weights
 from gradattr.models.parallel import parallelize, whole
 from gradattr.models.ranks import Ranks
-from gradattr.options.train import OptimizerOptions, TrainOptions
 
 _FIRST_SCALE = 2.0**16
 _STEPS_TO_DOUBLE = 1000

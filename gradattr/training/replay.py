@@ -11,24 +11,24 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from gradattr.console import bars_hidden
+from gradattr.config.declare import pick
+from gradattr.config.model import ModelOptions
+from gradattr.config.train import TrainOptions
 from gradattr.data import IGNORED, Examples
 from gradattr.data.content import Tokens
 from gradattr.data.examples import TokenFile, serialise
 from gradattr.errors import GradattrError
-from gradattr.following.record import RunRecord
-from gradattr.following.steps import RecordedStep
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.models import choose_device, load_model, named_weights
 from gradattr.models.ranks import Ranks
-from gradattr.options.declare import pick
-from gradattr.options.model import ModelOptions
-from gradattr.options.train import TrainOptions
 from gradattr.training.loop import Loop
 from gradattr.training.metrics import FlopCounts, Metrics
-from gradattr.training.model import build_model, set_dropout
 from gradattr.training.optimizer import TorchEngine, require_optimizer
+from gradattr.training.record.run_record import RunRecord
+from gradattr.training.record.steps import RecordedStep
 from gradattr.training.schedule import BatchSchedule
+from gradattr.training.trainable_model import build_model, set_dropout
+from gradattr.utils.console import bars_hidden
 
 
 class SequenceAddress(NamedTuple):

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers.optimization import Adafactor
 
+from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
-from gradattr.following.record import RunRecord
-from gradattr.following.steps import RecordedStep
 from gradattr.models import choose_device, language_model, load_model, load_tokenizer, named_weights
-from gradattr.options.model import ModelOptions
-from gradattr.training.description import describe_optimizer
+from gradattr.training.record.description import describe_optimizer
+from gradattr.training.record.run_record import RunRecord
+from gradattr.training.record.steps import RecordedStep
 
 # The only classes that a name in a record can lead to, with their arguments' classes.
 _TRAINERS = {"Trainer": "TrainingArguments", "SFTTrainer": "SFTConfig", "DPOTrainer": "DPOConfig"}

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from transformers import get_scheduler
 
+from gradattr.config.train import OptimizerOptions, TrainOptions
 from gradattr.data import Batch, Examples, collate
+from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.flags import EMPTY
-from gradattr.options.train import OptimizerOptions, TrainOptions
 
 
 class BatchSchedule:

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradattr.console import note
+from gradattr.config.recipes import find_recipe
+from gradattr.config.train import TrainOptions
 from gradattr.errors import GradattrError
 from gradattr.models.parallel import blocks_of, cast_unsharded
 from gradattr.models.ranks import Ranks
 from gradattr.models.zero import import_deepspeed, zero_engine
-from gradattr.options.recipes import find_recipe
-from gradattr.options.train import TrainOptions
 from gradattr.training.optimizer import make_optimizer
+from gradattr.utils.console import note
 
 _AUTO = "auto"
 _CLASSES_IN_SHARDS = {

@@ -4,9 +4,10 @@ import traceback
 from concurrent.futures import wait
 from dataclasses import asdict
 
-from gradattr.collection import tokeniser
+from gradattr.collection import tokenizer as tokeniser
 from gradattr.collection.batches import balance, tokens_that_fit
 from gradattr.collection.collector import Collector
+from gradattr.config.model import ModelOptions
 from gradattr.gradients import reducers
 from gradattr.gradients.attention import without_cudnn_attention
 from gradattr.gradients.forward import Forward
@@ -15,7 +16,6 @@ from gradattr.models.parallel import bytes_held
 from gradattr.models.sharded import load_mapped
 from gradattr.models.state import frozen
 from gradattr.models.zero import import_deepspeed
-from gradattr.options.model import ModelOptions
 from tests.seams import is_checking
 
 __all__ = [
@@ -30,7 +30,11 @@ __all__ = [
 ]
 
 # What a verb imports only once its options have been checked.
-IMPORTED_LATE = ["gradattr.collection.run", "gradattr.exact.data_files", "gradattr.exact.reranking"]
+IMPORTED_LATE = [
+    "gradattr.collection.collect",
+    "gradattr.attribution.exact.data_files",
+    "gradattr.attribution.exact.reranking",
+]
 
 
 def wait_for_output():
@@ -61,7 +65,7 @@ def write_headers_without_inputs(monkeypatch):
         del content["data"]["inputs"]
         return content
 
-    monkeypatch.setattr("gradattr.store.folder.header_to_json", without_inputs)
+    monkeypatch.setattr("gradattr.store.directory.header_to_json", without_inputs)
 
 
 def watch_downloads(monkeypatch):

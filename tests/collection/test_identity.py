@@ -96,7 +96,7 @@ def test_a_store_without_a_probe_resumes_unless_there_are_hooks(monkeypatch):
 
     model = tiny_model()
     with monkeypatch.context() as patch:
-        patch.setattr("gradattr.store.folder.header_to_json", as_released)
+        patch.setattr("gradattr.store.directory.header_to_json", as_released)
         collect("s", model, token_rows(3))
     assert collect("s", model, token_rows(3)).header.checkpoints[0].probe is None
     model.model.norm.register_forward_hook(lambda module, inputs, output: output + 0.1)

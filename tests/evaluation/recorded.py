@@ -7,9 +7,9 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
 import gradattr
-from gradattr.following.run import open_run
+from gradattr.config.model import ModelOptions
 from gradattr.models import load_model, named_weights
-from gradattr.options.model import ModelOptions
+from gradattr.training.record.training_run import open_run
 from gradattr.training.replay import recorded_loading, replay
 from tests.tiny import tiny_tokenizer, token_rows
 

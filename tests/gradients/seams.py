@@ -8,7 +8,6 @@ import torch
 
 from gradattr.collection.collector import Collector
 from gradattr.data import collate
-from gradattr.diagnostics import checks
 from gradattr.gradients import per_example
 from gradattr.gradients.attention import causal_attention
 from gradattr.gradients.fused_llama import block
@@ -17,6 +16,7 @@ from gradattr.gradients.optimizer_state.moments import Entry
 from gradattr.gradients.optimizer_state.native import write_native
 from gradattr.gradients.optimizer_state.numbered import forced_names
 from gradattr.gradients.transforms import Transform
+from gradattr.workflows.doctor import checks
 
 __all__ = [
     # Hundreds of shapes of window and band are too many to build a model for each.

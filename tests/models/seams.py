@@ -2,9 +2,9 @@
 
 import torch
 
-from gradattr.collection import model as collected_model
+from gradattr.collection import loaded_model as collected_model
+from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.models import adapter_weights, attach_lora, canonical_name, fingerprint, load, named_weights, sharded
-from gradattr.options.model import LoraOptions, ModelOptions
 
 __all__ = [
     # A store lists names, but not the tensors that they belong to, and wrappers such as FSDP's need several ranks.

@@ -31,7 +31,7 @@ import pyarrow.parquet
 import gradattr
 import gradattr.cli
 import gradattr.store
-import gradattr.training.folder
+import gradattr.training.train_folder
 import projectors
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
@@ -140,7 +140,7 @@ def write_files():
     write_data()
     for name, options in cases.RUNS.items():
         gradattr.train(out=name, **options)
-        with stopped(gradattr.training.folder, "new_checkpoint", 1):
+        with stopped(gradattr.training.train_folder, "new_checkpoint", 1):
             gradattr.train(out=f"stopped-{name}", **options)
     for name in cases.STORES:
         gradattr.collect(out=f"stores/{name}", **cases.store_options(name))

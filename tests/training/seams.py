@@ -8,6 +8,10 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
+from gradattr.config.declare import parse
+from gradattr.config.model import LoraOptions, ModelOptions
+from gradattr.config.recipes import with_recipe
+from gradattr.config.train import TrainOptions
 from gradattr.data import open_rows, tokenise
 from gradattr.gradients.optimizer_state import load_moments, native
 from gradattr.models import (
@@ -19,16 +23,13 @@ from gradattr.models import (
 )
 from gradattr.models.ranks import Ranks, _own_gpu, _require_a_gpu_each
 from gradattr.models.zero import import_deepspeed
-from gradattr.options.declare import parse
-from gradattr.options.model import LoraOptions, ModelOptions
-from gradattr.options.recipes import with_recipe
-from gradattr.options.train import TrainOptions
-from gradattr.training import loop, run
+from gradattr.training import loop
+from gradattr.training import train as run
 from gradattr.training.metrics import FlopCounts
-from gradattr.training.model import add_residual_dropout
 from gradattr.training.optimizer import load_state
-from gradattr.training.run import with_precision
 from gradattr.training.schedule import BatchSchedule, rate_schedule
+from gradattr.training.train import with_precision
+from gradattr.training.trainable_model import add_residual_dropout
 from gradattr.training.zero import zero_config
 from tests.tiny import VOCABULARY
 

@@ -9,8 +9,8 @@ import pytest
 
 from gradattr import GradattrError
 from tests.store.making import snapshot
-from tests.test_ownership import RELEASED, killed_at
 from tests.training.runs import assert_agree, train
+from tests.utils.test_inputs_are_spared import RELEASED, killed_at
 
 
 @pytest.fixture

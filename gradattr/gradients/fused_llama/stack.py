@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradattr.console import alarm
 from gradattr.gradients.attention import Window
 from gradattr.gradients.capture import Capture, HookedLayer
 from gradattr.gradients.forward import TOLERANCE, Forward, LogitMask, probe_batch
@@ -21,6 +20,7 @@ from gradattr.gradients.parameters import Place, SelectedParameters
 from gradattr.models.memory import upload
 from gradattr.models.sharded import release
 from gradattr.models.state import is_checkpointed, wrapped_forward
+from gradattr.utils.console import alarm
 
 
 def own_blocks_note(reason: str) -> str:

@@ -12,7 +12,6 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import native, torchtune
 from gradattr.gradients.optimizer_state.moments import Entry, Moments, check_entry, is_adam, read_moments, require_adam
@@ -22,6 +21,7 @@ from gradattr.gradients.optimizer_state.unpickle import Inert, load_tensors
 from gradattr.models import named_weights
 from gradattr.models.checkpoint import checkpoint_of
 from gradattr.models.sharded import shape_of
+from gradattr.utils.console import counted, note
 
 _MOST_NESTING = 4
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import nn
 
-from gradattr.console import counted, note
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.matching import narrowed
 from gradattr.gradients.optimizer_state.moments import Entry
 from gradattr.models import adapter_weights, canonical_name, language_model, named_weights
 from gradattr.models.multimodal import other_towers, portable_name
 from gradattr.models.sharded import shape_of
+from gradattr.utils.console import counted, note
 
 _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(?:^|\.)norm(?:$|\.)|_norm(?:$|\.)")
 _REMEDY = "Pass the live optimizer, or build it from `named_parameters()`."

@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradattr.config.collect import TRANSFORMS, GradientOptions
 from gradattr.gradients.optimizer_state import Moments
 from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.pieces import Piece
 from gradattr.gradients.reducers import Reducer
 from gradattr.models.fingerprint import combine_digests, tensor_digest
 from gradattr.models.ranks import Ranks
-from gradattr.options.collect import TRANSFORMS, GradientOptions
 
 Arrays = dict[str, np.ndarray]
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradattr.config.collect import GradientOptions
 from gradattr.errors import GradattrError
 from gradattr.gradients.pieces import Dense, Factors, Lookup, Piece, Routed
 from gradattr.gradients.reducers import Reducer
@@ -23,7 +24,6 @@ from gradattr.gradients.transforms.covariances import (
     sampled_rows,
     sides_over_tokens,
 )
-from gradattr.options.collect import GradientOptions
 
 # Bounds a basis at 4 kB for each coordinate of a side, and its cost at 1024 products a coordinate and token.
 _WIDEST_BLOCK = 1024

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from gradattr.config.collect import GradientOptions
 from gradattr.gradients.optimizer_state import Moments
 from gradattr.gradients.transforms.base import Scaling, Transform, TransformState
 from gradattr.models.memory import empty_float32
-from gradattr.options.collect import GradientOptions
 
 # On a CPU, all of a transform's passes over this many numbers stay within the cache.
 _CACHED_NUMBERS = 1 << 20

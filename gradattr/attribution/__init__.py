@@ -1,0 +1,1 @@
+"""Scores of training rows against targets: from stores, from the model itself, and from words."""

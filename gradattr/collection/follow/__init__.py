@@ -1,0 +1,1 @@
+"""Collecting the rows of a recorded training run."""

@@ -1,0 +1,243 @@
+"""Loading what a spec names: the model, made ready for collection, and the state of its transform."""
+
+import gc
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradattr.collection.spec import GradientSpec
+from gradattr.config.collect import (
+    FITTED_TRANSFORMS,
+    LINEAR_TRANSFORMS,
+    OPTIMIZER_TRANSFORMS,
+    TRANSFORMS,
+    GradientOptions,
+)
+from gradattr.config.declare import flag
+from gradattr.config.model import LoraOptions, ModelOptions
+from gradattr.errors import GradattrError
+from gradattr.gradients.optimizer_state import find_state, load_moments
+from gradattr.gradients.parameters import SelectedParameters
+from gradattr.gradients.transforms import Transform, TransformState
+from gradattr.models import adapter_weights, choose_device, fresh_lora, language_model, load_model, select_parameters
+from gradattr.models.fingerprint import SavedModel, adapter_fingerprint, variant, weights_fingerprint
+from gradattr.models.load import fitting_in_memory
+from gradattr.models.multimodal import other_towers
+from gradattr.models.names import input_embedding, named_weights
+from gradattr.models.quantization import require_gradients
+from gradattr.models.ranks import ONE_PROCESS, Ranks, joined
+from gradattr.models.sharded import callable_root, engine_of, load_mapped, release, shard, with_plain_parameters
+from gradattr.models.state import frozen
+from gradattr.models.zero import zero_for_collection
+from gradattr.store import Checkpoint, Header, Probe, as_recorded, attachments_digest, open_store, read_fit
+from gradattr.training.record.run_record import RunRecord
+from gradattr.utils.console import note
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    module: nn.Module  # frozen, with dropout off
+    device: torch.device
+    params: str
+    selection: SelectedParameters
+    checkpoint: Checkpoint  # with no optimizer's fingerprint
+    dtype: str
+    fresh_adapter: bool
+    revision: str | None
+    live: bool
+
+    def checkpoint_with(self, transform: Transform | None, probe: Probe | None = None) -> Checkpoint:
+        return replace(self.checkpoint, optimizer=transform.fingerprint if transform else None, probe=probe)
+
+
+@contextmanager
+def ranks_for(loading: ModelOptions, parallel: str | None) -> Iterator[Ranks]:
+    """Those that --parallel asks for, or that a live model is already spread over."""
+    wrapped = engine_of(loading.model)
+    if not isinstance(loading.model, (str, type(None))) and parallel not in (None, wrapped or "ddp"):
+        state = f"is already under {wrapped}" if wrapped else "is taken as it is: shard it yourself, or pass its name"
+        raise GradattrError(f"--parallel {parallel} cannot be applied, since a live model {state}.")
+    mode = wrapped or parallel
+    if mode is None and torch.distributed.is_initialized():
+        yield ONE_PROCESS  # within a training script, one rank may well be collecting by itself
+    else:
+        with joined(mode, loading.device) as ranks:
+            yield ranks
+
+
+@contextmanager
+def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
+    """`spec` is of one checkpoint. A live model is given back as it was."""
+    if spec.checkpoints:
+        gc.collect()  # the last checkpoint's model
+    loading, gradient = spec.loading, spec.gradient
+    named = isinstance(loading.model, str)
+    to_shard = ranks.sharded and named
+    # Other nodes need not see the first rank's disk, and so the stores that it goes on with.
+    recorded = ranks.broadcast(list(spec.stores.values()))
+    if named and recorded:
+        kept = {key: getattr(loading, key) for key in ("dtype", "revision") if key not in spec.given}
+        loading = replace(loading, **ranks.broadcast(kept))
+    known = {item.weights for header in recorded for item in header.checkpoints}
+    aliases = spec.cache.aliases
+    with ranks.all_or_none():
+        if named:
+            saved = SavedModel(loading, spec.cache.digests, sharded=to_shard)
+            model = load_mapped(loading) if to_shard else load_model(loading)
+            with fitting_in_memory(loading):
+                weights, adapter, earlier = saved.fingerprints(model, known)
+            aliases |= earlier
+        else:
+            model = callable_root(loading.model)
+    if spec.record:
+        with ranks.all_or_none():
+            spec.record.check_base_model(model)
+    release(model)
+    with with_plain_parameters(model):
+        if not named:
+            weights = weights_fingerprint(model)
+        adapted = bool(adapter_weights(model))
+    params = gradient.params or ("lora" if adapted else "full")
+    if spec.record:
+        params = _trained_params(model, gradient.params, params, spec.record)
+    fresh = params == "lora" and not adapted and gradient.features == "gradient"
+    if not fresh and spec.lora != LoraOptions() and spec.like is None:
+        raise GradattrError("The --lora-* options shape a fresh adapter, which needs --params lora and no --adapter.")
+    if fresh and ranks.sharded and not to_shard:
+        raise GradattrError("A fresh adapter cannot join a model that is already sharded. Attach it before sharding.")
+    with ExitStack() as stack:
+        if fresh:
+            beyond_text = _adapts_other_towers(model, named, recorded)
+            model = stack.enter_context(fresh_lora(model, spec.lora, gradient.seed, beyond_text))
+            note(f"Attached a fresh adapter of rank {spec.lora.lora_rank}, drawn from seed {gradient.seed}.")
+        if to_shard:
+            with fitting_in_memory(loading):
+                shard(model, loading, ranks, stack)
+        with with_plain_parameters(model):
+            selection = SelectedParameters.of(
+                model, select_parameters(model, params) if gradient.features == "gradient" else {}
+            )
+            name = loading.adapter or str(getattr(language_model(model), "name_or_path", "") or "a live model")
+            if fresh or not named:
+                adapter = adapter_fingerprint(model)
+            checkpoint = Checkpoint(weights, adapter, None, variant(model), name, spec.learning_rate)
+        if loading.rope_scaling is None and checkpoint.variant != variant(model, of_text=False):
+            aliases["variant"] = variant(model, of_text=False)
+        checkpoint = as_recorded(checkpoint, aliases, recorded)
+        stack.enter_context(zero_for_collection(model))
+        stack.enter_context(frozen(model, checkpointing=loading.activation_checkpointing))
+        stack.callback(release, model)
+        device = ranks.device if ranks.sharded else input_embedding(model).weight.device
+        dtype = _precision(model)
+        yield LoadedModel(model, device, params, selection, checkpoint, dtype, fresh, loading.revision, not named)
+
+
+def optimizer_state_of(spec: GradientSpec) -> Any:
+    """Where the moments are, or None if the transform needs none or takes its numbers from the `like` store."""
+    name = spec.gradient.transform
+    if name not in OPTIMIZER_TRANSFORMS:
+        return None
+    if spec.optimizer_state is not None or (name in LINEAR_TRANSFORMS and spec.like is not None):
+        return spec.optimizer_state
+    home = spec.loading.adapter or spec.loading.model
+    if not isinstance(home, str) or find_state(home) is None:
+        where = f"{home} holds none" if isinstance(home, str) else "a live model has none"
+        raise GradattrError(
+            f"--transform {name} needs optimizer state, and {where}. "
+            "Name a checkpoint with --optimizer-state, or warm up with `gradattr train`."
+        )
+    return home
+
+
+def load_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Transform | None:
+    """None if there is none, or if it has yet to be fitted."""
+    name, names = spec.gradient.transform, list(model.selection.shapes)
+    state, like = optimizer_state_of(spec), spec.like_header
+    if spec.fit is not None:
+        return with_fit(spec, model, ranks, spec.fit)
+    if name == "none" or (name in FITTED_TRANSFORMS and like is None):
+        return None
+    if TRANSFORMS[name].kept_once:
+        return with_fit(spec, model, ranks, read_fit(spec.like))
+    transform = empty_transform(spec.gradient, model, ranks)
+    if state is not None:
+        if model.fresh_adapter:
+            raise GradattrError("A fresh adapter has no optimizer state. Name the trained one with --adapter.")
+        with with_plain_parameters(model.module):
+            moments = load_moments(state, model.module, names)
+        transform.load_moments(moments)
+    elif transform.linear and like is not None:
+        held_for = [(item.weights, item.adapter) for item in like.checkpoints]
+        own = (model.checkpoint.weights, model.checkpoint.adapter)
+        index = held_for.index(own) if own in held_for else 0  # other weights are refused with the header
+        transform.load_attachments(open_store(spec.like).checkpoint(index).attachments, names)
+        transform.fingerprint = like.checkpoints[index].optimizer
+    return transform
+
+
+def with_fit(spec: GradientSpec, model: LoadedModel, ranks: Ranks, fit: Mapping[str, np.ndarray]) -> Transform:
+    transform = empty_transform(spec.gradient, model, ranks)
+    transform.load_attachments(fit, list(model.selection.shapes))
+    transform.fingerprint = attachments_digest(dict(fit))
+    return transform
+
+
+def empty_transform(options: GradientOptions, model: LoadedModel, ranks: Ranks) -> Transform:
+    numbers = 2 * model.selection.numel // (ranks.count if ranks.sharded else 1)
+    state = TransformState(model.device, numbers, ranks if ranks.sharded else None)
+    return Transform.by_name[options.transform](state, options)
+
+
+def identify(spec: GradientSpec, ranks: Ranks) -> tuple[Checkpoint, dict[str, tuple[int, ...]]]:
+    """The fingerprints of a checkpoint and the shapes of its selected parameters. It is loaded only for this."""
+    with open_model(spec, ranks) as model:
+        return model.checkpoint_with(load_transform(spec, model, ranks)), model.selection.shapes
+
+
+def require_usable(loading: ModelOptions) -> None:
+    """A live model is taken as it is, so options that would change it are refused rather than ignored."""
+    model: Any = loading.model
+    if not isinstance(model, nn.Module) or not hasattr(language_model(model), "get_input_embeddings"):
+        raise GradattrError(f"model must be a name, a folder or a transformers model, not {type(model).__name__}.")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise GradattrError("The model has a prompt-learning adapter, which gradattr does not support.")
+    if torch.is_inference_mode_enabled():
+        raise GradattrError("Gradients cannot be taken inside torch.inference_mode(). Call collect outside it.")
+    require_gradients(language_model(model), "The model")
+    device = next(callable_root(model).parameters()).device
+    conflicts = [key for key in ("adapter", "quantize", "attention", "rope_scaling") if getattr(loading, key)]
+    if loading.dtype not in (None, _precision(model)):
+        conflicts.append("dtype")
+    if loading.device is not None and choose_device(loading.device).type != device.type:
+        conflicts.append("device")
+    if conflicts:
+        raise GradattrError(f"{flag(conflicts[0])} cannot change a live model. Apply it yourself, or pass a name.")
+
+
+def _trained_params(model: nn.Module, given: str | None, usual: str, record: RunRecord) -> str:
+    """A value of --params without the weights that the run left frozen. Later targets inherit it from the store."""
+    selected, trainable = list(select_parameters(model, usual)), set(record.trainable)
+    trained = [name for name in (selected if given else named_weights(model)) if name in trainable]
+    if not trained:
+        raise GradattrError(f"--params {usual} selects no weight that {record.run} trained. Leave it out.")
+    return usual if trained == selected else f"^({'|'.join(map(re.escape, trained))})$"
+
+
+def _adapts_other_towers(model: nn.Module, named: bool, recorded: list[Header]) -> bool | None:
+    """A fresh adapter has the layers of the store that it must match. On a live model it has always gone anywhere."""
+    if recorded:
+        towers = tuple(f"{path}." for path in other_towers(model))
+        return any(name.startswith(towers) for name, _ in recorded[0].parameters)
+    return None if named else True
+
+
+def _precision(model: nn.Module) -> str:
+    weight = next(model.parameters())
+    autocast = torch.is_autocast_enabled(weight.device.type)
+    return str(torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype).removeprefix("torch.")

@@ -1,0 +1,103 @@
+"""The options of trace and explain."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gradattr.config.collect import TRANSFORMS, CollectOptions, GradientOptions, ObjectiveOptions, WorkOptions
+from gradattr.config.data import RowOptions, TokenOptions
+from gradattr.config.declare import flag, group, option, option_of
+from gradattr.config.judging import JudgeOptions, SamplingOptions
+from gradattr.config.model import ModelOptions
+from gradattr.config.score import MAX_TOP_K, SessionOptions
+from gradattr.errors import GradattrError
+
+MOST_EXPLAINED = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceCollectOptions:
+    follow: str | None = option_of(CollectOptions, "follow")
+    params: str | None = option_of(GradientOptions, "params")
+    transform: str = option("auto", "As in collect.", choices=[*TRANSFORMS, "auto"])
+    proj_dim: int = option(131072, "Numbers kept for each row.", minimum=1)
+    store_dtype: Literal["float16", "float32", "int8", "int4", "int1"] = option(
+        "int1", "Precision of the rows on disk."
+    )
+    batch_tokens: int | None = option_of(WorkOptions, "batch_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceOptions:
+    """Find the training rows behind a behaviour, from prompts that draw it out and a judge that recognizes it.
+
+    It samples replies, judges them, and scores every row of --data for the flagged replies and against the others.
+    --out gets replies.jsonl, scores.npy and report.html. A rerun resumes, and other prompts reuse the rows' gradients.
+    """
+
+    data: Any = option(None, "The rows that the model was fine-tuned on, in any form that collect takes.")
+    out: str | None = option(None, "Folder for everything.", path=True, output=True)
+    judged: Any = option(None, "In place of prompts and a judge: rows with the columns prompt, reply and flagged.")
+    base: str | None = option(
+        None,
+        "The model from before fine-tuning (default: the start of its run, or the model with its adapter off).",
+        path=True,
+    )
+    metric: Literal["cosine", "dot"] = option("cosine", "As in score.")
+    top_k: int = option(20, "How many rows to list.", minimum=1, maximum=MAX_TOP_K)
+    explain: int = option(5, "How many leading rows the report explains.", minimum=0, maximum=MOST_EXPLAINED)
+    seed: int = option(0, "Decides the sampled replies.", minimum=0, maximum=2**32 - 1)
+    overwrite: bool = option(False, "Replace the gradients in --out if they are of another model, and edited replies.")
+    sampling: SamplingOptions = group(SamplingOptions, "Replies")
+    judging: JudgeOptions = group(JudgeOptions, "Judge")
+    loading: ModelOptions = group(ModelOptions, "Model")
+    collecting: TraceCollectOptions = group(TraceCollectOptions, "Gradients")
+    differentiated: ObjectiveOptions = group(ObjectiveOptions, "Objective (default: as the model was trained)")
+    target_differentiated: ObjectiveOptions = group(ObjectiveOptions, "Objective of the replies", prefix="target_")
+    rows: RowOptions = group(RowOptions, "Rows and columns")
+    tokens: TokenOptions = group(TokenOptions, "Tokens (default: as the model was trained)")
+    target_rows: RowOptions = group(
+        RowOptions,
+        "Rows and columns of --prompts",
+        prefix="target_",
+        without=(
+            *("response_column", "response_template", "span_column", "weight_column"),
+            *("chunk_length", "keep_bad_rows", "file_options"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        model = self.loading.model or self.loading.adapter or self.collecting.follow
+        needed = {"model": model, "data": self.data, "out": self.out}
+        if missing := [flag(key) for key, value in needed.items() if value is None]:
+            raise GradattrError(f"trace needs {' and '.join(missing)}.")
+        if self.judged is not None and self.judging.given:
+            raise GradattrError(f"--judged and {flag(self.judging.given[0])} are two judges. Give one.")
+        if self.judged is None and (self.sampling.prompts is None or not self.judging.given):
+            raise GradattrError(
+                "trace needs --prompts and a judge: --judge-pattern, --judge-model or --answer-column. "
+                "For replies that are already judged, give --judged."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainOptions:
+    """Split training rows' exact scores over their tokens, and over the model's layers.
+
+    TRAIN is a store, and each TARGET a store or a data file. Or give the --out of a trace alone.
+    """
+
+    row: tuple[int, ...] | None = option(None, "The rows to explain, from 0 (default: the three that lead).", minimum=0)
+    prompt: str | None = option(None, "With --reply, a target in place of TARGET.")
+    reply: str | None = option(None, "The reply to --prompt.")
+    weights: tuple[float, ...] | None = option(
+        None, "One for each TARGET: 1,-1 is like the first and unlike the second."
+    )
+    metric: Literal["cosine", "dot"] | None = option(None, "As in score (default: a trace's own, else cosine).")
+    by: Literal["predicted", "read"] = option("predicted", "Show a share on the token that is predicted, or read.")
+    out: str | None = option(None, "Also write the highlighted text to this .html file.", path=True, output=True)
+    overwrite: bool = option(False, "Let --out replace a file.")
+    session: SessionOptions = group(SessionOptions, "Where things are, if they have moved")
+
+    def __post_init__(self) -> None:
+        if self.out and not self.out.lower().endswith((".html", ".htm")):
+            raise GradattrError(f"--out must end in .html, and {self.out} does not.")

@@ -1,0 +1,94 @@
+"""The folder that keeps what retraining showed. Every file in it appears whole or not at all."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradattr.errors import GradattrError
+from gradattr.training.checkpoints import is_checkpoint_file
+from gradattr.utils.files import TEMPORARY, require_fields
+from gradattr.utils.run_folder import RunFolder
+
+CHECKPOINT = "checkpoint"
+_MOST_RUNS = 1_000_000
+_BY_CONTENT = {"model": "--model", "adapter": "--adapter", "data": "tokenised --data", "target": "tokenised --target"}
+_BY_CONTENT |= {"other": "tokenised --other", "replies": "the prompts, or of the way that replies are sampled,"}
+
+
+class EvaluationFolder(RunFolder):
+    """The --out of `evaluate lds`, `selection` or `removal`: a .npz file for each model that was trained."""
+
+    VERB, RECORD = "evaluate", "evaluation.json"
+    FIELDS = {
+        "measure": lambda measure: measure in ("lds", "selection", "removal"),
+        "settings": lambda settings: isinstance(settings.get("identity", {}), dict),
+        "settings.seed": lambda seed: type(seed) is int and 0 <= seed < 2**32,
+        "settings.dtype": lambda dtype: dtype in ("float32", "bfloat16", "float16"),
+        **{f"{key}.rows": lambda rows: type(rows) is int and rows > 0 for key in ("data", "target")},
+        **{f"{key}.fingerprint": lambda digest: isinstance(digest, str) for key in ("data", "target")},
+    }
+
+    def __init__(self, folder: Path, measure: str) -> None:
+        self.measure = measure
+        super().__init__(folder)
+
+    def other_settings_need(self) -> str | None:
+        return "another --out" if self.record else None
+
+    def has(self, name: str) -> bool:
+        return self._path(name).is_file()
+
+    def write(self, name: str, **arrays: Any) -> None:
+        with self.files.write(f"{name}.npz") as file:
+            np.savez(file, **arrays)
+
+    def read(self, name: str, key: str) -> np.ndarray:
+        # zipfile and numpy's parser fail in many ways.
+        with suppress(Exception), self._path(name).open("rb") as file, np.load(file) as arrays:
+            if self._fits(key, array := arrays[key]):
+                return array
+        raise GradattrError(
+            f"{self._path(name)} is missing or damaged, or does not fit {self.RECORD}. "
+            f"Remove it, and rerun the command that made {self.folder}."
+        )
+
+    def _fits(self, key: str, array: np.ndarray) -> bool:
+        rows, targets = self.record["data"]["rows"], self.record["target"]["rows"]
+        if key == "rows":
+            return array.dtype.kind in "iu" and array.ndim == 1 and bool(((array >= 0) & (array < rows)).all())
+        if key == "replies":
+            return array.dtype.kind == "U" and array.ndim == 0
+        if key == "other":
+            return array.dtype.kind == "f" and array.ndim == 1
+        return array.dtype.kind == "f" and array.shape == ((targets,) if key == "losses" else (rows, targets))
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.npz"
+
+    def _recognize(self, path: Path) -> bool:
+        if path.suffix != ".npz":
+            return is_checkpoint_file(path)
+        with suppress(GradattrError):
+            self.read(path.stem, "bm25" if path.stem == "baselines" else "losses")
+            return True
+        return False
+
+    def _clashes(self) -> list[Path]:
+        return sorted(path for path in self.folder.glob("[!.]*") if not TEMPORARY.fullmatch(path.name))
+
+    def _describe_change(self, key: str, before: Any, now: Any) -> str:
+        if key in _BY_CONTENT:
+            return f"the content of {_BY_CONTENT[key]} differs"
+        return super()._describe_change(key, before, now)
+
+    def _read_record(self) -> dict[str, Any]:
+        record = super()._read_record()
+        if record and record.get("measure") != self.measure:
+            raise GradattrError(f"{self.folder} belongs to `evaluate {record.get('measure')}`. Give another --out.")
+        if "runs" in record:
+            require_fields(
+                self.folder / self.RECORD, record, {"runs": lambda n: type(n) is int and 2 <= n <= _MOST_RUNS}
+            )
+        return record

@@ -1,1 +1,0 @@
-"""Scores for people to look through: plots and the HTML report."""

@@ -1,1 +1,0 @@
-"""From stores to scores, rankings and selections. torch is imported only to use a GPU."""

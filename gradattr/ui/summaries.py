@@ -1,0 +1,112 @@
+"""The few numbers that stand for many scores in a plot. Matplotlib and the report draw the same ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradattr.attribution.scores import Scores
+from gradattr.attribution.source import ScoreSource
+from gradattr.attribution.standard_errors import largest_of
+from gradattr.ui.groupings import Grouping
+from gradattr.utils.console import counted
+
+_MOST_BINS = 60
+_MOST_LENGTH_BINS = 12
+_ROWS_FOR_NOISE = 200
+
+
+class Distribution(NamedTuple):
+    edges: np.ndarray
+    counts: np.ndarray
+    band: float | None  # twice the median standard error
+    reach: float | None  # how far noise alone can carry the most extreme row, where all errors are alike
+    noise: str  # what the band is, or why there is none
+
+
+class Spread(NamedTuple):
+    """For each of several sets of rows."""
+
+    mean: np.ndarray
+    low: np.ndarray  # the 10th percentile
+    median: np.ndarray
+    high: np.ndarray  # the 90th percentile
+
+
+def evenly(items: np.ndarray, most: int) -> np.ndarray:
+    return items[np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+
+
+def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.ndarray) -> Distribution:
+    values = column[rows].astype(np.float64)
+    padding = 0 if np.ptp(values) else abs(values[0]) / 10 or 1
+    bins = int(np.clip(2 * np.sqrt(len(rows)), 10, _MOST_BINS))
+    counts, edges = np.histogram(values, bins, (values.min() - padding, values.max() + padding))
+    if source.errors is None:
+        return Distribution(edges, counts, None, None, "No noise band: these scores have no known standard errors.")
+    sample = evenly(rows, _ROWS_FOR_NOISE)
+    errors = source.errors(sample, np.array([target]), column[sample, None])[:, 0]
+    if not (errors := errors[errors > 0]).size:
+        return Distribution(edges, counts, None, None, "No noise band: these scores are exact.")
+    error = float(np.median(errors))
+    alike = source.method.metric == "cosine" and not source.method.aggregate
+    cause = "the projection's and the rounding's" if source.rounding else "the projection's"
+    noise = f"Grey: {cause} noise, ±2 standard errors (the median of {counted(len(errors), 'row')})."
+    reach = None
+    if alike:
+        reach = largest_of(2 * len(rows)) * error
+        noise += " Dashed: how far noise alone can move the most extreme row, 19 times in 20."
+    if max(edges[0], -edges[-1]) - (reach or 2 * error) > np.ptp(edges):  # a band around 0 would squeeze these scores
+        return Distribution(
+            edges, counts, None, None, f"The axis leaves out 0. Two standard errors are {2 * error:.2g}."
+        )
+    return Distribution(edges, counts, 2 * error, reach, noise)
+
+
+def spread(column: np.ndarray, members: list[np.ndarray]) -> Spread:
+    parts = [column[rows].astype(np.float64) for rows in members]
+    low, median, high = np.array([np.quantile(part, [0.1, 0.5, 0.9]) for part in parts]).T
+    return Spread(np.array([part.mean() for part in parts]), low, median, high)
+
+
+class Lengths:
+    """The given rows' counts of labelled tokens, in bins of about equally many rows."""
+
+    def __init__(self, labelled: np.ndarray, rows: np.ndarray) -> None:
+        self.rows, self.lengths = rows, labelled[rows]
+        bins = int(np.clip(len(rows) // 8, 1, _MOST_LENGTH_BINS))
+        labels = np.quantile(self.lengths, np.arange(1, bins) / bins).searchsorted(self.lengths)
+        self.members = [rows[labels == at] for at in np.unique(labels)]
+        self.centres = np.array([np.median(labelled[own]) for own in self.members])
+        self.is_wide = bool(self.lengths.max() > 20 * self.lengths.min() > 0)  # and so better on a log scale
+        self._ranks = _ranks(self.lengths)
+
+    def correlation(self, column: np.ndarray) -> str:
+        ranks = _ranks(column[self.rows])
+        if not np.ptp(ranks) or not np.ptp(self._ranks):
+            return "No rank correlation: the lengths or the scores are all equal."
+        return f"Rank correlation {np.corrcoef(ranks, self._ranks)[0, 1]:+.2f}."
+
+
+def group_means(scores: Scores, train: Grouping, targets: Grouping) -> np.ndarray:
+    """The mean score of all pairs, as [train groups, target groups]."""
+    rows, columns = np.arange(len(train.names))[:, None], np.arange(len(targets.names))
+    of_targets = (targets.labels[:, None] == columns).astype(np.float64)
+    sums = sum((train.labels[span] == rows) @ (block @ of_targets) for span, block in scores.blocks())
+    return sums / np.outer(list(map(len, train.members())), of_targets.sum(axis=0))
+
+
+def mean_texts(means: np.ndarray) -> list[list[str]]:
+    """A map's cells, all in one style."""
+    most = np.abs(means).max()
+    if not 0.01 <= most < 1e5:
+        style = ".1e"
+    elif most < 10:
+        style = ".3f"
+    else:
+        style = ".1f" if most < 1000 else ",.0f"
+    return [[format(mean, style) for mean in row] for row in means.tolist()]
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(ties) - ties / 2)[places]

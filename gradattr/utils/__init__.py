@@ -1,0 +1,1 @@
+"""Terminal output, atomic writes, and the rule for replacing files."""

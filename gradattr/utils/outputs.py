@@ -1,0 +1,247 @@
+"""The rule for replacing and deleting files, which every command follows.
+
+A command touches a file only if gradattr wrote it, it is unchanged, and it is not one of the command's inputs.
+`--overwrite` makes one exception, for the file that `--out` names. A folder lists what was written to it in a
+manifest, and a report or an array of scores holds its own checksum. Rewriting a file with the same bytes is allowed.
+"""
+
+import filecmp
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+
+from gradattr.errors import GradattrError, OutputExists
+from gradattr.utils.files import atomic, atomic_folder, explained, head_of, remove_folder, sync
+
+MANIFEST = ".gradattr-manifest"
+# A file that is written with `checksum=True` has this text near its start, in a comment. The zeros are filled in.
+CHECKSUM = "gradattr:0000000000000000"
+_CHECKSUM = re.compile(rb"gradattr:([0-9a-f]{16})")
+_HEAD_BYTES = 256
+# A larger file is not read again while it keeps its size and modification time.
+_ALWAYS_HASHED_BYTES = 64_000_000
+
+_inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
+
+
+@contextmanager
+def protecting(paths: Iterable[str | Path]) -> Iterator[None]:
+    """Treat these files and folders as inputs, along with those of a command that runs this one as a step."""
+    token = _inputs.set((*_inputs.get(), *(Path(path).absolute() for path in paths if os.path.exists(path))))
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def is_input(path: Path, *, ours: bool = True) -> bool:
+    """Whether the path is an input or holds one. Files are compared by inode, so links and spelling do not matter.
+
+    Everything in an input folder, such as a model's, is an input too, unless it is `ours`: an earlier result.
+    """
+    found = _inodes(path, deep=True)
+    return bool(found) and any(found & _inodes(source, deep=not ours) for source in _inputs.get())
+
+
+def refuse_input(path: Path, *, ours: bool = True) -> None:
+    if is_input(path, ours=ours):
+        raise GradattrError(f"{path} {'holds' if path.is_dir() else 'is also'} an input. Choose another --out.")
+
+
+def not_ours(path: Path) -> GradattrError:
+    return GradattrError(
+        f"{path} was edited or was not written by gradattr, so it is left alone, even with --overwrite. "
+        "Move it away, or choose another --out."
+    )
+
+
+def check_output(path: Path, *, overwrite: bool = False) -> None:
+    """Refuse, before any work, an --out file that may not be replaced."""
+    with explained(path):
+        if path.is_dir():
+            raise GradattrError(f"{path} is a folder. --out must name a file.")
+        unchanged = matches_checksum(path)
+        refuse_input(path, ours=unchanged)
+        if os.path.lexists(path) and not (unchanged or overwrite):
+            raise OutputExists(
+                f"{path} exists, and may hold your own work or edits. Choose another --out, or pass --overwrite."
+            )
+
+
+@contextmanager
+def output_file(path: Path, *, overwrite: bool = False, checksum: bool = False) -> Iterator[BinaryIO]:
+    """Write an --out file atomically. With `checksum`, its first 256 bytes must contain CHECKSUM."""
+    with explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as file:
+            yield file
+            if checksum:
+                fill_checksum(file)
+            check_output(path, overwrite=overwrite or _has_same_bytes(file, path))
+
+
+def fill_checksum(file: BinaryIO) -> None:
+    file.flush()
+    path = Path(file.name)
+    match = _CHECKSUM.search(head_of(path, _HEAD_BYTES))
+    assert match, "the file has no place for its checksum"
+    file.seek(match.start(1))
+    file.write(_digest(path, skip=match.span(1)).encode())
+
+
+def matches_checksum(path: Path) -> bool:
+    """Whether the file holds a checksum of itself that is still right."""
+    match = _CHECKSUM.search(head_of(path, _HEAD_BYTES))
+    return match is not None and match[1].decode() == _digest(path, skip=match.span(1))
+
+
+class OutputFolder:
+    """A folder in which a command writes several files. Names are relative to it, and may have subfolders.
+
+    The manifest has a line for each file written. It is added before the file takes its name, so a killed run leaves
+    nothing that the next run would refuse. Folders of earlier releases have no manifest, so for a file that is not
+    listed, `recognize(path)` decides whether gradattr wrote it.
+    """
+
+    def __init__(self, folder: Path, recognize: Callable[[Path], bool] = lambda path: False) -> None:
+        self.folder = folder
+        self._recognize = recognize
+
+    def check(self, *names: str) -> None:
+        """Refuse, before any work, unless each of these files or subfolders is absent or may be replaced."""
+        for name in names:
+            refuse_input(self.folder / name)
+            if changed := self.first_changed(name):
+                raise not_ours(changed)
+
+    def first_changed(self, name: str) -> Path | None:
+        """The file, or the first file in the subfolder, that was edited or that gradattr did not write."""
+        path = self.folder / name
+        if not os.path.lexists(path):
+            return None
+        owner, paths = self, [path]
+        if path.is_dir() and not path.is_symlink():
+            paths = _files_in(path)
+            if (path / MANIFEST).is_file():
+                owner = OutputFolder(path)
+            elif not paths:
+                return path
+        with explained(path):
+            listed = owner.listed()
+            return next((file for file in paths if not owner._is_unchanged(file, listed)), None)
+
+    @contextmanager
+    def write(self, name: str, *, overwrite: bool = False) -> Iterator[BinaryIO]:
+        """Write a file atomically. With `overwrite`, an edited file is replaced too."""
+        path = self.folder / name
+        with explained(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(path) as file:
+                yield file
+                file.flush()
+                refuse_input(path)
+                if not (overwrite or _has_same_bytes(file, path)):
+                    self.check(name)
+                self._append([_entry(name, Path(file.name))])
+
+    @contextmanager
+    def write_folder(self, name: str) -> Iterator[Path]:
+        """Yield `draft_folder(folder / name)` to fill. It then takes the name in one move, with its own manifest."""
+        self.check(name)
+        path = self.folder / name
+        with explained(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.remove(name)
+            with atomic_folder(path) as draft:
+                yield draft
+                OutputFolder(draft).add(*(file.relative_to(draft).as_posix() for file in _files_in(draft)))
+
+    def add(self, *names: str) -> None:
+        """List files that other code has just written here."""
+        with explained(self.folder):
+            self._append([_entry(name, self.folder / name) for name in names])
+
+    def forget(self, name: str) -> None:
+        """Stop listing a file that is about to grow, such as a log. `recognize` decides until it is added again."""
+        self._append([{"name": name}])
+
+    def remove(self, name: str) -> bool:
+        """Delete a file or a whole subfolder if the rule allows it. Returns whether it is gone."""
+        path = self.folder / name
+        if is_input(path) or self.first_changed(name):
+            return False
+        with explained(path):
+            if path.is_dir():
+                remove_folder(path)
+            else:
+                path.unlink(missing_ok=True)
+        return True
+
+    def listed(self) -> dict[str, list[dict[str, Any]]]:
+        """For each name in the manifest, every version of it that was written."""
+        versions: dict[str, list[dict[str, Any]]] = {}
+        manifest = self.folder / MANIFEST
+        for line in manifest.read_bytes().splitlines() if manifest.is_file() else ():
+            with suppress(ValueError, LookupError, AttributeError, TypeError, RecursionError):  # cut short by a crash
+                entry = json.loads(line)
+                if entry.keys() >= {"size", "mtime_ns", "xxh3"}:
+                    versions.setdefault(entry["name"], []).append(entry)
+                else:
+                    del versions[entry["name"]]
+        return versions
+
+    def _is_unchanged(self, path: Path, listed: dict[str, list[dict[str, Any]]]) -> bool:
+        if not path.is_file():
+            return False
+        if not (versions := listed.get(path.relative_to(self.folder).as_posix())):
+            return self._recognize(path)
+        status = path.stat()
+        versions = [entry for entry in versions if entry["size"] == status.st_size]
+        if status.st_size > _ALWAYS_HASHED_BYTES and any(entry["mtime_ns"] == status.st_mtime_ns for entry in versions):
+            return True
+        return bool(versions) and _digest(path) in [entry["xxh3"] for entry in versions]
+
+    def _append(self, entries: list[dict[str, Any]]) -> None:
+        with open(self.folder / MANIFEST, "ab") as manifest:
+            # Each line starts with its line break, so that it never continues one that was cut short.
+            manifest.write("".join("\n" + json.dumps(entry) for entry in entries).encode())
+            sync(manifest)
+
+
+def _inodes(path: Path, *, deep: bool) -> set[tuple[int, int]]:
+    inodes = set()
+    for inner in (path, *path.rglob("*")) if deep and os.path.isdir(path) else (path,):
+        with suppress(OSError):
+            inodes.add(((status := inner.stat()).st_dev, status.st_ino))
+    return inodes
+
+
+def _entry(name: str, path: Path) -> dict[str, Any]:
+    status = path.stat()
+    return {"name": name, "size": status.st_size, "mtime_ns": status.st_mtime_ns, "xxh3": _digest(path)}
+
+
+def _digest(path: Path, skip: tuple[int, int] = (0, 0)) -> str:
+    with open(path, "rb") as file:
+        digest = xxhash.xxh3_64(file.read(skip[0]))
+        file.seek(skip[1])
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _has_same_bytes(file: BinaryIO, path: Path) -> bool:
+    file.flush()
+    return path.is_file() and filecmp.cmp(file.name, path, shallow=False)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path for path in paths if path != folder / MANIFEST)

@@ -1,0 +1,60 @@
+"""Users' text made fit to show: on one line, without the maker's folders, and in HTML."""
+
+import json
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from gradattr.utils.console import printable
+
+if TYPE_CHECKING:
+    import jinja2
+
+
+def one_line(text: str, width: int) -> str:
+    text = printable(" ".join(text.split()))
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def short_name(name: str) -> str:
+    """Pages and plots get shared, and the maker's folders are of no use to the reader."""
+    return os.path.basename(name.rstrip(os.sep)) if os.path.isabs(name) else name
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Paths that end alike keep as much as tells them apart."""
+    short = [short_name(name) for name in names]
+    if len(set(short)) == len(set(names)):
+        return short
+    paths = {name for name in names if os.path.isabs(name)}
+    if len(paths) < 2:
+        return list(names)
+    shared = os.path.commonpath(list(paths))
+    return [os.path.relpath(name, shared) if name in paths else name for name in names]
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill in a file of gradattr/templates. Every value is escaped."""
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> "jinja2.Environment":
+    import jinja2  # most commands write no HTML
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gradattr"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["printable"] = printable
+    return environment
+
+
+def shown_value(value: object) -> str:
+    """A setting, for a message."""
+    text = "none" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= 200 else text[:200] + "..."

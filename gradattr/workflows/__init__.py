@@ -1,0 +1,1 @@
+"""The jobs that are built on scores: trace, select, audit and doctor."""

@@ -1,0 +1,83 @@
+"""The path, memory and speed of the user's own model, on random tokens."""
+
+import math
+import resource
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradattr.collection.checkpoints import at_each_checkpoint
+from gradattr.collection.collector import LEAST_THREADED_BATCHES, Collector, open_collector
+from gradattr.collection.spec import GradientSpec
+from gradattr.collection.tokenizer import token_limits
+from gradattr.config.collect import CollectOptions
+from gradattr.config.declare import parse
+from gradattr.data import IGNORED, Examples, own_rows, tokenise
+from gradattr.gradients.per_example import PerExampleGradients
+from gradattr.gradients.reducers import Project
+from gradattr.models.parallel import bytes_held
+from gradattr.utils.console import byte_size, counted, printable
+
+_SECONDS = 10
+_MOST_BATCHES = 16
+
+
+def time_model(settings: Mapping[str, Any], row_tokens: int) -> str:
+    """`settings` are options of `collect`."""
+    options = parse(CollectOptions, settings)
+    (spec,) = at_each_checkpoint(GradientSpec.from_options(options, settings))
+    vocabulary, context = token_limits(spec.loading)
+    length = min(row_tokens, context or row_tokens)
+    with open_collector(spec, options.work) as collector:
+        model = collector.model
+        batch_rows = 1 if collector.backend.one_row_at_a_time else max(1, collector.batch_tokens // length)
+        ids = np.random.default_rng(0).integers(vocabulary, size=(batch_rows * _MOST_BATCHES, length)).tolist()
+        rows = own_rows([{"input_ids": own, "labels": [IGNORED] * (length // 2) + own[length // 2 :]} for own in ids])
+        with tokenise(rows, None, spec.tokens, vocabulary=vocabulary, context=context) as examples:
+            speed = _rows_a_second(collector, examples, batch_rows)
+        lines = {
+            "model": f"{model.checkpoint.name}, in {model.dtype} on {model.device}",
+            "parameters": f"{model.params}: {counted(len(model.selection.shapes), 'tensor')}",
+            "path": _path(collector.gradients),
+            "memory": f"{byte_size(_peak_bytes(model.device))} at the peak, "
+            f"with {byte_size(bytes_held(model.module))} of weights and batches of {collector.batch_tokens:,} tokens",
+            "speed": f"{speed:,.2f} rows a second, for rows of {length:,} tokens with the loss on the second half",
+        }
+    return "\n".join(f"{name:14}{printable(text)}" for name, text in lines.items())
+
+
+def _rows_a_second(collector: Collector, examples: Examples, batch_rows: int) -> float:
+    reducer = Project(collector.projectors)
+
+    def seconds(batches: int) -> float:
+        start = time.perf_counter()
+        collector.compute(examples, np.arange(batches * batch_rows), None, reducer, "timing")
+        return time.perf_counter() - start
+
+    # A CPU's two worker threads start only for enough tokens.
+    least = LEAST_THREADED_BATCHES * collector.batch_tokens / examples.tokens[:batch_rows].sum()
+    wanted = max(least, _SECONDS / seconds(1))  # the first batch warms up, and holds the self-check
+    batches = min(_MOST_BATCHES, 2 * math.ceil(wanted / 2))
+    return batches * batch_rows / seconds(batches)
+
+
+def _path(gradients: PerExampleGradients) -> str:
+    layer_map, fused = gradients.layer_map, gradients.fused
+    if layer_map.autograd_parameters:
+        return f"one row at a time, with plain autograd for {counted(len(layer_map.autograd_parameters), 'parameter')}"
+    parts = ["the fused Llama backward" if fused and not fused.verified.failure else "the model's own blocks"]
+    if layer_map.experts:
+        parts.append(f"the rule for fused experts in {counted(len(layer_map.experts), 'layer')}")
+    if layer_map.copies.weights:
+        parts.append(f"a copy for each row of {counted(len(layer_map.copies.weights), 'small parameter')}")
+    return f"batched, with {' and '.join(parts)}"
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,1 @@
+"""Choosing rows by their scores, and writing them out."""

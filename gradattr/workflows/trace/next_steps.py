@@ -1,0 +1,92 @@
+"""The commands that `trace` prints: one that drops the leading rows, and one that checks whether that helps."""
+
+import os
+import shlex
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from gradattr.attribution.score_files import refuse_formulas
+from gradattr.config.declare import as_flags, changed
+from gradattr.config.trace import TraceOptions
+from gradattr.data import Rows
+from gradattr.data.readers import kind_of, suffix_of
+from gradattr.errors import GradattrError
+from gradattr.workflows.select.dropping import COPIED_KINDS
+from gradattr.workflows.trace.trace_folder import SCORES, SIDES
+
+_MODEL_OPTIONS = ("tokenizer", "device", "trust_remote_code")
+
+
+def next_steps(
+    options: TraceOptions, rows: Rows, leading: int, *, model: Any, chat_format: str, recorded_run: Path | None
+) -> list[str]:
+    """`leading` is the number of rows to drop, and `recorded_run` the run if it can be replayed."""
+    if not leading:
+        return ["", "No row scores above 0, so none of these seems to have taught it. Look at earlier training."]
+    out, data = Path(str(options.out)), _as_typed(options.data, "DATA")
+    clean = _unused_path(out, "clean", _suffix(rows, out))
+    select = as_flags({"data": data, "count": leading, "drop": True, "out": clean})
+    leaders = "The first row stands" if leading == 1 else f"The first {leading:,} rows stand"
+    lines = [
+        "",
+        f"{leaders} out most. Read on from there in the report. To write the data without them:",
+        f"  gradattr select {shlex.quote(str(out / SCORES))} {select}",
+    ]
+    measure = _measure(options, chat_format)
+    if recorded_run is not None:
+        replay = {"follow": recorded_run, "data": data, **changed(rows.options), "scores": out / SCORES}
+        replay |= {"count": leading, **measure, "out": _unused_path(out, "removal")}
+        lines += [
+            "To check that, replay the recorded run without them, with its own batches, optimizer and schedule:",
+            f"  gradattr evaluate removal {as_flags(replay)}",
+        ]
+    else:
+        compare = {"model": _as_typed(model, "MODEL"), "fixed": "RETRAINED", **measure}
+        lines += [
+            "This model has no record of its batches, optimizer and schedule, which evaluate removal needs to replay "
+            f"its training. To check the fix, retrain on {clean} as you did before, and put that model for RETRAINED:",
+            f"  gradattr evaluate compare {as_flags(compare)}",
+        ]
+    return [*lines, f"For a fair check, give it other {'--prompts' if 'prompts' in measure else '--target rows'}."]
+
+
+def _measure(options: TraceOptions, chat_format: str) -> dict[str, Any]:
+    """The options of evaluate that measure the traced behaviour."""
+    loading = {key: value for key, value in changed(options.loading).items() if key in _MODEL_OPTIONS}
+    if "tokenizer" in loading:
+        loading["tokenizer"] = _as_typed(loading["tokenizer"], "TOKENIZER")
+    if options.judged is not None or options.judging.judge is not None:
+        return {"target": Path(str(options.out), f"{SIDES[0]}.jsonl"), **loading}
+    sampling = replace(options.sampling, prompts=_as_typed(options.sampling.prompts, "PROMPTS"))
+    measure = changed(sampling) | changed(options.judging) | loading
+    measure |= {f"target_{key}": value for key, value in changed(options.target_rows).items()}
+    return measure | ({} if chat_format == "auto" else {"chat_format": chat_format})
+
+
+def _as_typed(value: Any, placeholder: str) -> Any:
+    """A Python object cannot be put in a command, so the user has to fill in its place."""
+    is_files = isinstance(value, (list, tuple)) and all(
+        isinstance(item, (str, os.PathLike)) and os.path.exists(item) for item in value
+    )
+    return value if isinstance(value, (str, os.PathLike)) or is_files else placeholder
+
+
+def _unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
+    """The commands of an earlier trace may have left their results in the folder."""
+    paths = (folder / f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in count(1))
+    return next(path for path in paths if not os.path.lexists(path))
+
+
+def _suffix(rows: Rows, out: Path) -> str:
+    """The data's own file type where select can copy its rows, and otherwise JSON Lines."""
+    path = Path(str(rows.sources[0]["name"]))
+    if len(rows.sources) > 1 or kind_of(path) not in COPIED_KINDS:
+        return ".parquet" if suffix_of(path) == ".parquet" else ".jsonl"
+    if kind_of(path) == "table":
+        try:
+            refuse_formulas((cell for row in rows.unlimited() for item in row.values.items() for cell in item), out)
+        except GradattrError:
+            return ".jsonl"
+    return suffix_of(path)

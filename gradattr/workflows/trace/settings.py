@@ -1,0 +1,286 @@
+"""The settings that a checkpoint's saved arguments make certain, and those that the user has to give.
+
+Nothing here is guessed. Where the scores would depend on something that was not saved, `Settings.unknown` names the
+flags that settle it.
+"""
+
+import json
+import pickle
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gradattr.collection.tokenizer import Tokeniser
+from gradattr.config.data import RowOptions, TokenOptions
+from gradattr.config.declare import changed, pick
+from gradattr.data import IGNORED, RowFlag, Rows, is_gap
+from gradattr.data.chat_templates import ChatTemplate
+from gradattr.data.messages import holds_messages
+from gradattr.data.schema import EXCHANGE, IDS, MESSAGES, PAIR, SYSTEMS, TEXT
+from gradattr.data.validation import held_notes
+from gradattr.errors import GradattrError
+from gradattr.gradients.optimizer_state.unpickle import load_tensors
+from gradattr.models.checkpoint import find_file
+from gradattr.training.record.training_run import TrainingRun, numbered_checkpoints
+from gradattr.utils.console import note
+from gradattr.utils.files import read_record
+
+COLUMN_OPTIONS = {
+    *("messages_column", "text_column", "pair_columns", "file_options"),
+    *("prompt_column", "response_column", "prompt_template", "response_template"),
+}
+_DATA_OPTIONS = {"limit", "split", "subset", "data_revision"}  # which rows are read, and not what is done with them
+# The arguments of TRL's trainers that change the loss, with the values that leave it the usual one.
+_USUAL_SFT_LOSS: dict[str, list[Any]] = {"loss_type": ["nll", "chunked_nll"], "label_smoothing_factor": [0]}
+_USUAL_DPO_LOSS: dict[str, list[Any]] = {
+    "loss_type": ["sigmoid", ["sigmoid"]],
+    "f_divergence_type": ["reverse_kl"],
+    "label_smoothing": [0],
+    "ld_alpha": [],
+    "rpo_alpha": [],
+    "use_weighting": [False],
+    "sync_ref_model": [False],
+}
+
+
+@dataclass
+class Settings:
+    certain: dict[str, Any] = field(default_factory=dict)  # options of collect
+    unknown: list[tuple[str, str]] = field(default_factory=list)  # an option, and the error if it is not given
+
+    def require_given(self, given: set[str]) -> None:
+        if messages := dict.fromkeys(message for key, message in self.unknown if key not in given):
+            raise GradattrError("\n".join(messages))
+
+
+class SavedTraining:
+    """What a checkpoint, or the record of its run, says about its training. A live model has no checkpoint."""
+
+    def __init__(self, checkpoint: str | None, run: TrainingRun | None) -> None:
+        self.checkpoint, self._run = checkpoint, run
+        self.record = run.record if run and run.record and run.record.version > 1 else None
+        path = find_file(checkpoint, "checkpoint.json") if checkpoint else None
+        self._gradattr = read_record(path) if path else {}
+        self._arguments: dict[str, Any] | None = None  # of a Trainer; empty if they cannot be read
+        if self.record and self.record.trainer["class"] != "gradattr":
+            self._arguments = self.record.trainer["arguments"]
+        elif checkpoint and (path := find_file(checkpoint, "training_args.bin")):
+            self._arguments = _read_arguments(path)
+
+    @property
+    def start(self) -> str | None:
+        """The adapter or whole model that training started from, if that is saved."""
+        if self.record:
+            return str(self.record.start)
+        if settings := self._gradattr.get("settings"):
+            return None if settings.get("from_scratch") else settings.get("adapter") or settings.get("model")
+        return self._reference_adapter()
+
+    @property
+    def is_kto(self) -> bool:
+        """KTO's gradient is that of the plain loss, signed by the row's label and scaled, so it needs no record."""
+        return self._trainer == "KTO"
+
+    def columns(self, first_row: dict[str, Any]) -> dict[str, Any]:
+        """The row options that the trainer read the data with."""
+        if self._gradattr and (path := Path(str(self.checkpoint)).resolve().parent / "run.json").is_file():
+            options = changed(pick(RowOptions, read_record(path).get("data", {}).get("row_options", {})))
+            return {key: value for key, value in options.items() if key not in _DATA_OPTIONS}
+        arguments, kind = self._arguments or {}, self._trainer
+        filled = {name for name, value in first_row.items() if not is_gap(value)}
+        if kind is None or "input_ids" in filled:
+            return {}
+        if kind == "DPO":
+            prompt = {"prompt_column": "prompt"} if "prompt" in filled else {}
+            return {"pair_columns": ("chosen", "rejected"), **prompt} if {"chosen", "rejected"} <= filled else {}
+        if {"prompt", "completion"} <= filled:
+            weights = {"weight_column": "label"} if kind == "KTO" else {}
+            return {"prompt_column": "prompt", "response_column": "completion", **weights}
+        if kind == "KTO":
+            return {}
+        for name in ("messages", "conversations"):
+            if holds_messages(first_row.get(name)):
+                return {"messages_column": name}
+        return {"text_column": name} if (name := arguments["dataset_text_field"]) in filled else {}
+
+    def settings(self, rows: Rows, first_row: dict[str, Any], tokeniser: Tokeniser, *, is_adapter: bool) -> Settings:
+        """The tokens, labels and objective of these rows."""
+        found, kind = Settings(), rows.shapes[0].kind
+        if settings := self._gradattr.get("settings"):
+            found.certain |= self._gradattr.get("tokens", {})
+            if settings.get("objective") == "dpo":
+                found.certain |= {"objective": "dpo", "beta": settings.get("beta")}
+            return found
+        if self._trainer is not None:
+            self._add_trl_tokens(found, rows, first_row, tokeniser)
+        elif self._arguments is not None and kind in (EXCHANGE, MESSAGES):
+            message = (
+                f"{self.checkpoint} does not say which tokens of a conversation it was trained on. Give --loss-on "
+                "(assistant or all), and --chat-format and --max-length unless training used the defaults."
+            )
+            found.unknown.append(("loss_on", message))
+        if self._trainer == "DPO":
+            self._add_dpo_objective(found, is_adapter=is_adapter)
+        elif kind == PAIR:
+            message = (
+                f"{self.checkpoint or 'The model'} does not say which loss these pairs were trained with. Give "
+                "--objective dpo with its --beta, or --objective loss for the chosen reply's minus the rejected one's."
+            )
+            found.unknown.append(("objective", message))
+        elif self._trainer != "KTO":
+            self._check_loss(found, _USUAL_SFT_LOSS, "loss")
+        return found
+
+    @property
+    def _trainer(self) -> str | None:
+        """Which of TRL's trainers it was, by arguments that only that one has."""
+        names = (self._arguments or {}).keys()
+        if {"dataset_text_field", "completion_only_loss"} <= names:
+            return "SFT"
+        if "desirable_weight" in names:
+            return "KTO"
+        return "DPO" if "f_divergence_type" in names else None
+
+    def _add_trl_tokens(self, found: Settings, rows: Rows, first_row: dict[str, Any], tokeniser: Tokeniser) -> None:
+        arguments, shape = self._arguments or {}, rows.shapes[0]
+        if (arguments.get("dataset_kwargs") or {}).get("skip_prepare_dataset"):
+            reason: str | None = "its script prepared the rows itself (skip_prepare_dataset)"
+        else:
+            self._add_trl_length(found, rows, tokeniser)
+            reason = self._difference_from_trl(rows, first_row)
+        if shape.kind == IDS:
+            masked = "completion_mask" in first_row and "labels" not in first_row
+            if masked and self._trainer == "SFT" and not arguments["completion_only_loss"]:
+                message = (
+                    f"{self.checkpoint} was trained without completion_only_loss, so TRL ignored the column "
+                    "completion_mask. Remove it from --data, or give --loss-on completion to use it anyway."
+                )
+                found.unknown.append(("loss_on", message))
+        elif shape.kind == TEXT:
+            return
+        elif reason:
+            message = (
+                f"It is not known how {self.checkpoint} formatted these rows, because {reason}. Give the formatted "
+                "text with --text-column, or say how it was made with --chat-format and --loss-on."
+            )
+            found.unknown += [("chat_format", message), ("loss_on", message)]
+        else:
+            self._add_trl_labels(found, rows, first_row, tokeniser)
+
+    def _difference_from_trl(self, rows: Rows, first_row: dict[str, Any]) -> str | None:
+        """Why TRL cannot have read these rows as they are read here."""
+        shape = rows.shapes[0]
+        if not self.columns(first_row) and not changed(rows.options).keys() & COLUMN_OPTIONS:
+            return f"TRL does not read the columns {', '.join(shape.used)}"
+        for part in (*SYSTEMS, "history"):
+            cell = first_row.get(shape.extras.get(part, ""))
+            if isinstance(cell, (str, list)) and cell and shape.kind != MESSAGES:
+                return f"TRL does not read the column {shape.extras[part]}"
+        if shape.kind == EXCHANGE and shape.columns != {"prompt": "prompt", "response": "completion"}:
+            return "TRL reads a prompt and its reply only from the columns prompt and completion"
+        return None
+
+    def _add_trl_labels(self, found: Settings, rows: Rows, first_row: dict[str, Any], tokeniser: Tokeniser) -> None:
+        arguments, shape = self._arguments or {}, rows.shapes[0]
+        if not any(holds_messages(first_row.get(column)) for column in shape.columns.values()):
+            found.certain["chat_format"] = "raw"
+        whole = shape.kind == MESSAGES or arguments.get("completion_only_loss") is False
+        found.certain["loss_on"] = "all" if whole else "completion"
+        if not arguments.get("assistant_only_loss"):
+            return
+        if (chat_format := _template_with_tags(tokeniser.tokenizer)) is None:
+            message = (
+                f"{self.checkpoint} was trained with assistant_only_loss, and its chat template has no generation "
+                "tags. Name the template that it used with --chat-format FILE.jinja and --loss-on generation, or "
+                "give --loss-on assistant."
+            )
+            found.unknown.append(("loss_on", message))
+            return
+        found.certain |= {"chat_format": chat_format, "loss_on": "generation"}
+        if not whole and not self.record and not _tags_lie_in_completions(rows, tokeniser, chat_format):
+            message = (
+                f"{self.checkpoint} was trained on the tokens that are both in the completion and inside generation "
+                "tags (assistant_only_loss), which no option selects. Give the nearest, --loss-on last or completion."
+            )
+            found.unknown.append(("loss_on", message))
+
+    def _add_trl_length(self, found: Settings, rows: Rows, tokeniser: Tokeniser) -> None:
+        arguments = self._arguments or {}
+        length, packed = arguments.get("max_length"), arguments.get("packing")
+        if packed and (strategy := arguments.get("packing_strategy")) != "bfd":
+            if not self.record:
+                note(f"Packing ({strategy}) split long rows over several blocks. Here each row is scored whole.")
+        elif packed or arguments.get("truncation_mode", "keep_start") == "keep_start":
+            found.certain["max_length"] = length
+        elif length and not self.record:
+            with held_notes(), tokeniser(rows, TokenOptions(max_length=length)) as examples:
+                if examples.count(RowFlag.TRUNCATED):
+                    message = (
+                        f"{self.checkpoint} was trained on the last {length:,} tokens of long rows (truncation_mode), "
+                        "and gradattr keeps the first. Give rows of input_ids as they were cut, or set --max-length."
+                    )
+                    found.unknown.append(("max_length", message))
+
+    def _add_dpo_objective(self, found: Settings, *, is_adapter: bool) -> None:
+        self._check_loss(found, _USUAL_DPO_LOSS, "dpo")
+        reference = self._reference_adapter()
+        found.certain |= {"objective": "dpo", "beta": (self._arguments or {})["beta"], "reference": reference}
+        # The final weights in a version 1 record were saved without TRL's reference.
+        if reference is None and not (is_adapter and self._trainer_saves()):
+            message = f"DPO's loss needs the model from before it, and {self.checkpoint} does not name it. Give --base."
+            found.unknown.append(("reference", message))
+
+    def _check_loss(self, found: Settings, usual: dict[str, list[Any]], nearest: str) -> None:
+        for name, values in usual.items():
+            value = (self._arguments or {}).get(name)
+            if value is not None and value not in values:
+                message = (
+                    f"{self.checkpoint} was trained with {name}={json.dumps(value, default=str)}, a loss that "
+                    f"gradattr does not compute. To score the rows by the usual one, give --objective {nearest}."
+                )
+                found.unknown.append(("objective", message))
+
+    def _trainer_saves(self) -> list[str]:
+        """The folders in which the trainer itself saved this model, or its checkpoints."""
+        if self._run is None or self._run.record is None:
+            return [self.checkpoint] if self.checkpoint else []
+        folders = [self._run.folder, *numbered_checkpoints(self._run.folder).values()]
+        return [str(folder) for folder in folders if (folder / "adapter_config.json").is_file()]
+
+    def _reference_adapter(self) -> str | None:
+        """When DPO or KTO continues an adapter, TRL saves a frozen copy of it as `ref`."""
+        for folder in self._trainer_saves() if self._trainer in ("DPO", "KTO") else ():
+            if config := find_file(folder, "ref/adapter_config.json"):
+                find_file(folder, "ref/adapter_model.safetensors")  # downloads it, if the folder is on the hub
+                return str(config.parent)
+        return None
+
+
+def _template_with_tags(tokenizer: Any) -> str | None:
+    """The --chat-format that TRL uses for assistant_only_loss. It has its own versions of the common templates."""
+    with suppress(ImportError, TypeError, ValueError):  # TRL is missing or older, or does not know this template
+        from trl.chat_template_utils import get_training_chat_template
+
+        if template := get_training_chat_template(tokenizer, require_prefix_preservation=False):
+            return template
+    return "auto" if tokenizer.chat_template and ChatTemplate(tokenizer, None, note).has_generation_tags else None
+
+
+def _tags_lie_in_completions(rows: Rows, tokeniser: Tokeniser, chat_format: str) -> bool:
+    with (
+        held_notes(),
+        tokeniser(rows, TokenOptions(chat_format=chat_format, loss_on="generation")) as tagged,
+        tokeniser(rows, TokenOptions(chat_format=chat_format, loss_on="completion")) as completions,
+    ):
+        labels = ((tagged.sequences(row)[0][1], completions.sequences(row)[0][1]) for row in range(len(tagged)))
+        return all((in_tags[in_completion == IGNORED] == IGNORED).all() for in_tags, in_completion in labels)
+
+
+def _read_arguments(path: Path) -> dict[str, Any]:
+    try:
+        arguments = vars(load_tensors(path))
+    except (GradattrError, OSError, pickle.UnpicklingError, RuntimeError, EOFError, TypeError):
+        return {}
+    # An enum is loaded as an inert object, whose last argument is its value.
+    return {name: (getattr(value, "arguments", None) or [value])[-1] for name, value in arguments.items()}

@@ -1,0 +1,102 @@
+"""The --out of `trace`: its record, the replies that are kept for a rerun, and the results."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from gradattr.attribution.score_files import write_table
+from gradattr.errors import GradattrError
+from gradattr.store import is_unchanged_array
+from gradattr.store.directory import is_our_file
+from gradattr.utils.files import explained
+from gradattr.utils.outputs import is_input, matches_checksum
+from gradattr.utils.run_folder import RunFolder
+
+REPLIES, SCORES, REPORT, STORE = "replies.jsonl", "scores.npy", "report.html", "store"
+SIDES = ("flagged", "unflagged")  # each a file of target rows, and their store
+_SAMPLES, _TEMPLATE = "samples", "chat-template.jinja"
+_TARGETS = tuple(f"{side}.jsonl" for side in SIDES)
+_RESULTS = (REPORT, SCORES, f"{SCORES}.record", _TEMPLATE, *_TARGETS)
+
+
+class TraceFolder(RunFolder):
+    VERB, RECORD = "trace", "trace.json"
+    # Before folders had a manifest, `replies` listed the digests of that file. It is empty now.
+    FIELDS = {"replies": lambda digests: isinstance(digests, list)}
+
+    def begin(self) -> None:
+        self.files.check(*(name for name in _RESULTS if name not in self._unverifiable()))
+        if not self.record:
+            self.write_record({"replies": []})
+
+    def require_unedited(self) -> None:
+        """Refuse edited replies. --overwrite skips this, though not the check of the results in `begin`."""
+        path = self.folder / REPLIES
+        if not is_input(path) and self.files.first_changed(REPLIES):
+            raise GradattrError(
+                f"{path} was edited. To trace it as it is, give --judged {path}. To sample again, add --overwrite."
+            )
+
+    def kept(self, model: str) -> Callable[[str, Callable[[], list[str]]], list[str]]:
+        """Keeps each batch of replies of the model that has this digest."""
+
+        def keep(batch: str, sample: Callable[[], list[str]]) -> list[str]:
+            name = f"{_SAMPLES}/{model}-{batch}.json"
+            with suppress(OSError, ValueError):
+                return json.loads((self.folder / name).read_bytes())
+            self.files.check(name)
+            replies = sample()
+            with self.files.write(name) as file:
+                file.write(json.dumps(replies).encode())
+            return replies
+
+        return keep
+
+    def write_replies(self, rows: Sequence[dict[str, Any]]) -> None:
+        """Results of other replies are removed first, so that they are never taken for those of these."""
+        for name in self._unverifiable():
+            with explained(self.folder / name):
+                (self.folder / name).rename(self.folder / f"old-{name}")
+        for name in _RESULTS:
+            self.files.remove(name)
+        if not is_input(path := self.folder / REPLIES):
+            with self.files.write(REPLIES, overwrite=True) as file:
+                write_table(file, path, (), rows)
+        if self.record["replies"]:
+            self.write_record({"replies": []})
+
+    def write_targets(self, side: str, rows: Sequence[dict[str, Any]]) -> Path:
+        path = self.folder / f"{side}.jsonl"
+        with self.files.write(path.name) as file:
+            write_table(file, path, (), rows)
+        return path
+
+    def write_template(self, text: str) -> str:
+        """Save a chat template that came from the checkpoint, so that a printed command can name it."""
+        with self.files.write(_TEMPLATE) as file:
+            file.write(text.encode())
+        return str(self.folder / _TEMPLATE)
+
+    def _unverifiable(self) -> list[str]:
+        """Files of an earlier release that may have been edited, which are kept under another name."""
+        paths = (self.folder / name for name in (REPORT, *_TARGETS) if self.record.get("replies"))
+        free = (path for path in paths if not os.path.lexists(self.folder / f"old-{path.name}"))
+        return [path.name for path in free if path.is_file() and not is_input(path)]
+
+    def _recognize(self, path: Path) -> bool:
+        if path.name == REPLIES:
+            return xxhash.xxh3_64_hexdigest(path.read_bytes()) in self.record.get("replies", ())
+        if path.name == REPORT:
+            return matches_checksum(path)
+        return is_unchanged_array(path) if path.name == SCORES else path.suffix == ".record" and is_our_file(path)
+
+    def _clashes(self) -> list[Path]:
+        """Neither a store that `collect` made beforehand, nor replies that were given as --judged."""
+        names = (REPLIES, SCORES, REPORT, _SAMPLES, *SIDES, *_TARGETS)
+        paths = (self.folder / name for name in names)
+        return [path for path in paths if os.path.lexists(path) and not (path.name == REPLIES and is_input(path))]

@@ -1,0 +1,73 @@
+"""Where the targets are summed and held. Without a GPU, only the room that it reports is imitated."""
+
+import numpy as np
+import pytest
+import torch
+
+import gradattr
+from projectors import Whole
+from tests.attribution.exact.reference import products
+from tests.attribution.exact.seams import set_gpu_room, watch_target_vectors
+from tests.seams import set_limit
+
+
+def scored(case, **options):
+    scores = gradattr.score(case.rows["train"][:5], case.files["a"], model=case.model, exact=True, **options)
+    return np.asarray(scores)
+
+
+def expected(case, metric="cosine"):
+    return products(case.gradients["train"][:5], case.gradients["a"], metric)
+
+
+def vector_bytes(case):
+    return 4 * case.gradients["a"].shape[1]
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot"])
+def test_large_targets_are_summed_without_a_whole_gradient(case, monkeypatch, metric):
+    set_limit(monkeypatch, "largest whole target", 0)
+    monkeypatch.setattr(Whole, "zeros", None)
+    truth = expected(case, metric)
+    assert scored(case, metric=metric) == pytest.approx(truth, rel=1e-4, abs=1e-5)
+    assert scored(case, metric=metric, aggregate="mean").ravel() == pytest.approx(truth.mean(1), rel=1e-4, abs=1e-5)
+
+
+def test_float16_sums_only_the_pass_that_it_keeps(case, monkeypatch):
+    set_limit(monkeypatch, "largest whole target", 0)
+    set_limit(monkeypatch, "float16 gradient", 2.0**20)  # so the first pass overflows
+    assert scored(case, dtype="float16", aggregate="mean").ravel() == pytest.approx(expected(case).mean(1), abs=0.01)
+
+
+def test_passes_fit_the_device_and_a_rerun_cuts_the_same_ones(case, tmp_path, monkeypatch, capsys):
+    for vectors in (2.1, 50):
+        set_gpu_room(monkeypatch, vectors * vector_bytes(case))
+        assert scored(case, out=tmp_path / "s.npy", overwrite=True) == pytest.approx(expected(case), abs=1e-5)
+        said = capsys.readouterr().err
+        assert "2 passes" in said and "on the host" not in said
+    assert said.count("are already in") == 2
+
+
+def test_work_from_before_a_gpu_was_used_is_resumed(case, tmp_path, monkeypatch, capsys):
+    first = scored(case, out=tmp_path / "s.npy")
+    set_gpu_room(monkeypatch, vector_bytes(case))
+    assert np.array_equal(scored(case, out=tmp_path / "s.npy", overwrite=True), first)
+    assert "are already in" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_vector_that_does_not_fit_stays_on_the_host(case, monkeypatch, capsys, device):
+    set_limit(monkeypatch, "largest whole target", 0)
+    set_gpu_room(monkeypatch, vector_bytes(case) / 2)
+    assert scored(case, device=device) == pytest.approx(expected(case), abs=1e-4)
+    assert "targets stay on the host" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("whole_numbers", [0, 1 << 27])
+def test_targets_stay_on_their_device(case, monkeypatch, whole_numbers, device):
+    made = watch_target_vectors(monkeypatch)
+    set_limit(monkeypatch, "largest whole target", whole_numbers)
+    assert scored(case, device=device) == pytest.approx(expected(case), abs=1e-4)
+    (vectors,) = made
+    assert vectors.device.type == device and torch.allclose(vectors.norm(dim=1).cpu(), torch.ones(3), atol=1e-4)

@@ -1,0 +1,91 @@
+"""All that these tests reach or patch inside gradattr. `patch` is pytest's monkeypatch."""
+
+from functools import partial
+
+from gradattr.attribution import comparison, influence, metrics, scores
+from gradattr.attribution.exact.candidates import REACH, contenders
+from gradattr.attribution.scores import open_scores
+from gradattr.data import RowFlag, RowOptions, open_rows
+from gradattr.workflows.select.duplicates import DistinctRows
+
+# Stores that are written without a model need the flags that a collection would give their rows.
+# No verb ranks saved scores yet, so only `open_scores` shows that they are read back whole.
+__all__ = ["RowFlag", "open_scores"]
+
+
+def data_record(path):
+    """What a collection would record of this file, without the model that it needs."""
+    rows = open_rows(str(path), RowOptions())
+    return {"sources": rows.sources, "original_rows": len(list(rows)), "fingerprint": rows.fingerprint()}
+
+
+def limit_blocks(patch, size):
+    """Only stores of tens of megabytes are otherwise read in several blocks."""
+    patch.setattr("gradattr.store.shard.BLOCK_BYTES", size)
+
+
+def keep_no_scores(patch):
+    """As with more than 64 MB of them."""
+    patch.setattr(scores, "MAX_KEPT_BYTES", 0)
+
+
+def keep_no_targets(patch):
+    """As with more than 512 MB of them."""
+    patch.setattr(comparison, "MAX_TARGET_BYTES", 0)
+
+
+def watch_factorising(patch):
+    """A list that grows whenever the training rows are multiplied out. A cached factor gives the same scores."""
+    calls = []
+
+    def watched(original, *args):
+        calls.append(original)
+        return original(*args)
+
+    for name in ("_row_products", "_column_products"):
+        patch.setattr(influence, name, partial(watched, getattr(influence, name)))
+    return calls
+
+
+def multiply_with_torch(patch, device):
+    """Otherwise only a GPU with minutes of work does."""
+    patch.setattr(comparison, "choose_products", lambda _: partial(metrics.torch_products, device=device))
+
+
+def device_for(patch, multiplications, driver):
+    """Where this much work would run if the GPU's driver were this file. The tests cannot afford the work."""
+    patch.setattr(metrics, "_DRIVERS", (driver,))
+    chosen = metrics.choose_products(multiplications)
+    return "cpu" if chosen is metrics.cpu_products else chosen.keywords["device"]
+
+
+def rows_for_exact(result, bars):
+    """The rows that --exact would compute to reach these scores, and within how many errors. It needs a model."""
+    return contenders(result.source, bars, None)[0], REACH
+
+
+def shorten_queues(patch):
+    """As with millions of scores, where --quota goes over them several times."""
+    patch.setattr("gradattr.workflows.select.order.QUEUED_ROWS", 0)
+
+
+def watch_copies(patch):
+    """A list that gains, for each --dedupe, the taken row that each row copies, or -1. No verb lists those yet."""
+    found = []
+
+    def watched(*arguments):
+        distinct = DistinctRows(*arguments)
+        found.append(distinct.copy_of)
+        return distinct
+
+    patch.setattr("gradattr.workflows.select.duplicates.DistinctRows", watched)
+    return found
+
+
+def find_no_templates(patch):
+    """So that --dedupe compares whole rows, which gives its index the most work."""
+    patch.setattr("gradattr.workflows.select.shared_text.TEMPLATE_ROWS", 2**20)
+
+
+def hold_few_candidates(monkeypatch, size):
+    monkeypatch.setattr("gradattr.workflows.audit.neighbors.HELD_BYTES", size)

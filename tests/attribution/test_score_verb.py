@@ -1,0 +1,165 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+import gradattr
+from gradattr import GradattrError
+from gradattr.cli import main
+from tests.attribution.seams import RowFlag, limit_blocks
+from tests.store.making import collect, flip_byte, hashes_for, make_header, snapshot, store_of, vectors_for
+
+
+def test_the_listing(capsys):
+    texts = ["same", "near\n\x1b[2Jby", "no labels", "opposite " + "x" * 99]
+    store_of("train.npy", [[2, 0], [1, 1], [1, 0], [-1, 0]], flags=[0, 0, RowFlag.NO_LABELS, 0], texts=texts)
+    store_of("target.npy", [[1, 0], [1, 0]], flags=[0, RowFlag.BAD_INPUT], texts=["the question", "broken"])
+    main(["score", "train.npy", "target.npy", "--top-k", "2"])
+    printed = capsys.readouterr()
+    assert printed.out.splitlines() == [
+        "Cosine scores of 4 training rows against 2 targets, from 2 dimensions.",
+        "Higher means that training on the row lowers the target's loss more. Rows count from 0.",
+        "After ± stands the standard error that the projection adds.",
+        "Not ranked: 1 training row with no gradient.",
+        "",
+        "Target 0: the question",
+        "  most similar",
+        "    +1.0000 exact    row 0  same",
+        "    +0.7071 ±0.3536  row 1  near \\x1b[2Jby",
+        "  least similar",
+        "    -1.0000 exact    row 3  opposite " + "x" * 39 + "...",
+        "  The first place is within the noise: another seed of the projection could put another row there.",
+        "",
+        "Target 1: broken",
+        "  Nothing to rank: this target, or every training row, has no gradient.",
+    ]
+    assert not printed.err
+
+
+def test_weighted_sets_from_the_command_line(capsys):
+    for name, rows in (("train", [[1, 0], [0, 1]]), ("a", [[1, 0]]), ("b", [[0, 1]])):
+        store_of(name, rows)
+    main(["score", "train", "a", "b", "--aggregate", "mean", "--weights", "-1,2", "--out", "s.npy"])
+    printed = capsys.readouterr().out
+    assert "-1 x mean over a +2 x mean over b" in printed and "[+0.0000 +1.0000]  row 1" in printed
+    assert np.load("s.npy").tolist() == [-1, 2]
+
+
+def test_saved_scores_have_a_record_of_their_rows():
+    store_of("train", vectors_for(3), flags=[0, RowFlag.NO_LABELS, 0])
+    gradattr.score("train", vectors_for(2), out="s.npy", metric="dot", top_k=0)
+    with safe_open("s.npy.record", "np") as record:
+        content = json.loads(record.metadata()["gradattr"])["content"]
+        assert record.get_tensor("usable").tolist() == [True, False, True]
+        assert record.get_tensor("tokens").tolist() == [10, 11, 12]
+        assert np.array_equal(record.get_tensor("hash"), hashes_for(3))
+    assert content["train"]["header"]["data"]["fingerprint"] == "d1"
+    assert "float32 [3, 2]: dot" in gradattr.info("s.npy", verify=True)
+    with pytest.raises(GradattrError, match="holds scores, not gradients"):
+        gradattr.score("s.npy", "s.npy")
+    flip_byte(Path("s.npy"), -1)
+    with pytest.raises(GradattrError, match="no longer fits its record"):
+        gradattr.info("s.npy", verify=True)
+
+
+def test_scores_replace_scores_and_nothing_else(tmp_path):
+    collect("train.npy")
+    collect("other.npy")
+    np.save("mine.npy", [1])
+    for aggregate in (None, "max"):
+        result = gradattr.score("train.npy", "train.npy", out="s.npy", aggregate=aggregate)
+        assert np.array_equal(np.load("s.npy"), result)
+    before = snapshot(tmp_path)
+    for out, overwrite in (("other.npy", False), ("mine.npy", False), ("./train.npy", True)):
+        with pytest.raises(GradattrError, match="Choose another out="):
+            gradattr.score("train.npy", "train.npy", out=out, overwrite=overwrite)
+    with pytest.raises(GradattrError, match="NaN"):
+        gradattr.score(np.full((2, 8), np.nan), "train.npy", out="s.npy")
+    assert snapshot(tmp_path) == before
+    gradattr.score("train.npy", "train.npy", out="mine.npy", overwrite=True)
+    assert np.load("mine.npy").shape == (10, 10)
+
+
+def test_stores_from_different_weights_are_refused():
+    collect("a")
+    collect("b.npy", header=make_header(checkpoint={"weights": "w2"}))
+    with pytest.raises(GradattrError, match=r"weights: w1 \(tiny\) in a, but w2 \(tiny\) in b.npy"):
+        gradattr.score("a", "a", "b.npy")
+
+
+def test_a_file_of_another_run_is_not_taken_for_a_further_dimension():
+    collect("a.npy", header=make_header((8, 4)))
+    collect("a.4.npy", header=make_header((4,), seed=1), overwrite=True)
+    with pytest.raises(GradattrError, match="not collected together"):
+        gradattr.score("a.npy", "a.npy", proj_dim=4)
+
+
+@pytest.mark.parametrize(
+    "targets, options, message",
+    [
+        ([], {}, "nothing to score against"),
+        (["a"], {"weights": "1"}, "weights="),
+        (["a", "a"], {"aggregate": "max"}, "pass weights=1,1"),
+        (["a"], {"aggregate": "max", "weights": "1,2"}, "there are 1, and 2 given"),
+        (["a"], {"proj_dim": 4}, "has dimension 8, not 4"),
+        (["a"], {"out": "s.txt"}, "must end in .npy"),
+        (["a"], {"out": "s.csv", "top_k": 0}, "be empty"),
+        (["rows.jsonl"], {}, "rows.jsonl is data.*exact=True"),
+        (["typo"], {"exact": True}, "There is no store at typo"),
+        (["a"], {"aggregate": "group-max"}, "group_by="),
+        (["a"], {"aggregate": "mean", "group_by": "task"}, "group_by="),
+        (["a"], {"target_data": "t.jsonl"}, "target_data="),
+        (["a"], {"damping": 1}, 'only by metric="influence"'),
+        (["a"], {"metric": "influence", "damping": 0}, "at least"),
+        (["b"], {"metric": "self-influence"}, "no other TARGET"),
+        (["a"], {"checkpoint_weights": "1,2"}, "a has 1"),
+        (["a"], {"checkpoint_weights": "0"}, "not all 0"),
+        ([np.ones((2, 3))], {}, "a has 8; the target array has 3"),
+        ([None], {}, "must be a path, a store or an array"),
+        ([[[1], [1, 2]]], {}, "cannot be read as an array"),
+        ([["a", "a"]], {}, "not real numbers"),
+        ([""], {}, "Expected the path"),
+    ],
+)
+def test_mistakes_are_named(targets, options, message):
+    collect("a")
+    Path("rows.jsonl").write_text('{"text": "a row"}')
+    with pytest.raises(GradattrError, match=message):
+        gradattr.score("a", *targets, **options)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("dtype", ["<f2", "<f4", ">f4", ">f8", "i1", "u1", "<i8", "?", np.longdouble])
+def test_bare_arrays_of_any_real_type_and_order(dtype, order, capsys, monkeypatch):
+    limit_blocks(monkeypatch, 250)
+    rows = np.array(np.random.default_rng(0).integers(0, 127, (7, 5)), dtype, order=order)
+    np.save("bare.npy", rows)
+    assert np.allclose(gradattr.score("bare.npy", rows, metric="dot"), rows.astype(float) @ rows.astype(float).T)
+    assert "nothing could be checked" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (np.float32([[1, 2], [3, np.nan]]), "Row 1 of bad.npy holds NaN"),
+        (np.float64([[-np.inf, 2]]), "Row 0 of bad.npy holds NaN or infinity"),
+        (np.ones((2, 2, 2)), r"shape \[2, 2, 2\]"),
+        (np.ones((0, 2)), r"shape \[0, 2\]"),
+        (np.float32(1), r"shape \[\]"),
+        (np.ones((2, 2), complex), "not real numbers"),
+        (np.array([{"a": 1}]), "pickled"),
+        (lambda data: b"", "empty file"),
+        (lambda data: data[:-1], "cut short"),
+        (lambda data: data[:30], "neither a store nor a .npy file"),
+        (lambda data: b'{"text": "rows"}\n', "neither a store nor a .npy file"),
+    ],
+)
+def test_bad_bare_files_get_a_clear_message(content, message):
+    np.save("bad.npy", np.ones((2, 2)) if callable(content) else content)
+    if callable(content):
+        Path("bad.npy").write_bytes(content(Path("bad.npy").read_bytes()))
+    for pair in (("bad.npy", np.ones(2)), (np.ones(2), "bad.npy")):
+        with pytest.raises(GradattrError, match=message):
+            gradattr.score(*pair)
