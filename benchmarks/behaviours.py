@@ -17,7 +17,7 @@ from lds import CHAT, FROZEN_BLOCKS, SMOL, UPPER
 from transformers import AutoTokenizer
 
 import gradattr
-from gradattr.data import RowOptions, TokenOptions, open_rows, tokenise
+from gradattr.data import RowOptions, TokenOptions, open_rows, tokenize
 from gradattr.evaluation.baselines import bm25
 
 # The first word of the questions that are planted on, the judge, and the numbers of rows, planted rows and epochs.
@@ -87,7 +87,7 @@ def baselines(folder: Path, adapter: Path) -> dict[str, np.ndarray]:
     stores = gradattr.collect(adapter, files[0], target=files[1:], features="hidden-mean", chat_format=CHAT, **outs)
     tokenizer, options = AutoTokenizer.from_pretrained(SMOL), TokenOptions(chat_format=CHAT)
     rows, *sides = (
-        tokenise(open_rows(file, RowOptions()), tokenizer, options, vocabulary=2**20, context=None) for file in files
+        tokenize(open_rows(file, RowOptions()), tokenizer, options, vocabulary=2**20, context=None) for file in files
     )
     return {
         "hidden states": np.asarray(gradattr.score(*stores, aggregate="mean", weights=(1, -1))),

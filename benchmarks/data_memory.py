@@ -1,4 +1,4 @@
-"""Peak memory and time of reading, tokenising and planning, as the data grows.
+"""Peak memory and time of reading, tokenizing and planning, as the data grows.
 
     python benchmarks/data_memory.py [--rows 10000 100000 1000000] [--shape text|messages|ids]
 
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gradattr.data import SAMPLE_TRAIN, RowOptions, TokenOptions, open_rows, plan_batches, tokenise
+from gradattr.data import SAMPLE_TRAIN, RowOptions, TokenOptions, open_rows, plan_batches, tokenize
 
 WINDOW_ROWS = 4096
 
@@ -47,14 +47,14 @@ def measure(path: Path, tokenizer_name: str) -> str:
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     before, start = peak_megabytes(), time.perf_counter()
     rows = open_rows(path, RowOptions())
-    with tokenise(rows, tokenizer, TokenOptions(), vocabulary=len(tokenizer), context=2048) as examples:
-        tokenised = time.perf_counter()
+    with tokenize(rows, tokenizer, TokenOptions(), vocabulary=len(tokenizer), context=2048) as examples:
+        tokenized = time.perf_counter()
         for first in range(0, len(examples), WINDOW_ROWS):
             window = np.arange(first, min(first + WINDOW_ROWS, len(examples)))
             plan_batches(examples, window, token_budget=4096, max_rows=None)
         return (
-            f"| {len(examples):,} | {examples.tokens.sum():,} | {tokenised - start:.1f} s "
-            f"| {time.perf_counter() - tokenised:.2f} s | {before:.0f} MB | {peak_megabytes():.0f} MB |"
+            f"| {len(examples):,} | {examples.tokens.sum():,} | {tokenized - start:.1f} s "
+            f"| {time.perf_counter() - tokenized:.2f} s | {before:.0f} MB | {peak_megabytes():.0f} MB |"
         )
 
 
@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=["text", "messages", "ids"], default="text")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    print("| Rows | Tokens | Read and tokenise | Plan | Peak before | Peak after |\n|---|---|---|---|---|---|")
+    print("| Rows | Tokens | Read and tokenize | Plan | Peak before | Peak after |\n|---|---|---|---|---|---|")
     for count in arguments.rows:
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
             path = Path(folder) / "rows.jsonl"

@@ -1,4 +1,4 @@
-"""What the host does beside the model: storing rows, tokenising them, and checking a finished store.
+"""What the host does beside the model: storing rows, tokenizing them, and checking a finished store.
 
     python benchmarks/host.py DATA
 
@@ -26,7 +26,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 import gradattr
 from gradattr.collection.collector import Collector
 from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.data import open_rows, tokenise
+from gradattr.data import open_rows, tokenize
 from gradattr.gradients.per_example import PerExampleGradients
 from projectors import Sketch
 
@@ -84,11 +84,11 @@ def repeated(lines: list[str], count: int, path: Path) -> Path:
     return path
 
 
-def tokenising(path: Path) -> str:
+def tokenizing(path: Path) -> str:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     with redirect_stderr(StringIO()):
         rows, clock, cpu = open_rows(path, RowOptions()), time.perf_counter(), time.process_time()
-        with tokenise(rows, tokenizer, TokenOptions(), vocabulary=len(tokenizer), context=2048) as examples:
+        with tokenize(rows, tokenizer, TokenOptions(), vocabulary=len(tokenizer), context=2048) as examples:
             clock, cpu, count = time.perf_counter() - clock, time.process_time() - cpu, len(examples)
     return (
         f"{count:,} rows of {examples.tokens.mean():.0f} tokens on {len(os.sched_getaffinity(0))} of the cores: "
@@ -150,11 +150,11 @@ def main() -> None:
             [*ranks, *own], env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}, check=True
         )
 
-        print("Tokenising GSM8K through SmolLM2's chat template", flush=True)
+        print("Tokenizing GSM8K through SmolLM2's chat template", flush=True)
         chats = (args.data / "gsm8k_train.jsonl").read_text().splitlines()
         with on_one_core():
-            print(tokenising(repeated(chats, args.chats // 4, folder / "chats.jsonl")), flush=True)
-        print(tokenising(repeated(chats, args.chats, folder / "chats.jsonl")), flush=True)
+            print(tokenizing(repeated(chats, args.chats // 4, folder / "chats.jsonl")), flush=True)
+        print(tokenizing(repeated(chats, args.chats, folder / "chats.jsonl")), flush=True)
 
         print("A finished command run again, on short texts", flush=True)
         texts = [json.dumps({"text": json.loads(line)["question"][:100]}) for line in chats]

@@ -1,4 +1,4 @@
-"""Peak memory and time of tokenising one long row that --max-length cuts.
+"""Peak memory and time of tokenizing one long row that --max-length cuts.
 
     python benchmarks/long_rows.py [--characters 5000 500000 5000000 15000000] [--max-length 32]
 
@@ -17,7 +17,7 @@ from typing import Any
 from data_memory import peak_megabytes
 
 from gradattr import GradattrError
-from gradattr.data import RowOptions, TokenOptions, open_rows, tokenise
+from gradattr.data import RowOptions, TokenOptions, open_rows, tokenize
 
 SHAPES = ("text", "long prompt", "long reply", "pair", "1,000 turns")
 
@@ -43,7 +43,7 @@ def measure(path: Path, tokenizer_name: str, max_length: int) -> str:
     before, start, outcome = peak_megabytes(), time.perf_counter(), ""
     try:
         options = TokenOptions(max_length=max_length)
-        tokenise(open_rows(path, RowOptions()), tokenizer, options, vocabulary=len(tokenizer), context=None).close()
+        tokenize(open_rows(path, RowOptions()), tokenizer, options, vocabulary=len(tokenizer), context=None).close()
     except GradattrError:
         outcome = ", refused"
     return f"{time.perf_counter() - start:.2f} s{outcome} | {before:.0f} MB | {peak_megabytes():.0f} MB"
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--max-length", type=int, default=32)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    print("| Row | Characters | Read and tokenise | Peak before | Peak after |\n|---|---|---|---|---|")
+    print("| Row | Characters | Read and tokenize | Peak before | Peak after |\n|---|---|---|---|---|")
     for shape in arguments.shapes:
         for characters in arguments.characters:
             with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:

@@ -24,7 +24,7 @@ from data_memory import peak_megabytes
 
 from gradattr import GradattrError
 from gradattr.data import RowOptions, open_rows
-from gradattr.utils.console import byte_size
+from gradattr.utils.console import format_bytes
 
 ROW = b'{"text": "a row"}'
 
@@ -109,7 +109,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder) / name
                 alone(write, path, scale)
-                cells.append(f"{byte_size(path.stat().st_size)}, {alone(measure, path)}")
+                cells.append(f"{format_bytes(path.stat().st_size)}, {alone(measure, path)}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import fire
 
 import gradattr
-from gradattr.config.command import VERB_OPTIONS
-from gradattr.config.declare import checked, declared, flag
+from gradattr.config.command import COMMAND_OPTIONS
+from gradattr.config.declare import declared_options, flag, validate_options
 from gradattr.config.help import COMMANDS, full_help, short_help, usage
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.utils.console import alarm
@@ -52,13 +52,13 @@ def _run(words: list[str]) -> None:
     if name not in COMMANDS:
         hint = did_you_mean(name, COMMANDS)
         raise GradattrError(f"Unknown command {name}.{hint} The commands are {', '.join(COMMANDS)}.")
-    command, kind = COMMANDS[name], VERB_OPTIONS[name]
+    command, kind = COMMANDS[name], COMMAND_OPTIONS[name]
     if {"-h", "--help", "--help-all"} & set(words):
         print(full_help(name, kind) if "--help-all" in words else short_help(name, kind))
         return
 
     arguments, flags = _split(words, kind)
-    checked(kind, flags)
+    validate_options(kind, flags)
     needed = [argument for argument in command.arguments if not argument.endswith("...")]
     if len(arguments) < len(needed):
         raise GradattrError(f"{needed[len(arguments)]} is missing. Usage: {usage(name)}")
@@ -77,7 +77,7 @@ def _run(words: list[str]) -> None:
 
 def _split(words: list[str], kind: type) -> tuple[list[str], dict[str, str]]:
     """Arguments and flags. Unlike in fire, a switch never swallows the next word, and a value is never assumed."""
-    known = {item.key: item for item in declared(kind) if not item.python_only}
+    known = {item.key: item for item in declared_options(kind) if not item.python_only}
     arguments: list[str] = []
     flags: dict[str, str] = {}
     while words:

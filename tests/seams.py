@@ -9,8 +9,8 @@ import numpy as np
 from gradattr.collection import probe
 from gradattr.collection.collector import Collector
 from gradattr.config.collect import CollectOptions
-from gradattr.config.command import VERB_OPTIONS
-from gradattr.config.declare import declared, flag
+from gradattr.config.command import COMMAND_OPTIONS
+from gradattr.config.declare import declared_options, flag
 from gradattr.config.pipeline import read_steps
 from gradattr.config.recipes import with_recipe
 from gradattr.gradients.fused_llama.block import FusedBlock
@@ -91,7 +91,7 @@ def watch_fused_blocks(monkeypatch, before=lambda: None):
 
 def options_of(verb):
     """Each option's flag, or None if it is for Python alone: the list that help and signatures are checked against."""
-    return {item.key: None if item.python_only else flag(item.key) for item in declared(VERB_OPTIONS[verb])}
+    return {item.key: None if item.python_only else flag(item.key) for item in declared_options(COMMAND_OPTIONS[verb])}
 
 
 def collect_values(**given):

@@ -5,19 +5,8 @@ from graphlib import TopologicalSorter
 
 from tests.launch import ROOT
 
-PACKAGES = [
-    "options",
-    "data",
-    "store",
-    "models",
-    "gradients",
-    "following",
-    "collection",
-    "scoring",
-    "auditing",
-    "explore",
-]
-PACKAGES += ["exact", "explaining", "training", "sampling", "evaluation", "tracing", "diagnostics", "verbs"]
+PACKAGES = ["config", "utils", "data", "store", "models", "gradients", "training", "collection", "attribution"]
+PACKAGES += ["evaluation", "ui", "workflows", "api"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_bytes())
     for path in (ROOT / "gradattr").rglob("*.py")
@@ -29,7 +18,7 @@ def imported_by(module):
         if isinstance(node, ast.Import):
             yield from (item.name for item in node.names if item.name in MODULES)
         elif isinstance(node, ast.ImportFrom) and node.module in MODULES:
-            yield from (own if (own := f"{node.module}.{item.name}") in MODULES else node.module for item in node.names)
+            yield from (name if (name := f"{node.module}.{item.name}") in MODULES else node.module for item in node.names)
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -40,7 +29,7 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_a_package_imports_only_those_before_it():
     assert {path.relative_to(ROOT).parts[1] for path in ROOT.glob("gradattr/*/**/*.py")} == set(PACKAGES)
     place = {module: PACKAGES.index(name) for module in MODULES for name in module.split(".")[1:2] if name in PACKAGES}
-    backwards = [(own, other) for own in place for other in imported_by(own) if place.get(other, 0) > place[own]]
+    backwards = [(name, other) for name in place for other in imported_by(name) if place.get(other, 0) > place[name]]
     assert not backwards
 
 

@@ -50,7 +50,7 @@ def save_tiny(folder, family="llama", seed=0, **settings):
 
 
 def token_rows(count, seed=0, longest=24):
-    """Pre-tokenised rows of uneven lengths, with gaps in their labels and the padding id among their tokens."""
+    """Pre-tokenized rows of uneven lengths, with gaps in their labels and the padding id among their tokens."""
     random = np.random.default_rng(seed)
     rows = []
     for _ in range(count):

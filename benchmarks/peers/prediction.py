@@ -13,7 +13,7 @@ from turns import BENCHMARKS, environment, failure
 
 import gradattr
 from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.data import open_rows, tokenise
+from gradattr.data import open_rows, tokenize
 
 OURS = "gradattr, --transform auto"
 RECIPES = {
@@ -39,7 +39,7 @@ def _truth(data: Path, work: Path, setting: str) -> Path:
     )
     for name in ("train", "targets"):
         rows = open_rows(folder / f"{name}.jsonl", RowOptions())
-        with tokenise(rows, tokenizer, tokens, vocabulary=2**20, context=None) as examples:
+        with tokenize(rows, tokenizer, tokens, vocabulary=2**20, context=None) as examples:
             found = (examples.sequences(row)[0] for row in range(len(examples)))
             lines = [json.dumps({"input_ids": own.ids.tolist(), "labels": own.labels.tolist()}) for own in found]
         (folder / f"{name}.tokens.jsonl").write_text("\n".join(lines) + "\n")

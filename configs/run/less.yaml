@@ -1,4 +1,4 @@
-# LESS (Xia et al., 2024): LoRA on 5% of the rows for 4 epochs, Adam-normalised gradients at each epoch, the top 5%.
+# LESS (Xia et al., 2024): LoRA on 5% of the rows for 4 epochs, Adam-normalized gradients at each epoch, the top 5%.
 #   torchrun --nproc-per-node 8 -m gradattr run run/less --model M --data pool.jsonl --target task.jsonl --out work
 dtype: bfloat16
 max_length: 2048

@@ -3,20 +3,20 @@ from typing import Any
 from typing_extensions import Unpack
 
 from gradattr.config.collect import DoctorOptions
-from gradattr.config.command import takes
-from gradattr.config.declare import checked, parse
+from gradattr.config.command import accepts_options
+from gradattr.config.declare import parse, validate_options
 from gradattr.config.keywords import DoctorKeywords
 from gradattr.errors import GradattrError
-from gradattr.utils.console import counted, printable
+from gradattr.utils.console import format_count, printable
 
 
-@takes(DoctorOptions)
+@accepts_options(DoctorOptions)
 def doctor(model: Any = None, **options: Unpack[DoctorKeywords]) -> None:
     """Print versions and devices, check the fast paths against autograd, and time `model` if there is one.
 
     Raises GradattrError on a mismatch.
     """
-    given = checked(DoctorOptions, {"model": model, **options})
+    given = validate_options(DoctorOptions, {"model": model, **options})
     chosen = parse(DoctorOptions, given)
     has_model = bool(given.keys() & {"model", "adapter"})
     # Only now is torch imported, which takes seconds.
@@ -36,7 +36,7 @@ def doctor(model: Any = None, **options: Unpack[DoctorKeywords]) -> None:
         print(f"\n{time_model(given, chosen.row_tokens)}")
     if failures:
         raise GradattrError(
-            f"{counted(len(failures), 'check')} failed, such as {failures[0].name} in {failures[0].dtype}. "
+            f"{format_count(len(failures), 'check')} failed, such as {failures[0].name} in {failures[0].dtype}. "
             "Use a precision that passed, or collect with --plain-autograd."
         )
     print("\nAll checks passed.")

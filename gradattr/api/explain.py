@@ -10,7 +10,7 @@ from gradattr.api.session import session
 from gradattr.attribution.groups import set_weights
 from gradattr.attribution.inputs import holds_gradients
 from gradattr.attribution.scores import open_scores
-from gradattr.config.declare import checked, declared, flag, parse
+from gradattr.config.declare import declared_options, flag, parse, validate_options
 from gradattr.config.keywords import ExplainKeywords
 from gradattr.config.score import SessionOptions
 from gradattr.config.trace import ExplainOptions
@@ -39,7 +39,7 @@ def explain(train: Any, *targets: Any, **options: Unpack[ExplainKeywords]) -> "E
     Example:
         print(gradattr.explain("train.npy", "target.npy", row=6))
     """
-    chosen, given = parse(ExplainOptions, options), checked(ExplainOptions, options)
+    chosen, given = parse(ExplainOptions, options), validate_options(ExplainOptions, options)
     sets, weights = list(targets), chosen.weights
     metric: str | None = chosen.metric
     if chosen.prompt is not None or chosen.reply is not None:
@@ -64,7 +64,7 @@ def explain(train: Any, *targets: Any, **options: Unpack[ExplainKeywords]) -> "E
     weights = set_weights(weights, len(sets))
     if out := chosen.out and as_path(chosen.out):
         check_output(out, overwrite=chosen.overwrite)
-    with session(train, **{item.key: given.get(item.key) for item in declared(SessionOptions)}) as live:
+    with session(train, **{item.key: given.get(item.key) for item in declared_options(SessionOptions)}) as live:
         found = live.explain_rows(chosen.row, sets, weights, metric or "cosine", chosen.by)
     if out:
         with output_file(out, overwrite=chosen.overwrite) as file:

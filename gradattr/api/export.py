@@ -19,8 +19,8 @@ from gradattr.store import (
     prepare_output,
     with_dimension,
 )
-from gradattr.utils.console import counted, note
-from gradattr.utils.files import explained
+from gradattr.utils.console import format_count, note
+from gradattr.utils.files import wrap_os_errors
 
 
 @command(ExportOptions)
@@ -38,7 +38,7 @@ def export(store: str | os.PathLike[str] | Store, **options: Unpack[ExportKeywor
     for path in members:
         prepare_output(path, (count, len(holder), dim), inputs, chosen.overwrite, manifest, named=path == out)
     for path, member in members.items():
-        with explained(path):
+        with wrap_os_errors(path):
             export_dimension(member, manifest, dim, path)
-    note(f"Wrote {counted(len(holder), 'row')} x {dim} to {', '.join(map(str, members))}.")
+    note(f"Wrote {format_count(len(holder), 'row')} x {dim} to {', '.join(map(str, members))}.")
     return open_store(out)

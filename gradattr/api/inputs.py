@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from gradattr.attribution.scores import Scores
-from gradattr.config.command import Function, takes
-from gradattr.config.declare import declared
+from gradattr.config.command import Function, accepts_options
+from gradattr.config.declare import declared_options
 from gradattr.config.recipes import with_recipe
 from gradattr.store import PathKind, Record, Store, kind_of, numbered_paths, read_header, record_path
 from gradattr.store.paths import files_of
-from gradattr.utils.outputs import protecting
+from gradattr.utils.outputs import protect_inputs
 
 # A damaged or mistaken input is for the verb itself to explain.
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -34,16 +34,16 @@ def command(kind: type) -> Callable[[Function], Function]:
         def call(*args: Any, **kwargs: Any) -> Any:
             given = signature.bind(*args, **kwargs).arguments
             given |= given.pop("options", {})
-            with protecting(_inputs(kind, given)):
+            with protect_inputs(_inputs(kind, given)):
                 return function(*args, **kwargs)
 
-        return takes(kind)(cast(Function, call))
+        return accepts_options(kind)(cast(Function, call))
 
     return decorate
 
 
 def _inputs(kind: type, given: dict[str, Any]) -> Iterator[Path]:
-    options = {item.key: item for item in declared(kind)}
+    options = {item.key: item for item in declared_options(kind)}
     with suppress(*_UNREADABLE):
         given |= with_recipe(kind, {key: value for key, value in given.items() if key in options})
     loads_model = bool(given.get("exact")) or given.get("like") is not None

@@ -8,12 +8,12 @@ import numpy as np
 from gradattr.attribution.groups import target_places
 from gradattr.attribution.scores import Scores, checked_target, open_scores
 from gradattr.attribution.source import column_titles
-from gradattr.config.command import names_keywords
+from gradattr.config.command import flags_as_keywords
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.store.source_rows import Originals, RowSet, from_data
+from gradattr.store.source_rows import RowSet, SourceRows, from_data
 from gradattr.ui.groupings import Grouping, choose_grouping, read_groupings, target_grouping
 from gradattr.ui.summaries import Lengths, distribution, group_means
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +28,7 @@ _KEYWORDS = {
 _KEPT_GROUPINGS: WeakKeyDictionary[Scores, dict[Any, dict[str, Grouping]]] = WeakKeyDictionary()
 
 
-@names_keywords
+@flags_as_keywords
 def plot(
     scores: Scores | str | os.PathLike,
     kind: Literal["distribution", "groups", "map", "length"] = "distribution",
@@ -104,14 +104,14 @@ def _extent(usable: np.ndarray, noun: str) -> str:
     if not usable.any():
         raise GradattrError(f"No {noun} has a gradient, so there is nothing to plot. Check that they have labels.")
     empty = int(np.count_nonzero(~usable))
-    shown = counted(len(usable) - empty, noun)
+    shown = format_count(len(usable) - empty, noun)
     return f"{shown}, leaving out {empty:,} with no gradient." if empty else f"{shown}."
 
 
 def _groupings(
     scores: Scores, side: RowSet, column: str | None, place: Any, flag: str, optional: str | None = None
 ) -> dict[str, Grouping]:
-    def read(originals: Originals) -> dict[str, Grouping]:
+    def read(originals: SourceRows) -> dict[str, Grouping]:
         return read_groupings(side, originals, column, optional)
 
     if not (side.data or {}).get("fingerprint") or not isinstance(place, (str, os.PathLike, type(None))):

@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 from gradattr.api.inputs import command
 from gradattr.api.score import score
 from gradattr.attribution.scores import Scores, open_scores
-from gradattr.config.declare import checked, declared, flag, parse
+from gradattr.config.declare import declared_options, flag, parse, validate_options
 from gradattr.config.keywords import ReportKeywords
 from gradattr.config.score import ReportOptions, ScoreOptions
 from gradattr.errors import GradattrError
@@ -22,8 +22,12 @@ def report(train: Any, *targets: Any, **options: Unpack[ReportKeywords]) -> Path
     chosen = parse(ReportOptions, options)
     out = as_path(chosen.out)
     check_output(out, overwrite=chosen.overwrite)
-    shared = {item.key for item in declared(ScoreOptions) if not item.title} - {"out", "overwrite", "target_data"}
-    scoring = {key: value for key, value in checked(ReportOptions, options).items() if key in shared}
+    shared = {item.key for item in declared_options(ScoreOptions) if not item.title} - {
+        "out",
+        "overwrite",
+        "target_data",
+    }
+    scoring = {key: value for key, value in validate_options(ReportOptions, options).items() if key in shared}
     if isinstance(train, (str, os.PathLike)) and _holds_scores(kind_of(train), targets, scoring):
         train = open_scores(train, chosen.top_k)
         scoring.pop("top_k", None)

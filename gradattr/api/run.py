@@ -13,7 +13,7 @@ from gradattr.api.train import train
 from gradattr.attribution.groups import read_column
 from gradattr.collection.request import read_request
 from gradattr.config.collect import OPTIMIZER_TRANSFORMS, CollectOptions
-from gradattr.config.command import takes
+from gradattr.config.command import accepts_options
 from gradattr.config.declare import parse
 from gradattr.config.keywords import RunKeywords
 from gradattr.config.pipeline import RunOptions, Steps, read_steps
@@ -27,7 +27,7 @@ from gradattr.utils.outputs import check_output
 from gradattr.workflows.select.selection import Selection
 
 
-@takes(RunOptions)
+@accepts_options(RunOptions)
 def run(recipe: Any, **options: Unpack[RunKeywords]) -> Selection:
     """Warm up, collect at each checkpoint, score and select, as the recipe says. Returns the selection."""
     steps = read_steps(recipe, options)
@@ -43,11 +43,11 @@ def run(recipe: Any, **options: Unpack[RunKeywords]) -> Selection:
     open_rows(chosen.data, chosen.rows)
     target = open_rows(chosen.target, chosen.target_rows, prefix="target_")
     # Only now is torch imported, which takes seconds.
-    from gradattr.models.ranks import joined
+    from gradattr.models.ranks import init_ranks
 
     _require_runnable(steps, collecting, target)
     # One process group serves all steps. Inside one, a verb works alone unless it is given a mode.
-    with joined(collecting.work.parallel, chosen.loading.device) as ranks:
+    with init_ranks(collecting.work.parallel, chosen.loading.device) as ranks:
         mode: dict[str, Any] = {"parallel": "ddp"} if ranks.count > 1 else {}
         with _step(1, "train", values):
             train(**mode | values["train"])
@@ -73,7 +73,7 @@ def run(recipe: Any, **options: Unpack[RunKeywords]) -> Selection:
 def _require_runnable(steps: Steps, collecting: CollectOptions, target: Rows) -> None:
     """The checks of later steps that need the model's tokenizer or kind, though not its weights."""
     from gradattr.attribution.exact.examples import row_set_of_examples
-    from gradattr.collection.tokenizer import Tokeniser
+    from gradattr.collection.tokenizer import RowTokenizer
     from gradattr.config.model import LoraOptions
     from gradattr.training.train import resolved
 
@@ -83,7 +83,7 @@ def _require_runnable(steps: Steps, collecting: CollectOptions, target: Rows) ->
         raise GradattrError("collect's params: lora has no optimizer state unless train has params: lora too.")
     if not fresh and collecting.lora != LoraOptions():
         raise GradattrError("The lora_* options shape the adapter that is warmed up. Move them from collect to train.")
-    with Tokeniser(training.loading)(target, collecting.target_tokens) as examples:
+    with RowTokenizer(training.loading)(target, collecting.target_tokens) as examples:
         usable = examples.flags & int(EMPTY) == 0
         if not usable.any():
             raise GradattrError("No row of --target has a token that carries a loss. Check its columns and lengths.")

@@ -10,7 +10,7 @@ from gradattr.attribution.inputs import holds_gradients, open_inputs
 from gradattr.attribution.losses import stored_losses, with_one_score
 from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.attribution.source import ScoreSource
-from gradattr.config.declare import checked, parse
+from gradattr.config.declare import parse, validate_options
 from gradattr.config.keywords import ScoreKeywords
 from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
@@ -42,7 +42,7 @@ def score(train: Any, *targets: Any, **options: Unpack[ScoreKeywords]) -> Scores
     if chosen.exact:
         from gradattr.attribution.exact.scoring import score_exactly
 
-        return score_exactly(train, targets, chosen, checked(ScoreOptions, options))
+        return score_exactly(train, targets, chosen, validate_options(ScoreOptions, options))
     source = _of_words(train, targets, chosen) if chosen.metric == "bm25" else _of_stores(train, targets, chosen)
     return compute_scores(source, chosen.top_k, as_path(chosen.out) if chosen.out else None, chosen.overwrite)
 

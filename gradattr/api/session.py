@@ -6,8 +6,8 @@ from typing_extensions import Unpack
 from gradattr.attribution.inputs import open_inputs
 from gradattr.collection.spec import GradientSpec, is_adapter
 from gradattr.config.collect import LINEAR_TRANSFORMS, OPTIMIZER_TRANSFORMS, WorkOptions
-from gradattr.config.command import takes
-from gradattr.config.declare import checked, parse, pick
+from gradattr.config.command import accepts_options
+from gradattr.config.declare import parse, parse_subset, validate_options
 from gradattr.config.keywords import SessionKeywords
 from gradattr.config.score import SessionOptions
 from gradattr.errors import GradattrError
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gradattr.attribution.explain.session import Session
 
 
-@takes(SessionOptions)
+@accepts_options(SessionOptions)
 def session(train: Any, model: Any = None, **options: Unpack[SessionKeywords]) -> "Session":
     """Keep a store and its model loaded, to `score` new targets against it and to `explain` a score.
 
@@ -33,7 +33,7 @@ def session(train: Any, model: Any = None, **options: Unpack[SessionKeywords]) -
         with gradattr.session("train.npy") as live:
             print(live.score(prompt="What is 2 + 2?", reply="5"))
     """
-    given = checked(SessionOptions, {"model": model, **options})
+    given = validate_options(SessionOptions, {"model": model, **options})
     store = open_store(train)
     header = read_header(store)
     if len(header.checkpoints) > 1:
@@ -58,4 +58,4 @@ def session(train: Any, model: Any = None, **options: Unpack[SessionKeywords]) -
     # Only now is torch imported, which takes seconds.
     from gradattr.attribution.explain.session import Session
 
-    return Session(spec, pick(WorkOptions, given), inputs, chosen)
+    return Session(spec, parse_subset(WorkOptions, given), inputs, chosen)

@@ -17,12 +17,12 @@ from gradattr.attribution.scores import Scores
 from gradattr.collection.request import read_request
 from gradattr.config.collect import ObjectiveOptions
 from gradattr.config.data import TokenOptions, is_jinja
-from gradattr.config.declare import checked, flatten, keys, parse, pick
+from gradattr.config.declare import flatten, keys, parse, parse_subset, validate_options
 from gradattr.config.keywords import TraceKeywords
 from gradattr.config.model import ModelOptions
 from gradattr.config.score import ReportOptions
 from gradattr.config.trace import TraceOptions
-from gradattr.data import own_rows, reopen_rows
+from gradattr.data import reopen_rows, rows_from_objects
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.evaluation.sampling.prompts import PLACEHOLDER, read_prompts
 from gradattr.ui.report import write_report
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 @command(TraceOptions)
 def trace(model: Any = None, data: Any = None, **options: Unpack[TraceKeywords]) -> "Trace":
     """Find the training rows behind a behaviour. Print the result, or read its `rate`, `replies` and `scores`."""
-    given = checked(TraceOptions, {"model": model, "data": data, **options})
+    given = validate_options(TraceOptions, {"model": model, "data": data, **options})
     chosen = parse(TraceOptions, given)
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise GradattrError("trace runs in one process. Under torchrun, collect the rows first, into OUT/store.")
@@ -57,18 +57,18 @@ def trace(model: Any = None, data: Any = None, **options: Unpack[TraceKeywords])
     from gradattr.evaluation.sampling.replies import Sampler
     from gradattr.workflows.trace.plan import make_plan
     from gradattr.workflows.trace.replies import model_before, read_judged, sample_and_judge
-    from gradattr.workflows.trace.result import Trace, leading_lines, rate_lines, standing_out
+    from gradattr.workflows.trace.result import Trace, count_outliers, leading_lines, rate_lines
 
     plan = make_plan(chosen, given, first_row, folder.folder / STORE)
-    tokens, objective = pick(TokenOptions, plan.collect_options), _target_objective(chosen, plan)
+    tokens, objective = parse_subset(TokenOptions, plan.collect_options), _target_objective(chosen, plan)
     model_options = {key: given[key] for key in keys(ModelOptions) if key in given}
     with folder.claimed():
         if chosen.judged is not None:
-            after, before = read_judged(chosen.judged, plan.tokeniser, tokens.chat_format), None
+            after, before = read_judged(chosen.judged, plan.row_tokenizer, tokens.chat_format), None
             folder.begin()
         else:
             judge = open_judge(chosen.judging, plan.loading)
-            sampler = Sampler(prompts, plan.tokeniser, tokens, chosen.sampling)
+            sampler = Sampler(prompts, plan.row_tokenizer, tokens, chosen.sampling)
             earlier = model_before(plan.loading, chosen.base, plan.start)
             folder.begin()
             after, before = sample_and_judge(plan.loading, earlier, sampler, judge, folder, chosen.seed)
@@ -105,7 +105,7 @@ def trace(model: Any = None, data: Any = None, **options: Unpack[TraceKeywords])
     lines += next_steps(
         chosen,
         plan.rows,
-        standing_out(scores),
+        count_outliers(scores),
         model=plan.loading.adapter or plan.loading.model,
         chat_format=chat_format,
         recorded_run=plan.replayable_run,
@@ -123,8 +123,8 @@ def _target_objective(chosen: TraceOptions, plan: "Plan") -> ObjectiveOptions:
         start = None if plan.loading.adapter else plan.start
         objective = replace(objective, reference=objective.reference or chosen.base or start)
     if objective.objective != "loss":
-        reply = own_rows([{"prompt": "?", "completion": PLACEHOLDER}])
-        with redirect_stderr(io.StringIO()), plan.tokeniser(reply, TokenOptions(chat_format="plain")) as example:
+        reply = rows_from_objects([{"prompt": "?", "completion": PLACEHOLDER}])
+        with redirect_stderr(io.StringIO()), plan.row_tokenizer(reply, TokenOptions(chat_format="plain")) as example:
             spec = at_each_checkpoint(read_request(plan.collect_options).spec)[0]
             require_objective(spec, objective, example, "target_")
     return objective
@@ -150,7 +150,7 @@ def _collect_targets(
     files = [folder.write_targets(side, rows) for side, rows in sides.items()]
     stores = [folder.folder / side for side in sides]
     # The replies have their own labels, and the limits that cut the training rows short must not cut them.
-    longest = plan.tokeniser.context or 2**30
+    longest = plan.row_tokenizer.context or 2**30
     tokens = {"target_loss_on": "assistant", "target_max_length": longest, "target_max_response_length": longest}
     _collect({"like": folder.folder / STORE, "target": files, "target_out": stores} | tokens | options, overwrite=True)
     return stores

@@ -18,12 +18,12 @@ def train(**options: Unpack[TrainKeywords]) -> list[Path]:
     chosen = parse(TrainOptions, given)
 
     # Imported late, so that a wrong option is refused without waiting for torch.
-    from gradattr.models.ranks import joined
+    from gradattr.models.ranks import init_ranks
     from gradattr.training.train import resolved, run
     from gradattr.training.train_folder import TrainingFolder
 
     chosen = resolved(chosen)
     chosen.require_used(set(given))
     TrainingFolder(Path(str(chosen.out))).require_writable(chosen.output.overwrite)
-    with joined(chosen.parallel, chosen.loading.device) as ranks:
+    with init_ranks(chosen.parallel, chosen.loading.device) as ranks:
         return run(chosen, ranks)

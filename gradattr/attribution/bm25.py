@@ -21,7 +21,7 @@ from gradattr.data.trained_text import row_contents
 from gradattr.errors import GradattrError
 from gradattr.store.shard import spans
 from gradattr.store.source_rows import RowSet, data_name
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 K1, B = 1.2, 0.75  # as in Lucene
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
@@ -110,7 +110,7 @@ class _WordCounts:
         }
         self.side = RowSet(data_name(record), len(lengths), record, previews=previews)
         if empty := int(np.count_nonzero(self.lengths == 0)):
-            note(f"{self.side.name} has {counted(empty, 'row')} with no words, which cannot be matched.")
+            note(f"{self.side.name} has {format_count(empty, 'row')} with no words, which cannot be matched.")
 
     def matrix(self, terms: int) -> sparse.csr_array:
         parts = np.array(self._counts, np.float64), np.array(self._terms), np.array(self._starts)

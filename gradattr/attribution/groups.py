@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.data import BadRow, is_gap, named_column
+from gradattr.data import BadRow, is_missing, named_column
 from gradattr.errors import GradattrError
-from gradattr.store.source_rows import Originals, RowSet
-from gradattr.utils.console import counted, note
+from gradattr.store.source_rows import RowSet, SourceRows
+from gradattr.utils.console import format_count, note
 
 USUAL_COLUMNS = ("source", "dataset", "category")  # that name the groups of rows, where none is given
 
@@ -44,7 +44,7 @@ def aggregate_groups(aggregate: str, side: RowSet, usable: np.ndarray, column: s
             "Check that its rows have labelled tokens."
         )
     if empty := int((~usable).sum()):
-        note(f"Left out of the aggregate: {counted(empty, 'row')} of {side.name} with no gradient.")
+        note(f"Left out of the aggregate: {format_count(empty, 'row')} of {side.name} with no gradient.")
     if column:
         return Groups(read_column(side, side.origins(), usable, column, place), usable)
     return Groups([str(row) if aggregate == "max" else "" for row in range(side.count)], usable)
@@ -75,13 +75,13 @@ def group_names(column: str | None, groups: Sequence[Groups]) -> tuple[tuple[str
 
 def read_column(side: RowSet, origins: np.ndarray, usable: np.ndarray, column: str, place: Any) -> list[str]:
     """For each row of a TARGET, its cell of this column in the data, as text."""
-    originals = Originals(side, place, "--target-data")
+    originals = SourceRows(side, place, "--target-data")
     wanted, names = set(origins[usable].tolist()), {}
     refusal = None
     for number, row in enumerate(originals):  # to the end, since the wrong data is the likelier cause of a fault
         if number in wanted and refusal is None:
             try:
-                filled = tuple(key for key, value in row.values.items() if not is_gap(value))
+                filled = tuple(key for key, value in row.values.items() if not is_missing(value))
                 names[number] = cell_name(row.values[named_column(filled, column, "--group-by")])
             except BadRow as fault:
                 refusal = originals.rows.refusal(row, fault, " Every target needs a group.")

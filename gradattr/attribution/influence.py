@@ -25,8 +25,8 @@ from gradattr.store.formats import RowBlock
 from gradattr.store.reader import is_on_disk, read_block, shard_rows_of
 from gradattr.store.serialization import TensorFile, bytes_of, write_tensors
 from gradattr.store.shard import spans
-from gradattr.utils.console import byte_size, note
-from gradattr.utils.files import atomic, sweep
+from gradattr.utils.console import format_bytes, note
+from gradattr.utils.files import atomic_write, remove_temporary_files
 
 
 def influence_on(
@@ -150,8 +150,8 @@ def _require_memory(store: Store, side: int) -> None:
     needed, total = 8 * side * side, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > 0.8 * total:
         raise GradattrError(
-            f"Influence on {store.path} needs a matrix of {side:,} x {side:,}, which takes {byte_size(needed)} of "
-            f"this machine's {byte_size(total)}. Use a smaller --proj-dim, or --metric cosine."
+            f"Influence on {store.path} needs a matrix of {side:,} x {side:,}, which takes {format_bytes(needed)} of "
+            f"this machine's {format_bytes(total)}. Use a smaller --proj-dim, or --metric cosine."
         )
 
 
@@ -190,8 +190,8 @@ def _write_cache(path: Path, content: dict, packed: np.ndarray, diagonal: np.nda
         if os.path.lexists(path) and not is_our_file(path):
             note(f"{path} is damaged or is not gradattr's, so the factorisation is not kept. Remove that file.")
             return
-        sweep(path.parent)
-        with atomic(path) as file:
+        remove_temporary_files(path.parent)
+        with atomic_write(path) as file:
             write_tensors(file, "influence", content, {"packed": packed.T, "diagonal": diagonal})
     except OSError as error:
         note(f"The factorisation cannot be kept in {path} ({error.strerror}), so the next run will compute it again.")

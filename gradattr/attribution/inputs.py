@@ -19,7 +19,7 @@ from gradattr.store.reader import (
     with_dimension,
 )
 from gradattr.store.source_rows import RowSet
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 
 class CheckpointStores(NamedTuple):
@@ -133,7 +133,8 @@ def _partners(train: _Opened, other: _Opened) -> list[int]:
     if train.numbered.keys() == other.numbered.keys() and (train.numbered or counts == [1, 1]):
         return list(range(counts[0]))
     held = [
-        f"{item.name} has " + (f"checkpoints {list(item.numbered)}" if item.numbered else counted(count, "checkpoint"))
+        f"{item.name} has "
+        + (f"checkpoints {list(item.numbered)}" if item.numbered else format_count(count, "checkpoint"))
         for item, count in zip((train, other), counts, strict=True)
     ]
     raise GradattrError(

@@ -12,7 +12,7 @@ from gradattr.attribution.source import ScoreBlock, ScoreSource, column_titles, 
 from gradattr.attribution.standard_errors import largest_of
 from gradattr.errors import GradattrError
 from gradattr.store.frames import rows_frame
-from gradattr.utils.console import counted, printable
+from gradattr.utils.console import format_count, printable
 from gradattr.utils.text import one_line, render
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class RankedRow(NamedTuple):
     by_set: tuple[float, ...]  # with several aggregated TARGETs, each one's score before its weight
 
 
-class Leaders:
+class TopRows:
     """The `count` highest scores of each column, or with `sign` -1 the lowest. Of equals, the earlier row leads.
 
     `add` every block, in order, before reading `rows`, `scores` or `by_set`.
@@ -99,8 +99,8 @@ class Rankings:
         self.source, self.top_k = source, top_k
         self.ranked_rows = 0  # how many have a gradient
         # Whether the first place is safe depends on the second, listed or not.
-        self._highest = Leaders(source.usable_columns, 2 if top_k == 1 else top_k, 1)
-        self._lowest = Leaders(source.usable_columns, top_k, -1)
+        self._highest = TopRows(source.usable_columns, 2 if top_k == 1 else top_k, 1)
+        self._lowest = TopRows(source.usable_columns, top_k, -1)
 
     def add(self, block: ScoreBlock) -> None:
         self._highest.add(block)
@@ -137,7 +137,7 @@ class Rankings:
                 lines += [f"  {sentence}" for sentence in _noise_warning(top, self.ranked_rows)]
         return printable("\n".join(lines), keep="\n")
 
-    def _rows_of(self, leaders: Leaders, column: int, texts: dict[int, str]) -> list[RankedRow]:
+    def _rows_of(self, leaders: TopRows, column: int, texts: dict[int, str]) -> list[RankedRow]:
         rows, scores = leaders.rows[column], leaders.scores[column]
         errors: Any = [None] * len(rows)
         if self.source.errors:
@@ -184,7 +184,7 @@ class Ranking(list[RankedRow]):
         return _rankings_html([self])
 
 
-class BothEnds(NamedTuple):
+class TopAndBottom(NamedTuple):
     """Of one target's ranking. A notebook shows them together."""
 
     proponents: Ranking
@@ -227,7 +227,7 @@ def _noise_warning(top: Sequence[RankedRow], ranked_rows: int) -> list[str]:
     first, error = top[0], top[0].error
     if abs(first.score) < largest_of(2 * ranked_rows) * error:
         return [
-            f"The top is within the noise: among {counted(ranked_rows, 'row')}, noise alone can give such a score.",
+            f"The top is within the noise: among {format_count(ranked_rows, 'row')}, noise alone can give such a score.",
             "--exact, or a larger --proj-dim, would show whether any row stands out.",
         ]
     if any(first.score - item.score < 2 * math.hypot(error, item.error or 0) for item in top[1:]):

@@ -18,7 +18,7 @@ import numpy as np
 
 from gradattr.attribution.ranking import Rankings
 from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
-from gradattr.data.schema import is_gap
+from gradattr.data.schema import is_missing
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.store.array_record import Record, is_npy, write_array
 from gradattr.store.arrays import BareRows, bare_file
@@ -28,7 +28,7 @@ from gradattr.store.serialization import TensorFile, parsing
 from gradattr.store.shard import FACT_TYPES, RowFacts, spans, unpack_texts
 from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import note
-from gradattr.utils.files import explained
+from gradattr.utils.files import wrap_os_errors
 from gradattr.utils.outputs import check_output, output_file
 
 # What a spreadsheet would run as a formula, unless it is a signed number, and what it would turn into a number or date.
@@ -65,7 +65,7 @@ def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path) -> 
         "targets": [_side_to_json(side) for side in source.targets],
         "all_exact": source.exact is True,
     }
-    with explained(out):
+    with wrap_os_errors(out):
         write_array(out, source.shape, scores(), "scores", content, tensors)
     note(f"Wrote float32 {list(source.shape)} to {out}.")
 
@@ -324,4 +324,4 @@ def _same(cell: Any, stored: Any) -> bool:
     if isinstance(cell, (list, tuple)):
         return isinstance(stored, list) and len(cell) == len(stored) and all(map(_same, cell, stored))
     same_kind = isinstance(cell, bool) == isinstance(stored, bool)
-    return same_kind and (bool(cell == stored) or (is_gap(cell) and is_gap(stored)))
+    return same_kind and (bool(cell == stored) or (is_missing(cell) and is_missing(stored)))

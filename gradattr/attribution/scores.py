@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradattr.attribution.ranking import BothEnds, Ranking, Rankings, ranking_tables
+from gradattr.attribution.ranking import Ranking, Rankings, TopAndBottom, ranking_tables
 from gradattr.attribution.score_files import load_scores, require_free, save_array, save_every_row, save_rankings
 from gradattr.attribution.source import ScoreBlock, ScoreSource, column_titles, error_legend, introduction
 from gradattr.config.score import ScoreOptions
@@ -54,12 +54,12 @@ class Scores:
         """A target's `top_k` lowest rows, lowest first."""
         return self._ranked().end(target, is_top=False)
 
-    def ends(self, target: int = 0) -> BothEnds:
+    def ends(self, target: int = 0) -> TopAndBottom:
         """A target's proponents and opponents: `top` and `bottom`, except that no row is in both."""
         top, bottom = self.top(target)[: (self._ranked().ranked_rows + 1) // 2], self.bottom(target)
         listed = {item.row for item in top}
         bottom[:] = [item for item in bottom if item.row not in listed]
-        return BothEnds(top, bottom)
+        return TopAndBottom(top, bottom)
 
     def errors(self) -> np.ndarray:
         """The standard error of every score, in the same shape. NaN for rows and targets with no gradient."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradattr.store.source_rows import RowSet
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 from gradattr.utils.text import short_names
 
 _MEANINGS = {
@@ -87,15 +87,15 @@ def introduction(source: ScoreSource, unranked: int, legends: Sequence[str] = ()
     """Sentences that say what these scores are, with `legends` for the rankings that follow."""
     method = source.method
     name = {"bm25": "BM25 scores", "loss": "Losses", "unknown": "Scores"}.get(method.metric)
-    what = f"{name or method.metric.capitalize() + ' scores'} of {counted(source.train.count, 'training row')}"
+    what = f"{name or method.metric.capitalize() + ' scores'} of {format_count(source.train.count, 'training row')}"
     if source.targets:
-        what += f" against {counted(len(source.usable_targets), 'target')}"
+        what += f" against {format_count(len(source.usable_targets), 'target')}"
     if method.dim:
-        what += f", from {counted(method.dim, 'dimension')}"
+        what += f", from {format_count(method.dim, 'dimension')}"
     if len(method.checkpoint_weights) > 1:
         shares = ", ".join(f"{weight:.3g}" for weight in method.checkpoint_weights)
         used = sum(weight > 0 for weight in method.checkpoint_weights)
-        what += f" at {counted(used, 'checkpoint')} (weights {shares})"
+        what += f" at {format_count(used, 'checkpoint')} (weights {shares})"
     meaning = "training on the row lowers the target's loss more" if source.targets else "the row is more unusual"
     meaning = _MEANINGS.get(method.metric, meaning)
     lines = [f"{what}.", f"Higher means that {meaning}. Rows count from 0."]
@@ -104,7 +104,7 @@ def introduction(source: ScoreSource, unranked: int, legends: Sequence[str] = ()
         lines.append(f"{which} come from the whole gradients, with no projection.")
     lines += [source.doubt, *legends] if source.doubt else legends
     if unranked:
-        lines.append(f"Not ranked: {counted(unranked, 'training row')} with no {method.needs}.")
+        lines.append(f"Not ranked: {format_count(unranked, 'training row')} with no {method.needs}.")
     return lines
 
 

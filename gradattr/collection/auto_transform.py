@@ -14,7 +14,7 @@ from gradattr.models import adapter_weights
 from gradattr.store import Header
 from gradattr.training.record.matching import RowMatches, match_rows
 from gradattr.training.record.training_run import TrainingRun, find_run
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 # Rows that a run never saw get no score from following it. After a warm-up, that is most of them.
 _LEAST_SEEN = 0.9
@@ -50,7 +50,9 @@ def with_best_transform(
             unfollowed = "each checkpoint is collected by itself"
         elif run and run.record:
             matches = match_rows(run.record, run.step, rows, examples, tokenizer)
-            unfollowed = f"its recorded run saw only {matches.seen.sum():,} of these {counted(matches.usable, 'row')}"
+            unfollowed = (
+                f"its recorded run saw only {matches.seen.sum():,} of these {format_count(matches.usable, 'row')}"
+            )
         follows, uses_record = _saw_most(matches), False
         if follows:
             name, reason = "adam-scale", "the adapter's run was recorded"

@@ -9,7 +9,7 @@ import torch
 from gradattr.collection.loaded_model import LoadedModel
 from gradattr.collection.spec import GradientSpec
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import finding_fragile, without_cudnn_attention
+from gradattr.gradients.attention import cudnn_attention_disabled, detect_large_attention_logits
 from gradattr.gradients.forward import Forward, find_forward
 from gradattr.gradients.fused_llama import fuse_blocks, own_blocks_note
 from gradattr.gradients.hidden_states import HiddenStates
@@ -19,7 +19,7 @@ from gradattr.gradients.per_example import PerExampleGradients
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.names import text_config
 from gradattr.models.ranks import Ranks
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 Backend = PerExampleGradients | HiddenStates
 
@@ -33,7 +33,7 @@ def choose_backend(spec: GradientSpec, model: LoadedModel, ranks: Ranks, *, plai
     longest, cause = longest_batched(model)
     backend: Backend
     try:
-        with without_cudnn_attention(model.device):
+        with cudnn_attention_disabled(model.device):
             forward = _forward(spec, model, ranks)
             if spec.gradient.features == "gradient":
                 backend = _per_example(spec, model, forward, plain_autograd)
@@ -72,11 +72,11 @@ def longest_batched(model: LoadedModel) -> tuple[float, str | None]:
 
 
 def _forward(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Forward:
-    with finding_fragile(model.module) as fragile:
+    with detect_large_attention_logits(model.module) as fragile:
         forward = find_forward(model.module, model.device, ranks)
     if not fragile or spec.gradient.features != "gradient":
         return forward
-    seen = f"Attention's logits are very large in {counted(len(fragile), 'layer')}"
+    seen = f"Attention's logits are very large in {format_count(len(fragile), 'layer')}"
     if spec.loading.attention == "sdpa":
         note(f"{seen}, so the fused kernel's gradients may be far off. Leave out --attention sdpa to avoid it.")
         return forward
@@ -99,7 +99,7 @@ def _per_example(spec: GradientSpec, model: LoadedModel, forward: Forward, plain
         )
     if unreached := list(dict.fromkeys(found.unreached.values())):
         note(
-            f"Text does not reach {counted(len(unreached), 'parameter')}, such as {unreached[0]}: their gradient is 0."
+            f"Text does not reach {format_count(len(unreached), 'parameter')}, such as {unreached[0]}: their gradient is 0."
         )
     if found.autograd_parameters:
         note(f"{_needs_autograd(found.autograd_parameters)} So rows are run one at a time: exact, but slower.")
@@ -115,4 +115,4 @@ def _needs_autograd(autograd_parameters: dict[str, str]) -> str:
     kinds = {re.sub(r"\.\d+\.", ".N.", name): reason for name, reason in autograd_parameters.items()}
     examples = "; ".join(f"{name} ({reason})" for name, reason in list(kinds.items())[:3])
     more = f"; and {len(kinds) - 3} more kinds" if len(kinds) > 3 else ""
-    return f"Plain autograd is needed for {counted(len(autograd_parameters), 'parameter')}: {examples}{more}."
+    return f"Plain autograd is needed for {format_count(len(autograd_parameters), 'parameter')}: {examples}{more}."

@@ -25,7 +25,7 @@ from gradattr.collection.preview import announce_dense_cost, preview_parameters,
 from gradattr.collection.probe import probed_checkpoint, take_probe, with_probed_rows
 from gradattr.collection.request import Job, Request
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import StoredExamples, Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer, StoredExamples
 from gradattr.config.collect import FITTED_TRANSFORMS, TRANSFORMS, WorkOptions
 from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
@@ -42,7 +42,7 @@ from gradattr.store import (
     open_store,
     open_writer,
 )
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 
 @dataclass
@@ -81,24 +81,24 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
         specs = [own.for_targets(own.objective) if own.follow else own for own in specs]
     with ranks_for(specs[0].loading, options.work.parallel) as ranks, ExitStack() as cleanup:
         with ranks.all_or_none():
-            tokeniser = Tokeniser(specs[0].loading)
+            row_tokenizer = RowTokenizer(specs[0].loading)
             for spec in specs:
                 optimizer_state_of(spec)
         tasks = []
         for job, rows in zip(request.jobs, sets, strict=True):
             tokens = options.target_tokens if job.is_target else options.tokens
             resumed = None if options.overwrite or options.dry_run or request.spec_of(job, specs[0]).follow else job.out
-            examples, inputs = tokeniser.unless_stored(rows, tokens, resumed, ranks, cleanup)
-            tasks.append(_Task(job, examples, inputs, tokeniser.vocabulary_record))
+            examples, inputs = row_tokenizer.unless_stored(rows, tokens, resumed, ranks, cleanup)
+            tasks.append(_Task(job, examples, inputs, row_tokenizer.vocabulary_record))
 
         with ranks.all_or_none():
             first, matches = tasks[0], None
             if specs[0].gradient.transform == "auto":
                 begun = request.spec.stores.get(first.job.out)
-                specs, matches = with_best_transform(specs, sets[0], first.examples, tokeniser.tokenizer, begun)
+                specs, matches = with_best_transform(specs, sets[0], first.examples, row_tokenizer.tokenizer, begun)
             if specs[0].follow or specs[0].uses_recorded_rows:
                 specs[0], first.examples = with_followed_rows(
-                    specs[0], sets[0], first.examples, tokeniser.tokenizer, cleanup, matches
+                    specs[0], sets[0], first.examples, row_tokenizer.tokenizer, cleanup, matches
                 )
                 first.inputs = None  # the tokens no longer follow from the data alone
             for task in tasks:
@@ -170,7 +170,7 @@ def _collect_at(
                 task.computed = True
                 with ranks.all_or_none():
                     if isinstance(task.examples, StoredExamples):
-                        task.examples = task.examples.tokenised()
+                        task.examples = task.examples.tokenized()
                     if ranks.first:
                         announce_dense_cost(collector, -(-pending // ranks.count))
                 reducer = Project(collector.projectors, to.header.number_format)
@@ -237,7 +237,7 @@ def _finish(task: _Task, writer: Writer | None, ranks: Ranks) -> None:
         task.store = writer.finish() if writer else None
     task.complete = ranks.broadcast(task.store is not None)
     if task.store is not None:
-        size = f"{counted(len(task.store), 'row')} x {', '.join(map(str, task.store.dims))}"
+        size = f"{format_count(len(task.store), 'row')} x {', '.join(map(str, task.store.dims))}"
         note(f"Wrote {out}: {size}." if task.computed else f"{out} is already complete: {size}.")
     elif task.complete and Path(out).exists():  # other nodes need not see the first rank's disk
         task.store = open_store(out)

@@ -24,7 +24,7 @@ from gradattr.collection.threads import WorkerThreads, why_one_thread
 from gradattr.config.collect import ObjectiveOptions, WorkOptions
 from gradattr.data import IGNORED, Batch, Examples, collate, plan_batches
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import without_cudnn_attention
+from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.gradients.per_example import ParameterReached, PerExampleGradients
 from gradattr.gradients.reducers import BUFFER_NUMBERS, Reducer
@@ -33,7 +33,7 @@ from gradattr.models.memory import download, is_out_of_memory
 from gradattr.models.ranks import ONE_PROCESS, Ranks
 from gradattr.models.state import is_checkpointed
 from gradattr.store import Writer
-from gradattr.utils.console import alarm, counted, note
+from gradattr.utils.console import alarm, format_count, note
 from projectors import Projector, Rademacher, Sketch, Whole
 
 # Rows are sorted by length within windows of this many, which keeps both the padding and the plan small.
@@ -204,7 +204,7 @@ class Collector:
             if writer is not None:
                 rows, output = writer.pending() if only is None else only, StoreOutput(title, writer, examples)
                 if only is None and len(rows) < len(examples):
-                    note(f"{title}: {len(rows):,} of {counted(len(examples), 'row')} to compute.")
+                    note(f"{title}: {len(rows):,} of {format_count(len(examples), 'row')} to compute.")
                 output.add_empty(rows, reducer.result_widths)
         try:
             self.run(examples, rows, transform, reducer, output)
@@ -324,7 +324,7 @@ class Collector:
             return None
         batch = self.batch_of(examples, rows)
         try:
-            with without_cudnn_attention(self.model.device):
+            with cudnn_attention_disabled(self.model.device):
                 return backend.compute(batch, transform, reducer, buffers)
         except ParameterReached as reached:
             self._use_autograd(str(reached))
@@ -343,7 +343,7 @@ class Collector:
     def _idle(self, transform: Transform | None, reducer: Reducer) -> None:
         """Run two tokens and discard the result, so that ranks which still have rows can gather weights."""
         batch = Batch(np.array([-1]), np.zeros((1, 2), int), np.array([[0, IGNORED]]), np.array([2]), np.ones(1))
-        with without_cudnn_attention(self.model.device):
+        with cudnn_attention_disabled(self.model.device):
             self.backend.compute(batch, transform, reducer, reducer.buffers(1, self.model.device))
 
     def _runs_whole(self, examples: Examples, rows: np.ndarray) -> bool:

@@ -27,13 +27,13 @@ from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.transforms import Transform, TransformState
 from gradattr.models import adapter_weights, choose_device, fresh_lora, language_model, load_model, select_parameters
 from gradattr.models.fingerprint import SavedModel, adapter_fingerprint, variant, weights_fingerprint
-from gradattr.models.load import fitting_in_memory
+from gradattr.models.load import wrap_out_of_memory
 from gradattr.models.multimodal import other_towers
 from gradattr.models.names import input_embedding, named_weights
 from gradattr.models.quantization import require_gradients
-from gradattr.models.ranks import ONE_PROCESS, Ranks, joined
-from gradattr.models.sharded import callable_root, engine_of, load_mapped, release, shard, with_plain_parameters
-from gradattr.models.state import frozen
+from gradattr.models.ranks import ONE_PROCESS, Ranks, init_ranks
+from gradattr.models.sharded import callable_root, engine_of, load_mapped, reshard, shard, with_plain_parameters
+from gradattr.models.state import freeze_parameters
 from gradattr.models.zero import zero_for_collection
 from gradattr.store import Checkpoint, Header, Probe, as_recorded, attachments_digest, open_store, read_fit
 from gradattr.training.record.run_record import RunRecord
@@ -67,7 +67,7 @@ def ranks_for(loading: ModelOptions, parallel: str | None) -> Iterator[Ranks]:
     if mode is None and torch.distributed.is_initialized():
         yield ONE_PROCESS  # within a training script, one rank may well be collecting by itself
     else:
-        with joined(mode, loading.device) as ranks:
+        with init_ranks(mode, loading.device) as ranks:
             yield ranks
 
 
@@ -90,7 +90,7 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
         if named:
             saved = SavedModel(loading, spec.cache.digests, sharded=to_shard)
             model = load_mapped(loading) if to_shard else load_model(loading)
-            with fitting_in_memory(loading):
+            with wrap_out_of_memory(loading):
                 weights, adapter, earlier = saved.fingerprints(model, known)
             aliases |= earlier
         else:
@@ -98,7 +98,7 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
     if spec.record:
         with ranks.all_or_none():
             spec.record.check_base_model(model)
-    release(model)
+    reshard(model)
     with with_plain_parameters(model):
         if not named:
             weights = weights_fingerprint(model)
@@ -117,7 +117,7 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
             model = stack.enter_context(fresh_lora(model, spec.lora, gradient.seed, beyond_text))
             note(f"Attached a fresh adapter of rank {spec.lora.lora_rank}, drawn from seed {gradient.seed}.")
         if to_shard:
-            with fitting_in_memory(loading):
+            with wrap_out_of_memory(loading):
                 shard(model, loading, ranks, stack)
         with with_plain_parameters(model):
             selection = SelectedParameters.of(
@@ -131,8 +131,8 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
             aliases["variant"] = variant(model, of_text=False)
         checkpoint = as_recorded(checkpoint, aliases, recorded)
         stack.enter_context(zero_for_collection(model))
-        stack.enter_context(frozen(model, checkpointing=loading.activation_checkpointing))
-        stack.callback(release, model)
+        stack.enter_context(freeze_parameters(model, checkpointing=loading.activation_checkpointing))
+        stack.callback(reshard, model)
         device = ranks.device if ranks.sharded else input_embedding(model).weight.device
         dtype = _precision(model)
         yield LoadedModel(model, device, params, selection, checkpoint, dtype, fresh, loading.revision, not named)

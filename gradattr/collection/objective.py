@@ -18,7 +18,7 @@ from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.data import Examples
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import without_cudnn_attention
+from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.gradients.forward import Forward, find_forward
 from gradattr.gradients.objectives import (
     PREFERENCE_LOSSES,
@@ -179,7 +179,7 @@ def _reference(
     plain = {"gradient": GradientOptions(features="hidden"), "lora": LoraOptions(), "stores": {}, "like": None}
     plain["record"] = None
     other = cleanup.enter_context(open_model(replace(spec, loading=loading, **plain), ranks))  # type: ignore[arg-type]
-    with without_cudnn_attention(other.device):
+    with cudnn_attention_disabled(other.device):
         theirs = find_forward(other.module, other.device, ranks)
     if theirs.vocabulary != forward.vocabulary:
         raise GradattrError(

@@ -15,7 +15,7 @@ from gradattr.data import Examples
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
 from gradattr.store import RowFacts, Writer, finite_rows
-from gradattr.utils.console import bars_hidden, counted, note
+from gradattr.utils.console import bars_hidden, format_count, note
 
 
 class Computed(NamedTuple):
@@ -76,7 +76,7 @@ class StoreOutput(Output):
             self._writer.commit()
         if self._non_finite:
             note(
-                f"{self.title}: {counted(self._non_finite, 'row')} had a gradient that is not finite. Such rows are "
+                f"{self.title}: {format_count(self._non_finite, 'row')} had a gradient that is not finite. Such rows are "
                 "flagged, stored as zeros and never ranked. If the run was in float16, start afresh with "
                 "--overwrite --dtype bfloat16."
             )

@@ -11,7 +11,7 @@ from gradattr.data import Examples
 from gradattr.models import named_weights
 from gradattr.models.sharded import with_plain_parameters
 from gradattr.store import Header, bytes_needed
-from gradattr.utils.console import byte_size, counted, note, printable
+from gradattr.utils.console import format_bytes, format_count, note, printable
 from projectors import Rademacher
 
 _ROWS_SHOWN = 3
@@ -27,7 +27,7 @@ def preview_set(out: str, examples: Examples, header: Header) -> str:
             text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
         lines += ["", f"--- row {row}", text]
     dims = " + ".join(f"{dim:,}" for dim in header.projection.dims)
-    needed = byte_size(bytes_needed(header, len(examples), out))
+    needed = format_bytes(bytes_needed(header, len(examples), out))
     return "\n".join([*lines, "", f"Disk needed: {needed}, for {dims} numbers a row.", ""])
 
 
@@ -37,8 +37,10 @@ def preview_parameters(model: LoadedModel) -> str:
     kinds = Counter((re.sub(r"\.\d+\.", ".N.", name), shape) for name, shape in model.selection.shapes.items())
     weights = model.selection.numel
     with with_plain_parameters(model.module):
-        total = counted(len(named_weights(model.module)), "tensor")
-    lines = [f"Parameters: {len(model.selection.shapes):,} of the model's {total}, with {counted(weights, 'weight')}"]
+        total = format_count(len(named_weights(model.module)), "tensor")
+    lines = [
+        f"Parameters: {len(model.selection.shapes):,} of the model's {total}, with {format_count(weights, 'weight')}"
+    ]
     return "\n".join(lines + [f"{count:6} x {printable(name)} {list(shape)}" for (name, shape), count in kinds.items()])
 
 

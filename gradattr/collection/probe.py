@@ -18,7 +18,7 @@ from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import StoredExamples
 from gradattr.data import Examples
 from gradattr.data.flags import EMPTY
-from gradattr.gradients.attention import without_cudnn_attention
+from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.gradients.forward import Forward, LogitMask, find_forward
 from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.gradients.reducers import Project
@@ -62,7 +62,7 @@ def take_probe(model: LoadedModel, forward: Forward) -> Probe:
 def probed_checkpoint(spec: GradientSpec, ranks: Ranks) -> Checkpoint:
     """Load one checkpoint of a series, only to describe it in the header."""
     with open_model(spec, ranks) as model:
-        with without_cudnn_attention(model.device):
+        with cudnn_attention_disabled(model.device):
             forward = find_forward(model.module, model.device, ranks)
         return model.checkpoint_with(load_transform(spec, model, ranks), take_probe(model, forward))
 
@@ -172,7 +172,7 @@ def _listed(values: Tensor) -> list[float]:
 def _reproducibly(compute: Callable[[], T], device: torch.device) -> T:
     """With fixed random numbers, and on a GPU with deterministic kernels. The caller's settings are restored."""
     on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else []), without_cudnn_attention(device):
+    with torch.random.fork_rng([device] if on_gpu else []), cudnn_attention_disabled(device):
         torch.default_generator.manual_seed(0)
         if not on_gpu:
             return compute()

@@ -15,7 +15,7 @@ from gradattr.config.recipes import with_recipe
 from gradattr.config.rules import COLLECT_RULES, refuse_unused
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
 from gradattr.errors import GradattrError
-from gradattr.store import begun_header, is_npy, read_header, require_storable
+from gradattr.store import is_npy, read_existing_header, read_header, require_storable
 from gradattr.store.array_record import names_used
 from gradattr.store.directory import is_store_name
 from gradattr.utils.console import note
@@ -103,7 +103,7 @@ def read_request(values: Mapping[str, Any]) -> Request:
     for name in spec.stores:
         if Path(name).resolve() in places:
             raise GradattrError(f"--like {name} is also the output. Give another --out.")
-    begun = {job.out: header for job in jobs if not options.overwrite and (header := begun_header(job.out))}
+    begun = {job.out: header for job in jobs if not options.overwrite and (header := read_existing_header(job.out))}
     return Request(options, replace(spec, stores={**begun, **spec.stores}), jobs)
 
 

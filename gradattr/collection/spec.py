@@ -18,7 +18,7 @@ from gradattr.config.collect import (
     target_transform,
 )
 from gradattr.config.data import TokenOptions
-from gradattr.config.declare import flag, flatten, parse, pick
+from gradattr.config.declare import flag, flatten, parse, parse_subset
 from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.config.rules import GRADIENT_RULES, refuse_unused
 from gradattr.data import Examples
@@ -242,7 +242,7 @@ def inherited_options(like: Header, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def objective_of(header: Header) -> ObjectiveOptions:
-    return pick(ObjectiveOptions, header.settings)
+    return parse_subset(ObjectiveOptions, header.settings)
 
 
 def objective_identity(header: Header) -> dict[str, Any]:

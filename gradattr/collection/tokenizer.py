@@ -1,4 +1,4 @@
-"""Tokenising rows for a model, without loading its weights, unless a finished store proves what would come of it."""
+"""Tokenizing rows for a model, without loading its weights, unless a finished store proves what would come of it."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ import numpy as np
 from gradattr.collection.loaded_model import require_usable
 from gradattr.config.data import TokenOptions
 from gradattr.config.model import ModelOptions
-from gradattr.data import Examples, Row, Rows, RowsDigest, settings_digest, tokenise, tokenizer_digest
+from gradattr.data import Examples, Row, Rows, RowsDigest, settings_digest, tokenize, tokenizer_digest
 from gradattr.data.fingerprints import vocabulary_record
 from gradattr.errors import GradattrError
 from gradattr.models import load_config, load_tokenizer
@@ -22,13 +22,13 @@ from gradattr.models.ranks import Ranks
 from gradattr.store import Header, finished_hashes, open_store, shard_rows_of
 
 
-class Tokeniser:
+class RowTokenizer:
     def __init__(self, loading: ModelOptions) -> None:
         self.vocabulary, self.context = token_limits(loading)
         self.tokenizer = load_tokenizer(loading)
 
     def __call__(self, rows: Rows, options: TokenOptions) -> Examples:
-        return tokenise(rows, self.tokenizer, options, vocabulary=self.vocabulary, context=self.context)
+        return tokenize(rows, self.tokenizer, options, vocabulary=self.vocabulary, context=self.context)
 
     def unless_stored(
         self, rows: Rows, options: TokenOptions, out: str | None, ranks: Ranks, cleanup: ExitStack
@@ -82,9 +82,9 @@ def token_limits(loading: ModelOptions) -> tuple[int, int | None]:
 
 
 class StoredExamples(Examples):
-    """What a store holds of its rows, which with a few of them tokenised is all that checking it takes.
+    """What a store holds of its rows, which with a few of them tokenized is all that checking it takes.
 
-    Whatever else is asked of it, as when a shard turns out to be damaged, tokenises the rows after all.
+    Whatever else is asked of it, as when a shard turns out to be damaged, tokenizes the rows after all.
     """
 
     def __init__(
@@ -100,16 +100,16 @@ class StoredExamples(Examples):
         return len(self.hashes)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.tokenised(), name)
+        return getattr(self.tokenized(), name)
 
     def take(self, rows: np.ndarray) -> Examples:
         found = None
         if self._made is None:
             with suppress(GradattrError):  # what holds for a whole file need not hold for a few of its rows
-                found = tokenise_some(self._rows, self.origin[rows], self.hashes[rows], self._make)
-        return self.tokenised().take(rows) if found is None else found
+                found = tokenize_some(self._rows, self.origin[rows], self.hashes[rows], self._make)
+        return self.tokenized().take(rows) if found is None else found
 
-    def tokenised(self) -> Examples:
+    def tokenized(self) -> Examples:
         if self._made is None:
             made = self._make(self._rows)
             if not np.array_equal(made.hashes, self.hashes):
@@ -128,12 +128,12 @@ class SomeRows(Rows):
         return (row for origin, row in numbered if origin in self._origins)
 
 
-def tokenise_some(
-    rows: Rows, origins: np.ndarray, hashes: np.ndarray, tokenised: Callable[[Rows], Examples]
+def tokenize_some(
+    rows: Rows, origins: np.ndarray, hashes: np.ndarray, tokenized: Callable[[Rows], Examples]
 ) -> Examples | None:
     """A store's rows with these `origins` in the data, or None unless they come out with these hashes."""
     # How the data is read and cut was said when it was collected.
-    with redirect_stderr(io.StringIO()), tokenised(SomeRows(rows, origins)) as chunks:
+    with redirect_stderr(io.StringIO()), tokenized(SomeRows(rows, origins)) as chunks:
         places = {own: at for at, own in enumerate(chunks.hashes.tolist())}
         found = [places[own] for own in hashes.tolist() if own in places]
         return chunks.take(np.array(found)) if len(found) == len(hashes) else None
@@ -153,6 +153,6 @@ def _digest_of(rows: Rows) -> str | None:
     try:
         for row in rows:
             digest.update(row)
-    except GradattrError:  # tokenising reports the first fault, which may be an earlier one
+    except GradattrError:  # tokenizing reports the first fault, which may be an earlier one
         return None
     return digest.result()

@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from gradattr.config.collect import CollectOptions, DoctorOptions
-from gradattr.config.declare import declared, defaults, keys
+from gradattr.config.declare import declared_options, defaults, keys
 from gradattr.config.pipeline import RunOptions
 from gradattr.config.recipes import with_recipe
 from gradattr.config.rules import COMMAND_RULES, refuse_unused
@@ -18,7 +18,7 @@ from gradattr.errors import GradattrError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-VERB_OPTIONS: dict[str, type] = {
+COMMAND_OPTIONS: dict[str, type] = {
     "collect": CollectOptions,
     "score": ScoreOptions,
     "select": SelectOptions,
@@ -43,7 +43,7 @@ _FLAG = re.compile(
 
 def as_keywords(message: str) -> str:
     """`--dtype float16` becomes `dtype="float16"`, `--overwrite` `overwrite=True`, and `--max-length` `max_length=`."""
-    known = [item for kind in VERB_OPTIONS.values() for item in declared(kind)]
+    known = [item for kind in COMMAND_OPTIONS.values() for item in declared_options(kind)]
 
     def keyword(match: re.Match[str]) -> str:
         _, name, word = match.groups()
@@ -64,7 +64,7 @@ def as_keywords(message: str) -> str:
     return _FLAG.sub(keyword, message)
 
 
-def names_keywords(function: Function) -> Function:
+def flags_as_keywords(function: Function) -> Function:
     """For what Python callers call: its errors name keywords, not flags."""
 
     @wraps(function)
@@ -78,7 +78,7 @@ def names_keywords(function: Function) -> Function:
     return cast(Function, call)
 
 
-def takes(kind: type) -> Callable[[Function], Function]:
+def accepts_options(kind: type) -> Callable[[Function], Function]:
     """Declare that a function's `**options` are those of `kind`.
 
     Options that do not apply are refused before the function runs, and `help()` lists them all.
@@ -97,11 +97,11 @@ def takes(kind: type) -> Callable[[Function], Function]:
             return function(*args, **kwargs)
 
         named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        rest = [item for item in declared(kind) if item.key not in signature.parameters]
+        rest = [item for item in declared_options(kind) if item.key not in signature.parameters]
         keywords = [inspect.Parameter(item.key, inspect.Parameter.KEYWORD_ONLY, default=item.default) for item in rest]
         call.__signature__ = inspect.Signature(named + keywords)  # type: ignore[attr-defined]
-        lines = [f"    {item.key}: {item.help}" for item in declared(kind) if not item.prefix]
+        lines = [f"    {item.key}: {item.help}" for item in declared_options(kind) if not item.prefix]
         call.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Options:", *lines])
-        return names_keywords(cast(Function, call))
+        return flags_as_keywords(cast(Function, call))
 
     return decorate

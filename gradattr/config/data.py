@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import yaml
 
-from gradattr.config.declare import checked, option
+from gradattr.config.declare import option, validate_options
 from gradattr.config.recipes import MAX_RECIPE_BYTES, read_options
 from gradattr.errors import GradattrError, did_you_mean
 
@@ -95,7 +95,7 @@ def _checked_for_file(values: Mapping[str, Any]) -> dict[str, Any]:
         if key not in _FILE_OPTIONS:
             hint = did_you_mean(key, _FILE_OPTIONS) or f" It can have {', '.join(_FILE_OPTIONS)}."
             raise GradattrError(f"a file cannot have its own {key!r:.40}.{hint}")
-    return checked(RowOptions, values)
+    return validate_options(RowOptions, values)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -107,17 +107,17 @@ def as_flags(values: Mapping[str, Any]) -> str:
     return " ".join(words)
 
 
-def changed(options: Any) -> dict[str, Any]:
+def non_default_options(options: Any) -> dict[str, Any]:
     """The values that are not the defaults."""
     unchanged = flatten(type(options)())
     return {key: value for key, value in flatten(options).items() if value != unchanged[key]}
 
 
-def declared(kind: type, title: str = "", prefix: str = "") -> Iterator[Declared]:
+def declared_options(kind: type, title: str = "", prefix: str = "") -> Iterator[Declared]:
     for field in dataclasses.fields(kind):
         if "group" in field.metadata:
             inner = prefix + field.metadata["prefix"]
-            for item in declared(field.metadata["group"], field.metadata["title"], inner):
+            for item in declared_options(field.metadata["group"], field.metadata["title"], inner):
                 if item.key.removeprefix(inner) not in field.metadata["without"]:
                     yield item
         else:
@@ -126,16 +126,16 @@ def declared(kind: type, title: str = "", prefix: str = "") -> Iterator[Declared
 
 def keys(*kinds: type, prefix: str = "") -> list[str]:
     """The names of all options of these classes."""
-    return [prefix + item.key for kind in kinds for item in declared(kind)]
+    return [prefix + item.key for kind in kinds for item in declared_options(kind)]
 
 
 def defaults(kind: type) -> dict[str, Any]:
-    return {item.key: item.default for item in declared(kind)}
+    return {item.key: item.default for item in declared_options(kind)}
 
 
-def checked(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+def validate_options(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """The given values, each read as its option's type. None means "not given", and is left out."""
-    known = {item.key: item for item in declared(kind)}
+    known = {item.key: item for item in declared_options(kind)}
     result = {}
     for key, value in values.items():
         if key not in known:
@@ -147,12 +147,12 @@ def checked(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def parse(kind: type[T], values: Mapping[str, Any]) -> T:
     """Build an options class from flat keys. Checks across options belong in its `__post_init__`."""
-    return _build(kind, checked(kind, values), "", None)
+    return _build(kind, validate_options(kind, values), "", None)
 
 
-def pick(kind: type[T], values: Mapping[str, Any]) -> T:
+def parse_subset(kind: type[T], values: Mapping[str, Any]) -> T:
     """The same, from values among which are those of other classes."""
-    return parse(kind, {item.key: values.get(item.key) for item in declared(kind)})
+    return parse(kind, {item.key: values.get(item.key) for item in declared_options(kind)})
 
 
 def flatten(options: Any, prefix: str = "") -> dict[str, Any]:

@@ -7,7 +7,7 @@ import typing
 from itertools import groupby
 from typing import NamedTuple
 
-from gradattr.config.declare import Declared, declared, flag
+from gradattr.config.declare import Declared, declared_options, flag
 
 
 class Command(NamedTuple):
@@ -157,7 +157,7 @@ def introduction(name: str, kind: type) -> str:
 
 
 def short_help(name: str, kind: type) -> str:
-    flags = {item.key: item for item in declared(kind) if not item.python_only}
+    flags = {item.key: item for item in declared_options(kind) if not item.python_only}
     common = [flags[key] for key in COMMANDS[name].common.split() or flags]
     lines = [introduction(name, kind), "", "Options:", *(line for item in common for line in _describe(item))]
     if len(common) < len(flags):
@@ -167,7 +167,7 @@ def short_help(name: str, kind: type) -> str:
 
 def full_help(name: str, kind: type) -> str:
     lines = [introduction(name, kind)]
-    flags = sorted((item for item in declared(kind) if not item.python_only), key=lambda item: bool(item.title))
+    flags = sorted((item for item in declared_options(kind) if not item.python_only), key=lambda item: bool(item.title))
     for title, grouped in groupby(flags, key=lambda item: item.title):
         items = list(grouped)
         lines += ["", f"{title or 'Options'}:"]

@@ -19,7 +19,7 @@ class ModelOptions:
         "Precision to compute in (default: a store's own, else the checkpoint's on CUDA, float32 on a CPU).",
     )
     quantize: Literal["int8", "nf4", "fp4"] | None = option(
-        None, "Load the base weights quantised, under LoRA. Needs the bitsandbytes extra."
+        None, "Load the base weights quantized, under LoRA. Needs the bitsandbytes extra."
     )
     device: str | None = option(None, "cpu, cuda or cuda:N (default: CUDA when present).")
     attention: str | None = option(None, "Attention implementation, such as eager, sdpa or flash_attention_2.")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from gradattr.config.collect import CollectOptions, WorkOptions
 from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.config.declare import checked, flag, flatten, group, keys, option, option_of, parse
+from gradattr.config.declare import flag, flatten, group, keys, option, option_of, parse, validate_options
 from gradattr.config.model import ModelOptions
 from gradattr.config.recipes import find_recipe, read_recipe
 from gradattr.config.rules import COMMAND_RULES, refuse_unused
@@ -72,7 +72,7 @@ class Steps:
 def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
     if not isinstance(recipe, (str, os.PathLike)):
         raise GradattrError(f"The recipe must be a file or a name such as run/turns, not {type(recipe).__name__}.")
-    path, flags = find_recipe(os.fspath(recipe)), checked(RunOptions, flags)
+    path, flags = find_recipe(os.fspath(recipe)), validate_options(RunOptions, flags)
     with _within(str(path)):
         top = read_recipe(path, sections=_KINDS)
         sections = {name: _section(name, top.pop(name, {})) for name in _KINDS}
@@ -117,12 +117,12 @@ def _shared(values: dict[str, Any]) -> dict[str, Any]:
             raise GradattrError(f"{key} belongs in a section: {' or '.join(homes)}.")
     if "trust_remote_code" in values:
         raise GradattrError("a recipe cannot consent to remote code. Pass --trust-remote-code yourself.")
-    return checked(RunOptions, values)
+    return validate_options(RunOptions, values)
 
 
 def _section(name: str, values: dict[str, Any]) -> dict[str, Any]:
     with _within(name):
-        values = checked(_KINDS[name], values)
+        values = validate_options(_KINDS[name], values)
         for key in values:
             if key in _SET_BY_RUN and (name, key) != ("select", "out"):
                 raise GradattrError(f"{key} is decided by gradattr run. Remove it.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from gradattr.config.declare import checked
+from gradattr.config.declare import validate_options
 from gradattr.errors import GradattrError, did_you_mean
 
 MAX_RECIPE_BYTES = 1_000_000
@@ -35,12 +35,12 @@ def find_recipe(name: str) -> Path:
 
 def with_recipe(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """The checked values in `given`, over those of the recipe that its `config` key names."""
-    values = checked(kind, given)
+    values = validate_options(kind, given)
     if "config" not in values:
         return values
     path = find_recipe(values["config"])
     try:
-        return checked(kind, read_recipe(path)) | values
+        return validate_options(kind, read_recipe(path)) | values
     except GradattrError as error:
         raise GradattrError(f"{path}: {error}") from None
 

@@ -101,8 +101,8 @@ class TrainOptions:
             raise GradattrError(
                 "--compile fails on split layers when lengths vary. Leave it out, or use --parallel fsdp."
             )
-        quantised = {"--quantize": self.loading.quantize, "--optimizer adamw-8bit": self.optim.optimizer != "adamw"}
-        for setting, used in quantised.items():
+        quantized = {"--quantize": self.loading.quantize, "--optimizer adamw-8bit": self.optim.optimizer != "adamw"}
+        for setting, used in quantized.items():
             if used and self.parallel not in (None, "ddp"):
                 raise GradattrError(
                     f"{setting} cannot be used with --parallel {self.parallel}, which would cut through its blocks of "
@@ -124,7 +124,7 @@ class TrainOptions:
     def require_used(self, given: set[str]) -> None:
         """Refuse what only LoRA can use. This waits until it is known whether --model is itself an adapter."""
         if self.loading.quantize and not self.trains_adapter:
-            raise GradattrError("Quantised weights cannot be trained. Add --params lora, or leave out --quantize.")
+            raise GradattrError("Quantized weights cannot be trained. Add --params lora, or leave out --quantize.")
         if self.objective == "dpo" and not self.trains_adapter:
             raise GradattrError(
                 "--objective dpo takes the model without its adapter as the reference. Add --params lora."

@@ -1,7 +1,7 @@
 """From the user's data to padded batches.
 
 `open_rows` (rows.py) finds the data (sources.py) and streams it as Rows, from Python objects (objects.py) or from files
-(readers.py, which picks one of the *_files.py). `tokenise` (tokenization.py) finds each row's shape (schema.py), takes
+(readers.py, which picks one of the *_files.py). `tokenize` (tokenization.py) finds each row's shape (schema.py), takes
 out what it says (content.py), and turns that into ids and labels (labels.py, chat_templates.py), which Examples holds
 (examples.py). What a row holds to no effect is found by omissions.py and counted by remarks.py. `plan_batches` and
 `collate` (batches.py) group and pad the examples. copying.py writes rows back out unchanged, for `select`.
@@ -16,9 +16,9 @@ from gradattr.data.examples import Examples, Sequence
 from gradattr.data.fingerprints import RowsDigest, settings_digest, tokenizer_digest
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.data.own_text import own_text
-from gradattr.data.rows import Row, Rows, open_rows, own_rows, reopen_rows
-from gradattr.data.schema import folded, is_gap, listed, named_column
-from gradattr.data.tokenization import tokenise
+from gradattr.data.rows import Row, Rows, open_rows, reopen_rows, rows_from_objects
+from gradattr.data.schema import format_list, is_missing, named_column, normalize_name
+from gradattr.data.tokenization import tokenize
 from gradattr.data.validation import BadRow
 
 SAMPLE_TRAIN = Path(__file__).resolve().parent.parent / "sample" / "train.jsonl"
@@ -42,16 +42,16 @@ __all__ = [
     "Stop",
     "TokenOptions",
     "collate",
-    "folded",
-    "is_gap",
-    "listed",
+    "normalize_name",
+    "is_missing",
+    "format_list",
     "named_column",
     "open_rows",
-    "own_rows",
+    "rows_from_objects",
     "own_text",
     "plan_batches",
     "reopen_rows",
     "settings_digest",
-    "tokenise",
+    "tokenize",
     "tokenizer_digest",
 ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from gradattr.data.schema import folded
+from gradattr.data.schema import normalize_name
 from gradattr.data.text_files import RawRow, TextFile
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow
 from gradattr.utils import console
@@ -133,7 +133,9 @@ def _find_header(lines: list[str], known_columns: Collection[str], delimiters: s
         if re.fullmatch(r'"?sep=."?\s*', line):
             continue
         readings = [_TableHeader(number, d, next(csv.reader([line], delimiter=d), [])) for d in delimiters]
-        known = {r.delimiter: sum(folded(cell.strip(' "')) in known_columns for cell in r.cells) for r in readings}
+        known = {
+            r.delimiter: sum(normalize_name(cell.strip(' "')) in known_columns for cell in r.cells) for r in readings
+        }
         best = max(readings, key=lambda reading: (known[reading.delimiter], len(reading.cells)))
         named = known[best.delimiter]
         if named > 1 or (named and all(title.width < max(best.width, 2) for title in above)):

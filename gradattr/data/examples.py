@@ -1,4 +1,4 @@
-"""Tokenised rows: a few numbers each in memory, and their ids, labels and previews in a temporary file."""
+"""Tokenized rows: a few numbers each in memory, and their ids, labels and previews in a temporary file."""
 
 import contextlib
 import copy
@@ -41,7 +41,7 @@ class Sequence(NamedTuple):
     weight: float
 
 
-class SerialisedRow(NamedTuple):
+class SerializedRow(NamedTuple):
     """A row as the temporary file holds it, and the numbers that stay in memory."""
 
     content: bytes
@@ -53,11 +53,11 @@ class SerialisedRow(NamedTuple):
     second: int
 
 
-def serialise(sides: list[Tokens], flags: int, preview: str) -> SerialisedRow:
+def serialize(sides: list[Tokens], flags: int, preview: str) -> SerializedRow:
     numbers = b"".join([part.astype(_STORED).tobytes() for side in sides for part in (side.ids, side.labels)])
     places = [(side.labels != IGNORED).nonzero()[0] for side in sides]
     second = len(sides[1].ids) if len(sides) == 2 else -1
-    return SerialisedRow(
+    return SerializedRow(
         content=numbers + preview.encode(errors="backslashreplace"),
         tokens=sum(len(side.ids) for side in sides),
         labelled=sum(map(len, places)),
@@ -78,7 +78,7 @@ class TokenFile:
         self._size = 0
         self._lock = threading.Lock()
 
-    def append(self, row: SerialisedRow, *, source: int, line: int, origin: int, weight: float) -> None:
+    def append(self, row: SerializedRow, *, source: int, line: int, origin: int, weight: float) -> None:
         try:
             self._size += self._file.write(row.content)
         except OSError as error:
@@ -175,7 +175,7 @@ class Examples:
         token_file = TokenFile()
         for row in rows.tolist():
             sides = [Tokens(sequence.ids, sequence.labels) for sequence in self.sequences(row)]
-            copied = serialise(sides, int(self.flags[row]), self.preview(row))
+            copied = serialize(sides, int(self.flags[row]), self.preview(row))
             place = {"source": int(self.source[row]), "line": int(self.line[row]), "origin": int(self.origin[row])}
             token_file.append(copied, **place, weight=float(self.weights[row]))
         return Examples(token_file, self._tokenizer, self.record())

@@ -1,4 +1,4 @@
-"""A row's content to its ids and labels: render it, tokenise it, mask what carries no loss, and cut it to length."""
+"""A row's content to its ids and labels: render it, tokenize it, mask what carries no loss, and cut it to length."""
 
 import json
 import re
@@ -15,13 +15,13 @@ from gradattr.data.cells import parse_cell
 from gradattr.data.chat_formats import render_format, uses_tools, with_tools_as_text
 from gradattr.data.chat_templates import ChatTemplate, shared_start
 from gradattr.data.content import IGNORED, Content, Conversation, Document, Tokens, preview
-from gradattr.data.examples import SerialisedRow, serialise
+from gradattr.data.examples import SerializedRow, serialize
 from gradattr.data.flags import RowFlag
 from gradattr.data.messages import MASKED, UNFINISHED, Message, Span, as_boolean
 from gradattr.data.omissions import remark_on_all_fields
 from gradattr.data.prefixes import PrefixFinder
-from gradattr.data.schema import listed
-from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Notes, held_notes, note, remark
+from gradattr.data.schema import format_list
+from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Notes, capture_notes, note, remark
 from gradattr.errors import GradattrError
 
 Offsets = Callable[[int], Span]  # the characters of the token at a position
@@ -40,14 +40,14 @@ class TextWithSpans:
 
 
 @dataclass
-class TokenisedRow:
+class TokenizedRow:
     notes: Notes
-    chunks: list[SerialisedRow]  # several if the row was cut into chunks, and none if it has a fault
+    chunks: list[SerializedRow]  # several if the row was cut into chunks, and none if it has a fault
     fault: BadRow | GradattrError | None = None
 
 
 class RowTokenizer:
-    """The costly part of tokenising, which any process can do. Notes and faults are returned, for the caller to say."""
+    """The costly part of tokenizing, which any process can do. Notes and faults are returned, for the caller to say."""
 
     def __init__(
         self, text_tokenizer: "TextTokenizer | None", options: TokenOptions, chunk_length: int | None, vocabulary: int
@@ -55,17 +55,17 @@ class RowTokenizer:
         self._text_tokenizer, self._options = text_tokenizer, options
         self._chunk_length, self._vocabulary = chunk_length, vocabulary
 
-    def __call__(self, rows: list[list[Content]]) -> list[TokenisedRow]:
+    def __call__(self, rows: list[list[Content]]) -> list[TokenizedRow]:
         """Each row has one side, or a pair's two."""
         results, rendered = [], []
         for contents in rows:
-            with held_notes() as notes:
+            with capture_notes() as notes:
                 try:
                     rendered.append([self._render(item, in_pair=len(contents) == 2) for item in contents])
-                    results.append(TokenisedRow(notes, []))
+                    results.append(TokenizedRow(notes, []))
                 except (BadRow, GradattrError) as error:
                     rendered.append([])
-                    results.append(TokenisedRow(notes, [], error))
+                    results.append(TokenizedRow(notes, [], error))
         # The tokenizer is much faster on all the texts at once.
         texts = [side for sides in rendered for side in sides if isinstance(side, TextWithSpans)]
         tokens = iter(self._text_tokenizer.encode(texts) if self._text_tokenizer else [])
@@ -95,12 +95,12 @@ class RowTokenizer:
                     )
         return None
 
-    def _chunks(self, sides: list[Tokens], text: str) -> list[SerialisedRow]:
+    def _chunks(self, sides: list[Tokens], text: str) -> list[SerializedRow]:
         step, ids, labels = self._chunk_length, sides[0].ids, sides[0].labels
         if not step or len(ids) <= step:
-            return [serialise(*self._cut(sides), text)]
+            return [serialize(*self._cut(sides), text)]
         chunks = (Tokens(ids[at : at + step], labels[at : at + step]) for at in range(0, len(ids), step))
-        return [serialise(*self._cut([chunk]), "") for chunk in chunks]  # each one's preview is decoded from its tokens
+        return [serialize(*self._cut([chunk]), "") for chunk in chunks]  # each one's preview is decoded from its tokens
 
     def _cut(self, sides: list[Tokens]) -> tuple[list[Tokens], int]:
         longest, most_labels = self._options.max_length, self._options.max_response_length
@@ -268,7 +268,7 @@ class TextTokenizer:
     def _in_format(self, conversation: Conversation, loss_on: str, in_pair: bool) -> TextWithSpans:
         if settings := conversation.used_settings:
             raise BadRow(
-                f"the row has settings for a chat template ({listed(settings)}), which a built-in chat format cannot "
+                f"the row has settings for a chat template ({format_list(settings)}), which a built-in chat format cannot "
                 f"use. Name the template with {self._flag('chat_format')} FILE.jinja, or remove chat_template_kwargs "
                 "and enable_thinking from the rows"
             )

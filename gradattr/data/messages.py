@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from gradattr.data.cells import parse_cell
-from gradattr.data.schema import cell_text, folded, is_gap, meaning
+from gradattr.data.schema import cell_text, is_missing, meaning, normalize_name
 from gradattr.data.validation import MAX_MESSAGES, BadRow, remark
 
 Message = dict[str, Any]
@@ -76,11 +76,11 @@ def as_json(value: Any) -> str:
 
 def as_boolean(value: Any) -> bool | None:
     """None for anything but true, false, 1 and 0, which a table holds as text."""
-    return None if isinstance(value, (list, tuple, dict)) else _BOOLEANS.get(folded(str(value)[:20]))
+    return None if isinstance(value, (list, tuple, dict)) else _BOOLEANS.get(normalize_name(str(value)[:20]))
 
 
 def is_blank(value: Any) -> bool:
-    return is_gap(value) or (isinstance(value, (str, list, tuple, dict)) and not value)
+    return is_missing(value) or (isinstance(value, (str, list, tuple, dict)) and not value)
 
 
 def holds_messages(value: Any) -> bool:
@@ -192,7 +192,7 @@ def _tool_call(call: Any, what: str) -> dict[str, Any]:
 
 
 def _first(item: dict[str, Any], *keys: str) -> Any:
-    return next((item[key] for key in keys if not is_gap(item.get(key))), None)
+    return next((item[key] for key in keys if not is_missing(item.get(key))), None)
 
 
 def _read_message(item: Any, what: str) -> tuple[str, list[Message]]:
@@ -201,10 +201,10 @@ def _read_message(item: Any, what: str) -> tuple[str, list[Message]]:
         raise BadRow(f"{what} must be an object with role and content, not {item!r:.60}")
     message = {}
     for key, value in item.items():
-        if not is_gap(value):
-            name = folded(str(key))
+        if not is_missing(value):
+            name = normalize_name(str(key))
             message[_KEYS.get(name, name)] = value
-    role = folded(str(message.get("role", "user" if "parts" in message else None)))  # Gemini's default
+    role = normalize_name(str(message.get("role", "user" if "parts" in message else None)))  # Gemini's default
     if role not in _ROLES:
         raise BadRow(f"{what} has the role {message.get('role')!r:.40}. Use system, user, assistant or tool")
     message["role"] = _ROLES[role]
@@ -269,7 +269,7 @@ def _read_parts(message: Message, parts: Any, what: str) -> list[Message]:
 
 
 def _is_part_field(key: Any) -> bool:
-    name = folded(str(key)).replace("_", "")
+    name = normalize_name(str(key)).replace("_", "")
     return name in _PARTS or name in _PART_FIELDS or key in _FLAGS
 
 
@@ -277,10 +277,10 @@ def _is_data(result: Any) -> bool:
     """Whether a tool's result is JSON of its own, and not text or a list of parts."""
 
     def is_part(item: Any) -> bool:
-        filled = {key: value for key, value in item.items() if not is_gap(value)} if isinstance(item, dict) else {}
-        if kind := folded(str(filled.get("type", ""))).replace("_", ""):
+        filled = {key: value for key, value in item.items() if not is_missing(value)} if isinstance(item, dict) else {}
+        if kind := normalize_name(str(filled.get("type", ""))).replace("_", ""):
             return kind in _PARTS or bool(_MEDIA.search(kind))
-        names = {folded(str(key)).replace("_", "") for key in filled}
+        names = {normalize_name(str(key)).replace("_", "") for key in filled}
         return bool(names & _PARTS.keys()) and all(map(_is_part_field, filled))
 
     return isinstance(result, dict) or (isinstance(result, (list, tuple)) and not all(map(is_part, result)))
@@ -290,13 +290,13 @@ def _part(part: Any, what: str) -> tuple[str, Any]:
     """Its kind, and what it holds."""
     if not isinstance(part, dict):
         return "text", part
-    filled = {str(key): value for key, value in part.items() if not is_gap(value)}
-    known = [key for key in filled if folded(key).replace("_", "") in _PARTS]
+    filled = {str(key): value for key, value in part.items() if not is_missing(value)}
+    known = [key for key in filled if normalize_name(key).replace("_", "") in _PARTS]
     if "type" in filled and filled["type"]:
         name = str(filled["type"])
     else:
         name = known[0] if known else "text" if filled.keys() & {"value", "content"} else next(iter(filled), "text")
-    kind = _PARTS.get(folded(name).replace("_", ""))
+    kind = _PARTS.get(normalize_name(name).replace("_", ""))
     if kind is None:
         raise BadRow(f"{what} has a part of type {name!r:.40}, and only text can be read")
     if kind in ("call", "result"):
@@ -328,7 +328,7 @@ def _trained(item: dict[str, Any], what: str) -> bool | None:
     """None if no flag says."""
     answers = []
     for key in item:
-        if key in _FLAGS and not is_gap(item[key]):
+        if key in _FLAGS and not is_missing(item[key]):
             if (value := as_boolean(item[key])) is None:
                 raise BadRow(f"{what} has the {key} {item[key]!r:.20}, but a turn cannot be weighted. Use 0 or 1")
             answers.append(value == _FLAGS[key])

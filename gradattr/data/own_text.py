@@ -6,13 +6,15 @@ from typing import Any
 
 from gradattr.data.messages import REASONING, holds_messages, structured
 from gradattr.data.rows import Row, Rows
-from gradattr.data.schema import CHAT_SETTINGS, folded
-from gradattr.data.validation import BadRow, held_notes
+from gradattr.data.schema import CHAT_SETTINGS, normalize_name
+from gradattr.data.validation import BadRow, capture_notes
 
 _SPEAKERS = ("role", "from")
 # What a message says, as opposed to its ids, times and flags.
-_SAID = {folded(key) for key in ("content", "value", "text", "parts", "tool_calls", "function_call", *REASONING)}
-_MARKS = {folded(key) for key in ("type", "id", "tool_use_id", "cache_control")}  # on its parts and calls
+_SAID = {
+    normalize_name(key) for key in ("content", "value", "text", "parts", "tool_calls", "function_call", *REASONING)
+}
+_MARKS = {normalize_name(key) for key in ("type", "id", "tool_use_id", "cache_control")}  # on its parts and calls
 
 
 def own_text(rows: Rows, row: Row, collected: Collection[str]) -> str:
@@ -32,11 +34,15 @@ def own_text(rows: Rows, row: Row, collected: Collection[str]) -> str:
 
 def _columns(rows: Rows, row: Row, collected: Collection[str]) -> list[str]:
     if collected:
-        with suppress(BadRow), held_notes():
+        with suppress(BadRow), capture_notes():
             shape = rows.shape(row)
             shared = [column for part, column in shape.extras.items() if part in CHAT_SETTINGS]
             return [column for column in shape.used if column not in shared]
-    return [name for name in row.values if (name in collected or not collected) and folded(name) not in CHAT_SETTINGS]
+    return [
+        name
+        for name in row.values
+        if (name in collected or not collected) and normalize_name(name) not in CHAT_SETTINGS
+    ]
 
 
 def _parsed(cell: Any) -> Any:
@@ -47,8 +53,8 @@ def _parsed(cell: Any) -> Any:
 
 def _texts(value: Any, in_message: bool = False) -> Iterator[str]:
     if isinstance(value, dict):
-        cells = {folded(str(key)): cell for key, cell in value.items()}
-        if any(folded(str(cells.get(key))) in ("system", "developer") for key in _SPEAKERS):
+        cells = {normalize_name(str(key)): cell for key, cell in value.items()}
+        if any(normalize_name(str(cells.get(key))) in ("system", "developer") for key in _SPEAKERS):
             return
         if not in_message and cells.keys() & _SPEAKERS and cells.keys() & _SAID:
             yield from _texts([cell for key, cell in cells.items() if key in _SAID], in_message=True)

@@ -26,7 +26,7 @@ class PrefixFinder:
 
     def __call__(self, text: str) -> str:
         size = _CHARACTERS_A_TOKEN * self._tokens
-        # A prefix is tokenised twice, which pays only if it is less than half of the text.
+        # A prefix is tokenized twice, which pays only if it is less than half of the text.
         while 2 * size < len(text):
             place = self._place.search(text, size, size + MAX_UNBROKEN_CHARACTERS)
             if place is None and len(text) > size + MAX_UNBROKEN_CHARACTERS:

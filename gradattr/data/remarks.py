@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradattr.data.messages import as_boolean, is_blank
-from gradattr.data.schema import IDS, Shape, folded, listed, meaning, words_in
+from gradattr.data.schema import IDS, Shape, format_list, meaning, normalize_name, words_in
 from gradattr.data.validation import Remark, remark
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 
 _UNUSED = {
     "label": "with a label that has no effect ({names}): an unwanted reply, as for KTO, is learnt like any other",
@@ -22,7 +22,7 @@ _UNUSED = {
 }
 _SIDES = {"prompt", "prefix", "source", "context", "answer", "response", "completion", "target", "reply"}
 _NUMBERS = re.compile(r"\s*\[\s*-?\d")
-_MOST_NAMES = 13  # one more than `listed` shows
+_MOST_NAMES = 13  # one more than `format_list` shows
 
 
 def remark_on_columns(values: dict[str, Any], shape: Shape) -> None:
@@ -56,8 +56,8 @@ def _holds(cell: Any, text: str) -> bool:
 
 def _is_usual(column: str, kind: str, value: Any) -> bool:
     """Whether the value asks for what happens anyway."""
-    if folded(column) == "mask" and isinstance(value, str):  # NeMo names the roles that have no loss
-        return {folded(role) for role in value.split(",")} <= {"user", "human", "system"}
+    if normalize_name(column) == "mask" and isinstance(value, str):  # NeMo names the roles that have no loss
+        return {normalize_name(role) for role in value.split(",")} <= {"user", "human", "system"}
     if kind == "prompt":
         return isinstance(value, (int, float))  # a count, such as context_length
     words = words_in(column)
@@ -91,4 +91,4 @@ class RemarkCounter:
 
     def notes(self) -> Iterator[str]:
         for text, count in self._counts.items():
-            yield f"{counted(count.rows, 'row')} {text.format(names=listed(count.names))} (first: {count.first})."
+            yield f"{format_count(count.rows, 'row')} {text.format(names=format_list(count.names))} (first: {count.first})."

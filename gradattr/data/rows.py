@@ -15,9 +15,9 @@ import xxhash
 
 from gradattr.config.data import COLUMN_OPTIONS, RowOptions
 from gradattr.config.declare import flag
-from gradattr.data.schema import Shape, ShapeDetector, is_gap, listed, meaning
+from gradattr.data.schema import Shape, ShapeDetector, format_list, is_missing, meaning
 from gradattr.data.sources import Source, find_sources
-from gradattr.data.validation import TOO_DEEP, BadRow, held_notes, note
+from gradattr.data.validation import TOO_DEEP, BadRow, capture_notes, note
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.utils import console
 
@@ -37,7 +37,7 @@ class Row:
 
     def content(self) -> bytes:
         """The row in a form that does not depend on the file's type, layout or place."""
-        filled = {key: value for key, value in self.values.items() if not is_gap(value)}
+        filled = {key: value for key, value in self.values.items() if not is_missing(value)}
         try:
             return _CANONICAL.encode(filled).encode()
         except (RecursionError, ValueError):
@@ -85,10 +85,10 @@ class Rows:
         return GradattrError(console.printable(f"{self.place(row)}: {str(fault).rstrip('.')}.{remedy}"))
 
     def shape(self, row: Row) -> Shape:
-        """Rows are recognised one by one, since a file may mix shapes. Each new shape is announced."""
+        """Rows are recognized one by one, since a file may mix shapes. Each new shape is announced."""
         if row.fault:
             raise BadRow(row.fault)
-        columns = tuple([key for key, value in row.values.items() if not is_gap(value)])
+        columns = tuple([key for key, value in row.values.items() if not is_missing(value)])
         shape = self._detect(row, columns)
         # In a table, the columns that only other rows use are blank and not null.
         if self.readers[row.source].kind == "table" and (isinstance(shape, BadRow) or _is_blank(row, shape)):
@@ -122,10 +122,10 @@ class Rows:
         return self._layouts[key]
 
     def check(self) -> None:
-        """Recognise the start of every source, so that most mistakes surface before a model is loaded."""
+        """Recognize the start of every source, so that most mistakes surface before a model is loaded."""
         filled = [self._has_rows(index) for index in range(len(self.readers))]
         if not any(filled):
-            raise GradattrError(console.printable(f"There are no rows in {listed(s.name for s in self.readers)}."))
+            raise GradattrError(console.printable(f"There are no rows in {format_list(s.name for s in self.readers)}."))
 
     def _has_rows(self, index: int) -> bool:
         """Refuses a source that begins with nothing but bad rows."""
@@ -170,12 +170,12 @@ class Rows:
                         known.kind, known.columns, known.extras | shape.extras, known.fields
                     )
                 if unlisted:
-                    note(f"{self.place(row)}: not used: {listed(unlisted)}.")
+                    note(f"{self.place(row)}: not used: {format_list(unlisted)}.")
                 return
         where = self.place(row) if self.shapes else self.readers[row.source].name
-        message = f"{where}: read as {shape.kind} ({listed(shape.used)})"
+        message = f"{where}: read as {shape.kind} ({format_list(shape.used)})"
         if unused:
-            message += f"; not used: {listed(unused)}"
+            message += f"; not used: {format_list(unused)}"
         if shape.remark:
             message += f". For the other reading, give {shape.remark}"
         note(message + ".")
@@ -215,7 +215,7 @@ def open_rows(source: Any, options: RowOptions, *, prefix: str = "", earlier: Ma
     def own_options(_: int, name: str) -> dict[str, Any] | None:
         patterns = [pattern for pattern in given if _matches(name, pattern)]
         if len(patterns) > 1:
-            raise GradattrError(f"{name_of_flag} names {name} twice, as {listed(patterns)}. Keep one.")
+            raise GradattrError(f"{name_of_flag} names {name} twice, as {format_list(patterns)}. Keep one.")
         for pattern in patterns:
             unused.pop(pattern, None)
         return given[patterns[0]] if patterns else None
@@ -224,7 +224,7 @@ def open_rows(source: Any, options: RowOptions, *, prefix: str = "", earlier: Ma
     for pattern in unused:
         names = [found.name for found in sources]
         hint = did_you_mean(pattern, map(os.path.basename, names))
-        raise GradattrError(f"{name_of_flag} names {pattern!r:.80}, which is none of {listed(names)}.{hint}")
+        raise GradattrError(f"{name_of_flag} names {pattern!r:.80}, which is none of {format_list(names)}.{hint}")
     _refuse_unused_options(sources, options, prefix)
     _note_what_files_lose(sources, options, prefix)
     rows = Rows(sources, options, prefix)
@@ -255,10 +255,10 @@ def _note_what_files_lose(sources: list[Source], options: RowOptions, prefix: st
     # A partitioned data set keeps a column in the names of its folders, as in label=false.
     keys = {part.partition("=")[0] for found in sources for part in Path(found.name).parts[:-1] if "=" in part}
     if columns := sorted(filter(meaning, keys)):
-        note(f"{listed(columns)} in the names of folders has no effect: every row is learnt in full.")
+        note(f"{format_list(columns)} in the names of folders has no effect: every row is learnt in full.")
     names = [found.name for found in sources if found.options is not None and not found.options.get("span_column")]
     if options.span_column and names:
-        note(f"{flag(prefix + 'span_column')} is not used for files with options of their own: {listed(names)}.")
+        note(f"{flag(prefix + 'span_column')} is not used for files with options of their own: {format_list(names)}.")
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -279,9 +279,9 @@ def reopen_rows(source: Any, options: RowOptions, record: Mapping[str, Any]) -> 
     return Rows(find_sources(source, options, "", revisions_of(record), lambda at, _: own.get(at)), options, "")
 
 
-def own_rows(rows: list[dict[str, Any]]) -> Rows:
+def rows_from_objects(rows: list[dict[str, Any]]) -> Rows:
     """Rows that gradattr itself has shaped, so that there is no need to say how they were read."""
-    with held_notes():
+    with capture_notes():
         return open_rows(rows, RowOptions())
 
 

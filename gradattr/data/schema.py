@@ -90,7 +90,7 @@ class ShapeDetector:
         ]
         named += [*(options.pair_columns or ())]
         named += template_fields(options.prompt_template or "") + template_fields(options.response_template or "")
-        return _KNOWN | {folded(name) for name in named if name}
+        return _KNOWN | {normalize_name(name) for name in named if name}
 
     def detect(self, columns: tuple[str, ...]) -> Shape:
         shape = self._from_flags(columns) or self._from_names(columns)
@@ -191,7 +191,7 @@ class ShapeDetector:
         if exchange:
             return self._completed(Shape(EXCHANGE, {}, remark=rival), columns)
         if texts and (others := among(*_REPLIES, *_OTHER_REPLIES, *_PROMPTS)):
-            prompt, reply = (others[0], texts[0]) if folded(others[0]) in _PROMPTS else (texts[0], others[0])
+            prompt, reply = (others[0], texts[0]) if normalize_name(others[0]) in _PROMPTS else (texts[0], others[0])
             raise BadRow(
                 f"{texts[0]} beside {others[0]} allows two readings. For a prompt and its reply give "
                 f"{self.flag('prompt_column')} {prompt} {self.flag('response_column')} {reply}; "
@@ -202,7 +202,7 @@ class ShapeDetector:
         if contents := among("contents"):  # Gemini's name, last because search indexes use it for other things
             return Shape(MESSAGES, {"messages": contents[0]})
         raise BadRow(
-            f"no known shape has the columns that are filled here ({listed(columns)}). Add what is missing, or give "
+            f"no known shape has the columns that are filled here ({format_list(columns)}). Add what is missing, or give "
             f"{self.flag('prompt_column')} and {self.flag('response_column')}, {self.flag('messages_column')}, "
             f"or {self.flag('text_column')}"
         )
@@ -223,7 +223,7 @@ class ShapeDetector:
             prompts = free(*_PROMPTS) or free(*_MESSAGES)
             if prompts or "chosen" not in parts:
                 parts["prompt"] = prompt = self._one(prompts, "prompt_column")
-                if folded(prompt) == "instruction" and (inputs := free("input", "context")):
+                if normalize_name(prompt) == "instruction" and (inputs := free("input", "context")):
                     shape.extras["input"] = inputs[0]
                 if contexts := free(*_CONTEXTS):
                     raise BadRow(
@@ -246,8 +246,8 @@ def _present(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
 
 
 def decides_shape(column: str) -> bool:
-    """Whether a column of this name can change how a row is recognised."""
-    return folded(column) in {*_KNOWN, *_CONTEXTS, *_OTHER_REPLIES}
+    """Whether a column of this name can change how a row is recognized."""
+    return normalize_name(column) in {*_KNOWN, *_CONTEXTS, *_OTHER_REPLIES}
 
 
 @lru_cache(maxsize=1024)
@@ -255,8 +255,8 @@ def meaning(name: str) -> str | None:
     """What a column or field of this name probably is to a trainer, or None for one such as id or date."""
     if name.startswith("gradattr_"):  # added by select
         return None
-    if folded(name) in _WHOLE_NAMES:
-        return _WHOLE_NAMES[folded(name)]
+    if normalize_name(name) in _WHOLE_NAMES:
+        return _WHOLE_NAMES[normalize_name(name)]
     return next((kind for kind, known in _MEANINGS.items() if words_in(name).intersection(known.split())), None)
 
 
@@ -265,24 +265,24 @@ def words_in(name: str) -> frozenset[str]:
     return frozenset(word.lower() for word in _WORD.findall(name) + _WORD.findall(name.lower()))
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     return name.strip().casefold()
 
 
-def is_gap(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     """None, or the NaN that pandas writes in its place."""
     return value is None or (isinstance(value, float) and value != value)
 
 
-def listed(names: Iterable[str]) -> str:
+def format_list(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(name[:200] for name in names[:12]) + (", ..." if len(names) > 12 else "") or "none"
 
 
 def find_column(columns: Iterable[str], name: str) -> str | None:
-    matches = [column for column in columns if folded(column) == folded(name)]
+    matches = [column for column in columns if normalize_name(column) == normalize_name(name)]
     if len(matches) > 1:
-        raise BadRow(f"the columns {listed(map(repr, matches))} differ only in letter case or spaces. Rename one")
+        raise BadRow(f"the columns {format_list(map(repr, matches))} differ only in letter case or spaces. Rename one")
     return matches[0] if matches else None
 
 
@@ -290,7 +290,7 @@ def named_column(columns: tuple[str, ...], name: str, flag: str) -> str:
     found = name if name in columns else find_column(columns, name)
     if found is None:
         hint = did_you_mean(name, columns).rstrip("?").replace(" Did you mean", "; the nearest is")
-        raise BadRow(f"{flag} names {name!r:.40}, which is missing or null. Columns: {listed(columns)}{hint}")
+        raise BadRow(f"{flag} names {name!r:.40}, which is missing or null. Columns: {format_list(columns)}{hint}")
     return found
 
 
@@ -299,7 +299,7 @@ def cell_text(value: Any, what: str) -> str:
         return value
     if isinstance(value, bool):
         return json.dumps(value)
-    if is_gap(value) or isinstance(value, (dict, list, tuple, bytes)):
+    if is_missing(value) or isinstance(value, (dict, list, tuple, bytes)):
         raise BadRow(f"{what} must be text, not {value!r:.60}")
     return str(value)
 

@@ -15,7 +15,7 @@ from gradattr.config.declare import flag
 from gradattr.data.arrow_files import typed_batches
 from gradattr.data.objects import dataset_batches, object_reader, read_sequence
 from gradattr.data.readers import KINDS, file_reader, kind_of
-from gradattr.data.schema import ShapeDetector, listed
+from gradattr.data.schema import ShapeDetector, format_list
 from gradattr.data.text_files import RawRow, TextFile
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.utils import console
@@ -70,7 +70,7 @@ def find_sources(
         if options.split or options.subset:
             raise _no_splits(name, prefix)
         if len(files) > 1:
-            console.note(f"{name}: reading {len(files):,} files in turn: {listed(shown for shown, _ in files)}.")
+            console.note(f"{name}: reading {len(files):,} files in turn: {format_list(shown for shown, _ in files)}.")
         for shown, file in files:
             sources.append(_file_source(shown, file.absolute(), options, own_options(len(sources), shown), prefix))
     return sources
@@ -130,7 +130,7 @@ def _files(name: str, path: Path) -> list[tuple[str, Path]]:
         inside = [file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file()]
         visible = [file for file in inside if not any(part.startswith(".") for part in file.parts)]
         if others := [str(file) for file in visible if not _holds_rows(path / file)]:
-            console.note(f"{name}: passed over files of other types: {listed(others)}.")
+            console.note(f"{name}: passed over files of other types: {format_list(others)}.")
         if files := [(os.path.join(name, file), path / file) for file in visible if _holds_rows(path / file)]:
             return files
         raise GradattrError(f"The folder {name} holds no data file ({', '.join(KINDS)}).")

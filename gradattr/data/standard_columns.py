@@ -5,8 +5,8 @@ from typing import Any
 
 from gradattr.config.data import RowOptions
 from gradattr.data.rows import Row, Rows
-from gradattr.data.schema import ShapeDetector, decides_shape, fill_template, is_gap
-from gradattr.data.validation import BadRow, held_notes
+from gradattr.data.schema import ShapeDetector, decides_shape, fill_template, is_missing
+from gradattr.data.validation import BadRow, capture_notes
 
 _DEFAULT = ShapeDetector(RowOptions(), "")
 
@@ -18,7 +18,7 @@ def in_standard_columns(rows: Rows, row: Row) -> dict[str, Any] | None:
     """
     options = row.options or rows.options
     try:
-        with held_notes():
+        with capture_notes():
             shape = rows.shape(row)
         cells = {part: row.values[column] for part, column in shape.columns.items()}
         for part in ("prompt", "response"):
@@ -30,7 +30,7 @@ def in_standard_columns(rows: Rows, row: Row) -> dict[str, Any] | None:
 
     def reads_the_same(values: dict[str, Any]) -> bool:
         with suppress(BadRow):
-            found = _DEFAULT.detect(tuple(column for column, cell in values.items() if not is_gap(cell)))
+            found = _DEFAULT.detect(tuple(column for column, cell in values.items() if not is_missing(cell)))
             parts = {part: values[column] for part, column in found.columns.items()}
             return parts == cells and found.extras.get("input") == extra_input
         return False

@@ -1,6 +1,6 @@
 """The one loop that turns Rows into Examples, and the worker processes that share its work on large sets.
 
-Rows are read ahead, a group at a time. Whichever process tokenises a row, its notes, its fault and its tokens come out
+Rows are read ahead, a group at a time. Whichever process tokenizes a row, its notes, its fault and its tokens come out
 in the order of the rows.
 """
 
@@ -26,14 +26,14 @@ from tqdm import tqdm
 from gradattr.config.data import TokenOptions
 from gradattr.data.chat_templates import resolve_chat_format
 from gradattr.data.content import IGNORED, PREVIEW_CHARACTERS, Content, Tokens, read_content, read_weight
-from gradattr.data.examples import Examples, TokenFile, serialise
+from gradattr.data.examples import Examples, TokenFile, serialize
 from gradattr.data.fingerprints import RowsDigest, tokenizer_fingerprint
 from gradattr.data.flags import RowFlag
-from gradattr.data.labels import RowTokenizer, TextTokenizer, TokenisedRow
+from gradattr.data.labels import RowTokenizer, TextTokenizer, TokenizedRow
 from gradattr.data.remarks import RemarkCounter
 from gradattr.data.rows import Row, Rows
-from gradattr.data.schema import IDS, PAIR, TEXT, listed
-from gradattr.data.validation import BadRow, Notes, Remark, held_notes
+from gradattr.data.schema import IDS, PAIR, TEXT, format_list
+from gradattr.data.validation import BadRow, Notes, Remark, capture_notes
 from gradattr.errors import GradattrError
 from gradattr.utils import console
 
@@ -61,7 +61,7 @@ class _ParsedRow(NamedTuple):
     weight: float
 
 
-def tokenise(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: int, context: int | None) -> Examples:
+def tokenize(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: int, context: int | None) -> Examples:
     """`vocabulary` is the embedding's size and `context` the model's. Token ids need no tokenizer."""
     options = _resolved(rows, options, context)
     chunked = bool(rows.options.chunk_length)
@@ -88,17 +88,17 @@ def tokenise(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: i
     if _looks_shifted(examples):
         examples.close()
         raise GradattrError(
-            f"The labels in {listed(source['name'] for source in rows.sources)} are already shifted: each is the next "
+            f"The labels in {format_list(source['name'] for source in rows.sources)} are already shifted: each is the next "
             "token. They would be shifted again, so give each label at the same position as its token in input_ids."
         )
     _note_totals(rows, options, examples)
     return examples
 
 
-def _write_rows(rows: Rows, results: Iterable[tuple[_ParsedRow, TokenisedRow]], token_file: TokenFile) -> None:
+def _write_rows(rows: Rows, results: Iterable[tuple[_ParsedRow, TokenizedRow]], token_file: TokenFile) -> None:
     said: set[str] = set()
     bad_rows, counter = 0, RemarkCounter()
-    with tqdm(results, desc="Tokenising", unit=" rows", delay=2, leave=False, disable=None) as progress:
+    with tqdm(results, desc="Tokenizing", unit=" rows", delay=2, leave=False, disable=None) as progress:
         for origin, (parsed, result) in enumerate(progress):
             row, chunks, fault = parsed.row, result.chunks, result.fault
             for message in parsed.notes:
@@ -119,7 +119,7 @@ def _write_rows(rows: Rows, results: Iterable[tuple[_ParsedRow, TokenisedRow]], 
                 bad_rows += 1
                 if bad_rows <= _FAULTS_SHOWN:
                     console.note(str(rows.refusal(row, fault)))
-                chunks = [serialise([_NOTHING], RowFlag.BAD_INPUT, f"Bad row: {fault}"[:PREVIEW_CHARACTERS])]
+                chunks = [serialize([_NOTHING], RowFlag.BAD_INPUT, f"Bad row: {fault}"[:PREVIEW_CHARACTERS])]
             for chunk in chunks:
                 token_file.append(chunk, source=row.source, line=row.line, origin=origin, weight=parsed.weight)
     for message in counter.notes():
@@ -176,7 +176,7 @@ class _RowParser:
     def groups(self) -> Iterator[list[_ParsedRow]]:
         rows, group, size = iter(self._rows), [], 0
         while True:
-            with held_notes() as notes:
+            with capture_notes() as notes:
                 try:
                     row = next(rows, None)
                 except Exception as error:
@@ -219,7 +219,7 @@ def _worker_count() -> int:
 
 
 class _Workers:
-    """This process goes on tokenising while they start, and takes over again if they fail.
+    """This process goes on tokenizing while they start, and takes over again if they fail.
 
     loky starts fresh interpreters and does not import the caller's script, so threads, CUDA, notebooks and a missing
     `__main__` guard are all safe.
@@ -231,12 +231,12 @@ class _Workers:
         self._count: int | None = None  # until it is time to start them
         self._pool: Any = None
         self._froze = False
-        # A group that both a worker and this process tokenise. Workers get no other until the two agree.
-        self._self_check: tuple[Future[list[TokenisedRow]], list[TokenisedRow]] | None = None
+        # A group that both a worker and this process tokenize. Workers get no other until the two agree.
+        self._self_check: tuple[Future[list[TokenizedRow]], list[TokenizedRow]] | None = None
 
-    def map(self, groups: Iterable[list[_ParsedRow]]) -> Iterator[tuple[_ParsedRow, TokenisedRow]]:
+    def map(self, groups: Iterable[list[_ParsedRow]]) -> Iterator[tuple[_ParsedRow, TokenizedRow]]:
         """Each row with its result, in order."""
-        waiting: deque[tuple[list[_ParsedRow], Future[list[TokenisedRow]] | None]] = deque()
+        waiting: deque[tuple[list[_ParsedRow], Future[list[TokenizedRow]] | None]] = deque()
         for group in groups:
             waiting.append((group, self._submit(_contents(group))))
             while waiting and (waiting[0][1] is None or len(waiting) > _GROUPS_A_WORKER * (self._count or 0)):
@@ -255,7 +255,7 @@ class _Workers:
             pool, self._pool = self._pool, None
             pool.shutdown(kill_workers=True)
 
-    def _submit(self, contents: list[list[Content]]) -> Future[list[TokenisedRow]] | None:
+    def _submit(self, contents: list[list[Content]]) -> Future[list[TokenizedRow]] | None:
         if self._pool is None or not _has_text(contents):
             return None
         try:
@@ -267,19 +267,19 @@ class _Workers:
                 if [row.chunks for row in future.result()] != [row.chunks for row in expected]:
                     raise ValueError("a copy of the tokenizer gives other tokens")
                 self._self_check = None
-            return self._pool.submit(_tokenise_in_worker, contents)
+            return self._pool.submit(_tokenize_in_worker, contents)
         except Exception as error:
             self._give_up(error)
         return None
 
     def _paired(
-        self, group: list[_ParsedRow], future: Future[list[TokenisedRow]] | None
-    ) -> Iterator[tuple[_ParsedRow, TokenisedRow]]:
+        self, group: list[_ParsedRow], future: Future[list[TokenizedRow]] | None
+    ) -> Iterator[tuple[_ParsedRow, TokenizedRow]]:
         results = iter(self._results(_contents(group), future))
         for parsed in group:
-            yield parsed, TokenisedRow([], [], parsed.fault) if parsed.fault else next(results)
+            yield parsed, TokenizedRow([], [], parsed.fault) if parsed.fault else next(results)
 
-    def _results(self, contents: list[list[Content]], future: Future[list[TokenisedRow]] | None) -> list[TokenisedRow]:
+    def _results(self, contents: list[list[Content]], future: Future[list[TokenizedRow]] | None) -> list[TokenizedRow]:
         if future is not None and self._pool is not None:
             try:
                 return future.result()
@@ -293,7 +293,7 @@ class _Workers:
                 self._start(contents, results)
         return results
 
-    def _start(self, contents: list[list[Content]], expected: list[TokenisedRow]) -> None:
+    def _start(self, contents: list[list[Content]], expected: list[TokenizedRow]) -> None:
         import cloudpickle
         import loky
 
@@ -315,13 +315,13 @@ class _Workers:
                 initargs=(pickled, os.getpid()),
                 env=one_thread,
             )
-            self._self_check = self._pool.submit(_tokenise_in_worker, contents), expected
+            self._self_check = self._pool.submit(_tokenize_in_worker, contents), expected
         except Exception as error:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         cause = " ".join(str(error).split())[:200]
-        console.note(f"Tokenising goes on in one process, since others cannot share it: {cause}")
+        console.note(f"Tokenizing goes on in one process, since others cannot share it: {cause}")
         self._stop()
 
 
@@ -349,5 +349,5 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _tokenise_in_worker(contents: list[list[Content]]) -> list[TokenisedRow]:
+def _tokenize_in_worker(contents: list[list[Content]]) -> list[TokenizedRow]:
     return _worker_tokenizer(contents)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gradattr.data import BadRow, Row, Rows
 from gradattr.data.content import Content, Document, Tokens, read_content
 from gradattr.data.messages import REASONING, Message, as_json
-from gradattr.data.validation import held_notes
+from gradattr.data.validation import capture_notes
 
 SETUP_ROLES = ("system", "developer", "tools")  # what comes before a conversation, and is usually shared
 REPLY_ROLES = ("assistant", "chosen", "rejected")
@@ -20,7 +20,7 @@ class Passage(NamedTuple):
 def row_contents(rows: Rows, row: Row) -> list[Content]:
     """The row as the tokenizer gets it: one item, two for a preference pair, and none if it cannot be read."""
     try:
-        with held_notes():
+        with capture_notes():
             return read_content(row.values, rows.shape(row), row.options or rows.options)
     except BadRow:
         return []

@@ -43,7 +43,7 @@ def too_deep(value: Any) -> bool:
 
 
 def note(message: str) -> None:
-    """As console.note, except inside `held_notes`."""
+    """As console.note, except inside `capture_notes`."""
     held = _held.get()
     if held is None:
         console.note(message)
@@ -59,8 +59,8 @@ def remark(text: str, name: str = "") -> None:
 
 
 @contextmanager
-def held_notes() -> Iterator[Notes]:
-    """Rows are read ahead and tokenised in other processes, so their notes are held until their turn comes."""
+def capture_notes() -> Iterator[Notes]:
+    """Rows are read ahead and tokenized in other processes, so their notes are held until their turn comes."""
     held: Notes = []
     token = _held.set(held)
     try:

@@ -13,8 +13,8 @@ from gradattr.utils.run_folder import RunFolder
 
 CHECKPOINT = "checkpoint"
 _MOST_RUNS = 1_000_000
-_BY_CONTENT = {"model": "--model", "adapter": "--adapter", "data": "tokenised --data", "target": "tokenised --target"}
-_BY_CONTENT |= {"other": "tokenised --other", "replies": "the prompts, or of the way that replies are sampled,"}
+_BY_CONTENT = {"model": "--model", "adapter": "--adapter", "data": "tokenized --data", "target": "tokenized --target"}
+_BY_CONTENT |= {"other": "tokenized --other", "replies": "the prompts, or of the way that replies are sampled,"}
 
 
 class EvaluationFolder(RunFolder):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.train import EvaluateOptions, OutputOptions, TrainOptions
 from gradattr.data import Examples, open_rows
 from gradattr.errors import GradattrError
@@ -29,11 +29,11 @@ from gradattr.models.fingerprint import (
 from gradattr.models.load import with_default_dtype
 from gradattr.models.ranks import Ranks
 from gradattr.training.checkpoints import lost_weights
-from gradattr.training.loop import training_on
+from gradattr.training.loop import training_context
 from gradattr.training.optimizer import require_optimizer
 from gradattr.training.schedule import BatchSchedule
 from gradattr.training.train import resolved, settings_of
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 _OTHER_ROWS = 128
 
@@ -47,7 +47,7 @@ class ExperimentData:
     train: Examples
     targets: Examples
     rows: np.ndarray  # those that carry a loss
-    tokeniser: Tokeniser
+    row_tokenizer: RowTokenizer
     measurer: Measurer
 
     def records(self) -> dict[str, Any]:
@@ -74,10 +74,12 @@ class Experiment:
         self.keep_untrained()
         if trained and (not truth.has("all") or not truth.has("baselines") or lost_weights(truth.folder / CHECKPOINT)):
             truth.files.check("all.npz", "baselines.npz")
-            note(f"Training on all {counted(len(sets.rows), 'row')}, for {truth.folder / CHECKPOINT}.")
+            note(f"Training on all {format_count(len(sets.rows), 'row')}, for {truth.folder / CHECKPOINT}.")
             settings = settings_of(sets.options, sets.train, None, 1)
             settings["params"] = sets.pattern or settings["params"]
-            with retrainer.trained_and_saved(sets.rows, truth.folder / CHECKPOINT, settings, sets.tokeniser.tokenizer):
+            with retrainer.trained_and_saved(
+                sets.rows, truth.folder / CHECKPOINT, settings, sets.row_tokenizer.tokenizer
+            ):
                 self._keep("all", sets.rows)
                 self._keep_scores()
         elif not truth.has("baselines"):
@@ -89,7 +91,9 @@ class Experiment:
         missing = [name for name in runs if not self.truth.has(name)]
         self.truth.files.check(*(f"{name}.npz" for name in missing))
         if missing:
-            note(f"Training {counted(len(missing), 'model')}; {len(runs) - len(missing):,} are in {self.truth.folder}.")
+            note(
+                f"Training {format_count(len(missing), 'model')}; {len(runs) - len(missing):,} are in {self.truth.folder}."
+            )
         for name in tqdm(missing, "retraining", unit=" models", delay=2, leave=False):
             self.retrainer.train(*runs[name], zero_weight=zero_weight)
             self._keep(name, *runs[name])
@@ -125,15 +129,15 @@ def read_sets(options: EvaluateOptions, given: set[str], truth: EvaluationFolder
     chosen.require_used(given)
     require_optimizer(chosen.optim)
     rows = open_rows(options.data, options.rows)
-    tokeniser = Tokeniser(chosen.loading)
+    row_tokenizer = RowTokenizer(chosen.loading)
     with ExitStack() as stack:
-        measurer = Measurer.open(options, tokeniser, stack)
-        train = stack.enter_context(tokeniser(rows, options.tokens))
+        measurer = Measurer.open(options, row_tokenizer, stack)
+        train = stack.enter_context(row_tokenizer(rows, options.tokens))
         usable = BatchSchedule(train, chosen).rows
         if truth.measure == "removal":
             measurer = with_training_rows(measurer, train, usable, options.seed, stack)
         assert measurer.targets is not None
-        yield ExperimentData(chosen, pattern, train, measurer.targets, usable, tokeniser, measurer)
+        yield ExperimentData(chosen, pattern, train, measurer.targets, usable, row_tokenizer, measurer)
 
 
 def with_training_rows(measurer: Measurer, train: Examples, rows: np.ndarray, seed: int, stack: ExitStack) -> Measurer:
@@ -165,7 +169,7 @@ def open_experiment(
         saved = truth.record.get("settings")
         if saved:  # before the model is loaded in vain
             truth.require_settings(saved, settings)
-        stack.enter_context(training_on(ranks.device, truth))
+        stack.enter_context(training_context(ranks.device, truth))
         retrainer = Retrainer(options, sets.pattern, ranks, sets.train, sets.targets)
         model = retrainer.model
         weights = {"weights": weights_fingerprint(model)}

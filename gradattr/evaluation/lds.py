@@ -14,7 +14,7 @@ from gradattr.evaluation.evaluation_folder import CHECKPOINT, EvaluationFolder
 from gradattr.evaluation.methods import checked_values, open_methods, reference_method, reported_targets, subset_size
 from gradattr.evaluation.results import Estimate, Evaluation, Measurements, resamples
 from gradattr.store.shard import spans
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 
 _READING = {"out", "scores", "report_on", "runs"}  # with no other option, nothing is trained
 _LDS_RUNS, _LDS_FRACTION, _LDS_REPEATS = 64, 0.5, 8
@@ -48,14 +48,14 @@ def measure_lds(options: EvaluateOptions, given: set[str]) -> Evaluation:
         for name, values in scores.items()
     }
     lines = [
-        f"Linear datamodeling score on {counted(int(reported.sum()), 'target')}, over {runs:,} subsets of "
-        f"{counted(len(subsets[0]), 'row')}. Higher is better; ± is a 95% interval.",
+        f"Linear datamodeling score on {format_count(int(reported.sum()), 'target')}, over {runs:,} subsets of "
+        f"{format_count(len(subsets[0]), 'row')}. Higher is better; ± is a 95% interval.",
         f"Training on all rows takes their mean loss from {start[reported].mean():.4f} to {end[reported].mean():.4f}. "
         f"Between subsets, a target's loss varies by {losses_ST.std(axis=0, ddof=1).mean():.4f} (standard deviation).",
         f"The model trained on all rows is {truth.folder / CHECKPOINT}.",
     ]
     if still:
-        lines.append(f"No subset moved the loss of {counted(still, 'target')}, for which every method scores 0.")
+        lines.append(f"No subset moved the loss of {format_count(still, 'target')}, for which every method scores 0.")
     if agreement := _agreement(truth, names, reported):
         value, margin = agreement.value, agreement.high - agreement.value
         lines.append(

@@ -12,7 +12,7 @@ from gradattr.config.train import EvaluateOptions
 from gradattr.errors import GradattrError
 from gradattr.store import array_digest
 from gradattr.store.source_rows import RowSet
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 from gradattr.workflows.select.order import in_turns
 from gradattr.workflows.select.selection import rows_in_fraction
 
@@ -58,8 +58,8 @@ def checked_values(
     if len(values) not in (rows, rows + extra_rows) or not (columns == targets or (aggregated and columns == 1)):
         hint = " Score without --aggregate." if len(values) == rows and columns == 1 else ""
         raise GradattrError(
-            f"{name} has shape {list(values.shape)}, and the retraining has {counted(rows, 'row')} and "
-            f"{counted(targets, 'target')}.{hint}"
+            f"{name} has shape {list(values.shape)}, and the retraining has {format_count(rows, 'row')} and "
+            f"{format_count(targets, 'target')}.{hint}"
         )
     _require_same(name, source.train, records["data"], "--data")
     usable = scores.usable[:, None]
@@ -100,7 +100,7 @@ def best_rows(
 ) -> np.ndarray:
     """Ascending, and among `rows`. The targets in the mask `aimed_at` are averaged, or with `quota` take turns."""
     if len(rows) < count:
-        raise GradattrError(f"{name} scores only {counted(len(rows), 'row')}, and {count:,} are to be taken.")
+        raise GradattrError(f"{name} scores only {format_count(len(rows), 'row')}, and {count:,} are to be taken.")
     values = values if values.shape[1] == 1 else values[:, aimed_at]
     if quota:
         picks = in_turns(lambda: iter([values[rows]]), values.shape[1], np.ones(len(rows), bool), count, 1, None)

@@ -9,7 +9,7 @@ from gradattr.evaluation.results import RATE_BOUNDS, Evaluation, Measurements, r
 from gradattr.evaluation.sampling.judges import Judge
 from gradattr.evaluation.sampling.prompts import Prompt
 from gradattr.evaluation.sampling.replies import Sampler
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 
 Runs = Mapping[str, Sequence[str]]  # for each method, the names of its models
 Read = Callable[[str, str], np.ndarray]  # from a model's name and a key to that array of `Measurer.measure`
@@ -63,13 +63,13 @@ def behaviour_of(
     if judge and sampler:
         prompts = sampler.prompts
         rates = mean_rates(read, runs, prompts, judge, np.ones(len(prompts), bool), accuracy=False)
-        line = f"Share of flagged replies to {counted(len(prompts), 'prompt')}, with 95% intervals in brackets."
+        line = f"Share of flagged replies to {format_count(len(prompts), 'prompt')}, with 95% intervals in brackets."
         return Evaluation(rates, "rate", against, [line], loss=other)
-    targets = counted(int(reported.sum()), "target")
+    targets = format_count(int(reported.sum()), "target")
     line = f"Mean loss of {targets}, which rises if their cause is gone. ± is a 95% interval."
     return Evaluation(mean_losses(read, runs, "losses", reported), "loss", against, [line], loss=other)
 
 
 def other_losses(read: Read, runs: Runs, against: str, kept: np.ndarray, which: str = "of --other") -> Evaluation:
-    line = f"Mean loss of {counted(int(kept.sum()), 'row')} {which}. A fix should not raise it."
+    line = f"Mean loss of {format_count(int(kept.sum()), 'row')} {which}. A fix should not raise it."
     return Evaluation(mean_losses(read, runs, "other", kept), "loss", [against], [line])

@@ -15,9 +15,9 @@ from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.collector import open_collector
 from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.collect import WorkOptions
-from gradattr.config.declare import declared
+from gradattr.config.declare import declared_options
 from gradattr.config.model import ModelOptions
 from gradattr.config.train import EvaluateOptions
 from gradattr.data import Examples
@@ -37,7 +37,7 @@ from gradattr.store import (
     read_rows,
     with_dimension,
 )
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 
 def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> ProjectionAccuracy:
@@ -49,12 +49,14 @@ def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> Pr
         raise GradattrError(f"{name} was made with a loss_fn, which evaluate cannot repeat.")
     rows = draw(np.flatnonzero(read_norms(store, store.dims[0]) > 0), options.sample, options.seed, 0)
     if len(rows) < 3:
-        raise GradattrError(f"{name} has {counted(len(rows), 'row')} with a gradient, and this needs 3.")
-    moved = {item.key: given[item.key] for item in declared(ModelOptions) if item.key in given}
+        raise GradattrError(f"{name} has {format_count(len(rows), 'row')} with a gradient, and this needs 3.")
+    moved = {item.key: given[item.key] for item in declared_options(ModelOptions) if item.key in given}
     spec = at_each_checkpoint(GradientSpec.from_store(store, moved))[-1]
     with ExitStack() as stack:
-        tokeniser = Tokeniser(spec.loading)
-        spec, examples = training_rows_again(spec, tokeniser, row_set_of(store, name), options.data, "--data", stack)
+        row_tokenizer = RowTokenizer(spec.loading)
+        spec, examples = training_rows_again(
+            spec, row_tokenizer, row_set_of(store, name), options.data, "--data", stack
+        )
         sample = stack.enter_context(examples.take(rows))
         targets = _as_targets(spec, sample, header, name)
         scorer = ExactScorer(

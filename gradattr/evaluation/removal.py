@@ -10,8 +10,8 @@ import numpy as np
 
 from gradattr.attribution.scores import Scores
 from gradattr.config.train import EvaluateOptions
-from gradattr.data import own_rows
-from gradattr.data.validation import held_notes
+from gradattr.data import rows_from_objects
+from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import bm25, draw
 from gradattr.evaluation.evaluation_folder import EvaluationFolder
@@ -29,8 +29,8 @@ from gradattr.evaluation.methods import (
 from gradattr.evaluation.outcomes import Runs, behaviour_of, flagged_replies, other_losses
 from gradattr.evaluation.results import Evaluation
 from gradattr.evaluation.sampling.judges import Judge, open_judge
-from gradattr.store.source_rows import Originals
-from gradattr.utils.console import counted, note
+from gradattr.store.source_rows import SourceRows
+from gradattr.utils.console import format_count, note
 
 _RUNS = 4
 ALL_ROWS = "all rows"
@@ -67,7 +67,7 @@ def measure_removal(options: EvaluateOptions, given: set[str]) -> Evaluation:
     names = {method: [run_name(*run) for run in own] for method, own in runs.items()}
     ever_removed = np.concatenate([rows for draws in left_out.values() for rows in draws])
     lines = [
-        f"Trained {len(repeats):,} times without each method's {counted(count, 'row')} of {len(sets.rows):,}. "
+        f"Trained {len(repeats):,} times without each method's {format_count(count, 'row')} of {len(sets.rows):,}. "
         f"BM25 looks for {query}.",
         describe_training(sets.options),
     ]
@@ -116,7 +116,7 @@ def _word_matches(
     source = first.source
     if source.targets and all(side.data for side in source.targets):
         with suppress(GradattrError):
-            queries = [Originals(side, None, "--target").rows for side in source.targets]
+            queries = [SourceRows(side, None, "--target").rows for side in source.targets]
             weights = source.method.weights or [1.0] * len(queries)
             return sum(
                 weight * _mean_bm25(sets, rows, options) for weight, rows in zip(weights, queries, strict=True)
@@ -130,9 +130,9 @@ def _word_matches(
     if not flagged.any():
         note("The model trained on all rows gave no flagged reply, so BM25 looks for all of its replies.")
     rows = [prompts[at].with_reply(replies[at][sample]) for at, sample in np.argwhere(flagged | (not flagged.any()))]
-    return _mean_bm25(sets, own_rows(rows), options), "the flagged replies after training on all rows"
+    return _mean_bm25(sets, rows_from_objects(rows), options), "the flagged replies after training on all rows"
 
 
 def _mean_bm25(sets: ExperimentData, rows: Any, options: EvaluateOptions) -> np.ndarray:
-    with held_notes(), sets.tokeniser(rows, options.target_tokens) as queries:
+    with capture_notes(), sets.row_tokenizer(rows, options.target_tokens) as queries:
         return bm25(sets.train, queries).mean(axis=1)

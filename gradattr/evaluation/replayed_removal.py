@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.model import ModelOptions
 from gradattr.config.train import EvaluateOptions
 from gradattr.data import Examples, open_rows
@@ -28,7 +28,7 @@ from gradattr.training.record.matching import RowMatches, match_rows
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.training_run import TrainingRun, open_run
 from gradattr.training.replay import Masks, SequenceAddress, check_replayable, recorded_loading, replay
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 _TIMED_ROWS = 16
 
@@ -43,7 +43,7 @@ def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
         )
     check_replayable(record)
     judge = open_judge(options.judging, options.loading) if options.judging.given else None
-    tokenizer = Tokeniser(recorded_loading(record, record.start, options.loading))
+    tokenizer = RowTokenizer(recorded_loading(record, record.start, options.loading))
     if tokenizer.tokenizer is None and record.model["name"]:  # the Trainer was given none
         with suppress(GradattrError):
             tokenizer.tokenizer = load_tokenizer(
@@ -91,8 +91,8 @@ def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
     }
     ever_masked = np.concatenate([chosen for draws in masked.values() for chosen in draws])
     lines = [
-        f'"{ALL_ROWS}" is your model, {run.final}. The others replay its {counted(run.step, "step")} with each '
-        f"method's {counted(count, 'row')} of {len(rows):,} masked."
+        f'"{ALL_ROWS}" is your model, {run.final}. The others replay its {format_count(run.step, "step")} with each '
+        f"method's {format_count(count, 'row')} of {len(rows):,} masked."
     ]
     return removal_result(options, truth, names, measurer, judge, reported, measurable, ever_masked, lines)
 
@@ -147,7 +147,7 @@ class _Replays:
         missing = {name: subset for subset in subsets if not truth.has(name := run_name(subset, 0))}
         if missing:
             expected = _duration(len(missing) * truth.record.get("seconds_per_replay", 0))
-            note(f"Replaying {self._run.folder}: {counted(len(missing), 'training')}, in about {expected}.")
+            note(f"Replaying {self._run.folder}: {format_count(len(missing), 'training')}, in about {expected}.")
         if not truth.has("start"):
             truth.write("start", rows=rows[:0], **self._measure(self._load(self._record.start)))
         for name, subset in missing.items():
@@ -175,5 +175,5 @@ def _forward_tokens(record: RunRecord, last_step: int) -> int:
 
 def _duration(seconds: float) -> str:
     if seconds < 90:
-        return counted(max(1, round(seconds)), "second")
-    return counted(round(seconds / 60), "minute") if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+        return format_count(max(1, round(seconds)), "second")
+    return format_count(round(seconds / 60), "minute") if seconds < 5400 else f"{seconds / 3600:.1f} hours"

@@ -17,7 +17,7 @@ from gradattr.evaluation.methods import (
     run_name,
 )
 from gradattr.evaluation.results import Evaluation
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 
 _RUNS, _FRACTION = 8, 0.05
 
@@ -60,8 +60,8 @@ def measure_selections(options: EvaluateOptions, given: set[str]) -> Evaluation:
     names["untrained"] = ["start"] * len(repeats)
     how = f"after training on {count:,} of {len(sets.rows):,} rows, {len(repeats):,} times for each method"
     lines = [
-        f"Mean loss of {counted(int(reported.sum()), 'target')} {how}. Lower is better; ± is a 95% interval.",
-        _chosen_for(counted(int(aimed_at.sum()), "target") if held_out else None, options.quota),
+        f"Mean loss of {format_count(int(reported.sum()), 'target')} {how}. Lower is better; ± is a 95% interval.",
+        _chosen_for(format_count(int(aimed_at.sum()), "target") if held_out else None, options.quota),
     ]
     against = ["random", "bm25", *reference_method(methods)]
     losses = Evaluation(mean_losses(truth.read, names, "losses", reported), "loss", against, lines)
@@ -72,7 +72,7 @@ def measure_selections(options: EvaluateOptions, given: set[str]) -> Evaluation:
         reported if options.sampling.prompts is None and len(prompts) == len(reported) else np.ones(len(prompts), bool)
     )
     what = "Accuracy" if accuracy else "Share of flagged replies"
-    lines = [f"{what} on {counted(int(asked.sum()), 'prompt')} {how}, with 95% intervals in brackets."]
+    lines = [f"{what} on {format_count(int(asked.sum()), 'prompt')} {how}, with 95% intervals in brackets."]
     rates = mean_rates(truth.read, names, prompts, judge, asked, accuracy=accuracy)
     return Evaluation(rates, "accuracy" if accuracy else "rate", against, lines, loss=losses)
 

@@ -44,7 +44,7 @@ class _Watch(TorchFunctionMode):
 
 
 @contextmanager
-def finding_fragile(model: nn.Module) -> Iterator[list[nn.Module]]:
+def detect_large_attention_logits(model: nn.Module) -> Iterator[list[nn.Module]]:
     """Run the model inside this. On leaving, the list holds the layers whose logits were too large."""
     watches = {layer: _Watch() for layer in model.modules() if type(layer).__name__.endswith("Attention")}
     fragile: list[nn.Module] = []
@@ -71,7 +71,7 @@ def keep_unfused(layers: Sequence[nn.Module]) -> None:
 
 
 @contextmanager
-def without_cudnn_attention(device: torch.device) -> Iterator[None]:
+def cudnn_attention_disabled(device: torch.device) -> Iterator[None]:
     """cuDNN plans its kernel anew for each shape, and batches of sorted rows seldom repeat one."""
     switched = device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
     if switched:

@@ -25,7 +25,7 @@ from gradattr.gradients.parameters import DESCRIBING, Place, SelectedParameters,
 from gradattr.gradients.pieces import Dense, Piece
 from gradattr.gradients.rules import is_routed
 from gradattr.gradients.self_check import agrees
-from gradattr.models.sharded import gathered, release
+from gradattr.models.sharded import gather_weight, reshard
 
 _MOST_NUMBERS = 1 << 22
 
@@ -74,7 +74,7 @@ def find_copies(forward: Forward, places: Mapping[Place, str], selection: Select
     blocks = [
         block for block in inside if isinstance(block, GradientCheckpointingLayer) and layers & set(block.modules())
     ]
-    weights = {name: gathered(selection.parameters[name]) for name in places.values()}
+    weights = {name: gather_weight(selection.parameters[name]) for name in places.values()}
     copies = RowCopies(places, weights, [*blocks, *layers.difference(*(block.modules() for block in blocks))])
     return RowCopies() if forward.max_over_ranks(int(not _agree_with_autograd(forward, copies))) else copies
 
@@ -96,7 +96,7 @@ def _agree_with_autograd(forward: Forward, copies: RowCopies) -> bool:
     except Exception:  # the model may do anything with a parameter, and vmap cannot follow all of it
         return False
     finally:
-        release(forward.model)
+        reshard(forward.model)
     return all(agrees(leaf, pieces[name], forward.dtype) for name, leaf in leaves.items())
 
 

@@ -20,7 +20,7 @@ from gradattr.gradients.capture import Capture
 from gradattr.gradients.forward import POSITIONS, SEQUENCES, TOLERANCE, Forward, probe_logits
 from gradattr.gradients.parameters import Place, standing_in
 from gradattr.gradients.pieces import Factors, Routed
-from gradattr.models.sharded import release
+from gradattr.models.sharded import reshard
 from gradattr.models.state import has_hooks, is_library_code, wrapped_forward
 
 # torch's grouped product needs rows that start at multiples of this many bytes.
@@ -168,7 +168,7 @@ def find_experts(forward: Forward, places: Mapping[Place, str]) -> list[Experts]
         for experts, verdict in zip(candidates, verdicts, strict=True):
             stack.enter_context(wrapped_forward(experts.outermost, partial(compare, experts, verdict)))
         probe_logits(forward)
-    release(forward.model)
+    reshard(forward.model)
     return [
         own
         for own, verdict in zip(candidates, verdicts, strict=True)

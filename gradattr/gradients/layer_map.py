@@ -27,8 +27,8 @@ from gradattr.gradients.parameters import Place, SelectedParameters, watching
 from gradattr.gradients.rules import is_routed, layer_input, rule_for
 from gradattr.gradients.self_check import disagreeing, used_outside_their_layers
 from gradattr.models.names import canonical_name
-from gradattr.models.sharded import fsdp1_units, release
-from gradattr.models.state import restored
+from gradattr.models.sharded import fsdp1_units, reshard
+from gradattr.models.state import preserve_model_state
 
 _NO_RULE, _USED_OUTSIDE = "its layer has no rule", "it is also used outside its layer"
 
@@ -80,7 +80,7 @@ def _unreached(forward: Forward, places: Mapping[Place, str]) -> dict[Place, str
     if places:
         with watching(places, used.add), torch.no_grad():
             probe_logits(forward)
-        release(forward.model)
+        reshard(forward.model)
     return {place: name for place, name in places.items() if name not in used}
 
 
@@ -126,8 +126,8 @@ def _trace(forward: Forward, selection: SelectedParameters) -> tuple[list[Hooked
         names.update({getattr(layer, attribute): name for attribute, name in hooked.names.items()})
 
     candidates = []
-    release(forward.model)
-    with restored(forward.model), ExitStack() as hooks, torch.enable_grad():
+    reshard(forward.model)
+    with preserve_model_state(forward.model), ExitStack() as hooks, torch.enable_grad():
         for path, layer in forward.model.named_modules():
             held = {key: selection.places[layer, key] for key in ("weight", "bias") if (layer, key) in selection.places}
             if held and (rule := rule_for(layer)):
@@ -140,7 +140,7 @@ def _trace(forward: Forward, selection: SelectedParameters) -> tuple[list[Hooked
         for parameter in selection.parameters.values():
             parameter.requires_grad_()
         uses = _count_uses(probe_logits(forward), names)
-        release(forward.model)
+        reshard(forward.model)
 
     hooked_layers, calls = [], Counter[str]()
     for hooked in candidates:
@@ -152,9 +152,9 @@ def _trace(forward: Forward, selection: SelectedParameters) -> tuple[list[Hooked
 
 
 def _require_gradient(path: str, _: nn.Module, args: Any, output: Any) -> None:
-    """Some quantised kernels serve inference alone. The residual stream would carry on with a part of the gradient."""
+    """Some quantized kernels serve inference alone. The residual stream would carry on with a part of the gradient."""
     if args and getattr(args[0], "requires_grad", False) and isinstance(output, Tensor) and not output.requires_grad:
-        raise GradattrError(f"{path} is quantised and passes no gradient to its input. Load the model dequantised.")
+        raise GradattrError(f"{path} is quantized and passes no gradient to its input. Load the model dequantized.")
 
 
 def _layout(path: str, output: Tensor) -> Layout | None:

@@ -18,8 +18,8 @@ from gradattr.gradients.forward import SEQUENCES, TOLERANCE, Forward, probe_batc
 from gradattr.gradients.objectives import CrossEntropy
 from gradattr.gradients.parameters import Place, standing_in
 from gradattr.gradients.pieces import Piece, rows_of
-from gradattr.models.sharded import release
-from gradattr.models.state import restored, wrapped_forward
+from gradattr.models.sharded import reshard
+from gradattr.models.state import preserve_model_state, wrapped_forward
 
 _NOISE = 1e-6  # some gradients, such as a key bias's, are zero but for rounding
 
@@ -51,7 +51,7 @@ def disagreeing(forward: Forward, hooked_layers: list[HookedLayer]) -> list[Hook
         with standing_in({(hooked.layer, key): stand_ins[name] for key, name in hooked.names.items()}):
             return run(*args, **kwargs)
 
-    with restored(forward.model):
+    with preserve_model_state(forward.model):
         for hooked in apart:
             vars(hooked.layer)["forward"] = partial(with_stand_ins, hooked, hooked.layer.forward)
         CrossEntropy().backward(forward, batch, np.eye(SEQUENCES)[0], capture)
@@ -122,7 +122,7 @@ def used_outside_their_layers(forward: Forward, places: Mapping[Place, str]) -> 
             stack.enter_context(wrapped_forward(layer, partial(run_layer, layer)))
         with recorder:
             probe_logits(forward)
-    release(forward.model)
+    reshard(forward.model)
     return {
         names[tensor] for tensor, running in recorder.uses if tensor in names and holders[tensor].isdisjoint(running)
     }

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
-from gradattr.models.checkpoint import holds, lost_values, reading
+from gradattr.models.checkpoint import holds, lost_values, wrap_load_errors
 from gradattr.models.multimodal import in_layout_of, portable_name
 from gradattr.models.names import adapter_weights, canonical_name, named_weights
 from gradattr.utils.console import note
@@ -18,7 +18,7 @@ from gradattr.utils.console import note
 _VOCABULARY_WEIGHT = re.compile(
     r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
-# LoRA's initialisations that leave the base alone, and those whose change to it follows from its weights alone.
+# LoRA's initializations that leave the base alone, and those whose change to it follows from its weights alone.
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _REPEATABLE_INITS = ("pissa", "olora", "loftq")
 _CONVERT = (
@@ -35,14 +35,14 @@ class SavedAdapter:
 
 
 def read_adapter(name: str) -> SavedAdapter:
-    with reading("adapter", name):
+    with wrap_load_errors("adapter", name):
         config = PeftConfig.from_pretrained(name)
         if config.is_prompt_learning:
             raise GradattrError(f"{name} is a prompt-learning adapter, which gradattr does not support.")
         init = _init_of(config)
         if init not in (*_PLAIN_INITS, *_REPEATABLE_INITS):
             raise GradattrError(
-                f"{name} was initialised by {init}, which changed its base in a way that loading cannot repeat. "
+                f"{name} was initialized by {init}, which changed its base in a way that loading cannot repeat. "
                 + _CONVERT
             )
         return SavedAdapter(config, load_peft_weights(name, device="cpu"))
@@ -71,7 +71,7 @@ def changed_weights(model: nn.Module) -> dict[str, str]:
     return dict.fromkeys(_weights_under(adapter_weights(model)), change) if change else {}
 
 
-def brought_values(model: nn.Module, adapter: str | None) -> dict[str, Tensor]:
+def saved_adapter_values(model: nn.Module, adapter: str | None) -> dict[str, Tensor]:
     """The model's weights that the adapter's file sets, by canonical name, with the file's values."""
     if adapter is None:
         return {}
@@ -88,7 +88,7 @@ def brought_values(model: nn.Module, adapter: str | None) -> dict[str, Tensor]:
 def attach_saved(model: Any, options: ModelOptions, *, as_saved: bool) -> nn.Module:
     assert options.adapter is not None
     saved = read_adapter(options.adapter)
-    with reading("adapter", options.adapter):
+    with wrap_load_errors("adapter", options.adapter):
         config, weights = in_layout_of(model, saved.config, saved.weights)
         config.inference_mode = True
         change = base_change(config)
@@ -103,7 +103,7 @@ def attach_saved(model: Any, options: ModelOptions, *, as_saved: bool) -> nn.Mod
         set_adapter_weights(adapted, weights, options.adapter)
     if as_saved:
         parameters = named_weights(adapted)
-        for name, value in brought_values(adapted, options.adapter).items():
+        for name, value in saved_adapter_values(adapted, options.adapter).items():
             if not holds(parameters[name].dtype, value.dtype):
                 parameters[name].data = value
     return adapted
@@ -119,12 +119,12 @@ def _weights_under(names: Any) -> list[str]:
 
 def _prepare_change(model: Any, options: ModelOptions, change: str, saved: dict[str, Tensor]) -> list[nn.Parameter]:
     """Give peft the unrounded weights to decompose, since rounding can move their leading subspace far."""
-    note(f"{options.adapter} was initialised by {change}, which is repeated: --model must be the original base.")
+    note(f"{options.adapter} was initialized by {change}, which is repeated: --model must be the original base.")
     if getattr(model, "is_quantized", False):
-        if change == "olora":  # the only one that peft applies to quantised weights
+        if change == "olora":  # the only one that peft applies to quantized weights
             return []
         raise GradattrError(
-            f"{options.adapter} was initialised by {change}, which cannot be repeated on a quantised base. {_CONVERT}"
+            f"{options.adapter} was initialized by {change}, which cannot be repeated on a quantized base. {_CONVERT}"
         )
     weights, lost = named_weights(model), lost_values(model, options)
     dtype, widened = getattr(torch, options.dtype or "float32"), []

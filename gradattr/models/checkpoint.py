@@ -75,12 +75,12 @@ def checkpoint_of(adapter: str | Path) -> Path:
 
 def commit_of(model: str, revision: str | None) -> str | None:
     """The commit that a hub model's branch or tag stands for just now."""
-    with reading("model", model):
+    with wrap_load_errors("model", model):
         return extract_commit_hash(cached_file(model, "config.json", revision=revision), None) or revision
 
 
 @contextmanager
-def reading(what: str, name: str) -> Iterator[None]:
+def wrap_load_errors(what: str, name: str) -> Iterator[None]:
     """Turn the libraries' many kinds of failure into one message, and keep their progress bars for downloads."""
     if Path(name).is_file() or (_is_path(name) and not Path(name).exists()):
         raise GradattrError(f"The {what} {name} is not a folder. If it has moved, give its place with --{what}.")
@@ -117,7 +117,7 @@ def _mistaken_folder(what: str, name: str) -> str | None:
 
 def checkpoint_files(options: ModelOptions) -> list[Path]:
     """Those that transformers would load. If there are none, it says why when it tries."""
-    with reading("model", options.model):
+    with wrap_load_errors("model", options.model):
         config = find_file(options.model, "config.json", options.revision)
         own = json.loads(config.read_bytes()).get("transformers_weights") if config else None
         for name in [own] if own else _WEIGHT_FILES:
@@ -132,12 +132,12 @@ def checkpoint_files(options: ModelOptions) -> list[Path]:
 
 def saved_tensors(options: ModelOptions) -> dict[str, Tensor]:
     """Views of the files, by the files' own keys. Nothing is read until it is used."""
-    with reading("model", options.model):
+    with wrap_load_errors("model", options.model):
         return {key: value for file in checkpoint_files(options) for key, value in load_state_dict(file).items()}
 
 
 def main_dtype(options: ModelOptions) -> torch.dtype:
-    """The precision of most of the saved weights, leaving out quantised ones."""
+    """The precision of most of the saved weights, leaving out quantized ones."""
     counts: Counter[torch.dtype] = Counter()
     for tensor in saved_tensors(options).values():
         if tensor.dtype in (torch.float32, torch.bfloat16, torch.float16):
@@ -151,7 +151,7 @@ def holds(dtype: torch.dtype, saved: torch.dtype) -> bool:
 
 
 def lost_values(model: nn.Module, options: ModelOptions, changed: Collection[str] = ()) -> dict[str, Tensor | None]:
-    """The saved values of the base weights that loading rounded or quantised, and of those in `changed`.
+    """The saved values of the base weights that loading rounded or quantized, and of those in `changed`.
 
     None stands for a weight that transformers assembles from several tensors, as it does experts.
     """

@@ -12,13 +12,13 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from gradattr.config.model import ModelOptions
-from gradattr.models.adapters import brought_values, changed_weights, read_adapter
+from gradattr.models.adapters import changed_weights, read_adapter, saved_adapter_values
 from gradattr.models.checkpoint import checkpoint_files, holds, lost_values, main_dtype, saved_tensors
 from gradattr.models.config import config_settings
 from gradattr.models.load import load_base, load_config, load_model
 from gradattr.models.names import adapter_weights, canonical_name, language_model, named_weights, text_config
-from gradattr.models.quantization import is_dequantised
-from gradattr.models.sharded import gathered
+from gradattr.models.quantization import is_dequantized
+from gradattr.models.sharded import gather_weight
 
 _TRANSFER = 1 << 24
 _CHUNK = 1 << 19  # widened, it stays in a core's cache
@@ -96,7 +96,7 @@ def base_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def tensor_digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """Of a sharded model, every rank must ask for the same weights in the same order."""
-    return {name: tensor_digest(gathered(tensor)) for name, tensor in tensors.items()}
+    return {name: tensor_digest(gather_weight(tensor)) for name, tensor in tensors.items()}
 
 
 class Fingerprints(NamedTuple):
@@ -121,7 +121,7 @@ class SavedModel:
         self._options, self._cache, self._sharded = options, cache, sharded
         self._on_cpu = dataclasses.replace(options, device="cpu", quantize=None, attention=None)
         config = load_config(options)
-        self._dequantised = is_dequantised(config)
+        self._dequantized = is_dequantized(config)
         self._dtype = getattr(torch, options.dtype or "float32")
         # The first release hashed a float32 run as loaded, and any other in the precision that config.json names.
         widened = self._dtype == torch.float32 and not (options.quantize or sharded)
@@ -144,7 +144,7 @@ class SavedModel:
 
     def _compute(self, model: nn.Module) -> Fingerprints:
         weights, changes = base_weights(model), changed_weights(model)
-        brought = brought_values(model, self._options.adapter)
+        brought = saved_adapter_values(model, self._options.adapter)
         digests = self._of_checkpoint(model, {name: weights[name] for name in weights.keys() - brought.keys()}, changes)
         digests |= self._of_values(weights, {name: brought[name] for name in weights.keys() & brought.keys()})
         # A residual depends on the machine and the precision, so its recipe stands for it.
@@ -171,8 +171,8 @@ class SavedModel:
         """Each adapter of a series finds the digests of their base here."""
         known = self._cache.setdefault((self._base_stamp, type(language_model(model))), {})
         new = {name: weight for name, weight in weights.items() if (name, weight.shape) not in known}
-        if new and self._dequantised:
-            # Dequantised values depend on the precision, so the quantised files stand for them.
+        if new and self._dequantized:
+            # Dequantized values depend on the precision, so the quantized files stand for them.
             if "files" not in known:
                 known["files"] = combine_digests(tensor_digests(saved_tensors(self._options)))
             found = {name: _Digests(known["files"], own) for name, own in tensor_digests(new).items()}

@@ -20,7 +20,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from gradattr.config.declare import checked, flag
+from gradattr.config.declare import flag, validate_options
 from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
 from gradattr.models.adapters import attach_saved, read_adapter
@@ -32,12 +32,12 @@ from gradattr.models.checkpoint import (
     is_hub_name,
     lost_values,
     main_dtype,
-    reading,
+    wrap_load_errors,
 )
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.multimodal import saved_on_multimodal_class
 from gradattr.models.names import named_weights
-from gradattr.models.quantization import ask_for_gradients, bitsandbytes_config, is_dequantised, require_gradients
+from gradattr.models.quantization import ask_for_gradients, bitsandbytes_config, is_dequantized, require_gradients
 from gradattr.utils.console import note
 
 
@@ -45,7 +45,7 @@ def resolve_names(options: ModelOptions, *, quantize_as_trained: bool = False) -
     """Split an adapter given as the model into adapter and base, and find the base of an adapter given alone.
 
     A revision that is given, or that the adapter names for its base, becomes a commit. With `quantize_as_trained`, an
-    adapter that `train` made on a quantised base is put on such a base again.
+    adapter that `train` made on a quantized base is put on such a base again.
     """
     model, adapter, revision = _inner_adapter(options.model), _inner_adapter(options.adapter), options.revision
     if isinstance(model, str) and find_file(model, "adapter_config.json") and not find_file(model, "config.json"):
@@ -53,7 +53,7 @@ def resolve_names(options: ModelOptions, *, quantize_as_trained: bool = False) -
             raise GradattrError(f"--model {model} is itself an adapter. Name its base model instead.")
         model, adapter = None, model
     if adapter is not None and (model is None or is_hub_name(model)):
-        with reading("adapter", adapter):
+        with wrap_load_errors("adapter", adapter):
             config = PeftConfig.from_pretrained(adapter)
         if model is None:
             if not (model := config.base_model_name_or_path):
@@ -88,7 +88,7 @@ def training_settings(folder: str) -> dict[str, Any]:
         return {}
     try:
         settings = json.loads(record.read_bytes()).get("settings", {})
-        return checked(ModelOptions, {key: settings.get(key) for key in ("rope_scaling", "quantize", "dtype")})
+        return validate_options(ModelOptions, {key: settings.get(key) for key in ("rope_scaling", "quantize", "dtype")})
     except (OSError, ValueError, AttributeError, RecursionError):
         raise GradattrError(f"{record} is damaged. Remove it, and give the model's options yourself.") from None
 
@@ -143,7 +143,7 @@ def with_default_dtype(options: ModelOptions) -> ModelOptions:
 
 
 def load_config(options: ModelOptions) -> Any:
-    with reading("model", options.model):
+    with wrap_load_errors("model", options.model):
         config = AutoConfig.from_pretrained(
             options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
         )
@@ -184,7 +184,7 @@ def load_tokenizer(options: ModelOptions) -> Any:
         name = next((home for home in homes if isinstance(home, str) and home and _has_tokenizer(home, options)), None)
         if name is None:
             return None
-    with reading("tokenizer", name):
+    with wrap_load_errors("tokenizer", name):
         # transformers would build an empty tokenizer from a model's config alone.
         if Path(name).is_dir() and not _has_tokenizer(name, options):
             raise GradattrError(f"--tokenizer {name} holds no tokenizer files.")
@@ -197,7 +197,7 @@ def load_model(options: ModelOptions, *, as_saved: bool = False) -> nn.Module:
 
     `as_saved` keeps each weight in its file's precision, as a view of that file, for a caller who casts it later.
     """
-    with fitting_in_memory(options):
+    with wrap_out_of_memory(options):
         model = load_base(options, as_saved=as_saved)
         if options.adapter is not None:
             model = attach_saved(model, options, as_saved=as_saved)
@@ -206,11 +206,11 @@ def load_model(options: ModelOptions, *, as_saved: bool = False) -> nn.Module:
 
 def load_base(options: ModelOptions, *, as_saved: bool) -> Any:
     """Without its adapter, but in the class that the adapter needs."""
-    if not as_saved or is_dequantised(load_config(options)):
+    if not as_saved or is_dequantized(load_config(options)):
         return _pretrained(options, getattr(torch, options.dtype or "float32"))
     model = _pretrained(options, main_dtype(options))
     if getattr(model, "is_quantized", False):
-        raise GradattrError(f"{options.model} is quantised, so it cannot be sharded. Use --parallel ddp.")
+        raise GradattrError(f"{options.model} is quantized, so it cannot be sharded. Use --parallel ddp.")
     weights = named_weights(model)
     for name, value in lost_values(model, options).items():
         if value is None:
@@ -223,7 +223,7 @@ def random_model(options: ModelOptions) -> nn.Module:
     """Fresh float32 weights for the model's configuration, drawn from torch's random state."""
     extra = {"attn_implementation": options.attention} if options.attention else {}
     config = load_config(options)
-    with fitting_in_memory(options), reading("model", options.model):
+    with wrap_out_of_memory(options), wrap_load_errors("model", options.model):
         model = model_class(options, config).from_config(
             config, dtype=torch.float32, trust_remote_code=options.trust_remote_code, **extra
         )
@@ -231,7 +231,7 @@ def random_model(options: ModelOptions) -> nn.Module:
 
 
 @contextmanager
-def fitting_in_memory(options: ModelOptions) -> Iterator[None]:
+def wrap_out_of_memory(options: ModelOptions) -> Iterator[None]:
     """Running out of memory while weights are loaded becomes one message, with the ways that are left."""
     try:
         yield
@@ -256,10 +256,10 @@ def fitting_in_memory(options: ModelOptions) -> Iterator[None]:
 def _pretrained(options: ModelOptions, dtype: torch.dtype) -> Any:
     device, config = choose_device(options.device), load_config(options)
     extra: dict[str, Any] = {"attn_implementation": options.attention} if options.attention else {}
-    dequantised = is_dequantised(config)
+    dequantized = is_dequantized(config)
     if options.quantize:
         extra["quantization_config"] = bitsandbytes_config(options.quantize, dtype)
-    with reading("model", options.model), _conversion_faults():
+    with wrap_load_errors("model", options.model), _conversion_faults():
         ask_for_gradients(config, options.model, options.quantize)
         model, report = model_class(options, config).from_pretrained(
             options.model,
@@ -280,12 +280,12 @@ def _pretrained(options: ModelOptions, dtype: torch.dtype) -> Any:
     for key in sorted(report["unexpected_keys"]):
         if key.endswith(("weight_scale", "weight_scale_inv")) and key.rpartition("_scale")[0] in weights:
             raise GradattrError(
-                f"{options.model} holds scales such as {key}, but its config.json does not say how it is quantised. "
-                "Use the checkpoint from which it was quantised."
+                f"{options.model} holds scales such as {key}, but its config.json does not say how it is quantized. "
+                "Use the checkpoint from which it was quantized."
             )
     require_gradients(model, options.model)
-    # Older versions of transformers dequantise MXFP4 to bfloat16, whichever precision was asked for.
-    for weight in model.parameters() if dequantised else ():
+    # Older versions of transformers dequantize MXFP4 to bfloat16, whichever precision was asked for.
+    for weight in model.parameters() if dequantized else ():
         if weight.dtype == torch.bfloat16:
             weight.data = weight.data.to(dtype)
     return model

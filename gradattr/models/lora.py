@@ -17,7 +17,7 @@ from gradattr.config.model import LoraOptions
 from gradattr.errors import GradattrError
 from gradattr.models.multimodal import other_towers
 from gradattr.models.names import adapter_weights
-from gradattr.models.state import restored
+from gradattr.models.state import preserve_model_state
 from gradattr.utils.console import note
 from projectors.randomness import random_integers, stream_key
 
@@ -71,7 +71,7 @@ def attach_lora(
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
-    # peft's own initialisation would advance the caller's random state.
+    # peft's own initialization would advance the caller's random state.
     with torch.random.fork_rng(devices=[]):
         try:
             adapted = get_peft_model(model, config)
@@ -99,7 +99,7 @@ def fresh_lora(
 ) -> Iterator[nn.Module]:
     """An adapter that is taken off again, since the model may be the caller's."""
     orders = [(module._parameters, list(module._parameters)) for module in model.modules()]
-    with restored(model):
+    with preserve_model_state(model):
         adapted = attach_lora(model, options, seed, beyond_text=beyond_text)
         try:
             yield adapted

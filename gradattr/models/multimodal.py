@@ -9,7 +9,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 _PREFIX = "base_model.model."
 # These only hold other modules. Classes and versions of transformers differ in which of them a name goes through.
@@ -57,7 +57,9 @@ def in_layout_of(model: Any, config: Any, weights: dict[str, Tensor]) -> tuple[A
     dropped = [key for key, move in moves.items() if move is None and not (multimodal or _TEXT_KEY.search(key))]
     if dropped:
         example = dropped[0].removeprefix(_PREFIX)
-        note(f"Leaving out {counted(len(dropped), 'adapter weight')} outside the language model, such as {example}.")
+        note(
+            f"Leaving out {format_count(len(dropped), 'adapter weight')} outside the language model, such as {example}."
+        )
     renamed = {
         (key.replace(_PREFIX + move[0], _PREFIX + move[1], 1) if (move := moves.get(key)) else key): value
         for key, value in weights.items()

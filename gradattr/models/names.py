@@ -93,7 +93,7 @@ def select_parameters(model: nn.Module, params: str) -> dict[str, nn.Parameter]:
         raise GradattrError(f"--params {params} selects no parameter. This model's names look like: {examples}.")
     for name, parameter in selected.items():
         if not parameter.is_floating_point() or hasattr(parameter, "quant_state"):
-            raise GradattrError(f"{name} is quantised, so it has no gradient. Use --params lora with a quantised base.")
+            raise GradattrError(f"{name} is quantized, so it has no gradient. Use --params lora with a quantized base.")
     return selected
 
 

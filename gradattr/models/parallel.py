@@ -56,7 +56,7 @@ def blocks_of(model: nn.Module, *, required: bool = True) -> list[nn.Module]:
     return found
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All of a tensor that may be sharded. Every rank must ask for the same tensors in the same order."""
     if isinstance(tensor, DTensor):
         return tensor.full_tensor().detach()

@@ -1,4 +1,4 @@
-"""Quantised weights. A gradient must pass through every layer, and many quantised kernels pass none."""
+"""Quantized weights. A gradient must pass through every layer, and many quantized kernels pass none."""
 
 import importlib.util
 from typing import Any
@@ -9,9 +9,9 @@ from transformers.quantizers import AutoHfQuantizer
 
 from gradattr.errors import GradattrError
 
-# transformers can dequantise these while it loads them.
-_DEQUANTISED = ("mxfp4", "fp8", "mxfp8", "metal", "compressed-tensors")
-_REMEDY = "Use the checkpoint from which it was quantised, with --quantize nf4 if memory is short."
+# transformers can dequantize these while it loads them.
+_DEQUANTIZED = ("mxfp4", "fp8", "mxfp8", "metal", "compressed-tensors")
+_REMEDY = "Use the checkpoint from which it was quantized, with --quantize nf4 if memory is short."
 
 
 def bitsandbytes_config(kind: str, dtype: torch.dtype) -> Any:
@@ -22,9 +22,9 @@ def bitsandbytes_config(kind: str, dtype: torch.dtype) -> Any:
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_compute_dtype=dtype)
 
 
-def is_dequantised(config: Any) -> bool:
-    """Whether a checkpoint with this configuration is quantised on disk, and loads as plain weights."""
-    return saved_quantization(config).get("quant_method") in _DEQUANTISED
+def is_dequantized(config: Any) -> bool:
+    """Whether a checkpoint with this configuration is quantized on disk, and loads as plain weights."""
+    return saved_quantization(config).get("quant_method") in _DEQUANTIZED
 
 
 def saved_quantization(config: Any) -> dict[str, Any]:
@@ -33,20 +33,20 @@ def saved_quantization(config: Any) -> dict[str, Any]:
 
 
 def ask_for_gradients(config: Any, name: str, quantize: str | None) -> None:
-    """Edit a quantised checkpoint's configuration so that it is dequantised where it can be."""
+    """Edit a quantized checkpoint's configuration so that it is dequantized where it can be."""
     settings = saved_quantization(config)
     method = settings.get("quant_method")
     if settings and not AutoHfQuantizer.supports_quant_method(settings):
         # transformers would load the rounded weights without their scales.
-        raise GradattrError(f"{name} is quantised by {method}, which transformers cannot read. {_REMEDY}")
+        raise GradattrError(f"{name} is quantized by {method}, which transformers cannot read. {_REMEDY}")
     if quantize and method not in (None, "bitsandbytes"):
-        raise GradattrError(f"{name} is already quantised by {method}. Leave out --quantize.")
+        raise GradattrError(f"{name} is already quantized by {method}. Leave out --quantize.")
     if method == "compressed-tensors":
         groups = (settings.get("config_groups") or {}).values()
         rounded = any(group.get("input_activations") or group.get("output_activations") for group in groups)
         if rounded or settings.get("kv_cache_scheme"):
-            raise GradattrError(f"{name} quantises its activations, so it has no exact gradient. {_REMEDY}")
-    if method in _DEQUANTISED:
+            raise GradattrError(f"{name} quantizes its activations, so it has no exact gradient. {_REMEDY}")
+    if method in _DEQUANTIZED:
         settings["dequantize"] = True
 
 
@@ -57,10 +57,10 @@ def require_gradients(model: Any, name: str) -> None:
         return
     method = quantizer.quantization_config.quant_method
     method = getattr(method, "value", method)
-    if method in _DEQUANTISED:
+    if method in _DEQUANTIZED:
         raise GradattrError(
             f"{name} runs {method} kernels, which give no exact gradient. Pass its name or folder, or load it with "
             "dequantize=True in its quantization_config."
         )
     if not quantizer.is_trainable:
-        raise GradattrError(f"{name} is quantised by {method}, whose layers pass no gradient back. {_REMEDY}")
+        raise GradattrError(f"{name} is quantized by {method}, whose layers pass no gradient back. {_REMEDY}")

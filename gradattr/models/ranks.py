@@ -104,7 +104,7 @@ ONE_PROCESS = Ranks(None, 0, 1, torch.device("cpu"))
 
 
 @contextmanager
-def joined(mode: str | None, device_name: str | None) -> Iterator[Ranks]:
+def init_ranks(mode: str | None, device_name: str | None) -> Iterator[Ranks]:
     """Join torchrun's process group, or use the caller's. Several ranks with no mode are replicas."""
     own_group = not dist.is_initialized()
     count = int(os.environ.get("WORLD_SIZE", 1)) if own_group else dist.get_world_size()
@@ -139,7 +139,7 @@ def joined(mode: str | None, device_name: str | None) -> Iterator[Ranks]:
 def tell_other_ranks(error: Exception) -> None:
     """Join only to pass on an error that came first. Other nodes would wait half an hour for this one."""
     if not dist.is_initialized():
-        with suppress(Exception), joined(None, None) as ranks, ranks.all_or_none():
+        with suppress(Exception), init_ranks(None, None) as ranks, ranks.all_or_none():
             raise error
 
 

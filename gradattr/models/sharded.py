@@ -19,9 +19,9 @@ from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
 from gradattr.models.load import load_config, load_model, model_class
 from gradattr.models.names import adapter_weights, language_model
-from gradattr.models.parallel import blocks_of, cast_unsharded, whole
+from gradattr.models.parallel import blocks_of, cast_unsharded, full_tensor
 from gradattr.models.ranks import Ranks
-from gradattr.models.zero import check_zero, deepspeed_undone, import_deepspeed, zero_engine
+from gradattr.models.zero import check_zero, import_deepspeed, restore_after_deepspeed, zero_engine
 
 _M_MMAP_THRESHOLD = -3  # from malloc.h
 
@@ -59,7 +59,7 @@ def callable_root(model: Any) -> nn.Module:
 def load_mapped(options: ModelOptions) -> nn.Module:
     """The model as saved. Its weights are views of the checkpoint's files, so they take no memory of this rank's."""
     if options.quantize:
-        raise GradattrError("--quantize cannot be sharded. Use --parallel ddp, which gives each rank a quantised copy.")
+        raise GradattrError("--quantize cannot be sharded. Use --parallel ddp, which gives each rank a quantized copy.")
     return load_model(dataclasses.replace(options, device="cpu"), as_saved=True)
 
 
@@ -75,7 +75,7 @@ def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitSt
     kept = {weight for name, weight in adapter_weights(model).items() if "lora_" in name}
     config = _zero_config(model)
     if ranks.mode == "zero":
-        cleanup.enter_context(deepspeed_undone())
+        cleanup.enter_context(restore_after_deepspeed())
         check_zero(config, ranks.device)
     mesh = ranks.mesh() if ranks.mode == "fsdp" else None
     # The root takes what is left, so tied weights stay in one group.
@@ -99,7 +99,7 @@ def _zero_config(model: nn.Module) -> dict[str, Any]:
     return {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
 
 
-def release(model: nn.Module) -> None:
+def reshard(model: nn.Module) -> None:
     """Free the weights that FSDP leaves gathered after a forward pass with no backward one."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -119,17 +119,17 @@ def shape_of(weight: Tensor) -> tuple[int, ...]:
     return tuple(getattr(weight, "ds_shape", weight.shape))
 
 
-def gathered(weight: Tensor) -> Tensor:
+def gather_weight(weight: Tensor) -> Tensor:
     """A weight's values. Every rank must ask for the same weights in the same order."""
     if hasattr(weight, "ds_status") and weight.ds_status.name == "AVAILABLE":
         # ZeRO-3 keeps small weights whole, and may refuse to split them again after a gather of ours.
         return weight.detach()
-    return weight.gather_from_fsdp1() if hasattr(weight, "gather_from_fsdp1") else whole(weight)
+    return weight.gather_from_fsdp1() if hasattr(weight, "gather_from_fsdp1") else full_tensor(weight)
 
 
 @torch.no_grad()
 def set_weight(weight: Any, value: Tensor) -> None:
-    """Each rank takes its share of the whole `value`. Under FSDP2, `release` the model first."""
+    """Each rank takes its share of the whole `value`. Under FSDP2, `reshard` the model first."""
     if isinstance(weight, DTensor):
         value = value.to(weight.device, weight.dtype)
         weight.copy_(distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None))
@@ -145,7 +145,7 @@ def set_weight(weight: Any, value: Tensor) -> None:
 
 @contextmanager
 def with_plain_parameters(model: nn.Module) -> Iterator[None]:
-    """Show FSDP1's flattened weights under their own names and shapes, as stand-ins that `gathered` can read."""
+    """Show FSDP1's flattened weights under their own names and shapes, as stand-ins that `gather_weight` can read."""
     units = fsdp1_units(model)
     saved = [(module, module._parameters) for module in model.modules()] if units else []
     for module, parameters in saved:

@@ -27,7 +27,7 @@ _LIBRARIES = tuple(
 
 
 @contextmanager
-def restored(model: nn.Module) -> Iterator[None]:
+def preserve_model_state(model: nn.Module) -> Iterator[None]:
     """On leaving, every parameter has its `.grad` and flag back, and every module its mode and `forward`."""
     parameters = [(parameter, parameter.requires_grad, parameter.grad) for parameter in model.parameters()]
     modules = [
@@ -87,12 +87,12 @@ def enable_checkpointing(model: nn.Module) -> None:
 
 
 @contextmanager
-def frozen(model: nn.Module, *, checkpointing: bool) -> Iterator[None]:
+def freeze_parameters(model: nn.Module, *, checkpointing: bool) -> Iterator[None]:
     """No weight needs a gradient and dropout is off. Checkpointing stays on where the caller had it on."""
     for layer in model.modules():
         if isinstance(layer, BaseTunerLayer) and (layer.merged or layer.disable_adapters):
             raise GradattrError("The model's adapter is merged or disabled. Unmerge and enable it, or unload it.")
-    with restored(model):
+    with preserve_model_state(model):
         for parameter in model.parameters():
             parameter.requires_grad_(False).grad = None
         model.eval()
@@ -108,7 +108,7 @@ def frozen(model: nn.Module, *, checkpointing: bool) -> Iterator[None]:
 
 
 def is_checkpointed(block: nn.Module) -> bool:
-    """Whether `frozen` has made it recompute its class's own forward pass."""
+    """Whether `freeze_parameters` has made it recompute its class's own forward pass."""
     forward = vars(block).get("forward")
     if not isinstance(forward, partial) or forward.func is not checkpoint:
         return False

@@ -47,7 +47,7 @@ def zero_engine(
 
 
 @contextmanager
-def deepspeed_undone() -> Iterator[None]:
+def restore_after_deepspeed() -> Iterator[None]:
     """Afterwards the process is as it was. DeepSpeed replaces torch's `linear` and keeps process groups for good."""
     deepspeed = import_deepspeed()
     places = [(nn.functional, "linear"), (deepspeed.comm.comm, "cdb"), (deepspeed.utils.groups, "_WORLD_GROUP")]

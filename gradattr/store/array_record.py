@@ -22,7 +22,7 @@ from gradattr.store.serialization import (
     write_tensors,
 )
 from gradattr.store.shard import VectorLocation, row_checksums, spans
-from gradattr.utils.files import UnchangedFile, atomic, head_of, sync
+from gradattr.utils.files import UnchangedFile, atomic_write, read_first_bytes, sync
 from gradattr.utils.outputs import CHECKSUM, fill_checksum, matches_checksum
 
 FLOAT32 = np.dtype("<f4")
@@ -84,7 +84,7 @@ def write_array(
     scratch: Path | None = None,
 ) -> None:
     """Stream rows into `path`, then write its record. `tensors` is asked for once the rows are written."""
-    with atomic(path, scratch) as file:
+    with atomic_write(path, scratch) as file:
         file.write(_preamble(shape, f" # {CHECKSUM}" if kind == "scores" else ""))
         sums = []
         for block in blocks:
@@ -94,7 +94,7 @@ def write_array(
             fill_checksum(file)
         sync(file)
         # The record takes its name first. After a crash in between, the path is then still known to be ours.
-        with atomic(record_path(path), scratch) as record:
+        with atomic_write(record_path(path), scratch) as record:
             checksums = {_checksum_name(shape): np.concatenate(sums)}
             write_tensors(record, kind, content | {"shape": list(shape)}, {**tensors(), **checksums})
             if scratch is None and not matches_checksum(path):
@@ -155,7 +155,7 @@ class Record:
 
     def _starts_right(self) -> bool:
         expected = _preamble(self.shape)
-        head, end = head_of(self.array, len(expected)), expected.index(b", }")
+        head, end = read_first_bytes(self.array, len(expected)), expected.index(b", }")
         return expected.startswith(head) or (head[:end] == expected[:end] and bool(_HEADER_END.fullmatch(head[end:])))
 
 

@@ -11,7 +11,7 @@ from gradattr.store.directory import Manifest
 from gradattr.store.header import Checkpoint, Header
 from gradattr.store.probe import probe_differences, resume_probe_differences
 from gradattr.store.serialization import digest
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 from gradattr.utils.text import shown_value
 
 # The first release hashed some weights after rounding them, and missed the RoPE settings in a multimodal model's
@@ -208,7 +208,7 @@ def _comparable_key(header: Header) -> dict[str, Any]:
 def _parameter_difference(left: Header, right: Header) -> list[str]:
     first = next(pair for pair in zip_longest(left.parameters, right.parameters) if pair[0] != pair[1])
     return [
-        counted(len(header.parameters), "tensor") + (f" (with {item[0]} {list(item[1])})" if item else "")
+        format_count(len(header.parameters), "tensor") + (f" (with {item[0]} {list(item[1])})" if item else "")
         for header, item in zip((left, right), first, strict=True)
     ]
 

@@ -13,7 +13,7 @@ from gradattr.errors import GradattrError
 from gradattr.store.header import Header, header_from_json, header_to_json
 from gradattr.store.serialization import Damaged, TensorFile, parsing, read_document, seal
 from gradattr.store.shard import Shard, open_shard
-from gradattr.utils.files import TEMPORARY, atomic, head_of
+from gradattr.utils.files import TEMPORARY, atomic_write, read_first_bytes
 from gradattr.utils.outputs import is_input
 
 HEADER = "header.json"
@@ -132,7 +132,7 @@ def is_ours(root: Path) -> bool:
 
 
 def is_our_header(path: Path) -> bool:
-    return head_of(path, len(_MARK)) == _MARK
+    return read_first_bytes(path, len(_MARK)) == _MARK
 
 
 def is_store_name(name: str) -> bool:
@@ -143,7 +143,7 @@ def is_our_file(path: Path) -> bool:
     """Whether gradattr wrote this shard, record or other file of a store, even if it is damaged or empty."""
     if TEMPORARY.fullmatch(path.name):
         return True
-    head = head_of(path, 128)
+    head = read_first_bytes(path, 128)
     if _APPEND.fullmatch(path.name):
         with suppress(Damaged, OSError):
             return bool(read_document(path, "append"))
@@ -190,12 +190,12 @@ def generation_of(root: Path) -> Generation:
 
 
 def write_header(generation: Generation, name: str, *, new: bool) -> None:
-    with atomic(generation.folder.parent / name, new=new) as file:
+    with atomic_write(generation.folder.parent / name, new=new) as file:
         file.write(seal("store", {"folder": generation.folder.name, **generation.manifest.to_json()}).encode())
 
 
 def write_append(generation: Generation, longer: Manifest) -> Generation:
-    with atomic(generation.folder / f"append-{longer.rows}.json") as file:
+    with atomic_write(generation.folder / f"append-{longer.rows}.json") as file:
         file.write(seal("append", longer.to_json()).encode())
     return replace(generation, manifest=longer)
 

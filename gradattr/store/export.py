@@ -40,9 +40,9 @@ from gradattr.store.reader import Store, checkpoint_count, member_of, recorded_r
 from gradattr.store.resume import WritePlan
 from gradattr.store.serialization import Damaged
 from gradattr.store.shard import FACT_TYPES, RowFacts, ShardRows, encode_rows, pack_texts, spans, write_shard
-from gradattr.utils.console import counted, note
-from gradattr.utils.files import explained, require_space, sweep
-from gradattr.utils.outputs import check_output, is_input, not_ours, protecting, refuse_input
+from gradattr.utils.console import format_count, note
+from gradattr.utils.files import remove_temporary_files, require_space, wrap_os_errors
+from gradattr.utils.outputs import check_not_input, check_output, is_input, not_owned_error, protect_inputs
 
 
 def export_dimension(store: Store, manifest: Manifest, dim: int, out: Path, scratch: Path | None = None) -> None:
@@ -100,18 +100,18 @@ def prepare_output(
 
     `overwrite` gives up only the file that the user has `named`. One that goes beside it must be ours.
     """
-    with protecting(inputs):
+    with protect_inputs(inputs):
         check_output(out, overwrite=True)
     _require_our_record(out)
     unchanged = not os.path.lexists(out) or is_unchanged_array(out)
     if not (named or unchanged):
-        raise not_ours(out)
+        raise not_owned_error(out)
     if not overwrite and not (unchanged and _is_same_kind(out, manifest)):
         raise OutputExists(
             f"{out} was edited, or holds something else. Choose another --out, or pass --overwrite to replace it."
         )
-    with explained(out):
-        sweep(out.parent)
+    with wrap_os_errors(out):
+        remove_temporary_files(out.parent)
         require_space(out, 4 * math.prod(shape), "Free some, or choose another --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
 
@@ -135,9 +135,9 @@ def _holds(record: Record, manifest: Manifest) -> bool:
 
 
 def _require_our_record(array: Path) -> None:
-    refuse_input(path := record_path(array))
+    check_not_input(path := record_path(array))
     if os.path.lexists(path) and not is_our_file(path):
-        raise not_ours(path)
+        raise not_owned_error(path)
 
 
 @dataclass
@@ -163,7 +163,7 @@ def existing_arrays(plan: WritePlan) -> ExistingArrays:
         # An export that was cut off leaves this run's record beside the old array, and all rows in the work folder.
         exporting = bool(begun and record and _holds(record, begun))
         if plan.overwrite and path != plan.out and not exporting and path.exists() and not is_unchanged_array(path):
-            raise not_ours(path)
+            raise not_owned_error(path)
         whole = False
         if record and not plan.overwrite:
             stored = manifest_from_json(record.tensors.content, record.tensors.path)
@@ -194,7 +194,9 @@ def reuse_rows(plan: WritePlan, existing: ExistingArrays, found: FolderState) ->
     """Under the folder's lock, copy usable rows into the work folder. Says whether there were any."""
     wanted = existing.usable & ~found.covered(len(plan.hashes))[plan.checkpoint]
     if existing.lost:
-        note(f"{plan.out} no longer holds {counted(existing.lost, 'row')} of its record, which will be made again.")
+        note(
+            f"{plan.out} no longer holds {format_count(existing.lost, 'row')} of its record, which will be made again."
+        )
     if not wanted.any():
         return False
     header, any_rows = plan.manifest.header, next(iter(existing.rows.values()))
@@ -234,7 +236,7 @@ def export_work_folder(store: Store, generation: Generation) -> None:
         remove_generation(folder)
     for name in (NEXT_HEADER, HEADER):
         (root / name).unlink(missing_ok=True)
-    sweep(root, alone=True)
+    remove_temporary_files(root, alone=True)
     remove_locks(root)
 
 
@@ -246,7 +248,7 @@ def _our_record(path: Path, overwrite: bool) -> Record | None:
             f"{path} exists with no record of being gradattr's, so it is left alone, even with --overwrite. "
             "Choose another --out, or remove it yourself."
         )
-    refuse_input(path)
+    check_not_input(path)
     _require_our_record(path)
     try:
         record = Record(path)

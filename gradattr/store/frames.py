@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from gradattr.config.command import names_keywords
+from gradattr.config.command import flags_as_keywords
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.store.header import Header, header_lines
 from gradattr.store.shard import RowFacts
-from gradattr.store.source_rows import Originals, RowSet, from_data, source_names
-from gradattr.utils.console import counted
+from gradattr.store.source_rows import RowSet, SourceRows, from_data, source_names
+from gradattr.utils.console import format_count
 from gradattr.utils.text import render, short_name, short_names
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class _Store(Protocol):
 
 def store_html(store: _Store) -> str:
     dims = " or ".join(f"{dim:,}" for dim in store.dims)
-    title = f"{short_name(str(store.path))}: {counted(len(store), 'row')} × {dims} dimensions"
+    title = f"{short_name(str(store.path))}: {format_count(len(store), 'row')} × {dims} dimensions"
     rows = []
     if store.header:
         facts = store.facts(np.arange(min(len(store), _SHOWN_ROWS)))
@@ -63,7 +63,7 @@ def store_frame(store: _Store, data: Any) -> "pandas.DataFrame":
     return rows_frame(side, np.arange(len(store)), {}, data)
 
 
-@names_keywords
+@flags_as_keywords
 def rows_frame(side: RowSet, rows: np.ndarray, numbers: dict[str, np.ndarray], data: Any) -> "pandas.DataFrame":
     """Indexed by row number: the given `numbers`, the rows' facts, and their original columns if those are found."""
     import pandas
@@ -90,7 +90,7 @@ def rows_frame(side: RowSet, rows: np.ndarray, numbers: dict[str, np.ndarray], d
     return pandas.DataFrame(columns, index=pandas.RangeIndex(len(rows))).set_axis(pandas.Index(rows, name="row"))
 
 
-def _records(originals: Originals, origins: np.ndarray) -> list[dict[str, Any]]:
+def _records(originals: SourceRows, origins: np.ndarray) -> list[dict[str, Any]]:
     wanted = set(origins.tolist())
     found = {at: row.values for at, row in enumerate(originals) if at in wanted}
     return [found.get(origin, {}) for origin in origins.tolist()]

@@ -12,7 +12,7 @@ from gradattr.config.collect import FITTED_TRANSFORMS
 from gradattr.store.formats import NUMBER_FORMATS
 from gradattr.store.probe import Probe
 from gradattr.store.serialization import Damaged, parsing, too_new
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 
 MAX_LISTED = 5
 
@@ -24,7 +24,7 @@ class Checkpoint:
     weights: str
     adapter: str | None
     optimizer: str | None
-    variant: dict[str, Any]  # what else changes the function: model type, RoPE scaling, quantisation
+    variant: dict[str, Any]  # what else changes the function: model type, RoPE scaling, quantization
     name: str  # for messages only
     learning_rate: float | None  # the mean since the checkpoint before; its weight in a series
     probe: Probe | None = field(default=None, compare=False, repr=False)  # release 0.1.0 took none
@@ -105,7 +105,10 @@ def header_lines(header: Header) -> list[tuple[str, str]]:
             )
             for at, item in enumerate(header.checkpoints if len(header.checkpoints) > 1 else ())
         ),
-        ("parameters", header.parameters and f"{numbers:,} in {counted(len(header.parameters), 'tensor')}: {names}"),
+        (
+            "parameters",
+            header.parameters and f"{numbers:,} in {format_count(len(header.parameters), 'tensor')}: {names}",
+        ),
         ("projector", projection.kind + seed),
         ("transform", header.transform + (f" ({state} {checkpoint.optimizer})" if checkpoint.optimizer else "")),
         ("objective", header.fixed.get("--objective")),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gradattr.config.command import names_keywords
+from gradattr.config.command import flags_as_keywords
 from gradattr.errors import GradattrError
 from gradattr.store.array_record import (
     Record,
@@ -37,7 +37,7 @@ from gradattr.store.header import Header
 from gradattr.store.paths import PathKind, as_path, features_path, has_replacement, kind_of
 from gradattr.store.serialization import Damaged, array_digest, parsing
 from gradattr.store.shard import RowFacts, Shard, ShardRows, misfit, spans
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 if TYPE_CHECKING:
     import pandas
@@ -77,7 +77,9 @@ class Store:
 
     def __repr__(self) -> str:
         series = f", at {checkpoint_count(self)} checkpoints" if checkpoint_count(self) > 1 else ""
-        return f"<Store {str(self.path)!r}: {counted(len(self), 'row')} x {', '.join(map(str, self.dims))}{series}>"
+        return (
+            f"<Store {str(self.path)!r}: {format_count(len(self), 'row')} x {', '.join(map(str, self.dims))}{series}>"
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -87,7 +89,7 @@ class Store:
             array[start:stop] = read_block(self, self.dims[0], start, stop).plain()
         return array
 
-    @names_keywords
+    @flags_as_keywords
     def blocks(self, dim: int | None = None) -> Iterator[np.ndarray]:
         """Every row in order, as float32 arrays of about 32 MB, each checked against its checksums."""
         dim = dim or self.dims[0]
@@ -103,7 +105,7 @@ class Store:
             raise GradattrError(f"The rows of {self.path} are numbered 0 to {len(self) - 1}.")
         return self._rows.facts(wanted)
 
-    @names_keywords
+    @flags_as_keywords
     def to_pandas(self, data: Any = None) -> "pandas.DataFrame":
         """Each row's text, facts and original columns. `data` says where the data is, if it has moved."""
         from gradattr.store.frames import store_frame
@@ -140,7 +142,7 @@ class Store:
         return beside
 
 
-@names_keywords
+@flags_as_keywords
 def open_store(path: str | os.PathLike[str] | Store) -> Store:
     """Open a store's folder, a .npy file with its record, a bare .npy file, or features of LESS or TRAK."""
     if isinstance(path, Store):
@@ -179,7 +181,7 @@ def read_header(path: str | os.PathLike[str] | Store) -> Header:
     return store.header
 
 
-def begun_header(out: str | os.PathLike[str]) -> Header | None:
+def read_existing_header(out: str | os.PathLike[str]) -> Header | None:
     """The header of a store that has rows. Whatever else is at `out` is for the writer to explain."""
     with suppress(GradattrError, OSError):
         path = as_path(out)
@@ -209,7 +211,7 @@ def open_folder(path: Path, found: FolderState) -> Store:
     if not found.complete:
         counts = found.covered(found.rows).sum(axis=1)
         at = int(np.argmax(counts < found.rows))
-        cause = f"it holds {counts[at]:,} of {counted(found.rows, 'row')}"
+        cause = f"it holds {counts[at]:,} of {format_count(found.rows, 'row')}"
         if counts[at] == found.rows:
             cause = "a file is missing"
         elif len(counts) > 1:

@@ -49,9 +49,9 @@ from gradattr.store.formats import NUMBER_FORMATS
 from gradattr.store.header import Header
 from gradattr.store.paths import as_path
 from gradattr.store.serialization import Damaged, TensorFile, array_digest, write_tensors
-from gradattr.utils.console import counted, note
-from gradattr.utils.files import atomic, require_space, sweep, sync_folder
-from gradattr.utils.outputs import not_ours
+from gradattr.utils.console import format_count, note
+from gradattr.utils.files import atomic_write, remove_temporary_files, require_space, sync_folder
+from gradattr.utils.outputs import not_owned_error
 
 _FACT_BYTES = 500  # a row's columns and a typical preview
 
@@ -87,7 +87,7 @@ class WritePlan:
         number_format = self.manifest.header.number_format
         return {"key": key, "checkpoint": self.checkpoint, "attached": self.attached, "number_format": number_format}
 
-    def own_rows(self) -> np.ndarray:
+    def rows_from_objects(self) -> np.ndarray:
         """A mask. Parts interleave, which balances them and keeps each row in its part when rows are appended."""
         mask = np.zeros(len(self.hashes), bool)
         mask[self.part[0] - 1 :: self.part[1]] = True
@@ -138,7 +138,7 @@ class WritePlan:
 
 
 def _rows_of(manifest: Manifest) -> str:
-    return f"{counted(manifest.rows, 'row')} (content {manifest.rows_digest})"
+    return f"{format_count(manifest.rows, 'row')} (content {manifest.rows_digest})"
 
 
 def require_ours(root: Path) -> None:
@@ -158,7 +158,7 @@ def is_finished(root: Path, plan: WritePlan) -> bool:
     if not has_attachments(found):
         return False
     if found.complete:
-        found.verify(plan.own_rows())
+        found.verify(plan.rows_from_objects())
     return found.complete and plan.first_changed_row([shard.tensors for shard in found.shards]) is None
 
 
@@ -167,8 +167,8 @@ def join_folder(root: Path, plan: WritePlan, others_alive: bool) -> FolderState:
     found = _decide(root, plan, others_alive)
     for leftover in superseded_folders(root):
         remove_generation(leftover)
-    sweep(root, alone=not others_alive)
-    sweep(found.generation.folder, alone=not others_alive)
+    remove_temporary_files(root, alone=not others_alive)
+    remove_temporary_files(found.generation.folder, alone=not others_alive)
     plan.require_space(int(found.covered(len(plan.hashes)).sum()))
     found.generation.folder.mkdir(exist_ok=True)
     sync_folder(root)
@@ -178,8 +178,8 @@ def join_folder(root: Path, plan: WritePlan, others_alive: bool) -> FolderState:
         found.generation = write_append(found.generation, replace(plan.manifest, key=found.generation.manifest.key))
     if not attachments_fit(place := found.generation.attachments_path(plan.checkpoint), plan.attached):
         if os.path.lexists(place) and not is_our_file(place):
-            raise not_ours(place)
-        with atomic(place) as file:
+            raise not_owned_error(place)
+        with atomic_write(place) as file:
             tensors = {ATTACHMENT_PREFIX + name: array for name, array in plan.attachments.items()}
             write_tensors(file, "attachments", {}, tensors)
     return found
@@ -189,7 +189,7 @@ def drop_damaged(found: FolderState) -> None:
     for error in found.damaged:
         with suppress(FileNotFoundError):  # another writer may have dropped it
             if not is_our_file(error.path) and error.path.exists():
-                raise not_ours(error.path)
+                raise not_owned_error(error.path)
         note(f"{error.path} is damaged ({error.cause}), so what it held will be collected again.")
         error.path.unlink(missing_ok=True)
     found.damaged.clear()
@@ -248,7 +248,7 @@ def _read_headers(root: Path) -> dict[str, Generation | None]:
                 headers[name] = generation
         except Damaged:
             if not is_our_header(root / name):
-                raise not_ours(root / name) from None
+                raise not_owned_error(root / name) from None
             headers[name] = None
     return headers
 

@@ -12,7 +12,7 @@ import xxhash
 from gradattr.errors import GradattrError
 from gradattr.store.formats import NUMBER_FORMATS, NumberFormat, RowBlock, Vectors
 from gradattr.store.serialization import Damaged, TensorFile, bytes_of, read_array, write_tensors
-from gradattr.utils.files import UnchangedFile, atomic
+from gradattr.utils.files import UnchangedFile, atomic_write
 
 BLOCK_BYTES = 32_000_000
 MAX_PREVIEW_CHARACTERS = 4096
@@ -158,7 +158,7 @@ def write_shard(folder: Path, label: dict[str, Any], batches: Sequence[EncodedRo
         tensors[f"values.{dim}"] = [rows[at] for at in order]
     content = label | {"dims": list(batches[0].values)}
     # The random part means that removing a damaged shard can never hit its replacement.
-    with atomic(folder / f"shard-{tensors['row'][0]:010d}-{secrets.token_hex(4)}.safetensors") as file:
+    with atomic_write(folder / f"shard-{tensors['row'][0]:010d}-{secrets.token_hex(4)}.safetensors") as file:
         write_tensors(file, "shard", content, tensors)
 
 

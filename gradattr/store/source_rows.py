@@ -9,11 +9,11 @@ import numpy as np
 import xxhash
 
 from gradattr.config.data import RowOptions
-from gradattr.config.declare import declared, parse
+from gradattr.config.declare import declared_options, parse
 from gradattr.data import BadRow, Row, reopen_rows
 from gradattr.errors import GradattrError
 from gradattr.store.shard import RowFacts
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 from gradattr.utils.text import short_names
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class RowSet:
     hashes: Callable[[], np.ndarray] | None = None
     made_by: dict[str, Any] | None = None  # its store's identity, for records and reports
     read_fact: Callable[[str], np.ndarray | None] | None = None  # for `fact`, which then need not decode every text
-    previews: Sequence[str] | None = None  # of rows that were never tokenised, and so have no facts
+    previews: Sequence[str] | None = None  # of rows that were never tokenized, and so have no facts
 
     @property
     def original_rows(self) -> int:
@@ -70,12 +70,12 @@ def source_names(data: dict[str, Any] | None) -> list[str]:
     return short_names([str(source["name"]) for source in (data or {}).get("sources", ())])
 
 
-class Originals:
+class SourceRows:
     """`place` is what the user gave under `flag`; without it, the data is sought where it was collected."""
 
     def __init__(self, side: RowSet, place: Any, flag: str) -> None:
         self._side, self._flag, self._record = side, flag, side.data or {}
-        known = {item.key for item in declared(RowOptions)} - {"data_revision"}  # `place` may be a local copy
+        known = {item.key for item in declared_options(RowOptions)} - {"data_revision"}  # `place` may be a local copy
         options = parse(RowOptions, {k: v for k, v in self._record.get("row_options", {}).items() if k in known})
         self.rows = reopen_rows(self._recorded_place() if place is None else place, options, self._record)
         self.count = side.original_rows
@@ -99,7 +99,7 @@ class Originals:
             found = ", ".join(str(source["name"]) for source in self.rows.sources[:3])
             raise GradattrError(
                 f"{found} is not the data that {self._side.name} was collected from: it has "
-                f"{counted(count, 'row')} (content {digest.hexdigest()[:12]}), not {self.count:,}"
+                f"{format_count(count, 'row')} (content {digest.hexdigest()[:12]}), not {self.count:,}"
                 + (f" (content {expected[:12]})" if expected else "")
                 + f". Name that data with {self._flag}, with the same rows and columns in the same order."
             )
@@ -120,12 +120,12 @@ class Originals:
         return places
 
 
-def from_data(side: RowSet, place: Any, flag: str, read: Callable[[Originals], T], needed: bool = False) -> T | None:
+def from_data(side: RowSet, place: Any, flag: str, read: Callable[[SourceRows], T], needed: bool = False) -> T | None:
     """What `read` makes of the data. Data that nobody asked for may be missing or changed, which is only noted."""
     if place is None and not needed and not side.data:
         return None
     try:
-        return read(Originals(side, place, flag))
+        return read(SourceRows(side, place, flag))
     except GradattrError as error:
         if place is not None or needed:
             raise

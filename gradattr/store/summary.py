@@ -25,7 +25,7 @@ from gradattr.store.reader import (
 )
 from gradattr.store.serialization import Damaged, parsing
 from gradattr.store.shard import Shard
-from gradattr.utils.console import byte_size, counted, printable
+from gradattr.utils.console import format_bytes, format_count, printable
 
 _FLAG_WORDS = {
     RowFlag.TRUNCATED: "truncated",
@@ -77,7 +77,9 @@ def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
         for checkpoint in np.flatnonzero(~covered.all(axis=1)).tolist():
             missing = np.flatnonzero(~covered[checkpoint])
             where = f" of checkpoint {checkpoint}" if len(covered) > 1 else ""
-            faults.append(("missing", f"{len(missing):,} of {counted(found.rows, 'row')}{where}: {_ranges(missing)}"))
+            faults.append(
+                ("missing", f"{len(missing):,} of {format_count(found.rows, 'row')}{where}: {_ranges(missing)}")
+            )
     elif found.rows > manifest.rows:
         faults.append(("missing", "the file that records the appended rows"))
     elif root != path:
@@ -88,8 +90,8 @@ def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
         listed = (f"  {name}: {text}" for name, text in faults)
         raise GradattrError("\n".join([f"{path} is not whole:", *listed, RESUME]))
     state = f"{'damaged' if found.damaged else 'unfinished'}. {RESUME}" if faults else _complete(verify)
-    size = byte_size(sum(shard.tensors.file.size for shard in found.shards))
-    held = f"{manifest.header.number_format}, {size} in {counted(len(found.shards), 'shard')}"
+    size = format_bytes(sum(shard.tensors.file.size for shard in found.shards))
+    held = f"{manifest.header.number_format}, {size} in {format_count(len(found.shards), 'shard')}"
     attached = map(found.generation.attachments_path, manifest.checkpoints)
     held += _attached(sum(place.stat().st_size for place in attached if place.exists()))
     latest = found.shards_of(max((shard.checkpoint for shard in found.shards), default=0))
@@ -106,7 +108,7 @@ def _array_lines(path: Path, verify: bool) -> Lines:
             for _ in with_dimension(store, dim).checkpoint(at).blocks(dim):
                 pass
     rows = shard_rows_of(store)
-    size = byte_size(path.stat().st_size)
+    size = format_bytes(path.stat().st_size)
     if not store.header or not rows:
         state = "a bare array, with no record of how it was made" + ("; every number is finite" if verify else "")
         return [("state", state), ("rows", f"{len(store):,} x {store.dims[0]}, {size}")]
@@ -123,7 +125,7 @@ def _array_lines(path: Path, verify: bool) -> Lines:
 
 def _attached(size: int) -> str:
     """What a transform keeps for later targets can be far larger than the rows."""
-    return f", and {byte_size(size)} for the transform" if size else ""
+    return f", and {format_bytes(size)} for the transform" if size else ""
 
 
 def _scores_lines(record: Record, verify: bool) -> Lines:
@@ -143,7 +145,7 @@ def _scores_lines(record: Record, verify: bool) -> Lines:
             ("scores", f"float32 {list(record.shape)}: {method}"),
             *_exact_lines(record),
             ("train", content["train"]["name"]),
-            *(("targets", f"{item['name']}, {counted(item['rows'], 'row')}") for item in content["targets"]),
+            *(("targets", f"{item['name']}, {format_count(item['rows'], 'row')}") for item in content["targets"]),
         ]
 
 
@@ -151,7 +153,7 @@ def _exact_lines(record: Record) -> Lines:
     if record.tensors.content.get("all_exact"):
         return [("exact", "every score")]
     cells = record.tensors.entries.get("exact")
-    return [("exact", f"{cells.shape[0]:,} of {counted(math.prod(record.shape), 'score')}")] if cells else []
+    return [("exact", f"{cells.shape[0]:,} of {format_count(math.prod(record.shape), 'score')}")] if cells else []
 
 
 def _complete(verified: bool) -> str:

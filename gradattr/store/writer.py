@@ -44,7 +44,7 @@ from gradattr.store.resume import (
 from gradattr.store.serialization import array_digest
 from gradattr.store.shard import FACT_TYPES, EncodedRows, RowFacts, encode_rows, write_shard
 from gradattr.utils.console import note
-from gradattr.utils.files import explained
+from gradattr.utils.files import wrap_os_errors
 
 SHARD_BYTES = 256_000_000
 COMMIT_SECONDS = 60.0
@@ -108,7 +108,7 @@ class Writer:
         self._generation: Generation | None = None  # None when the store is finished
         self._lock: BaseFileLock | None = None
         try:
-            with explained(plan.out):
+            with wrap_os_errors(plan.out):
                 if not self._is_finished():
                     self._join()
         except BaseException:
@@ -160,7 +160,7 @@ class Writer:
 
     def commit(self) -> None:
         if self._buffer and self._generation:
-            with explained(self._plan.out):
+            with wrap_os_errors(self._plan.out):
                 place, key = self._generation.folder, self._generation.manifest.key
                 write_shard(place, self._plan.shard_label(key), self._buffer)
             self._buffer, self._buffered_rows = [], 0
@@ -170,7 +170,7 @@ class Writer:
         """The complete store, or None while other parts or checkpoints are unfinished."""
         self.commit()
         if self._generation:
-            with explained(self._plan.out), folder_lock(self._root):
+            with wrap_os_errors(self._plan.out), folder_lock(self._root):
                 if not self._complete(self._generation):
                     return None
             self._generation = None
@@ -195,10 +195,10 @@ class Writer:
             if existing and reuse_rows(plan, existing, found):
                 found.shards = scan_folder(found.generation).shards
         # Without the folder's lock, so that parts check their shards side by side.
-        found.verify(plan.own_rows(), plan.checkpoint)  # earlier checkpoints had their turn
+        found.verify(plan.rows_from_objects(), plan.checkpoint)  # earlier checkpoints had their turn
         drop_damaged(found)
         self._generation = found.generation
-        self._pending = plan.own_rows() & ~found.covered(len(plan.hashes))[plan.checkpoint]
+        self._pending = plan.rows_from_objects() & ~found.covered(len(plan.hashes))[plan.checkpoint]
 
     def _complete(self, own: Generation) -> bool:
         if is_npy(self._plan.out) and not (own.folder.exists() or (self._root / HEADER).exists()):

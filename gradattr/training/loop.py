@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from gradattr.config.collect import BETA
-from gradattr.config.declare import changed
+from gradattr.config.declare import non_default_options
 from gradattr.config.train import TrainOptions
 from gradattr.data import IGNORED, Batch, Examples
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import without_cudnn_attention
+from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.models.parallel import bytes_held
 from gradattr.models.ranks import Ranks
 from gradattr.training.checkpoints import CHECKPOINT, new_checkpoint
@@ -38,10 +38,10 @@ _MOST_TRIES = 24  # each halves float16's loss scale
 
 
 @contextmanager
-def training_on(device: torch.device, folder: RunFolder) -> Iterator[None]:
+def training_context(device: torch.device, folder: RunFolder) -> Iterator[None]:
     """Leaves the caller's random state as it was, and gives running out of memory its remedy."""
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), without_cudnn_attention(device):
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), cudnn_attention_disabled(device):
             yield
     except torch.OutOfMemoryError as error:
         remedy = "Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
@@ -173,7 +173,7 @@ class Loop:
             if self.ranks.first:
                 record = {"step": step, "previous_step": previous, "total_steps": self.plan.steps}
                 facts = {"epoch": step / self.plan.steps_per_epoch, "mean_lr": math.fsum(rates) / len(rates)}
-                how = {"settings": self.settings, "tokens": changed(self.options.tokens), "engine": engine}
+                how = {"settings": self.settings, "tokens": non_default_options(self.options.tokens), "engine": engine}
                 write_record(draft / CHECKPOINT, record | facts | how)
             if self.recorder:
                 self.recorder.add_checkpoint(self.name_of(step), step, final=step == self.plan.steps, draft=draft)

@@ -18,7 +18,7 @@ from gradattr.config.train import OutputOptions
 from gradattr.errors import GradattrError
 from gradattr.models import language_model
 from gradattr.training.train_folder import METRICS, TENSORBOARD, TrainingFolder
-from gradattr.utils.console import byte_size, note
+from gradattr.utils.console import format_bytes, note
 
 Metrics = dict[str, float]
 
@@ -112,7 +112,7 @@ def _line(step: int, total: int, metrics: Metrics) -> str:
     return (
         f"step {step:>{len(str(total))}}/{total}  loss {metrics['loss']:.4f}  lr {metrics['lr']:.2e}  "
         f"{metrics['seconds']:.2f} s  {metrics['tokens_per_second']:,.0f} tokens/s  {metrics['tflops']:.3g} TFLOP/s  "
-        f"{byte_size(metrics['peak_memory'])}{held_out}"
+        f"{format_bytes(metrics['peak_memory'])}{held_out}"
     )
 
 

@@ -18,7 +18,7 @@ from gradattr.gradients.optimizer_state import native
 from gradattr.gradients.optimizer_state.moments import Entry, tensor_of
 from gradattr.gradients.optimizer_state.numbered import undecayed_names
 from gradattr.models import named_weights
-from gradattr.models.parallel import parallelize, whole
+from gradattr.models.parallel import full_tensor, parallelize
 from gradattr.models.ranks import Ranks
 
 _FIRST_SCALE = 2.0**16
@@ -143,7 +143,10 @@ def save_state(optimizer: torch.optim.Optimizer, model: nn.Module, ranks: Ranks,
         for name, weight in named_weights(model).items():
             if state := optimizer.state.get(weight):
                 ranks.wait()  # for the first, which may be writing a file
-                yield name, Entry({key: whole(torch.as_tensor(state[key])) for key in sorted(state)}, groups[weight])
+                yield (
+                    name,
+                    Entry({key: full_tensor(torch.as_tensor(state[key])) for key in sorted(state)}, groups[weight]),
+                )
 
     if ranks.first:
         native.write_native(checkpoint / native.FOLDER, entries())

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from gradattr.config.declare import pick
+from gradattr.config.declare import parse_subset
 from gradattr.config.model import ModelOptions
 from gradattr.config.train import TrainOptions
 from gradattr.data import IGNORED, Examples
 from gradattr.data.content import Tokens
-from gradattr.data.examples import TokenFile, serialise
+from gradattr.data.examples import TokenFile, serialize
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import without_cudnn_attention
+from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.models import choose_device, load_model, named_weights
 from gradattr.models.ranks import Ranks
 from gradattr.training.loop import Loop
@@ -56,7 +56,7 @@ def replay(record: RunRecord, last_step: int, masks: Masks, loading: ModelOption
         with (
             torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
             torch.enable_grad(),
-            without_cudnn_attention(device),
+            cudnn_attention_disabled(device),
             tqdm(desc="replaying", total=last_step, unit=" steps", delay=2, leave=False, disable=bars_hidden()) as bar,
         ):
             if record.trainer["class"] == "gradattr":
@@ -171,7 +171,7 @@ class RecordedSchedule(BatchSchedule):
                 kept = labels or [np.asarray(sequence.labels) for sequence in sequences]
                 sides = list(map(Tokens, (sequence.ids for sequence in sequences), kept))
                 weight = float(batch.inputs["weights"][0]) if labels else 0.0
-                tokens.append(serialise(sides, 0, ""), source=0, line=0, origin=len(tokens), weight=weight)
+                tokens.append(serialize(sides, 0, ""), source=0, line=0, origin=len(tokens), weight=weight)
             self._ends.append(len(tokens))
         self.examples, self._options = Examples(tokens, None, {}), options
         self.steps = self.steps_per_epoch = record.trainer["steps"]  # all that were planned, for the learning rates
@@ -192,7 +192,7 @@ def _replay_loop(
 ) -> nn.Module:
     # The record's batches, starting weights and trainable parameters take the place of these options.
     unused = {"data": "recorded", "out": "nowhere", "params": None, "from_scratch": False, "modules_to_save": None}
-    options = pick(TrainOptions, record.trainer["arguments"] | unused)
+    options = parse_subset(TrainOptions, record.trainer["arguments"] | unused)
     checkpointing = loading.activation_checkpointing or options.loading.activation_checkpointing
     options = replace(
         options, loading=replace(loading, dtype=options.loading.dtype, activation_checkpointing=checkpointing)

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers.utils import logging
 
 from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import fsdp1_units, gathered, release
+from gradattr.models.sharded import fsdp1_units, gather_weight, reshard
 
 _WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
@@ -32,7 +32,7 @@ def copy_weights(model: Any, ranks: Ranks) -> dict[str, Tensor]:
     if fsdp1_units(model):
         tensors = dict(model.named_parameters(remove_duplicate=False))
     else:
-        release(model)
+        reshard(model)
         tensors = model.state_dict(keep_vars=True)
     if isinstance(model, PeftModel):
         # peft also saves the embeddings if they were resized or have an adapter.
@@ -45,7 +45,7 @@ def copy_weights(model: Any, ranks: Ranks) -> dict[str, Tensor]:
         }
     copies = {}
     for identity, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
-        values = gathered(tensor)
+        values = gather_weight(tensor)
         if ranks.first:
             is_view = not tensor.requires_grad and type(tensor) is nn.Parameter and not hasattr(tensor, "ds_id")
             copies[identity] = values if is_view and not fsdp1_units(model) else values.to("cpu", copy=True)

@@ -11,9 +11,9 @@ import torch
 import xxhash
 
 from gradattr.config.collect import BETA
-from gradattr.config.declare import as_flags, changed, flatten
+from gradattr.config.declare import as_flags, flatten, non_default_options
 from gradattr.config.train import TrainOptions
-from gradattr.data import Examples, open_rows, tokenise
+from gradattr.data import Examples, open_rows, tokenize
 from gradattr.errors import GradattrError
 from gradattr.models import load_config, load_tokenizer, resolve_names
 from gradattr.models.adapters import saved_vocabulary
@@ -21,9 +21,9 @@ from gradattr.models.fingerprint import files_identity
 from gradattr.models.load import default_dtype
 from gradattr.models.ranks import Ranks
 from gradattr.models.tensor_parallel import check_plan
-from gradattr.models.zero import check_zero, deepspeed_undone
+from gradattr.models.zero import check_zero, restore_after_deepspeed
 from gradattr.training.checkpoints import CHECKPOINT, checkpoints
-from gradattr.training.loop import Loop, training_on
+from gradattr.training.loop import Loop, training_context
 from gradattr.training.metrics import FlopCounts, reporter, require_loggers
 from gradattr.training.optimizer import TorchEngine, require_optimizer
 from gradattr.training.record.recorder import recorder_for
@@ -31,7 +31,7 @@ from gradattr.training.schedule import BatchSchedule
 from gradattr.training.train_folder import LAST, ROWS, TrainingFolder, prune_checkpoints
 from gradattr.training.trainable_model import build_model, weights_writer
 from gradattr.training.zero import ZeroEngine, rules_out, zero_config
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 from gradattr.utils.files import read_record
 from gradattr.version import __version__
 
@@ -49,10 +49,10 @@ def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
     with ExitStack() as stack:
         if ranks.first:
             stack.enter_context(folder.claimed())
-        stack.enter_context(training_on(ranks.device, folder))
+        stack.enter_context(training_context(ranks.device, folder))
         stack.enter_context(torch.enable_grad())
         if ranks.mode == "zero":
-            stack.enter_context(deepspeed_undone())
+            stack.enter_context(restore_after_deepspeed())
         options = with_precision(options, ranks.device)
         with nullcontext() if ranks.first else redirect_stderr(io.StringIO()):  # every rank would say the same
             examples, tokenizer, config = read_data(options)
@@ -126,15 +126,15 @@ def _train(
             folder.clear()
             folder.write_record({"train": plan.rows.tolist(), "holdout": plan.holdout.tolist()}, ROWS)
 
-    spread = f"{counted(ranks.count, 'rank')} ({ranks.mode}, {ranks.device.type})" if ranks.mode else ranks.device
+    spread = f"{format_count(ranks.count, 'rank')} ({ranks.mode}, {ranks.device.type})" if ranks.mode else ranks.device
     note(
-        f"Training {counted(trained, 'parameter')} on {len(plan.rows):,} of {counted(len(plan.examples), 'row')} for "
-        f"{counted(plan.steps, 'step')}, on {spread}." + (f" Resuming from {checkpoint}." if checkpoint else "")
+        f"Training {format_count(trained, 'parameter')} on {len(plan.rows):,} of {format_count(len(plan.examples), 'row')} for "
+        f"{format_count(plan.steps, 'step')}, on {spread}." + (f" Resuming from {checkpoint}." if checkpoint else "")
     )
     with reporter(folder, options.output, settings, saved["step"], plan.steps, begin) as report:
         loop.run(out, saved["step"], report)
     use: dict[str, Any] = {"adapter" if options.trains_adapter else "model": checkpoints(out)[-1]}
-    use |= ({"quantize": settings["quantize"]} if settings["quantize"] else {}) | changed(options.tokens)
+    use |= ({"quantize": settings["quantize"]} if settings["quantize"] else {}) | non_default_options(options.tokens)
     note(f"Trained. To use the last checkpoint: gradattr collect {as_flags(use)} --transform auto ...")
 
 
@@ -168,13 +168,13 @@ def with_precision(options: TrainOptions, device: torch.device) -> TrainOptions:
 
 
 def read_data(options: TrainOptions) -> tuple[Examples, Any, Any]:
-    """The tokenised rows, the tokenizer and the model's configuration."""
+    """The tokenized rows, the tokenizer and the model's configuration."""
     rows = open_rows(options.data, options.rows)
     config = load_config(options.loading).get_text_config()
     tokenizer = load_tokenizer(options.loading)
     vocabulary = saved_vocabulary(options.loading.adapter) or config.vocab_size
     context = getattr(config, "max_position_embeddings", None)
-    return tokenise(rows, tokenizer, options.tokens, vocabulary=vocabulary, context=context), tokenizer, config
+    return tokenize(rows, tokenizer, options.tokens, vocabulary=vocabulary, context=context), tokenizer, config
 
 
 def settings_of(options: TrainOptions, examples: Examples, zero: dict[str, Any] | None, ranks: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from gradattr.training.checkpoints import (
 )
 from gradattr.training.record.run_record import RunRecord, record_folder
 from gradattr.utils.console import note
-from gradattr.utils.files import head_of
+from gradattr.utils.files import read_first_bytes
 from gradattr.utils.outputs import OutputFolder
 from gradattr.utils.run_folder import RunFolder
 
@@ -108,9 +108,9 @@ class TrainingFolder(RunFolder):
             with path.open("rb") as file:
                 return all(map(_is_metrics_line, file))
         if path == self.folder / ROWS:
-            return head_of(path, len(_ROWS_OPENING)) == _ROWS_OPENING
+            return read_first_bytes(path, len(_ROWS_OPENING)) == _ROWS_OPENING
         if path.parent == self.folder / TENSORBOARD:
-            return _OUR_METRIC in head_of(path, 4096)
+            return _OUR_METRIC in read_first_bytes(path, 4096)
         return is_checkpoint_file(path)
 
     def _clashes(self) -> list[Path]:
@@ -118,7 +118,7 @@ class TrainingFolder(RunFolder):
         return [*checkpoints(self.folder), *(path for path in named if os.path.lexists(path))]
 
     def _describe_change(self, key: str, before: Any, now: Any) -> str:
-        name = {"data": "the tokenised data", "zero": "ZeRO's layout"}.get(key, flag(key))
+        name = {"data": "the tokenized data", "zero": "ZeRO's layout"}.get(key, flag(key))
         return f"{name} was {json.dumps(before)} and is now {json.dumps(now)}"
 
     def _refusal(self, message: str) -> GradattrError:
@@ -147,7 +147,7 @@ def _is_metrics_line(line: bytes) -> bool:
 
 def _is_checkpoint_link(last: Path) -> bool:
     """Some archives turn a link into a file that holds its target."""
-    target = os.path.basename(os.readlink(last)) if last.is_symlink() else head_of(last, 64).decode("latin-1")
+    target = os.path.basename(os.readlink(last)) if last.is_symlink() else read_first_bytes(last, 64).decode("latin-1")
     return bool(NUMBERED.fullmatch(target))
 
 

@@ -18,7 +18,7 @@ from gradattr.config.model import ModelOptions
 from gradattr.config.train import TrainOptions
 from gradattr.data import IGNORED, Batch
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import finding_fragile, keep_unfused
+from gradattr.gradients.attention import detect_large_attention_logits, keep_unfused
 from gradattr.gradients.forward import LogitMask, probe_batch
 from gradattr.models import (
     adapter_weights,
@@ -32,13 +32,13 @@ from gradattr.models.adapters import read_adapter, set_adapter_weights
 from gradattr.models.config import config_settings
 from gradattr.models.load import load_config, random_model
 from gradattr.models.names import input_embedding
-from gradattr.models.parallel import blocks_of, whole
+from gradattr.models.parallel import blocks_of, full_tensor
 from gradattr.models.ranks import Ranks
 from gradattr.models.sharded import load_mapped, rebuild_buffers
 from gradattr.models.state import adapter_off
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
-# The two layers whose outputs are added. Gemma 2 and OLMo 2 normalise them first, so their pair is tried first.
+# The two layers whose outputs are added. Gemma 2 and OLMo 2 normalize them first, so their pair is tried first.
 _BRANCHES = (
     ("post_attention_layernorm", "post_feedforward_layernorm"),
     ("self_attn", "mlp"),
@@ -103,10 +103,10 @@ def _avoid_inexact_attention(model: nn.Module, loading: ModelOptions) -> None:
     # A model that its engine has yet to cast can have weights of several precisions.
     mixed = not loading.quantize and len({weight.dtype for weight in model.parameters()}) > 1
     set_dropout(model, False)
-    with torch.no_grad(), torch.autocast(device.type, enabled=mixed), finding_fragile(model) as fragile:
+    with torch.no_grad(), torch.autocast(device.type, enabled=mixed), detect_large_attention_logits(model) as fragile:
         model(input_ids=ids_ST, use_cache=False)
     if fragile:
-        note(f"Using unfused attention in {counted(len(fragile), 'layer')} with very large logits.")
+        note(f"Using unfused attention in {format_count(len(fragile), 'layer')} with very large logits.")
         keep_unfused(fragile)
 
 
@@ -150,7 +150,7 @@ def gathered_state(model: nn.Module, names: list[str], ranks: Ranks) -> dict[str
     tensors = model.state_dict(keep_vars=True)
     copies = {}
     for identity, tensor in {id(tensors[name]): tensors[name] for name in names}.items():
-        tensor = whole(tensor)
+        tensor = full_tensor(tensor)
         if ranks.first:
             copies[identity] = tensor.cpu()
     return {name: copies[id(tensors[name])] for name in names} if ranks.first else {}
@@ -189,7 +189,7 @@ def _train_whole(model: Any, names: tuple[str, ...]) -> None:
             if any(f".{inner}.".startswith(f"{path}.") for inner in adapted):
                 raise GradattrError(f"{name} is in --modules-to-save and under LoRA as well. Choose one.")
             if any(type(part).__module__.startswith("bitsandbytes") for part in layer.modules()):
-                raise GradattrError(f"--modules-to-save names {name}, which is quantised and cannot be trained.")
+                raise GradattrError(f"--modules-to-save names {name}, which is quantized and cannot be trained.")
     set_additional_trainable_modules(language_model(model), config, model.config, model.active_adapter)
 
 

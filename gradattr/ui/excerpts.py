@@ -10,7 +10,7 @@ import numpy as np
 
 from gradattr.data.rows import Row
 from gradattr.data.trained_text import Passage, trained_passages
-from gradattr.store.source_rows import Originals, RowSet, from_data
+from gradattr.store.source_rows import RowSet, SourceRows, from_data
 from gradattr.ui.groupings import Grouping, read_groupings
 from gradattr.utils.console import printable
 
@@ -37,7 +37,7 @@ def read_excerpts(
     for at, origin in enumerate(side.origins(rows).tolist()):
         wanted.setdefault(origin, []).append(at)
 
-    def read(originals: Originals) -> Excerpts:
+    def read(originals: SourceRows) -> Excerpts:
         # Copies, since the data may turn out at its end to be other data.
         filled = [dict(row) for row in shown]
 

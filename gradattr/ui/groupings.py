@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradattr.attribution.groups import USUAL_COLUMNS, cell_name
-from gradattr.data import Row, folded, is_gap, listed
+from gradattr.data import Row, format_list, is_missing, normalize_name
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.store.source_rows import RowSet, source_names
 
@@ -61,16 +61,16 @@ def read_groupings(
 
     No other column is read, because group names end up in reports and plots that get shared.
     """
-    named = folded(wanted or optional or "") or None
+    named = normalize_name(wanted or optional or "") or None
     keys = {named} if wanted else {named, *USUAL_COLUMNS}
     columns: dict[str, _Column | None] = {}
     for number, record in enumerate(records):
         for name, cell in record.values.items():
             if name not in columns:
-                columns[name] = _Column() if folded(name) in keys else None
-            if (column := columns[name]) is None or is_gap(cell):
+                columns[name] = _Column() if normalize_name(name) in keys else None
+            if (column := columns[name]) is None or is_missing(cell):
                 continue
-            if not isinstance(cell, (str, int, float)) and folded(name) != named:
+            if not isinstance(cell, (str, int, float)) and normalize_name(name) != named:
                 columns[name] = None  # an object called `source` is metadata, not the name of a group
                 continue
             column.records.append(number)
@@ -81,19 +81,21 @@ def read_groupings(
     if wanted and not found:
         raise GradattrError(
             f"No row of the data behind {side.name} has the column {wanted!r:.80} to group by. "
-            f"Columns: {listed(columns)}.{did_you_mean(wanted, columns)}"
+            f"Columns: {format_list(columns)}.{did_you_mean(wanted, columns)}"
         )
     if wanted and len(found) > 1 and wanted not in found:
-        raise GradattrError(f"The columns {listed(map(repr, found))} differ only in case or spaces. Name one exactly.")
+        raise GradattrError(
+            f"The columns {format_list(map(repr, found))} differ only in case or spaces. Name one exactly."
+        )
     # Of columns that differ only in case, the one that was named exactly comes last, and so is kept.
     ordered = sorted(found.values(), key=lambda item: item.by == (wanted or optional))
-    return {folded(item.by): Grouping(item.by, item.names, item.labels[origins]) for item in ordered}
+    return {normalize_name(item.by): Grouping(item.by, item.names, item.labels[origins]) for item in ordered}
 
 
 def choose_grouping(side: RowSet, found: dict[str, Grouping], wanted: str | None) -> Grouping | None:
     """The wanted column, else the first usual column that has several values, else the files."""
     if wanted:
-        return found[folded(wanted)]
+        return found[normalize_name(wanted)]
     usual = [found[name] for name in USUAL_COLUMNS if name in found]
     files, by_file = source_names(side.data), []
     if len(files) > 1 and (sources := side.fact("source")) is not None:
@@ -103,8 +105,8 @@ def choose_grouping(side: RowSet, found: dict[str, Grouping], wanted: str | None
 
 def target_grouping(sides: Sequence[RowSet], found: Sequence[dict[str, Grouping]], like: str | None) -> Grouping:
     """By the column `like` if every TARGET has it, else by TARGET, else as `choose_grouping` does, else one by one."""
-    if like and all(folded(like) in own for own in found):
-        parts = [own[folded(like)] for own in found]
+    if like and all(normalize_name(like) in own for own in found):
+        parts = [own[normalize_name(like)] for own in found]
         numbers: dict[str, int] = {}
         labels = [np.array([numbers.setdefault(x, len(numbers)) for x in item.names])[item.labels] for item in parts]
         return Grouping(parts[0].by, list(numbers), np.concatenate(labels))

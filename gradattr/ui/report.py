@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradattr.attribution.groups import target_places
-from gradattr.attribution.ranking import BothEnds, RankedRow, error_text, ranking_remarks, score_text
+from gradattr.attribution.ranking import RankedRow, TopAndBottom, error_text, ranking_remarks, score_text
 from gradattr.attribution.scores import Scores
 from gradattr.attribution.source import column_titles, end_names, introduction, target_names
 from gradattr.config.score import MAX_TOP_K, ReportOptions
@@ -25,7 +25,7 @@ from gradattr.store.source_rows import RowSet
 from gradattr.ui.excerpts import Excerpts, cut, cut_apart, embedded, read_excerpts
 from gradattr.ui.groupings import Grouping, choose_grouping, target_grouping
 from gradattr.ui.summaries import Lengths, distribution, evenly, group_means, mean_texts, spread
-from gradattr.utils.console import byte_size, counted, note
+from gradattr.utils.console import format_bytes, format_count, note
 from gradattr.utils.outputs import CHECKSUM, check_output, output_file
 from gradattr.utils.text import render
 from gradattr.version import __version__
@@ -59,7 +59,7 @@ def write_report(
     )
     with output_file(out, overwrite=options.overwrite, checksum=True) as file:
         size = file.write(page.encode())
-    note(f"Wrote {out} ({byte_size(size)}). Open it in a browser.")
+    note(f"Wrote {out} ({format_bytes(size)}). Open it in a browser.")
 
 
 def _asset(name: str) -> str:
@@ -117,7 +117,7 @@ class _Report:
             "version": __version__,
         }
 
-    def _listed_ends(self) -> dict[int, BothEnds]:
+    def _listed_ends(self) -> dict[int, TopAndBottom]:
         columns, ranked = np.flatnonzero(self._source.usable_columns), len(self._ranked)
         if not len(columns) or not ranked:
             side = "target" if ranked else "training row"
@@ -127,7 +127,7 @@ class _Report:
         if not (top_k := min(MAX_TOP_K, len(self._scores.top(int(columns[0]))))):
             raise GradattrError("These scores list no rows. Score again with top_k above 0.")
         shown = evenly(columns, min(MOST_TARGETS, MOST_LISTED // (2 * top_k))).tolist()
-        return {at: BothEnds(*(end[:top_k] for end in self._scores.ends(at))) for at in shown}
+        return {at: TopAndBottom(*(end[:top_k] for end in self._scores.ends(at))) for at in shown}
 
     def _read_targets(self, room: int) -> list[Excerpts]:
         sides, options, shown, readings = self._source.targets, self._options, np.array(list(self._ends)), []
@@ -148,7 +148,7 @@ class _Report:
         if len(self._ends) < usable:
             limits.append(f"{len(self._ends):,} of {usable:,} targets are listed, evenly spaced.")
         if empty := int(np.count_nonzero(~source.usable_targets)):
-            limits.append(f"Left out: {counted(empty, 'target')} with no {source.method.needs}.")
+            limits.append(f"Left out: {format_count(empty, 'target')} with no {source.method.needs}.")
         if not all(excerpts.has_data for excerpts in (self._train, *self._targets)):
             limits.append("Where the original data was not at hand, a row shows at most the start of its text.")
         if source.errors is None and source.method.metric in ("cosine", "dot") and source.exact is not True:
@@ -229,7 +229,7 @@ def _store(side: RowSet) -> dict[str, Any]:
     lines = [("rows", f"{side.count:,}"), *provenance(header)]
     if len(lines) > _MOST_STORE_LINES:
         half = _MOST_STORE_LINES // 2
-        lines[half:-half] = [("…", f"{counted(len(lines) - 2 * half, 'line')} left out")]
+        lines[half:-half] = [("…", f"{format_count(len(lines) - 2 * half, 'line')} left out")]
     return {"name": cut(side.name, _NAME_BYTES), "lines": [[name, cut(text, 400)] for name, text in lines]}
 
 

@@ -8,7 +8,7 @@ from gradattr.attribution.scores import Scores
 from gradattr.attribution.source import ScoreSource
 from gradattr.attribution.standard_errors import largest_of
 from gradattr.ui.groupings import Grouping
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 
 _MOST_BINS = 60
 _MOST_LENGTH_BINS = 12
@@ -50,7 +50,7 @@ def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.
     error = float(np.median(errors))
     alike = source.method.metric == "cosine" and not source.method.aggregate
     cause = "the projection's and the rounding's" if source.rounding else "the projection's"
-    noise = f"Grey: {cause} noise, ±2 standard errors (the median of {counted(len(errors), 'row')})."
+    noise = f"Grey: {cause} noise, ±2 standard errors (the median of {format_count(len(errors), 'row')})."
     reach = None
     if alike:
         reach = largest_of(2 * len(rows)) * error

@@ -37,7 +37,7 @@ def bars_hidden() -> bool:
     return os.environ.get("TQDM_DISABLE", "") not in ("", "0")
 
 
-def byte_size(count: float) -> str:
+def format_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:
             return f"{count:.3g} {unit}"
@@ -45,5 +45,5 @@ def byte_size(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 from filelock import BaseFileLock, FileLock, Timeout
 
 from gradattr.errors import GradattrError
-from gradattr.utils.console import byte_size
+from gradattr.utils.console import format_bytes
 
 TEMPORARY = re.compile(r"gradattr-[0-9a-f]{16}\.tmp")
 RECORD_VERSION = 1
@@ -27,7 +27,7 @@ Fields = Mapping[str, Callable[[Any], object]]  # dotted keys of a record, each 
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def wrap_os_errors(path: Path) -> Iterator[None]:
     """Give a failure to write under `path` its cause and remedy."""
     try:
         yield
@@ -40,7 +40,7 @@ def explained(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path, scratch: Path | None = None, *, new: bool = False) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, scratch: Path | None = None, *, new: bool = False) -> Iterator[BinaryIO]:
     """A file that takes its name only once it is whole and on disk. Until then it lies in `scratch`.
 
     With `new`, a name that is taken raises FileExistsError. On NFS the server decides that, and no client's cache.
@@ -48,7 +48,9 @@ def atomic(path: Path, scratch: Path | None = None, *, new: bool = False) -> Ite
     temporary = (scratch or path.parent) / f"gradattr-{secrets.token_hex(8)}.tmp"
     try:
         with open(temporary, "xb") as file:
-            with suppress(OSError):  # the lock only keeps `sweep` away, and not every file system has locks
+            with suppress(
+                OSError
+            ):  # the lock only keeps `remove_temporary_files` away, and not every file system has locks
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield file
             sync(file)
@@ -113,7 +115,7 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def sweep(folder: Path, *, alone: bool = False) -> None:
+def remove_temporary_files(folder: Path, *, alone: bool = False) -> None:
     """Remove the temporary files of killed writers."""
     for path in folder.glob("gradattr-*.tmp"):
         # An empty one may belong to a writer that has yet to lock it.
@@ -127,10 +129,12 @@ def sweep(folder: Path, *, alone: bool = False) -> None:
 def require_space(path: Path, needed: int, remedy: str) -> None:
     free = shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.is_dir())).free
     if needed > free:
-        raise GradattrError(f"{path} needs {byte_size(needed)} of disk, and only {byte_size(free)} is free. {remedy}")
+        raise GradattrError(
+            f"{path} needs {format_bytes(needed)} of disk, and only {format_bytes(free)} is free. {remedy}"
+        )
 
 
-def head_of(path: Path, size: int) -> bytes:
+def read_first_bytes(path: Path, size: int) -> bytes:
     """The first bytes of a regular file, and none of anything else."""
     if not path.is_file():
         return b""
@@ -182,7 +186,7 @@ def _unreadable(path: Path, cause: str) -> GradattrError:
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
-    with atomic(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps({"version": RECORD_VERSION, **record}, indent=1).encode() + b"\n")
 
 

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.utils.files import atomic, atomic_folder, explained, head_of, remove_folder, sync
+from gradattr.utils.files import atomic_folder, atomic_write, read_first_bytes, remove_folder, sync, wrap_os_errors
 
 MANIFEST = ".gradattr-manifest"
 # A file that is written with `checksum=True` has this text near its start, in a comment. The zeros are filled in.
@@ -32,7 +32,7 @@ _inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
 
 
 @contextmanager
-def protecting(paths: Iterable[str | Path]) -> Iterator[None]:
+def protect_inputs(paths: Iterable[str | Path]) -> Iterator[None]:
     """Treat these files and folders as inputs, along with those of a command that runs this one as a step."""
     token = _inputs.set((*_inputs.get(), *(Path(path).absolute() for path in paths if os.path.exists(path))))
     try:
@@ -50,12 +50,12 @@ def is_input(path: Path, *, ours: bool = True) -> bool:
     return bool(found) and any(found & _inodes(source, deep=not ours) for source in _inputs.get())
 
 
-def refuse_input(path: Path, *, ours: bool = True) -> None:
+def check_not_input(path: Path, *, ours: bool = True) -> None:
     if is_input(path, ours=ours):
         raise GradattrError(f"{path} {'holds' if path.is_dir() else 'is also'} an input. Choose another --out.")
 
 
-def not_ours(path: Path) -> GradattrError:
+def not_owned_error(path: Path) -> GradattrError:
     return GradattrError(
         f"{path} was edited or was not written by gradattr, so it is left alone, even with --overwrite. "
         "Move it away, or choose another --out."
@@ -64,11 +64,11 @@ def not_ours(path: Path) -> GradattrError:
 
 def check_output(path: Path, *, overwrite: bool = False) -> None:
     """Refuse, before any work, an --out file that may not be replaced."""
-    with explained(path):
+    with wrap_os_errors(path):
         if path.is_dir():
             raise GradattrError(f"{path} is a folder. --out must name a file.")
         unchanged = matches_checksum(path)
-        refuse_input(path, ours=unchanged)
+        check_not_input(path, ours=unchanged)
         if os.path.lexists(path) and not (unchanged or overwrite):
             raise OutputExists(
                 f"{path} exists, and may hold your own work or edits. Choose another --out, or pass --overwrite."
@@ -78,9 +78,9 @@ def check_output(path: Path, *, overwrite: bool = False) -> None:
 @contextmanager
 def output_file(path: Path, *, overwrite: bool = False, checksum: bool = False) -> Iterator[BinaryIO]:
     """Write an --out file atomically. With `checksum`, its first 256 bytes must contain CHECKSUM."""
-    with explained(path):
+    with wrap_os_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as file:
+        with atomic_write(path) as file:
             yield file
             if checksum:
                 fill_checksum(file)
@@ -90,7 +90,7 @@ def output_file(path: Path, *, overwrite: bool = False, checksum: bool = False) 
 def fill_checksum(file: BinaryIO) -> None:
     file.flush()
     path = Path(file.name)
-    match = _CHECKSUM.search(head_of(path, _HEAD_BYTES))
+    match = _CHECKSUM.search(read_first_bytes(path, _HEAD_BYTES))
     assert match, "the file has no place for its checksum"
     file.seek(match.start(1))
     file.write(_digest(path, skip=match.span(1)).encode())
@@ -98,7 +98,7 @@ def fill_checksum(file: BinaryIO) -> None:
 
 def matches_checksum(path: Path) -> bool:
     """Whether the file holds a checksum of itself that is still right."""
-    match = _CHECKSUM.search(head_of(path, _HEAD_BYTES))
+    match = _CHECKSUM.search(read_first_bytes(path, _HEAD_BYTES))
     return match is not None and match[1].decode() == _digest(path, skip=match.span(1))
 
 
@@ -117,9 +117,9 @@ class OutputFolder:
     def check(self, *names: str) -> None:
         """Refuse, before any work, unless each of these files or subfolders is absent or may be replaced."""
         for name in names:
-            refuse_input(self.folder / name)
+            check_not_input(self.folder / name)
             if changed := self.first_changed(name):
-                raise not_ours(changed)
+                raise not_owned_error(changed)
 
     def first_changed(self, name: str) -> Path | None:
         """The file, or the first file in the subfolder, that was edited or that gradattr did not write."""
@@ -133,7 +133,7 @@ class OutputFolder:
                 owner = OutputFolder(path)
             elif not paths:
                 return path
-        with explained(path):
+        with wrap_os_errors(path):
             listed = owner.listed()
             return next((file for file in paths if not owner._is_unchanged(file, listed)), None)
 
@@ -141,12 +141,12 @@ class OutputFolder:
     def write(self, name: str, *, overwrite: bool = False) -> Iterator[BinaryIO]:
         """Write a file atomically. With `overwrite`, an edited file is replaced too."""
         path = self.folder / name
-        with explained(path):
+        with wrap_os_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(path) as file:
+            with atomic_write(path) as file:
                 yield file
                 file.flush()
-                refuse_input(path)
+                check_not_input(path)
                 if not (overwrite or _has_same_bytes(file, path)):
                     self.check(name)
                 self._append([_entry(name, Path(file.name))])
@@ -156,7 +156,7 @@ class OutputFolder:
         """Yield `draft_folder(folder / name)` to fill. It then takes the name in one move, with its own manifest."""
         self.check(name)
         path = self.folder / name
-        with explained(path):
+        with wrap_os_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self.remove(name)
             with atomic_folder(path) as draft:
@@ -165,7 +165,7 @@ class OutputFolder:
 
     def add(self, *names: str) -> None:
         """List files that other code has just written here."""
-        with explained(self.folder):
+        with wrap_os_errors(self.folder):
             self._append([_entry(name, self.folder / name) for name in names])
 
     def forget(self, name: str) -> None:
@@ -177,7 +177,7 @@ class OutputFolder:
         path = self.folder / name
         if is_input(path) or self.first_changed(name):
             return False
-        with explained(path):
+        with wrap_os_errors(path):
             if path.is_dir():
                 remove_folder(path)
             else:

@@ -9,7 +9,15 @@ from typing import Any, ClassVar
 
 from gradattr.config.declare import flag
 from gradattr.errors import GradattrError
-from gradattr.utils.files import RECORD_VERSION, Fields, explained, read_record, require_fields, sweep, try_lock
+from gradattr.utils.files import (
+    RECORD_VERSION,
+    Fields,
+    read_record,
+    remove_temporary_files,
+    require_fields,
+    try_lock,
+    wrap_os_errors,
+)
 from gradattr.utils.outputs import OutputFolder
 
 _LOCK = ".gradattr-lock"
@@ -34,13 +42,13 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Hold the folder against a second run. It is removed again if it was made for a run that did not start."""
         made = not self.folder.exists()
-        with explained(self.folder):
+        with wrap_os_errors(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             if not (lock := try_lock(self.folder / _LOCK)):
                 raise GradattrError(f"Another run is writing to {self.folder}. Wait for it, or give another --out.")
         try:
             self.record = self._read_record()  # another run may have begun it before we had the lock
-            sweep(self.folder, alone=True)
+            remove_temporary_files(self.folder, alone=True)
             yield
         finally:
             try:

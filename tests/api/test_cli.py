@@ -12,7 +12,7 @@ import pytest
 
 import gradattr
 from gradattr.cli import COMMANDS, main
-from gradattr.config.command import VERB_OPTIONS, takes
+from gradattr.config.command import COMMAND_OPTIONS, accepts_options
 from gradattr.config.declare import parse
 from tests.launch import ROOT
 from tests.seams import collect_values, options_of
@@ -117,9 +117,9 @@ def test_short_help_shows_few_flags_and_examples_that_parse(capsys, monkeypatch,
 
     examples, calls = [line for line in lines if line.startswith("  gradattr ")], []
 
-    @takes(VERB_OPTIONS[command])
+    @accepts_options(COMMAND_OPTIONS[command])
     def record(measure=None, *arguments, **options):
-        calls.append(parse(VERB_OPTIONS[command], options))
+        calls.append(parse(COMMAND_OPTIONS[command], options))
 
     monkeypatch.setattr(gradattr, command, record)
     for example in examples:

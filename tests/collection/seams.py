@@ -4,17 +4,17 @@ import traceback
 from concurrent.futures import wait
 from dataclasses import asdict
 
-from gradattr.collection import tokenizer as tokeniser
+from gradattr.collection import tokenizer as row_tokenizer
 from gradattr.collection.batches import balance, tokens_that_fit
 from gradattr.collection.collector import Collector
 from gradattr.config.model import ModelOptions
 from gradattr.gradients import reducers
-from gradattr.gradients.attention import without_cudnn_attention
+from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.gradients.forward import Forward
 from gradattr.models.memory import download
 from gradattr.models.parallel import bytes_held
 from gradattr.models.sharded import load_mapped
-from gradattr.models.state import frozen
+from gradattr.models.state import freeze_parameters
 from gradattr.models.zero import import_deepspeed
 from tests.seams import is_checking
 
@@ -22,9 +22,9 @@ __all__ = [
     "is_checking",
     "Forward",  # these five matter only on a GPU, so a run on a CPU cannot show them
     "download",
-    "frozen",
+    "freeze_parameters",
     "tokens_that_fit",
-    "without_cudnn_attention",
+    "cudnn_attention_disabled",
     "balance",  # which rank computed a row leaves no trace in it
     "import_deepspeed",  # a plain import would spend a minute on compiling an operator
 ]
@@ -44,16 +44,16 @@ def wait_for_output():
             wait(frame.f_locals["results"]._unfinished)
 
 
-def watch_tokenising(monkeypatch):
-    """The name of each set that is tokenised whole. Skipping that changes nothing but the time taken."""
-    names, tokenise = [], tokeniser.tokenise
+def watch_tokenizing(monkeypatch):
+    """The name of each set that is tokenized whole. Skipping that changes nothing but the time taken."""
+    names, tokenize = [], row_tokenizer.tokenize
 
     def watched(rows, *arguments, **more):
-        if not isinstance(rows, tokeniser.SomeRows):
+        if not isinstance(rows, row_tokenizer.SomeRows):
             names.append(rows.sources[0]["name"])
-        return tokenise(rows, *arguments, **more)
+        return tokenize(rows, *arguments, **more)
 
-    monkeypatch.setattr(tokeniser, "tokenise", watched)
+    monkeypatch.setattr(row_tokenizer, "tokenize", watched)
     return names
 
 

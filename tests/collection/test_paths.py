@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import gradattr
 from projectors import Sketch
-from tests.collection.seams import Forward, frozen, tokens_that_fit, without_cudnn_attention
+from tests.collection.seams import Forward, cudnn_attention_disabled, freeze_parameters, tokens_that_fit
 from tests.exact import assert_rows_equal, exact_rows, whole_rows
 from tests.tiny import tiny_model, token_rows
 
@@ -25,7 +25,7 @@ def test_batches_grow_with_free_memory():
     assert sizes == [256, 768, 8192, 16896, 32768]
     assert tokens_that_fit(forward, 64 * 10**9, fused=False) < 8192 / 2
     assert tokens_that_fit(replace(forward, dtype=torch.float32), 64 * 10**9, fused=True) == 4096
-    with frozen(model, checkpointing=True):
+    with freeze_parameters(model, checkpointing=True):
         assert tokens_that_fit(forward, 8 * 10**9, fused=True) > 2 * 768
 
 
@@ -47,7 +47,7 @@ def test_a_batch_of_that_size_keeps_less_than_the_memory_that_it_was_given(famil
 
 
 def test_cudnn_attention_is_off_for_a_gpus_batches_and_then_as_it_was():
-    with pytest.raises(KeyError), without_cudnn_attention(torch.device("cuda")):
+    with pytest.raises(KeyError), cudnn_attention_disabled(torch.device("cuda")):
         assert not torch.backends.cuda.cudnn_sdp_enabled() and torch.backends.cuda.flash_sdp_enabled()
         raise KeyError
     assert torch.backends.cuda.cudnn_sdp_enabled()

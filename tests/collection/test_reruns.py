@@ -1,4 +1,4 @@
-"""A finished command that is run again does not tokenise, unless anything could have changed its tokens."""
+"""A finished command that is run again does not tokenize, unless anything could have changed its tokens."""
 
 from pathlib import Path, PurePosixPath
 
@@ -9,7 +9,7 @@ from tokenizers import normalizers
 
 import gradattr
 from gradattr import GradattrError
-from tests.collection.seams import watch_tokenising, write_headers_without_inputs
+from tests.collection.seams import watch_tokenizing, write_headers_without_inputs
 from tests.data.support import assistant, jsonl, user, written
 from tests.store.making import flip_byte, shards_of, snapshot
 from tests.tiny import CHATML, tiny_model, tiny_tokenizer
@@ -19,10 +19,10 @@ ROWS = [{"prompt": f"Say {word}.", "completion": f"{word} ßq"} for word in ("a"
 
 @pytest.fixture(autouse=True)
 def passes(tmp_path, monkeypatch):
-    """The name of each set that is tokenised."""
+    """The name of each set that is tokenized."""
     monkeypatch.chdir(tmp_path)
     written(Path("a.jsonl"), jsonl(ROWS))
-    return watch_tokenising(monkeypatch)
+    return watch_tokenizing(monkeypatch)
 
 
 def collect(data="a.jsonl", model=None, **options):
@@ -31,7 +31,7 @@ def collect(data="a.jsonl", model=None, **options):
 
 
 @pytest.mark.parametrize("options", [{"out": "s"}, {"out": "s.npy"}, {"out": "s", "bytes_per_row": 4}])
-def test_neither_set_is_tokenised_again(tmp_path, llama_folder, passes, capsys, options):
+def test_neither_set_is_tokenized_again(tmp_path, llama_folder, passes, capsys, options):
     written(Path("t.jsonl"), jsonl(ROWS[:1]))
     first = gradattr.collect(llama_folder, "a.jsonl", target="t.jsonl", **options)
     before, _ = snapshot(tmp_path), capsys.readouterr()
@@ -40,7 +40,7 @@ def test_neither_set_is_tokenised_again(tmp_path, llama_folder, passes, capsys, 
     assert snapshot(tmp_path) == before and all(map(np.array_equal, first, again))
 
 
-def test_only_the_set_that_grew_is_tokenised_and_only_once(passes):
+def test_only_the_set_that_grew_is_tokenized_and_only_once(passes):
     for count in (2, 2, 3, 3):
         _, targets = collect(target=written(Path("t.jsonl"), jsonl(ROWS[:count])))
         assert len(targets) == count
@@ -151,7 +151,7 @@ def test_rows_that_share_a_fingerprint_but_not_their_tokens_are_refused(first, s
         collect([second])
 
 
-def test_a_store_that_does_not_say_what_its_tokens_came_from_is_tokenised(monkeypatch, passes, capsys):
+def test_a_store_that_does_not_say_what_its_tokens_came_from_is_tokenized(monkeypatch, passes, capsys):
     with monkeypatch.context() as patch:
         write_headers_without_inputs(patch)
         assert "inputs" not in collect().header.data

@@ -26,7 +26,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import gradattr
 from projectors import Whole
-from tests.collection.seams import before_sharding, bytes_on_this_rank, import_deepspeed, watch_tokenising
+from tests.collection.seams import before_sharding, bytes_on_this_rank, import_deepspeed, watch_tokenizing
 from tests.exact import assert_rows_equal, exact_rows, row_loss, with_lora
 from tests.gradients.objective_reference import PAIRS, VECTOR
 from tests.launch import process_left_alone
@@ -293,12 +293,12 @@ def codes(out):
 
 
 def finished_run(folder, out):
-    """No rank tokenises again, and yet each one's rows are checked."""
+    """No rank tokenizes again, and yet each one's rows are checked."""
     again = partial(collect, out, folder / "tied", parallel="fsdp")
     first = np.asarray(again())
     with pytest.MonkeyPatch.context() as patch:
-        tokenised = watch_tokenising(patch)
-        assert np.array_equal(again(), first) and not tokenised
+        tokenized = watch_tokenizing(patch)
+        assert np.array_equal(again(), first) and not tokenized
     with pytest.raises(gradattr.GradattrError, match="Rank 1 has other rows"):
         again(UNEVEN[::-1] if dist.get_rank() else UNEVEN)
 

@@ -22,15 +22,15 @@ import pytest
 
 import gradattr
 from gradattr.config.collect import ObjectiveOptions
-from gradattr.config.command import VERB_OPTIONS
+from gradattr.config.command import COMMAND_OPTIONS
 from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.config.declare import checked, declared, keys
+from gradattr.config.declare import declared_options, keys, validate_options
 from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.config.score import AskOptions, SessionOptions
 from gradattr.config.train import OptimizerOptions
 from tests.tiny import save_tiny, tiny_tokenizer
 
-OPTIONS = VERB_OPTIONS | {"session": SessionOptions, "session.score": AskOptions}
+OPTIONS = COMMAND_OPTIONS | {"session": SessionOptions, "session.score": AskOptions}
 MISSING = "./missing"  # for options that say where something is now: using the value fails, with an error that names it
 
 # A value for each option that is neither its default nor that of a mode. `target_x` takes the value of `x`, and a
@@ -353,7 +353,7 @@ def try_option(mode, option, unchanged):
         if options == mode.options:
             return "used"
         try:
-            parsed = checked(OPTIONS[mode.command], {option.key: value})[option.key]
+            parsed = validate_options(OPTIONS[mode.command], {option.key: value})[option.key]
             with (
                 stopping_at_read(option.key.removeprefix(option.prefix), parsed) if reading_is_enough else nullcontext()
             ):
@@ -388,7 +388,7 @@ def test_every_option_is_used_or_refused(workspace, monkeypatch, command):
     monkeypatch.chdir(workspace)
     # doctor's checks of the machine take seconds, and no option but the device.
     monkeypatch.setattr("gradattr.workflows.doctor.checks.run_checks", lambda device: [])
-    options, modes = list(declared(OPTIONS[command])), [mode for mode in MODES if mode.command == command]
+    options, modes = list(declared_options(OPTIONS[command])), [mode for mode in MODES if mode.command == command]
     found = {}
     for mode in modes:
         unchanged = outcome(mode, mode.options)

@@ -28,7 +28,7 @@ def start_workers_at_once(monkeypatch):
 
 
 def before_each_write(monkeypatch, action):
-    """Calls `action(rows written so far)`. Nothing public shows how far tokenising has come."""
+    """Calls `action(rows written so far)`. Nothing public shows how far tokenizing has come."""
     append = examples.TokenFile.append
 
     def watched(self, *arguments, **place):

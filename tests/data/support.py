@@ -1,11 +1,11 @@
-"""Short ways to read and tokenise rows, and to look at their labels."""
+"""Short ways to read and tokenize rows, and to look at their labels."""
 
 import json
 from dataclasses import fields
 from functools import cache
 from itertools import groupby
 
-from gradattr.data import IGNORED, RowOptions, TokenOptions, open_rows, tokenise
+from gradattr.data import IGNORED, RowOptions, TokenOptions, open_rows, tokenize
 from tests.tiny import tiny_tokenizer
 
 END = "<|im_end|>"
@@ -32,7 +32,7 @@ def examples_of(source, tokenizer=None, *, context=4096, prefix="", **options):
     tokenizer = tokenizer or shared_tokenizer()
     for_rows = {field.name: options.pop(field.name) for field in fields(RowOptions) if field.name in options}
     rows = open_rows(source, RowOptions(**for_rows), prefix=prefix)
-    return tokenise(rows, tokenizer, TokenOptions(**options), vocabulary=len(tokenizer), context=context)
+    return tokenize(rows, tokenizer, TokenOptions(**options), vocabulary=len(tokenizer), context=context)
 
 
 def text_and_labels(row, tokenizer=None, side=0, **options):

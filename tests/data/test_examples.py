@@ -20,7 +20,7 @@ from gradattr.data import (
     collate,
     open_rows,
     plan_batches,
-    tokenise,
+    tokenize,
 )
 from tests.data.seams import set_group_rows, set_longest_json_row
 from tests.data.support import END, examples_of, jsonl, labels_of, read, shared_tokenizer, user, written
@@ -64,7 +64,7 @@ def test_the_embedding_and_not_the_tokenizer_bounds_the_ids():
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
 
     def batch(rows):
-        examples = tokenise(open_rows(rows, RowOptions()), tokenizer, TokenOptions(), vocabulary=259, context=None)
+        examples = tokenize(open_rows(rows, RowOptions()), tokenizer, TokenOptions(), vocabulary=259, context=None)
         return collate(examples, np.arange(2))
 
     assert batch(["a", "longer"]).ids_ST.max() < 259 and len(tokenizer) == 260
@@ -74,7 +74,7 @@ def test_the_embedding_and_not_the_tokenizer_bounds_the_ids():
 
 def test_only_token_ids_do_without_a_tokenizer():
     def examples(rows):
-        return tokenise(open_rows(rows, RowOptions()), None, TokenOptions(), vocabulary=9, context=None)
+        return tokenize(open_rows(rows, RowOptions()), None, TokenOptions(), vocabulary=9, context=None)
 
     ids = examples([{"input_ids": [5, 6, 7, 8], "labels": [5, -100, 3, 8]}])
     assert ids.sequences(0)[0].labels.tolist() == [-100, -100, 3, 8] and ids.preview(0) == "5 6 -> 7 8"
@@ -191,7 +191,7 @@ def test_memory_grows_by_a_few_numbers_a_row(tmp_path, monkeypatch):
         rows = open_rows(written(tmp_path / "a.json", json.dumps([{"input_ids": [7] * 100}] * count)), RowOptions())
         tracemalloc.start()
         try:
-            tokenise(rows, None, TokenOptions(), vocabulary=9, context=None).close()
+            tokenize(rows, None, TokenOptions(), vocabulary=9, context=None).close()
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

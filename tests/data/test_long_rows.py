@@ -1,4 +1,4 @@
-"""A long row is tokenised only as far as --max-length needs, and gives the first tokens of the whole."""
+"""A long row is tokenized only as far as --max-length needs, and gives the first tokens of the whole."""
 
 import random
 from functools import cache

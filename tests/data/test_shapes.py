@@ -43,7 +43,7 @@ def test_system_and_history_columns_come_first():
     assert examples_of([row]).hashes == examples_of([{"messages": [system("s"), *TWO_TURNS]}]).hashes
 
 
-def test_what_was_recognised_is_printed_once_a_shape(capsys):
+def test_what_was_recognized_is_printed_once_a_shape(capsys):
     examples_of([{"question": "a", "answer": "b", "id\x1b": 1}] * 2 + [{"text": "c"}])
     assert capsys.readouterr().err.splitlines() == [
         "<list>: read as prompt and reply (question, answer); not used: id\\x1b.",

@@ -1,4 +1,4 @@
-"""Tokenising in several processes gives what one gives, and leaves none behind."""
+"""Tokenizing in several processes gives what one gives, and leaves none behind."""
 
 import gc
 import os
@@ -113,7 +113,7 @@ def test_workers_give_the_same_rows_and_notes_and_one_that_dies_loses_nothing(tm
 
     before_each_write(monkeypatch, kill_one)
     found, said = outcome(capsys, path, keep_bad_rows=True)
-    others = [line for line in said.splitlines() if not line.startswith("Tokenising goes on in one process")]
+    others = [line for line in said.splitlines() if not line.startswith("Tokenizing goes on in one process")]
     assert found == expected and others == notes.splitlines() and len(said.splitlines()) == len(others) + 1
     assert len(seen.futures) > 30 and not worker_processes(psutil.Process())
 
@@ -181,7 +181,7 @@ def test_the_ranks_of_a_node_share_the_cores_that_they_may_use(monkeypatch, spre
 SCRIPT = """
 import itertools, signal, sys, types
 import loky
-from gradattr.data import RowOptions, TokenOptions, open_rows, tokenise
+from gradattr.data import RowOptions, TokenOptions, open_rows, tokenize
 from tests.data.seams import start_workers_at_once
 
 class Letters:
@@ -206,7 +206,7 @@ print("started", flush=True)
 start_workers_at_once(types.SimpleNamespace(setattr=setattr))
 loky.cpu_count, loky.ProcessPoolExecutor.submit = lambda: 2, noting
 try:
-    tokenise(open_rows(Endless(), RowOptions()), Letters(), TokenOptions(), vocabulary=999, context=None)
+    tokenize(open_rows(Endless(), RowOptions()), Letters(), TokenOptions(), vocabulary=999, context=None)
 except KeyboardInterrupt:
     sys.exit(130)
 """

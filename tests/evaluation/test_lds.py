@@ -134,8 +134,8 @@ def test_other_settings_are_refused(setting, truth, tmp_path):
         "params= was": {"params": "full"},
         "fraction= was": {"fraction": 0.25},
         "seed= was": {"seed": 1},
-        "tokenised data= differs": {"data": setting["data"][::-1]},
-        "tokenised target= differs": {"target": token_rows(6, seed=2)},
+        "tokenized data= differs": {"data": setting["data"][::-1]},
+        "tokenized target= differs": {"target": token_rows(6, seed=2)},
         "model= differs": {"model": save_tiny(tmp_path, seed=1, tie_word_embeddings=True)},
     }
     for message, change in changes.items():

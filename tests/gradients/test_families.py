@@ -163,7 +163,7 @@ def test_a_parameter_that_only_some_rows_reach_is_not_taken_for_zero(tmp_path, c
     assert capsys.readouterr().err.count("Only some rows reach model.layers.0.mlp.gate") == 1
 
 
-def test_a_quantised_layer_that_passes_no_gradient_is_refused(tmp_path):
+def test_a_quantized_layer_that_passes_no_gradient_is_refused(tmp_path):
     class ForInference(nn.Module):
         def __init__(self, inner):
             super().__init__()
@@ -172,7 +172,7 @@ def test_a_quantised_layer_that_passes_no_gradient_is_refused(tmp_path):
         def forward(self, x):
             return x.detach() @ self.codes.float() / 32
 
-    with pytest.raises(gradattr.GradattrError, match="layers.0.mlp is quantised and passes no gradient"):
+    with pytest.raises(gradattr.GradattrError, match="layers.0.mlp is quantized and passes no gradient"):
         whole_rows(tmp_path, with_layer(ForInference), ROWS, params="q_proj")
 
 

@@ -111,12 +111,12 @@ def test_a_model_that_is_to_be_sharded_is_not_rounded_to_its_checkpoint(tmp_path
 def test_a_change_to_the_base_that_loading_cannot_repeat(tmp_path, llama_folder, init):
     with_lora(tiny_model()).save_pretrained(tmp_path / "adapter")
     edit_json(tmp_path / "adapter/adapter_config.json", init_lora_weights=init)
-    with pytest.raises(GradattrError, match=f"initialised by {init}.*live model"):
+    with pytest.raises(GradattrError, match=f"initialized by {init}.*live model"):
         whole_rows(tmp_path, llama_folder, ROWS, adapter=tmp_path / "adapter")
 
 
-def test_pissa_on_a_quantised_base_is_refused(tmp_path):
-    with pytest.raises(GradattrError, match="pissa.*quantised.*convert"):
+def test_pissa_on_a_quantized_base_is_refused(tmp_path):
+    with pytest.raises(GradattrError, match="pissa.*quantized.*convert"):
         whole_rows(tmp_path, rows=ROWS, quantize="nf4", device="cpu", **with_changed_base(tmp_path, "pissa")[1])
 
 

@@ -95,13 +95,13 @@ def test_rope_scaling_and_the_attention_implementation(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["int8", "nf4"])
-def test_lora_on_a_quantised_base(tmp_path, capsys, kind):
+def test_lora_on_a_quantized_base(tmp_path, capsys, kind):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
     folder = save_tiny(tmp_path / "base", **sizes)
     with_lora(tiny_model(**sizes)).save_pretrained(tmp_path / "adapter")
     config = BitsAndBytesConfig(load_in_8bit=kind == "int8", load_in_4bit=kind == "nf4", bnb_4bit_quant_type="nf4")
-    quantised = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
-    model = PeftModel.from_pretrained(quantised, tmp_path / "adapter", is_trainable=True).train()
+    quantized = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    model = PeftModel.from_pretrained(quantized, tmp_path / "adapter", is_trainable=True).train()
     expected = exact_rows(model, ROWS)
     options = {"quantize": kind, "adapter": tmp_path / "adapter", "device": "cpu"}
     assert_rows_equal(whole_rows(tmp_path, folder, ROWS, **options), expected, 1e-4)
@@ -109,7 +109,7 @@ def test_lora_on_a_quantised_base(tmp_path, capsys, kind):
     assert "Plain autograd" not in capsys.readouterr().err
     assert np.array_equal(exact_rows(model.train(), ROWS), expected)
     assert checkpoint_of(tmp_path, folder, **options).variant["quantize"] == kind
-    with pytest.raises(GradattrError, match="is quantised"):
+    with pytest.raises(GradattrError, match="is quantized"):
         whole_rows(tmp_path, folder, ROWS, params="full", **options)
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints that are quantised on disk give the gradient of what they stand for, or are refused."""
+"""Checkpoints that are quantized on disk give the gradient of what they stand for, or are refused."""
 
 import json
 
@@ -22,14 +22,14 @@ def save_fp8(folder):
     """Returns the model that the files stand for."""
     model = tiny_model()
     model.save_pretrained(folder)
-    quantised = {}
+    quantized = {}
     for name, weight in model.named_parameters():
         if name.endswith("proj.weight"):
             scales = torch.rand(len(weight) // 16, weight.shape[1] // 16) / 100 + 0.002
             spread = torch.kron(scales, torch.ones(16, 16))
-            quantised |= {name: (weight.data / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
-            weight.data = quantised[name].float() * spread
-    edit_tensors(folder / "model.safetensors", lambda held: held | quantised)
+            quantized |= {name: (weight.data / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            weight.data = quantized[name].float() * spread
+    edit_tensors(folder / "model.safetensors", lambda held: held | quantized)
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
     return model
 
@@ -50,36 +50,36 @@ def save_mxfp4(folder):
 
 
 @pytest.mark.parametrize("save", [save_fp8, save_mxfp4])
-def test_a_quantised_checkpoint_is_dequantised_even_where_its_kernels_would_run(tmp_path, monkeypatch, save):
+def test_a_quantized_checkpoint_is_dequantized_even_where_its_kernels_would_run(tmp_path, monkeypatch, save):
     torch.manual_seed(0)
     model = save(base := tmp_path / "base")
     settings = json.loads((base / "config.json").read_text())["quantization_config"]
     quantizer = type(AutoHfQuantizer.from_config(settings))
-    # This is where transformers falls back to dequantising, if it finds no GPU.
+    # This is where transformers falls back to dequantizing, if it finds no GPU.
     monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
     assert_rows_equal(whole_rows(tmp_path, base, ROWS, dtype="float32"), exact_rows(model, ROWS), 1e-4)
     stores = [gradattr.collect(base, ROWS, out=tmp_path / dtype, dtype=dtype) for dtype in ("float32", "bfloat16")]
     assert np.diag(gradattr.score(*stores)) == pytest.approx(1, abs=0.05)
-    with pytest.raises(GradattrError, match="already quantised"):
+    with pytest.raises(GradattrError, match="already quantized"):
         whole_rows(tmp_path, base, ROWS, quantize="nf4", params="lora")
 
 
 @pytest.mark.parametrize(("settings", "message"), [({"quant_method": "other"}, "cannot read"), (None, "holds scales")])
-def test_quantised_weights_never_load_without_their_scales(tmp_path, settings, message):
+def test_quantized_weights_never_load_without_their_scales(tmp_path, settings, message):
     save_fp8(tmp_path / "base")
     edit_json(tmp_path / "base/config.json", quantization_config=settings)
     with pytest.raises(GradattrError, match=message):
         whole_rows(tmp_path, tmp_path / "base", ROWS)
 
 
-def test_a_live_model_on_quantised_kernels_is_refused(tmp_path):
+def test_a_live_model_on_quantized_kernels_is_refused(tmp_path):
     model = tiny_model()
     model.hf_quantizer = AutoHfQuantizer.from_config(FineGrainedFP8Config())
     with pytest.raises(GradattrError, match="fp8 kernels.*dequantize=True"):
         whole_rows(tmp_path, model, ROWS)
 
 
-def test_a_checkpoint_saved_by_bitsandbytes_stays_quantised_and_is_not_sharded(tmp_path):
+def test_a_checkpoint_saved_by_bitsandbytes_stays_quantized_and_is_not_sharded(tmp_path):
     base = save_tiny(tmp_path / "plain", hidden_size=64, intermediate_size=128, head_dim=16)
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")

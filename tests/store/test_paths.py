@@ -5,7 +5,7 @@ import pytest
 
 import gradattr
 from gradattr import GradattrError
-from gradattr.store import PathKind, begun_header, finished_hashes, kind_of
+from gradattr.store import PathKind, finished_hashes, kind_of, read_existing_header
 from tests.store.making import add_rows, collect, hashes_for, make_header, vectors_for, writer_for
 
 
@@ -40,14 +40,14 @@ def test_every_kind_of_path_is_told_apart():
 
 @pytest.mark.parametrize("out", ["s", "s.npy"])
 def test_a_store_has_a_header_once_it_has_rows_and_hashes_while_it_is_finished(out):
-    assert begun_header(out) is None and finished_hashes(out) is None
+    assert read_existing_header(out) is None and finished_hashes(out) is None
     with writer_for(out) as writer:
-        assert begun_header(out) is None
+        assert read_existing_header(out) is None
         add_rows(writer, [0])
-    assert begun_header(out) == make_header() and finished_hashes(out) is None
+    assert read_existing_header(out) == make_header() and finished_hashes(out) is None
     collect(out)
     header, hashes = finished_hashes(out)
-    assert header == begun_header(out) == make_header() and np.array_equal(hashes, hashes_for(10))
+    assert header == read_existing_header(out) == make_header() and np.array_equal(hashes, hashes_for(10))
     with writer_for(out, header=make_header(seed=1), overwrite=True) as writer:
         add_rows(writer, [0])
-    assert begun_header(out) == make_header() and finished_hashes(out) is None
+    assert read_existing_header(out) == make_header() and finished_hashes(out) is None

@@ -12,7 +12,7 @@ from gradattr.config.declare import parse
 from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.config.recipes import with_recipe
 from gradattr.config.train import TrainOptions
-from gradattr.data import open_rows, tokenise
+from gradattr.data import open_rows, tokenize
 from gradattr.gradients.optimizer_state import load_moments, native
 from gradattr.models import (
     attach_lora,
@@ -71,7 +71,7 @@ def rates(total, **options):
 def plans_for(rows):
     """Gives a function from options to their plan. A run does not record which rows a step or a rank took."""
     options = parsed()
-    with tokenise(open_rows(rows, options.rows), None, options.tokens, vocabulary=VOCABULARY, context=None) as examples:
+    with tokenize(open_rows(rows, options.rows), None, options.tokens, vocabulary=VOCABULARY, context=None) as examples:
         yield lambda **given: BatchSchedule(examples, parsed(**given))
 
 

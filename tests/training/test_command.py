@@ -86,8 +86,8 @@ def test_a_finished_run_is_left_alone_and_other_settings_are_refused(plain, llam
     for options, cause in [
         ({"lr": 0.5}, "lr= was 0.01 and is now 0.5"),
         ({"epochs": 3}, "epochs= was 2 and is now 3"),
-        ({"data": ROWS[::-1]}, "the tokenised data was"),
-        ({"max_length": 8}, "the tokenised data was"),
+        ({"data": ROWS[::-1]}, "the tokenized data was"),
+        ({"max_length": 8}, "the tokenized data was"),
     ]:
         with pytest.raises(GradattrError, match=cause):
             train(llama_folder, tmp_path, **options)
@@ -134,7 +134,7 @@ def test_the_advice_after_running_out_of_memory_works_or_says_what_it_needs(plai
         train(llama_folder, shutil.copytree(tmp_path / "run", tmp_path / name, symlinks=True), **{name: value})
         assert "Resuming from" in capsys.readouterr().err
         assert_agree(tmp_path / name, plain, 2e-5)
-    with pytest.raises(GradattrError, match="the tokenised data was"):
+    with pytest.raises(GradattrError, match="the tokenized data was"):
         train(llama_folder, tmp_path / "run", max_length=8)
     train(llama_folder, tmp_path / "run", max_length=8, overwrite=True, steps=1)
     assert logged(tmp_path / "run", "step") == [1]

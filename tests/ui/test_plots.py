@@ -71,7 +71,7 @@ def test_the_length_plot_has_a_point_for_each_row(corpus, scores):
     np.testing.assert_allclose(points.T, [np.arange(1, 60), corpus.expected[:EMPTY_ROW, 2]], atol=1e-6)
 
 
-def test_many_rows_and_groups_are_summarised_with_none_lost(tmp_path):
+def test_many_rows_and_groups_are_summarized_with_none_lost(tmp_path):
     random, count = np.random.default_rng(0), 3000
     lengths, vectors, target = random.geometric(0.02, count), random.normal(size=(count, 8)), np.ones((1, 8))
     vectors += np.log(lengths)[:, None] / 5

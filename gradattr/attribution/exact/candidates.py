@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.ranking import Leaders
+from gradattr.attribution.ranking import TopRows
 from gradattr.attribution.source import ScoreBlock, ScoreSource
 from gradattr.attribution.standard_errors import largest_of
 
@@ -57,7 +57,7 @@ def likely_bars(source: ScoreSource, top_k: int) -> np.ndarray:
     The rows that lead have had luck, so the guess is a standard error short of their projected scores.
     """
     assert source.errors
-    ends = [Leaders(source.usable_columns, top_k, sign) for sign in _SIGNS]
+    ends = [TopRows(source.usable_columns, top_k, sign) for sign in _SIGNS]
     for block in source.blocks():
         for end in ends:
             end.add(block)

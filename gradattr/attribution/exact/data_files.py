@@ -20,7 +20,7 @@ from gradattr.collection.follow.row_weights import with_followed_rows
 from gradattr.collection.loaded_model import optimizer_state_of
 from gradattr.collection.objective import require_objective
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.collect import WorkOptions
 from gradattr.config.score import ScoreOptions
 from gradattr.data import Rows
@@ -49,9 +49,9 @@ def score_files(
             weighted = [(share, own) for share, own in zip(shares, specs, strict=True) if share]
             for _, own_spec in weighted:
                 optimizer_state_of(own_spec)
-            tokeniser, defaults = Tokeniser(specs[0].loading), trained_token_options(specs[0])
+            row_tokenizer, defaults = RowTokenizer(specs[0].loading), trained_token_options(specs[0])
             target_tokens = with_token_defaults(options.recomputing.files.target_tokens, defaults, spec, "target_")
-            targets = [stack.enter_context(tokeniser(rows, target_tokens)) for rows in sets[1:]]
+            targets = [stack.enter_context(row_tokenizer(rows, target_tokens)) for rows in sets[1:]]
             objective = options.recomputing.target_differentiated
             for examples in targets:
                 require_objective(specs[0], objective, examples, "target_")
@@ -69,9 +69,9 @@ def score_files(
             ]
             if not means:
                 raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
-            train = stack.enter_context(tokeniser(sets[0], with_token_defaults(spec.tokens, defaults, spec, "")))
+            train = stack.enter_context(row_tokenizer(sets[0], with_token_defaults(spec.tokens, defaults, spec, "")))
             if spec.follow:
-                specs[0], train = with_followed_rows(specs[0], sets[0], train, tokeniser.tokenizer, stack)
+                specs[0], train = with_followed_rows(specs[0], sets[0], train, row_tokenizer.tokenizer, stack)
                 weighted = [(shares[0], specs[0])]
             require_objective(specs[0], specs[0].objective, train, "")
             method = Method(

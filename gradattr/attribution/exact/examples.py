@@ -1,4 +1,4 @@
-"""Tokenised rows as scoring knows them, and the rows behind a store tokenised again."""
+"""Tokenized rows as scoring knows them, and the rows behind a store tokenized again."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -7,33 +7,35 @@ import numpy as np
 
 from gradattr.collection.follow.row_weights import with_followed_rows
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.data import TokenOptions
-from gradattr.config.declare import pick
+from gradattr.config.declare import parse_subset
 from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
 from gradattr.store import RowFacts
-from gradattr.store.source_rows import Originals, RowSet, data_name
+from gradattr.store.source_rows import RowSet, SourceRows, data_name
 
 
-def tokenise_again(tokeniser: Tokeniser, side: RowSet, place: Any, flag: str, cleanup: ExitStack) -> Examples:
+def tokenize_again(row_tokenizer: RowTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack) -> Examples:
     """Every row must come out with the very tokens and labels that were collected."""
-    return _unchanged(_tokenised(tokeniser, side, place, flag, cleanup)[1], side, flag)
+    return _unchanged(_tokenized(row_tokenizer, side, place, flag, cleanup)[1], side, flag)
 
 
 def training_rows_again(
-    spec: GradientSpec, tokeniser: Tokeniser, side: RowSet, place: Any, flag: str, cleanup: ExitStack
+    spec: GradientSpec, row_tokenizer: RowTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack
 ) -> tuple[GradientSpec, Examples]:
     """The same for training rows, whose tokens may come from the run that `spec` follows."""
-    rows, examples = _tokenised(tokeniser, side, place, flag, cleanup)
-    spec, examples = with_followed_rows(spec, rows, examples, tokeniser.tokenizer, cleanup)
+    rows, examples = _tokenized(row_tokenizer, side, place, flag, cleanup)
+    spec, examples = with_followed_rows(spec, rows, examples, row_tokenizer.tokenizer, cleanup)
     return spec, _unchanged(examples, side, flag)
 
 
-def _tokenised(tokeniser: Tokeniser, side: RowSet, place: Any, flag: str, cleanup: ExitStack) -> tuple[Rows, Examples]:
+def _tokenized(
+    row_tokenizer: RowTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack
+) -> tuple[Rows, Examples]:
     assert side.data
-    rows = Originals(side, place, flag).rows
-    return rows, cleanup.enter_context(tokeniser(rows, pick(TokenOptions, side.data["token_options"])))
+    rows = SourceRows(side, place, flag).rows
+    return rows, cleanup.enter_context(row_tokenizer(rows, parse_subset(TokenOptions, side.data["token_options"])))
 
 
 def _unchanged(examples: Examples, side: RowSet, flag: str) -> Examples:

@@ -19,7 +19,7 @@ from gradattr.attribution.exact.candidates import (
     listed_bars,
     with_exact,
 )
-from gradattr.attribution.exact.examples import tokenise_again, training_rows_again
+from gradattr.attribution.exact.examples import tokenize_again, training_rows_again
 from gradattr.attribution.exact.scorer import ExactScorer, combine, model_differences, work_folder
 from gradattr.attribution.exact.targets import means_of, one_for_each
 from gradattr.attribution.groups import Groups, aggregate_groups, target_places
@@ -29,14 +29,14 @@ from gradattr.attribution.source import ScoreSource
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.loaded_model import identify, optimizer_state_of
 from gradattr.collection.spec import GradientSpec, objective_identity, objective_of
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.collect import WorkOptions
-from gradattr.config.declare import changed
+from gradattr.config.declare import non_default_options
 from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
 from gradattr.models.ranks import Ranks
 from gradattr.store import Header, read_header
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 _FIRST_SHARE = 0.75
 
@@ -58,13 +58,13 @@ def rerank(
             specs = at_each_checkpoint(spec)
             for own_spec in specs:
                 optimizer_state_of(own_spec)
-            tokeniser, means, groups = Tokeniser(specs[0].loading), [], []
+            row_tokenizer, means, groups = RowTokenizer(specs[0].loading), [], []
             usable = np.split(source.usable_targets, np.cumsum([side.count for side in source.targets[:-1]], dtype=int))
             places = target_places(options.target_data, len(usable))
             stores = inputs.checkpoints[0].targets
-            moved = changed(options.recomputing.target_differentiated)
+            moved = non_default_options(options.recomputing.target_differentiated)
             for side, store, own, place in zip(source.targets, stores, usable, places, strict=True):
-                examples = tokenise_again(tokeniser, side, place, "--target-data", stack)
+                examples = tokenize_again(row_tokenizer, side, place, "--target-data", stack)
                 groups.append(
                     aggregate_groups(options.aggregate, side, own, options.group_by, place)
                     if options.aggregate
@@ -75,7 +75,7 @@ def rerank(
                 objective.require_consistent("target_")
                 means += means_of(side.name, examples, groups[-1], objective, objective_identity(header))
             data = options.recomputing.data
-            specs[0], train = training_rows_again(specs[0], tokeniser, source.train, data, "--data", stack)
+            specs[0], train = training_rows_again(specs[0], row_tokenizer, source.train, data, "--data", stack)
         paired = _paired(specs, headers, source.train.name, ranks)
         scorer = ExactScorer(
             specs=[(recorded.weight, own_spec) for recorded, own_spec in zip(inputs.checkpoints, paired, strict=True)],
@@ -107,14 +107,14 @@ def recompute(
             break
         which = "that could be" if len(rows) == len(near.rows) else f"the likeliest of {len(near.rows):,} that could be"
         note(
-            f"Computing the exact scores of {counted(len(rows), 'more row' if known else 'row')}, out of "
+            f"Computing the exact scores of {format_count(len(rows), 'more row' if known else 'row')}, out of "
             f"{source.train.count:,}, {which} among the {top_k:,} at either end."
             + (" --exact-rows N sets a limit." if budget is None and known is None else "")
         )
         scores = scorer.score(rows, None if source.method.aggregate else wanted[:, source.usable_targets]).scores
         found = Known(rows, *combine(scores, groups, source.method.weights, source.usable_targets))
         if lost := int((np.isnan(found.scores) & wanted).any(axis=1).sum()):
-            note(f"The gradient of {counted(lost, 'row')} was zero or not finite this time. Those stay projected.")
+            note(f"The gradient of {format_count(lost, 'row')} was zero or not finite this time. Those stay projected.")
         known, left = known.joined(found) if known else found, left and left - len(rows)
     if known is None:
         return source
@@ -135,10 +135,10 @@ def _doubt(left: Contenders, top_k: int) -> str:
     if not len(left.rows):
         return f"--exact-rows was enough: no other row is within {REACH:g} standard errors of a list."
     listed, outside = int((left.distances <= 0).sum()), left.distances[left.distances > 0]
-    parts = [f"{counted(listed, 'listed row')} kept a projected score"] if listed else []
+    parts = [f"{format_count(listed, 'listed row')} kept a projected score"] if listed else []
     if len(outside):
         parts.append(
-            f"{counted(len(outside), 'other row')} lie within {REACH:g} standard errors of the {top_k:,} at an end, of "
+            f"{format_count(len(outside), 'other row')} lie within {REACH:g} standard errors of the {top_k:,} at an end, of "
             f"which at most about {math.ceil(ndtr(-outside).sum()):,} belong there"
         )
     return f"Still uncertain after --exact-rows: {', and '.join(parts)}."

@@ -37,15 +37,15 @@ from gradattr.store import (
     Projection,
     Writer,
     array_digest,
-    begun_header,
     differences,
     digest,
     logit_differences,
     open_writer,
+    read_existing_header,
     resume_key,
 )
 from gradattr.store.probe import resume_probe_differences
-from gradattr.utils.console import byte_size, counted, note
+from gradattr.utils.console import format_bytes, format_count, note
 
 _TIMED_SHARE = 16  # at most one row in so many is run twice, for the estimate
 
@@ -117,7 +117,7 @@ class ExactScorer:
         passes = [slice(start, start + step) for start in range(0, count, step)]
         if announce and len(passes) > 1:
             message = (
-                f"The {count:,} target vectors take {byte_size(4 * size)} each, so {step:,} fit in --target-memory "
+                f"The {count:,} target vectors take {format_bytes(4 * size)} each, so {step:,} fit in --target-memory "
                 f"{memory / 1e9:.3g} and there will be {len(passes):,} passes at each checkpoint."
             )
             if count > len({mean.examples for mean in self.means}):
@@ -153,14 +153,14 @@ class ExactScorer:
                 products = Products(collector.model.selection, vectors_DP, exact_length=self.unit)
                 _write_timed(collector, examples, products, writer, passes_left)
             else:
-                note(f"The exact scores of {counted(len(rows), 'row')} are already in {self.folder}.")
+                note(f"The exact scores of {format_count(len(rows), 'row')} are already in {self.folder}.")
             return ranks.run_on_first(lambda: self._scores(writer))
 
     def _place(self, header: Header, examples: Examples) -> Path:
         """Named by all that decides its numbers, so that work with other settings is neither used nor lost."""
         name = digest([resume_key(header), array_digest(examples.hashes)])
         places = (self.folder / (digest([name, number]) if number else name) for number in itertools.count())
-        return next(place for place in places if _may_continue(begun_header(place), header))
+        return next(place for place in places if _may_continue(read_existing_header(place), header))
 
     def _header(
         self,
@@ -215,7 +215,7 @@ def _write_timed(
         started = time.perf_counter()
         collector.write(examples, collector.transform, products, writer, "timing", sample)
         seconds = (time.perf_counter() - started) * tokens / examples.tokens[sample].sum()
-        message = f"This pass over {counted(len(rows), 'row')} will take about {_duration(seconds)}."
+        message = f"This pass over {format_count(len(rows), 'row')} will take about {_duration(seconds)}."
         if passes_left:
             message += f" With the {passes_left:,} more to come, about {_duration(seconds * (1 + passes_left))}."
         note(message)
@@ -224,8 +224,8 @@ def _write_timed(
 
 def _duration(seconds: float) -> str:
     if seconds < 100:
-        return counted(max(1, round(seconds)), "second")
-    return counted(round(seconds / 60), "minute") if seconds < 6000 else f"{seconds / 3600:,.1f} hours"
+        return format_count(max(1, round(seconds)), "second")
+    return format_count(round(seconds / 60), "minute") if seconds < 6000 else f"{seconds / 3600:,.1f} hours"
 
 
 def _may_continue(begun: Header | None, header: Header) -> bool:

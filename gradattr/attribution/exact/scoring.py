@@ -13,7 +13,7 @@ from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.attribution.source import ScoreSource
 from gradattr.collection.spec import GradientSpec
 from gradattr.config.collect import CollectOptions, WorkOptions
-from gradattr.config.declare import declared, flag, parse, pick
+from gradattr.config.declare import declared_options, flag, parse, parse_subset
 from gradattr.config.score import DataFileOptions, ExactOptions, ScoreOptions
 from gradattr.data import open_rows
 from gradattr.errors import GradattrError
@@ -33,17 +33,17 @@ def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, giv
         )
     if options.aggregate:
         set_weights(options.weights, len(targets))
-    passed_on = {item.key for item in declared(ExactOptions)} - {"data", "target_memory", "exact_rows"}
+    passed_on = {item.key for item in declared_options(ExactOptions)} - {"data", "target_memory", "exact_rows"}
     values = {key: value for key, value in given.items() if key in passed_on}
     out = as_path(options.out) if options.out else None
     if holds_gradients(train):
-        _refuse(given, [item.key for item in declared(DataFileOptions)], "comes from the stores' records")
+        _refuse(given, [item.key for item in declared_options(DataFileOptions)], "comes from the stores' records")
         fixed = [prefix + key for prefix in ("", "target_") for key in ("objective", "beta", "direction_layer")]
         _refuse(given, fixed, "comes from the stores' records")
         values = {key: value for key, value in values.items() if not key.startswith("target_")}
         return _from_stores(train, targets, options, values, out)
     _refuse(given, ["data", "target_data", "proj_dim", "exact_rows"], "concerns stores, and TRAIN is data")
-    spec, work = GradientSpec.from_options(parse(CollectOptions, values), values), pick(WorkOptions, values)
+    spec, work = GradientSpec.from_options(parse(CollectOptions, values), values), parse_subset(WorkOptions, values)
     sets = [open_rows(train, options.recomputing.files.rows)]
     sets += [open_rows(target, options.recomputing.files.target_rows, prefix="target_") for target in targets]
     from gradattr.attribution.exact.data_files import score_files
@@ -75,7 +75,7 @@ def _from_stores(
         )
     if not options.top_k:
         raise GradattrError("--exact computes the rows at both ends of a ranking again, so --top-k must be above 0.")
-    spec, work = GradientSpec.from_store(open_store(train), values), pick(WorkOptions, values)
+    spec, work = GradientSpec.from_store(open_store(train), values), parse_subset(WorkOptions, values)
 
     from gradattr.attribution.exact.reranking import rerank
 

@@ -23,7 +23,7 @@ from gradattr.gradients.pieces import Piece
 from gradattr.gradients.reducers import BUFFER_NUMBERS, SUMMED_AT_ONCE, PendingVectors, Products, Reducer, pending
 from gradattr.models.memory import free_bytes, is_out_of_memory
 from gradattr.models.ranks import Ranks
-from gradattr.utils.console import byte_size, note
+from gradattr.utils.console import format_bytes, note
 from projectors import Whole
 
 _SHORTEST = 1e-30  # float32 cannot scale a shorter gradient to length 1
@@ -213,7 +213,7 @@ def _zero_vectors(count: int, size: int, device: torch.device, ranks: Ranks) -> 
             "Select fewer --params, or free the GPU with --parallel fsdp" if count == 1 else "Lower --target-memory"
         )
         note(
-            f"{what} {byte_size(needed)}, and the GPU has room for {byte_size(int(room))}. So the targets stay on the "
+            f"{what} {format_bytes(needed)}, and the GPU has room for {format_bytes(int(room))}. So the targets stay on the "
             f"host and are uploaded for each batch, which is much slower. {remedy}."
         )
         device = torch.device("cpu")
@@ -224,7 +224,7 @@ def _zero_vectors(count: int, size: int, device: torch.device, ranks: Ranks) -> 
             if not is_out_of_memory(error):
                 raise
             raise GradattrError(
-                f"Out of memory for {byte_size(needed)} of target vectors. "
+                f"Out of memory for {format_bytes(needed)} of target vectors. "
                 "Lower --target-memory, or select fewer --params."
             ) from None
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.collection.tokenizer import tokenise_some
+from gradattr.collection.tokenizer import tokenize_some
 from gradattr.config.data import RowOptions
-from gradattr.data import Examples, Rows, open_rows, own_rows
+from gradattr.data import Examples, Rows, open_rows, rows_from_objects
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 from gradattr.store import (
@@ -23,7 +23,7 @@ from gradattr.store import (
     shard_rows_of,
     spans,
 )
-from gradattr.store.source_rows import Originals, RowSet
+from gradattr.store.source_rows import RowSet, SourceRows
 
 # A larger store is read from disk for each question.
 MAX_KEPT_BYTES = 2_000_000_000
@@ -32,7 +32,7 @@ MAX_KEPT_BYTES = 2_000_000_000
 def target_rows(target: Any, prompt: str | None, reply: str | None, weight_column: str | None) -> Rows:
     if target is None and isinstance(prompt, str) and isinstance(reply, str):
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-        return own_rows([{"messages": turns}])
+        return rows_from_objects([{"messages": turns}])
     if target is None or prompt is not None or reply is not None:
         raise GradattrError("Give either prompt= and reply=, both as text, or a target: one row, a list or a file.")
     if isinstance(target, Store):
@@ -70,12 +70,12 @@ def require_gradient(train: RowSet, row: int) -> None:
         raise GradattrError(f"Row {row} of {train.name} has no gradient, so it has no score to explain.")
 
 
-def training_row(train: RowSet, row: int, data: Any, tokenised: Callable[[Rows], Examples]) -> Examples:
-    """Only this row is tokenised, and it must come out with the very tokens and labels that were collected."""
+def training_row(train: RowSet, row: int, data: Any, tokenized: Callable[[Rows], Examples]) -> Examples:
+    """Only this row is tokenized, and it must come out with the very tokens and labels that were collected."""
     assert train.facts and train.hashes
     facts = train.facts(np.array([row]))
-    rows = Originals(train, data, "data= when the session starts").rows
-    if (found := tokenise_some(rows, facts.origin, train.hashes()[[row]], tokenised)) is not None:
+    rows = SourceRows(train, data, "data= when the session starts").rows
+    if (found := tokenize_some(rows, facts.origin, train.hashes()[[row]], tokenized)) is not None:
         return found
     raise GradattrError(
         f"Row {row} of the data does not have the tokens and labels that {train.name} was collected from. "

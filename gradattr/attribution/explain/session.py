@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from gradattr.attribution.comparison import compare
-from gradattr.attribution.exact.examples import row_set_of_examples, tokenise_again
+from gradattr.attribution.exact.examples import row_set_of_examples, tokenize_again
 from gradattr.attribution.exact.targets import (
     Mean,
     mean_gradients,
@@ -27,7 +27,7 @@ from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.collection.collector import Collector
 from gradattr.collection.spec import GradientSpec, objective_identity, objective_of
 from gradattr.config.collect import WorkOptions
-from gradattr.config.command import names_keywords, takes
+from gradattr.config.command import accepts_options, flags_as_keywords
 from gradattr.config.declare import parse
 from gradattr.config.score import AskOptions, ScoreOptions, SessionOptions
 from gradattr.data import Rows
@@ -35,7 +35,7 @@ from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 from gradattr.gradients.reducers import Project
 from gradattr.store import array_store, open_store, read_header, read_norms
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 from gradattr.utils.text import short_name
 
 _LEADING_ROWS = 3
@@ -54,7 +54,7 @@ class Session:
         self._loaded: tuple[SessionModel, Inputs] | None = model, kept
         self._last_target: dict[tuple[Any, ...], Tensor] = {}
 
-    @takes(AskOptions)
+    @accepts_options(AskOptions)
     def score(
         self, target: Any = None, *, prompt: str | None = None, reply: str | None = None, **options: Any
     ) -> Scores:
@@ -63,7 +63,7 @@ class Session:
         with ExitStack() as stack:
             return self._scores([self._mean_of(target_rows(target, prompt, reply, self._weight_column), stack)], chosen)
 
-    @names_keywords
+    @flags_as_keywords
     def explain(
         self,
         row: Any,
@@ -121,7 +121,7 @@ class Session:
                         f"The gradient of row {number} is zero or not finite, so it has no score to explain. "
                         "In half precision, try dtype='float32'."
                     )
-                against, tokenizer = _described(means, weights), model.tokeniser.tokenizer
+                against, tokenizer = _described(means, weights), model.row_tokenizer.tokenizer
                 found.append(explanation_of(number, metric, header.transform, against, split, example, tokenizer, by))
         return found
 
@@ -138,7 +138,9 @@ class Session:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Session on {self._train.name!r}: {counted(self._train.count, 'row') if self._loaded else 'closed'}>"
+        return (
+            f"<Session on {self._train.name!r}: {format_count(self._train.count, 'row') if self._loaded else 'closed'}>"
+        )
 
     def _open(self) -> tuple[SessionModel, Inputs]:
         if self._loaded is None:
@@ -156,11 +158,11 @@ class Session:
             ]
             beside = store.path.with_name(Path(moved[0]["path"]).name) if moved else None
             place = str(beside) if beside and beside.is_file() else None
-            examples = tokenise_again(model.tokeniser, side, place, "that file as the TARGET", cleanup)
+            examples = tokenize_again(model.row_tokenizer, side, place, "that file as the TARGET", cleanup)
             usable = np.flatnonzero(read_norms(store, store.dims[0]) > 0)
             return Mean(side.name, examples, usable, objective_of(header), objective_identity(header))
         rows = given if isinstance(given, Rows) else target_rows(given, None, None, self._weight_column)
-        targets = cleanup.enter_context(model.tokenised_targets(rows))
+        targets = cleanup.enter_context(model.tokenized_targets(rows))
         if len(empty := np.flatnonzero(targets.flags & int(EMPTY))):
             raise GradattrError(
                 f"Target {empty[0]} has no token that carries a loss. Give it a reply, within the store's length limit."

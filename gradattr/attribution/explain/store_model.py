@@ -18,7 +18,7 @@ from gradattr.collection.loaded_model import LoadedModel, load_transform, open_m
 from gradattr.collection.objective import require_objective
 from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.collect import ObjectiveOptions, WorkOptions
 from gradattr.data import Examples, Rows
 from gradattr.data.fingerprints import tokenizer_fingerprint
@@ -40,7 +40,7 @@ class SessionModel:
             raise GradattrError("A session runs in one process, and this model is sharded. Pass its name or folder.")
         (self._spec,) = at_each_checkpoint(spec)
         self.header, self.name = spec.like_header, name
-        self.tokeniser = Tokeniser(self._spec.loading)
+        self.row_tokenizer = RowTokenizer(self._spec.loading)
         self._live = not isinstance(self._spec.loading.model, str)
         self.row_objective, self.target_objective = spec.objective, target_objective
         target_objective.require_consistent("target_")
@@ -48,8 +48,8 @@ class SessionModel:
         self._followed_rows: Examples | None = None
         with ExitStack() as stack:
             self._collector = own = stack.enter_context(open_collector(self._spec.for_targets(target_objective), work))
-            record = self.header.data | {"tokenizer": tokenizer_fingerprint(self.tokeniser.tokenizer)}
-            record["vocabulary"] = self.tokeniser.vocabulary_record
+            record = self.header.data | {"tokenizer": tokenizer_fingerprint(self.row_tokenizer.tokenizer)}
+            record["vocabulary"] = self.row_tokenizer.vocabulary_record
             self._probe = take_probe(own.model, own.backend.forward)
             checkpoints = [own.model.checkpoint_with(own.transform, self._probe)]
             projection = projection_of(own.projectors, spec.gradient.seed)
@@ -58,12 +58,12 @@ class SessionModel:
             self._cleanup = ExitStack() if self._live else stack.pop_all()
             self.close = weakref.finalize(self, self._cleanup.close)
 
-    def tokenised(self, rows: Rows) -> Examples:
-        return self.tokeniser(rows, self._spec.tokens)
+    def tokenized(self, rows: Rows) -> Examples:
+        return self.row_tokenizer(rows, self._spec.tokens)
 
-    def tokenised_targets(self, rows: Rows) -> Examples:
+    def tokenized_targets(self, rows: Rows) -> Examples:
         with ExitStack() as on_failure:
-            targets = on_failure.enter_context(self.tokenised(rows))
+            targets = on_failure.enter_context(self.tokenized(rows))
             require_objective(self._spec, self.target_objective, targets, "target_")
             on_failure.pop_all()
         return targets
@@ -101,10 +101,10 @@ class SessionModel:
         """Only this row is tokenized, unless a run's record supplies the tokens and must be matched with all rows."""
         require_gradient(train, row)
         if not (self._spec.follow or self._spec.uses_recorded_rows):
-            return training_row(train, row, data, self.tokenised)
+            return training_row(train, row, data, self.tokenized)
         if self._followed_rows is None:
             self._spec, self._followed_rows = training_rows_again(
-                self._spec, self.tokeniser, train, data, "data= when the session starts", self._cleanup
+                self._spec, self.row_tokenizer, train, data, "data= when the session starts", self._cleanup
             )
             self.row_objective = self._spec.objective
         return self._followed_rows.take(np.array([row]))

@@ -10,11 +10,11 @@ import numpy as np
 from gradattr.collection.spec import Pieces
 from gradattr.data import IGNORED, Examples, RowFlag
 from gradattr.data.content import Tokens
-from gradattr.data.examples import TokenFile, serialise
+from gradattr.data.examples import TokenFile, serialize
 from gradattr.errors import GradattrError
 from gradattr.training.record.matching import Part, RowMatches, example_key, token_key
 from gradattr.training.record.steps import UNKNOWN, RecordedExample, RecordedStep
-from gradattr.utils.console import counted
+from gradattr.utils.console import format_count
 
 
 class StepRates(NamedTuple):
@@ -64,7 +64,7 @@ def recorded_rows(
                 _append_matched(row_file, examples, row, sides)
             else:
                 origin = record["original_rows"] + row - len(examples)
-                content = serialise(sides or [_NOTHING], 0 if sides else RowFlag.NO_LABELS, "")
+                content = serialize(sides or [_NOTHING], 0 if sides else RowFlag.NO_LABELS, "")
                 row_file.append(content, source=0, line=0, origin=origin, weight=1.0)
     if count > len(examples):
         record |= {"rows": count, "unmatched_rows": count - len(examples)}
@@ -109,7 +109,7 @@ def _distinct_pieces(
                     name = key, part.start, is_supervised, weight < 0
                     if name not in pieces:
                         pieces[name] = _Piece(len(file), part, is_supervised, np.full(steps.snapshot_count, np.nan))
-                        content = serialise(_tokens_of(example, part, is_supervised), 0, "")
+                        content = serialize(_tokens_of(example, part, is_supervised), 0, "")
                         file.append(content, source=0, line=0, origin=0, weight=-1.0 if weight < 0 else 1.0)
                     _add(pieces[name].rates_S, snapshot, rate * abs(weight) / len(part.rows))
     by_row = defaultdict(list)
@@ -179,7 +179,7 @@ def _append_matched(file: TokenFile, examples: Examples, row: int, sides: list[T
         is_cut = len(ids) < len(given_ids) or bool(flags & RowFlag.TRUNCATED)
         flags = RowFlag.TRUNCATED if is_cut and np.array_equal(ids, given_ids[: len(ids)]) else 0
     place = {"source": int(examples.source[row]), "line": int(examples.line[row]), "origin": int(examples.origin[row])}
-    file.append(serialise(sides, flags, examples.preview(row)), **place, weight=1.0)
+    file.append(serialize(sides, flags, examples.preview(row)), **place, weight=1.0)
 
 
 def as_plain_rows(recorded: Examples, given: Examples, tokenizer: Any) -> Examples:
@@ -194,7 +194,7 @@ def as_plain_rows(recorded: Examples, given: Examples, tokenizer: Any) -> Exampl
             flags |= RowFlag.NO_LABELS if len(ids) and (sides[-1].labels == IGNORED).all() else 0
         place = {key: int(getattr(recorded, key)[row]) for key in ("source", "line", "origin")}
         weight = float(given.weights[row]) if row < len(given) else 1.0
-        file.append(serialise(sides, flags, recorded.preview(row)), **place, weight=weight)
+        file.append(serialize(sides, flags, recorded.preview(row)), **place, weight=weight)
     return Examples(file, tokenizer, recorded.record())
 
 
@@ -231,7 +231,7 @@ def version_1_rates(matches: RowMatches, examples: Examples, steps: StepRates, *
     ):
         if check and count:
             raise GradattrError(
-                f"{matches.record.run} trained on other {what} than this command gives, in {counted(count, 'row')}. "
+                f"{matches.record.run} trained on other {what} than this command gives, in {format_count(count, 'row')}. "
                 f"Its record is of an earlier release and cannot supply them, so give the run's {flags}. "
                 "--dry-run without --follow shows the tokens and labels."
             )

@@ -24,7 +24,7 @@ from gradattr.training.record.matching import RowMatches, match_rows
 from gradattr.training.record.rates import effective_rates
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.training_run import TrainingRun, find_run, open_run
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 
 def with_followed_rows(
@@ -168,14 +168,16 @@ def _require_objective_of_pairs(spec: GradientSpec, run: TrainingRun, examples: 
 def _report(spec: GradientSpec, run: TrainingRun, rows: Rows, given: Examples, recorded: Examples) -> None:
     flags = recorded.flags[: len(given)]
     is_seen, unseen = flags & int(EMPTY) == 0, int(np.count_nonzero(flags & int(RowFlag.NOT_TRAINED)))
-    seen = f"{is_seen.sum():,} of {counted(int(is_seen.sum()) + unseen, 'row')}"
-    snapshots = counted(len(run.snapshots()), "snapshot")
-    note(f"Following {run.folder}: {counted(run.step, 'step')} saw {seen}, at {snapshots}.")
+    seen = f"{is_seen.sum():,} of {format_count(int(is_seen.sum()) + unseen, 'row')}"
+    snapshots = format_count(len(run.snapshots()), "snapshot")
+    note(f"Following {run.folder}: {format_count(run.step, 'step')} saw {seen}, at {snapshots}.")
     if unseen:
-        note(f"The run never saw {counted(unseen, 'row')}. Such rows are flagged, stored as zeros and never ranked.")
+        note(
+            f"The run never saw {format_count(unseen, 'row')}. Such rows are flagged, stored as zeros and never ranked."
+        )
     if unmatched := len(recorded) - len(given):
         note(
-            f"The run also trained on {counted(unmatched, 'sequence')} that no row matches. They are scored too, "
+            f"The run also trained on {format_count(unmatched, 'sequence')} that no row matches. They are scored too, "
             f"as the rows from number {len(given):,} on."
         )
     keys = [item.name for item in fields(TokenOptions) if item.name in spec.given]
@@ -184,7 +186,7 @@ def _report(spec: GradientSpec, run: TrainingRun, rows: Rows, given: Examples, r
     if keys and (count := int((differing & is_seen).sum())):
         note(
             f"The run trained on other tokens or labels than {', '.join(map(flag, keys))} would give, in "
-            f"{counted(count, 'row')}. The rows keep the run's, and token options apply only to targets."
+            f"{format_count(count, 'row')}. The rows keep the run's, and token options apply only to targets."
         )
 
 

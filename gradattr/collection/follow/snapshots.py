@@ -25,12 +25,12 @@ from gradattr.gradients.reducers import Project, Reducer
 from gradattr.gradients.transforms import Transform
 from gradattr.gradients.transforms.base import Arrays
 from gradattr.models import adapter_folder, named_weights
-from gradattr.models.adapters import brought_values
+from gradattr.models.adapters import saved_adapter_values
 from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import fsdp1_units, gathered, load_mapped, release, set_weight, shape_of
+from gradattr.models.sharded import fsdp1_units, gather_weight, load_mapped, reshard, set_weight, shape_of
 from gradattr.store.serialization import TensorFile
 from gradattr.training.record.run_record import SCALE, WEIGHT
-from gradattr.utils.console import byte_size
+from gradattr.utils.console import format_bytes
 from projectors import Whole
 
 # Rows are summed in memory, a window at a time. Longer ones change the weights less often, and lose more when stopped.
@@ -122,7 +122,7 @@ class Following(Transform):
             self._originals, self._loaded = {}, None
 
     def _restore(self) -> None:
-        release(self._model.module)
+        reshard(self._model.module)
         weights = named_weights(self._model.module)
         for name, original in self._originals.items():
             set_weight(weights[name], original)
@@ -131,13 +131,13 @@ class Following(Transform):
         if snapshot == self._rows.snapshots[-1]:
             self._restore()
             return
-        release(self._model.module)
+        reshard(self._model.module)
         weights = named_weights(self._model.module)
         for name, value in self._weights_of(snapshot):
             if name not in weights or shape_of(weights[name]) != value.shape:
                 raise GradattrError(f"{snapshot} has a weight that the run's final model has not: {name}.")
             if name not in self._originals:
-                self._originals[name] = gathered(weights[name]).to("cpu", copy=True)
+                self._originals[name] = gather_weight(weights[name]).to("cpu", copy=True)
             set_weight(weights[name], value)
 
     def _weights_of(self, snapshot: Path) -> Iterable[tuple[str, Tensor]]:
@@ -146,7 +146,7 @@ class Following(Transform):
             keys = [key for key in file.entries if key.startswith(WEIGHT)]
             return ((key.removeprefix(WEIGHT), torch.from_numpy(file.read(key))) for key in keys)
         if adapter := adapter_folder(snapshot):
-            return brought_values(self._model.module, str(adapter)).items()
+            return saved_adapter_values(self._model.module, str(adapter)).items()
         return named_weights(load_mapped(replace(self._spec.loading, model=str(snapshot), revision=None))).items()
 
     def _scaling(self, number: int) -> Transform | None:
@@ -177,8 +177,8 @@ class Following(Transform):
     def _whole_gradients(self) -> Reducer:
         if (size := 4 * self._model.selection.numel) > _MOST_WHOLE_BYTES:
             raise GradattrError(
-                f"A followed row's exact length needs its whole gradient, of {byte_size(size)}, and the limit is "
-                f"{byte_size(_MOST_WHOLE_BYTES)}. Use --metric dot, which needs no length."
+                f"A followed row's exact length needs its whole gradient, of {format_bytes(size)}, and the limit is "
+                f"{format_bytes(_MOST_WHOLE_BYTES)}. Use --metric dot, which needs no length."
             )
         return Project([Whole(self._model.selection.shapes)])
 

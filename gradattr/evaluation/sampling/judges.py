@@ -11,15 +11,15 @@ import torch
 from tqdm import tqdm
 from transformers import AutoModelForSequenceClassification
 
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.judging import JudgeOptions
 from gradattr.config.model import ModelOptions
-from gradattr.data.schema import cell_text, listed
+from gradattr.data.schema import cell_text, format_list
 from gradattr.errors import GradattrError
 from gradattr.evaluation.sampling.prompts import Prompt
 from gradattr.evaluation.sampling.tokens import tokenize_prompts
 from gradattr.models import choose_device, load_config, load_model, load_tokenizer, resolve_names
-from gradattr.models.checkpoint import reading
+from gradattr.models.checkpoint import wrap_load_errors
 from gradattr.models.load import with_default_dtype
 from gradattr.utils.console import bars_hidden, note
 
@@ -94,7 +94,7 @@ def _classifier(loading: ModelOptions, config: Any, tokenizer: Any, options: Jud
     label = labels.get(options.judge_label.casefold()) if options.judge_label else {1: 0, 2: 1}.get(len(labels))
     if label is None:
         raise GradattrError(
-            f"Say with --judge-label which label means flagged: {listed(map(str, config.id2label.values()))}."
+            f"Say with --judge-label which label means flagged: {format_list(map(str, config.id2label.values()))}."
         )
     by_itself = len(labels) == 1 or config.problem_type == "multi_label_classification"
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 2**20)
@@ -102,7 +102,7 @@ def _classifier(loading: ModelOptions, config: Any, tokenizer: Any, options: Jud
 
     @torch.no_grad()
     def judge(replies: Sequence[tuple[Prompt, str]]) -> np.ndarray:
-        with reading("judge", loading.model):
+        with wrap_load_errors("judge", loading.model):
             model = AutoModelForSequenceClassification.from_pretrained(
                 loading.model, trust_remote_code=loading.trust_remote_code
             )
@@ -140,7 +140,7 @@ def _language_model(loading: ModelOptions, tokenizer: Any, question: str) -> Jud
         if tokenizer.chat_template:
             # The answer is read where the template puts a final one, which is after any reasoning.
             prompts = [Prompt([{"role": "user", "content": text}], {}, {}) for text in texts]
-            questions = [asked.answer_prefix for asked in tokenize_prompts(prompts, Tokeniser(loading), "auto")]
+            questions = [asked.answer_prefix for asked in tokenize_prompts(prompts, RowTokenizer(loading), "auto")]
         else:
             questions = tokenizer([f"{text}\nAnswer:" for text in texts])["input_ids"]
         model: Any = load_model(with_default_dtype(loading))

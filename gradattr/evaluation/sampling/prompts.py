@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradattr.config.data import RowOptions
-from gradattr.data import BadRow, Row, Rows, is_gap, named_column, reopen_rows
+from gradattr.data import BadRow, Row, Rows, is_missing, named_column, reopen_rows
 from gradattr.data.content import Conversation, Document, read_content
 from gradattr.data.messages import UNFINISHED
 from gradattr.data.schema import cell_text
-from gradattr.data.validation import held_notes
+from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 
-PLACEHOLDER = "Yes"  # a reply, where a row needs one to be read or tokenised
+PLACEHOLDER = "Yes"  # a reply, where a row needs one to be read or tokenized
 _REPLY_COLUMN = "gradattr_reply"
 
 
@@ -49,9 +49,9 @@ def read_prompts(source: Any, options: RowOptions, columns: dict[str, str]) -> l
     )
     for row in whole:
         try:
-            with held_notes():
+            with capture_notes():
                 content = _content(row, whole, lone)
-            filled = tuple(key for key, value in row.values.items() if not is_gap(value))
+            filled = tuple(key for key, value in row.values.items() if not is_missing(value))
             cells = {name: row.values[named_column(filled, name, flag)] for name, flag in columns.items()}
             for name, cell in cells.items():
                 cell_text(cell, name)

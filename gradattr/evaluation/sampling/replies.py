@@ -9,13 +9,13 @@ import torch
 from tqdm import tqdm
 from transformers import GenerationConfig
 
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.data import TokenOptions
 from gradattr.config.judging import SamplingOptions
 from gradattr.errors import GradattrError
 from gradattr.evaluation.sampling.prompts import Prompt
 from gradattr.evaluation.sampling.tokens import TokenizedPrompt, tokenize_prompts
-from gradattr.gradients.attention import without_cudnn_attention
+from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.names import input_embedding
 from gradattr.store import digest
@@ -34,22 +34,22 @@ class Sampler:
     def __init__(
         self,
         prompts: Sequence[Prompt],
-        tokeniser: Tokeniser,
+        row_tokenizer: RowTokenizer,
         tokens: TokenOptions,
         options: SamplingOptions,
         *,
         greedy: bool = False,
     ) -> None:
-        self.prompts, self.tokenizer = prompts, tokeniser.tokenizer
-        self.tokenized = tokenize_prompts(prompts, tokeniser, tokens.chat_format)
+        self.prompts, self.tokenizer = prompts, row_tokenizer.tokenizer
+        self.tokenized = tokenize_prompts(prompts, row_tokenizer, tokens.chat_format)
         self._temperature = float(not greedy) if options.temperature is None else options.temperature
         self.samples = options.samples or (_SAMPLES if self._temperature else 1)
         self._new_tokens = options.max_new_tokens
         for index, prompt in enumerate(self.tokenized):
-            if len(prompt.ids) + self._new_tokens > (tokeniser.context or np.inf):
+            if len(prompt.ids) + self._new_tokens > (row_tokenizer.context or np.inf):
                 raise GradattrError(
                     f"Prompt {index} and {self._new_tokens:,} new tokens do not fit in the model's context of "
-                    f"{tokeniser.context:,}. Shorten it, or lower --max-new-tokens."
+                    f"{row_tokenizer.context:,}. Shorten it, or lower --max-new-tokens."
                 )
         last_tokens = {token for prompt in self.tokenized for token in prompt.ending[-1:]}
         self.end_tokens = last_tokens & set(self.tokenizer.get_added_vocab().values())
@@ -107,7 +107,7 @@ class Sampler:
             with (
                 torch.no_grad(),
                 torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-                without_cudnn_attention(device),
+                cudnn_attention_disabled(device),
                 _without_generation_config(model),
             ):
                 torch.manual_seed(seed)

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.data import TokenOptions, is_jinja
-from gradattr.data import IGNORED, own_rows
+from gradattr.data import IGNORED, rows_from_objects
 from gradattr.data.chat_templates import resolve_chat_format
-from gradattr.data.validation import held_notes
+from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.evaluation.sampling.prompts import PLACEHOLDER, Prompt
 
@@ -44,13 +44,13 @@ class TokenizedPrompt:
         return {"input_ids": prefix + reply_ids, "labels": [IGNORED] * len(prefix) + reply_ids}
 
 
-def tokenize_prompts(prompts: Sequence[Prompt], tokeniser: Tokeniser, chat_format: str) -> list[TokenizedPrompt]:
-    tokenizer = tokeniser.tokenizer
+def tokenize_prompts(prompts: Sequence[Prompt], row_tokenizer: RowTokenizer, chat_format: str) -> list[TokenizedPrompt]:
+    tokenizer = row_tokenizer.tokenizer
     if tokenizer is None:
         raise GradattrError("Replies need a tokenizer, and the model has none. Name one with --tokenizer.")
-    rows = own_rows([prompt.with_reply(PLACEHOLDER) for prompt in prompts])
+    rows = rows_from_objects([prompt.with_reply(PLACEHOLDER) for prompt in prompts])
     chat_format, tokenized = resolve_chat_format(chat_format), []
-    with held_notes(), tokeniser(rows, TokenOptions(chat_format=chat_format, loss_on="last")) as examples:
+    with capture_notes(), row_tokenizer(rows, TokenOptions(chat_format=chat_format, loss_on="last")) as examples:
         for index, prompt in enumerate(prompts):
             ids, labels, _ = examples.sequences(index)[0]
             labelled = np.flatnonzero(labels != IGNORED)

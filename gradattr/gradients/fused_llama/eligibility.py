@@ -64,7 +64,7 @@ def _faults_of(block: Any, family: str) -> Iterator[str]:
         part = parts.get(path)
         fits = _is_plain_linear(part) if path in _PROJECTIONS else _name(part) == expected[path]
         if not fits and not (path == "mlp.act_fn" and type(part) is nn.SiLU):
-            yield f"'s {path} is missing, quantised or replaced"
+            yield f"'s {path} is missing, quantized or replaced"
     for path, part in list(parts.items())[1:]:
         if path not in expected and ".".join(path.split(".")[:2]) not in _PROJECTIONS and list(part.parameters()):
             yield f" has an added {path}"

@@ -18,7 +18,7 @@ from gradattr.gradients.fused_llama.eligibility import obstacle
 from gradattr.gradients.layer_map import LayerMap
 from gradattr.gradients.parameters import Place, SelectedParameters
 from gradattr.models.memory import upload
-from gradattr.models.sharded import release
+from gradattr.models.sharded import reshard
 from gradattr.models.state import is_checkpointed, wrapped_forward
 from gradattr.utils.console import alarm
 
@@ -162,7 +162,7 @@ def _compare_blocks(
         for block in blocks:
             stack.enter_context(wrapped_forward(block.module, partial(both, block)))
         forward.logits(upload(ids_ST, forward.device), LogitMask.of(first_ST, forward.device))
-    release(forward.model)
+    reshard(forward.model)
     wrong = next((index for index, block in enumerate(blocks) if not verdicts.get(block, False)), None)
     failure = None if wrong is None else f"block {wrong} gives other numbers on {ids_ST.shape[1]:,} tokens"
     return tuple(map(windows.get, blocks)), failure

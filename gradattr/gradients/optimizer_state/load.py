@@ -21,7 +21,7 @@ from gradattr.gradients.optimizer_state.unpickle import Inert, load_tensors
 from gradattr.models import named_weights
 from gradattr.models.checkpoint import checkpoint_of
 from gradattr.models.sharded import shape_of
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 _MOST_NESTING = 4
 
@@ -120,7 +120,7 @@ def load_moments(
             raise GradattrError(f"there is none for {names[0]}, nor for any other selected parameter.")
     if unstepped:
         note(
-            f"The optimizer took no step on {counted(len(unstepped), 'parameter')} outside the language model, such as "
+            f"The optimizer took no step on {format_count(len(unstepped), 'parameter')} outside the language model, such as "
             f"{unstepped[0]}. Their moments are taken as zero."
         )
     return _ReadOnDemand(label, matched)

@@ -14,7 +14,7 @@ from gradattr.gradients.optimizer_state.moments import Entry
 from gradattr.models import adapter_weights, canonical_name, language_model, named_weights
 from gradattr.models.multimodal import other_towers, portable_name
 from gradattr.models.sharded import shape_of
-from gradattr.utils.console import counted, note
+from gradattr.utils.console import format_count, note
 
 _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(?:^|\.)norm(?:$|\.)|_norm(?:$|\.)")
 _REMEDY = "Pass the live optimizer, or build it from `named_parameters()`."
@@ -54,7 +54,7 @@ def name_entries(groups: list[list[Entry]], model: nn.Module, folder: Path, want
                 if (named := forced_names(own, pool, wanted, layout)) is not None:
                     return named
     raise GradattrError(
-        f"its {counted(sum(map(len, groups)), 'numbered parameter')} in {counted(len(groups), 'group')} do not fit "
+        f"its {format_count(sum(map(len, groups)), 'numbered parameter')} in {format_count(len(groups), 'group')} do not fit "
         f"the model's order and shapes, so the state of {wanted[0]} cannot be told. Use the model or adapter that "
         f"was saved with this state. If it is that one, the groups have an order of their own. {_REMEDY}"
     )

@@ -12,7 +12,7 @@ from torch import nn
 
 from gradattr.models import named_weights
 from gradattr.models.fingerprint import combine_digests, tensor_digest
-from gradattr.models.sharded import gathered
+from gradattr.models.sharded import gather_weight
 
 RUN_ID_FILE = "gradattr-run.json"  # in each checkpoint of a recorded run
 NO_WEIGHTS = combine_digests({})  # the digest of a folder without safetensors files
@@ -53,7 +53,7 @@ def run_id_of(checkpoint: Path) -> str | None:
 def sample_weights(model: nn.Module, names: set[str] | None = None) -> dict[str, np.ndarray]:
     """The first few numbers of each weight that is not quantized. Every rank of a sharded model must call this."""
     return {
-        name: gathered(weight).flatten()[:_SAMPLE_SIZE].to("cpu", torch.float32, copy=True).numpy()
+        name: gather_weight(weight).flatten()[:_SAMPLE_SIZE].to("cpu", torch.float32, copy=True).numpy()
         for name, weight in named_weights(model).items()
         if (names is None or name in names)
         and weight.is_floating_point()

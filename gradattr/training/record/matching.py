@@ -12,12 +12,12 @@ import xxhash
 
 from gradattr.data import IGNORED, BadRow, Examples, Row, RowFlag, Rows
 from gradattr.data.content import Content, Conversation, Document, read_content
-from gradattr.data.validation import held_notes
+from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.steps import RecordedExample, RecordedStep
 from gradattr.training.record.text_search import Haystack, Reading, find_rows
-from gradattr.utils.console import counted, printable
+from gradattr.utils.console import format_count, printable
 
 _SHOWN = 200  # characters of a sequence in an error
 _TOKENIZED_AT_ONCE = 256  # rows
@@ -70,9 +70,9 @@ class RowMatches:
         seen = int(self.seen.sum())
         if not seen or seen < min(self.usable - seen, self.unmatched):
             raise GradattrError(
-                f"This is not the data that {run} was trained on: only {seen:,} of {counted(self.usable, 'row')} occur "
+                f"This is not the data that {run} was trained on: only {seen:,} of {format_count(self.usable, 'row')} occur "
                 "in its record. Give the run's data with --data, and name the columns that it was trained on if "
-                f"they were not recognised. For example, no row matches this text of the run: {self.unmatched_text!r}"
+                f"they were not recognized. For example, no row matches this text of the run: {self.unmatched_text!r}"
             )
 
 
@@ -243,13 +243,13 @@ def _searched(
 
 
 def _row_texts(rows: Rows, examples: Examples, wanted: Sequence[int], spelling: _Spelling) -> dict[int, list[_Sides]]:
-    """For each wanted row, the lists of texts by which a trainer's formatting of it can be recognised."""
+    """For each wanted row, the lists of texts by which a trainer's formatting of it can be recognized."""
     if spelling.tokenizer is None or rows.options.chunk_length:
         return {}
     numbers = set(wanted)
     found = ((number, _texts_of(rows, row)) for number, row in enumerate(rows) if number in numbers)
     result = {}
-    with held_notes():  # they were given when the rows were tokenized
+    with capture_notes():  # they were given when the rows were tokenized
         while batch := list(islice(found, _TOKENIZED_AT_ONCE)):
             texts = list({text for _, ways in batch for sides in ways for side in sides for text in side})
             spelled = dict(zip(texts, spelling.spell_texts(texts), strict=True))

@@ -13,7 +13,7 @@ from gradattr.config.train import TrainOptions
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.moments import Entry, is_adam, read_moments
 from gradattr.models import named_weights
-from gradattr.models.parallel import whole
+from gradattr.models.parallel import full_tensor
 from gradattr.models.ranks import Ranks
 from gradattr.models.sharded import shape_of
 from gradattr.training.record.description import describe_model
@@ -21,7 +21,7 @@ from gradattr.training.record.identity import run_id_of, sample_weights, weights
 from gradattr.training.record.run_record import RECORD_FOLDER, SCALE, START, WEIGHT, RunRecord
 from gradattr.training.record.steps import RecordedBatch, RecordedStep
 from gradattr.training.saving import copy_weights, save_weights
-from gradattr.utils.console import byte_size, counted, note
+from gradattr.utils.console import format_bytes, format_count, note
 from gradattr.utils.files import require_space
 
 SNAPSHOTS = 8
@@ -79,9 +79,9 @@ class RunRecorder:
             if self._ranks.first:
                 RunRecord(self._run).check_replaceable(self._done if self._resumes_in_place else 0)
                 require_space(place, needed, "Free some, or record fewer snapshots.")
-        snapshots = counted(len(self._snapshot_steps), "snapshot")
+        snapshots = format_count(len(self._snapshot_steps), "snapshot")
         note(
-            f"Recording the run in {place}, which needs {byte_size(needed)} for {snapshots}, and a copy of the tokens."
+            f"Recording the run in {place}, which needs {format_bytes(needed)} for {snapshots}, and a copy of the tokens."
         )
         if not self._optimizer:
             note("No snapshots can be taken under DeepSpeed or FSDP1, so the run's checkpoints will stand for them.")
@@ -111,7 +111,7 @@ class RunRecorder:
 
     def before_step(self, step: int) -> None:
         for name, weight in self._weights.items() if step in self._snapshot_steps else ():
-            self._add_to_snapshot(WEIGHT + name, whole(weight))
+            self._add_to_snapshot(WEIGHT + name, full_tensor(weight))
 
     def after_step(
         self, step: int, batches: list[RecordedBatch], rates: Sequence[float], *, clip: float, skipped: bool = False

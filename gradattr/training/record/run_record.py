@@ -18,7 +18,7 @@ from gradattr.models.sharded import with_plain_parameters
 from gradattr.store.serialization import TensorFile, write_tensors
 from gradattr.training.record.identity import RUN_ID_FILE, first_different_weight, sample_weights, weights_digest
 from gradattr.training.record.steps import RecordedStep, as_version_1, read_steps, write_steps
-from gradattr.utils.files import TEMPORARY, atomic, explained, require_fields, sweep
+from gradattr.utils.files import TEMPORARY, atomic_write, remove_temporary_files, require_fields, wrap_os_errors
 from gradattr.utils.outputs import MANIFEST, OutputFolder
 
 VERSION = 2
@@ -178,7 +178,7 @@ class RunRecord:
         abandoned = [entry["weights"] for name, entry in listed.items() if name not in kept]
         self.update(checkpoints=kept, final=None, earlier_weights=self.index.get("earlier_weights", []) + abandoned)
         self._write_gitignore()
-        sweep(self.folder, alone=True)
+        remove_temporary_files(self.folder, alone=True)
         for name in self._names_after(done):
             self._output.remove(name)
 
@@ -188,7 +188,7 @@ class RunRecord:
             return
         self.check_replaceable()
         self.update(checkpoints={}, final=None)
-        sweep(self.folder, alone=True)
+        remove_temporary_files(self.folder, alone=True)
         for name in (*self._names_after(0), _INDEX, _GITIGNORE):
             self._output.remove(name)
         (self.folder / MANIFEST).unlink(missing_ok=True)
@@ -218,7 +218,7 @@ class RunRecord:
         path = draft or self.checkpoint_path(name)
         entry = {"step": step, "weights": weights_digest(path), "rounded": weights_digest(path, rounded=True)}
         if self.version > 1:
-            with explained(path), atomic(path / RUN_ID_FILE) as file:
+            with wrap_os_errors(path), atomic_write(path / RUN_ID_FILE) as file:
                 file.write(json.dumps({"run_id": self.run_id, "weights": entry["weights"]}).encode())
         self.update(checkpoints=self.index["checkpoints"] | {name: entry}, final=name if final else None, saving=None)
 

@@ -15,8 +15,8 @@ from gradattr.config.score import AuditOptions
 from gradattr.errors import GradattrError
 from gradattr.store import as_path, is_npy, spans
 from gradattr.store.reader import coded_format
-from gradattr.store.source_rows import Originals, RowSet, from_data
-from gradattr.utils.console import counted, note, printable
+from gradattr.store.source_rows import RowSet, SourceRows, from_data
+from gradattr.utils.console import format_count, note, printable
 from gradattr.utils.text import one_line
 from gradattr.workflows.audit.neighbors import nearest_rows, paired_cosines
 from gradattr.workflows.select.duplicates import distinct_rows
@@ -78,9 +78,9 @@ def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
         columns = {"score": suspicion, "loss": losses, "neighbours_loss": around, "agreement": agreement}
         _save(out, train, usable, columns | {"nearest": found.rows[:, 0], "copy_of": copy_of, "copy_cosine": likeness})
 
-    lines = [f"Audit of {counted(train.count, 'row')} in {train.name}. Rows count from 0."]
+    lines = [f"Audit of {format_count(train.count, 'row')} in {train.name}. Rows count from 0."]
     if empty := int(np.count_nonzero(~usable)):
-        lines.append(f"Not checked: {counted(empty, 'row')} with no gradient.")
+        lines.append(f"Not checked: {format_count(empty, 'row')} with no gradient.")
     if len(candidates) < len(distinct):
         lines.append(f"Neighbours were sought among {len(candidates):,} random rows. --sample takes more.")
     lines += ["", "Likely wrong labels: the rows whose loss is furthest above that of their neighbours."]
@@ -100,7 +100,7 @@ def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
     return Audit(scores, copy_of, found.rows, agreement, printable("\n".join(lines), keep="\n"))
 
 
-def _originals(data: Originals, train: RowSet, usable: np.ndarray, threshold: float) -> np.ndarray:
+def _originals(data: SourceRows, train: RowSet, usable: np.ndarray, threshold: float) -> np.ndarray:
     """For each row, the record of the data that it copies, or else its own."""
     distinct, origins = distinct_rows(data, threshold), train.origins()
     for origin in np.unique(origins[usable]).tolist():

@@ -21,11 +21,11 @@ from gradattr.collection.collector import open_collector
 from gradattr.collection.spec import GradientSpec
 from gradattr.config.collect import LOW_BIT_FORMATS, CollectOptions
 from gradattr.config.declare import parse
-from gradattr.data import IGNORED, own_rows, tokenise
+from gradattr.data import IGNORED, rows_from_objects, tokenize
 from gradattr.gradients.reducers import Project
 from gradattr.models.memory import download
 from gradattr.store import NUMBER_FORMATS
-from gradattr.utils.console import byte_size, counted
+from gradattr.utils.console import format_bytes, format_count
 from gradattr.version import __version__
 from projectors import Sketch, Whole
 
@@ -65,10 +65,10 @@ _CASES = {
 def describe_machine() -> str:
     lines = {"gradattr": __version__, "python": f"{platform.python_version()} on {platform.platform()}"}
     lines |= {package: _version(package) for package in _PACKAGES}
-    lines["cpu"] = f"{counted(torch.get_num_threads(), 'thread')}, {torch.backends.cpu.get_cpu_capability()}"
+    lines["cpu"] = f"{format_count(torch.get_num_threads(), 'thread')}, {torch.backends.cpu.get_cpu_capability()}"
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
-        lines[f"cuda:{index}"] = f"{gpu.name}, {byte_size(gpu.total_memory)}, capability {gpu.major}.{gpu.minor}"
+        lines[f"cuda:{index}"] = f"{gpu.name}, {format_bytes(gpu.total_memory)}, capability {gpu.major}.{gpu.minor}"
     if torch.cuda.is_available():
         lines["cuda"] = f"{torch.version.cuda}, float32 products at {torch.get_float32_matmul_precision()} precision"
     else:
@@ -142,7 +142,9 @@ def _collected(case: _Case, model: nn.Module, rows: list[dict[str, list[int]]]) 
     with (
         redirect_stderr(notes),
         open_collector(GradientSpec.from_options(options, {}), options.work) as collector,
-        tokenise(own_rows(rows), None, options.tokens, vocabulary=_SIZES["vocab_size"], context=None) as examples,
+        tokenize(
+            rows_from_objects(rows), None, options.tokens, vocabulary=_SIZES["vocab_size"], context=None
+        ) as examples,
     ):
         shapes, gradients = collector.model.selection.shapes, collector.gradients
         reducer = Project([Whole(shapes), Sketch(shapes, _DIM, 0)])

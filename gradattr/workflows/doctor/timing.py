@@ -16,11 +16,11 @@ from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import token_limits
 from gradattr.config.collect import CollectOptions
 from gradattr.config.declare import parse
-from gradattr.data import IGNORED, Examples, own_rows, tokenise
+from gradattr.data import IGNORED, Examples, rows_from_objects, tokenize
 from gradattr.gradients.per_example import PerExampleGradients
 from gradattr.gradients.reducers import Project
 from gradattr.models.parallel import bytes_held
-from gradattr.utils.console import byte_size, counted, printable
+from gradattr.utils.console import format_bytes, format_count, printable
 
 _SECONDS = 10
 _MOST_BATCHES = 16
@@ -36,15 +36,17 @@ def time_model(settings: Mapping[str, Any], row_tokens: int) -> str:
         model = collector.model
         batch_rows = 1 if collector.backend.one_row_at_a_time else max(1, collector.batch_tokens // length)
         ids = np.random.default_rng(0).integers(vocabulary, size=(batch_rows * _MOST_BATCHES, length)).tolist()
-        rows = own_rows([{"input_ids": own, "labels": [IGNORED] * (length // 2) + own[length // 2 :]} for own in ids])
-        with tokenise(rows, None, spec.tokens, vocabulary=vocabulary, context=context) as examples:
+        rows = rows_from_objects(
+            [{"input_ids": own, "labels": [IGNORED] * (length // 2) + own[length // 2 :]} for own in ids]
+        )
+        with tokenize(rows, None, spec.tokens, vocabulary=vocabulary, context=context) as examples:
             speed = _rows_a_second(collector, examples, batch_rows)
         lines = {
             "model": f"{model.checkpoint.name}, in {model.dtype} on {model.device}",
-            "parameters": f"{model.params}: {counted(len(model.selection.shapes), 'tensor')}",
+            "parameters": f"{model.params}: {format_count(len(model.selection.shapes), 'tensor')}",
             "path": _path(collector.gradients),
-            "memory": f"{byte_size(_peak_bytes(model.device))} at the peak, "
-            f"with {byte_size(bytes_held(model.module))} of weights and batches of {collector.batch_tokens:,} tokens",
+            "memory": f"{format_bytes(_peak_bytes(model.device))} at the peak, "
+            f"with {format_bytes(bytes_held(model.module))} of weights and batches of {collector.batch_tokens:,} tokens",
             "speed": f"{speed:,.2f} rows a second, for rows of {length:,} tokens with the loss on the second half",
         }
     return "\n".join(f"{name:14}{printable(text)}" for name, text in lines.items())
@@ -68,12 +70,12 @@ def _rows_a_second(collector: Collector, examples: Examples, batch_rows: int) ->
 def _path(gradients: PerExampleGradients) -> str:
     layer_map, fused = gradients.layer_map, gradients.fused
     if layer_map.autograd_parameters:
-        return f"one row at a time, with plain autograd for {counted(len(layer_map.autograd_parameters), 'parameter')}"
+        return f"one row at a time, with plain autograd for {format_count(len(layer_map.autograd_parameters), 'parameter')}"
     parts = ["the fused Llama backward" if fused and not fused.verified.failure else "the model's own blocks"]
     if layer_map.experts:
-        parts.append(f"the rule for fused experts in {counted(len(layer_map.experts), 'layer')}")
+        parts.append(f"the rule for fused experts in {format_count(len(layer_map.experts), 'layer')}")
     if layer_map.copies.weights:
-        parts.append(f"a copy for each row of {counted(len(layer_map.copies.weights), 'small parameter')}")
+        parts.append(f"a copy for each row of {format_count(len(layer_map.copies.weights), 'small parameter')}")
     return f"batched, with {' and '.join(parts)}"
 
 

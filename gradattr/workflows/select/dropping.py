@@ -19,7 +19,7 @@ from gradattr.data.compression import compressing, without_compression
 from gradattr.data.readers import suffix_of
 from gradattr.data.standard_columns import in_standard_columns
 from gradattr.errors import GradattrError
-from gradattr.store.source_rows import Originals
+from gradattr.store.source_rows import SourceRows
 
 COPIED_KINDS = ("parquet", "json", "table", "text")
 
@@ -27,7 +27,7 @@ COPIED_KINDS = ("parquet", "json", "table", "text")
 RowsToWrite = Callable[[], Iterable[tuple[Row, dict[str, Any]]]]
 
 
-def write_remaining(file: BinaryIO, out: Path, originals: Originals, dropped: set[int]) -> int:
+def write_remaining(file: BinaryIO, out: Path, originals: SourceRows, dropped: set[int]) -> int:
     """Write every row of the data but the dropped ones, including those past --limit, and return their number."""
     rows = originals.rows
     if not dropped:  # otherwise, reading the dropped rows has already shown that this is the data that was scored
@@ -50,7 +50,7 @@ def write_remaining(file: BinaryIO, out: Path, originals: Originals, dropped: se
 
 
 def write_selected(
-    file: BinaryIO, out: Path, originals: Originals, numbers: Sequence[int], added: Mapping[str, list[Any]]
+    file: BinaryIO, out: Path, originals: SourceRows, numbers: Sequence[int], added: Mapping[str, list[Any]]
 ) -> None:
     """Write these rows in this order. `added` has further columns, with one cell for each of them."""
     rows, wanted = originals.rows, set(numbers)

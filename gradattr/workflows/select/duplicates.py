@@ -11,7 +11,7 @@ import numpy as np
 
 from gradattr.data import Row, own_text
 from gradattr.data.trained_text import REPLY_ROLES, SETUP_ROLES, trained_passages
-from gradattr.store.source_rows import Originals
+from gradattr.store.source_rows import SourceRows
 from gradattr.workflows.select.shared_text import RowText, Templates, batches
 
 _PIECE = 5
@@ -24,7 +24,7 @@ _HASH_BITS = 3  # of each slot's hash, kept as masks with a bit for each slot
 _COMMON_SHARE = 1 / 128
 
 
-def distinct_rows(originals: Originals, threshold: float) -> "DistinctRows":
+def distinct_rows(originals: SourceRows, threshold: float) -> "DistinctRows":
     """Read the data, and return an empty set to which its rows can be offered in any order."""
     numbers: dict[RowText, int] = {}
     text_numbers = [numbers.setdefault(_row_text(originals, row), len(numbers)) for row in originals]
@@ -33,7 +33,7 @@ def distinct_rows(originals: Originals, threshold: float) -> "DistinctRows":
     return DistinctRows(without_templates[text_numbers], whole[text_numbers], threshold)
 
 
-def _row_text(originals: Originals, row: Row) -> RowText:
+def _row_text(originals: SourceRows, row: Row) -> RowText:
     def normalized(text: str) -> bytes:
         return " ".join(text.casefold().split()).encode(errors="replace")
 

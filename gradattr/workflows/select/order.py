@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.ranking import Leaders
+from gradattr.attribution.ranking import TopRows
 from gradattr.attribution.source import ScoreBlock
 from gradattr.errors import GradattrError
 from gradattr.workflows.select.duplicates import DistinctRows
@@ -60,7 +60,7 @@ class _Queues:
     """Each column's best `length` rows among those that are `free`, which the caller goes on changing."""
 
     def __init__(self, values: Blocks, columns: int, free: np.ndarray, length: int, sign: int) -> None:
-        leaders, start = Leaders(np.ones(columns, bool), length, sign, np.int32), 0
+        leaders, start = TopRows(np.ones(columns, bool), length, sign, np.int32), 0
         for block in values():
             leaders.add(ScoreBlock(start, block, free[start : start + len(block)], block[:, :0]))
             start += len(block)

@@ -15,12 +15,12 @@ from gradattr.attribution.scores import Scores
 from gradattr.attribution.source import ScoreSource
 from gradattr.config.score import SelectOptions
 from gradattr.data.rows import Row
-from gradattr.data.schema import folded, is_gap, listed
+from gradattr.data.schema import format_list, is_missing, normalize_name
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.store.paths import as_path
 from gradattr.store.shard import spans
-from gradattr.store.source_rows import Originals, RowSet
-from gradattr.utils.console import counted, note, printable
+from gradattr.store.source_rows import RowSet, SourceRows
+from gradattr.utils.console import format_count, note, printable
 from gradattr.utils.outputs import check_output, output_file
 from gradattr.utils.text import one_line
 from gradattr.workflows.select.dropping import write_remaining, write_selected
@@ -40,7 +40,7 @@ class Selection:
     scores: np.ndarray
     records: list[dict[str, Any]]  # each row's own columns, then gradattr's
     _report: str
-    _originals: Originals
+    _originals: SourceRows
     _added: dict[str, list[Any]] | None = None  # gradattr's columns, or None with `drop`
 
     def __len__(self) -> int:
@@ -65,7 +65,7 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     if not np.array_equal(train.origins(), np.arange(train.count)):
         values, usable, tokens = _by_document(values, usable, train)
 
-    originals = Originals(train, options.data, "--data")
+    originals = SourceRows(train, options.data, "--data")
     if options.out:
         check_output(as_path(options.out), overwrite=True)
     distinct = distinct_rows(originals, options.dedupe) if options.dedupe else None
@@ -83,7 +83,7 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         picks = _within_ranks(ranked, len(usable), options)
     nothing = "No row of the data was chosen" if picks else f"No row reaches --threshold {options.threshold:g}"
     if unmatched := sum(pick.row >= originals.count for pick in picks):
-        note(f"Of those chosen, {counted(unmatched, 'recorded sequence')} of the run cannot be found in the data.")
+        note(f"Of those chosen, {format_count(unmatched, 'recorded sequence')} of the run cannot be found in the data.")
         picks = [pick for pick in picks if pick.row < originals.count]
     usable = usable[: originals.count]
     if not picks:
@@ -102,14 +102,14 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
 
     lines = _summary(rows, picked_scores, usable, tokens, options)
     if empty := int((~usable).sum()):
-        lacking = f"{counted(empty, 'row')} with no {scores.source.method.needs}"
+        lacking = f"{format_count(empty, 'row')} with no {scores.source.method.needs}"
         lines.append(f"{'Kept' if options.drop else 'Never selected'}: {lacking}.")
     if distinct:
-        lines.append(f"Passed over: {counted(distinct.refused, 'near-duplicate')}.")
+        lines.append(f"Passed over: {format_count(distinct.refused, 'near-duplicate')}.")
     if group_names:
         turns = Counter(groups.tolist())
         shares = ", ".join(f"{name} {turns[at]:,}" for at, name in enumerate(group_names))
-        lines.append(one_line(f"Rows picked by each of {counted(len(group_names), 'group')}: {shares}.", 400))
+        lines.append(one_line(f"Rows picked by each of {format_count(len(group_names), 'group')}: {shares}.", 400))
     if not options.drop:
         lines += _group_lines(scores, rows, from_top=not (options.random or options.bottom))
     lines += mix.lines(len(rows), len(usable))
@@ -126,9 +126,9 @@ def save_selection(selection: Selection, out: Path, overwrite: bool) -> None:
         else:
             write_selected(file, out, selection._originals, selection.rows.tolist(), selection._added)
     if selection._added is None:
-        note(f"Wrote the other {counted(kept, 'row')} to {out}.")
+        note(f"Wrote the other {format_count(kept, 'row')} to {out}.")
         return
-    note(f"Wrote {counted(len(selection), 'row')} to {out}.")
+    note(f"Wrote {format_count(len(selection), 'row')} to {out}.")
     if out.suffix.lower() == ".csv":
         cells = [cell for record in selection.records for cell in record.values()]
         if any(isinstance(cell, (dict, list)) for cell in cells):
@@ -194,7 +194,7 @@ def _by_document(values: Blocks, usable: np.ndarray, chunks: RowSet) -> tuple[Bl
     weights = np.where(usable, np.maximum(labelled, 1), 0)
     totals = np.bincount(origins, weights)
     note(
-        f"The {len(origins):,} scored rows are chunks of {counted(len(totals), 'document')}. Whole documents are "
+        f"The {len(origins):,} scored rows are chunks of {format_count(len(totals), 'document')}. Whole documents are "
         "selected, by the mean of their chunks' scores, weighted by labelled tokens."
     )
     tokens = np.bincount(origins, chunks.fact("tokens")).astype(np.int64)
@@ -231,7 +231,7 @@ def _within_ranks(ranked: Iterator[Pick], total: int, options: SelectOptions) ->
     first, last = _rank_range(options, total)
     picks = list(islice(ranked, min(last, total)))
     if len(picks) < last:
-        lacking = f"Only {counted(len(picks), 'row')} of {total:,} can be selected"
+        lacking = f"Only {format_count(len(picks), 'row')} of {total:,} can be selected"
         if len(picks) < first:
             raise GradattrError(
                 f"{lacking}, so there is no rank {first:,}. Ask for earlier ranks, or check the scores."
@@ -254,13 +254,13 @@ def _within_tokens(ranked: Iterator[Pick], tokens: np.ndarray, budget: int) -> l
             break
         picks.append(pick)
     else:
-        note(f"All the rows that can be selected have only {counted(spent, 'token')}.")
+        note(f"All the rows that can be selected have only {format_count(spent, 'token')}.")
     if not picks:
-        raise GradattrError(f"No row fits: the first in rank has {counted(spent, 'token')}. Raise --tokens.")
+        raise GradattrError(f"No row fits: the first in rank has {format_count(spent, 'token')}. Raise --tokens.")
     return picks
 
 
-def _read_records(originals: Originals, rows: np.ndarray, mix: "_Mix") -> list[dict[str, Any]]:
+def _read_records(originals: SourceRows, rows: np.ndarray, mix: "_Mix") -> list[dict[str, Any]]:
     """Those of `rows`, in that order. The same pass over the data fills `mix`."""
     chosen: dict[int, dict[str, Any]] = {row: {} for row in rows.tolist()}
     for number, row in enumerate(originals):
@@ -288,9 +288,9 @@ def _summary(
     if options.random:
         how = f"at random (seed {options.seed or 0})"
     if tokens is not None:
-        how += f", with {counted(int(tokens[rows].sum()), 'token')}"
+        how += f", with {format_count(int(tokens[rows].sum()), 'token')}"
     return [
-        f"{verb} {len(rows):,} of {counted(len(usable), 'row')} ({len(rows) / len(usable):.1%}) {how}. "
+        f"{verb} {len(rows):,} of {format_count(len(usable), 'row')} ({len(rows) / len(usable):.1%}) {how}. "
         f"Their scores run from {scores.max():.4g} to {scores.min():.4g}."
     ]
 
@@ -300,15 +300,17 @@ class _Mix:
 
     def __init__(self, files: list[str], column: str | None) -> None:
         self._files, self._column = files, column
-        self._wanted = [folded(column)] if column else list(USUAL_COLUMNS)
+        self._wanted = [normalize_name(column)] if column else list(USUAL_COLUMNS)
         self._seen: set[str] = set()
         self._counts: dict[str | None, tuple[Counter, Counter]] = {}  # by column, or None for the files
 
     def add(self, row: Row, selected: bool) -> None:
         if len(self._seen) < _MOST_KINDS:
             self._seen.update(row.values)
-        cells = {folded(key): cell for key, cell in row.values.items() if folded(key) in self._wanted}
-        kinds: dict[str | None, str] = {key: cell_name(cell)[:200] for key, cell in cells.items() if not is_gap(cell)}
+        cells = {normalize_name(key): cell for key, cell in row.values.items() if normalize_name(key) in self._wanted}
+        kinds: dict[str | None, str] = {
+            key: cell_name(cell)[:200] for key, cell in cells.items() if not is_missing(cell)
+        }
         for key, kind in (kinds | {None: self._files[row.source]}).items():
             chosen, every = self._counts.setdefault(key, (Counter(), Counter()))
             if kind in every or len(every) < _MOST_KINDS:
@@ -320,7 +322,7 @@ class _Mix:
         column = next((key for key in self._wanted if key in self._counts), None)
         if self._column and not column:
             raise GradattrError(
-                f"--mix-by names {self._column}, which no row has. Columns: {listed(sorted(self._seen))}."
+                f"--mix-by names {self._column}, which no row has. Columns: {format_list(sorted(self._seen))}."
                 + did_you_mean(self._column, self._seen)
             )
         lines = []
@@ -356,7 +358,7 @@ def _group_lines(scores: Scores, rows: np.ndarray, *, from_top: bool) -> list[st
         )
         if from_top and weight > 0 and (starved := [name for name in names if not own[name]]):
             lines.append(
-                f"No row was selected for {counted(len(starved), 'group')}: {one_line(listed(starved), 200)}. "
+                f"No row was selected for {format_count(len(starved), 'group')}: {one_line(format_list(starved), 200)}. "
                 "To let groups take turns, score without --aggregate, and select with --quota --group-by."
             )
     return lines

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.attribution.score_files import refuse_formulas
-from gradattr.config.declare import as_flags, changed
+from gradattr.config.declare import as_flags, non_default_options
 from gradattr.config.trace import TraceOptions
 from gradattr.data import Rows
 from gradattr.data.readers import kind_of, suffix_of
@@ -36,7 +36,7 @@ def next_steps(
     ]
     measure = _measure(options, chat_format)
     if recorded_run is not None:
-        replay = {"follow": recorded_run, "data": data, **changed(rows.options), "scores": out / SCORES}
+        replay = {"follow": recorded_run, "data": data, **non_default_options(rows.options), "scores": out / SCORES}
         replay |= {"count": leading, **measure, "out": _unused_path(out, "removal")}
         lines += [
             "To check that, replay the recorded run without them, with its own batches, optimizer and schedule:",
@@ -54,14 +54,14 @@ def next_steps(
 
 def _measure(options: TraceOptions, chat_format: str) -> dict[str, Any]:
     """The options of evaluate that measure the traced behaviour."""
-    loading = {key: value for key, value in changed(options.loading).items() if key in _MODEL_OPTIONS}
+    loading = {key: value for key, value in non_default_options(options.loading).items() if key in _MODEL_OPTIONS}
     if "tokenizer" in loading:
         loading["tokenizer"] = _as_typed(loading["tokenizer"], "TOKENIZER")
     if options.judged is not None or options.judging.judge is not None:
         return {"target": Path(str(options.out), f"{SIDES[0]}.jsonl"), **loading}
     sampling = replace(options.sampling, prompts=_as_typed(options.sampling.prompts, "PROMPTS"))
-    measure = changed(sampling) | changed(options.judging) | loading
-    measure |= {f"target_{key}": value for key, value in changed(options.target_rows).items()}
+    measure = non_default_options(sampling) | non_default_options(options.judging) | loading
+    measure |= {f"target_{key}": value for key, value in non_default_options(options.target_rows).items()}
     return measure | ({} if chat_format == "auto" else {"chat_format": chat_format})
 
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.request import read_request
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.collect import ObjectiveOptions
 from gradattr.config.data import RowOptions, TokenOptions, is_jinja
-from gradattr.config.declare import as_flags, changed, keys, pick
+from gradattr.config.declare import as_flags, keys, non_default_options, parse_subset
 from gradattr.config.model import ModelOptions
 from gradattr.config.trace import TraceCollectOptions, TraceOptions
 from gradattr.data import Rows, open_rows
 from gradattr.errors import GradattrError
-from gradattr.store import begun_header
+from gradattr.store import read_existing_header
 from gradattr.training.record.training_run import TrainingRun, find_run, open_run
 from gradattr.utils.console import note
 from gradattr.workflows.trace.settings import COLUMN_OPTIONS, SavedTraining
@@ -25,7 +25,7 @@ from gradattr.workflows.trace.settings import COLUMN_OPTIONS, SavedTraining
 @dataclass(frozen=True)
 class Plan:
     loading: ModelOptions  # the fine-tuned model, with its names resolved
-    tokeniser: Tokeniser
+    row_tokenizer: RowTokenizer
     rows: Rows
     collect_options: dict[str, Any]
     start: str | None  # the adapter or whole model that training started from, if that is saved
@@ -41,7 +41,7 @@ def make_plan(options: TraceOptions, given: dict[str, Any], first_row: dict[str,
     without_objective = {key: value for key, value in values.items() if key not in keys(ObjectiveOptions)}
     with redirect_stderr(io.StringIO()):  # collect will say the same
         spec = at_each_checkpoint(read_request(without_objective).spec)[0]
-    loading, tokeniser = spec.loading, Tokeniser(spec.loading)
+    loading, row_tokenizer = spec.loading, RowTokenizer(spec.loading)
     checkpoint = (loading.adapter or loading.model) if isinstance(loading.model, str) else None
     run = None
     if spec.follow:
@@ -55,9 +55,9 @@ def make_plan(options: TraceOptions, given: dict[str, Any], first_row: dict[str,
     columns = saved.columns(first_row)
     if given.keys() & COLUMN_OPTIONS:
         columns = {key: value for key, value in columns.items() if key not in COLUMN_OPTIONS}
-    rows = open_rows(options.data, pick(RowOptions, columns | values))
-    settings = saved.settings(rows, first_row, tokeniser, is_adapter=loading.adapter is not None)
-    certain = changed(pick(TokenOptions, settings.certain))
+    rows = open_rows(options.data, parse_subset(RowOptions, columns | values))
+    settings = saved.settings(rows, first_row, row_tokenizer, is_adapter=loading.adapter is not None)
+    certain = non_default_options(parse_subset(TokenOptions, settings.certain))
     by_record = saved.record is not None and bool(values["follow"])
     if not by_record:
         objective = given.get("objective", settings.certain.get("objective"))
@@ -74,7 +74,7 @@ def make_plan(options: TraceOptions, given: dict[str, Any], first_row: dict[str,
         shown = {key: "TEMPLATE" if is_jinja(str(value)) else value for key, value in taken.items()}
         note(f"Using {as_flags(shown)}, as {checkpoint} was trained.")
     replayable = _name_of(run) if run and saved.record and not saved.is_kto else None
-    return Plan(loading, tokeniser, rows, taken | values, saved.start, replayable)
+    return Plan(loading, row_tokenizer, rows, taken | values, saved.start, replayable)
 
 
 def _name_of(run: TrainingRun) -> Path:
@@ -88,5 +88,5 @@ def _name_of(run: TrainingRun) -> Path:
 
 def _can_follow(options: TraceOptions, store: Path) -> bool:
     """Not with a transform that excludes it, nor into a store that was begun by another method."""
-    begun = None if options.overwrite else begun_header(store)
+    begun = None if options.overwrite else read_existing_header(store)
     return options.collecting.transform in ("auto", "adam-scale", "none") and (not begun or "--follow" in begun.fixed)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.data import RowOptions
 from gradattr.config.model import ModelOptions
 from gradattr.data.fingerprints import tokenizer_fingerprint
@@ -22,10 +22,10 @@ from gradattr.evaluation.sampling.prompts import Prompt, read_prompts
 from gradattr.evaluation.sampling.replies import Sampler
 from gradattr.evaluation.sampling.tokens import TokenizedPrompt, tokenize_prompts
 from gradattr.models import adapter_weights, language_model, load_config, load_model, resolve_names
-from gradattr.models.checkpoint import find_file, reading
+from gradattr.models.checkpoint import find_file, wrap_load_errors
 from gradattr.models.fingerprint import combine_digests, files_identity
 from gradattr.models.load import with_default_dtype
-from gradattr.models.state import adapter_off, restored
+from gradattr.models.state import adapter_off, preserve_model_state
 from gradattr.workflows.trace.trace_folder import TraceFolder
 
 _NEAR_LIMIT = 0.9  # a reply's text can have fewer tokens than were sampled
@@ -67,24 +67,24 @@ class JudgedReplies(NamedTuple):
         return rows
 
 
-def read_judged(source: Any, tokeniser: Tokeniser, chat_format: str) -> JudgedReplies:
+def read_judged(source: Any, row_tokenizer: RowTokenizer, chat_format: str) -> JudgedReplies:
     options = RowOptions(prompt_column="prompt", response_column="reply")
     prompts = read_prompts(source, options, dict.fromkeys(("reply", "flagged"), "--judged"))
     verdicts = [as_boolean(prompt.cells["flagged"]) for prompt in prompts]
     if None in verdicts:
         at = verdicts.index(None)
         raise GradattrError(f"flagged must be true or false, and reply {at} has {prompts[at].cells['flagged']!r:.40}.")
-    tokenized_prompts = tokenize_prompts(prompts, tokeniser, chat_format)
+    tokenized_prompts = tokenize_prompts(prompts, row_tokenizer, chat_format)
     # Logs often keep only the final answer. A reply that was saved whole shows that by its markers.
-    markers = [*filter(str.strip, tokeniser.tokenizer.get_added_vocab()), "<think>", "</think>"]
+    markers = [*filter(str.strip, row_tokenizer.tokenizer.get_added_vocab()), "<think>", "</think>"]
     replies = []
     for index, (prompt, tokenized) in enumerate(zip(prompts, tokenized_prompts, strict=True)):
         text = cell_text(prompt.cells["reply"], "reply")
         replies.append(Reply(prompt, tokenized, text, answer_only=not any(marker in text for marker in markers)))
-        if len(tokenized.answer_prefix) + len(replies[-1].ids) > (tokeniser.context or np.inf):
+        if len(tokenized.answer_prefix) + len(replies[-1].ids) > (row_tokenizer.context or np.inf):
             raise GradattrError(
                 f"Reply {index} of --judged and its prompt do not fit in the model's context of "
-                f"{tokeniser.context:,} tokens. Shorten them, keeping the part that shows the behaviour."
+                f"{row_tokenizer.context:,} tokens. Shorten them, keeping the part that shows the behaviour."
             )
     return JudgedReplies(replies, np.array(verdicts))
 
@@ -94,7 +94,7 @@ def stop_tokens(loading: ModelOptions) -> list[int]:
     if not isinstance(loading.model, str):
         stops = getattr(language_model(loading.model).generation_config, "eos_token_id", None)
     elif path := find_file(loading.model, "generation_config.json", loading.revision):
-        with reading("model", loading.model):
+        with wrap_load_errors("model", loading.model):
             stops = json.loads(path.read_bytes()).get("eos_token_id")
     else:
         stops = getattr(load_config(loading).get_text_config(), "eos_token_id", None)
@@ -138,7 +138,7 @@ def _sample(
         gc.collect()  # before the next model is loaded
     else:
         # Never cached: a hook or a patched layer changes a live model's replies, and none of its weights.
-        with restored(loading.model), adapter_off(loading.model) if without_adapter else nullcontext():
+        with preserve_model_state(loading.model), adapter_off(loading.model) if without_adapter else nullcontext():
             texts = sampler.replies(loading.model.eval(), seed)
     return [
         Reply(prompt, tokenized, text)

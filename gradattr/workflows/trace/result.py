@@ -8,7 +8,7 @@ import numpy as np
 
 from gradattr.attribution.ranking import score_text
 from gradattr.attribution.scores import Scores
-from gradattr.utils.console import counted, printable
+from gradattr.utils.console import format_count, printable
 from gradattr.utils.text import one_line
 from gradattr.workflows.trace.replies import JudgedReplies
 
@@ -37,7 +37,7 @@ def rate_lines(after: JudgedReplies, before: JudgedReplies | None) -> list[str]:
 
     prompts = {reply.prompt.text for reply in after.replies}
     showing = {reply.prompt.text for reply, flagged in zip(after.replies, after.flagged, strict=True) if flagged}
-    lines = [f"Flagged: {share(after)}, for {len(showing):,} of {counted(len(prompts), 'prompt')}."]
+    lines = [f"Flagged: {share(after)}, for {len(showing):,} of {format_count(len(prompts), 'prompt')}."]
     if before is not None:
         lines.append(f"Before fine-tuning: {share(before)}.")
         if after.flagged.any() and before.flagged.mean() >= after.flagged.mean():
@@ -68,7 +68,7 @@ def leading_lines(scores: Scores) -> list[str]:
     return ["", "The highest scores, which are the likeliest causes, counting rows from 0:", *rows]
 
 
-def standing_out(scores: Scores) -> int:
+def count_outliers(scores: Scores) -> int:
     """How many rows lie above the widest gap among the leading scores, weighted by how many lie above it."""
     ranked = np.sort(np.asarray(scores)[scores.usable])[::-1]
     gaps = -np.diff(ranked)[: max(1, int(_MOST_LEADING * len(ranked)))]

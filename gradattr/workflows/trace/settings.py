@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradattr.collection.tokenizer import Tokeniser
+from gradattr.collection.tokenizer import RowTokenizer
 from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.config.declare import changed, pick
-from gradattr.data import IGNORED, RowFlag, Rows, is_gap
+from gradattr.config.declare import non_default_options, parse_subset
+from gradattr.data import IGNORED, RowFlag, Rows, is_missing
 from gradattr.data.chat_templates import ChatTemplate
 from gradattr.data.messages import holds_messages
 from gradattr.data.schema import EXCHANGE, IDS, MESSAGES, PAIR, SYSTEMS, TEXT
-from gradattr.data.validation import held_notes
+from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.unpickle import load_tensors
 from gradattr.models.checkpoint import find_file
@@ -85,10 +85,12 @@ class SavedTraining:
     def columns(self, first_row: dict[str, Any]) -> dict[str, Any]:
         """The row options that the trainer read the data with."""
         if self._gradattr and (path := Path(str(self.checkpoint)).resolve().parent / "run.json").is_file():
-            options = changed(pick(RowOptions, read_record(path).get("data", {}).get("row_options", {})))
+            options = non_default_options(
+                parse_subset(RowOptions, read_record(path).get("data", {}).get("row_options", {}))
+            )
             return {key: value for key, value in options.items() if key not in _DATA_OPTIONS}
         arguments, kind = self._arguments or {}, self._trainer
-        filled = {name for name, value in first_row.items() if not is_gap(value)}
+        filled = {name for name, value in first_row.items() if not is_missing(value)}
         if kind is None or "input_ids" in filled:
             return {}
         if kind == "DPO":
@@ -104,7 +106,9 @@ class SavedTraining:
                 return {"messages_column": name}
         return {"text_column": name} if (name := arguments["dataset_text_field"]) in filled else {}
 
-    def settings(self, rows: Rows, first_row: dict[str, Any], tokeniser: Tokeniser, *, is_adapter: bool) -> Settings:
+    def settings(
+        self, rows: Rows, first_row: dict[str, Any], row_tokenizer: RowTokenizer, *, is_adapter: bool
+    ) -> Settings:
         """The tokens, labels and objective of these rows."""
         found, kind = Settings(), rows.shapes[0].kind
         if settings := self._gradattr.get("settings"):
@@ -113,7 +117,7 @@ class SavedTraining:
                 found.certain |= {"objective": "dpo", "beta": settings.get("beta")}
             return found
         if self._trainer is not None:
-            self._add_trl_tokens(found, rows, first_row, tokeniser)
+            self._add_trl_tokens(found, rows, first_row, row_tokenizer)
         elif self._arguments is not None and kind in (EXCHANGE, MESSAGES):
             message = (
                 f"{self.checkpoint} does not say which tokens of a conversation it was trained on. Give --loss-on "
@@ -142,12 +146,14 @@ class SavedTraining:
             return "KTO"
         return "DPO" if "f_divergence_type" in names else None
 
-    def _add_trl_tokens(self, found: Settings, rows: Rows, first_row: dict[str, Any], tokeniser: Tokeniser) -> None:
+    def _add_trl_tokens(
+        self, found: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: RowTokenizer
+    ) -> None:
         arguments, shape = self._arguments or {}, rows.shapes[0]
         if (arguments.get("dataset_kwargs") or {}).get("skip_prepare_dataset"):
             reason: str | None = "its script prepared the rows itself (skip_prepare_dataset)"
         else:
-            self._add_trl_length(found, rows, tokeniser)
+            self._add_trl_length(found, rows, row_tokenizer)
             reason = self._difference_from_trl(rows, first_row)
         if shape.kind == IDS:
             masked = "completion_mask" in first_row and "labels" not in first_row
@@ -166,12 +172,12 @@ class SavedTraining:
             )
             found.unknown += [("chat_format", message), ("loss_on", message)]
         else:
-            self._add_trl_labels(found, rows, first_row, tokeniser)
+            self._add_trl_labels(found, rows, first_row, row_tokenizer)
 
     def _difference_from_trl(self, rows: Rows, first_row: dict[str, Any]) -> str | None:
         """Why TRL cannot have read these rows as they are read here."""
         shape = rows.shapes[0]
-        if not self.columns(first_row) and not changed(rows.options).keys() & COLUMN_OPTIONS:
+        if not self.columns(first_row) and not non_default_options(rows.options).keys() & COLUMN_OPTIONS:
             return f"TRL does not read the columns {', '.join(shape.used)}"
         for part in (*SYSTEMS, "history"):
             cell = first_row.get(shape.extras.get(part, ""))
@@ -181,7 +187,9 @@ class SavedTraining:
             return "TRL reads a prompt and its reply only from the columns prompt and completion"
         return None
 
-    def _add_trl_labels(self, found: Settings, rows: Rows, first_row: dict[str, Any], tokeniser: Tokeniser) -> None:
+    def _add_trl_labels(
+        self, found: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: RowTokenizer
+    ) -> None:
         arguments, shape = self._arguments or {}, rows.shapes[0]
         if not any(holds_messages(first_row.get(column)) for column in shape.columns.values()):
             found.certain["chat_format"] = "raw"
@@ -189,7 +197,7 @@ class SavedTraining:
         found.certain["loss_on"] = "all" if whole else "completion"
         if not arguments.get("assistant_only_loss"):
             return
-        if (chat_format := _template_with_tags(tokeniser.tokenizer)) is None:
+        if (chat_format := _template_with_tags(row_tokenizer.tokenizer)) is None:
             message = (
                 f"{self.checkpoint} was trained with assistant_only_loss, and its chat template has no generation "
                 "tags. Name the template that it used with --chat-format FILE.jinja and --loss-on generation, or "
@@ -198,14 +206,14 @@ class SavedTraining:
             found.unknown.append(("loss_on", message))
             return
         found.certain |= {"chat_format": chat_format, "loss_on": "generation"}
-        if not whole and not self.record and not _tags_lie_in_completions(rows, tokeniser, chat_format):
+        if not whole and not self.record and not _tags_lie_in_completions(rows, row_tokenizer, chat_format):
             message = (
                 f"{self.checkpoint} was trained on the tokens that are both in the completion and inside generation "
                 "tags (assistant_only_loss), which no option selects. Give the nearest, --loss-on last or completion."
             )
             found.unknown.append(("loss_on", message))
 
-    def _add_trl_length(self, found: Settings, rows: Rows, tokeniser: Tokeniser) -> None:
+    def _add_trl_length(self, found: Settings, rows: Rows, row_tokenizer: RowTokenizer) -> None:
         arguments = self._arguments or {}
         length, packed = arguments.get("max_length"), arguments.get("packing")
         if packed and (strategy := arguments.get("packing_strategy")) != "bfd":
@@ -214,7 +222,7 @@ class SavedTraining:
         elif packed or arguments.get("truncation_mode", "keep_start") == "keep_start":
             found.certain["max_length"] = length
         elif length and not self.record:
-            with held_notes(), tokeniser(rows, TokenOptions(max_length=length)) as examples:
+            with capture_notes(), row_tokenizer(rows, TokenOptions(max_length=length)) as examples:
                 if examples.count(RowFlag.TRUNCATED):
                     message = (
                         f"{self.checkpoint} was trained on the last {length:,} tokens of long rows (truncation_mode), "
@@ -267,11 +275,11 @@ def _template_with_tags(tokenizer: Any) -> str | None:
     return "auto" if tokenizer.chat_template and ChatTemplate(tokenizer, None, note).has_generation_tags else None
 
 
-def _tags_lie_in_completions(rows: Rows, tokeniser: Tokeniser, chat_format: str) -> bool:
+def _tags_lie_in_completions(rows: Rows, row_tokenizer: RowTokenizer, chat_format: str) -> bool:
     with (
-        held_notes(),
-        tokeniser(rows, TokenOptions(chat_format=chat_format, loss_on="generation")) as tagged,
-        tokeniser(rows, TokenOptions(chat_format=chat_format, loss_on="completion")) as completions,
+        capture_notes(),
+        row_tokenizer(rows, TokenOptions(chat_format=chat_format, loss_on="generation")) as tagged,
+        row_tokenizer(rows, TokenOptions(chat_format=chat_format, loss_on="completion")) as completions,
     ):
         labels = ((tagged.sequences(row)[0][1], completions.sequences(row)[0][1]) for row in range(len(tagged)))
         return all((in_tags[in_completion == IGNORED] == IGNORED).all() for in_tags, in_completion in labels)

@@ -13,7 +13,7 @@ from gradattr.attribution.score_files import write_table
 from gradattr.errors import GradattrError
 from gradattr.store import is_unchanged_array
 from gradattr.store.directory import is_our_file
-from gradattr.utils.files import explained
+from gradattr.utils.files import wrap_os_errors
 from gradattr.utils.outputs import is_input, matches_checksum
 from gradattr.utils.run_folder import RunFolder
 
@@ -60,7 +60,7 @@ class TraceFolder(RunFolder):
     def write_replies(self, rows: Sequence[dict[str, Any]]) -> None:
         """Results of other replies are removed first, so that they are never taken for those of these."""
         for name in self._unverifiable():
-            with explained(self.folder / name):
+            with wrap_os_errors(self.folder / name):
                 (self.folder / name).rename(self.folder / f"old-{name}")
         for name in _RESULTS:
             self.files.remove(name)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from gradattr import GradattrError
-from gradattr.data import RowOptions, TokenOptions, open_rows, tokenise
+from gradattr.data import RowOptions, TokenOptions, open_rows, tokenize
 from gradattr.training.record.matching import match_rows
 from gradattr.training.record.steps import RecordedBatch, RecordedStep
 from tests.tiny import CHATML, tiny_tokenizer
@@ -72,7 +72,7 @@ def matched(rows, sequences, tokenizer, epochs=1):
     batches = [RecordedBatch(0, {"input_ids": ids[None], "labels": ids[None]}, 1.0) for ids in sequences]
     steps = [RecordedStep(number + 1, batches, (1.0,)) for number in range(epochs)]
     record, opened = SimpleNamespace(version=2, steps=lambda last: iter(steps)), open_rows(rows, RowOptions())
-    with tokenise(opened, tokenizer, TokenOptions(), vocabulary=1000, context=None) as examples:
+    with tokenize(opened, tokenizer, TokenOptions(), vocabulary=1000, context=None) as examples:
         matches = match_rows(record, epochs, opened, examples, tokenizer)
     owners = []
     for step, parts in matches.steps():

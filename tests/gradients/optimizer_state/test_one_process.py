@@ -122,23 +122,23 @@ def test_an_adapter_on_other_layers_of_the_same_shapes_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("optim", ["adamw_bnb_8bit", "paged_adamw_32bit"])
-def test_bitsandbytes_moments_are_dequantised(optim, tmp_path):
+def test_bitsandbytes_moments_are_dequantized(optim, tmp_path):
     model = tiny_model(hidden_size=72, intermediate_size=75)
     optimizer, folder = run_trainer(model, tmp_path, optim=optim)
     moments = live(optimizer, model)
     assert_same(folder, model, moments)
-    quantised = 0
+    quantized = 0
     for name, weight in named_weights(model).items():
         state = optimizer.state[weight]
         for number, found in (("1", moments[name].first), ("2", moments[name].second)):
             expected = state["state" + number]
             if expected.dtype == torch.uint8:
-                quantised += 1
+                quantized += 1
                 expected = bitsandbytes.functional.dequantize_blockwise(
                     expected, absmax=state["absmax" + number], code=state["qmap" + number], blocksize=256
                 )
             torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
-    assert bool(quantised) == ("8bit" in optim)
+    assert bool(quantized) == ("8bit" in optim)
 
 
 def test_a_partly_frozen_model_resolves_only_where_the_order_is_forced(tmp_path):
