@@ -18,7 +18,9 @@ def imported_by(module):
         if isinstance(node, ast.Import):
             yield from (item.name for item in node.names if item.name in MODULES)
         elif isinstance(node, ast.ImportFrom) and node.module in MODULES:
-            yield from (name if (name := f"{node.module}.{item.name}") in MODULES else node.module for item in node.names)
+            yield from (
+                name if (name := f"{node.module}.{item.name}") in MODULES else node.module for item in node.names
+            )
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -73,7 +73,7 @@ def run(recipe: Any, **options: Unpack[RunKeywords]) -> Selection:
 def _require_runnable(steps: Steps, collecting: CollectOptions, target: Rows) -> None:
     """The checks of later steps that need the model's tokenizer or kind, though not its weights."""
     from gradattr.attribution.exact.examples import row_set_of_examples
-    from gradattr.collection.tokenizer import RowTokenizer
+    from gradattr.collection.tokenizer import ModelTokenizer
     from gradattr.config.model import LoraOptions
     from gradattr.training.train import resolved
 
@@ -83,7 +83,7 @@ def _require_runnable(steps: Steps, collecting: CollectOptions, target: Rows) ->
         raise GradattrError("collect's params: lora has no optimizer state unless train has params: lora too.")
     if not fresh and collecting.lora != LoraOptions():
         raise GradattrError("The lora_* options shape the adapter that is warmed up. Move them from collect to train.")
-    with RowTokenizer(training.loading)(target, collecting.target_tokens) as examples:
+    with ModelTokenizer(training.loading)(target, collecting.target_tokens) as examples:
         usable = examples.flags & int(EMPTY) == 0
         if not usable.any():
             raise GradattrError("No row of --target has a token that carries a loss. Check its columns and lengths.")

@@ -25,7 +25,7 @@ from gradattr.collection.preview import announce_dense_cost, preview_parameters,
 from gradattr.collection.probe import probed_checkpoint, take_probe, with_probed_rows
 from gradattr.collection.request import Job, Request
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import RowTokenizer, StoredExamples
+from gradattr.collection.tokenizer import ModelTokenizer, StoredExamples
 from gradattr.config.collect import FITTED_TRANSFORMS, TRANSFORMS, WorkOptions
 from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
@@ -81,7 +81,7 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
         specs = [own.for_targets(own.objective) if own.follow else own for own in specs]
     with ranks_for(specs[0].loading, options.work.parallel) as ranks, ExitStack() as cleanup:
         with ranks.all_or_none():
-            row_tokenizer = RowTokenizer(specs[0].loading)
+            row_tokenizer = ModelTokenizer(specs[0].loading)
             for spec in specs:
                 optimizer_state_of(spec)
         tasks = []

@@ -22,7 +22,7 @@ from gradattr.models.ranks import Ranks
 from gradattr.store import Header, finished_hashes, open_store, shard_rows_of
 
 
-class RowTokenizer:
+class ModelTokenizer:
     def __init__(self, loading: ModelOptions) -> None:
         self.vocabulary, self.context = token_limits(loading)
         self.tokenizer = load_tokenizer(loading)

@@ -73,7 +73,7 @@ def read_table(file: TextFile, known_columns: Collection[str]) -> Iterator[RawRo
         quotes = f'broken quoting ({error}). Put the cell in quotes, and write each quote inside it as ""'
         raise file.error(records.line, TOO_LONG if "limit" in str(error) else quotes) from None
     if empty:
-        file.note(f"passed over {console.counted(empty, 'row')} with nothing in any cell.")
+        file.note(f"passed over {console.format_count(empty, 'row')} with nothing in any cell.")
 
 
 class _Records:
@@ -179,7 +179,7 @@ class _Columns:
         if cells == self._header and width > 1:
             return BadRow("the header is repeated. Remove it, or give the joined files separately")
         if len(cells) < self._needed or "".join(cells[width:]).strip():
-            found = console.counted(len(cells), "cell")
+            found = console.format_count(len(cells), "cell")
             return BadRow(f"{found} where the header has {width}. Quote cells that hold the delimiter or a line end")
         pairs = enumerate(zip(self._names, cells, strict=False), 1)
         return {name or f"column {place}": cell for place, (name, cell) in pairs if name or cell}

@@ -151,8 +151,8 @@ class Examples:
 
     def summary(self) -> str:
         parts = [
-            console.counted(len(self), "row"),
-            f"{console.counted(int(self.tokens.sum()), 'token')} ({int(self.labelled.sum()):,} labelled)",
+            console.format_count(len(self), "row"),
+            f"{console.format_count(int(self.tokens.sum()), 'token')} ({int(self.labelled.sum()):,} labelled)",
         ]
         names = {RowFlag.TRUNCATED: "truncated", RowFlag.NO_LABELS: "without labels", RowFlag.BAD_INPUT: "bad"}
         return ", ".join(parts) + "; " + ", ".join(f"{self.count(flag):,} {name}" for flag, name in names.items())

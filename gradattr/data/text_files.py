@@ -99,7 +99,7 @@ def read_text(file: TextFile, unit: str) -> Iterator[RawRow]:
         else:
             yield from (RawRow(number, line.removesuffix("\n"), line) for number, line in lines)
     if blanks and unit == "line":
-        file.note(f"passed over {console.counted(blanks, 'blank line')}.")
+        file.note(f"passed over {console.format_count(blanks, 'blank line')}.")
 
 
 def _joined_lines(file: TextFile, lines: Iterator[tuple[int, str]]) -> RawRow:

@@ -136,13 +136,17 @@ def _note_totals(rows: Rows, options: TokenOptions, examples: Examples) -> None:
     if options.chat_format != "auto" and kinds.keys() <= {IDS, TEXT}:
         console.note(f"{rows.flag('chat_format')} does not change these rows, since none is a conversation.")
     if cut := examples.count(RowFlag.TRUNCATED):
-        console.note(f"{console.counted(cut, 'row')} cut to {options.max_length:,} tokens ({rows.flag('max_length')}).")
+        console.note(
+            f"{console.format_count(cut, 'row')} cut to {options.max_length:,} tokens ({rows.flag('max_length')})."
+        )
     if empty := examples.count(RowFlag.NO_LABELS):
         first = int(np.argmax(examples.flags & int(RowFlag.NO_LABELS)))
         place = rows.place(Row({}, int(examples.source[first]), int(examples.line[first])))
-        console.note(f"{console.counted(empty, 'row')} with no token that carries a loss, kept empty (first: {place}).")
+        console.note(
+            f"{console.format_count(empty, 'row')} with no token that carries a loss, kept empty (first: {place})."
+        )
     if bad := examples.count(RowFlag.BAD_INPUT):
-        console.note(f"{console.counted(bad, 'bad row')} kept empty.")
+        console.note(f"{console.format_count(bad, 'bad row')} kept empty.")
 
 
 def _looks_shifted(examples: Examples) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.train import EvaluateOptions
 from gradattr.errors import GradattrError
 from gradattr.evaluation.measuring import Measurer, has_loss
@@ -24,7 +24,7 @@ def compare_models(options: EvaluateOptions) -> Evaluation:
     after = resolve_names(
         replace(options.loading, model=options.fixed, adapter=None, revision=None, dtype=before.dtype)
     )
-    tokenizer, fixed_tokenizer = RowTokenizer(before), load_tokenizer(after)
+    tokenizer, fixed_tokenizer = ModelTokenizer(before), load_tokenizer(after)
     if tokenizer.tokenizer and fixed_tokenizer and tokenizer.tokenizer.get_vocab() != fixed_tokenizer.get_vocab():
         raise GradattrError(
             f"--fixed {options.fixed} has another vocabulary than --model, so they cannot be given the same tokens. "

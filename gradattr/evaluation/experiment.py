@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.train import EvaluateOptions, OutputOptions, TrainOptions
 from gradattr.data import Examples, open_rows
 from gradattr.errors import GradattrError
@@ -47,7 +47,7 @@ class ExperimentData:
     train: Examples
     targets: Examples
     rows: np.ndarray  # those that carry a loss
-    row_tokenizer: RowTokenizer
+    row_tokenizer: ModelTokenizer
     measurer: Measurer
 
     def records(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def read_sets(options: EvaluateOptions, given: set[str], truth: EvaluationFolder
     chosen.require_used(given)
     require_optimizer(chosen.optim)
     rows = open_rows(options.data, options.rows)
-    row_tokenizer = RowTokenizer(chosen.loading)
+    row_tokenizer = ModelTokenizer(chosen.loading)
     with ExitStack() as stack:
         measurer = Measurer.open(options, row_tokenizer, stack)
         train = stack.enter_context(row_tokenizer(rows, options.tokens))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.train import EvaluateOptions
 from gradattr.data import BATCH_TOKENS, IGNORED, Batch, Examples, Stop, collate, open_rows, plan_batches
 from gradattr.data.flags import EMPTY
@@ -32,7 +32,7 @@ class Measurer:
     sampler: Sampler | None  # with a judge
 
     @classmethod
-    def open(cls, options: EvaluateOptions, tokenizer: RowTokenizer, stack: ExitStack) -> "Measurer":
+    def open(cls, options: EvaluateOptions, tokenizer: ModelTokenizer, stack: ExitStack) -> "Measurer":
         targets = other = sampler = None
         if options.target is not None:
             rows = open_rows(options.target, options.target_rows, prefix="target_")

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from gradattr.attribution.scores import Scores, open_scores
+from gradattr.attribution.turns import in_turns, rows_in_fraction
 from gradattr.config.train import EvaluateOptions
 from gradattr.errors import GradattrError
 from gradattr.store import array_digest
 from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import format_count
-from gradattr.workflows.select.order import in_turns
-from gradattr.workflows.select.selection import rows_in_fraction
 
 BASELINES = ("bm25", "hidden", "random", "untrained", "all rows")
 

@@ -15,7 +15,7 @@ from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.collector import open_collector
 from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import WorkOptions
 from gradattr.config.declare import declared_options
 from gradattr.config.model import ModelOptions
@@ -53,7 +53,7 @@ def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> Pr
     moved = {item.key: given[item.key] for item in declared_options(ModelOptions) if item.key in given}
     spec = at_each_checkpoint(GradientSpec.from_store(store, moved))[-1]
     with ExitStack() as stack:
-        row_tokenizer = RowTokenizer(spec.loading)
+        row_tokenizer = ModelTokenizer(spec.loading)
         spec, examples = training_rows_again(
             spec, row_tokenizer, row_set_of(store, name), options.data, "--data", stack
         )

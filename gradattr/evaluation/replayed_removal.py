@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.model import ModelOptions
 from gradattr.config.train import EvaluateOptions
 from gradattr.data import Examples, open_rows
@@ -43,7 +43,7 @@ def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
         )
     check_replayable(record)
     judge = open_judge(options.judging, options.loading) if options.judging.given else None
-    tokenizer = RowTokenizer(recorded_loading(record, record.start, options.loading))
+    tokenizer = ModelTokenizer(recorded_loading(record, record.start, options.loading))
     if tokenizer.tokenizer is None and record.model["name"]:  # the Trainer was given none
         with suppress(GradattrError):
             tokenizer.tokenizer = load_tokenizer(

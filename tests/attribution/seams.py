@@ -3,10 +3,10 @@
 from functools import partial
 
 from gradattr.attribution import comparison, influence, metrics, scores
+from gradattr.attribution.duplicates import DistinctRows
 from gradattr.attribution.exact.candidates import REACH, contenders
 from gradattr.attribution.scores import open_scores
 from gradattr.data import RowFlag, RowOptions, open_rows
-from gradattr.workflows.select.duplicates import DistinctRows
 
 # Stores that are written without a model need the flags that a collection would give their rows.
 # No verb ranks saved scores yet, so only `open_scores` shows that they are read back whole.
@@ -66,7 +66,7 @@ def rows_for_exact(result, bars):
 
 def shorten_queues(patch):
     """As with millions of scores, where --quota goes over them several times."""
-    patch.setattr("gradattr.workflows.select.order.QUEUED_ROWS", 0)
+    patch.setattr("gradattr.attribution.turns.QUEUED_ROWS", 0)
 
 
 def watch_copies(patch):
@@ -78,13 +78,13 @@ def watch_copies(patch):
         found.append(distinct.copy_of)
         return distinct
 
-    patch.setattr("gradattr.workflows.select.duplicates.DistinctRows", watched)
+    patch.setattr("gradattr.attribution.duplicates.DistinctRows", watched)
     return found
 
 
 def find_no_templates(patch):
     """So that --dedupe compares whole rows, which gives its index the most work."""
-    patch.setattr("gradattr.workflows.select.shared_text.TEMPLATE_ROWS", 2**20)
+    patch.setattr("gradattr.attribution.shared_text.TEMPLATE_ROWS", 2**20)
 
 
 def hold_few_candidates(monkeypatch, size):

@@ -56,7 +56,7 @@ SETTINGS = {
     "bfloat16 under an adapter": ("tied", {"adapter": "@lora", "dtype": "bfloat16", "batch_size": 1}),
     "DoRA": ("tied", {"adapter": "@dora"}),
     "plain autograd": ("tied", {"params": "q_proj", "plain_autograd": True}),
-    "hidden": ("tied", {"features": "hidden"}),
+    "hidden": ("tied", {"features": "hidden", "projector": None}),
     "margin": ("tied", {"objective": "margin"}),
     "drift from the adapter's base": ("tied", {"adapter": "@lora", "objective": "drift"}),
     "drift from another model": ("tied", {"objective": "drift", "reference": "@untied"}),

@@ -20,7 +20,7 @@ from gradattr.collection.follow.row_weights import with_followed_rows
 from gradattr.collection.loaded_model import optimizer_state_of
 from gradattr.collection.objective import require_objective
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import WorkOptions
 from gradattr.config.score import ScoreOptions
 from gradattr.data import Rows
@@ -49,7 +49,7 @@ def score_files(
             weighted = [(share, own) for share, own in zip(shares, specs, strict=True) if share]
             for _, own_spec in weighted:
                 optimizer_state_of(own_spec)
-            row_tokenizer, defaults = RowTokenizer(specs[0].loading), trained_token_options(specs[0])
+            row_tokenizer, defaults = ModelTokenizer(specs[0].loading), trained_token_options(specs[0])
             target_tokens = with_token_defaults(options.recomputing.files.target_tokens, defaults, spec, "target_")
             targets = [stack.enter_context(row_tokenizer(rows, target_tokens)) for rows in sets[1:]]
             objective = options.recomputing.target_differentiated

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradattr.collection.follow.row_weights import with_followed_rows
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.data import TokenOptions
 from gradattr.config.declare import parse_subset
 from gradattr.data import Examples, Rows
@@ -16,13 +16,13 @@ from gradattr.store import RowFacts
 from gradattr.store.source_rows import RowSet, SourceRows, data_name
 
 
-def tokenize_again(row_tokenizer: RowTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack) -> Examples:
+def tokenize_again(row_tokenizer: ModelTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack) -> Examples:
     """Every row must come out with the very tokens and labels that were collected."""
     return _unchanged(_tokenized(row_tokenizer, side, place, flag, cleanup)[1], side, flag)
 
 
 def training_rows_again(
-    spec: GradientSpec, row_tokenizer: RowTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack
+    spec: GradientSpec, row_tokenizer: ModelTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack
 ) -> tuple[GradientSpec, Examples]:
     """The same for training rows, whose tokens may come from the run that `spec` follows."""
     rows, examples = _tokenized(row_tokenizer, side, place, flag, cleanup)
@@ -31,7 +31,7 @@ def training_rows_again(
 
 
 def _tokenized(
-    row_tokenizer: RowTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack
+    row_tokenizer: ModelTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack
 ) -> tuple[Rows, Examples]:
     assert side.data
     rows = SourceRows(side, place, flag).rows

@@ -29,7 +29,7 @@ from gradattr.attribution.source import ScoreSource
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.loaded_model import identify, optimizer_state_of
 from gradattr.collection.spec import GradientSpec, objective_identity, objective_of
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import WorkOptions
 from gradattr.config.declare import non_default_options
 from gradattr.config.score import ScoreOptions
@@ -58,7 +58,7 @@ def rerank(
             specs = at_each_checkpoint(spec)
             for own_spec in specs:
                 optimizer_state_of(own_spec)
-            row_tokenizer, means, groups = RowTokenizer(specs[0].loading), [], []
+            row_tokenizer, means, groups = ModelTokenizer(specs[0].loading), [], []
             usable = np.split(source.usable_targets, np.cumsum([side.count for side in source.targets[:-1]], dtype=int))
             places = target_places(options.target_data, len(usable))
             stores = inputs.checkpoints[0].targets

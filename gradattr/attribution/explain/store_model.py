@@ -18,7 +18,7 @@ from gradattr.collection.loaded_model import LoadedModel, load_transform, open_m
 from gradattr.collection.objective import require_objective
 from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import ObjectiveOptions, WorkOptions
 from gradattr.data import Examples, Rows
 from gradattr.data.fingerprints import tokenizer_fingerprint
@@ -40,7 +40,7 @@ class SessionModel:
             raise GradattrError("A session runs in one process, and this model is sharded. Pass its name or folder.")
         (self._spec,) = at_each_checkpoint(spec)
         self.header, self.name = spec.like_header, name
-        self.row_tokenizer = RowTokenizer(self._spec.loading)
+        self.row_tokenizer = ModelTokenizer(self._spec.loading)
         self._live = not isinstance(self._spec.loading.model, str)
         self.row_objective, self.target_objective = spec.objective, target_objective
         target_objective.require_consistent("target_")

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 from transformers import AutoModelForSequenceClassification
 
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.judging import JudgeOptions
 from gradattr.config.model import ModelOptions
 from gradattr.data.schema import cell_text, format_list
@@ -140,7 +140,7 @@ def _language_model(loading: ModelOptions, tokenizer: Any, question: str) -> Jud
         if tokenizer.chat_template:
             # The answer is read where the template puts a final one, which is after any reasoning.
             prompts = [Prompt([{"role": "user", "content": text}], {}, {}) for text in texts]
-            questions = [asked.answer_prefix for asked in tokenize_prompts(prompts, RowTokenizer(loading), "auto")]
+            questions = [asked.answer_prefix for asked in tokenize_prompts(prompts, ModelTokenizer(loading), "auto")]
         else:
             questions = tokenizer([f"{text}\nAnswer:" for text in texts])["input_ids"]
         model: Any = load_model(with_default_dtype(loading))

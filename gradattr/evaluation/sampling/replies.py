@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 from transformers import GenerationConfig
 
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.data import TokenOptions
 from gradattr.config.judging import SamplingOptions
 from gradattr.errors import GradattrError
@@ -34,7 +34,7 @@ class Sampler:
     def __init__(
         self,
         prompts: Sequence[Prompt],
-        row_tokenizer: RowTokenizer,
+        row_tokenizer: ModelTokenizer,
         tokens: TokenOptions,
         options: SamplingOptions,
         *,

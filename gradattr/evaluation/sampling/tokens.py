@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.data import TokenOptions, is_jinja
 from gradattr.data import IGNORED, rows_from_objects
 from gradattr.data.chat_templates import resolve_chat_format
@@ -44,7 +44,9 @@ class TokenizedPrompt:
         return {"input_ids": prefix + reply_ids, "labels": [IGNORED] * len(prefix) + reply_ids}
 
 
-def tokenize_prompts(prompts: Sequence[Prompt], row_tokenizer: RowTokenizer, chat_format: str) -> list[TokenizedPrompt]:
+def tokenize_prompts(
+    prompts: Sequence[Prompt], row_tokenizer: ModelTokenizer, chat_format: str
+) -> list[TokenizedPrompt]:
     tokenizer = row_tokenizer.tokenizer
     if tokenizer is None:
         raise GradattrError("Replies need a tokenizer, and the model has none. Name one with --tokenizer.")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradattr.attribution.duplicates import distinct_rows
 from gradattr.attribution.inputs import Inputs
 from gradattr.attribution.losses import stored_losses, with_one_score
 from gradattr.attribution.score_files import require_free, save_table
@@ -19,7 +20,6 @@ from gradattr.store.source_rows import RowSet, SourceRows, from_data
 from gradattr.utils.console import format_count, note, printable
 from gradattr.utils.text import one_line
 from gradattr.workflows.audit.neighbors import nearest_rows, paired_cosines
-from gradattr.workflows.select.duplicates import distinct_rows
 
 _TEXT_WIDTH = 110
 

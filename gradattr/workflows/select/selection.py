@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gradattr.attribution.duplicates import distinct_rows
 from gradattr.attribution.groups import USUAL_COLUMNS, Groups, cell_name, read_column, target_places
 from gradattr.attribution.scores import Scores
 from gradattr.attribution.source import ScoreSource
+from gradattr.attribution.turns import Blocks, Pick, at_random, in_turns, rows_in_fraction
 from gradattr.config.score import SelectOptions
 from gradattr.data.rows import Row
 from gradattr.data.schema import format_list, is_missing, normalize_name
@@ -24,8 +25,6 @@ from gradattr.utils.console import format_count, note, printable
 from gradattr.utils.outputs import check_output, output_file
 from gradattr.utils.text import one_line
 from gradattr.workflows.select.dropping import write_remaining, write_selected
-from gradattr.workflows.select.duplicates import distinct_rows
-from gradattr.workflows.select.order import Blocks, Pick, at_random, in_turns
 
 _MOST_LINES = 20
 _MOST_KINDS = 10_000  # a column with more different cells, such as an address, names no kinds
@@ -133,11 +132,6 @@ def save_selection(selection: Selection, out: Path, overwrite: bool) -> None:
         cells = [cell for record in selection.records for cell in record.values()]
         if any(isinstance(cell, (dict, list)) for cell in cells):
             note(f"{out} holds lists and objects as JSON text. A .jsonl or .parquet file would keep them as they are.")
-
-
-def rows_in_fraction(total: int, fraction: float) -> int:
-    # The fraction as it was typed: in binary, 0.29 of 100 is just under 29.
-    return max(1, int(Fraction(str(fraction)) * total))
 
 
 def _values_to_rank(scores: Scores, options: SelectOptions) -> tuple[Blocks, list[str]]:

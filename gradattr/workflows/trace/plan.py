@@ -8,7 +8,7 @@ from typing import Any
 
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.request import read_request
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import ObjectiveOptions
 from gradattr.config.data import RowOptions, TokenOptions, is_jinja
 from gradattr.config.declare import as_flags, keys, non_default_options, parse_subset
@@ -25,7 +25,7 @@ from gradattr.workflows.trace.settings import COLUMN_OPTIONS, SavedTraining
 @dataclass(frozen=True)
 class Plan:
     loading: ModelOptions  # the fine-tuned model, with its names resolved
-    row_tokenizer: RowTokenizer
+    row_tokenizer: ModelTokenizer
     rows: Rows
     collect_options: dict[str, Any]
     start: str | None  # the adapter or whole model that training started from, if that is saved
@@ -41,7 +41,7 @@ def make_plan(options: TraceOptions, given: dict[str, Any], first_row: dict[str,
     without_objective = {key: value for key, value in values.items() if key not in keys(ObjectiveOptions)}
     with redirect_stderr(io.StringIO()):  # collect will say the same
         spec = at_each_checkpoint(read_request(without_objective).spec)[0]
-    loading, row_tokenizer = spec.loading, RowTokenizer(spec.loading)
+    loading, row_tokenizer = spec.loading, ModelTokenizer(spec.loading)
     checkpoint = (loading.adapter or loading.model) if isinstance(loading.model, str) else None
     run = None
     if spec.follow:

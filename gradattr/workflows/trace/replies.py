@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.data import RowOptions
 from gradattr.config.model import ModelOptions
 from gradattr.data.fingerprints import tokenizer_fingerprint
@@ -67,7 +67,7 @@ class JudgedReplies(NamedTuple):
         return rows
 
 
-def read_judged(source: Any, row_tokenizer: RowTokenizer, chat_format: str) -> JudgedReplies:
+def read_judged(source: Any, row_tokenizer: ModelTokenizer, chat_format: str) -> JudgedReplies:
     options = RowOptions(prompt_column="prompt", response_column="reply")
     prompts = read_prompts(source, options, dict.fromkeys(("reply", "flagged"), "--judged"))
     verdicts = [as_boolean(prompt.cells["flagged"]) for prompt in prompts]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradattr.collection.tokenizer import RowTokenizer
+from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.config.declare import non_default_options, parse_subset
 from gradattr.data import IGNORED, RowFlag, Rows, is_missing
@@ -107,7 +107,7 @@ class SavedTraining:
         return {"text_column": name} if (name := arguments["dataset_text_field"]) in filled else {}
 
     def settings(
-        self, rows: Rows, first_row: dict[str, Any], row_tokenizer: RowTokenizer, *, is_adapter: bool
+        self, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer, *, is_adapter: bool
     ) -> Settings:
         """The tokens, labels and objective of these rows."""
         found, kind = Settings(), rows.shapes[0].kind
@@ -147,7 +147,7 @@ class SavedTraining:
         return "DPO" if "f_divergence_type" in names else None
 
     def _add_trl_tokens(
-        self, found: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: RowTokenizer
+        self, found: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer
     ) -> None:
         arguments, shape = self._arguments or {}, rows.shapes[0]
         if (arguments.get("dataset_kwargs") or {}).get("skip_prepare_dataset"):
@@ -188,7 +188,7 @@ class SavedTraining:
         return None
 
     def _add_trl_labels(
-        self, found: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: RowTokenizer
+        self, found: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer
     ) -> None:
         arguments, shape = self._arguments or {}, rows.shapes[0]
         if not any(holds_messages(first_row.get(column)) for column in shape.columns.values()):
@@ -213,7 +213,7 @@ class SavedTraining:
             )
             found.unknown.append(("loss_on", message))
 
-    def _add_trl_length(self, found: Settings, rows: Rows, row_tokenizer: RowTokenizer) -> None:
+    def _add_trl_length(self, found: Settings, rows: Rows, row_tokenizer: ModelTokenizer) -> None:
         arguments = self._arguments or {}
         length, packed = arguments.get("max_length"), arguments.get("packing")
         if packed and (strategy := arguments.get("packing_strategy")) != "bfd":
@@ -275,7 +275,7 @@ def _template_with_tags(tokenizer: Any) -> str | None:
     return "auto" if tokenizer.chat_template and ChatTemplate(tokenizer, None, note).has_generation_tags else None
 
 
-def _tags_lie_in_completions(rows: Rows, row_tokenizer: RowTokenizer, chat_format: str) -> bool:
+def _tags_lie_in_completions(rows: Rows, row_tokenizer: ModelTokenizer, chat_format: str) -> bool:
     with (
         capture_notes(),
         row_tokenizer(rows, TokenOptions(chat_format=chat_format, loss_on="generation")) as tagged,

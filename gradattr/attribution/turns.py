@@ -1,15 +1,16 @@
 """The order in which `select` takes rows: the columns of scores take turns, or the rows are drawn at random."""
 
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 
+from gradattr.attribution.duplicates import DistinctRows
 from gradattr.attribution.ranking import TopRows
 from gradattr.attribution.source import ScoreBlock
 from gradattr.errors import GradattrError
-from gradattr.workflows.select.duplicates import DistinctRows
 
 # The columns' queues hold this many rows in all, or each this share of the rows if that is more. So they take less
 # memory than the scores, and even columns that all want the same rows need only a few passes.
@@ -77,3 +78,8 @@ class _Queues:
                 self._places[column] = at
                 return Pick(int(rows[at]), column, self._scores[column][at])
         return None
+
+
+def rows_in_fraction(total: int, fraction: float) -> int:
+    # The fraction as it was typed: in binary, 0.29 of 100 is just under 29.
+    return max(1, int(Fraction(str(fraction)) * total))

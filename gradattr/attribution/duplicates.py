@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from gradattr.attribution.shared_text import RowText, Templates, batches
 from gradattr.data import Row, own_text
 from gradattr.data.trained_text import REPLY_ROLES, SETUP_ROLES, trained_passages
 from gradattr.store.source_rows import SourceRows
-from gradattr.workflows.select.shared_text import RowText, Templates, batches
 
 _PIECE = 5
 _SLOTS = 256
