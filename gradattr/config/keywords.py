@@ -1,5 +1,6 @@
 # Written by scripts/options-page. Change the options' declarations, and run it again.
 # fmt: off
+# ruff: noqa: E501
 """The keywords of the public functions, for editors and type checkers. None always means "not given"."""
 
 from collections.abc import Sequence

@@ -106,12 +106,13 @@ def test_half_precision(tmp_path, lora, dtype):
     assert max(sizes) == len(ROWS)
 
 
-def test_changed_experts_run_as_they_are(tmp_path, capsys):
+def test_changed_experts_run_as_they_are(tmp_path):
     model = moe()
     experts = model.model.layers[1].mlp.experts
     experts.forward = lambda *inputs: 1.001 * type(experts).forward(experts, *inputs)
-    assert_rows_equal(whole_rows(tmp_path, model, ROWS), exact_rows(model, ROWS), 1e-4)
-    assert "Plain autograd is needed" in capsys.readouterr().err
+    expected, sizes = exact_rows(model, ROWS), batch_sizes(model)
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS), expected, 1e-4)
+    assert len(ROWS) not in sizes
 
 
 @settings(max_examples=10)

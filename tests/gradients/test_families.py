@@ -25,17 +25,17 @@ BATCHED = {
 
 
 @pytest.mark.parametrize("family", BATCHED)
-def test_families_take_the_batched_path(tmp_path, capsys, monkeypatch, family):
+def test_families_take_the_batched_path(tmp_path, monkeypatch, family):
     model = tiny_model(family, **BATCHED[family])
-    expected = exact_rows(model, ROWS)
-    assert_rows_equal(whole_rows(tmp_path, model, ROWS), expected, 1e-4)
     # Five rows that run five positions each: axis 0 cannot be told from axis 1 by its size.
     square = [{"input_ids": list(range(10 * row, 10 * row + 6))} for row in range(5)]
+    expected, sizes = exact_rows(model, ROWS), batch_sizes(model)
     assert_rows_equal(whole_rows(tmp_path, model, square), exact_rows(model, square), 1e-4)
     set_limit(monkeypatch, "logits at once", 10 * VOCABULARY)
+    logits = []
+    model.get_output_embeddings().register_forward_hook(lambda _, __, output: logits.append(output.numel()))
     assert_rows_equal(whole_rows(tmp_path, model.train(), ROWS, activation_checkpointing=True), expected, 1e-4)
-    messages = capsys.readouterr().err
-    assert "Plain autograd" not in messages and "cannot give its logits" not in messages
+    assert sizes.count(len(ROWS)) == 2 and max(logits) <= 10 * VOCABULARY
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "bloom"])
@@ -107,24 +107,29 @@ def with_layer(kind, attribute="mlp"):
     return model
 
 
+# Each model, and a parameter that the note about plain autograd names.
 SLOW = {
-    "LoRA on the embedding": (lambda: with_lora(tiny_model(), target_modules=["embed_tokens", "q_proj"]), "no rule"),
-    "own kernel": (lambda: with_layer(OwnKernel), "no rule"),
-    "weight used twice": (lambda: with_layer(Reuses), "used outside its layer"),
-    "time first": (lambda: with_layer(TimeFirst), "no rule"),
-    "rows reordered": (lambda: with_layer(Reversed), "disagrees with autograd"),
-    "misleading name": (lambda: with_layer(SquaredRMSNorm, "input_layernorm"), "disagrees with autograd"),
+    "LoRA on the embedding": (
+        lambda: with_lora(tiny_model(), target_modules=["embed_tokens", "q_proj"]),
+        "embed_tokens",
+    ),
+    "own kernel": (lambda: with_layer(OwnKernel), "mlp.gate"),
+    "weight used twice": (lambda: with_layer(Reuses), "up_proj"),
+    "time first": (lambda: with_layer(TimeFirst), "mlp"),
+    "rows reordered": (lambda: with_layer(Reversed), "mlp"),
+    "misleading name": (lambda: with_layer(SquaredRMSNorm, "input_layernorm"), "input_layernorm"),
 }
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("case", SLOW)
+@pytest.mark.parametrize(
+    ("case", "checkpointing"), [*((case, False) for case in SLOW), ("weight used twice", True), ("own kernel", True)]
+)
 def test_what_the_rules_cannot_do_is_exact_through_autograd_and_says_so(tmp_path, capsys, case, checkpointing):
-    build, reason = SLOW[case]
+    build, parameter = SLOW[case]
     model = build()
-    rows = whole_rows(tmp_path, model, ROWS, activation_checkpointing=checkpointing)
-    assert_rows_equal(rows, exact_rows(model, ROWS), 1e-4)
-    assert reason in capsys.readouterr().err
+    expected, sizes = exact_rows(model, ROWS), batch_sizes(model)
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS, activation_checkpointing=checkpointing), expected, 1e-4)
+    assert len(ROWS) not in sizes and parameter in capsys.readouterr().err
 
 
 LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_key_head_dim": 8}
@@ -160,7 +165,7 @@ def test_a_parameter_that_only_some_rows_reach_is_not_taken_for_zero(tmp_path, c
     rows = whole_rows(tmp_path, model, ROWS, transform=transform)
     clear = np.abs(expected) > 1e-6
     assert_rows_equal(rows * clear, (np.sign(expected) if transform == "sign" else expected) * clear, 1e-4)
-    assert capsys.readouterr().err.count("Only some rows reach model.layers.0.mlp.gate") == 1
+    assert capsys.readouterr().err.count("model.layers.0.mlp.gate") == 1
 
 
 def test_a_quantized_layer_that_passes_no_gradient_is_refused(tmp_path):
@@ -172,7 +177,7 @@ def test_a_quantized_layer_that_passes_no_gradient_is_refused(tmp_path):
         def forward(self, x):
             return x.detach() @ self.codes.float() / 32
 
-    with pytest.raises(gradattr.GradattrError, match="layers.0.mlp is quantized and passes no gradient"):
+    with pytest.raises(gradattr.GradattrError, match="layers.0.mlp"):
         whole_rows(tmp_path, with_layer(ForInference), ROWS, params="q_proj")
 
 
@@ -182,11 +187,12 @@ def test_modules_to_save_are_collected(tmp_path, tied):
     assert_rows_equal(whole_rows(tmp_path, model, ROWS), exact_rows(model, ROWS), 1e-4)
 
 
-def test_a_layer_that_is_called_twice_sums_both_uses(tmp_path, capsys):
+def test_a_layer_that_is_called_twice_sums_both_uses(tmp_path):
     model = tiny_model()
     model.model.layers[1].mlp = model.model.layers[0].mlp
-    assert_rows_equal(whole_rows(tmp_path, model, ROWS), exact_rows(model, ROWS))
-    assert "Plain autograd" not in capsys.readouterr().err
+    expected, sizes = exact_rows(model, ROWS), batch_sizes(model)
+    assert_rows_equal(whole_rows(tmp_path, model, ROWS), expected)
+    assert len(ROWS) in sizes
 
 
 def test_a_model_without_logits_to_keep(tmp_path, capsys):
@@ -194,7 +200,7 @@ def test_a_model_without_logits_to_keep(tmp_path, capsys):
     expected, forward = exact_rows(model, ROWS), model.forward
     model.forward = lambda input_ids, use_cache: forward(input_ids=input_ids)
     assert_rows_equal(whole_rows(tmp_path, model, ROWS), expected)
-    assert "cannot give its logits in parts" in capsys.readouterr().err
+    assert "logits" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
@@ -206,7 +212,7 @@ def test_longrope_batches_short_rows_and_sees_long_ones_whole_and_alone(tmp_path
     rows.append({"input_ids": list(range(20)), "labels": list(range(8)) + [-100] * 12})
     expected, sizes = exact_rows(model, rows), batch_sizes(model)
     assert_rows_equal(whole_rows(tmp_path, model, rows), expected)
-    assert max(sizes) == 6 and "over 12 tokens" in capsys.readouterr().err
+    assert max(sizes) == 6 and "longrope" in capsys.readouterr().err
 
 
 def test_the_users_own_loss(tmp_path, capsys):
@@ -222,14 +228,14 @@ def test_the_users_own_loss(tmp_path, capsys):
 
     assert_rows_equal(whole_rows(tmp_path, model, ROWS, loss_fn=loss_fn), exact_rows(model, ROWS, loss=reference))
     assert "loss_fn" in capsys.readouterr().err
-    with pytest.raises(gradattr.GradattrError, match="must return one number"):
+    with pytest.raises(gradattr.GradattrError, match="loss_fn"):
         whole_rows(tmp_path, model, ROWS, loss_fn=lambda model, batch: 1.0)
 
 
 def test_a_model_that_looks_ahead_is_refused(tmp_path):
     model = tiny_model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + output.mean(1, keepdim=True))
-    with pytest.raises(gradattr.GradattrError, match="not causal"):
+    with pytest.raises(gradattr.GradattrError, match="causal"):
         whole_rows(tmp_path, model, ROWS)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import gradattr
 from tests.exact import assert_rows_equal, exact_rows, row_loss, whole_rows, with_lora
-from tests.gradients.seams import forbid_fitting, forbid_forming
+from tests.gradients.patches import forbid_fitting, forbid_forming
 from tests.seams import interrupt_once, set_limit
 from tests.tiny import VOCABULARY, tiny_model, token_rows
 
@@ -21,13 +21,13 @@ HALF = 2e-3  # the fit is kept in float16
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
+def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 def factors(model, rows):
     """For each matrix, the left and right factors of all tokens that count."""
-    found, seen = {}, []
+    by_weight, seen = {}, []
     layers = [m for m in model.modules() if isinstance(m, (nn.Linear, nn.Embedding)) and m.weight.requires_grad]
     hooks = [layer.register_forward_hook(lambda m, x, y: seen.append((m, x[0], y))) for layer in layers]
     for row in rows:
@@ -41,34 +41,34 @@ def factors(model, rows):
             else:
                 kept = predicting if layer.out_features == VOCABULARY else kept
                 pair = g[kept], x[kept].astype(np.float64)
-            found.setdefault(layer.weight, []).append(pair)
+            by_weight.setdefault(layer.weight, []).append(pair)
     for hook in hooks:
         hook.remove()
-    return {weight: [np.concatenate(side) for side in zip(*pairs, strict=True)] for weight, pairs in found.items()}
+    return {weight: [np.concatenate(side) for side in zip(*pairs, strict=True)] for weight, pairs in by_weight.items()}
 
 
 def inverse_root(vectors, width, damping):
     covariance = vectors.T @ vectors
     covariance = covariance / covariance.diagonal().mean() + damping * np.eye(len(covariance))
     spans = [slice(start, start + width) for start in range(0, len(covariance), width)]
-    return block_diag(*(fractional_matrix_power(covariance[own, own], -0.5) for own in spans))
+    return block_diag(*(fractional_matrix_power(covariance[span, span], -0.5) for span in spans))
 
 
 def whitened(model, rows, fitted_on, damping=0.1, widths=None):
     sides, parameters = factors(model, fitted_on), [p for p in model.parameters() if p.requires_grad]
     ends, parts = np.cumsum([p.numel() for p in parameters])[:-1], []
-    gradients, sample = (np.split(exact_rows(model, own).astype(np.float64), ends, 1) for own in (rows, fitted_on))
-    for parameter, own, fitted in zip(parameters, gradients, sample, strict=True):
+    gradients, sample = (np.split(exact_rows(model, data).astype(np.float64), ends, 1) for data in (rows, fitted_on))
+    for parameter, gradient, fitted in zip(parameters, gradients, sample, strict=True):
         if parameter.ndim == 1:
-            own, squares = own @ inverse_root(fitted, 1, damping), (fitted**2).sum()
+            gradient, squares = gradient @ inverse_root(fitted, 1, damping), (fitted**2).sum()
         else:
             left, right = (
                 inverse_root(side, ({VOCABULARY: 1} | (widths or {})).get(side.shape[1], 512), damping)
                 for side in sides[parameter]
             )
-            own = left @ own.reshape(-1, *parameter.shape) @ right
+            gradient = left @ gradient.reshape(-1, *parameter.shape) @ right
             squares = np.prod([(side**2).sum(1) for side in sides[parameter]], axis=0).sum()
-        parts.append(own.reshape(len(own), -1) / np.sqrt(squares / len(fitted_on) / parameter.numel()))
+        parts.append(gradient.reshape(len(gradient), -1) / np.sqrt(squares / len(fitted_on) / parameter.numel()))
     return np.hstack(parts)
 
 
@@ -94,7 +94,7 @@ def test_factors_and_whole_gradients_get_the_same_transform(tmp_path, family):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision(llama_folder, tmp_path, dtype):
-    full, half = (whole_rows(tmp_path, llama_folder, ROWS, transform="kfac", dtype=own) for own in ("float32", dtype))
+    full, half = (whole_rows(tmp_path, llama_folder, ROWS, transform="kfac", dtype=name) for name in ("float32", dtype))
     assert (np.corrcoef(full, half).diagonal(len(ROWS)) > 0.99).all()
 
 
@@ -119,7 +119,7 @@ def test_the_fit_is_kept_once_and_found_from_targets(llama_folder, monkeypatch, 
         assert_rows_equal(later, expected)
         assert not later.attachments and not gradattr.open_store("there/t").attachments
     shutil.copytree("there/t", "alone")
-    with pytest.raises(gradattr.GradattrError, match="needs the fit of kfac that was kept in"):
+    with pytest.raises(gradattr.GradattrError, match="kfac"):
         gradattr.collect(like="alone", data=TARGETS, out="lost.npy")
 
 
@@ -143,7 +143,7 @@ def test_a_series_has_one_fit_from_its_last_checkpoint(monkeypatch, out):
 
 
 def test_exact_scores_and_explanations_use_the_fit(llama_folder):
-    rows, targets = (np.asarray(own) for own in gradattr.collect(llama_folder, ROWS, target=TARGETS, **WHOLE))
+    rows, targets = (np.asarray(store) for store in gradattr.collect(llama_folder, ROWS, target=TARGETS, **WHOLE))
     stores = gradattr.collect(
         llama_folder, ROWS, target=TARGETS, transform="kfac", out="a", target_out="b", proj_dim=64
     )

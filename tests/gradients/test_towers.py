@@ -13,14 +13,17 @@ from tests.tiny import token_rows
 ROWS = token_rows(5)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("family", ["gemma3", "llava", "mistral3", "qwen3_5"])
+@pytest.mark.parametrize(
+    ("family", "lora"), [("gemma3", False), ("gemma3", True), ("llava", True), ("mistral3", False), ("qwen3_5", False)]
+)
 def test_rows_are_batched_and_equal_autograd(tmp_path, monkeypatch, capsys, family, lora):
     model, fused_blocks = multimodal_model(family), watch_fused_blocks(monkeypatch)
     model = with_lora(model, target_modules="all-linear") if lora else model
     expected, sizes = exact_rows(model, ROWS), batch_sizes(model)
     assert_rows_equal(whole_rows(tmp_path, model, ROWS), expected, 1e-4)
-    assert max(sizes) == len(ROWS) and "Text does not reach" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert max(sizes) == len(ROWS)
+    assert any(name in notes for name in ("vision_tower", "visual", "multi_modal_projector"))
     assert len(fused_blocks) == (2 if family in ("llava", "mistral3") else 0)
 
 

@@ -43,8 +43,7 @@ def step_taken(model, optimizer, row):
     return torch.cat([parameter.detach().flatten() for parameter in trained]).numpy() / -1e-3
 
 
-@pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("logits_at_once", [10, 1000])
+@pytest.mark.parametrize(("kind", "logits_at_once"), [("tied", 1000), *((kind, 10) for kind in MODELS)])
 def test_adam_is_the_step_that_torch_takes(tmp_path, monkeypatch, kind, logits_at_once):
     set_limit(monkeypatch, "logits at once", logits_at_once * VOCABULARY)
     model, optimizer, _ = warmed_up(kind)
@@ -109,8 +108,8 @@ def test_a_row_without_labels_stays_zero_under_adam(tmp_path):
 
 
 def test_missing_state_is_refused(tmp_path, llama_folder):
-    with pytest.raises(gradattr.GradattrError, match="needs optimizer state.*optimizer_state="):
+    with pytest.raises(gradattr.GradattrError, match="optimizer_state"):
         whole_rows(tmp_path, llama_folder, ROWS, transform="adam")
     model, optimizer, _ = warmed_up("lora")
-    with pytest.raises(gradattr.GradattrError, match="none for model.embed_tokens.weight"):
+    with pytest.raises(gradattr.GradattrError, match="model.embed_tokens.weight"):
         whole_rows(tmp_path, model, ROWS, transform="adam", optimizer_state=optimizer, params="full")

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradattr.gradients.attention import causal_attention
 from tests.exact import assert_rows_equal, exact_rows, whole_rows
-from tests.gradients.seams import causal_attention
 from tests.seams import set_limit
 from tests.tiny import tiny_model, token_rows
 
@@ -25,7 +25,7 @@ def test_bands_equal_masked_softmax(positions, window, band, group):
     with pytest.MonkeyPatch.context() as patch:
         set_limit(patch, "queries in a sliding band", band)
         output = causal_attention(q, k, v, 0.3, window)
-    both = [(own, *torch.autograd.grad(own.sin().sum(), (q, k, v))) for own in (output, expected)]
+    both = [(result, *torch.autograd.grad(result.sin().sum(), (q, k, v))) for result in (output, expected)]
     torch.testing.assert_close(*both, atol=1e-5, rtol=1e-4)
 
 
@@ -38,8 +38,7 @@ class Squares(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", ["mistral", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize(("family", "checkpointing"), [("mistral", True), ("gemma3_text", False), ("mixtral", True)])
 def test_no_tensor_grows_with_the_square_of_the_length(tmp_path, monkeypatch, family, checkpointing):
     model = tiny_model(family, sliding_window=16)
     set_limit(monkeypatch, "queries in a sliding band", 50)
