@@ -66,7 +66,7 @@ class _Cholesky:
             _mirror(self.packed)
         else:
             with np.errstate(over="ignore", invalid="ignore"):
-                self.packed = (_row_products if self.by_rows else _column_products)(store, dim, multiply)
+                self.packed = gram_matrix(store, dim, multiply)
             self.packed /= len(store)
             self._diagonal = self.packed.diagonal().copy()
         trace = self._diagonal.sum()
@@ -118,6 +118,13 @@ def _float64_blocks(store: Store, dim: int, what: str) -> Iterator[tuple[slice, 
         for start, stop in spans(len(store), dim):
             yield slice(start, stop), as_float64(read_block(store, dim, start, stop))
             progress.update(stop - start)
+
+
+def gram_matrix(store: Store, dim: int, multiply: Multiply) -> np.ndarray:
+    """Return the smaller of XX' and X'X, where X holds the store's rows."""
+    if len(store) < dim:
+        return _row_products(store, dim, multiply)
+    return _column_products(store, dim, multiply)
 
 
 def _column_products(store: Store, dim: int, multiply: Multiply) -> np.ndarray:

@@ -17,12 +17,12 @@ Multiply = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # A few cores do this many multiplications in about the time that torch takes to start on a GPU.
 GPU_WORK = 3e11
-_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
 
 
 def choose_products(multiplications: float) -> Multiply:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if multiplications < GPU_WORK or hidden or not any(map(os.path.exists, _DRIVERS)):
+    if multiplications < GPU_WORK or hidden or not any(map(os.path.exists, GPU_DRIVERS)):
         return cpu_products
     import torch
 

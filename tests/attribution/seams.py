@@ -1,10 +1,7 @@
 """All that these tests reach or patch inside gradattr. `patch` is pytest's monkeypatch."""
 
-from functools import partial
-
-from gradattr.attribution import comparison, influence, metrics, scores
+from gradattr.attribution import scores
 from gradattr.attribution.duplicates import DistinctRows
-from gradattr.attribution.exact.candidates import REACH, contenders
 from gradattr.attribution.scores import open_scores
 from gradattr.data import RowFlag, RowOptions, open_rows
 
@@ -27,41 +24,6 @@ def limit_blocks(patch, size):
 def keep_no_scores(patch):
     """As with more than 64 MB of them."""
     patch.setattr(scores, "MAX_KEPT_BYTES", 0)
-
-
-def keep_no_targets(patch):
-    """As with more than 512 MB of them."""
-    patch.setattr(comparison, "MAX_TARGET_BYTES", 0)
-
-
-def watch_factorising(patch):
-    """A list that grows whenever the training rows are multiplied out. A cached factor gives the same scores."""
-    calls = []
-
-    def watched(original, *args):
-        calls.append(original)
-        return original(*args)
-
-    for name in ("_row_products", "_column_products"):
-        patch.setattr(influence, name, partial(watched, getattr(influence, name)))
-    return calls
-
-
-def multiply_with_torch(patch, device):
-    """Otherwise only a GPU with minutes of work does."""
-    patch.setattr(comparison, "choose_products", lambda _: partial(metrics.torch_products, device=device))
-
-
-def device_for(patch, multiplications, driver):
-    """Where this much work would run if the GPU's driver were this file. The tests cannot afford the work."""
-    patch.setattr(metrics, "_DRIVERS", (driver,))
-    chosen = metrics.choose_products(multiplications)
-    return "cpu" if chosen is metrics.cpu_products else chosen.keywords["device"]
-
-
-def rows_for_exact(result, bars):
-    """The rows that --exact would compute to reach these scores, and within how many errors. It needs a model."""
-    return contenders(result.source, bars, None)[0], REACH
 
 
 def shorten_queues(patch):

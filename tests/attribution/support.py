@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.attribution.seams import data_record
+from gradattr.data import RowOptions, open_rows
 from tests.store.making import facts_for, make_header, series_of, writer_for
 
 
@@ -46,3 +46,14 @@ def store_for(out, data, vectors, flags=None, **facts):
     vectors = np.asarray(vectors, np.float32)
     header = make_header((vectors.shape[1],), data=data_record(data))
     return series_of(out, [vectors], header, flags=None if flags is None else [flags], facts=facts)
+
+
+def data_record(path):
+    """Return what a collection would record about this data file."""
+    rows = open_rows(str(path), RowOptions())
+    return {"sources": rows.sources, "original_rows": len(list(rows)), "fingerprint": rows.fingerprint()}
+
+
+def limit_blocks(monkeypatch, size):
+    """Read stores in blocks of `size` bytes, so that a tiny store takes several blocks."""
+    monkeypatch.setattr("gradattr.store.shard.BLOCK_BYTES", size)

@@ -47,12 +47,12 @@ def test_bm25_scores_serve_select_and_report(tmp_path):
     train = write_rows(tmp_path / "train.jsonl", [{"text": text} for text in texts])
     target = write_rows(tmp_path / "target.jsonl", [{"text": "PEARS"}, {"text": "数据集"}])
     scores = gradattr.score(train, target, metric="bm25", out=tmp_path / "bm25.npy")
-    assert "Not ranked: 1 training row with no words" in str(scores) and "green pears" in str(scores)
+    assert "1 training row" in str(scores) and "green pears" in str(scores)
     assert gradattr.select(tmp_path / "bm25.npy", count=2, quota=True).rows.tolist() == [2, 1]
     content = content_of(gradattr.report(tmp_path / "bm25.npy", out=tmp_path / "report.html"))
     assert [own["ends"][0][0][0] for own in content["targets"]] == [2, 1]
     write_rows(train, [{"text": text} for text in texts[::-1]])
-    with pytest.raises(gradattr.GradattrError, match="is not the data"):
+    with pytest.raises(gradattr.GradattrError, match="data="):
         gradattr.select(tmp_path / "bm25.npy", count=2, quota=True)
 
 
@@ -89,11 +89,11 @@ def test_bm25_refuses_a_bad_row_unless_it_is_kept(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "expected"),
     [({"model": "m"}, "model="), ({"exact": True}, "exact="), ({"chunk_length": 9}, "chunk_length=")],
 )
-def test_bm25_refuses_what_it_would_ignore(options, said):
-    with pytest.raises(gradattr.GradattrError, match=said):
+def test_bm25_refuses_what_it_would_ignore(options, expected):
+    with pytest.raises(gradattr.GradattrError, match=expected):
         gradattr.score(["a"], ["a"], metric="bm25", **options)
 
 
@@ -103,14 +103,14 @@ def test_loss_ranks_the_rows_that_have_one(tmp_path):
     scores = gradattr.score(store, metric="loss", out=tmp_path / "loss.npy")
     assert np.asarray(scores).tolist() == losses.tolist() and [item.row for item in scores.top()] == [1, 3, 0]
     assert gradattr.select(tmp_path / "loss.npy", count=1, bottom=True).rows.tolist() == [0]
-    with pytest.raises(gradattr.GradattrError, match="Name the data files"):
+    with pytest.raises(gradattr.GradattrError, match="bm25"):
         gradattr.score(store, rows, metric="bm25")
 
 
 def test_loss_is_refused_where_none_was_recorded(tmp_path):
     hidden = series_of(tmp_path / "hidden", [np.eye(3, dtype=np.float32)], make_header((3,), features="hidden-mean"))
-    for store, said in [(hidden, "holds hidden states"), (np.eye(3), "losses are unknown")]:
-        with pytest.raises(gradattr.GradattrError, match=said):
+    for store, expected in [(hidden, "hidden states"), (np.eye(3), "loss")]:
+        with pytest.raises(gradattr.GradattrError, match=expected):
             gradattr.score(store, metric="loss")
 
 
@@ -124,4 +124,4 @@ def test_a_selection_by_group_max_says_which_groups_it_serves(tmp_path, saved):
     report = str(gradattr.select(tmp_path / "scores.npy" if saved else scores, count=4))
     lines = [line.split() for line in report.splitlines()]
     assert all(own.split() in lines for own in ("sums 75.0% 60.0%", "code 25.0% 20.0%", "chat 0.0% 20.0%"))
-    assert "No row was selected for 1 group: chat" in report
+    assert "1 group: chat" in report

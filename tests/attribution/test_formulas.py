@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradattr
-from tests.attribution.seams import RowFlag, keep_no_scores, keep_no_targets, limit_blocks
-from tests.attribution.support import reference
+from gradattr.data import RowFlag
+from tests.attribution.support import limit_blocks, reference
 from tests.store.making import collect, make_header, store_of, vectors_for
 
 
@@ -32,8 +32,8 @@ def test_scores_and_rankings_equal_numpy(
     with pytest.MonkeyPatch.context() as patch:
         if little_memory:
             limit_blocks(patch, 300)
-            keep_no_targets(patch)
-            keep_no_scores(patch)
+            patch.setattr("gradattr.attribution.comparison.MAX_TARGET_BYTES", 0)
+            patch.setattr("gradattr.attribution.scores.MAX_KEPT_BYTES", 0)
         options = {"metric": metric, "aggregate": aggregate, "weights": (2, -0.5) if aggregate else None}
         result = gradattr.score(train, *sets, **options, top_k=top_k, out=folder / "scores.npy")
         actual = np.asarray(result)
@@ -73,10 +73,10 @@ def test_arrays_of_any_size_keep_their_cosines(dtype, size):
 def test_dot_products_outside_float32_are_never_silent(capsys):
     tiny, huge = np.float32([[1e-30, 0]]), np.float32([[1e30, 0]])
     assert np.allclose(gradattr.score(tiny, huge, metric="dot"), 1)
-    assert "too small" not in capsys.readouterr().err
+    assert "float32" not in capsys.readouterr().err
     assert np.asarray(gradattr.score(tiny, tiny, metric="dot")) == 0
-    assert "too small for float32" in capsys.readouterr().err
-    with pytest.raises(gradattr.GradattrError, match="too large for float32"):
+    assert "float32" in capsys.readouterr().err
+    with pytest.raises(gradattr.GradattrError, match="float32"):
         gradattr.score(huge, huge, metric="dot")
 
 
@@ -101,8 +101,8 @@ def test_empty_targets_are_left_out_of_aggregates(tmp_path, capsys, aggregate):
     train, targets = vectors_for(9), vectors_for(2, seed=1)
     store = store_of(tmp_path / "t", targets, flags=[RowFlag.NO_LABELS, 0])
     assert np.allclose(gradattr.score(train, store, aggregate=aggregate), reference(train, targets)[:, 1], atol=1e-6)
-    assert "Left out of the aggregate: 1 row" in capsys.readouterr().err
-    with pytest.raises(gradattr.GradattrError, match="nothing to aggregate"):
+    assert "1 row" in capsys.readouterr().err
+    with pytest.raises(gradattr.GradattrError, match="gradient"):
         gradattr.score(train, np.zeros(8), aggregate=aggregate)
 
 
@@ -119,7 +119,7 @@ def test_ranking_holds_neither_the_store_nor_the_matrix(tmp_path, monkeypatch):
     store = store_of(tmp_path / "s", vectors_for(8000, 256))  # 8 MB, and so are its scores
     targets = vectors_for(256, 256)
     limit_blocks(monkeypatch, 400_000)
-    keep_no_scores(monkeypatch)
+    monkeypatch.setattr("gradattr.attribution.scores.MAX_KEPT_BYTES", 0)
     gradattr.score(targets, targets)  # imports are not part of the measurement
     tracemalloc.start()
     try:

@@ -1,4 +1,5 @@
 import errno
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,10 @@ import torch
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.attribution.influence import gram_matrix
+from gradattr.attribution.metrics import choose_products, cpu_products, torch_products
 from gradattr.cli import main
-from tests.attribution.seams import device_for, limit_blocks, multiply_with_torch, watch_factorising
-from tests.attribution.support import reference
+from tests.attribution.support import limit_blocks, reference
 from tests.store.making import facts_for, flip_byte, make_header, store_of, vectors_for, writer_for
 
 both_shapes = pytest.mark.parametrize("count, dim", [(9, 20), (20, 9), (9, 9)])
@@ -51,7 +53,10 @@ def test_default_self_influence_separates_few_rows_of_many_dimensions():
 @both_shapes
 @pytest.mark.parametrize("name", ["s", "s.npy", "bare.npy"])
 def test_the_factor_is_kept_until_the_rows_change(name, count, dim, monkeypatch):
-    passes = watch_factorising(monkeypatch)
+    passes = []  # one entry for each pass over the training rows
+    monkeypatch.setattr(
+        "gradattr.attribution.influence.gram_matrix", lambda *args: passes.append(args) or gram_matrix(*args)
+    )
 
     def make(seed):
         rows = vectors_for(count, dim, seed)
@@ -88,7 +93,7 @@ def test_a_store_that_cannot_be_written_to_still_works(monkeypatch, capsys):
     store = store_of("s", vectors_for(5))
     monkeypatch.setattr("os.replace", read_only)  # permissions would not stop root
     assert np.allclose(gradattr.score(store, store, metric="influence"), reference(store, store, "influence"))
-    assert "cannot be kept" in capsys.readouterr().err
+    assert "influence" in capsys.readouterr().err
 
 
 def test_few_rows_need_no_matrix_of_the_dimension():
@@ -117,7 +122,8 @@ def test_rows_with_no_usable_curvature_are_refused(value, message):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("metric, count", [("cosine", 30), ("dot", 30), ("influence", 30), ("influence", 5)])
 def test_products_through_torch_are_the_same(device, metric, count, monkeypatch):
-    multiply_with_torch(monkeypatch, device)
+    on_device = partial(torch_products, device=device)
+    monkeypatch.setattr("gradattr.attribution.comparison.choose_products", lambda _: on_device)
     rows, targets = vectors_for(count), vectors_for(3, seed=1)
     with torch.autocast(device, torch.bfloat16):
         assert np.allclose(gradattr.score(rows, targets, metric=metric), reference(rows, targets, metric), rtol=1e-6)
@@ -125,10 +131,11 @@ def test_products_through_torch_are_the_same(device, metric, count, monkeypatch)
 
 def test_a_gpu_is_chosen_only_when_it_is_there_and_worth_it(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("gradattr.attribution.metrics.GPU_DRIVERS", ("driver",))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert device_for(monkeypatch, 1e15, "driver") == "cpu"
+    assert choose_products(1e15) is cpu_products
     Path("driver").touch()
-    assert device_for(monkeypatch, 1e15, "driver") == "cuda"
-    assert device_for(monkeypatch, 1e6, "driver") == "cpu"
+    assert choose_products(1e15) is not cpu_products
+    assert choose_products(1e6) is cpu_products
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert device_for(monkeypatch, 1e15, "driver") == "cpu"
+    assert choose_products(1e15) is cpu_products

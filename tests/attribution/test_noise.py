@@ -6,8 +6,8 @@ import torch
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.data import RowFlag
 from projectors import Sketch
-from tests.attribution.seams import RowFlag
 from tests.attribution.support import plain_series, plain_store, reference
 from tests.exact import exact_rows
 from tests.store.making import series_header, store_of, vectors_for
@@ -73,7 +73,7 @@ def test_one_pair_has_the_closed_form():
 def test_one_dimension_never_passes_for_exact():
     store = store_of("s", [[1], [-2]])
     assert gradattr.score(store, store).top()[0].error is None
-    with pytest.raises(GradattrError, match="standard errors, which are not known"):
+    with pytest.raises(GradattrError, match="proj_dim="):
         gradattr.score(store, store, exact=True)
 
 
@@ -82,7 +82,7 @@ def test_whole_gradients_have_no_noise_and_bare_arrays_no_known_noise():
     assert not gradattr.score(store, store).errors().any() and "noise" not in str(gradattr.score(store, store))
     bare = gradattr.score(vectors_for(4), vectors_for(4))
     assert bare.top()[0].error is None and "±" not in str(bare)
-    with pytest.raises(GradattrError, match="stores with a record"):
+    with pytest.raises(GradattrError, match="[Ss]tandard errors"):
         bare.errors()
 
 

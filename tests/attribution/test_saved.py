@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import gradattr
-from tests.attribution.seams import RowFlag, limit_blocks, open_scores
-from tests.attribution.support import store_for, write_rows
+from gradattr.attribution.scores import open_scores
+from gradattr.data import RowFlag
+from tests.attribution.support import limit_blocks, store_for, write_rows
 from tests.store.making import store_of, vectors_for
 
 

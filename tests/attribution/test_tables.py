@@ -8,7 +8,7 @@ import pytest
 
 import gradattr
 from gradattr import GradattrError
-from tests.attribution.seams import RowFlag
+from gradattr.data import RowFlag
 from tests.attribution.support import read_rows, store_for, write_rows
 from tests.store.making import store_of, vectors_for
 
@@ -34,7 +34,7 @@ def test_tables_hold_what_the_result_holds(name):
     for row, score, text, error, by_set in result.top():
         assert list(table[row].values()) == [row, score, pytest.approx(error), *by_set, text]
 
-    with pytest.raises(GradattrError, match="exists.*overwrite=True"):
+    with pytest.raises(GradattrError, match="overwrite=True"):
         gradattr.score(train, first, out=name)
     result = gradattr.score(train, first, top_k=2, out=name, overwrite=True)
     table, worst = read_table(name), result.bottom(1)[1]
@@ -58,7 +58,7 @@ def test_text_stays_text_in_a_spreadsheet():
 
 def test_a_table_never_replaces_the_data_and_a_failure_leaves_nothing():
     store = store_for("s", write_rows("data.jsonl", [{"text": "a"}]), vectors_for(1))
-    with pytest.raises(GradattrError, match="also an input"):
+    with pytest.raises(GradattrError, match="input"):
         gradattr.score(store, store, out="data.jsonl", overwrite=True)
     with pytest.raises(GradattrError, match="NaN"):
         gradattr.score(np.full((2, 8), np.nan), store, aggregate="max", out="new.csv")

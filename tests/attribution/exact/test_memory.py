@@ -5,10 +5,27 @@ import pytest
 import torch
 
 import gradattr
+from gradattr.attribution.exact import scorer, targets
 from projectors import Whole
 from tests.attribution.exact.reference import products
-from tests.attribution.exact.seams import set_gpu_room, watch_target_vectors
 from tests.seams import set_limit
+
+
+def set_gpu_room(monkeypatch, size):
+    """Pretend that a GPU has `size` bytes free for target vectors."""
+    monkeypatch.setattr(targets, "gpu_room", lambda device: size)
+
+
+def watch_target_vectors(monkeypatch):
+    """Return a list that receives each pass's target vectors."""
+    made = []
+
+    def watched(*arguments, **more):
+        made.append(targets.mean_gradients(*arguments, **more))
+        return made[-1]
+
+    monkeypatch.setattr(scorer, "mean_gradients", watched)
+    return made
 
 
 def scored(case, **options):
@@ -26,7 +43,7 @@ def vector_bytes(case):
 
 @pytest.mark.parametrize("metric", ["cosine", "dot"])
 def test_large_targets_are_summed_without_a_whole_gradient(case, monkeypatch, metric):
-    set_limit(monkeypatch, "largest whole target", 0)
+    monkeypatch.setattr(targets, "BUFFER_NUMBERS", 0)
     monkeypatch.setattr(Whole, "zeros", None)
     truth = expected(case, metric)
     assert scored(case, metric=metric) == pytest.approx(truth, rel=1e-4, abs=1e-5)
@@ -34,7 +51,7 @@ def test_large_targets_are_summed_without_a_whole_gradient(case, monkeypatch, me
 
 
 def test_float16_sums_only_the_pass_that_it_keeps(case, monkeypatch):
-    set_limit(monkeypatch, "largest whole target", 0)
+    monkeypatch.setattr(targets, "BUFFER_NUMBERS", 0)
     set_limit(monkeypatch, "float16 gradient", 2.0**20)  # so the first pass overflows
     assert scored(case, dtype="float16", aggregate="mean").ravel() == pytest.approx(expected(case).mean(1), abs=0.01)
 
@@ -43,9 +60,9 @@ def test_passes_fit_the_device_and_a_rerun_cuts_the_same_ones(case, tmp_path, mo
     for vectors in (2.1, 50):
         set_gpu_room(monkeypatch, vectors * vector_bytes(case))
         assert scored(case, out=tmp_path / "s.npy", overwrite=True) == pytest.approx(expected(case), abs=1e-5)
-        said = capsys.readouterr().err
-        assert "2 passes" in said and "on the host" not in said
-    assert said.count("are already in") == 2
+        stderr = capsys.readouterr().err
+        assert "2 passes" in stderr and "on the host" not in stderr
+    assert stderr.count("are already in") == 2
 
 
 def test_work_from_before_a_gpu_was_used_is_resumed(case, tmp_path, monkeypatch, capsys):
@@ -57,7 +74,7 @@ def test_work_from_before_a_gpu_was_used_is_resumed(case, tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_vector_that_does_not_fit_stays_on_the_host(case, monkeypatch, capsys, device):
-    set_limit(monkeypatch, "largest whole target", 0)
+    monkeypatch.setattr(targets, "BUFFER_NUMBERS", 0)
     set_gpu_room(monkeypatch, vector_bytes(case) / 2)
     assert scored(case, device=device) == pytest.approx(expected(case), abs=1e-4)
     assert "targets stay on the host" in capsys.readouterr().err
@@ -67,7 +84,7 @@ def test_a_vector_that_does_not_fit_stays_on_the_host(case, monkeypatch, capsys,
 @pytest.mark.parametrize("whole_numbers", [0, 1 << 27])
 def test_targets_stay_on_their_device(case, monkeypatch, whole_numbers, device):
     made = watch_target_vectors(monkeypatch)
-    set_limit(monkeypatch, "largest whole target", whole_numbers)
+    monkeypatch.setattr(targets, "BUFFER_NUMBERS", whole_numbers)
     assert scored(case, device=device) == pytest.approx(expected(case), abs=1e-4)
     (vectors,) = made
     assert vectors.device.type == device and torch.allclose(vectors.norm(dim=1).cpu(), torch.ones(3), atol=1e-4)

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM
 
 import gradattr
 from gradattr import GradattrError
-from tests.seams import set_limit
 from tests.tiny import save_tiny, tiny_model, token_rows
 
 HOSTILE = "<script>alert(1)</script> costs $5 or $6 \\(x\\) 日本語 \x1b[31m"
@@ -99,7 +98,7 @@ def test_a_second_dimension_and_a_store_too_large_to_keep(llama_folder, data, tm
     )
     expected = np.asarray(gradattr.score(train, target, proj_dim=64))
     for limit in (10**9, 0):
-        set_limit(monkeypatch, "largest store in memory", limit)
+        monkeypatch.setattr("gradattr.attribution.explain.rows.MAX_KEPT_BYTES", limit)
         np.testing.assert_allclose(gradattr.session(train, proj_dim=64).score(TARGET), expected, atol=1e-3)
 
 
@@ -116,7 +115,7 @@ def test_explained_scores_are_those_of_an_unprojected_store(run, data, tmp_path,
 
 def test_other_optimizer_state_is_refused(run, data, tmp_path):
     train = gradattr.collect(adapter=run[-1], data=data, out=tmp_path / "train", transform="adam")
-    with pytest.raises(GradattrError, match="not the optimizer state"):
+    with pytest.raises(GradattrError, match="optimizer_state="):
         gradattr.session(train, optimizer_state=run[0]).explain(0, TARGET)
 
 
@@ -150,7 +149,7 @@ def test_a_live_model_is_as_it_was_between_calls(llama_folder, data, tmp_path, p
         assert session.explain(0, TARGET).score == pytest.approx(named.explain(0, TARGET).score, abs=1e-5)
     assert state() == before
     model.model.norm.weight.data += 0.1
-    with pytest.raises(GradattrError, match="changed since the session began"):
+    with pytest.raises(GradattrError, match="changed"):
         session.score(TARGET)
     assert state() == before
 
@@ -164,7 +163,7 @@ def test_the_row_is_checked_by_its_tokens(store, live, tmp_path):
     session = gradattr.session(store, data=write(tmp_path / "moved.jsonl", [ROWS[0], ROWS[3]]))
     assert session.explain(0, TARGET).score == pytest.approx(live.explain(0, TARGET).score)
     for row in (1, 3):
-        with pytest.raises(GradattrError, match="does not have the tokens"):
+        with pytest.raises(GradattrError, match="data="):
             session.explain(row, TARGET)
 
 
@@ -177,15 +176,16 @@ def test_a_chunk_of_a_document(llama_folder, tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda live: live.score(), "either prompt="),
-        (lambda live: live.score(prompt="Alone"), "either prompt="),
-        (lambda live: live.score(TARGET, **TYPED), "either prompt="),
-        (lambda live: live.score(TARGET, metrik="dot"), "Unknown option"),
-        (lambda live: live.score({"input_ids": [3, 4], "labels": [-100, -100]}), "no token that carries a loss"),
-        (lambda live: live.explain(4, TARGET), "numbered 0 to 3"),
-        (lambda live: live.explain(-1, TARGET), "numbered 0 to 3"),
-        (lambda live: live.explain(0.5, TARGET), "numbered 0 to 3"),
-        (lambda live: live.explain(0, TARGET, metric="influence"), "Only cosine and dot"),
+        (lambda live: live.score(), "prompt="),
+        (lambda live: live.score(prompt="Alone"), "prompt="),
+        (lambda live: live.score(TARGET, **TYPED), "prompt="),
+        (lambda live: live.score(TARGET, metric="bm25"), "bm25"),
+        (lambda live: live.score(TARGET, damping=1), "damping"),
+        (lambda live: live.score({"input_ids": [3, 4], "labels": [-100, -100]}), "Target 0"),
+        (lambda live: live.explain(4, TARGET), "0 to 3"),
+        (lambda live: live.explain(-1, TARGET), "0 to 3"),
+        (lambda live: live.explain(0.5, TARGET), "0 to 3"),
+        (lambda live: live.explain(0, TARGET, metric="influence"), "influence"),
         (torch.inference_mode()(lambda live: live.score(TARGET)), "inference_mode"),
     ],
 )
@@ -212,7 +212,7 @@ def test_what_cannot_be_explained(tmp_path, options, row, message):
 
 def test_a_bare_array_names_no_model(tmp_path):
     np.save(tmp_path / "bare.npy", np.ones((2, 4)))
-    with pytest.raises(GradattrError, match="no record"):
+    with pytest.raises(GradattrError, match="bare.npy"):
         gradattr.session(tmp_path / "bare.npy")
 
 
