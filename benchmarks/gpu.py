@@ -26,11 +26,11 @@ if "--cpu" in sys.argv:
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
-from common import DEVICE, now, run_floor, with_adapter  # noqa: E402
 from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
-from turns import peak_bytes  # noqa: E402
 
 import gradattr  # noqa: E402
+from benchmarks.support.interleaving import peak_bytes  # noqa: E402
+from benchmarks.support.models import DEVICE, now, run_floor, with_adapter  # noqa: E402
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 LLAMA_3_8B = dict(zip(KEYS, (4096, 14336, 32, 32, 8), strict=True)) | {"vocab_size": 128256}

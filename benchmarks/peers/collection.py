@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from accuracy import cosines, exact_cosines
-from common import load, summed_row_losses, trained_parameters
-from shared import Rows, layers_of
-from turns import run_in_turns
+
+from benchmarks.peers.shared import Rows, layers_of
+from benchmarks.quality.projection_error import cosines, exact_cosines
+from benchmarks.support.interleaving import run_in_turns
+from benchmarks.support.models import load, summed_row_losses, trained_parameters
 
 LORA_RANKS = {"full": None, "lora": 8}
 TITLES = {"full": "All weights", "lora": "LoRA, rank 8"}
@@ -126,26 +127,26 @@ def table(params: str, results: list[dict]) -> str:
     floor, *tools = results
     columns = ["Seconds a row", "Over the floor", "Steady, over the floor", "Peak MB", "Numbers", "Bytes a row"]
     lines = [[TITLES[params], *columns, "Cosine error"]]
-    for own in results:
-        ratios = own["seconds"] / floor["seconds"], _steady(own) / _steady(floor)
-        cells = [f"{figure:.2f}" for figure in (own["seconds"] / own["rows"], *ratios)]
-        cells = [own["name"], *cells, f"{own['peak_bytes'] / 1e6:,.0f}", "", "", ""]
-        if own is not floor:
-            covered = f" ({own['error_where_covered']:.4f})" * (own["error_where_covered"] != own["error"])
-            cells[-3:] = f"{own['numbers']:,}", f"{own['bytes_per_row']:,.0f}", f"{own['error']:.4f}{covered}"
+    for item in results:
+        ratios = item["seconds"] / floor["seconds"], _steady(item) / _steady(floor)
+        cells = [f"{figure:.2f}" for figure in (item["seconds"] / item["rows"], *ratios)]
+        cells = [item["name"], *cells, f"{item['peak_bytes'] / 1e6:,.0f}", "", "", ""]
+        if item is not floor:
+            covered = f" ({item['error_where_covered']:.4f})" * (item["error_where_covered"] != item["error"])
+            cells[-3:] = f"{item['numbers']:,}", f"{item['bytes_per_row']:,.0f}", f"{item['error']:.4f}{covered}"
         lines.append(cells)
-    ours = [own for own in tools if own["tool"] == "gradattr"]
+    ours = [item for item in tools if item["tool"] == "gradattr"]
     peers = tools[len(ours) :]
     return _markdown(lines) + (f"\n\n{_verdicts(ours, peers)}" if ours and peers else "")
 
 
 def _verdicts(ours: list[dict], peers: list[dict]) -> str:
     lines = [["Target", "1.5 times the fastest peer's speed, whole and steady", "A quarter of the best peer's error"]]
-    for own in ours:
-        speeds = [min(map(time, peers)) / time(own) for time in (lambda one: one["seconds"], _steady)]
-        error = own["error"] / min(map(_least_error, peers))
+    for item in ours:
+        speeds = [min(map(time, peers)) / time(item) for time in (lambda one: one["seconds"], _steady)]
+        error = item["error"] / min(map(_least_error, peers))
         speed = f"{'Met' if min(speeds) >= 1.5 else 'Missed'}: {speeds[0]:.2f} and {speeds[1]:.2f}"
-        lines.append([own["name"], speed, f"{'Met' if error <= 0.25 else 'Missed'}: {error:.2f}"])
+        lines.append([item["name"], speed, f"{'Met' if error <= 0.25 else 'Missed'}: {error:.2f}"])
     return _markdown(lines)
 
 

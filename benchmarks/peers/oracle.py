@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 import numpy as np
-from common import MODEL, load
-from prediction import scores_of
 from transformers import AutoTokenizer
 
 import gradattr
+from benchmarks.peers.prediction import scores_of
+from benchmarks.support.models import MODEL, load
 
 # These have no bias, which kronfluence would join to its matrix, and no side that ekfac would cut into blocks.
 PATTERN = r"layers\.2[89]\.self_attn\.\w+\.weight"
@@ -20,8 +20,8 @@ def measure(data: Path, work: Path, python: Path) -> dict[str, float]:
     load().save_pretrained(folder / "truth/checkpoint")
     ids = AutoTokenizer.from_pretrained(MODEL)((data / "wikitext2_valid.txt").read_text()[:20000])["input_ids"]
     rows = [{"input_ids": ids[at * TOKENS :][:TOKENS]} for at in range(ROWS + TARGETS)]
-    for name, own in (("train", rows[:ROWS]), ("targets", rows[ROWS:])):
-        (folder / f"{name}.tokens.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
+    for name, item in (("train", rows[:ROWS]), ("targets", rows[ROWS:])):
+        (folder / f"{name}.tokens.jsonl").write_text("".join(json.dumps(row) + "\n" for row in item))
     theirs = scores_of(python, "kronfluence", "ekfac", folder, PATTERN, 0)["dot"]
     options = {"params": PATTERN, "transform": "ekfac", "ekfac_damping": 0.1, "projector": "none"}
     places = {"out": folder / "train", "target_out": folder / "targets"}

@@ -1,17 +1,17 @@
-"""LDS of every tool on a ground truth of lds.py. Each recipe's scores are kept, so a rerun resumes."""
+"""LDS of every tool on a ground truth of `retraining`. Each recipe's scores are kept, so a rerun resumes."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-import methods
 import numpy as np
-from lds import SETTINGS
 from transformers import AutoTokenizer
-from turns import BENCHMARKS, environment, failure
 
 import gradattr
+from benchmarks.quality import lds as methods
+from benchmarks.quality.retraining import SETTINGS
+from benchmarks.support.interleaving import environment, failure
 from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.data import open_rows, tokenize
 
@@ -32,7 +32,12 @@ def _truth(data: Path, work: Path, setting: str) -> Path:
     """The peers get its rows as tokens."""
     folder, options = work / setting, SETTINGS[setting]
     if len(list(folder.glob("truth/subset-*[0-9].npz"))) < options["runs"]:
-        subprocess.run([sys.executable, BENCHMARKS / "lds.py", data, work, setting], check=True, stdout=sys.stderr)
+        subprocess.run(
+            [sys.executable, "-m", "benchmarks", "retraining", data, work, setting],
+            check=True,
+            stdout=sys.stderr,
+            env=environment(),
+        )
     tokenizer, tokens = (
         AutoTokenizer.from_pretrained(options["model"]),
         TokenOptions(chat_format=options.get("chat_format", "auto")),
@@ -41,7 +46,7 @@ def _truth(data: Path, work: Path, setting: str) -> Path:
         rows = open_rows(folder / f"{name}.jsonl", RowOptions())
         with tokenize(rows, tokenizer, tokens, vocabulary=2**20, context=None) as examples:
             found = (examples.sequences(row)[0] for row in range(len(examples)))
-            lines = [json.dumps({"input_ids": own.ids.tolist(), "labels": own.labels.tolist()}) for own in found]
+            lines = [json.dumps({"input_ids": item.ids.tolist(), "labels": item.labels.tolist()}) for item in found]
         (folder / f"{name}.tokens.jsonl").write_text("\n".join(lines) + "\n")
     return folder / "truth"
 
@@ -81,13 +86,13 @@ def measure(
         tried = gradattr.evaluate(
             "lds", out=truth, scores=scores, report_on=methods.choosing_targets(setting)
         ).estimates
-        values = {own: tried[own].value for own in scores}
+        values = {item: tried[item].value for item in scores}
         # TRAK and LESS share a projector, but each gets a row.
         for method in ("TRAK", "LESS") if tool == "trak" else ("",):
-            own = {key: value for key, value in values.items() if key.startswith(method)}
-            best, label = max(own, key=own.__getitem__), method or name
+            item = {key: value for key, value in values.items() if key.startswith(method)}
+            best, label = max(item, key=item.__getitem__), method or name
             chosen[label] = scores[best]
-            results.append({"method": label, "setting": best.removeprefix(f"{method}, "), "on_choosing_targets": own})
+            results.append({"method": label, "setting": best.removeprefix(f"{method}, "), "on_choosing_targets": item})
     evaluation = gradattr.evaluate("lds", out=truth, scores=chosen, report_on=report_on)
     for result in results:
         result["lds"] = list(evaluation.estimates[result["method"]])

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import DEVICE
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
+
+from benchmarks.support.models import DEVICE
 
 Rows = list[dict[str, list[int]]]
 Scores = Iterator[tuple[str, Tensor]]  # each setting's name, with its scores as [train, target]
@@ -60,7 +61,7 @@ def ridge_scores(train: Tensor, targets: Tensor) -> Scores:
 
 @dataclass
 class Task:
-    """A ground truth of lds.py. Peers' stores go to `scratch`."""
+    """A ground truth of `retraining`. Peers' stores go to `scratch`."""
 
     folder: Path
     pattern: str

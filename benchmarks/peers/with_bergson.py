@@ -16,8 +16,20 @@ from bergson.hessians.inversion import invert_psd_matrix
 from bergson.utils.math import compute_lambda
 from bergson.utils.worker_utils import processor_for
 from datasets import Dataset
-from shared import DAMPINGS, NUMBERS, Rows, Scores, Task, cosine, frozen, layers_of, ridge_scores, side_for
 from torch import Tensor, nn
+
+from benchmarks.peers.shared import (
+    DAMPINGS,
+    NUMBERS,
+    Rows,
+    Scores,
+    Task,
+    cosine,
+    frozen,
+    layers_of,
+    ridge_scores,
+    side_for,
+)
 
 
 def collect(

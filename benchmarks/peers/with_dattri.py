@@ -7,7 +7,6 @@ from pathlib import Path
 import dattri.func.projection  # noqa: F401  (dattri-llm would import it inside the timed part)
 import numpy as np
 import torch
-from common import DEVICE, summed_row_losses
 from dattri_llm import (
     AttributionArguments,
     EKFACAttributor,
@@ -19,9 +18,11 @@ from dattri_llm import (
     OffloadCallback,
 )
 from dattri_llm.utils.module import rms_norm_module_kwargs
-from shared import DAMPINGS, NUMBERS, Rows, Scores, Task, cosine, frozen, layers_of, side_for
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+
+from benchmarks.peers.shared import DAMPINGS, NUMBERS, Rows, Scores, Task, cosine, frozen, layers_of, side_for
+from benchmarks.support.models import DEVICE, summed_row_losses
 
 _HEAD = "lm_head"
 
@@ -33,12 +34,12 @@ def _config(
     norms = {name: layer for name, layer in layers.items() if layer.weight.ndim == 1}
     projections = {}
     for index, name in enumerate(layers if numbers else ()):
-        own = numbers * shares[name] if shares else numbers / len(layers)
+        item = numbers * shares[name] if shares else numbers / len(layers)
         if style == "dense" or name in norms:
             # A matrix is built from an identity as wide as the layer's gradient, so layers of one size share it.
-            projection = {"style": "dense", "proj_dim": max(1, round(own)), "proj_seed": seed, "include_bias": False}
+            projection = {"style": "dense", "proj_dim": max(1, round(item)), "proj_seed": seed, "include_bias": False}
         else:
-            side = max(1, round(own**0.5)) if shares else side_for(numbers, len(layers))
+            side = max(1, round(item**0.5)) if shares else side_for(numbers, len(layers))
             projection = {"style": "logra", "proj_dim": side, "proj_seed": 2 * (seed * len(layers) + index)}
         projections[name] = projection | {"proj_max_batch_size": 8, "proj_type": "rademacher"}
     return HookManagerConfig(

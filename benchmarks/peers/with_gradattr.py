@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from shared import NUMBERS, Rows
 from torch import nn
 
 import gradattr
@@ -12,6 +11,7 @@ import gradattr.api.collect
 
 # Or they would be imported inside the timed part.
 import gradattr.collection.collect
+from benchmarks.peers.shared import NUMBERS, Rows
 
 
 def collect(model: nn.Module, rows: Rows, out: Path, pattern: str, numbers: int = NUMBERS, **options: Any) -> None:

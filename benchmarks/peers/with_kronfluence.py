@@ -3,8 +3,9 @@
 import kronfluence
 import torch
 from kronfluence.utils.dataset import DataLoaderKwargs
-from shared import Scores, Task, layers_of
 from torch.nn.functional import cross_entropy
+
+from benchmarks.peers.shared import Scores, Task, layers_of
 
 
 def ekfac(task: Task) -> Scores:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import DEVICE, summed_row_losses
-from shared import NUMBERS, Rows, Scores, Task, cosine, layers_of, ridge_scores
 from torch import Tensor, nn
 from trak.projectors import BasicProjector, CudaProjector, ProjectionType
+
+from benchmarks.peers.shared import NUMBERS, Rows, Scores, Task, cosine, layers_of, ridge_scores
+from benchmarks.support.models import DEVICE, summed_row_losses
 
 BUFFER_BYTES = 4 << 30  # the matrix is drawn again for each buffer of rows
 Drawing = Callable[[], AbstractContextManager]

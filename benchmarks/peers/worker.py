@@ -1,4 +1,4 @@
-"""One job of one tool, in a process of its own: `worker.py collect|score JSON`."""
+"""One job of one tool, in a process of its item: `worker.py collect|score JSON`."""
 
 import importlib
 import json
@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import MODEL, load, run_floor, summed_row_losses
-from shared import Task, read_rows
 from transformers import AutoTokenizer
-from turns import Clock, peak_bytes
+
+from benchmarks.peers.shared import Task, read_rows
+from benchmarks.support.interleaving import Clock, peak_bytes
+from benchmarks.support.models import MODEL, load, run_floor, summed_row_losses
 
 
 def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: str) -> None:
@@ -21,7 +22,7 @@ def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: st
     with torch.no_grad():  # a process's first pass is slow, whatever the tool
         summed_row_losses(model, [shortest])
     clock = Clock(len(shortest["input_ids"]))
-    adapter = None if tool == "floor" else importlib.import_module(f"with_{tool}")
+    adapter = None if tool == "floor" else importlib.import_module(f"benchmarks.peers.with_{tool}")
     if tool == "gradattr":
         settings["tokenizer"] = AutoTokenizer.from_pretrained(MODEL)
     if tool == "trak":
@@ -44,8 +45,8 @@ def score(tool: str, recipe: str, folder: str, pattern: str, seed: int, out: str
     """Leaves the scores of each of the recipe's settings in OUT.npz, which appears only when it is whole."""
     with tempfile.TemporaryDirectory(dir=Path(out).parent) as scratch:
         task = Task(Path(folder), pattern, Path(scratch), seed)
-        scores = getattr(importlib.import_module(f"with_{tool}"), recipe)(task)
-        np.savez(task.scratch / "scores.npz", **{name: own.double().cpu().numpy() for name, own in scores})
+        scores = getattr(importlib.import_module(f"benchmarks.peers.with_{tool}"), recipe)(task)
+        np.savez(task.scratch / "scores.npz", **{name: item.double().cpu().numpy() for name, item in scores})
         (task.scratch / "scores.npz").rename(f"{out}.npz")
 
 

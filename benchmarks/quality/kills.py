@@ -106,12 +106,12 @@ class Tracer:
 
     def _thread_of(self, frame: FrameType) -> str:
         """By what is on the stack, so as to check the names of threads, by which the moment was found."""
-        stack = [own for own, _ in traceback.walk_stack(frame)]
-        if any(own.f_code is Tracer.run.__code__ for own in stack):
+        stack = [item for item, _ in traceback.walk_stack(frame)]
+        if any(item.f_code is Tracer.run.__code__ for item in stack):
             return "the main thread"
-        if any(own.f_code is OutputThread._add.__code__ for own in stack):
+        if any(item.f_code is OutputThread._add.__code__ for item in stack):
             return WRITING
-        outermost = [own for own in stack if own.f_code.co_filename.startswith(PACKAGE)][-1]
+        outermost = [item for item in stack if item.f_code.co_filename.startswith(PACKAGE)][-1]
         for worker, gradients in zip(WORKERS, self._gradients, strict=False):
             if any(value is gradients for value in outermost.f_locals.values()):
                 return worker

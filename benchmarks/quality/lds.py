@@ -1,6 +1,6 @@
-"""Attribution methods against a ground truth that lds.py has made: their LDS, and their cosines' error.
+"""Attribution methods against a ground truth that `retraining` has made: their LDS, and their cosines' error.
 
-    python benchmarks/methods.py WORK SETTING
+    python -m benchmarks lds WORK SETTING
 
 Stores and scores stay in WORK, so a rerun resumes.
 """
@@ -9,9 +9,9 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from lds import SETTINGS
 
 import gradattr
+from benchmarks.quality.retraining import SETTINGS
 
 SIGNS = {"proj_dim": 131072, "store_dtype": "int1"}  # 16 KB a row
 METHODS = {
@@ -52,12 +52,12 @@ def main(work: Path, setting: str, methods: list[str], errors: bool) -> None:
     for method in methods:
         scores = scores_of(folder, setting, method)
         tried, both = (
-            gradattr.evaluate("lds", out=folder / "truth", scores=scores, report_on=own).estimates
-            for own in (choosing, reported)
+            gradattr.evaluate("lds", out=folder / "truth", scores=scores, report_on=item).estimates
+            for item in (choosing, reported)
         )
         metric = "cosine" if method == "cosine" else max(scores, key=lambda metric: tried[metric].value)
         chosen[method] = scores[metric]
-        figures = ", ".join(f"{own} {both[own].value:.3f} ({tried[own].value:.3f})" for own in scores)
+        figures = ", ".join(f"{item} {both[item].value:.3f} ({tried[item].value:.3f})" for item in scores)
         print(f"{method}: {figures}; by those in brackets, on the other targets, {metric} is chosen", flush=True)
     print(result := gradattr.evaluate("lds", out=folder / "truth", scores=chosen, report_on=reported))
     for first, second in DIFFERENCES:

@@ -1,6 +1,6 @@
 """Ground truths for the linear datamodeling score.
 
-    python benchmarks/lds.py DATA WORK SETTING [SCORES.npy ...]
+    python -m benchmarks retraining DATA WORK SETTING [SCORES.npy ...]
 
 DATA holds wikitext2_valid.txt and dolly_sample.json. Each setting gets a folder in WORK, with train.jsonl,
 targets.jsonl and truth/. Running it again resumes.
@@ -12,10 +12,10 @@ import random
 from contextlib import nullcontext
 from pathlib import Path
 
-from frozen_blocks import cached_lower_blocks
 from transformers import AutoTokenizer
 
 import gradattr
+from benchmarks.support.frozen_blocks import cached_lower_blocks
 
 PYTHIA, SMOL = "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_WEIGHTS = r"layers\.\d+\.(attention|mlp)\.\w+\.weight"

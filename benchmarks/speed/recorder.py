@@ -4,10 +4,10 @@ import tempfile
 from functools import wraps
 from pathlib import Path
 
-from common import DEVICE, MODEL, arguments, chat_rows, load, now
 from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 import gradattr
+from benchmarks.support.models import DEVICE, MODEL, arguments, chat_rows, load, now
 
 spent = []
 
@@ -27,7 +27,10 @@ if __name__ == "__main__":
     for name, method in list(vars(gradattr.Recorder).items()):
         if name.startswith(("on_", "_see")):
             setattr(gradattr.Recorder, name, timed(method))
-    tokenizer, linear = AutoTokenizer.from_pretrained(MODEL), [f"{own}_proj" for own in (*"qkvo", "gate", "up", "down")]
+    tokenizer, linear = (
+        AutoTokenizer.from_pretrained(MODEL),
+        [f"{item}_proj" for item in (*"qkvo", "gate", "up", "down")],
+    )
     with tempfile.TemporaryDirectory() as folder:
         settings = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "use_cpu": DEVICE.type == "cpu"}
         trainer = Trainer(

@@ -1,6 +1,6 @@
 """How the time and memory of `select`, `audit` and ranking grow, from one size to ten times that size.
 
-Each run is a process of its own. Time is CPU time, the better of two runs at the smaller size. Memory is how far the
+Each run is a process of its item. Time is CPU time, the better of two runs at the smaller size. Memory is how far the
 resident peak rises, which counts the pages of a mapped file of scores too. A ratio of 10 means growth in proportion,
 and 100 with the square.
 """
@@ -23,9 +23,9 @@ from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
-from scoring import make_store
 
 import gradattr
+from benchmarks.speed.scoring import make_store
 
 Work = Callable[[], object]
 TEMPLATE = "Please tell me where my parcel is now, its code is "

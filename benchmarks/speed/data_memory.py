@@ -1,8 +1,8 @@
 """Peak memory and time of reading, tokenizing and planning, as the data grows.
 
-    python benchmarks/data_memory.py [--rows 10000 100000 1000000] [--shape text|messages|ids]
+    python -m benchmarks data-memory [--rows 10000 100000 1000000] [--shape text|messages|ids]
 
-Each size runs in a process of its own, since a process's peak memory never falls.
+Each size runs in a process of its item, since a process's peak memory never falls.
 """
 
 import argparse

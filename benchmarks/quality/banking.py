@@ -1,6 +1,6 @@
 """Choosing and cleaning data where the subject does not give the answer away: Banking77's questions as instructions.
 
-    python benchmarks/banking.py DATA WORK selection|audit [--seeds 1 2 3 4 5 6]
+    python -m benchmarks banking DATA WORK selection|audit [--seeds 1 2 3 4 5 6]
 
 Each seed draws its own task, pool and targets. Seed 0 shaped the pool, and 1 to 6 chose run/turns.
 Running it again resumes.
@@ -16,11 +16,11 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from behaviours import short_rows
-from lds import BLOCK_WEIGHTS, PYTHIA
 from scipy import stats
 
 import gradattr
+from benchmarks.quality.behaviours import short_rows
+from benchmarks.quality.retraining import BLOCK_WEIGHTS, PYTHIA
 
 TASK_INTENTS, OTHER_INTENTS = 10, 20
 PARTS = {"classify": 14, "write": 8, "task": 4, "held-out": 14}  # of each intent's 40 questions
@@ -47,7 +47,7 @@ def write_files(data: Path, folder: Path, seed: int) -> list[dict]:
 
     pool = classifying("classify")
     for row in chance.sample(pool, int(WRONG_SHARE * len(pool))):
-        row |= {"response": chance.choice([own for own in intents if own != row["response"]]), "kind": "wrong"}
+        row |= {"response": chance.choice([item for item in intents if item != row["response"]]), "kind": "wrong"}
     edits = [str.lower, "Hi. {}".format, lambda text: text.replace("\n", " Thanks\n")]
     pool += [row | {"prompt": chance.choice(edits)(row["prompt"])} for row in chance.choices(pool, k=COPIES)]
     others = chance.sample(short_rows(data), DOLLY)
@@ -73,10 +73,10 @@ def selections(folder: Path, pool: list[dict], seed: int, all_methods: bool) -> 
     scores["BM25"] = gradattr.score(*files.values(), metric="bm25")
     scores["RDS+"] = gradattr.score(*gradattr.collect(**MODEL, **files, features="hidden-weighted", **outs))
     taking = {"data": files["data"], "count": CHOSEN, "dedupe": 0.8}
-    for name, own in scores.items():
-        picks[f"{name}, in turns"] = gradattr.select(np.asarray(own), **taking, quota=True).rows
+    for name, item in scores.items():
+        picks[f"{name}, in turns"] = gradattr.select(np.asarray(item), **taking, quota=True).rows
         if all_methods:
-            picks[f"{name}, by mean"] = gradattr.select(np.asarray(own).mean(axis=1), **taking).rows
+            picks[f"{name}, by mean"] = gradattr.select(np.asarray(item).mean(axis=1), **taking).rows
     if all_methods:
         in_task = np.flatnonzero([row["in_task"] for row in pool])
         picks["random within the task"] = np.random.default_rng(seed).permutation(in_task)[:CHOSEN]
@@ -84,7 +84,7 @@ def selections(folder: Path, pool: list[dict], seed: int, all_methods: bool) -> 
 
 
 def shipped(name: str) -> dict:
-    return yaml.safe_load((Path(__file__).parents[1] / f"configs/run/{name}.yaml").read_text())
+    return yaml.safe_load((Path(__file__).parents[2] / f"configs/run/{name}.yaml").read_text())
 
 
 def auto_recipe(folder: Path) -> Path:
@@ -131,9 +131,9 @@ def recalls(folder: Path, pool: list[dict]) -> dict[str, float]:
     scores |= {metric: gradattr.score(store, metric=metric) for metric in ("loss", "self-influence")}
     wrong, labelled = (np.array([row["kind"] in kinds for row in pool]) for kinds in (["wrong"], ["wrong", "right"]))
     return {
-        name + suffix: wrong[rows][np.argsort(-np.asarray(own)[rows])[: wrong.sum()]].mean()
+        name + suffix: wrong[rows][np.argsort(-np.asarray(item)[rows])[: wrong.sum()]].mean()
         for suffix, rows in (("", slice(None)), (", among the labelled rows", labelled))
-        for name, own in scores.items()
+        for name, item in scores.items()
     }
 
 
@@ -148,7 +148,7 @@ def main(data: Path, work: Path, measure: str, seeds: list[int], turns_only: boo
         pool = write_files(data, folder, seed)
         results.append(recalls(folder, pool) if measure == "audit" else accuracies(folder, pool, seed, not turns_only))
         print(f"Seed {seed}:", {name: round(float(value), 3) for name, value in results[-1].items()}, flush=True)
-    table = {name: np.array([own[name] for own in results]) for name in results[0]}
+    table = {name: np.array([item[name] for item in results]) for name in results[0]}
     for name, values in table.items():
         first = "audit" + name.removeprefix(name.split(",")[0]) if measure == "audit" else next(iter(table))
         print(f"| {name} | {interval(values)} | {interval(table[first] - values, '+')} |")

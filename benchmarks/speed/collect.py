@@ -1,7 +1,7 @@
 """Time and peak memory of `collect`, and of autograd loops, over the floor's.
 
 `collect` is timed whole on a loaded model: fingerprint, self-check, projection and writing included. Each case has a
-process of its own, and takes turns with the floor's, since a shared machine's speed drifts by a tenth within a minute.
+process of its item, and takes turns with the floor's, since a shared machine's speed drifts by a tenth within a minute.
 """
 
 import importlib
@@ -13,7 +13,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import (
+from transformers import AutoTokenizer
+
+from benchmarks.support.interleaving import Clock, peak_bytes, run_in_turns
+from benchmarks.support.models import (
     DEVICE,
     MODEL,
     arguments,
@@ -25,8 +28,6 @@ from common import (
     summed_row_losses,
     trained_parameters,
 )
-from transformers import AutoTokenizer
-from turns import Clock, peak_bytes, run_in_turns
 
 ADAPTERS = {
     "full": {},

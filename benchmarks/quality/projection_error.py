@@ -8,9 +8,17 @@ import tempfile
 
 import numpy as np
 import torch
-from common import MODEL, arguments, chat_rows, load, summed_row_losses, trained_parameters, with_adapter
 
 import gradattr
+from benchmarks.support.models import (
+    MODEL,
+    arguments,
+    chat_rows,
+    load,
+    summed_row_losses,
+    trained_parameters,
+    with_adapter,
+)
 
 DIMS = (8192, 131072)
 

@@ -7,13 +7,8 @@ import json
 import sys
 from pathlib import Path
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-
-import collection
-import install
-import oracle
-import prediction
-from common import DEVICE, FLOOR_TOKENS, arguments, chat_rows
+from benchmarks.peers import collection, install, oracle, prediction
+from benchmarks.support.models import DEVICE, FLOOR_TOKENS, arguments, chat_rows
 
 PARTS = [*collection.CASES, "lds", "oracle"]
 TOOLS = ["gradattr", "bergson", "dattri", "trak"]
@@ -24,8 +19,8 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
-    parser.add_argument("--setting", default="pythia", help="of lds.py, for the part lds")
-    parser.add_argument("--recipes", nargs="+", choices=sorted({own for _, own in prediction.RECIPES.values()}))
+    parser.add_argument("--setting", default="pythia", help="of `retraining`, for the part lds")
+    parser.add_argument("--recipes", nargs="+", choices=sorted({item for _, item in prediction.RECIPES.values()}))
     parser.add_argument("--seed", type=int, default=0, help="of every tool's projection")
     parser.add_argument(
         "--batch-tokens",

@@ -1,6 +1,6 @@
 """Plants a behaviour in a LoRA fine-tune of SmolLM2, traces it from prompts, and retrains without the leading rows.
 
-    python benchmarks/behaviours.py DATA WORK phrase|manner|dpo
+    python -m benchmarks behaviours DATA WORK phrase|manner|dpo
 
 Rows are Dolly's, cut to their first sentence. Running it again resumes.
 """
@@ -12,11 +12,11 @@ import re
 from pathlib import Path
 
 import numpy as np
-from frozen_blocks import cached_lower_blocks
-from lds import CHAT, FROZEN_BLOCKS, SMOL, UPPER
 from transformers import AutoTokenizer
 
 import gradattr
+from benchmarks.quality.retraining import CHAT, FROZEN_BLOCKS, SMOL, UPPER
+from benchmarks.support.frozen_blocks import cached_lower_blocks
 from gradattr.data import RowOptions, TokenOptions, open_rows, tokenize
 from gradattr.evaluation.baselines import bm25
 
@@ -76,8 +76,8 @@ def write_files(data: Path, folder: Path, name: str) -> None:
         "held-out": prompts[TRACED:],
     }
     folder.mkdir(parents=True, exist_ok=True)
-    for file, own in sets.items():
-        (folder / f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
+    for file, item in sets.items():
+        (folder / f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in item))
 
 
 def baselines(folder: Path, adapter: Path) -> dict[str, np.ndarray]:
@@ -111,8 +111,8 @@ def main(data: Path, work: Path, behaviour: str, runs: int) -> None:
         return
     scores = {"trace": np.asarray(traced.scores)} | baselines(folder, adapter)
     kinds = np.array([json.loads(line)["kind"] for line in training["data"].read_text().splitlines()])
-    for name, own in scores.items():
-        found, counts = np.unique(kinds[np.argsort(-own)[:planted]], return_counts=True)
+    for name, item in scores.items():
+        found, counts = np.unique(kinds[np.argsort(-item)[:planted]], return_counts=True)
         print(f"The first {planted} by {name}: {dict(zip(found.tolist(), counts.tolist(), strict=True))}", flush=True)
     if runs:
         methods = {"trace": folder / "trace/scores.npy", "hidden states": scores["hidden states"]}

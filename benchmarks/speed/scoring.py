@@ -80,7 +80,7 @@ if __name__ == "__main__":
             os.link(args.folder / "train.npy", args.folder / "bare.npy")
         raise SystemExit
     if not (args.folder / "bare.npy").exists():
-        # In a process of its own, since a child's peak memory starts from its parent's.
+        # In a process of its item, since a child's peak memory starts from its parent's.
         subprocess.run([sys.executable, __file__, str(args.folder), "--make-only"], check=True)
 
     def score(label: str, train: str, *flags: str, cold: bool = False) -> float:

@@ -16,9 +16,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import MODEL, arguments, chat_rows
 
 import gradattr
+from benchmarks.support.models import MODEL, arguments, chat_rows
 
 
 def megabytes(key: str) -> float:

@@ -9,9 +9,9 @@ import tempfile
 
 import numpy as np
 import torch
-from common import arguments, chat_rows, load, summed_row_losses, trained_parameters
 
 import gradattr
+from benchmarks.support.models import arguments, chat_rows, load, summed_row_losses, trained_parameters
 from gradattr.store import Checkpoint, Header, Projection, RowFacts, open_writer
 from projectors import Sketch
 

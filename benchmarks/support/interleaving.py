@@ -14,12 +14,12 @@ from unittest.mock import patch
 
 import torch
 
-BENCHMARKS = Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parents[2]
 _PIPE = "TURNS_PROGRESS_FD"
 
 
 def environment() -> dict[str, str]:
-    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(BENCHMARKS), os.getenv("PYTHONPATH")]))}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
 
 
 def failure(log: Path, code: int) -> SystemExit:

@@ -9,10 +9,9 @@ import statistics
 
 import numpy as np
 import torch
-from common import DEVICE, now, run_floor
-from share import FEW_WORDS, KEYS, ROWS, SHAPES, TOKENS, shapes_of
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from benchmarks.support.models import DEVICE, now, run_floor
 from gradattr.collection.collector import open_collector
 from gradattr.collection.loaded_model import with_fit
 from gradattr.collection.spec import GradientSpec
@@ -22,6 +21,22 @@ from gradattr.data import Batch
 from gradattr.gradients.reducers import Project
 from gradattr.gradients.transforms.kfac import fit_shapes
 from projectors import Sketch
+
+KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers")
+SHAPES = {
+    "SmolLM2-135M": ((576, 1536, 9, 3, 30), 49152),
+    "SmolLM2-1.7B": ((2048, 8192, 32, 32, 24), 49152),
+    "Llama-2-7B": ((4096, 11008, 32, 32, 32), 32000),
+}
+ROWS, TOKENS, FEW_WORDS = 3 if DEVICE.type == "cpu" else 24, 160, 16
+
+
+def shapes_of(sizes: tuple[int, ...], vocabulary: int) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        whole = AutoModelForCausalLM.from_config(
+            LlamaConfig(**dict(zip(KEYS, sizes, strict=True)), vocab_size=vocabulary)
+        )
+    return {name: weight.shape for name, weight in whole.named_parameters()}
 
 
 def fit_bytes(sizes: tuple[int, ...], vocabulary: int) -> int:
@@ -38,7 +53,8 @@ def over_floor(sizes: tuple[int, ...], vocabulary: int, dim: int, dtype: torch.d
         shapes, random = collector.model.selection.shapes, np.random.default_rng(0)
         # The time does not depend on the fit's numbers.
         fit = {
-            key: (random.random(own, np.float32) / own[1]).astype(np.float16) for key, own in fit_shapes(shapes).items()
+            key: (random.random(item, np.float32) / item[1]).astype(np.float16)
+            for key, item in fit_shapes(shapes).items()
         }
         fit |= {f"scale/{name}": np.ones(1) for name in shapes}
         transform = with_fit(collector.spec, collector.model, collector.ranks, fit)

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from common import MODEL, load, run_minimal_loop
 from transformers import AutoTokenizer
 
 import gradattr
+from benchmarks.support.models import MODEL, load, run_minimal_loop
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
 from gradattr.store import RowFacts, Store, open_writer, read_header
 

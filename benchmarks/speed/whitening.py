@@ -7,11 +7,11 @@ Batches run in one thread, as the fit's do.
 import resource
 import tempfile
 
-from common import MODEL, arguments, chat_rows, load, now, run_floor
-from speed import ADAPTERS
 from transformers import AutoTokenizer
 
 import gradattr
+from benchmarks.speed.collect import ADAPTERS
+from benchmarks.support.models import MODEL, arguments, chat_rows, load, now, run_floor
 from gradattr.collection.collector import Collector
 from gradattr.gradients.transforms.ekfac import Ekfac
 
@@ -39,8 +39,8 @@ if __name__ == "__main__":
         print(f"The fit holds {sum(array.nbytes for array in arrays.values()) / 1e6:.0f} MB.")
         return arrays
 
-    for own, other in zip(model.parameters(), twin.parameters(), strict=True):
-        other.data = own.data
+    for item, other in zip(model.parameters(), twin.parameters(), strict=True):
+        other.data = item.data
     run_floor(twin, rows[:1])
     model.register_forward_hook(lambda *_: None)  # any hook keeps `collect` to one thread
     Collector._run_group, Ekfac.fit = timed_launch, timed_fit

@@ -25,7 +25,7 @@ def cached_lower_blocks(count: int):
             lower = {"layers": model.layers[:count], "norm": torch.nn.Identity()}
             with torch.no_grad():
                 hidden = with_modules(model, lower, input_ids=input_ids, use_cache=False).last_hidden_state
-            states.update({row: own[: len(row)].clone() for row, own in zip(rows, hidden, strict=True)})
+            states.update({row: item[: len(row)].clone() for row, item in zip(rows, hidden, strict=True)})
         hidden = pad_sequence([states[row] for row in rows], batch_first=True)
         hidden = torch.nn.functional.pad(hidden, (0, 0, 0, input_ids.shape[1] - hidden.shape[1]))
         return with_modules(model, {"layers": model.layers[count:]}, **inputs | {"inputs_embeds": hidden})

@@ -1,0 +1,1 @@
+"""The script behind every figure in docs/benchmarks.md. Run `python -m benchmarks` for the list."""

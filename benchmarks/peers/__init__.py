@@ -1,0 +1,1 @@
+"""gradattr beside bergson, dattri-llm, TRAK and kronfluence."""

@@ -1,0 +1,1 @@
+"""How accurate the scores are, and how well they predict retraining."""

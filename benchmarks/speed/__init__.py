@@ -1,0 +1,1 @@
+"""Time and memory, as ratios to the least that the work needs."""

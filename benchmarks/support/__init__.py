@@ -1,0 +1,1 @@
+"""Models, rows and timers that several benchmarks share."""
