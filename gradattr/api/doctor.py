@@ -7,10 +7,11 @@ from gradattr.config.command import accepts_options
 from gradattr.config.declare import parse, validate_options
 from gradattr.config.keywords import DoctorKeywords
 from gradattr.errors import GradattrError
-from gradattr.utils.console import format_count, printable
+from gradattr.utils.console import format_count, printable, quiet_libraries
 
 
 @accepts_options(DoctorOptions)
+@quiet_libraries()
 def doctor(model: Any = None, **options: Unpack[DoctorKeywords]) -> None:
     """Print versions and devices, check the fast paths against autograd, and time `model` if there is one.
 

@@ -17,6 +17,7 @@ from gradattr.config.declare import declared_options
 from gradattr.config.recipes import with_recipe
 from gradattr.store import PathKind, Record, Store, kind_of, numbered_paths, read_header, record_path
 from gradattr.store.paths import files_of
+from gradattr.utils.console import quiet_libraries
 from gradattr.utils.outputs import protect_inputs
 
 # A damaged or mistaken input is for the verb itself to explain.
@@ -34,7 +35,7 @@ def command(kind: type) -> Callable[[Function], Function]:
         def call(*args: Any, **kwargs: Any) -> Any:
             given = signature.bind(*args, **kwargs).arguments
             given |= given.pop("options", {})
-            with protect_inputs(_inputs(kind, given)):
+            with protect_inputs(_inputs(kind, given)), quiet_libraries():
                 return function(*args, **kwargs)
 
         return accepts_options(kind)(cast(Function, call))

@@ -22,12 +22,13 @@ from gradattr.data import Rows, open_rows
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.store import is_unchanged_array
-from gradattr.utils.console import note
+from gradattr.utils.console import note, quiet_libraries
 from gradattr.utils.outputs import check_output
 from gradattr.workflows.select.selection import Selection
 
 
 @accepts_options(RunOptions)
+@quiet_libraries()
 def run(recipe: Any, **options: Unpack[RunKeywords]) -> Selection:
     """Warm up, collect at each checkpoint, score and select, as the recipe says. Returns the selection."""
     steps = read_steps(recipe, options)

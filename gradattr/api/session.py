@@ -12,12 +12,14 @@ from gradattr.config.keywords import SessionKeywords
 from gradattr.config.score import SessionOptions
 from gradattr.errors import GradattrError
 from gradattr.store import open_store, read_header
+from gradattr.utils.console import quiet_libraries
 
 if TYPE_CHECKING:
     from gradattr.attribution.explain.session import Session
 
 
 @accepts_options(SessionOptions)
+@quiet_libraries()
 def session(train: Any, model: Any = None, **options: Unpack[SessionKeywords]) -> "Session":
     """Keep a store and its model loaded, to `score` new targets against it and to `explain` a score.
 
