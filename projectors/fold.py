@@ -1,4 +1,8 @@
-"""The step that the sketch is made of: adding a long axis into fewer buckets."""
+"""The building block of `Sketch`: a random map that adds the coordinates of a long axis into fewer buckets.
+
+Several methods compute the same map, each where it is fastest. Shape suffixes: B rows, T tokens, L = B * T, E equal
+parts of the axis, M a part's size, N the axis's size, W buckets.
+"""
 
 from functools import cached_property
 
@@ -17,8 +21,9 @@ _SCATTERED_NUMBERS = 1 << 22
 class Fold:
     """Cuts an axis of `size` into blocks of `width`, rotates each by a random shift, and adds them up.
 
-    Buckets fill evenly, and two coordinates meet with probability at most 1 / width, as under a random hash.
-    Yet a block moves in one piece, which a CPU does several times faster than a scatter.
+    Buckets fill evenly, and two coordinates share one with probability at most 1 / width, as under a random hash.
+    But a block moves as a whole, which a CPU does several times faster than a scatter. `labels` seed the shifts, and
+    with `signed`, each coordinate is first multiplied by a random sign.
     """
 
     def __init__(self, labels: tuple[int | str, ...], size: int, width: int, *, signed: bool) -> None:
@@ -30,7 +35,7 @@ class Fold:
         self._on_device: dict[torch.device, tuple[Tensor, Tensor | None]] = {}
 
     def __call__(self, x: Tensor, axis: int = -1) -> Tensor:
-        """A new float32 tensor, folded along `axis`, which is -1 or -2."""
+        """Fold `x` along `axis`, which is -1 or -2, into a new float32 tensor."""
         if self.size == self.width and self.signs is not None:
             return x * self.signs_along(axis, x.device)
         if axis == -1 and not x.is_cpu and x.element_size() < 4 and self.size * self.width <= _LARGEST_MATRIX:
@@ -38,7 +43,7 @@ class Fold:
             return _product_in_float32(x, self.matrix(x.dtype, x.device))
         x = x.float() if x.element_size() < 4 else x
         if axis == -2 and x.is_cpu and x.is_contiguous() and self.signs is not None:
-            members, starts, signs = self._bags
+            members, starts, signs = self._embedding_bag_inputs
             folded = [
                 embedding_bag(members, matrix, starts, mode="sum", per_sample_weights=signs.to(x.dtype))
                 for matrix in x.flatten(0, -3)
@@ -49,13 +54,17 @@ class Fold:
         return wrapped(self.add(x.new_zeros(shape), x, axis), axis)
 
     def add(self, out: Tensor, x: Tensor, axis: int = -1) -> Tensor:
-        """`out` is twice the width along `axis`, so that a shifted block need not wrap around yet."""
+        """Add the fold of `x` to `out`, and return `out`.
+
+        `out` has twice the width along `axis`, so that a shifted block fits without wrapping. `wrapped` finishes
+        it.
+        """
         if x.device.type != "cpu" or x.numel() < _SMALL_BLOCK * len(self.shifts):
             return self._add_by_gather(out, x, axis)
         return self._add_by_blocks(out, x, axis)
 
-    def of_parts(self, x_BTM: Tensor, parts_BT: Tensor) -> Tensor:
-        """The fold of vectors that are zero outside one of the axis's equal parts, where they hold `x`."""
+    def fold_parts(self, x_BTM: Tensor, parts_BT: Tensor) -> Tensor:
+        """Fold vectors that hold `x_BTM` in part number `parts_BT` of the axis, and zeros in its other parts."""
         width, device = x_BTM.shape[-1], x_BTM.device
         buckets_EM = self.bucket(torch.arange(self.size, device=device)).view(-1, width)
         signs_EM = self.signs_along(-1, device).view(-1, width)
@@ -67,28 +76,30 @@ class Fold:
         return folded_LW.unflatten(0, parts_BT.shape)
 
     def bucket(self, coordinates: Tensor) -> Tensor:
-        shifts, _ = self._placed(coordinates.device)
+        """Return the bucket that each coordinate is added to."""
+        shifts, _ = self._shifts_and_signs(coordinates.device)
         return (coordinates + shifts[coordinates // self.width]) % self.width
 
     def matrix(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """[size, width]. It is cheap to make beside a product with it, and a model's would take much room."""
+        """Build the fold as a [size, width] matrix. It is not cached, as it is cheap to build and large to keep."""
         buckets = self.bucket(torch.arange(self.size, device=device))[:, None]
         zeros = torch.zeros(self.size, self.width, dtype=dtype, device=device)
         return zeros.scatter_(1, buckets, self.signs_along(-2, device).to(dtype))
 
     def signs_along(self, axis: int, device: torch.device) -> Tensor:
-        _, signs = self._placed(device)
+        """Return the signs, shaped to broadcast along `axis`."""
+        _, signs = self._shifts_and_signs(device)
         assert signs is not None
         return signs if axis == -1 else signs[:, None]
 
-    def _placed(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    def _shifts_and_signs(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
         if device not in self._on_device:
             self._on_device[device] = self.shifts.to(device), None if self.signs is None else self.signs.to(device)
         return self._on_device[device]
 
     @cached_property
-    def _bags(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Coordinates by bucket, each bucket's start, and their signs: one kernel then folds a matrix's rows."""
+    def _embedding_bag_inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The coordinates sorted by bucket, each bucket's start, and their signs, as `embedding_bag` takes them."""
         assert self.signs is not None
         buckets, members = self.bucket(torch.arange(self.size)).sort(stable=True)
         return members, torch.searchsorted(buckets, torch.arange(self.width)), self.signs[members]
@@ -96,15 +107,11 @@ class Fold:
     @cached_property
     def _blocks(self) -> list[tuple[int, int, Tensor | None]]:
         """Each block's shift, length and signs."""
-        starts = zip(self.shifts.tolist(), range(0, self.size, self.width), strict=True)
-        return [
-            (
-                shift,
-                min(self.width, self.size - start),
-                None if self.signs is None else self.signs[start:][: self.width],
-            )
-            for shift, start in starts
-        ]
+        blocks = []
+        for shift, start in zip(self.shifts.tolist(), range(0, self.size, self.width), strict=True):
+            signs = None if self.signs is None else self.signs[start : start + self.width]
+            blocks.append((shift, min(self.width, self.size - start), signs))
+        return blocks
 
     def _add_by_blocks(self, out: Tensor, x: Tensor, axis: int) -> Tensor:
         for (shift, length, signs), block in zip(self._blocks, x.split(self.width, axis), strict=True):
@@ -115,8 +122,8 @@ class Fold:
         return out
 
     def _add_by_gather(self, out: Tensor, x: Tensor, axis: int) -> Tensor:
-        """The same sum in a handful of kernels, without the atomic adds that would make a GPU's result vary."""
-        shifts, signs = self._placed(x.device)
+        """Compute the sum in a few kernels, without the atomic adds that would make a GPU's result vary."""
+        shifts, signs = self._shifts_and_signs(x.device)
         blocks = len(shifts)
         along_last = x.transpose(axis, -1) if signs is None else x.transpose(axis, -1) * signs
         padded = pad(along_last, (0, blocks * self.width - self.size)).unflatten(-1, (blocks, self.width))
@@ -134,5 +141,5 @@ def _product_in_float32(x_BTN: Tensor, matrix_NW: Tensor) -> Tensor:
 
 
 def wrapped(out: Tensor, axis: int = -1) -> Tensor:
-    """The buckets of a tensor that `Fold.add` has filled."""
+    """Add up the two halves of a tensor that `Fold.add` has filled, which gives the buckets."""
     return torch.add(*out.chunk(2, axis))

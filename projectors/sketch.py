@@ -1,4 +1,9 @@
-"""The default projector: H sum over parameters of C vec(L G R'), with folds L, R and C and one orthogonal mix H."""
+"""The default projector, which projects a layer's gradient from its per-token factors without building it.
+
+Each parameter's gradient G is shrunk on both sides to L G R', where L and R are folds (see `fold.py`). A third fold
+adds that small matrix into the outputs, which all parameters share. `finish` then applies one orthogonal transform.
+Shape suffixes: B rows, T tokens, M and N a parameter's two sides, K outputs.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,14 +16,14 @@ from torch import Tensor
 from projectors.fold import Fold, wrapped
 from projectors.randomness import random_signs, stream_key
 
-# These fix the map: to change one is to make a new VERSION, beside which the old one must stay.
+# These constants define the projection. Changing one needs a new VERSION, and the old one must stay available.
 _NARROW_SIDE = 128  # a matrix with a side this short, such as LoRA's, costs too little to be worth folding
-_MOST_SHARES = 256  # deep models keep their gradient in a few layers, so depth must not narrow the folds for ever
+_MAX_SHARES = 256  # a few layers hold most of a deep model's gradient, so more depth must not narrow the folds
 _WIDTH_PER_OUTPUT = 4
-_LEAST_WIDTH = 64
+_MIN_WIDTH = 64
 _FREE_FRACTION = 16  # a fold to 1/16 of the shorter side costs nothing beside the layer itself
 
-_PRODUCT_NUMBERS = 1 << 24
+_PRODUCT_NUMBERS = 1 << 24  # limits the memory for L G R', and does not affect the projection
 
 
 class _Folds(NamedTuple):
@@ -28,7 +33,7 @@ class _Folds(NamedTuple):
 
 
 def fold_widths(shapes: Mapping[str, Sequence[int]], dim: int) -> dict[str, tuple[int, int]]:
-    """The size of L G R' for each parameter.
+    """Return the shape of the folded gradient L G R' for each parameter.
 
     A fold of width w adds variance of about share^2 / w to a cosine, where share is the parameter's part of the
     squared norm. To stay below the 1 / k of the last fold, w grows with k and with a guess at the share: an
@@ -38,10 +43,10 @@ def fold_widths(shapes: Mapping[str, Sequence[int]], dim: int) -> dict[str, tupl
     """
     sides = {name: _sides(shape) for name, shape in shapes.items()}
     sizes = [rows * columns for rows, columns in sides.values() if min(rows, columns) > _NARROW_SIDE]
-    shares, total, scale = min(len(sizes), _MOST_SHARES), sum(sizes), _WIDTH_PER_OUTPUT * dim
+    shares, total, scale = min(len(sizes), _MAX_SHARES), sum(sizes), _WIDTH_PER_OUTPUT * dim
 
-    def narrowed(side: int, width: int) -> int:
-        width = -(-max(width, _LEAST_WIDTH) // 16) * 16
+    def round_width(side: int, width: int) -> int:
+        width = -(-max(width, _MIN_WIDTH) // 16) * 16
         return side if 4 * width >= 3 * side else width
 
     widths = {}
@@ -51,7 +56,7 @@ def fold_widths(shapes: Mapping[str, Sequence[int]], dim: int) -> dict[str, tupl
         else:
             width = max(scale // shares, math.isqrt(scale * scale * rows * columns // (total * shares)))
             width = max(width, min(rows, columns) // _FREE_FRACTION)
-            widths[name] = narrowed(rows, width), narrowed(columns, width // 2)
+            widths[name] = round_width(rows, width), round_width(columns, width // 2)
     return widths
 
 
@@ -60,15 +65,29 @@ def _sides(shape: Sequence[int]) -> tuple[int, int]:
 
 
 class Sketch:
-    """Preserves inner products in expectation, and never forms a projection matrix or a folded layer's gradient."""
+    """A fast random projection that preserves inner products in expectation, and stores no projection matrix.
+
+    Args:
+        shapes: The shape of each parameter, by name.
+        dim: The number of outputs.
+        seed: Selects the projection. Vectors are comparable only if all three arguments are the same.
+
+    Example:
+        >>> sketch = Sketch({"weight": (6, 4)}, dim=8, seed=0)
+        >>> buffer = sketch.zeros(2, "cpu")
+        >>> sketch.add_factors(buffer, "weight", torch.ones(2, 5, 6), torch.ones(2, 5, 4))
+        >>> sketch.finish(buffer).shape
+        torch.Size([2, 8])
+    """
 
     KIND = "sketch"
     VERSION = 1
-    rows_to_share = 1
+    rows_to_share = 1  # how many rows should be passed to `finish` together
 
     def __init__(self, shapes: Mapping[str, Sequence[int]], dim: int, seed: int) -> None:
         self.dim, self.buffer_width = dim, 2 * dim
         widths = fold_widths(shapes, dim)
+        # A store records this hash, so that vectors made with different fold widths are never compared.
         self.layout = blake2b(repr(sorted(widths.items())).encode(), digest_size=8).hexdigest()
         self._folds = {}
         for name, (left, right) in widths.items():
@@ -82,50 +101,58 @@ class Sketch:
         self._mix_signs = random_signs(stream_key(seed, dim, "mix"), dim)
 
     def zeros(self, rows: int, device: torch.device | str) -> Tensor:
+        """Return an empty buffer for this many rows, to pass to the `add_` methods and then to `finish`."""
         return torch.zeros(rows, self.buffer_width, dtype=torch.float32, device=device)
 
     def add_dense(self, buffer_BK: Tensor, name: str, gradient_BMN: Tensor) -> None:
+        """Add the full gradient of the parameter `name`, for each row of the buffer."""
         left, right, into_outputs = self._folds[name]
         gradient_BMN = gradient_BMN.reshape(len(buffer_BK), left.size, right.size)
         into_outputs.add(buffer_BK, right(left(gradient_BMN, -2)).flatten(1))
 
     def add_factors(self, buffer_BK: Tensor, name: str, left_BTM: Tensor, right_BTN: Tensor) -> None:
-        """Add the gradient sum_t left_t right_t'."""
+        """Add a matrix's gradient, given as the sum over tokens t of outer(left[t], right[t]).
+
+        For a linear layer, `left_BTM` is the gradient of its output, and `right_BTN` is its input.
+        """
         left, right, into_outputs = self._folds[name]
         tokens = left_BTM.shape[1]
         # A side that is kept whole needs only its signs, which go on the factor or the product, whichever is smaller.
-        late_left = left.size == left.width and right.width < tokens
-        late_right = right.size == right.width and left.width < tokens
-        left_BTM = left_BTM.float() if late_left else left(left_BTM)
-        right_BTN = right_BTN.float() if late_right else right(right_BTN)
+        left_signs_last = left.size == left.width and right.width < tokens
+        right_signs_last = right.size == right.width and left.width < tokens
+        left_BTM = left_BTM.float() if left_signs_last else left(left_BTM)
+        right_BTN = right_BTN.float() if right_signs_last else right(right_BTN)
         step = max(1, _PRODUCT_NUMBERS // into_outputs.size)
         for start in range(0, len(buffer_BK), step):
             rows = slice(start, start + step)
             product = left_BTM[rows].mT @ right_BTN[rows]
-            if late_left:
+            if left_signs_last:
                 product *= left.signs_along(-2, product.device)
-            if late_right:
+            if right_signs_last:
                 product *= right.signs_along(-1, product.device)
             into_outputs.add(buffer_BK[rows], product.flatten(1))
 
     def add_routed(self, buffer_BK: Tensor, name: str, left_BTM: Tensor, right_BTN: Tensor, experts_BT: Tensor) -> None:
-        """Add the gradient of a stack of matrices: left_t right_t' in matrix experts_t, summed over t."""
+        """Add the gradient of a stack of matrices: token t adds outer(left[t], right[t]) to matrix experts[t]."""
         left, right, into_outputs = self._folds[name]
         step = max(1, _PRODUCT_NUMBERS // into_outputs.size)
         for start in range(0, len(buffer_BK), step):
             rows = slice(start, start + step)
-            product = left.of_parts(left_BTM[rows], experts_BT[rows]).mT @ right(right_BTN[rows])
+            product = left.fold_parts(left_BTM[rows], experts_BT[rows]).mT @ right(right_BTN[rows])
             into_outputs.add(buffer_BK[rows], product.flatten(1))
 
     def add_lookup(self, buffer_BK: Tensor, name: str, ids_BT: Tensor, right_BTN: Tensor) -> None:
-        """Add an embedding's gradient: right_t in row ids_t, summed over t."""
+        """Add an embedding table's gradient: token t adds right[t] to row ids[t]."""
         left, right, into_outputs = self._folds[name]
         values = right(right_BTN).mul_(left.signs_along(-2, ids_BT.device)[ids_BT])
         entries = left.bucket(ids_BT)[..., None] * right.width + torch.arange(right.width, device=ids_BT.device)
         buffer_BK.scatter_add_(1, into_outputs.bucket(entries).flatten(1), values.flatten(1))
 
     def finish(self, buffer_BK: Tensor) -> Tensor:
-        """Random signs, then the Hartley transform. No inner product changes, but huge coordinates are evened out."""
+        """Return the [rows, dim] projected vectors.
+
+        Random signs and a Hartley transform even out very large coordinates, without changing any inner product.
+        """
         self._mix_signs = self._mix_signs.to(buffer_BK.device)  # a copy to a GPU would wait for it every time
         spectrum = torch.fft.fft(wrapped(buffer_BK) * self._mix_signs, norm="ortho")
         return spectrum.real - spectrum.imag

@@ -1,4 +1,6 @@
-"""No projection: the gradient itself, each parameter flattened, one after another in the order given."""
+"""The identity projector, for exact results. Shape suffixes: B rows, T tokens, E experts, P weights, M by N a
+matrix.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,6 +10,19 @@ from torch import Tensor
 
 
 class Whole:
+    """Keeps the full gradient: every parameter is flattened, and they are concatenated in the order of `shapes`.
+
+    Its methods take the same arguments as those of `Sketch`.
+
+    Args:
+        shapes: The shape of each parameter, by name.
+
+    Example:
+        >>> whole = Whole({"weight": (6, 4), "bias": (6,)})
+        >>> whole.finish(whole.zeros(2, "cpu")).shape
+        torch.Size([2, 30])
+    """
+
     KIND = "none"
     VERSION = 1
     layout = ""
@@ -18,7 +33,8 @@ class Whole:
         self._spans: dict[str, slice] = {}
         offset = 0
         for name, shape in shapes.items():
-            self._spans[name] = slice(offset, offset := offset + math.prod(shape))
+            self._spans[name] = slice(offset, offset + math.prod(shape))
+            offset += math.prod(shape)
         self.dim = self.buffer_width = offset
 
     def zeros(self, rows: int, device: torch.device | str) -> Tensor:
@@ -45,6 +61,7 @@ class Whole:
 
 
 def add_routed_products(total_BEMN: Tensor, left_BTM: Tensor, right_BTN: Tensor, experts_BT: Tensor) -> Tensor:
+    """Add outer(left[t], right[t]) to matrix experts[t] of `total_BEMN`, in place, for each row and token t."""
     for total_EMN, left_TM, right_TN, experts_T in zip(total_BEMN, left_BTM, right_BTN, experts_BT, strict=True):
         by_expert = experts_T.argsort(stable=True).split(experts_T.bincount(minlength=len(total_EMN)).tolist())
         for total_MN, tokens in zip(total_EMN, by_expert, strict=True):

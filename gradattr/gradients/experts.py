@@ -1,7 +1,11 @@
-"""The rule for fused experts, whole or under LoRA: one 3-D weight for each projection, and tokens routed among them.
+"""Per-example gradients of fused mixture-of-experts layers, with or without LoRA.
 
-Their forward pass is run here, since transformers' own does not show which row each expert's tokens came from.
-Suffixes give shapes: L tokens, K experts a token, P = L * K pairs of the two, E experts, R the rank.
+Such a layer has one 3-D weight for each projection. Its forward pass is reimplemented here, because the one in
+transformers does not show which row each expert's tokens came from. `layer_map.py` calls `find_experts` once, and
+`per_example.py` runs each batch inside `attach_experts`.
+
+Shape suffixes: B rows, T a row's tokens, L the batch's tokens, K experts per token, P = L * K (token, expert) pairs,
+E experts, R LoRA rank, F hidden features, I an expert's inner features, M and N a projection's outputs and inputs.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,8 +21,8 @@ from torch.nn.functional import pad
 
 from gradattr.errors import GradattrError
 from gradattr.gradients.capture import Capture
-from gradattr.gradients.forward import POSITIONS, SEQUENCES, TOLERANCE, Forward, probe_logits
-from gradattr.gradients.parameters import Place, standing_in
+from gradattr.gradients.forward import PROBE_POSITIONS, PROBE_SEQUENCES, TOLERANCE, Forward, probe_logits
+from gradattr.gradients.parameters import Location, substitute_parameters
 from gradattr.gradients.pieces import Factors, Routed
 from gradattr.models.sharded import reshard
 from gradattr.models.state import has_hooks, is_library_code, wrapped_forward
@@ -29,10 +33,12 @@ _ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class _Routing:
+    """A batch's (token, expert) pairs, sorted by expert so that one grouped matrix product serves them all."""
+
     experts_P: Tensor  # ascending
     tokens_P: Tensor
-    ends_E: Tensor
-    places_LK: Tensor  # where each of a token's pairs was sorted to
+    ends_E: Tensor  # where each expert's pairs end
+    sorted_index_LK: Tensor  # where each of a token's pairs was sorted to
 
     @classmethod
     def of(cls, experts_LK: Tensor, count: int) -> "_Routing":
@@ -41,8 +47,9 @@ class _Routing:
         return cls(experts_P, order_P // experts_LK.shape[1], ends_E, order_P.argsort().view_as(experts_LK))
 
     def product(self, x_PN: Tensor, weight_ENM: Tensor) -> Tensor:
+        """Multiply each pair's vector by its expert's matrix."""
         x_PN = x_PN.to(weight_ENM.dtype)
-        aligned = not any(side * x_PN.element_size() % _ALIGNMENT for side in weight_ENM.shape[1:])
+        aligned = not any(size * x_PN.element_size() % _ALIGNMENT for size in weight_ENM.shape[1:])
         aligned = aligned and weight_ENM.data_ptr() % _ALIGNMENT == 0 and x_PN.dtype != torch.float64
         if aligned and (not x_PN.is_cuda or torch.cuda.get_device_capability(x_PN.device) >= (8, 0)):
             return torch._grouped_mm(x_PN.contiguous(), weight_ENM, offs=self.ends_E)
@@ -52,24 +59,25 @@ class _Routing:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """`wrappers` are peft's, one for each adapted projection, from the outermost in."""
+    """One layer of fused experts that has selected parameters."""
 
     layer: Any
-    wrappers: tuple[Any, ...]
-    names: Mapping[Place, str]  # of the selected parameters
+    wrappers: tuple[Any, ...]  # peft's, one for each adapted projection, outermost first
+    names: Mapping[Location, str]  # of the selected parameters
 
     @property
     def outermost(self) -> nn.Module:
         return self.wrappers[0] if self.wrappers else self.layer
 
     def adapters(self) -> Iterator[tuple[str, nn.Linear, nn.Linear, float]]:
-        """The projection, A, B and the scaling of each active adapter."""
-        for own in self.wrappers:
-            for name in own.active_adapters:
-                if name in own.lora_A:
-                    yield own.parameter_name, own.lora_A[name], own.lora_B[name], own.scaling[name]
+        """Yield the projection's name, the LoRA matrices A and B, and the scaling of each active adapter."""
+        for wrapper in self.wrappers:
+            for name in wrapper.active_adapters:
+                if name in wrapper.lora_A:
+                    yield wrapper.parameter_name, wrapper.lora_A[name], wrapper.lora_B[name], wrapper.scaling[name]
 
     def forward(self, capture: Capture | None, _: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """Compute the layer's output. With a `capture`, the backward pass also delivers per-example gradients."""
         hidden_LF, experts_LK, weights_LK = *args, *kwargs.values()
         if capture is not None and len(hidden_LF) != capture.sequences * capture.positions:
             raise GradattrError("The experts are given only some of a batch's tokens. Add --plain-autograd.")
@@ -77,42 +85,46 @@ class Experts:
         first, activation = ("gate_up_proj", layer._apply_gate) if layer.has_gate else ("up_proj", layer.act_fn)
         inner_PI = activation(self._linear(first, hidden_LF[routing.tokens_P], routing, capture))
         out_PF = self._linear("down_proj", inner_PI, routing, capture)
-        out_LKF = out_PF.index_select(0, routing.places_LK.flatten()).unflatten(0, experts_LK.shape)
+        out_LKF = out_PF.index_select(0, routing.sorted_index_LK.flatten()).unflatten(0, experts_LK.shape)
         return (out_LKF * weights_LK[..., None]).sum(1).to(hidden_LF.dtype)
 
     def _linear(self, key: str, x_PN: Tensor, routing: _Routing, capture: Capture | None) -> Tensor:
+        """Apply the projection named `key`, with its bias and adapters."""
         layer, count = self.layer, len(routing.ends_E)
 
-        def tapped(place: Place, output: Tensor, x: Tensor, rule: Callable[..., Factors | Routed]) -> Tensor:
-            if capture is None or place not in self.names:
+        def tap(location: Location, output: Tensor, x: Tensor, rule: Callable[..., Factors | Routed]) -> Tensor:
+            if capture is None or location not in self.names:
                 return output
-            return capture.tap(output, x, partial(_deliver, capture, self.names[place], routing, rule))
+            return capture.tap(output, x, partial(_deliver, capture, self.names[location], routing, rule))
 
         weight = getattr(layer, key).detach()
         out_PM = routing.product(x_PN, weight if layer.is_transposed else weight.mT)
-        out_PM = tapped((layer, key), out_PM, x_PN, partial(_weight_rule, layer.is_transposed))
+        out_PM = tap((layer, key), out_PM, x_PN, partial(_weight_rule, layer.is_transposed))
         if layer.has_bias:
             out_PM = out_PM + getattr(layer, f"{key}_bias").detach()[routing.experts_P]
-            out_PM = tapped((layer, f"{key}_bias"), out_PM, routing.experts_P, partial(_bias_rule, count))
+            out_PM = tap((layer, f"{key}_bias"), out_PM, routing.experts_P, partial(_bias_rule, count))
         # peft would add the adapter to a copy of the whole weight, and autograd would keep that for every layer.
-        for _, down, up, scaling in (adapter for adapter in self.adapters() if adapter[0] == key):
+        for projection, down, up, scaling in self.adapters():
+            if projection != key:
+                continue
             down_ERN = down.weight.detach().to(weight.dtype).unflatten(0, (count, -1))
             up_EMR = up.weight.detach().to(weight.dtype).unflatten(1, (-1, count)).permute(2, 0, 1)
-            rank, filler = down_ERN.shape[1], -down_ERN.shape[1] % 8
-            low_PR = routing.product(x_PN, pad(down_ERN, (0, 0, 0, filler)).mT)
-            low_PR = tapped((down, "weight"), low_PR, x_PN, partial(_down_rule, count, rank)) * scaling
-            change_PM = routing.product(low_PR, pad(up_EMR, (0, filler)).contiguous().mT)
-            out_PM = out_PM + tapped((up, "weight"), change_PM, low_PR, partial(_up_rule, count, rank))
+            rank = down_ERN.shape[1]
+            padding = -rank % 8  # keeps the rows aligned for the grouped product
+            low_PR = routing.product(x_PN, pad(down_ERN, (0, 0, 0, padding)).mT)
+            low_PR = tap((down, "weight"), low_PR, x_PN, partial(_down_rule, count, rank)) * scaling
+            change_PM = routing.product(low_PR, pad(up_EMR, (0, padding)).contiguous().mT)
+            out_PM = out_PM + tap((up, "weight"), change_PM, low_PR, partial(_up_rule, count, rank))
         return out_PM
 
 
 def _deliver(
     capture: Capture, name: str, routing: _Routing, rule: Callable[..., Factors | Routed], x: Tensor, g: Tensor
 ) -> None:
-    """Each of a sequence's K choices of expert is laid out as a sequence of its own."""
-    places = routing.places_LK.unflatten(0, (capture.sequences, -1)).mT.reshape(capture.rows, -1)
+    """Regroup the pairs by row and apply `rule`. Each of a sequence's K choices is laid out as a separate sequence."""
+    pairs_BT = routing.sorted_index_LK.unflatten(0, (capture.sequences, -1)).mT.reshape(capture.rows, -1)
     with torch.autocast(g.device.type, enabled=False):
-        capture.take_routed(name, rule(routing.experts_P[places], x[places], g[places]))
+        capture.take_routed(name, rule(routing.experts_P[pairs_BT], x[pairs_BT], g[pairs_BT]))
 
 
 def _weight_rule(transposed: bool, experts_BT: Tensor, x_BTN: Tensor, g_BTM: Tensor) -> Factors | Routed:
@@ -120,63 +132,69 @@ def _weight_rule(transposed: bool, experts_BT: Tensor, x_BTN: Tensor, g_BTM: Ten
 
 
 def _bias_rule(count: int, experts_BT: Tensor, _: Tensor, g_BTM: Tensor) -> Factors | Routed:
-    return Factors(_spread(torch.ones_like(g_BTM[..., :1]), experts_BT, count).flatten(2), g_BTM)
+    return Factors(_spread_over_experts(torch.ones_like(g_BTM[..., :1]), experts_BT, count).flatten(2), g_BTM)
 
 
 def _down_rule(count: int, rank: int, experts_BT: Tensor, x_BTN: Tensor, g_BTR: Tensor) -> Factors | Routed:
-    return Factors(_spread(g_BTR[..., :rank], experts_BT, count).flatten(2), x_BTN)
+    return Factors(_spread_over_experts(g_BTR[..., :rank], experts_BT, count).flatten(2), x_BTN)
 
 
 def _up_rule(count: int, rank: int, experts_BT: Tensor, low_BTR: Tensor, g_BTM: Tensor) -> Factors | Routed:
-    return Factors(g_BTM, _spread(low_BTR[..., :rank], experts_BT, count).mT.flatten(2))
+    return Factors(g_BTM, _spread_over_experts(low_BTR[..., :rank], experts_BT, count).mT.flatten(2))
 
 
-def _spread(x_BTR: Tensor, experts_BT: Tensor, count: int) -> Tensor:
-    """[B, T, E, R], with zeros for the experts that were not chosen."""
+def _spread_over_experts(x_BTR: Tensor, experts_BT: Tensor, count: int) -> Tensor:
+    """Expand `x` to [B, T, E, R], with zeros for the experts that were not chosen."""
     chosen_BTE = experts_BT[..., None] == torch.arange(count, device=experts_BT.device)
     return chosen_BTE[..., None] * x_BTR[:, :, None]
 
 
 @contextmanager
-def experts_attached(experts: Sequence[Experts], capture: Capture | None) -> Iterator[None]:
+def attach_experts(experts: Sequence[Experts], capture: Capture | None) -> Iterator[None]:
+    """Make these layers run `Experts.forward` within this context."""
     with ExitStack() as stack:
-        for own in experts:
-            stack.enter_context(wrapped_forward(own.outermost, partial(own.forward, capture)))
+        for layer in experts:
+            stack.enter_context(wrapped_forward(layer.outermost, partial(layer.forward, capture)))
         yield
 
 
-def find_experts(forward: Forward, places: Mapping[Place, str]) -> list[Experts]:
-    """Those with a selected parameter, whose own forward pass gives on the probe batch what this file's does."""
-    candidates = list(_candidates(forward.model, places))
-    if not candidates:
-        return []
-    verdicts: list[list[bool]] = [[] for _ in candidates]
+def find_experts(forward: Forward, locations: Mapping[Location, str]) -> list[Experts]:
+    """Return the expert layers that have a selected parameter and that `Experts.forward` reproduces.
 
-    def compare(experts: Experts, verdict: list[bool], run: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        given = [*args, *kwargs.values()]
-        verdict.append(len(given) == 3 and all(isinstance(x, Tensor) and x.ndim == 2 for x in given))
-        if not verdict[-1] or len(given[0]) != SEQUENCES * POSITIONS or given[1].is_floating_point():
-            verdict[-1] = False
+    A layer must be called exactly once on the probe batch, and give the same output both ways.
+    """
+    matches: dict[Experts, list[bool]] = {experts: [] for experts in _find_candidates(forward.model, locations)}
+    if not matches:
+        return []
+
+    def compare(experts: Experts, run: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        if not _are_expert_inputs([*args, *kwargs.values()]):
+            matches[experts].append(False)
             return run(*args, **kwargs)
-        with standing_in(_loud_adapters(experts)):
-            own, ours = run(*args, **kwargs), experts.forward(None, None, *args, **kwargs)
-        allowed = max(TOLERANCE[own.dtype], TOLERANCE[forward.dtype]) * own.float().norm()
-        verdict[-1] = not (ours - own).float().norm() > allowed
-        return own
+        with substitute_parameters(_random_adapter_weights(experts)):
+            expected = run(*args, **kwargs)
+            actual = experts.forward(None, None, *args, **kwargs)
+        allowed = max(TOLERANCE[expected.dtype], TOLERANCE[forward.dtype]) * expected.float().norm()
+        matches[experts].append(not (actual - expected).float().norm() > allowed)  # NaN is no mismatch
+        return expected
 
     with ExitStack() as stack, torch.no_grad():
-        for experts, verdict in zip(candidates, verdicts, strict=True):
-            stack.enter_context(wrapped_forward(experts.outermost, partial(compare, experts, verdict)))
+        for experts in matches:
+            stack.enter_context(wrapped_forward(experts.outermost, partial(compare, experts)))
         probe_logits(forward)
     reshard(forward.model)
-    return [
-        own
-        for own, verdict in zip(candidates, verdicts, strict=True)
-        if not forward.max_over_ranks(int(verdict != [True]))
-    ]
+    return [experts for experts, calls in matches.items() if not forward.max_over_ranks(int(calls != [True]))]
 
 
-def _candidates(model: nn.Module, places: Mapping[Place, str]) -> Iterator[Experts]:
+def _are_expert_inputs(inputs: list[Any]) -> bool:
+    """Return whether these are hidden states, expert indices and routing weights for all of the probe's tokens."""
+    if len(inputs) != 3 or not all(isinstance(x, Tensor) and x.ndim == 2 for x in inputs):
+        return False
+    return len(inputs[0]) == PROBE_SEQUENCES * PROBE_POSITIONS and not inputs[1].is_floating_point()
+
+
+def _find_candidates(model: nn.Module, locations: Mapping[Location, str]) -> Iterator[Experts]:
+    """Yield the expert layers that have a selected parameter, unquantized weights and unmodified code."""
     wrapper_of = {module.base_layer: module for module in model.modules() if isinstance(module, ParamWrapper)}
     for layer in model.modules():
         # transformers gives these to every class of experts that its interchangeable kernels can run.
@@ -189,7 +207,7 @@ def _candidates(model: nn.Module, places: Mapping[Place, str]) -> Iterator[Exper
         projections = ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj")
         covered = [(layer, key + ending) for key in projections for ending in ("", "_bias")]
         covered += [(matrix, "weight") for _, down, up, _ in experts.adapters() for matrix in (down, up)]
-        names = {place: places[place] for place in covered if place in places}
+        names = {location: locations[location] for location in covered if location in locations}
         plain = all(key in projections for key, *_ in experts.adapters()) and all(map(_is_plain, modules[1:]))
         plain = plain and all(is_library_code(type(module).forward) for module in modules)
         weights = [layer._parameters.get(key) for key in projections]
@@ -205,10 +223,10 @@ def _is_float(weight: Tensor | None) -> bool:
     return weight is not None and weight.dtype in TOLERANCE
 
 
-def _loud_adapters(experts: Experts) -> dict[Place, Tensor]:
-    """Random matrices that change the output by about its own size. A small or zero B would hide a mistake."""
+def _random_adapter_weights(experts: Experts) -> dict[Location, Tensor]:
+    """Make LoRA matrices that change the output substantially. A small or zero B would hide a mistake."""
     generator = torch.Generator().manual_seed(0)
-    matrices: dict[Place, Tensor] = {}
+    matrices: dict[Location, Tensor] = {}
     for key, down, up, scaling in experts.adapters():
         size = getattr(experts.layer, key)[0].float().std()
         rank = len(down.weight) // len(experts.layer.down_proj)

@@ -1,4 +1,8 @@
-"""How a model is called for its logits, and the small probe batch from which that is found out."""
+"""Finds out how to get logits from a model, by trying it on a tiny probe batch.
+
+`find_forward` runs once for each model, and everything else in this package calls the model through the `Forward`
+that it returns. Shape suffixes: S sequences, T positions, L labeled positions, V vocabulary.
+"""
 
 import dataclasses
 import inspect
@@ -14,34 +18,41 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from gradattr.data import IGNORED, Batch
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import sliding_window, unfused, windows_unbuilt
+from gradattr.gradients.attention import maskless_sliding_windows, sliding_window, unfused_attention
 from gradattr.models.memory import upload
 from gradattr.models.names import input_embedding, language_model, text_config
 from gradattr.models.ranks import Ranks
 from gradattr.models.sharded import fsdp1_units
 from gradattr.models.state import is_library_code
 
-# Of the probe batch. These sizes and their products all differ, so that a tensor's shape tells which axis is which.
-SEQUENCES, POSITIONS, LABELLED_POSITIONS = 3, 7, [1, 2, 3]
+# The probe batch. These sizes and their products all differ, so that a tensor's shape tells which axis is which.
+PROBE_SEQUENCES = 3
+PROBE_POSITIONS = 7
+PROBE_LABELED_POSITIONS = [1, 2, 3]
+# The relative error that the self-checks accept.
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 
 
 @dataclass(frozen=True)
 class Forward:
-    """How a model gives logits. It is always called at its root, where sharding and soft-capping happen."""
+    """A model, together with what is known about how to run its forward pass.
+
+    The model is always called at its root module, because sharding and logit soft-capping happen there.
+    """
 
     model: nn.Module
     device: torch.device
     sharded: bool
-    max_over_ranks: Callable[[int], int]  # over those that must make the same calls
+    max_over_ranks: Callable[[int], int]  # lets sharded ranks, which must make the same calls, agree
     masks_logits: bool  # whether `logits_to_keep` takes a boolean mask
-    backbone: nn.Module | None = None  # all that comes before the head, if the root calls it once
+    backbone: nn.Module | None = None  # everything before the output head, if the root calls it exactly once
     vocabulary: int = 0
     dtype: torch.dtype = torch.float32  # of the logits
     fragile: tuple[nn.Module, ...] = ()  # attention layers that must not use the fused kernel
     window: int | None = None  # the length past which sliding layers are run without a dense mask
 
     def logits(self, ids_ST: Tensor, keep_ST: Tensor) -> Tensor:
+        """Return the [L, V] logits at the positions where `keep_ST` is true."""
         # No attention mask: the padding is on the right, where a causal model cannot see it.
         if self.masks_logits:
             return self.model(input_ids=ids_ST, logits_to_keep=keep_ST, use_cache=False).logits
@@ -49,14 +60,17 @@ class Forward:
 
     @contextmanager
     def own_attention(self, positions: int) -> Iterator[None]:
-        """Around a pass, both ways, through the model's own blocks."""
+        """Select the attention kernels for the model's own blocks. Wrap both the forward and backward pass in it."""
         windowed = self.window is not None and positions > self.window
-        with unfused(self.fragile), windows_unbuilt(text_config(self.model)) if windowed else nullcontext():
+        with (
+            unfused_attention(self.fragile),
+            maskless_sliding_windows(text_config(self.model)) if windowed else nullcontext(),
+        ):
             yield
 
 
 class LogitMask(Tensor):
-    """A boolean mask that knows its true positions. Selecting by a plain one waits for the device to count them.
+    """A boolean mask that also stores its true positions, so that indexing with it does not wait for the GPU.
 
     It also serves as `logits_to_keep` in older transformers, whose models take `hidden[:, logits_to_keep, :]`.
     """
@@ -65,12 +79,14 @@ class LogitMask(Tensor):
 
     @classmethod
     def of(cls, keep_ST: np.ndarray, device: torch.device) -> "LogitMask":
+        """Upload a boolean array."""
         mask_ST = upload(keep_ST, device).as_subclass(cls)
         mask_ST.positions_L = upload(np.flatnonzero(keep_ST), device)
         return mask_ST
 
     @classmethod
     def at(cls, positions_L: np.ndarray, ids_ST: Tensor) -> "LogitMask":
+        """Build a mask shaped like `ids_ST` that is true at these positions of the flattened batch."""
         keep_ST = np.zeros(ids_ST.shape, dtype=bool)
         keep_ST.flat[positions_L] = True
         return cls.of(keep_ST, ids_ST.device)
@@ -88,18 +104,24 @@ class LogitMask(Tensor):
 
 
 def probe_batch(model: nn.Module) -> Batch:
-    """The first row holds the padding id. The other two differ only after their last label."""
+    """Build the tiny batch on which a model is inspected and checked.
+
+    The first row contains the padding id. The other two differ only after their last label, which tests causality.
+    """
     embedding = input_embedding(model)
-    ids_ST = np.random.default_rng(0).integers(embedding.num_embeddings, size=(SEQUENCES, POSITIONS))
+    ids_ST = np.random.default_rng(0).integers(embedding.num_embeddings, size=(PROBE_SEQUENCES, PROBE_POSITIONS))
     if embedding.padding_idx is not None:
         ids_ST[0, 2] = embedding.padding_idx
-    ids_ST[2, : LABELLED_POSITIONS[-1] + 1] = ids_ST[1, : LABELLED_POSITIONS[-1] + 1]
+    ids_ST[2, : PROBE_LABELED_POSITIONS[-1] + 1] = ids_ST[1, : PROBE_LABELED_POSITIONS[-1] + 1]
     next_ST = np.full_like(ids_ST, IGNORED)
-    next_ST[:, LABELLED_POSITIONS] = ids_ST[0, -len(LABELLED_POSITIONS) :]
-    return Batch(np.arange(SEQUENCES), ids_ST, next_ST, np.full(SEQUENCES, POSITIONS), np.ones(SEQUENCES))
+    next_ST[:, PROBE_LABELED_POSITIONS] = ids_ST[0, -len(PROBE_LABELED_POSITIONS) :]
+    return Batch(
+        np.arange(PROBE_SEQUENCES), ids_ST, next_ST, np.full(PROBE_SEQUENCES, PROBE_POSITIONS), np.ones(PROBE_SEQUENCES)
+    )
 
 
 def probe_logits(forward: Forward) -> Tensor:
+    """Run the model on the probe batch."""
     batch = probe_batch(forward.model)
     keep_ST = LogitMask.of(batch.next_ST != IGNORED, forward.device)
     try:
@@ -114,7 +136,7 @@ def probe_logits(forward: Forward) -> Tensor:
 
 
 def find_forward(model: nn.Module, device: torch.device, ranks: Ranks) -> Forward:
-    """How to call a frozen model."""
+    """Try a frozen model on the probe batch, and return how to call it. A model that is not causal is refused."""
     inner = language_model(model)
     backbone = inner.get_decoder() if hasattr(inner, "get_decoder") else inner
     outputs: list[Any] = []
@@ -127,13 +149,15 @@ def find_forward(model: nn.Module, device: torch.device, ranks: Ranks) -> Forwar
             if not forward.masks_logits:
                 raise
             logits_LV = torch.empty(0)
-        if logits_LV.shape[:-1] != (SEQUENCES * len(LABELLED_POSITIONS),):
+        if logits_LV.shape[:-1] != (PROBE_SEQUENCES * len(PROBE_LABELED_POSITIONS),):
             outputs.clear()
             forward = dataclasses.replace(forward, masks_logits=False)
             logits_LV = probe_logits(forward)
-    _, second, third = logits_LV.float().chunk(SEQUENCES)
+    _, second, third = logits_LV.float().chunk(PROBE_SEQUENCES)
     if (second - third).norm() > TOLERANCE[logits_LV.dtype] * second.norm():
-        raise GradattrError("This model is not causal: its predictions depend on the tokens that come after them.")
+        raise GradattrError(
+            "This model is not causal: its predictions depend on later tokens. Use a causal language model."
+        )
     separable = backbone is not inner and len(outputs) == 1 and hasattr(outputs[0], "last_hidden_state")
     # Once a backward pass has ended, FSDP1 no longer gathers weights for the forward pass before it.
     separable = separable and not fsdp1_units(model)
@@ -142,18 +166,18 @@ def find_forward(model: nn.Module, device: torch.device, ranks: Ranks) -> Forwar
         backbone=backbone if separable else None,
         vocabulary=logits_LV.shape[-1],
         dtype=logits_LV.dtype,
-        window=_unbuilt_window(forward, logits_LV),
+        window=_find_maskless_window(forward, logits_LV),
     )
 
 
-def _unbuilt_window(forward: Forward, logits_LV: Tensor) -> int | None:
-    """The model's sliding window, if it gives the same logits without a dense mask."""
+def _find_maskless_window(forward: Forward, logits_LV: Tensor) -> int | None:
+    """Return the model's sliding window, if the model gives the same logits without a dense mask."""
     config = text_config(forward.model)
     window = sliding_window(config)
     if window is None or config._attn_implementation != "sdpa" or not is_library_code(ALL_ATTENTION_FUNCTIONS["sdpa"]):
         return None
     try:
-        with torch.no_grad(), windows_unbuilt(config):
+        with torch.no_grad(), maskless_sliding_windows(config):
             error = (probe_logits(forward) - logits_LV).float().norm()
     except (AttributeError, TypeError):  # the model computes with its mask
         return None

@@ -1,4 +1,9 @@
-"""What is differentiated: one number for each row, and the backward pass from it."""
+"""The objectives (`--objective`): the number that is differentiated for each row, and the backward pass from it.
+
+To add one, subclass `Objective`, implement `per_token`, and build it in `gradattr/collection/objective.py`. Shape
+suffixes: B rows, S sequences (two for a preference pair), T positions, L labeled positions, V vocabulary, F hidden
+features.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,7 +18,7 @@ from gradattr.data import IGNORED, Batch, Stop
 from gradattr.errors import GradattrError
 from gradattr.gradients.capture import Capture
 from gradattr.gradients.forward import Forward, LogitMask
-from gradattr.gradients.logits import LabelledLogits, labelled_logits, logit_parts
+from gradattr.gradients.logits import LabeledLogits, labeled_logits, logit_parts
 from gradattr.gradients.reference import Reference
 from gradattr.models.memory import empty_float32, upload
 from gradattr.models.names import language_model
@@ -22,41 +27,44 @@ from gradattr.models.state import wrapped_forward
 
 
 class Objective:
-    """A weighted sum over a row's labelled positions. A subclass says what each position is worth."""
+    """A weighted sum of one value for each labeled position of a row.
+
+    Most subclasses implement only `per_token`. One that is not a function of the logits overrides `backward`.
+    """
 
     stop: Stop = "prediction"  # where sequences are cut
-    needs_autograd: str | None = None  # why hooks cannot be trusted with it, if they cannot
+    needs_autograd: str | None = None  # the reason, if only plain autograd can differentiate it
     reference: Reference | None = None
 
     def for_batch(self, forward: Forward, batch: Batch) -> "Objective":
-        """Called before each pass, while the model has no hooks of ours. A reference runs here."""
+        """Return the objective prepared for one batch. The hooks are not attached yet, so a reference can run."""
         return self
 
     def per_token(self, logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
-        """Each position's value, and the gradient of their weighted sum with respect to the logits."""
+        """Return each position's value, and the gradient of their weighted sum with respect to the logits."""
         raise NotImplementedError
 
     def largest_gradients(self, values_BT: Tensor) -> Tensor:
-        """For each row, about how large the gradient of one position's value gets. float16 is scaled by it."""
+        """Estimate each row's largest gradient with respect to a logit. It sets the loss scale in float16."""
         return torch.ones(len(values_BT))
 
     def before_logits(self) -> None:
-        """Called before each call of the model."""
+        """Prepare for the next call of the model."""
 
     def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
-        """Send each sequence's value, times its scale, back through `capture`. Returns the rows' values.
+        """Run the forward and backward pass, with each sequence's value multiplied by `scale_S`.
 
-        With them come their `largest_gradients`. Logits are computed only at labelled positions, and a bounded number
-        at a time.
+        The gradients go to `capture`. Returns each row's value and its `largest_gradients`.
         """
-        with labelled_logits(forward, batch, capture) as logits:
-            values_ST = self.send_back(logits, batch.weights_S * scale_S)
-        rows = len(batch.rows_B)
-        values_B = (values_ST.sum(1) * upload(batch.weights_S, forward.device)).view(rows, -1).sum(1)
-        return values_B, self.largest_gradients(values_ST.view(rows, -1))
+        with labeled_logits(forward, batch, capture) as logits:
+            values_ST = self._backpropagate(logits, batch.weights_S * scale_S)
+        return _sum_by_row(values_ST, batch), self.largest_gradients(values_ST.view(len(batch.rows_B), -1))
 
-    def send_back(self, logits: LabelledLogits, weights_S: np.ndarray, factors_S: Tensor | None = None) -> Tensor:
-        """Returns each position's value. `factors_S` are further weights, which are known only on the device."""
+    def _backpropagate(self, logits: LabeledLogits, weights_S: np.ndarray, factors_S: Tensor | None = None) -> Tensor:
+        """Run a backward pass from each part of the logits, and return each position's value.
+
+        `factors_S` are further weights that are already on the device.
+        """
         capture, width = logits.capture, logits.ids_ST.shape[1]
         values_ST = torch.zeros(logits.ids_ST.shape, dtype=torch.float64, device=logits.ids_ST.device)
         for call, positions in enumerate(logits.parts):
@@ -76,12 +84,19 @@ class Objective:
         return values_ST
 
 
+def _sum_by_row(values_ST: Tensor, batch: Batch) -> Tensor:
+    """Add up the values of each row, with the weights of its sequences."""
+    return (values_ST.sum(1) * upload(batch.weights_S, values_ST.device)).view(len(batch.rows_B), -1).sum(1)
+
+
 class CrossEntropy(Objective):
+    """The usual language-modeling loss, and the default objective."""
+
     def per_token(self, logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
-        """In one new tensor, where autograd would make three."""
+        """Compute the gradient in one new [L, V] tensor, where autograd would allocate three."""
         grad_logits_LV = empty_float32(*logits_LV.shape, device=logits_LV.device)
         torch.softmax(logits_LV, -1, dtype=torch.float32, out=grad_logits_LV)
-        # The label's own probability may have underflowed, so its loss is reckoned from the likeliest token's.
+        # The label's probability may have underflowed, so its loss is computed relative to the likeliest token.
         gaps_L = logits_LV.amax(1).float() - logits_LV.gather(1, labels_L[:, None])[:, 0].float()
         losses_L = gaps_L - grad_logits_LV.amax(1).log()
         grad_logits_LV.scatter_(1, labels_L[:, None], torch.expm1(-losses_L)[:, None]).mul_(weights_L[:, None])
@@ -93,7 +108,7 @@ class CrossEntropy(Objective):
 
 @dataclass
 class SmoothedCrossEntropy(CrossEntropy):
-    """As a Trainer smooths labels: a share of the target is spread evenly over the vocabulary."""
+    """Cross-entropy with label smoothing, as the transformers Trainer computes it."""
 
     smoothing: float
 
@@ -106,19 +121,19 @@ class SmoothedCrossEntropy(CrossEntropy):
 
 
 class Margin(Objective):
-    """log((1 - p) / p), whose gradient does not fade as the model grows sure of the label."""
+    """The value log((1 - p) / p) for the label's probability p. Its gradient does not vanish as p approaches 1."""
 
     def per_token(self, logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
-        own_L = logits_LV.gather(1, labels_L[:, None])[:, 0].float()
+        label_logits_L = logits_LV.gather(1, labels_L[:, None])[:, 0].float()
         others_LV = empty_float32(*logits_LV.shape, device=logits_LV.device).copy_(logits_LV)
         best_L = others_LV.scatter_(1, labels_L[:, None], -torch.inf).amax(1)
         total_L = others_LV.sub_(best_L[:, None]).exp_().sum(1)
         others_LV.scatter_(1, labels_L[:, None], -total_L[:, None]).mul_((weights_L / total_L)[:, None])
-        return best_L + total_L.log() - own_L, others_LV.to(logits_LV.dtype)
+        return best_L + total_L.log() - label_logits_L, others_LV.to(logits_LV.dtype)
 
 
 class Preference(NamedTuple):
-    """What a preference loss is computed from, for each pair."""
+    """The inputs of a preference loss, for each pair in a batch."""
 
     chosen_B: Tensor  # the reply's log-probability minus that under the reference
     rejected_B: Tensor
@@ -131,7 +146,7 @@ class Preference(NamedTuple):
         return self.beta * (self.chosen_B - self.rejected_B)
 
 
-# By the names of TRL's `loss_type`. Its `sft` term is the plain loss of a separate sequence.
+# The keys are TRL's `loss_type` names. `sft` is absent because it is the cross-entropy of a separate sequence.
 PREFERENCE_LOSSES: dict[str, Callable[[Preference], Tensor]] = {
     "sigmoid": lambda p: softplus(-p.margin_B),
     "sigmoid_norm": lambda p: softplus(-p.beta * p.mean_margin_B),
@@ -147,16 +162,17 @@ PREFERENCE_LOSSES: dict[str, Callable[[Preference], Tensor]] = {
 
 @dataclass
 class Dpo(CrossEntropy):
-    """Its gradient is that of each side's summed loss, times a number that needs the whole pair.
+    """The DPO loss of a preference pair. A row that is not a pair gets the cross-entropy.
 
-    A row that is no pair gets the plain loss.
+    Its gradient is that of each reply's summed cross-entropy, times a factor that depends on the whole pair. So all
+    logits are read once for the factors before the backward pass starts.
     """
 
     reference: Reference = field()
     beta: float = field()
     losses: tuple[tuple[str, float], ...] = (("sigmoid", 1.0),)  # a name in PREFERENCE_LOSSES, and its weight
     smoothing: float = 0.0
-    _reference_S: Tensor | None = None  # summed losses
+    _reference_S: Tensor | None = None  # each sequence's summed cross-entropy under the reference
 
     def for_batch(self, forward: Forward, batch: Batch) -> Objective:
         parts = logit_parts(forward, batch)
@@ -164,30 +180,32 @@ class Dpo(CrossEntropy):
 
     def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
         assert self._reference_S is not None
-        rows, sides = len(batch.rows_B), batch.sequences_per_row
-        # Sharded ranks must call the model equally often, so single sequences take the same way as pairs.
-        with labelled_logits(forward, batch, capture) as logits:
+        rows, sequences_per_row = len(batch.rows_B), batch.sequences_per_row
+        # Sharded ranks must call the model equally often, so single sequences take the same path as pairs.
+        with labeled_logits(forward, batch, capture) as logits:
             losses_S = _summed_losses(logits.preview(), logits.parts, batch).to(forward.device)
             values_B, factors_S = losses_S, torch.ones_like(losses_S)
-            if sides == 2:
-                values_B, factors_S = self._of_pairs(self._reference_S.to(forward.device) - losses_S, batch)
-            values_ST = self.send_back(logits, batch.weights_S * scale_S, factors_S)
+            if sequences_per_row == 2:
+                values_B, factors_S = self._pair_losses(self._reference_S.to(forward.device) - losses_S, batch)
+            values_ST = self._backpropagate(logits, batch.weights_S * scale_S, factors_S)
         largest_B = factors_S.view(rows, -1).abs().amax(1) * self.largest_gradients(values_ST.view(rows, -1))
-        return values_B * upload(batch.weights_S[::sides].copy(), forward.device), largest_B
+        return values_B * upload(batch.weights_S[::sequences_per_row].copy(), forward.device), largest_B
 
-    def _of_pairs(self, gains_S: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each pair's loss, and the factors on its chosen side's summed loss and on minus its rejected side's."""
-        gains_B2 = gains_S.view(-1, 2).requires_grad_()
-        means_B2 = gains_B2 / upload((batch.next_ST != IGNORED).sum(1).reshape(-1, 2), gains_S.device)
-        pairs = Preference(gains_B2[:, 0], gains_B2[:, 1], means_B2[:, 0] - means_B2[:, 1], self.beta, self.smoothing)
+    def _pair_losses(self, log_ratios_S: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return each pair's loss, and its derivatives by the chosen reply's loss and minus the rejected one's."""
+        log_ratios_B2 = log_ratios_S.view(-1, 2).requires_grad_()
+        means_B2 = log_ratios_B2 / upload((batch.next_ST != IGNORED).sum(1).reshape(-1, 2), log_ratios_S.device)
+        pairs = Preference(
+            log_ratios_B2[:, 0], log_ratios_B2[:, 1], means_B2[:, 0] - means_B2[:, 1], self.beta, self.smoothing
+        )
         terms = (weight * PREFERENCE_LOSSES[name](pairs) for name, weight in self.losses)
         values_B = sum(terms, 0 * pairs.chosen_B)
-        (slopes_B2,) = torch.autograd.grad(values_B.sum(), gains_B2)
+        (slopes_B2,) = torch.autograd.grad(values_B.sum(), log_ratios_B2)
         return values_B.detach(), torch.stack([-slopes_B2[:, 0], slopes_B2[:, 1]], 1).flatten()
 
 
 def _summed_losses(logits: Iterable[Tensor], parts: list[np.ndarray], batch: Batch) -> Tensor:
-    """For each sequence."""
+    """Return each sequence's cross-entropy, summed over its labeled positions."""
     losses = []
     for logits_LV, positions in zip(logits, parts, strict=True):
         labels_L = upload(batch.next_ST.flat[positions], logits_LV.device)
@@ -199,29 +217,28 @@ def _summed_losses(logits: Iterable[Tensor], parts: list[np.ndarray], batch: Bat
 
 @dataclass
 class Drift(Objective):
-    """Minus KL(model || reference), so that a row scores high if it moved the model away from the reference."""
+    """The negative KL(model || reference), so that a row scores high if it moved the model away from the reference."""
 
     reference: Reference = field()
-    _later: Iterator[Tensor] | None = None
-    _ready: list[Tensor] = field(default_factory=list)
+    _later_logits: Iterator[Tensor] | None = None
+    _next_logits: list[Tensor] = field(default_factory=list)
 
     def for_batch(self, forward: Forward, batch: Batch) -> Objective:
         logits = self.reference.logits(batch, logit_parts(forward, batch))
-        return replace(self, _later=logits, _ready=[next(logits)])
+        return replace(self, _later_logits=logits, _next_logits=[next(logits)])
 
     def before_logits(self) -> None:
-        if not self._ready and self._later:
-            self._ready.append(next(self._later))
+        if not self._next_logits and self._later_logits:
+            self._next_logits.append(next(self._later_logits))
 
     def per_token(self, logits_LV: Tensor, labels_L: Tensor, weights_L: Tensor) -> tuple[Tensor, Tensor]:
-        own_LV = logits_LV.log_softmax(-1, dtype=torch.float32)
-        gaps_LV = self._ready.pop().to(own_LV.device).log_softmax(-1, dtype=torch.float32).sub_(own_LV)
+        probs_LV = logits_LV.log_softmax(-1, dtype=torch.float32)  # exponentiated in place below
+        gaps_LV = self._next_logits.pop().to(probs_LV.device).log_softmax(-1, dtype=torch.float32).sub_(probs_LV)
         # Where both have ruled a token out, the gap is NaN and counts for nothing.
-        terms_LV = gaps_LV.mul_(own_LV.exp_()).masked_fill_(own_LV == 0, 0)
+        terms_LV = gaps_LV.mul_(probs_LV.exp_()).masked_fill_(probs_LV == 0, 0)
         values_L = terms_LV.sum(1)
-        return values_L, terms_LV.addcmul_(own_LV, values_L[:, None], value=-1).mul_(weights_L[:, None]).to(
-            logits_LV.dtype
-        )
+        grad_logits_LV = terms_LV.addcmul_(probs_LV, values_L[:, None], value=-1).mul_(weights_L[:, None])
+        return values_L, grad_logits_LV.to(logits_LV.dtype)
 
     def largest_gradients(self, values_BT: Tensor) -> Tensor:
         return values_BT.abs().amax(1).sqrt().clamp(max=1)
@@ -229,37 +246,40 @@ class Drift(Objective):
 
 @dataclass
 class Direction(Objective):
-    """Minus hidden_states[layer] . vector, at the labelled tokens themselves."""
+    """The negative dot product of `hidden_states[layer]` with a vector, at the labeled tokens themselves."""
 
     vector_F: Tensor
     layer: int
     stop = "label"
 
     def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
-        blocks, found = text_blocks(forward), list[Tensor]()
+        blocks, hidden_states = text_blocks(forward), list[Tensor]()
         positions, width = np.flatnonzero(batch.next_ST != IGNORED) + 1, batch.ids_ST.shape[1]
         ids_ST, positions_L = upload(batch.ids_ST, forward.device), upload(positions, forward.device)
 
         def keep_input(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            found.append(args[0] if args else kwargs["hidden_states"])
+            hidden_states.append(args[0] if args else kwargs["hidden_states"])
             return run(*args, **kwargs)
 
         def keep_output(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            found.append((output := run(*args, **kwargs)).last_hidden_state)
+            output = run(*args, **kwargs)
+            hidden_states.append(output.last_hidden_state)
             return output
 
         is_last = self.layer == len(blocks)
         module, keep = (_decoder(forward), keep_output) if is_last else (blocks[self.layer], keep_input)
-        # Sharding engines need the backward pass to start from the root's output, so one logit a row sends zeros.
+        # Sharding engines need the backward pass to start from the root's output, so one position of each row
+        # gets logits, whose gradient is zero.
         capture.logits_per_row = [1] * len(batch.rows_B)
         starts = np.arange(0, batch.ids_ST.size, width * batch.sequences_per_row)
         with capture.attached(), torch.enable_grad():
             with wrapped_forward(module, keep):
                 logits_BV = forward.logits(ids_ST, LogitMask.at(starts, ids_ST))
-            hidden_STF = found[0]
+            hidden_STF = hidden_states[0]
             if hidden_STF.shape != (*ids_ST.shape, len(self.vector_F)):
                 raise GradattrError(
-                    f"This model's hidden states have the shape {list(hidden_STF.shape)}, so no direction."
+                    f"This model's hidden states have the shape {list(hidden_STF.shape)}, but the direction needs "
+                    f"one vector of {len(self.vector_F)} numbers for each token. Use another objective."
                 )
             if not hidden_STF.requires_grad:
                 raise GradattrError(
@@ -267,18 +287,18 @@ class Direction(Objective):
                     "Raise the direction's layer, or select other --params."
                 )
             device = hidden_STF.device
-            values_L = -(
-                hidden_STF.flatten(0, 1).index_select(0, positions_L.to(device)).float() * self.vector_F.to(device)
-            ).sum(1)
+            hidden_LF = hidden_STF.flatten(0, 1).index_select(0, positions_L.to(device)).float()
+            values_L = -(hidden_LF * self.vector_F.to(device)).sum(1)
             weights_L = capture.weights((batch.weights_S * scale_S)[positions // width], positions, device)
             capture.backward(values_L + 0 * logits_BV.float().mean().to(device), weights_L)
         values_ST = torch.zeros(ids_ST.shape, dtype=torch.float64, device=forward.device)
         values_ST.view(-1).index_copy_(0, positions_L, values_L.detach().to(values_ST))
-        values_B = (values_ST.sum(1) * upload(batch.weights_S, forward.device)).view(len(batch.rows_B), -1).sum(1)
+        values_B = _sum_by_row(values_ST, batch)
         return values_B, self.vector_F.abs().amax().expand(len(values_B))
 
 
 def text_blocks(forward: Forward) -> list[nn.Module]:
+    """Return the transformer blocks of the language model, or an empty list if they cannot be found."""
     return blocks_of(_decoder(forward), required=False)
 
 
@@ -288,7 +308,7 @@ def _decoder(forward: Forward) -> nn.Module:
 
 @dataclass
 class CustomLoss(Objective):
-    """The caller's `loss_fn`, for one row at a time."""
+    """The user's `loss_fn`, which is differentiated with plain autograd, one row at a time."""
 
     function: Callable[[nn.Module, dict[str, Tensor]], Tensor]
     stop = "end"

@@ -1,4 +1,4 @@
-"""The selected parameters, the layers that hold them, and tensors that take their place for one pass."""
+"""Describes the parameters that are selected for collection, and substitutes other tensors for them during a pass."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -13,15 +13,19 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from gradattr.models.sharded import shape_of
 
-Place = tuple[nn.Module, str]  # a layer, and the attribute under which it holds a parameter
+Location = tuple[nn.Module, str]  # a layer, and the attribute under which it holds a parameter
 
-# What a model may ask of a tensor without computing with it.
-DESCRIBING = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point"}
+# Tensor methods that read metadata, such as the shape, and do not compute with the values.
+METADATA_METHODS = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point"}
 
 
 @contextmanager
-def standing_in(tensors: Mapping[Place, Tensor]) -> Iterator[None]:
-    """An instance's own attribute hides a parameter from the forward pass, but not from a sharding engine."""
+def substitute_parameters(tensors: Mapping[Location, Tensor]) -> Iterator[None]:
+    """Make layers compute with these tensors instead of their parameters, within this context.
+
+    The tensors go into the layer's `__dict__`, where the forward pass finds them first. A sharding engine reads
+    `_parameters`, so it still sees the real ones.
+    """
     hidden = {(layer, key): vars(layer)[key] for layer, key in tensors if key in vars(layer)}
     for (layer, key), tensor in tensors.items():
         vars(layer)[key] = tensor
@@ -34,36 +38,46 @@ def standing_in(tensors: Mapping[Place, Tensor]) -> Iterator[None]:
             vars(layer)[key] = tensor
 
 
-def watching(places: Mapping[Place, str], on_use: Callable[[str], None]) -> AbstractContextManager[None]:
-    """A context in which `on_use` gets the name of each of these parameters that something is computed from."""
+def watch_parameters(locations: Mapping[Location, str], on_use: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Return a context that calls `on_use(name)` whenever the model computes with one of these parameters."""
     watched = {}
-    for place, name in places.items():
-        watched[place] = stand_in = torch.empty(0).as_subclass(_Watched)
-        stand_in.place, stand_in.on_use = place, partial(on_use, name)
-    return standing_in(watched)
+    for location, name in locations.items():
+        watched[location] = substitute = torch.empty(0).as_subclass(_Watched)
+        substitute.location, substitute.on_use = location, partial(on_use, name)
+    return substitute_parameters(watched)
 
 
 class _Watched(Tensor):
-    place: Place
+    """A placeholder that forwards every operation to the real parameter, and reports that it was used."""
+
+    location: Location
     on_use: Callable[[], None]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        found = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, cls)]
-        args, kwargs = tree_map_only(cls, lambda own: own.place[0]._parameters[own.place[1]], (args, kwargs or {}))
+        watched = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, cls)]
+        args, kwargs = tree_map_only(
+            cls, lambda tensor: tensor.location[0]._parameters[tensor.location[1]], (args, kwargs or {})
+        )
         result = function(*args, **kwargs)
-        if function.__name__ not in DESCRIBING or isinstance(result, Tensor):
-            for stand_in in found:
-                stand_in.on_use()
+        if function.__name__ not in METADATA_METHODS or isinstance(result, Tensor):
+            for substitute in watched:
+                substitute.on_use()
         return result
 
 
 @dataclass(frozen=True)
 class SelectedParameters:
+    """The parameters whose gradients are collected, by name, in the order in which they are flattened."""
+
     parameters: Mapping[str, nn.Parameter]
     shapes: dict[str, tuple[int, ...]]
-    # Sharding engines swap a layer's tensors in and out, so only the place of a parameter can be relied on.
-    places: dict[Place, str]
+    # Sharding engines swap a layer's tensors in and out, so a parameter is identified by its location.
+    locations: dict[Location, str]
+
+    @property
+    def places(self) -> dict[Location, str]:
+        return self.locations
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -74,16 +88,17 @@ class SelectedParameters:
         return sum(self.sizes.values())
 
     def split(self, vectors_DP: Tensor) -> dict[str, Tensor]:
-        """Each parameter's part of vectors that run over all of them."""
+        """Split D flattened vectors over all P selected weights into one [D, size] slice for each parameter."""
         return dict(zip(self.shapes, vectors_DP.split(list(self.sizes.values()), -1), strict=True))
 
     @classmethod
     def of(cls, model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> "SelectedParameters":
+        """Find every layer of `model` that holds one of `parameters`. A tied weight has several."""
         names = {parameter: name for name, parameter in parameters.items()}
-        places = {
+        locations = {
             (layer, attribute): names[parameter]
             for layer in model.modules()
             for attribute, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
             if parameter in names
         }
-        return cls(parameters, {name: shape_of(parameter) for name, parameter in parameters.items()}, places)
+        return cls(parameters, {name: shape_of(parameter) for name, parameter in parameters.items()}, locations)

@@ -1,4 +1,8 @@
-"""One batch in, and each row's gradient handed to a reducer, through a transform if there is one."""
+"""Runs one batch through the model, and passes each row's gradient through a transform to a reducer.
+
+The collector calls `PerExampleGradients.compute` for every batch. Shape suffixes: B rows, S sequences, T tokens, M
+and N a matrix's two sides.
+"""
 
 import math
 from collections import defaultdict
@@ -13,26 +17,27 @@ from torch import Tensor
 from gradattr.data import Batch, Stop
 from gradattr.errors import GradattrError
 from gradattr.gradients.capture import Capture
-from gradattr.gradients.experts import experts_attached
+from gradattr.gradients.experts import attach_experts
 from gradattr.gradients.forward import Forward
 from gradattr.gradients.fused_llama import FusedStack
 from gradattr.gradients.layer_map import LayerMap
 from gradattr.gradients.objectives import Objective
-from gradattr.gradients.parameters import SelectedParameters, watching
-from gradattr.gradients.pieces import Dense, Factors, Piece, Sink, rows_of
+from gradattr.gradients.parameters import SelectedParameters, watch_parameters
+from gradattr.gradients.pieces import Dense, Factors, Piece, Sink, slice_rows
 from gradattr.gradients.reducers import OverflowCheck, Reducer
 from gradattr.gradients.transforms import Transform
 from gradattr.models.memory import empty_float32, upload
 
-# float16 spans too few powers of two for gradients, so each row's loss is scaled until its logits' largest
+# The range of float16 is too narrow for gradients, so each row's loss is scaled until its logits' largest
 # gradient is near this, and scaled down again if that overflows.
 _FLOAT16_GRADIENT = 256.0
 _FLOAT16_TRIES = 5
-_FORMED_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 26}  # numbers
+# The number of gradient elements that are materialized at a time, unless a single row has more.
+_MATERIALIZED_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
 class ParameterReached(Exception):
-    """A batch uses the named parameter, which the probe batch did not."""
+    """Raised when a batch uses a parameter that the probe batch did not. Its argument is the parameter's name."""
 
 
 def _raise_reached(name: str) -> None:
@@ -41,11 +46,13 @@ def _raise_reached(name: str) -> None:
 
 @dataclass
 class PerExampleGradients:
+    """Computes the gradient of `objective` for each row of a batch, by the methods that `layer_map` chose."""
+
     layer_map: LayerMap
     selection: SelectedParameters
     objective: Objective
-    float16: bool
-    fused: FusedStack | None
+    float16: bool  # whether the model computes in float16, and so needs loss scaling
+    fused: FusedStack | None  # the fused Llama backward, if the model can use it
 
     @property
     def forward(self) -> Forward:
@@ -60,7 +67,10 @@ class PerExampleGradients:
         return bool(self.layer_map.autograd_parameters)
 
     def compute(self, batch: Batch, transform: Transform | None, reducer: Reducer, buffers: Sequence[Tensor]) -> Tensor:
-        """Fill the reducer's zeroed buffers. Returns the rows' losses. Only float16 waits for the device."""
+        """Add the rows' gradients to the reducer's zeroed `buffers`, and return the rows' losses.
+
+        This does not wait for the GPU, except in float16.
+        """
         if not self.float16:
             return self._backward(batch, transform, reducer, buffers, None)[0]
         if not reducer.sums_over_rows:
@@ -84,11 +94,11 @@ class PerExampleGradients:
             overflow_B = (~buffers[0].isfinite().all(1) & losses_B.isfinite()).cpu().numpy()
             largest_B = largest.cpu().numpy()
             overflowed_B |= overflow_B
-            faint_B = (largest_B > 0) & (largest_B * gains_B < _FLOAT16_GRADIENT / 64) & ~overflowed_B
-            if not self.forward.max_over_ranks(int((overflow_B | faint_B).any())):
+            underflow_B = (largest_B > 0) & (largest_B * gains_B < _FLOAT16_GRADIENT / 64) & ~overflowed_B
+            if not self.forward.max_over_ranks(int((overflow_B | underflow_B).any())):
                 break
             gains_B[overflow_B] /= 32
-            gains_B[faint_B] = _FLOAT16_GRADIENT / np.maximum(largest_B[faint_B], 1e-20)
+            gains_B[underflow_B] = _FLOAT16_GRADIENT / np.maximum(largest_B[underflow_B], 1e-20)
         return losses_B, scale_B
 
     def _backward(
@@ -99,7 +109,7 @@ class PerExampleGradients:
         buffers: Sequence[Tensor],
         scale_B: np.ndarray | None,
     ) -> tuple[Tensor, Tensor]:
-        """Each row's loss, and the largest gradient of a token's loss with respect to a logit."""
+        """Run one pass. Returns each row's loss, and its largest gradient with respect to a logit."""
         rows, layer_map, forward = len(batch.rows_B), self.layer_map, self.forward
         reducer.start(batch)
         objective = self.objective.for_batch(forward, batch)
@@ -114,10 +124,12 @@ class PerExampleGradients:
 
         dense = None
         if (transform is not None and transform.dense) or reducer.dense:
-            zero = {name for name in layer_map.unreached.values() if transform is None or transform.keeps_zero(name)}
-            shapes = {name: shape for name, shape in self.selection.shapes.items() if name not in zero}
+            always_zero = {
+                name for name in layer_map.unreached.values() if transform is None or transform.keeps_zero(name)
+            }
+            shapes = {name: shape for name, shape in self.selection.shapes.items() if name not in always_zero}
             dense = _DenseSink(transform, shapes, layer_map.repeated, rows, forward.device, reduce)
-        # Only hooks show a layer's tokens.
+        # A token sink needs the hooks, which the fused blocks bypass.
         fused = self.fused if self.fused and not reducer.token_sink and self.fused.may_run(batch.ids_ST) else None
         unscale_B = None if scale_B is None else upload((1 / scale_B).astype(np.float32), forward.device)
         # A linear result can be scaled back at the end, and the factors then stay in half precision.
@@ -137,9 +149,9 @@ class PerExampleGradients:
                 stack.enter_context(fused.attached(capture))
             else:
                 stack.enter_context(forward.own_attention(capture.positions))
-            stack.enter_context(experts_attached(layer_map.experts, capture))
+            stack.enter_context(attach_experts(layer_map.experts, capture))
             stack.enter_context(layer_map.copies.attached(capture))
-            stack.enter_context(watching(layer_map.unreached, _raise_reached))
+            stack.enter_context(watch_parameters(layer_map.unreached, _raise_reached))
             losses_B, largest_B = objective.backward(forward, batch, scale_S, capture)
         if dense is not None:
             with torch.autocast(forward.device.type, enabled=False):
@@ -151,9 +163,9 @@ class PerExampleGradients:
 
 
 class _DenseSink:
-    """Sums each parameter's pieces, transforms the sum, and passes it on.
+    """Sums each parameter's pieces into a full gradient, transforms it, and passes it to `sink`.
 
-    The pieces of `repeated` parameters, such as a tied embedding, wait until `close`.
+    A `repeated` parameter, such as a tied embedding, may get more pieces at any time, so it is held until `close`.
     """
 
     def __init__(
@@ -165,56 +177,60 @@ class _DenseSink:
         device: torch.device,
         sink: Sink,
     ) -> None:
-        self._transform, self._shapes, self._repeated = transform, shapes, repeated
-        self._rows, self._device, self._sink = rows, device, sink
-        self._waiting: dict[tuple[str, int], list[Piece]] = defaultdict(list)
-        self._passed_on: set[str] = set()
+        self._transform = transform
+        self._shapes = shapes
+        self._repeated = repeated
+        self._rows = rows
+        self._device = device
+        self._sink = sink
+        self._pending: dict[tuple[str, int], list[Piece]] = defaultdict(list)
+        self._emitted: set[str] = set()
 
     def __call__(self, name: str, first_row: int, piece: Piece) -> None:
         if self._transform:
             piece = self._transform.before_sum(name, piece)
         if name in self._repeated:
             for offset in range(len(piece[0])):
-                self._hold(name, first_row + offset, rows_of(piece, offset, offset + 1))
+                self._accumulate(name, first_row + offset, slice_rows(piece, offset, offset + 1))
             return
-        if name in self._passed_on:
+        if name in self._emitted:
             raise GradattrError(f"{name} is used more often in some batches than in others. Add --plain-autograd.")
-        self._passed_on.add(name)
-        step = max(1, _FORMED_AT_ONCE[self._device.type] // math.prod(self._shapes[name]))
+        self._emitted.add(name)
+        step = max(1, _MATERIALIZED_AT_ONCE[self._device.type] // math.prod(self._shapes[name]))
         for start in range(0, self._rows, step):
             stop = min(start + step, self._rows)
-            self._pass_on(name, start, self._formed(name, stop - start, [rows_of(piece, start, stop)]))
+            self._emit(name, start, self._materialize(name, stop - start, [slice_rows(piece, start, stop)]))
 
     def close(self) -> None:
-        """This covers parameters that a row never reached, too: Adam steps even where the gradient is zero."""
+        """Emit the held parameters, and zeros for unused ones, since Adam steps even on a zero gradient."""
         for name in self._shapes:
-            if name not in self._passed_on:
+            if name not in self._emitted:
                 for row in range(self._rows):
-                    self._pass_on(name, row, self._formed(name, 1, self._waiting.pop((name, row), [])))
+                    self._emit(name, row, self._materialize(name, 1, self._pending.pop((name, row), [])))
 
-    def _hold(self, name: str, row: int, piece: Piece) -> None:
-        pieces = self._waiting[name, row]
+    def _accumulate(self, name: str, row: int, piece: Piece) -> None:
+        pieces = self._pending[name, row]
         pieces.append(piece)
-        # A long row's factors would outgrow the gradient that they stand for.
-        if sum(tensor.numel() for held in pieces for tensor in held) > math.prod(self._shapes[name]):
-            pieces[:] = [Dense(self._formed(name, 1, pieces))]
+        # For a long row, the full gradient takes less memory than its factors.
+        if sum(tensor.numel() for part in pieces for tensor in part) > math.prod(self._shapes[name]):
+            pieces[:] = [Dense(self._materialize(name, 1, pieces))]
 
-    def _formed(self, name: str, rows: int, pieces: list[Piece]) -> Tensor:
+    def _materialize(self, name: str, rows: int, pieces: list[Piece]) -> Tensor:
         if pieces and isinstance(pieces[0], Factors):
-            total, pieces = _multiplied(*pieces[0]), pieces[1:]
+            total, pieces = _multiply_factors(*pieces[0]), pieces[1:]
         else:
             total = torch.zeros(rows, *self._shapes[name], dtype=torch.float32, device=self._device)
         for piece in pieces:
             piece.add_to(total)
         return total
 
-    def _pass_on(self, name: str, first_row: int, gradient: Tensor) -> None:
+    def _emit(self, name: str, first_row: int, gradient: Tensor) -> None:
         if self._transform:
             self._transform.apply(name, gradient.view(len(gradient), -1))
         self._sink(name, first_row, Dense(gradient))
 
 
-def _multiplied(left_BTM: Tensor, right_BTN: Tensor) -> Tensor:
+def _multiply_factors(left_BTM: Tensor, right_BTN: Tensor) -> Tensor:
     if not left_BTM.is_cpu and left_BTM.dtype == right_BTN.dtype and left_BTM.element_size() < 4:
         # Products of half-precision numbers are exact in float32, and a GPU makes them ten times as fast.
         return torch.bmm(left_BTM.mT, right_BTN, out_dtype=torch.float32)

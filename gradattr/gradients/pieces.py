@@ -1,6 +1,10 @@
-"""The forms in which one use of one parameter hands over its per-example gradients.
+"""The four forms that a parameter's per-example gradients can take on their way to a reducer.
 
-Suffixes give shapes: B rows, T tokens, M and N the parameter's sides. Factors may be in half precision, and
+A "piece" is the gradient from one use of one parameter, for several rows. Keeping it as factors lets a projector
+skip the full matrix. Each form has `project`, which adds it to a projector's buffer, and `add_to`, which adds it to
+a full gradient.
+
+Shape suffixes: B rows, T tokens, E experts, M and N the parameter's two sides. Factors may be in half precision, and
 other floats are float32.
 """
 
@@ -14,6 +18,8 @@ from projectors.whole import add_routed_products
 
 
 class Dense(NamedTuple):
+    """The full gradient of each row."""
+
     gradient_BMN: Tensor
 
     def project(self, projector: Projector, buffer: Tensor, name: str) -> None:
@@ -24,7 +30,7 @@ class Dense(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """The gradient is sum_t left_t right_t'."""
+    """A matrix's gradient as the sum over tokens of outer(left[t], right[t]), as in a linear layer."""
 
     left_BTM: Tensor
     right_BTN: Tensor
@@ -37,7 +43,7 @@ class Factors(NamedTuple):
 
 
 class Routed(NamedTuple):
-    """Factors for a stack of experts' matrices: left_t right_t' is added into matrix experts_t."""
+    """The gradient of a stack of expert matrices: token t adds outer(left[t], right[t]) to matrix experts[t]."""
 
     left_BTM: Tensor
     right_BTN: Tensor
@@ -51,7 +57,7 @@ class Routed(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """The gradient has right_t added into its row ids_t."""
+    """The gradient of an embedding table: token t adds right[t] to row ids[t]."""
 
     ids_BT: Tensor
     right_BTN: Tensor
@@ -66,9 +72,10 @@ class Lookup(NamedTuple):
 
 Piece = Dense | Factors | Routed | Lookup
 
-# Takes a parameter's name, the batch's first row that the piece covers, and the piece.
+# A function that receives gradients: sink(parameter name, first row of the batch that the piece covers, piece).
 Sink = Callable[[str, int, Piece], None]
 
 
-def rows_of(piece: Piece, start: int, stop: int) -> Piece:
+def slice_rows(piece: Piece, start: int, stop: int) -> Piece:
+    """Slice a piece along its rows."""
     return type(piece)(*(tensor[start:stop] for tensor in piece))

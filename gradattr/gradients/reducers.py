@@ -1,4 +1,8 @@
-"""What becomes of the gradients. A reducer fills buffers during a backward pass, and turns them into results."""
+"""Reducers, which turn each row's gradient into a short result while the backward pass runs.
+
+The full gradients of a batch therefore never exist at once. Shape suffixes: B rows, K result width, D given vectors,
+P a flattened parameter.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,27 +19,31 @@ from gradattr.models.memory import download
 from gradattr.store import NUMBER_FORMATS
 from projectors import Projector, Sketch
 
-# Sums in float32 stay accurate over this many terms. A GPU sums in a tree, and is slowed by small pieces.
+# Sums in float32 stay accurate over this many terms. A GPU sums in a tree, so it can take more.
 SUMMED_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 24}
-BUFFER_NUMBERS = 1 << 27  # for the rows of one batch
-_MOST_UPLOADED = 1 << 29  # numbers
+BUFFER_NUMBERS = 1 << 27  # the most buffer elements for the rows of one batch
+_MAX_CACHED_ELEMENTS = 1 << 29
 
-# Waits for the device, and gives [rows, width] results by their width.
+# A function that waits for the device, and returns a [rows, width] array for each result width.
 PendingVectors = Callable[[], dict[int, Any]]
 
 
 class Reducer:
-    """A subclass needs `add`, and most often `width`.
+    """Accumulates the gradients of a batch, one parameter at a time, into one small buffer for each row.
+
+    For each batch, the collector calls `buffers`, `start`, `add` for every gradient, and then `finish`. A subclass
+    implements `add`, and usually sets `width`.
 
     A batch is run again after running out of memory, and in float16 when its first buffer is not finite. Only the
-    buffers are zeroed for that. A reducer whose `add` keeps sums elsewhere must set `sums_over_rows`, and have `reset`.
+    buffers are zeroed for that, so a reducer that keeps sums elsewhere must set `sums_over_rows` and implement
+    `reset`.
     """
 
     width = 1  # of a row's buffers
-    dense = False  # whether each parameter's gradient must come once and whole, as a `Dense` piece
+    dense = False  # whether each parameter's gradient must arrive once, as a `Dense` piece
     linear = False  # whether the buffers are linear in the gradients
     thread_safe = False  # whether two batches may be reduced at once
-    sums_over_rows = False  # whether `add` keeps sums of its own, from which a batch cannot be taken out again
+    sums_over_rows = False  # whether `add` keeps sums over all batches, outside the buffers
     rows_per_group = 1  # how many rows should be finished together, even if they take several batches
     token_sink: TokenSink | None = None  # with one, hooks run in place of the fused Llama backward
 
@@ -48,10 +56,11 @@ class Reducer:
         return 4 * sum(self.result_widths)
 
     def buffers(self, rows: int, device: torch.device) -> list[Tensor]:
+        """Allocate the zeroed buffers for this many rows."""
         return [torch.zeros(rows, self.width, dtype=torch.float64, device=device)]
 
     def summable(self) -> "Reducer | None":
-        """One whose float results for a sum of gradients are the sum of its results for each, if there is one."""
+        """Return a version of this reducer whose results can be added up across gradients, if there is one."""
         return None
 
     def reset(self) -> None:
@@ -59,26 +68,28 @@ class Reducer:
         raise NotImplementedError
 
     def start(self, batch: Batch) -> None:
-        """Called before each pass. A sharded rank with no rows left runs the row -1."""
+        """Prepare for a pass over `batch`. A sharded rank with no rows left runs a dummy row numbered -1."""
 
     def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
-        """`rows` are those of the batch, and so of the buffers, that the piece covers. Unless the reducer is
-        `dense`, the piece may have any form, and a parameter may have several.
+        """Add a gradient of the parameter `name` to the `rows` of the buffers.
+
+        Unless the reducer is `dense`, the piece may have any form, and a parameter may send several.
         """
         raise NotImplementedError
 
     def finish(self, rows: np.ndarray, buffers: Sequence[Tensor]) -> PendingVectors:
-        """`rows` are the numbers of the examples in the buffers."""
+        """Turn the buffers into results. `rows` holds the dataset index of each buffer row."""
         return pending(buffers[0])
 
 
 def pending(vectors_BK: Tensor) -> PendingVectors:
+    """Start copying the vectors to the host, and return a function that waits for them."""
     arrays, width = download(vectors_BK), vectors_BK.shape[1]
     return lambda: {width: arrays()[0]}
 
 
 class OverflowCheck(Reducer):
-    """Keeps nothing. A row's buffer is finite if all its pieces are."""
+    """Detects float16 overflow and keeps no result: a row's buffer is finite only if all its gradients are."""
 
     def __init__(self, *, dense: bool) -> None:
         self.dense = dense
@@ -91,7 +102,7 @@ class OverflowCheck(Reducer):
 
 
 class Project(Reducer):
-    """Rows for a store. Its number format may round them before they leave the device."""
+    """Projects each gradient to the vectors that a store holds, and rounds them to its number format on the device."""
 
     linear = True
 
@@ -99,7 +110,7 @@ class Project(Reducer):
         self._projectors, self._format = projectors, NUMBER_FORMATS[number_format]
         self.width = sum(projector.buffer_width for projector in projectors)
         self.thread_safe = all(isinstance(projector, Sketch) for projector in projectors)
-        # Rows share the blocks of a dense projection.
+        # A dense projection generates its matrix once for each group of rows.
         self.rows_per_group = projectors[0].rows_to_share // len(projectors)
 
     @property
@@ -122,12 +133,12 @@ class Project(Reducer):
 
     def finish(self, rows: np.ndarray, buffers: Sequence[Tensor]) -> PendingVectors:
         downloads = {
-            projector.dim: download(*self._rounded(projector.finish(buffer)))
+            projector.dim: download(*self._round(projector.finish(buffer)))
             for projector, buffer in zip(self._projectors, buffers, strict=True)
         }
         return lambda: {dim: self._format.downloaded(arrays()) for dim, arrays in downloads.items()}
 
-    def _rounded(self, vectors_BK: Tensor) -> Sequence[Tensor]:
+    def _round(self, vectors_BK: Tensor) -> Sequence[Tensor]:
         if not vectors_BK.is_cpu:
             return self._format.on_device(vectors_BK, torch)
         # numpy does it in half of torch's time. Rows that are not finite are flagged later.
@@ -136,15 +147,18 @@ class Project(Reducer):
 
 
 class Products(Reducer):
-    """A row's results are its gradient's product with each of D vectors, and last its length.
+    """Computes each gradient's dot products with D given vectors, followed by its norm.
 
-    Without `exact_length`, that of a sum of gradients may be the sum of theirs, which still shows a row that has none.
+    Without `exact_length`, the norm of a sum of gradients may be reported as the sum of their norms. That is still
+    enough to detect a row with no gradient.
     """
 
-    dense = True  # a length is not a sum over pieces
+    dense = True  # a norm cannot be summed over pieces
 
     def __init__(self, selected: SelectedParameters, vectors_DP: Tensor, *, exact_length: bool = True) -> None:
-        self.width, self._vectors, self._exact_length = len(vectors_DP) + 1, selected.split(vectors_DP), exact_length
+        self.width = len(vectors_DP) + 1
+        self._vectors = selected.split(vectors_DP)
+        self._exact_length = exact_length
         self._uploaded: dict[str, Tensor] = {}
 
     def summable(self) -> Reducer | None:
@@ -154,18 +168,19 @@ class Products(Reducer):
         assert isinstance(piece, Dense)
         buffer_BK = buffers[0][rows]
         device = buffer_BK.device
-        sides = (piece.gradient_BMN.reshape(len(buffer_BK), -1).to(device), self._vectors_near(name, device))
-        for part_BP, vectors_DP in zip(*(side.split(SUMMED_AT_ONCE[device.type], 1) for side in sides), strict=True):
+        gradient_parts = piece.gradient_BMN.reshape(len(buffer_BK), -1).to(device).split(SUMMED_AT_ONCE[device.type], 1)
+        vector_parts = self._vectors_for(name, device).split(SUMMED_AT_ONCE[device.type], 1)
+        for part_BP, vectors_DP in zip(gradient_parts, vector_parts, strict=True):
             buffer_BK[:, :-1] += part_BP @ vectors_DP.to(device).T
             buffer_BK[:, -1] += torch.linalg.vector_norm(part_BP, dim=1, dtype=torch.float64).square()
 
     def finish(self, rows: np.ndarray, buffers: Sequence[Tensor]) -> PendingVectors:
         return pending(torch.cat([buffers[0][:, :-1], buffers[0][:, -1:].sqrt()], 1).float())
 
-    def _vectors_near(self, name: str, device: torch.device) -> Tensor:
-        """A batch's rows come one after another for each parameter, so vectors on the host go up once for them all."""
+    def _vectors_for(self, name: str, device: torch.device) -> Tensor:
+        """Return a parameter's vectors. The last upload is cached, as one parameter's rows arrive consecutively."""
         vectors_DP = self._vectors[name]
-        if vectors_DP.device == device or vectors_DP.numel() > _MOST_UPLOADED:
+        if vectors_DP.device == device or vectors_DP.numel() > _MAX_CACHED_ELEMENTS:
             return vectors_DP
         if name not in self._uploaded:
             self._uploaded.clear()

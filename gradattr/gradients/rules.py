@@ -1,4 +1,8 @@
-"""One rule for each kind of layer: its parameters' gradients from its input `x` and its output's gradient `g`."""
+"""Layer rules, which compute a weight's per-example gradients from the layer's input `x` and output gradient `g`.
+
+To support a new kind of layer, write a function like `_linear` and return it from `rule_for`. `layer_map.py` checks
+each rule against autograd before using it. Shape suffixes: B rows, T tokens, M and N the weight's two sides.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,43 +14,50 @@ from transformers.pytorch_utils import Conv1D
 
 from gradattr.gradients.pieces import Dense, Factors, Lookup, Piece
 
-# Gives the piece for the layer's `weight`. Every layer with a rule adds its `bias` last, so biases need no rule.
+# rule(layer, x, g) returns the gradient of `layer.weight`. All these layers add their bias last: see `bias_piece`.
 Rule = Callable[[Any, Tensor, Tensor], Piece]
 
 
 def rule_for(layer: nn.Module) -> Rule | None:
-    """A subclass with a forward pass of its own may use its weight in any way, so it gets no rule."""
-    kind = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    if kind is nn.Linear:
+    """Return the rule for a layer, or None.
+
+    The class that defines `forward` decides, because a subclass that overrides it may use the weight in any way.
+    """
+    layer_class = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+    if layer_class is nn.Linear:
         return _linear
-    if kind is Conv1D:
+    if layer_class is Conv1D:
         return _transposed_linear
     if isinstance(layer, nn.Embedding):
-        known = kind is nn.Embedding or kind.__name__.endswith(("ScaledWordEmbedding", "OPTLearnedPositionalEmbedding"))
+        known = layer_class is nn.Embedding or layer_class.__name__.endswith(
+            ("ScaledWordEmbedding", "OPTLearnedPositionalEmbedding")
+        )
         return _embedding if known and layer.max_norm is None and not layer.scale_grad_by_freq else None
     if len(getattr(layer, "normalized_shape", (0,))) != 1:
         return None
-    if kind is nn.LayerNorm:
+    if layer_class is nn.LayerNorm:
         return _layer_norm
-    if kind.__name__.endswith("RMSNorm") and isinstance(_epsilon(layer), float):
+    if layer_class.__name__.endswith("RMSNorm") and isinstance(_epsilon(layer), float):
         return _rms_norm
     return None
 
 
 def layer_input(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Return the tensor `x` that a layer's rule needs, from the arguments of its call, or None if it is unclear."""
     if type(layer).__name__ == "OPTLearnedPositionalEmbedding":
         positions = kwargs.get("position_ids")
         return None if positions is None else positions + layer.offset
-    given = [*args, *kwargs.values()]
-    return given[0] if len(given) == 1 and isinstance(given[0], Tensor) else None
+    inputs = [*args, *kwargs.values()]
+    return inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Tensor) else None
 
 
 def is_routed(path: str) -> bool:
-    """Whether the layer may see only the tokens that a router sends it."""
+    """Return whether the layer at `path` may see only the tokens that a router sends it."""
     return "expert" in path.replace("shared_expert", "")
 
 
 def bias_piece(g_BTM: Tensor) -> Piece:
+    """Return the per-example gradients of a bias."""
     return Dense(g_BTM.sum(1, dtype=torch.float32))
 
 
@@ -63,7 +74,7 @@ def _embedding(layer: Any, ids_BT: Tensor, g_BTN: Tensor) -> Piece:
     if hasattr(layer, "embed_scale"):
         g_BTN = g_BTN * torch.as_tensor(layer.embed_scale).to(layer.weight.dtype)
     if layer.padding_idx is not None:
-        # Autograd withholds this row's gradient, and in chat models it is often the end-of-turn token.
+        # Autograd gives the padding id no gradient, even in chat models where it is also the end-of-turn token.
         g_BTN = g_BTN.masked_fill((ids_BT == layer.padding_idx)[..., None], 0)
     return Lookup(ids_BT.long(), g_BTN)
 
@@ -73,7 +84,7 @@ def _layer_norm(layer: Any, x_BTN: Tensor, g_BTN: Tensor) -> Piece:
 
 
 def _rms_norm(layer: Any, x_BTN: Tensor, g_BTN: Tensor) -> Piece:
-    """Holds for Gemma's 1 + weight as well."""
+    """Return the gradient of an RMSNorm weight. It is the same for Gemma, which multiplies by 1 + weight."""
     x_BTN = x_BTN.float()
     mean_square_BT = torch.linalg.vector_norm(x_BTN, dim=-1).square_() / x_BTN.shape[-1]
     return Dense(((mean_square_BT + _epsilon(layer)).rsqrt_()[:, None] @ (x_BTN * g_BTN))[:, 0])

@@ -1,4 +1,4 @@
-"""Checks the rules against autograd on the probe batch."""
+"""Checks layer rules against autograd on the probe batch, before `layer_map.py` relies on them."""
 
 import dataclasses
 from collections import defaultdict
@@ -14,69 +14,77 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
 from gradattr.gradients.capture import Capture, HookedLayer
-from gradattr.gradients.forward import SEQUENCES, TOLERANCE, Forward, probe_batch, probe_logits
+from gradattr.gradients.forward import PROBE_SEQUENCES, TOLERANCE, Forward, probe_batch, probe_logits
 from gradattr.gradients.objectives import CrossEntropy
-from gradattr.gradients.parameters import Place, standing_in
-from gradattr.gradients.pieces import Piece, rows_of
+from gradattr.gradients.parameters import Location, substitute_parameters
+from gradattr.gradients.pieces import Piece, slice_rows
 from gradattr.models.sharded import reshard
 from gradattr.models.state import preserve_model_state, wrapped_forward
 
-_NOISE = 1e-6  # some gradients, such as a key bias's, are zero but for rounding
+_NOISE = 1e-6  # some gradients, such as that of a key bias, are only rounding error
 
 
-def disagreeing(forward: Forward, hooked_layers: list[HookedLayer]) -> list[HookedLayer]:
-    """Only the first row has a loss, so autograd's gradient is that row's, and the other rows' must be zero.
+def find_disagreeing_layers(forward: Forward, hooked_layers: list[HookedLayer]) -> list[HookedLayer]:
+    """Return the layers whose rule gives a different gradient from autograd.
 
-    Each layer computes with a stand-in for its parameters, which gives autograd's gradient for that one use, and
-    keeps sharding engines from averaging it.
+    Only the first row has a loss, so its gradient must equal autograd's, and the other rows' must be zero. Each
+    layer computes with a detached substitute for its parameters. That gives autograd's gradient for this one use of
+    a tied weight, and keeps sharding engines from averaging it.
     """
     if not hooked_layers:
         return []
-    apart = [
+    untied = [
         dataclasses.replace(hooked, names={key: f"{hooked.path}.{key}" for key in hooked.names})
         for hooked in hooked_layers
     ]
     pieces: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
     batch = probe_batch(forward.model)
-    capture = Capture(apart, {}, lambda name, *piece: pieces[name].append(piece), SEQUENCES, batch.ids_ST.shape)
-    stand_ins: dict[str, Tensor] = {}
+    capture = Capture(untied, {}, lambda name, *piece: pieces[name].append(piece), PROBE_SEQUENCES, batch.ids_ST.shape)
+    substitutes: dict[str, Tensor] = {}
 
-    def with_stand_ins(hooked: HookedLayer, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def with_substitutes(hooked: HookedLayer, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for key, name in hooked.names.items():
-            if name not in stand_ins:
+            if name not in substitutes:
                 # An engine frees a sharded weight's memory between the forward and the backward pass.
                 weight = getattr(hooked.layer, key).detach()
-                stand_ins[name] = (weight.clone() if forward.sharded else weight).requires_grad_()
-                capture.leaves.append(stand_ins[name])
-        with standing_in({(hooked.layer, key): stand_ins[name] for key, name in hooked.names.items()}):
+                substitutes[name] = (weight.clone() if forward.sharded else weight).requires_grad_()
+                capture.leaves.append(substitutes[name])
+        with substitute_parameters({(hooked.layer, key): substitutes[name] for key, name in hooked.names.items()}):
             return run(*args, **kwargs)
 
     with preserve_model_state(forward.model):
-        for hooked in apart:
-            vars(hooked.layer)["forward"] = partial(with_stand_ins, hooked, hooked.layer.forward)
-        CrossEntropy().backward(forward, batch, np.eye(SEQUENCES)[0], capture)
+        for hooked in untied:
+            vars(hooked.layer)["forward"] = partial(with_substitutes, hooked, hooked.layer.forward)
+        CrossEntropy().backward(forward, batch, np.eye(PROBE_SEQUENCES)[0], capture)
     return [
         hooked
-        for hooked, own in zip(hooked_layers, apart, strict=True)
-        if not all(agrees(stand_ins.pop(name), pieces.pop(name, []), forward.dtype) for name in own.names.values())
+        for hooked, renamed in zip(hooked_layers, untied, strict=True)
+        if not all(
+            matches_autograd(substitutes.pop(name), pieces.pop(name, []), forward.dtype)
+            for name in renamed.names.values()
+        )
     ]
 
 
-def agrees(parameter: Tensor, pieces: list[tuple[int, Piece]], computed_in: torch.dtype) -> bool:
+def matches_autograd(parameter: Tensor, pieces: list[tuple[int, Piece]], computed_in: torch.dtype) -> bool:
+    """Return whether `pieces` add up to `parameter.grad` in the first row, and are zero in the others.
+
+    Each piece comes with the first row that it covers. `parameter.grad` is cleared.
+    """
     gradient, parameter.grad = parameter.grad, None
     difference = torch.zeros_like(parameter).float() if gradient is None else gradient.to_dense().float().neg_()
     size = difference.norm()
     if not size.isfinite():
-        return True  # nothing can be learnt; rows that overflow like this are flagged later
+        return True  # nothing can be compared, and rows that overflow like this are flagged later
     for first_row, piece in pieces:
         for offset in range(len(piece[0])):
-            own = rows_of(piece, offset, offset + 1)
+            row_piece = slice_rows(piece, offset, offset + 1)
             if first_row + offset > 0:
-                if all(tensor.any() for tensor in own):
+                if all(tensor.any() for tensor in row_piece):
                     return False
                 continue
             try:
-                own.add_to(difference[None])
+                row_piece.add_to(difference[None])
             except RuntimeError:  # the rule's shape is not the parameter's
                 return False
     # Autograd's own result is rounded to the parameter's precision, whose smallest step may be coarse.
@@ -100,14 +108,14 @@ class _UseRecorder(TorchFunctionMode):
         return result
 
 
-def used_outside_their_layers(forward: Forward, places: Mapping[Place, str]) -> set[str]:
-    """The parameters that the probe batch computes with while no layer that holds them is running."""
+def find_uses_outside_layers(forward: Forward, locations: Mapping[Location, str]) -> set[str]:
+    """Return the names of the parameters that the probe batch uses while none of their layers is running."""
     recorder = _UseRecorder()
     holders: dict[Tensor, set[nn.Module]] = defaultdict(set)
     names: dict[Tensor, str] = {}
 
     def run_layer(layer: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        for (holder, key), name in places.items():
+        for (holder, key), name in locations.items():
             if holder is layer:
                 holders[getattr(layer, key)].add(layer)
                 names[getattr(layer, key)] = name
@@ -118,7 +126,7 @@ def used_outside_their_layers(forward: Forward, places: Mapping[Place, str]) -> 
             recorder.running.pop()
 
     with ExitStack() as stack, torch.no_grad():
-        for layer in {layer for layer, _ in places}:
+        for layer in {layer for layer, _ in locations}:
             stack.enter_context(wrapped_forward(layer, partial(run_layer, layer)))
         with recorder:
             probe_logits(forward)

@@ -1,4 +1,8 @@
-"""The fused Llama backward: blocks whose backward pass is written out, and so does less work than autograd's."""
+"""The fused Llama backward: a hand-written pass through Llama-like blocks that does less work than autograd.
+
+`eligibility.py` says which models it applies to, `stack.py` checks it and swaps it in for a batch, and `block.py`
+and `attention.py` hold the arithmetic. It gives the same gradients as the hooks in `capture.py`.
+"""
 
 from gradattr.gradients.fused_llama.stack import FusedStack, fuse_blocks, own_blocks_note
 

@@ -1,4 +1,9 @@
-"""One block as a single step of autograd's graph, and its layers, both ways, on [T, S, ...] tensors."""
+"""The forward and backward pass of one Llama block, written out as a single node of autograd's graph.
+
+`stack.py` runs a `FusedBlock` in place of each of the model's blocks. A name that starts with `g` is the loss's
+gradient with respect to an activation. Shape suffixes: T positions, S sequences, F hidden features, I the MLP's
+inner features, H heads, D head size, R LoRA rank, M and N a linear layer's outputs and inputs.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +15,7 @@ from torch.nn.functional import silu
 
 from gradattr.gradients.capture import Capture
 from gradattr.gradients.fused_llama.attention import Attention, attend
-from gradattr.gradients.parameters import Place
+from gradattr.gradients.parameters import Location
 from gradattr.gradients.pieces import Dense, Factors
 
 # Output gradients and weights, whose products sum to the gradient of an input.
@@ -18,34 +23,38 @@ Terms = list[tuple[Tensor, Tensor]]
 
 
 class Activations(dict[object, Tensor]):
-    """What a block's forward pass keeps for its backward pass, by layer."""
+    """The tensors that a block's forward pass saves for its backward pass, keyed by layer."""
 
     def __init__(self, like_TSF: Tensor) -> None:
         self._shape_TS, self._device = like_TSF.shape[:2], like_TSF.device
 
     def empty(self, key: object, *features: int, dtype: torch.dtype) -> Tensor:
-        """A new tensor of [T, S, ...] to fill."""
+        """Allocate and save an uninitialized [T, S, *features] tensor."""
         self[key] = torch.empty(*self._shape_TS, *features, dtype=dtype, device=self._device)
         return self[key]
 
 
 @dataclass(frozen=True)
 class BlockCapture:
-    """Hands the selected parameters' gradients to a batch's capture."""
+    """Passes the gradients of a block's selected parameters to the batch's `Capture`."""
 
     batch: Capture
-    places: Mapping[Place, str]
+    locations: Mapping[Location, str]
 
-    def wants(self, module: nn.Module) -> bool:
-        return any((layer, key) in self.places for layer in module.modules() for key in ("weight", "bias"))
+    def has_selected(self, module: nn.Module) -> bool:
+        return any((layer, key) in self.locations for layer in module.modules() for key in ("weight", "bias"))
 
     def linear(self, layer: nn.Module, x_TSN: Tensor, g_TSM: Tensor) -> None:
-        if name := self.places.get((layer, "weight")):
+        """Deliver the gradients of a linear layer's weight and bias, if they are selected."""
+        name = self.locations.get((layer, "weight"))
+        if name:
             self.batch.take(name, Factors(self._by_row(g_TSM), self._by_row(x_TSN)))
         self.summed(layer, "bias", g_TSM)
 
     def summed(self, layer: nn.Module, key: str, terms: Tensor) -> None:
-        if name := self.places.get((layer, key)):
+        """Deliver the sum of `terms` over each row's tokens as the gradient of `layer`'s parameter `key`."""
+        name = self.locations.get((layer, key))
+        if name:
             sums = terms.sum(0, dtype=torch.float32)
             self.batch.take(name, Dense(sums.view(self.batch.rows, -1, terms.shape[-1]).sum(1)))
 
@@ -65,7 +74,7 @@ def product_into(out: Tensor, x: Tensor, weight: Tensor, *, add: bool = False) -
 
 
 def adapters(layer: Any) -> Iterator[tuple[nn.Linear, nn.Linear, float]]:
-    """A, B and the scaling of each active LoRA adapter."""
+    """Yield the matrices A and B and the scaling of each of a layer's active LoRA adapters."""
     if not isinstance(layer, nn.Linear):
         for name in layer.active_adapters:
             if name in layer.lora_A:
@@ -73,6 +82,7 @@ def adapters(layer: Any) -> Iterator[tuple[nn.Linear, nn.Linear, float]]:
 
 
 def linear(layer: Any, x_TSN: Tensor, out_TSM: Tensor, saved: Activations, *, add: bool = False) -> Tensor:
+    """Write or add the output of a linear layer, including its LoRA adapters, to `out_TSM`."""
     base = getattr(layer, "base_layer", layer)
     product_into(out_TSM, x_TSN, base.weight, add=add)
     if base.bias is not None:
@@ -85,7 +95,7 @@ def linear(layer: Any, x_TSN: Tensor, out_TSM: Tensor, saved: Activations, *, ad
 
 
 def linear_gradients(layer: Any, x_TSN: Tensor, g_TSM: Tensor, saved: Activations, capture: BlockCapture) -> Terms:
-    """Hands over the parameters' gradients, and leaves the input's to be summed if it is needed."""
+    """Deliver a linear layer's parameter gradients, and return the terms of its input's gradient."""
     base = getattr(layer, "base_layer", layer)
     capture.linear(base, x_TSN, g_TSM)
     terms = [(g_TSM, base.weight)]
@@ -99,6 +109,7 @@ def linear_gradients(layer: Any, x_TSN: Tensor, g_TSM: Tensor, saved: Activation
 
 
 def input_gradient(terms: Terms) -> Tensor:
+    """Multiply each output gradient by its weight, and add up the products."""
     g_TSM, weight_MN = terms[0]
     total_TSN = g_TSM.new_empty(*g_TSM.shape[:-1], weight_MN.shape[1])
     for index, (g_TSM, weight_MN) in enumerate(terms):
@@ -107,6 +118,7 @@ def input_gradient(terms: Terms) -> Tensor:
 
 
 def norm(layer: Any, x: Tensor, saved: Activations) -> Tensor:
+    """Apply an RMSNorm, and save its normalized input and its scale factor."""
     factor = saved.empty((layer, "factor"), *x.shape[2:-1], 1, dtype=torch.float32)
     torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32, out=factor)
     factor.square_().div_(x.shape[-1]).add_(layer.variance_epsilon).rsqrt_()
@@ -114,23 +126,26 @@ def norm(layer: Any, x: Tensor, saved: Activations) -> Tensor:
 
 
 def norm_output(layer: Any, saved: Activations) -> Tensor:
+    """Recompute an RMSNorm's output from what `norm` saved."""
     return saved[layer] * layer.weight
 
 
 def norm_backward(
     layer: Any, g: Tensor, saved: Activations, capture: BlockCapture, residual: Tensor | None = None
 ) -> Tensor:
-    """The input's gradient, plus `residual`. It takes the place of `g`."""
-    unit, factor, weight = saved[layer], saved[layer, "factor"], layer.weight.float()
-    wide = g.float()
-    terms = wide * unit
+    """Deliver an RMSNorm's weight gradient, and overwrite `g` with its input's gradient plus `residual`."""
+    normalized, factor, weight = saved[layer], saved[layer, "factor"], layer.weight.float()
+    g_float32 = g.float()
+    terms = g_float32 * normalized
     capture.summed(layer, "weight", terms)
-    wide.mul_(weight).addcmul_(unit, (terms @ weight)[..., None], value=-1 / g.shape[-1])
-    return torch.mul(wide, factor, out=g) if residual is None else torch.addcmul(residual, wide, factor, out=g)
+    g_float32.mul_(weight).addcmul_(normalized, (terms @ weight)[..., None], value=-1 / g.shape[-1])
+    return (
+        torch.mul(g_float32, factor, out=g) if residual is None else torch.addcmul(residual, g_float32, factor, out=g)
+    )
 
 
 def rotate(x_TSHD: Tensor, cos_T11D: Tensor, sin_T11D: Tensor, out_TSHD: Tensor, sign: int = 1) -> Tensor:
-    """RoPE. With a sign of -1, its backward pass."""
+    """Apply the rotary position embedding (RoPE). With `sign=-1`, this is its backward pass."""
     (first, second), (sin_first, sin_second) = x_TSHD.chunk(2, -1), sin_T11D.chunk(2, -1)[::sign]
     out_first, out_second = torch.mul(x_TSHD, cos_T11D, out=out_TSHD).chunk(2, -1)
     out_first.addcmul_(second, sin_first, value=-sign)
@@ -140,7 +155,7 @@ def rotate(x_TSHD: Tensor, cos_T11D: Tensor, sin_T11D: Tensor, out_TSHD: Tensor,
 
 @dataclass(frozen=True)
 class BlockInputs:
-    """What a block needs for one batch, beside its input."""
+    """What a block needs for one batch, besides the hidden states."""
 
     capture: BlockCapture
     window: int | None
@@ -148,17 +163,19 @@ class BlockInputs:
     sin_T11D: Tensor
 
     @classmethod
-    def of(cls, capture: BlockCapture, window: int | None, turns_1TD: tuple[Tensor, Tensor]) -> "BlockInputs":
-        return cls(capture, window, *(x.transpose(0, 1)[:, :, None] for x in turns_1TD))
+    def of(cls, capture: BlockCapture, window: int | None, cos_and_sin: tuple[Tensor, Tensor]) -> "BlockInputs":
+        return cls(capture, window, *(x.transpose(0, 1)[:, :, None] for x in cos_and_sin))
 
 
 class FusedBlock:
+    """Computes what the decoder layer `module` computes, from its weights and without calling it."""
+
     def __init__(self, module: Any, *, fused_attention: bool) -> None:
         self.module, self._fused_attention = module, fused_attention
 
     @property
     def _qkv(self) -> list[tuple[Any, Any, bool]]:
-        """Each projection, the norm of its heads if it has one, and whether RoPE turns it."""
+        """List the q, k and v projections, each with its head norm (or None) and whether RoPE applies to it."""
         attention = self.module.self_attn
         return [
             (getattr(attention, f"{part}_proj"), getattr(attention, f"{part}_norm", None), part != "v")
@@ -166,22 +183,24 @@ class FusedBlock:
         ]
 
     def __call__(self, inputs: BlockInputs, hidden_STF: Tensor, *, recompute: bool = False) -> Tensor:
-        anchor = inputs.capture.batch.anchor if inputs.capture.wants(self.module) else None
+        """Run the block under autograd. With `recompute`, the backward pass recomputes the activations."""
+        anchor = inputs.capture.batch.anchor if inputs.capture.has_selected(self.module) else None
         return _BlockFunction.apply(hidden_STF, anchor, self, inputs, recompute)
 
     def forward(self, x_TSF: Tensor, inputs: BlockInputs) -> tuple[Tensor, Activations, Attention]:
+        """Return the block's output, and the two objects that `backward` needs."""
         block, saved = self.module, Activations(x_TSF)
         dtype, mlp = x_TSF.dtype, block.mlp
 
         normed_TSF = norm(block.input_layernorm, x_TSF, saved)
-        for layer, head_norm, turned in self._qkv:
+        for layer, head_norm, rotary in self._qkv:
             heads = layer.out_features // block.self_attn.head_dim, block.self_attn.head_dim
             out_TSHD = saved.empty(layer, *heads, dtype=dtype)
-            raw_TSHD = torch.empty_like(out_TSHD) if turned else out_TSHD
+            raw_TSHD = torch.empty_like(out_TSHD) if rotary else out_TSHD
             linear(layer, normed_TSF, raw_TSHD.flatten(2), saved)
             if head_norm is not None:
                 raw_TSHD = norm(head_norm, raw_TSHD, saved)
-            if turned:
+            if rotary:
                 rotate(raw_TSHD, inputs.cos_T11D, inputs.sin_T11D, out_TSHD)
         qkv = [saved[layer] for layer, _, _ in self._qkv]
         attention = attend(qkv, block.self_attn.scaling, inputs.window, fused=self._fused_attention)
@@ -199,22 +218,22 @@ class FusedBlock:
         return y_TSF, saved, attention
 
     def backward(
-        self, g_TSF: Tensor, saved: Activations, attention: Attention, inputs: BlockInputs, *, further: bool
+        self, g_TSF: Tensor, saved: Activations, attention: Attention, inputs: BlockInputs, *, needs_input_grad: bool
     ) -> Tensor | None:
-        """`further` asks for the input's gradient."""
+        """Deliver the gradients of the block's parameters, and return its input's gradient if that is needed."""
         block, capture = self.module, inputs.capture
         g_TSF = self._mlp_backward(g_TSF, saved, capture)
         g_qkv = attention.backward(
             input_gradient(linear_gradients(block.self_attn.o_proj, attention.output(), g_TSF, saved, capture))
         )
         normed_TSF, terms = norm_output(block.input_layernorm, saved), []
-        for (layer, head_norm, turned), g_TSHD in zip(self._qkv, g_qkv, strict=True):
-            if turned:
+        for (layer, head_norm, rotary), g_TSHD in zip(self._qkv, g_qkv, strict=True):
+            if rotary:
                 g_TSHD = rotate(g_TSHD, inputs.cos_T11D, inputs.sin_T11D, g_TSHD.new_empty(g_TSHD.shape), -1)
             if head_norm is not None:
                 g_TSHD = norm_backward(head_norm, g_TSHD, saved, capture)
             terms += linear_gradients(layer, normed_TSF, g_TSHD.contiguous().flatten(2), saved, capture)
-        if not (further or capture.wants(block.input_layernorm)):
+        if not (needs_input_grad or capture.has_selected(block.input_layernorm)):
             return None
         return norm_backward(block.input_layernorm, input_gradient(terms), saved, capture, g_TSF)
 
@@ -222,8 +241,8 @@ class FusedBlock:
         mlp, layer_norm = self.module.mlp, self.module.post_attention_layernorm
         gate_TSI, up_TSI = saved[mlp.gate_proj], saved[mlp.up_proj]
         gated_TSI = silu(gate_TSI)
-        # A layer's input serves only its own parameters' gradients.
-        inner_TSI = gated_TSI * up_TSI if capture.wants(mlp.down_proj) else gated_TSI
+        # The input of down_proj is needed only for the gradients of its parameters.
+        inner_TSI = gated_TSI * up_TSI if capture.has_selected(mlp.down_proj) else gated_TSI
         g_TSI = input_gradient(linear_gradients(mlp.down_proj, inner_TSI, g_TSF, saved, capture))
         g_up_TSI = gated_TSI.mul_(g_TSI)
         g_gate_TSI = torch.ops.aten.silu_backward(g_TSI.mul_(up_TSI), gate_TSI, grad_input=g_TSI)
@@ -234,19 +253,26 @@ class FusedBlock:
 
 
 class _BlockFunction(torch.autograd.Function):
+    """Connects a `FusedBlock` to autograd. `anchor` is a dummy leaf that makes the backward pass reach the block."""
+
     @staticmethod
     def forward(
         ctx: Any, x_STF: Tensor, anchor: Tensor | None, block: FusedBlock, inputs: BlockInputs, recompute: bool
     ) -> Tensor:
-        y_TSF, *state = block.forward(x_STF.transpose(0, 1), inputs)
-        ctx.block, ctx.inputs, ctx.state = block, inputs, None if recompute else state
+        y_TSF, saved, attention = block.forward(x_STF.transpose(0, 1), inputs)
+        ctx.block, ctx.inputs = block, inputs
         if recompute:
+            ctx.state = None
             ctx.save_for_backward(x_STF)
+        else:
+            ctx.state = saved, attention
         return y_TSF.transpose(0, 1).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, g_STF: Tensor) -> tuple[Tensor | None, None, None, None, None]:
-        state, ctx.state = ctx.state or ctx.block.forward(ctx.saved_tensors[0].transpose(0, 1), ctx.inputs)[1:], None
+        state, ctx.state = ctx.state, None  # so that the activations are freed when this returns
+        if state is None:
+            state = ctx.block.forward(ctx.saved_tensors[0].transpose(0, 1), ctx.inputs)[1:]
         g_TSF = g_STF.transpose(0, 1).contiguous()
-        g_TSF = ctx.block.backward(g_TSF, *state, ctx.inputs, further=ctx.needs_input_grad[0])
+        g_TSF = ctx.block.backward(g_TSF, *state, ctx.inputs, needs_input_grad=ctx.needs_input_grad[0])
         return None if g_TSF is None else g_TSF.transpose(0, 1), None, None, None, None

@@ -1,4 +1,7 @@
-"""What every transform has, and where it keeps its numbers."""
+"""The base class of all transforms, and the container for their per-parameter tensors.
+
+Shape suffixes: B rows, P a flattened parameter, C the values that a transform keeps for each weight.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,74 +24,85 @@ from gradattr.models.ranks import Ranks
 Arrays = dict[str, np.ndarray]
 
 
-def home_for(device: torch.device, numbers: int) -> torch.device:
-    """A GPU keeps only what takes less than a quarter of its free memory."""
-    fits = device.type != "cuda" or 4 * numbers < torch.cuda.mem_get_info(device)[0] // 4
+def storage_device(device: torch.device, elements: int) -> torch.device:
+    """Return where to keep this many floats: on `device`, unless they need over a quarter of a GPU's free memory."""
+    fits = device.type != "cuda" or 4 * elements < torch.cuda.mem_get_info(device)[0] // 4
     return device if fits else torch.device("cpu")
 
 
 class TransformState:
-    """A [C, P] tensor for each parameter. What does not fit on a GPU visits it a parameter at a time.
+    """Maps each parameter's name to a [C, P] tensor that a transform needs, such as Adam's moments.
 
-    With `ranks`, each keeps a slice, and all must ask for the same parameters in the same order.
+    If they do not fit on the GPU, they are kept on the host and uploaded one at a time. With `ranks`, each rank
+    keeps one shard, and all ranks must read the same parameters in the same order.
     """
 
-    def __init__(self, device: torch.device, numbers: int, ranks: Ranks | None) -> None:
-        self.device, self._home, self._ranks = device, home_for(device, numbers), ranks
-        self._kept: dict[str, tuple[Tensor, int]] = {}
-        self._last: dict[str, Tensor] = {}
+    def __init__(self, device: torch.device, elements: int, ranks: Ranks | None) -> None:
+        self.device = device
+        self._storage = storage_device(device, elements)
+        self._ranks = ranks
+        self._tensors: dict[str, tuple[Tensor, int]] = {}  # with the size before sharding
+        self._cached: dict[str, Tensor] = {}
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._kept)
+        return iter(self._tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._kept
+        return name in self._tensors
 
     def __setitem__(self, name: str, values_CP: Tensor) -> None:
         size = values_CP.shape[1]
         if self._ranks:
             width = -(-size // self._ranks.count)
-            own = values_CP[:, self._ranks.rank * width :][:, :width]
-            values_CP = pad(own, (0, width - own.shape[1]))
-        self._kept[name] = values_CP.to(self._home), size
+            shard_CP = values_CP[:, self._ranks.rank * width :][:, :width]
+            values_CP = pad(shard_CP, (0, width - shard_CP.shape[1]))
+        self._tensors[name] = values_CP.to(self._storage), size
 
     def __getitem__(self, name: str) -> Tensor:
-        if not self._ranks and self._home == self.device:
-            return self._kept[name][0].to(self.device)
-        # Ranks have different numbers of rows, so repeated requests must not each be a collective.
-        if name not in self._last:
-            self._last.clear()
-            values_CP, size = self._kept[name]
+        if not self._ranks and self._storage == self.device:
+            return self._tensors[name][0].to(self.device)
+        # Ranks have different numbers of rows, so only the first of repeated reads may call a collective.
+        if name not in self._cached:
+            self._cached.clear()
+            values_CP, size = self._tensors[name]
             values_CP = values_CP.to(self.device)
             if self._ranks:
                 whole_CP = values_CP.new_empty(len(values_CP), self._ranks.count * values_CP.shape[1])
-                for whole_P, own in zip(whole_CP, values_CP, strict=True):
-                    dist.all_gather(list(whole_P.chunk(self._ranks.count)), own)
+                for whole_P, shard_P in zip(whole_CP, values_CP, strict=True):
+                    dist.all_gather(list(whole_P.chunk(self._ranks.count)), shard_P)
                 values_CP = whole_CP[:, :size]
-            self._last[name] = values_CP
-        return self._last[name]
+            self._cached[name] = values_CP
+        return self._cached[name]
 
 
 @dataclass(frozen=True)
 class FitInputs:
+    """What `Transform.fit` needs to estimate statistics from the training rows."""
+
     selection: SelectedParameters
     vocabulary_sizes: Collection[int]
     device: torch.device
     rows: np.ndarray  # the training rows that have a gradient
     options: GradientOptions
-    run: Callable[[np.ndarray, "Transform | None", Reducer, str], object]  # the last argument titles a progress bar
+    # run(rows, transform, reducer, progress bar title) sends those rows' gradients to the reducer.
+    run: Callable[[np.ndarray, "Transform | None", Reducer, str], object]
 
 
 class Transform:
-    """A subclass names its line in `options.collect.TRANSFORMS`, which says where its numbers come from.
+    """A function that is applied to each row's gradient, one parameter at a time.
 
-    One made from optimizer state has `use_moments`, and a fitted one `fit`. A linear one goes on targets too, so it
-    gives the store `attachments` and can be loaded from them.
+    A subclass registers itself with `name=`, which must be a key of `gradattr.config.collect.TRANSFORMS`. It
+    implements `apply`, `before_sum` or both, and as needed:
+
+        use_moments                     if it is made from optimizer state
+        fit                             if it is estimated from the training rows
+        transposed                      if it is linear
+        attachments, load_attachments   if it is linear, so that the store can apply it to later targets
     """
 
     by_name: ClassVar[dict[str, type["Transform"]]] = {}
     name: ClassVar[str]
-    dense = True  # whether it needs each parameter's whole gradient; if not, `before_sum` is all of it
+    dense = True  # whether it needs each parameter's full gradient; if not, only `before_sum` is called
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:
@@ -103,53 +117,62 @@ class Transform:
         return TRANSFORMS[self.name].linear
 
     def for_targets(self) -> "Transform | None":
+        """Return the transform for target gradients. Only linear transforms apply to them."""
         return self if self.linear else None
 
     def before_sum(self, name: str, piece: Piece) -> Piece:
-        """A linear step on each of a parameter's pieces."""
+        """Apply a linear step to one piece of a parameter's gradient, before the pieces are summed."""
         return piece
 
     def apply(self, name: str, gradient_BP: Tensor) -> None:
-        """On their sum, in place. A non-finite number must stay non-finite, so that its row is flagged."""
+        """Transform a parameter's full gradient in place. Keep non-finite values, so that their row is flagged."""
 
     def keeps_zero(self, name: str) -> bool:
-        """Whether a gradient of zero stays zero."""
+        """Return whether a zero gradient of this parameter stays zero."""
         return True
 
     def transposed(self, name: str, vector: Tensor) -> Tensor:
-        """For a linear transform T, the v with T(g) . vector = g . v. Both have the parameter's shape."""
+        """Apply the transpose of a linear transform T: return the v with T(g) . vector = g . v for every g.
+
+        Both vectors have the parameter's shape.
+        """
         raise NotImplementedError
 
     def load_moments(self, moments: Mapping[str, Moments]) -> None:
+        """Call `use_moments` for each parameter, and fingerprint the optimizer state."""
         digests: dict[str, Any] = {}
-        for name, own in moments.items():
-            first, second = own.first.flatten(), own.second.flatten()
-            digests[name] = (tensor_digest(first), tensor_digest(second), own.step, own.betas, own.eps)
-            self.use_moments(name, own)
+        for name, state in moments.items():
+            first, second = state.first.flatten(), state.second.flatten()
+            digests[name] = (tensor_digest(first), tensor_digest(second), state.step, state.betas, state.eps)
+            self.use_moments(name, state)
         self.fingerprint = combine_digests(digests)
 
     def use_moments(self, name: str, moments: Moments) -> None:
+        """Compute `state[name]` from one parameter's optimizer state."""
         raise NotImplementedError
 
     @classmethod
     def fit(cls, inputs: FitInputs) -> Arrays:
-        """Gives the attachments."""
+        """Estimate the transform from training rows, and return the arrays for `load_attachments`."""
         raise NotImplementedError
 
     def attachments(self, *, keep: bool) -> Arrays:
-        """What later targets need. Every rank must help to gather it, though only one need keep it."""
+        """Return the arrays that a store saves in order to transform later targets.
+
+        Every sharded rank must call this. One that passes `keep=False` only helps to gather them.
+        """
         return {}
 
     def load_attachments(self, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> None:
-        """The inverse of `attachments`, for the parameters with these names."""
+        """Restore the transform for these parameters from the arrays that `attachments` or `fit` returned."""
 
 
 class Scaling(Transform):
-    """Multiplies each weight's gradient by a number of its own, which `state` holds."""
+    """A transform that multiplies the gradient elementwise by the scales in `state`."""
 
     @property
     def prefix(self) -> str:
-        """Of the scales' keys among the attachments."""
+        """The prefix of the scales' keys in the attachments."""
         return self.name
 
     def apply(self, name: str, gradient_BP: Tensor) -> None:
@@ -168,5 +191,6 @@ class Scaling(Transform):
 
     def load_attachments(self, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> None:
         for name in names:
-            if (scale_P := arrays.get(f"{self.prefix}/{name}")) is not None:  # other parameters are refused later
+            scale_P = arrays.get(f"{self.prefix}/{name}")
+            if scale_P is not None:  # other parameters are refused later
                 self.state[name] = torch.tensor(scale_P)[None]

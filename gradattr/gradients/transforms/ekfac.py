@@ -1,6 +1,7 @@
-"""EK-FAC: each gradient is rotated into its Kronecker eigenbasis, and scaled there to unit variance.
+"""`--transform ekfac` rotates each gradient into its Kronecker eigenbasis, and scales it to unit variance there.
 
-It is not rotated back, since that would change no inner product. A side's basis is laid out as its covariance is.
+It is not rotated back, since that would change no inner product. Each basis is block-diagonal, and is stored like
+the covariances in `covariances.py`. Shape suffixes: S a side's size, W block width, B rows, T tokens, P weights.
 """
 
 import math
@@ -14,15 +15,15 @@ from gradattr.config.collect import GradientOptions
 from gradattr.errors import GradattrError
 from gradattr.gradients.pieces import Dense, Factors, Lookup, Piece, Routed
 from gradattr.gradients.reducers import Reducer
-from gradattr.gradients.transforms.base import Arrays, FitInputs, Scaling, Transform, TransformState, home_for
+from gradattr.gradients.transforms.base import Arrays, FitInputs, Scaling, Transform, TransformState, storage_device
 from gradattr.gradients.transforms.covariances import (
-    LEAST_VARIANCE,
+    MIN_VARIANCE,
     SIDES,
     Covariances,
     block_width,
-    blocks_in,
-    sampled_rows,
-    sides_over_tokens,
+    diagonal_blocks,
+    sample_rows,
+    token_indexed_sides,
 )
 
 # Bounds a basis at 4 kB for each coordinate of a side, and its cost at 1024 products a coordinate and token.
@@ -30,7 +31,7 @@ _WIDEST_BLOCK = 1024
 
 
 class Rotation(Transform):
-    """`state` has the keys `left/NAME` and `right/NAME`, for the sides that have a basis."""
+    """The rotation step of EK-FAC. `state` has the keys `left/NAME` and `right/NAME`, for the sides with a basis."""
 
     def __init__(self, bases: Mapping[str, Tensor], device: torch.device, options: GradientOptions) -> None:
         # Never sharded: a head's pieces come row by row, so ranks would not ask for them equally often.
@@ -40,46 +41,47 @@ class Rotation(Transform):
 
     def before_sum(self, name: str, piece: Piece) -> Piece:
         if isinstance(piece, Dense):
-            return Dense(self.both_sides(name, piece.gradient_BMN))
+            return Dense(self.rotate_matrix(name, piece.gradient_BMN))
         if isinstance(piece, Routed):  # only matrices have bases
             return piece
-        right_BTN = self._rotated(f"right/{name}", piece.right_BTN)
+        right_BTN = self._rotate(f"right/{name}", piece.right_BTN)
         if isinstance(piece, Lookup):
             return Lookup(piece.ids_BT, right_BTN)
-        return Factors(self._rotated(f"left/{name}", piece.left_BTM), right_BTN)
+        return Factors(self._rotate(f"left/{name}", piece.left_BTM), right_BTN)
 
-    def both_sides(self, name: str, gradient: Tensor, *, back: bool = False) -> Tensor:
+    def rotate_matrix(self, name: str, gradient: Tensor, *, back: bool = False) -> Tensor:
+        """Rotate both sides of a full gradient. `back` applies the inverse rotation."""
         if f"left/{name}" in self.state:
-            gradient = self._rotated(f"left/{name}", gradient.mT, back=back).mT
-        return self._rotated(f"right/{name}", gradient, back=back)
+            gradient = self._rotate(f"left/{name}", gradient.mT, back=back).mT
+        return self._rotate(f"right/{name}", gradient, back=back)
 
-    def _rotated(self, key: str, x: Tensor, *, back: bool = False) -> Tensor:
+    def _rotate(self, key: str, x: Tensor, *, back: bool = False) -> Tensor:
         if key not in self.state:
             return x
-        blocks = blocks_in(self.state[key].to(x.device))
+        blocks = diagonal_blocks(self.state[key].to(x.device))
         parts = zip(x.float().split(len(blocks[0]), -1), blocks, strict=True)
         rotated = [part @ (block.T if back else block) for part, block in parts]
         return rotated[0] if len(rotated) == 1 else torch.cat(rotated, -1)
 
 
 class Ekfac(Scaling, name="ekfac"):
-    """`state` has the scale of each weight, in the rotated basis."""
+    """The whole transform: `Rotation` on each piece, and then a scale for each weight, which `state` holds."""
 
     prefix = "scale"
     _rotation: Rotation
 
     @classmethod
     def fit(cls, inputs: FitInputs) -> Arrays:
-        """Two passes over a sample of the rows: for each side's covariance, and then each weight's variance."""
+        """Make two passes over a sample of rows: one for the bases, and one for the variances in those bases."""
         options, device = inputs.options, inputs.device
-        rows, shapes = sampled_rows(inputs, options.ekfac_rows), _bases_shapes(inputs)
-        home = home_for(device, sum(map(math.prod, shapes.values())) + inputs.selection.numel)
-        covariances = Covariances(shapes, home)
+        rows, shapes = sample_rows(inputs, options.ekfac_rows), _basis_shapes(inputs)
+        storage = storage_device(device, sum(map(math.prod, shapes.values())) + inputs.selection.numel)
+        covariances = Covariances(shapes, storage)
         inputs.run(rows, None, covariances, "Fitting ekfac, 1 of 2")
-        bases = _into_eigenvectors(covariances, device)
-        variances = _Variances(inputs.selection.sizes, home)
+        bases = _compute_bases(covariances, device)
+        variances = _Variances(inputs.selection.sizes, storage)
         inputs.run(rows, Rotation(bases, device, options), variances, "Fitting ekfac, 2 of 2")
-        scales = variances.into_scales(len(rows), options.ekfac_damping)
+        scales = variances.compute_scales(len(rows), options.ekfac_damping)
         tensors = bases | {f"{cls.prefix}/{name}": scale for name, scale in scales.items()}
         return {key: tensor.cpu().numpy() for key, tensor in tensors.items()}
 
@@ -87,7 +89,7 @@ class Ekfac(Scaling, name="ekfac"):
         return self._rotation.before_sum(name, piece)
 
     def transposed(self, name: str, vector: Tensor) -> Tensor:
-        return self._rotation.both_sides(name, super().transposed(name, vector), back=True)
+        return self._rotation.rotate_matrix(name, super().transposed(name, vector), back=True)
 
     def attachments(self, *, keep: bool) -> Arrays:
         bases = self._rotation.state
@@ -99,32 +101,35 @@ class Ekfac(Scaling, name="ekfac"):
         self._rotation = Rotation(bases, self.state.device, self.options)
 
 
-def _bases_shapes(inputs: FitInputs) -> dict[str, tuple[int, int]]:
-    """Both sides of each matrix, unless they run over tokens."""
-    left_out = sides_over_tokens(inputs)
-    return {
-        key: (size, block_width(size, _WIDEST_BLOCK))
-        for name, shape in inputs.selection.shapes.items()
-        if len(shape) == 2
-        for side, size in zip(SIDES, shape, strict=True)
-        if (key := f"{side}/{name}") not in left_out
-    }
+def _basis_shapes(inputs: FitInputs) -> dict[str, tuple[int, int]]:
+    """Return the shape of the basis for each side of each matrix. Sides indexed by token id are not rotated."""
+    left_out = token_indexed_sides(inputs)
+    shapes = {}
+    for name, shape in inputs.selection.shapes.items():
+        if len(shape) == 2:
+            for side, size in zip(SIDES, shape, strict=True):
+                if f"{side}/{name}" not in left_out:
+                    shapes[f"{side}/{name}"] = size, block_width(size, _WIDEST_BLOCK)
+    return shapes
 
 
-def _into_eigenvectors(covariances: Covariances, device: torch.device) -> dict[str, Tensor]:
-    covariances.require_finite("ekfac")
+def _compute_bases(covariances: Covariances, device: torch.device) -> dict[str, Tensor]:
+    """Replace each covariance block with its eigenvectors, in place."""
+    covariances.check_finite("ekfac")
     for total_SW in covariances.sums.values():
-        for block in blocks_in(total_SW):
+        for block in diagonal_blocks(total_SW):
             block.copy_(torch.linalg.eigh(block.to(device, torch.float64)).eigenvectors)
     return covariances.sums
 
 
 class _Variances(Reducer):
+    """A reducer that sums each weight's squared gradient over all rows."""
+
     dense = True
     sums_over_rows = True
 
-    def __init__(self, sizes: Mapping[str, int], home: torch.device) -> None:
-        self._sums = {name: torch.zeros(size, dtype=torch.float32, device=home) for name, size in sizes.items()}
+    def __init__(self, sizes: Mapping[str, int], storage: torch.device) -> None:
+        self._sums = {name: torch.zeros(size, dtype=torch.float32, device=storage) for name, size in sizes.items()}
 
     def reset(self) -> None:
         for total_P in self._sums.values():
@@ -135,12 +140,15 @@ class _Variances(Reducer):
         for gradient_P in piece[0].reshape(len(piece[0]), -1).nan_to_num(0, 0, 0).to(total_P.device):
             total_P.addcmul_(gradient_P, gradient_P)
 
-    def into_scales(self, rows: int, damping: float) -> dict[str, Tensor]:
-        """1 / sqrt(variance + damping * the parameter's mean variance)."""
+    def compute_scales(self, rows: int, damping: float) -> dict[str, Tensor]:
+        """Turn the sums, in place, into 1 / sqrt(variance + damping * the parameter's mean variance)."""
         totals = {name: float(total_P.sum(dtype=torch.float64)) for name, total_P in self._sums.items()}
-        least = LEAST_VARIANCE * sum(totals.values()) / sum(map(len, self._sums.values()))
-        if not 0 < least < math.inf:
-            raise GradattrError("--transform ekfac cannot be fitted: the sampled rows have no finite gradient but 0.")
+        min_variance = MIN_VARIANCE * sum(totals.values()) / sum(map(len, self._sums.values()))
+        if not 0 < min_variance < math.inf:
+            raise GradattrError(
+                "--transform ekfac cannot be fitted: the sampled rows' gradients are all zero or not finite. "
+                "Check the rows' labels and --params."
+            )
         for name, total_P in self._sums.items():
-            total_P.add_(damping * max(totals[name] / len(total_P), least)).rsqrt_().mul_(math.sqrt(rows))
+            total_P.add_(damping * max(totals[name] / len(total_P), min_variance)).rsqrt_().mul_(math.sqrt(rows))
         return self._sums

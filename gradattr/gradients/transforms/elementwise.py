@@ -1,4 +1,7 @@
-"""Transforms that treat each weight by itself: its sign, and the forms of Adam."""
+"""Transforms that act on each weight separately: the sign, and several forms of Adam's scaling.
+
+Shape suffixes: B rows, P a flattened parameter, C the values kept for each weight.
+"""
 
 import torch
 from torch import Tensor
@@ -13,26 +16,32 @@ _CACHED_NUMBERS = 1 << 20
 
 
 class Sign(Transform, name="sign"):
+    """Replaces each element of the gradient with its sign."""
+
     def apply(self, name: str, gradient_BP: Tensor) -> None:
+        # Adding gradient * 0 keeps infinite and NaN elements non-finite.
         torch.add(gradient_BP.sign(), gradient_BP * 0, out=gradient_BP)
 
 
 class Rms(Scaling, name="rms"):
+    """Divides the gradient by Adam's denominator, sqrt(second moment) + eps."""
+
     def use_moments(self, name: str, moments: Moments) -> None:
         self.state[name] = 1 / moments.denominator().reshape(1, -1)
 
 
 class AdamScale(Scaling, name="adam-scale"):
-    """Rows and targets each get the root of Adam's scale, so that their product has it once."""
+    """Divides by the square root of Adam's denominator, so that a row times a target is divided by it once."""
 
     def use_moments(self, name: str, moments: Moments) -> None:
         self.state[name] = moments.denominator().reshape(1, -1).rsqrt()
 
 
 class Adam(Transform, name="adam"):
-    """The step that Adam would take on the row, rearranged as (gain * g + momentum) / (sqrt(variance + g^2) + eps).
+    """Replaces the gradient g with the step that Adam would take on it.
 
-    `state` holds the momentum and the variance.
+    The step is rearranged as (gain * g + momentum) / (sqrt(variance + g^2) + eps). `state` holds the rescaled
+    momentum and variance.
     """
 
     def __init__(self, state: TransformState, options: GradientOptions) -> None:
@@ -45,7 +54,7 @@ class Adam(Transform, name="adam"):
         return 1 - beta1 ** (moments.step + 1), 1 - beta2 ** (moments.step + 1)
 
     def epsilons(self, moments: Moments) -> tuple[float, float]:
-        """Inside the square root, and outside it."""
+        """Return the epsilon inside the square root, and the one outside it."""
         return 0.0, moments.eps
 
     def use_moments(self, name: str, moments: Moments) -> None:
@@ -73,7 +82,7 @@ class Adam(Transform, name="adam"):
 
 
 class Less(Adam, name="less"):
-    """As LESS computes it: with no bias correction, and a fixed epsilon inside the root."""
+    """Adam's step as the LESS paper computes it: without bias correction, and with a fixed epsilon inside the root."""
 
     def bias_corrections(self, moments: Moments) -> tuple[float, float]:
         return 1, 1

@@ -1,4 +1,8 @@
-"""K-FAC: S^(-1/2) G A^(-1/2), for the covariances S and A of a matrix's factors. It acts on the factors themselves."""
+"""`--transform kfac` whitens a matrix's gradient G with the covariances of its two sides: L^(-1/2) G R^(-1/2).
+
+It acts on the per-token factors, so it never builds a full gradient. The roots are block-diagonal, and are stored
+like the covariances in `covariances.py`. Shape suffixes: S a side's size, W block width, C blocks, B rows, T tokens.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,15 +13,15 @@ from torch import Tensor
 
 from gradattr.errors import GradattrError
 from gradattr.gradients.pieces import Dense, Lookup, Piece
-from gradattr.gradients.transforms.base import Arrays, FitInputs, Transform, TransformState, home_for
+from gradattr.gradients.transforms.base import Arrays, FitInputs, Transform, TransformState, storage_device
 from gradattr.gradients.transforms.covariances import (
-    LEAST_VARIANCE,
+    MIN_VARIANCE,
     SIDES,
     Covariances,
     block_width,
-    blocks_in,
-    sampled_rows,
-    sides_over_tokens,
+    diagonal_blocks,
+    sample_rows,
+    token_indexed_sides,
 )
 
 # Bounds the fit at 1 kB for each coordinate of a side, and its cost at 512 products a coordinate and token.
@@ -27,25 +31,33 @@ _SCALE = "scale/"
 
 
 class Kfac(Transform, name="kfac"):
-    """`state` has each side's inverse root in float16, for a covariance scaled to a mean eigenvalue of 1."""
+    """The K-FAC transform.
+
+    `state` holds each side's inverse root in float16, for a covariance that is scaled to a mean eigenvalue of 1.
+    """
 
     dense = False
-    _scales: dict[str, float]  # 1 over the root of the variance of a parameter's mean weight
+    _scales: dict[str, float]  # for each parameter, 1 / sqrt(mean variance of its weights' gradients)
 
     @classmethod
     def fit(cls, inputs: FitInputs) -> Arrays:
-        """One pass over a sample of the rows."""
+        """Estimate the covariances in one pass over a sample of rows, and return their inverse roots and the scales."""
         options, sizes = inputs.options, inputs.selection.sizes
-        rows, shapes = sampled_rows(inputs, options.kfac_rows), fit_shapes(inputs.selection.shapes)
-        shapes |= {key: (shapes[key][0], 1) for key in sides_over_tokens(inputs)}
-        covariances = Covariances(shapes, home_for(inputs.device, sum(map(math.prod, shapes.values()))))
+        rows, shapes = sample_rows(inputs, options.kfac_rows), fit_shapes(inputs.selection.shapes)
+        shapes |= {key: (shapes[key][0], 1) for key in token_indexed_sides(inputs)}
+        covariances = Covariances(shapes, storage_device(inputs.device, sum(map(math.prod, shapes.values()))))
         inputs.run(rows, None, covariances, "Fitting kfac")
-        covariances.require_finite(cls.name)
+        covariances.check_finite(cls.name)
         squares = {name: float(total) / len(rows) for name, total in covariances.squares.items()}
-        least = LEAST_VARIANCE * sum(squares.values()) / inputs.selection.numel
-        if not 0 < least < math.inf:
-            raise GradattrError("--transform kfac cannot be fitted: the sampled rows have no finite gradient but 0.")
-        fit = {_SCALE + name: np.array([max(squares[name] / size, least) ** -0.5]) for name, size in sizes.items()}
+        min_variance = MIN_VARIANCE * sum(squares.values()) / inputs.selection.numel
+        if not 0 < min_variance < math.inf:
+            raise GradattrError(
+                "--transform kfac cannot be fitted: the sampled rows' gradients are all zero or not finite. "
+                "Check the rows' labels and --params."
+            )
+        fit = {
+            _SCALE + name: np.array([max(squares[name] / size, min_variance) ** -0.5]) for name, size in sizes.items()
+        }
         for key in shapes:
             fit[key] = _inverse_root(covariances.sums.pop(key).to(inputs.device), options.kfac_damping).cpu().numpy()
         return fit
@@ -55,24 +67,26 @@ class Kfac(Transform, name="kfac"):
         if isinstance(piece, Dense):
             gradient = piece.gradient_BMN
             if gradient.ndim > 2:
-                return Dense(self._times(f"right/{name}", self._times(f"left/{name}", gradient.mT).mT).mul_(scale))
-            return Dense(
-                self._times(f"right/{name}", gradient.reshape(len(gradient), -1)).mul_(scale).view_as(gradient)
-            )
-        right_BTN = self._times(f"right/{name}", piece.right_BTN)
+                left_whitened = self._multiply_by_root(f"left/{name}", gradient.mT).mT
+                return Dense(self._multiply_by_root(f"right/{name}", left_whitened).mul_(scale))
+            flat = gradient.reshape(len(gradient), -1)
+            return Dense(self._multiply_by_root(f"right/{name}", flat).mul_(scale).view_as(gradient))
+        right_BTN = self._multiply_by_root(f"right/{name}", piece.right_BTN)
         if right_BTN.dtype == torch.float16:  # the scale would take it out of range
             right_BTN = right_BTN.float()
         right_BTN.mul_(scale)
         if isinstance(piece, Lookup):
             return Lookup(piece.ids_BT, right_BTN.mul_(self.state[f"left/{name}"].to(right_BTN)[piece.ids_BT]))
-        return piece._replace(left_BTM=self._times(f"left/{name}", piece.left_BTM), right_BTN=right_BTN)
+        return piece._replace(left_BTM=self._multiply_by_root(f"left/{name}", piece.left_BTM), right_BTN=right_BTN)
 
     def transposed(self, name: str, vector: Tensor) -> Tensor:
         return self.before_sum(name, Dense(vector[None]))[0][0]  # the roots are symmetric
 
     def attachments(self, *, keep: bool) -> Arrays:
+        if not keep:
+            return {}
         scales = {_SCALE + name: np.array([scale]) for name, scale in self._scales.items()}
-        return scales | {key: self.state[key].cpu().numpy() for key in self.state} if keep else {}
+        return scales | {key: self.state[key].cpu().numpy() for key in self.state}
 
     def load_attachments(self, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> None:
         roots = {key: array for key, array in arrays.items() if not key.startswith(_SCALE)}
@@ -82,36 +96,42 @@ class Kfac(Transform, name="kfac"):
         for key, array in roots.items():
             self.state[key] = torch.from_numpy(array)
 
-    def _times(self, key: str, x: Tensor) -> Tensor:
-        """A new tensor: `x` times a side's root, in the precision of `x`."""
+    def _multiply_by_root(self, key: str, x: Tensor) -> Tensor:
+        """Return a new tensor: the last axis of `x` times one side's inverse root, in the dtype of `x`."""
         root_SW = self.state[key].to(x.device).to(x.dtype)
         size, width = root_SW.shape
         if width == 1:
             return x * root_SW[:, 0]
-        x_TS, even = x.reshape(-1, size), size - size % width
+        x_TS = x.reshape(-1, size)
+        blocked = size - size % width  # the coordinates in blocks of full width
         out_TS = torch.empty_like(x_TS, memory_format=torch.contiguous_format)
-        x_CTW, out_CTW = (own[:, :even].unflatten(1, (-1, width)).transpose(0, 1) for own in (x_TS, out_TS))
-        torch.bmm(x_CTW, root_SW[:even].view(-1, width, width), out=out_CTW)
-        if even < size:
-            out_TS[:, even:] = x_TS[:, even:] @ root_SW[even:, : size - even]
+        x_CTW, out_CTW = (tensor[:, :blocked].unflatten(1, (-1, width)).transpose(0, 1) for tensor in (x_TS, out_TS))
+        torch.bmm(x_CTW, root_SW[:blocked].view(-1, width, width), out=out_CTW)
+        if blocked < size:
+            out_TS[:, blocked:] = x_TS[:, blocked:] @ root_SW[blocked:, : size - blocked]
         return out_TS.view(x.shape)
 
 
 def fit_shapes(parameters: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, int]]:
-    """Stacked matrices, such as experts, share their sides. A vector's covariance is diagonal."""
+    """Return the stored shape of each side's covariance.
+
+    Stacked matrices, such as experts, share their covariances. A vector has one diagonal covariance.
+    """
     shapes = {}
     for name, shape in parameters.items():
         if len(shape) < 2:
             shapes[f"right/{name}"] = math.prod(shape), 1
             continue
         for side, size in zip(SIDES, shape[-2:], strict=True):
-            shapes[f"{side}/{name}"] = size, min(size, _ALIGNMENT * -(-block_width(size, _WIDEST_BLOCK) // _ALIGNMENT))
+            aligned_width = _ALIGNMENT * math.ceil(block_width(size, _WIDEST_BLOCK) / _ALIGNMENT)
+            shapes[f"{side}/{name}"] = size, min(size, aligned_width)
     return shapes
 
 
 def _inverse_root(total_SW: Tensor, damping: float) -> Tensor:
+    """Return (covariance / mean eigenvalue + damping)^(-1/2) in float16, or the identity for a zero covariance."""
     total_SW = total_SW.double()
-    blocks = [] if total_SW.shape[1] == 1 else blocks_in(total_SW)
+    blocks = [] if total_SW.shape[1] == 1 else diagonal_blocks(total_SW)
     trace = sum(block.trace() for block in blocks) if blocks else total_SW.sum()
     total_SW *= len(total_SW) / trace if trace > 0 else 0
     shift = damping if trace > 0 else 1
