@@ -80,7 +80,7 @@ def watch_fused_blocks(monkeypatch, before=lambda: None):
     counts, backward = [], FusedBlock.backward
 
     def watched(block, g, saved, attention, inputs, **more):
-        if inputs.capture.places:  # the self-check collects nothing
+        if inputs.capture.locations and not is_checking():  # the self-check collects nothing
             before()
             counts.append(g.shape[1])
         return backward(block, g, saved, attention, inputs, **more)

@@ -11,6 +11,7 @@ from gradattr.data import collate
 from gradattr.gradients import per_example
 from gradattr.gradients.fused_llama import block
 from gradattr.gradients.transforms import Transform
+from tests.seams import is_checking
 
 
 def watch_fused_forwards(monkeypatch):
@@ -43,7 +44,11 @@ def run_on_meta_device(monkeypatch, times):
     """The first batch runs `times` on the meta device, which `collect` refuses. Gives its losses' and rows' shapes."""
     shapes, meta = [], torch.device("meta")
 
+    run_group = Collector._run_group
+
     def launch(collector, backend, examples, group, transform, reducer):
+        if is_checking():
+            return run_group(collector, backend, examples, group, transform, reducer)
         batch = collate(examples, group[0], backend.stop)
         assert backend.fused.may_run(batch.ids_ST)
         forward = replace(backend.forward, device=meta)

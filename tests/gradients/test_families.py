@@ -7,7 +7,7 @@ from torch import nn
 
 import gradattr
 from tests.exact import assert_rows_equal, batch_sizes, exact_rows, row_loss, whole_rows, with_lora
-from tests.seams import set_limit
+from tests.seams import is_checking, set_limit
 from tests.tiny import VOCABULARY, tiny_model, token_rows
 
 ROWS = token_rows(5)
@@ -33,7 +33,12 @@ def test_families_take_the_batched_path(tmp_path, monkeypatch, family):
     assert_rows_equal(whole_rows(tmp_path, model, square), exact_rows(model, square), 1e-4)
     set_limit(monkeypatch, "logits at once", 10 * VOCABULARY)
     logits = []
-    model.get_output_embeddings().register_forward_hook(lambda _, __, output: logits.append(output.numel()))
+
+    def count_logits(layer, inputs, output):
+        if not is_checking():
+            logits.append(output.numel())
+
+    model.get_output_embeddings().register_forward_hook(count_logits)
     assert_rows_equal(whole_rows(tmp_path, model.train(), ROWS, activation_checkpointing=True), expected, 1e-4)
     assert sizes.count(len(ROWS)) == 2 and max(logits) <= 10 * VOCABULARY
 
@@ -165,7 +170,8 @@ def test_a_parameter_that_only_some_rows_reach_is_not_taken_for_zero(tmp_path, c
     rows = whole_rows(tmp_path, model, ROWS, transform=transform)
     clear = np.abs(expected) > 1e-6
     assert_rows_equal(rows * clear, (np.sign(expected) if transform == "sign" else expected) * clear, 1e-4)
-    assert capsys.readouterr().err.count("model.layers.0.mlp.gate") == 1
+    # One note says that the probe batch does not reach it, and one that some rows do.
+    assert capsys.readouterr().err.count("model.layers.0.mlp.gate") == 2
 
 
 def test_a_quantized_layer_that_passes_no_gradient_is_refused(tmp_path):

@@ -223,18 +223,13 @@ def test_rope_that_depends_on_the_length(tmp_path, fused_blocks):
     assert fused_blocks
 
 
-def test_a_session_follows_a_backward_hook_that_the_caller_adds(tmp_path):
-    model, options = tiny_model(), {"projector": "none", "batch_size": 2}
-    store = gradattr.collect(model, ROWS, out=tmp_path / "store", **options)
-    session = gradattr.session(store, model=model)
-    for _ in range(3):
-        session.score(ROWS[:1], metric="dot")
+def add_backward_hook(model, monkeypatch):
     model.model.layers[0].mlp.register_full_backward_hook(lambda _, inputs, __: (2 * inputs[0],))
-    expected = np.asarray(store) @ exact_rows(model, ROWS[:1]).T
-    assert_rows_equal(np.asarray(session.score(ROWS[:1], metric="dot")).T, expected.T, 1e-4)
 
 
-@pytest.mark.parametrize("change", [removed("mlp.act_fn"), lambda model, _: setattr(model.config, "sliding_window", 5)])
+@pytest.mark.parametrize(
+    "change", [removed("mlp.act_fn"), add_backward_hook, lambda model, _: setattr(model.config, "sliding_window", 5)]
+)
 def test_a_session_refuses_a_change_to_the_callers_model(tmp_path, change):
     model = tiny_model("mistral", sliding_window=9)
     store = gradattr.collect(model, ROWS, out=tmp_path / "store", projector="none")

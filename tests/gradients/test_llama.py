@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gradattr
 from projectors import Rademacher, Sketch
 from tests.exact import assert_rows_equal, batch_sizes, exact_rows, row_loss, whole_rows, with_lora
-from tests.seams import set_limit
+from tests.seams import is_checking, set_limit
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer, token_rows
 
 ROWS = token_rows(7)
@@ -21,6 +21,12 @@ MODELS = {
     "lora": lambda: with_lora(tiny_model(tie_word_embeddings=True)),
     "lora on the head": lambda: with_lora(tiny_model(), target_modules=["lm_head", "up_proj"], bias="all"),
 }
+
+
+def record(values, value):
+    """Append `value`, unless the pass is the probe that identifies a live model before its rows are collected."""
+    if not is_checking():
+        values.append(value)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -89,7 +95,7 @@ def test_no_backward_pass_runs_below_the_lowest_selected_layer(tmp_path, checkpo
     model, reached = tiny_model(num_hidden_layers=3), []
     model.enable_input_require_grads()
     for index, block in enumerate(model.model.layers):
-        block.mlp.register_full_backward_hook(lambda *_, index=index: reached.append(index))
+        block.mlp.register_full_backward_hook(lambda *_, index=index: record(reached, index))
     rows = whole_rows(tmp_path, model, ROWS, params=r"layers\.[12]\.", activation_checkpointing=checkpointing)
     assert set(reached) == {1, 2}
     assert_rows_equal(rows, exact_rows(model, ROWS, list(model.model.layers[1:].parameters())))
@@ -112,8 +118,8 @@ def test_no_tokens_after_the_last_label_and_no_logits_without_one(tmp_path):
 def test_logits_come_a_bounded_number_at_a_time(tmp_path, monkeypatch, kind, options):
     set_limit(monkeypatch, "logits at once", 10 * VOCABULARY)
     model, logits, blocks = MODELS[kind](), [], []
-    model.lm_head.register_forward_hook(lambda _, __, output: logits.append(len(output)))
-    model.model.layers[0].register_forward_hook(lambda *_: blocks.append(1))
+    model.lm_head.register_forward_hook(lambda _, __, output: record(logits, len(output)))
+    model.model.layers[0].register_forward_hook(lambda *_: record(blocks, 1))
     rows = token_rows(3, longest=90)
     collected = whole_rows(tmp_path, model, rows, **options)
     assert max(logits) <= 10 and len(blocks) < len(logits) / 2

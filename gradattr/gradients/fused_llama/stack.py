@@ -159,7 +159,9 @@ def _compare_blocks(
         matches[block] = _is_close(y_TSF.transpose(0, 1), original_STF, x_STF)
         if backward:
             g_STF = torch.randn(x_STF.shape, generator=torch.Generator().manual_seed(0)).to(x_STF)
-            g_input_TSF = block.backward(g_STF.transpose(0, 1).contiguous(), saved, attention, inputs, further=True)
+            g_input_TSF = block.backward(
+                g_STF.transpose(0, 1).contiguous(), saved, attention, inputs, needs_input_grad=True
+            )
             assert g_input_TSF is not None
             (expected_STF,) = torch.autograd.grad(original_STF, leaf_STF, g_STF)
             matches[block] &= _is_close(g_input_TSF.transpose(0, 1), expected_STF, g_STF)
