@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from gradattr.config.model import LoraOptions
+from gradattr.models import attach_lora
 from tests.tiny import VOCABULARY
 
 TEXT = {"vocab_size": VOCABULARY + 1, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -24,9 +26,9 @@ _PARTS = {
 
 
 def multimodal_model(family, **text):
-    own, vision = _PARTS[family]
+    settings, vision = _PARTS[family]
     extra = {"mm_tokens_per_image": 1} if family == "gemma3" else {}
-    config = AutoConfig.for_model(family, text_config=TEXT | own | text, vision_config=dict(vision), **extra)
+    config = AutoConfig.for_model(family, text_config=TEXT | settings | text, vision_config=dict(vision), **extra)
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():
@@ -44,3 +46,15 @@ def edit_json(path, **values):
 
 def without_zero_columns(rows):
     return rows[:, np.abs(rows).max(axis=0) > 0]
+
+
+def with_fresh_adapter(model, seed=0, **options):
+    """Attach the adapter that `collect(params="lora")` uses, and leave it on so that autograd can run on it."""
+    return attach_lora(model, LoraOptions(**options), seed).eval()
+
+
+def record_calls(monkeypatch, owner, name):
+    """Return a list that gains the arguments of each call of `owner.name`."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or function(*args))
+    return calls

@@ -9,9 +9,11 @@ from transformers import AutoModelForCausalLM
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.config.model import ModelOptions
+from gradattr.models import adapter_weights, load_model, named_weights
+from gradattr.models.sharded import load_mapped
 from tests.exact import assert_rows_equal, exact_rows, whole_rows, with_lora
-from tests.models.seams import adapter_weights, loaded_for_sharding, loaded_model, named_weights, with_fresh_adapter
-from tests.models.support import edit_json, edit_tensors
+from tests.models.support import edit_json, edit_tensors, with_fresh_adapter
 from tests.tiny import save_tiny, tiny_model, token_rows
 
 ROWS = token_rows(3)
@@ -57,8 +59,8 @@ def test_a_fresh_adapter_on_fused_experts(tmp_path, family, targets):
 
 def test_names_that_reach_no_expert_do_not_pass_in_silence(tmp_path, capsys):
     adapted = with_fresh_adapter(tiny_model("gpt_oss", **EXPERTS), lora_targets=("all-linear",))
-    assert ("experts" in adapted_layers(adapted)) != ("add down_proj,gate_up_proj" in capsys.readouterr().err)
-    with pytest.raises(GradattrError, match="Name gate_up_proj"):
+    assert ("experts" in adapted_layers(adapted)) != ("down_proj,gate_up_proj" in capsys.readouterr().err)
+    with pytest.raises(GradattrError, match="gate_up_proj"):
         targets = ("q_proj", "gate_proj", "up_proj")
         whole_rows(tmp_path, tiny_model("gpt_oss", **EXPERTS), ROWS, params="lora", lora_targets=targets)
 
@@ -87,11 +89,13 @@ def test_a_change_to_the_base_that_loading_repeats(tmp_path, init):
 
 def test_pissa_is_repeated_on_unrounded_weights_and_told_apart_by_its_fingerprint(tmp_path):
     model, names = with_changed_base(tmp_path, "pissa")
-    loaded = named_weights(loaded_model(dtype="bfloat16", device="cpu", **names))
+    loaded = named_weights(load_model(ModelOptions(dtype="bfloat16", device="cpu", **names)))
     for name, weight in named_weights(model).items():
         assert torch.equal(loaded[name], weight if "lora_" in name else weight.bfloat16()), name
     sources = {"live": {"model": model}, "float32": names, "bfloat16": names | {"dtype": "bfloat16"}}
-    live, single, half = (gradattr.collect(data=ROWS, out=tmp_path / out, **own) for out, own in sources.items())
+    live, single, half = (
+        gradattr.collect(data=ROWS, out=tmp_path / out, **options) for out, options in sources.items()
+    )
     assert gradattr.score(live, single).shape == gradattr.score(single, half).shape == (3, 3)
     edit_json(tmp_path / "adapter/adapter_config.json", init_lora_weights=True)
     with pytest.raises(GradattrError, match="weights"):
@@ -103,7 +107,7 @@ def test_a_model_that_is_to_be_sharded_is_not_rounded_to_its_checkpoint(tmp_path
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
     model = with_lora(base, init_lora_weights="pissa", modules_to_save=["lm_head"])
     model.save_pretrained(tmp_path / "adapter")
-    loaded = named_weights(loaded_for_sharding(model=str(tmp_path / "base"), adapter=str(tmp_path / "adapter")))
+    loaded = named_weights(load_mapped(ModelOptions(model=str(tmp_path / "base"), adapter=str(tmp_path / "adapter"))))
     assert all(torch.equal(loaded[name].float(), weight) for name, weight in named_weights(model).items())
 
 
@@ -111,21 +115,24 @@ def test_a_model_that_is_to_be_sharded_is_not_rounded_to_its_checkpoint(tmp_path
 def test_a_change_to_the_base_that_loading_cannot_repeat(tmp_path, llama_folder, init):
     with_lora(tiny_model()).save_pretrained(tmp_path / "adapter")
     edit_json(tmp_path / "adapter/adapter_config.json", init_lora_weights=init)
-    with pytest.raises(GradattrError, match=f"initialized by {init}.*live model"):
+    with pytest.raises(GradattrError, match=init):
         whole_rows(tmp_path, llama_folder, ROWS, adapter=tmp_path / "adapter")
 
 
 def test_pissa_on_a_quantized_base_is_refused(tmp_path):
-    with pytest.raises(GradattrError, match="pissa.*quantized.*convert"):
+    with pytest.raises(GradattrError, match="pissa.*quantized"):
         whole_rows(tmp_path, rows=ROWS, quantize="nf4", device="cpu", **with_changed_base(tmp_path, "pissa")[1])
 
 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda held: {key.replace("layers.1.", "layers.7."): held[key] for key in held}, "missing.*and unexpected"),
-        (lambda held: held | {"base_model.model.model.norm.lora_A.weight": torch.ones(4, 32)}, "has unexpected"),
-        (lambda held: {key: held[key] for key in held if "lm_head" not in key}, "no weights for .*lm_head"),
+        (
+            lambda tensors: {key.replace("layers.1.", "layers.7."): tensors[key] for key in tensors},
+            r"layers\.1\..*layers\.7\.",
+        ),
+        (lambda tensors: tensors | {"base_model.model.model.norm.lora_A.weight": torch.ones(4, 32)}, "norm.lora_A"),
+        (lambda tensors: {key: tensors[key] for key in tensors if "lm_head" not in key}, "lm_head"),
     ],
 )
 def test_an_adapter_must_fill_its_layers_and_nothing_else(tmp_path, llama_folder, edit, message):
@@ -146,6 +153,8 @@ def test_an_adapter_must_fill_its_layers_and_nothing_else(tmp_path, llama_folder
 def test_other_kinds_of_adapter_load_whole(tmp_path, config):
     model = get_peft_model(tiny_model(), config).eval()
     model.save_pretrained(tmp_path / "adapter")
-    loaded = loaded_model(model=save_tiny(tmp_path / "base"), adapter=str(tmp_path / "adapter"), device="cpu")
+    loaded = load_model(
+        ModelOptions(model=save_tiny(tmp_path / "base"), adapter=str(tmp_path / "adapter"), device="cpu")
+    )
     ids = torch.tensor([ROWS[0]["input_ids"]])
     assert torch.equal(loaded(ids).logits, model(ids).logits)

@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.models import adapter_weights, canonical_name
 from tests.exact import assert_rows_equal, exact_rows, whole_rows, with_lora
-from tests.models.seams import adapter_weights, canonical_name, with_fresh_adapter
+from tests.models.support import with_fresh_adapter
 from tests.tiny import VOCABULARY, save_tiny, tiny_model, token_rows
 
 ROWS = token_rows(4)
@@ -109,7 +110,7 @@ def test_lora_on_a_quantized_base(tmp_path, capsys, kind):
     assert "Plain autograd" not in capsys.readouterr().err
     assert np.array_equal(exact_rows(model.train(), ROWS), expected)
     assert checkpoint_of(tmp_path, folder, **options).variant["quantize"] == kind
-    with pytest.raises(GradattrError, match="is quantized"):
+    with pytest.raises(GradattrError, match="params=.lora"):
         whole_rows(tmp_path, folder, ROWS, params="full", **options)
 
 
@@ -118,9 +119,9 @@ def test_weights_that_are_missing_are_never_made_up(tmp_path, llama_folder):
     save_tiny(tmp_path / "model")
     for path in (tmp_path / "adapter/adapter_model.safetensors", tmp_path / "model/model.safetensors"):
         save_file({key: value for key, value in load_file(path).items() if "1.mlp.down" not in key}, path)
-    with pytest.raises(GradattrError, match="no weights for model.layers.1.mlp.down_proj"):
+    with pytest.raises(GradattrError, match="model.layers.1.mlp.down_proj"):
         whole_rows(tmp_path, tmp_path / "model", ROWS)
-    with pytest.raises(GradattrError, match="missing adapter keys"):
+    with pytest.raises(GradattrError, match="1.mlp.down_proj.lora"):
         whole_rows(tmp_path, llama_folder, ROWS, adapter=tmp_path / "adapter")
 
 
@@ -163,7 +164,7 @@ def test_names_lose_their_wrappers(wrapped, plain):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is present")
 def test_a_device_that_is_not_there(tmp_path, llama_folder):
-    with pytest.raises(GradattrError, match="torch sees 0 CUDA devices"):
+    with pytest.raises(GradattrError, match="device=.cuda"):
         whole_rows(tmp_path, llama_folder, ROWS, device="cuda")
 
 

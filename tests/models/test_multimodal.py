@@ -7,8 +7,9 @@ from transformers import AutoModelForCausalLM, TrainerState
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.collection import loaded_model
+from gradattr.models.fingerprint import variant
 from tests.exact import assert_rows_equal, exact_rows, row_loss, whole_rows, with_lora
-from tests.models.seams import record_variant_as_first_release
 from tests.models.support import edit_json, edit_tensors, multimodal_model, without_zero_columns
 from tests.tiny import token_rows
 
@@ -54,7 +55,7 @@ def test_an_adapter_of_the_multimodal_class_on_the_whole_checkpoint_and_on_its_t
     assert_rows_equal(whole_rows(tmp_path, base, ROWS, adapter=adapter), expected, 1e-4)
     of_text = whole_rows(tmp_path, tmp_path / "text", ROWS, adapter=adapter)
     assert_rows_equal(without_zero_columns(of_text), without_zero_columns(expected), 1e-4)
-    assert "Leaving out 2 adapter weights" in capsys.readouterr().err
+    assert "2 adapter weights" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", ["gemma3", "llava"])
@@ -70,8 +71,10 @@ def test_an_adapter_of_the_text_class_with_its_adam_state(tmp_path, family):
     assert_rows_equal(whole_rows(tmp_path, base, ROWS, adapter=adapter), exact_rows(text, ROWS), 1e-4)
     live = whole_rows(tmp_path, text, ROWS, transform="adam", optimizer_state=optimizer)
     assert_rows_equal(whole_rows(tmp_path, base, ROWS, adapter=adapter, transform="adam"), live, 1e-3)
-    edit_tensors(adapter / "adapter_model.safetensors", lambda held: {k: held[k] for k in held if ".1." not in k})
-    with pytest.raises(GradattrError, match="missing adapter keys"):
+    edit_tensors(
+        adapter / "adapter_model.safetensors", lambda tensors: {k: tensors[k] for k in tensors if ".1." not in k}
+    )
+    with pytest.raises(GradattrError, match=r"layers\.1\."):
         whole_rows(tmp_path, base, ROWS, adapter=adapter)
 
 
@@ -86,7 +89,7 @@ def test_an_adapter_in_the_older_layout(tmp_path, family):
         key = key.replace(".model.vision_tower.", ".vision_tower.vision_model.")
         return key.replace(".lm_head.", ".language_model.lm_head.")
 
-    edit_tensors(adapter / "adapter_model.safetensors", lambda held: {older(key): held[key] for key in held})
+    edit_tensors(adapter / "adapter_model.safetensors", lambda tensors: {older(key): tensors[key] for key in tensors})
     edit_json(adapter / "adapter_config.json", target_modules=r"(language_model\.model|vision_tower)\..*v_proj")
     assert_rows_equal(whole_rows(tmp_path, base, ROWS, adapter=adapter), exact_rows(model, ROWS), 1e-4)
 
@@ -119,7 +122,8 @@ def test_rope_scaling_reaches_the_text_config_and_is_recorded(tmp_path):
     scaled = multimodal_model("llava", rope_parameters={"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0})
     assert_rows_equal(whole_rows(tmp_path, base, ROWS, rope_scaling=2), exact_rows(scaled, ROWS), 1e-4)
     stores = [
-        gradattr.collect(model, ROWS, out=tmp_path / f"{at}", proj_dim=4) for at, model in enumerate((base, scaled))
+        gradattr.collect(model, ROWS, out=tmp_path / f"{index}", proj_dim=4)
+        for index, model in enumerate((base, scaled))
     ]
     with pytest.raises(GradattrError, match="rope"):
         gradattr.score(*stores)
@@ -128,7 +132,7 @@ def test_rope_scaling_reaches_the_text_config_and_is_recorded(tmp_path):
 def test_a_store_that_recorded_no_rope_settings_resumes_and_compares(tmp_path, monkeypatch):
     model, base = saved(tmp_path, "llava")
     with monkeypatch.context() as patch:
-        record_variant_as_first_release(patch)
+        patch.setattr(loaded_model, "variant", lambda model, **_: variant(model, of_text=False))
         first = gradattr.collect(model, ROWS[:2], out=tmp_path / "old", proj_dim=4)
     assert first.header.checkpoints[0].variant == {"model_type": "llava"}
     old, new = (gradattr.collect(base, ROWS, out=tmp_path / name, proj_dim=4) for name in ("old", "new"))

@@ -10,8 +10,9 @@ from transformers.quantizers import AutoHfQuantizer
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.config.model import ModelOptions
+from gradattr.models.sharded import load_mapped
 from tests.exact import assert_rows_equal, exact_rows, whole_rows
-from tests.models.seams import loaded_for_sharding
 from tests.models.support import edit_json, edit_tensors
 from tests.tiny import save_tiny, tiny_model, token_rows
 
@@ -60,11 +61,11 @@ def test_a_quantized_checkpoint_is_dequantized_even_where_its_kernels_would_run(
     assert_rows_equal(whole_rows(tmp_path, base, ROWS, dtype="float32"), exact_rows(model, ROWS), 1e-4)
     stores = [gradattr.collect(base, ROWS, out=tmp_path / dtype, dtype=dtype) for dtype in ("float32", "bfloat16")]
     assert np.diag(gradattr.score(*stores)) == pytest.approx(1, abs=0.05)
-    with pytest.raises(GradattrError, match="already quantized"):
+    with pytest.raises(GradattrError, match="quantize="):
         whole_rows(tmp_path, base, ROWS, quantize="nf4", params="lora")
 
 
-@pytest.mark.parametrize(("settings", "message"), [({"quant_method": "other"}, "cannot read"), (None, "holds scales")])
+@pytest.mark.parametrize(("settings", "message"), [({"quant_method": "other"}, "other"), (None, "weight_scale_inv")])
 def test_quantized_weights_never_load_without_their_scales(tmp_path, settings, message):
     save_fp8(tmp_path / "base")
     edit_json(tmp_path / "base/config.json", quantization_config=settings)
@@ -75,7 +76,7 @@ def test_quantized_weights_never_load_without_their_scales(tmp_path, settings, m
 def test_a_live_model_on_quantized_kernels_is_refused(tmp_path):
     model = tiny_model()
     model.hf_quantizer = AutoHfQuantizer.from_config(FineGrainedFP8Config())
-    with pytest.raises(GradattrError, match="fp8 kernels.*dequantize=True"):
+    with pytest.raises(GradattrError, match="fp8.*dequantize=True"):
         whole_rows(tmp_path, model, ROWS)
 
 
@@ -87,5 +88,5 @@ def test_a_checkpoint_saved_by_bitsandbytes_stays_quantized_and_is_not_sharded(t
     options = {"params": "lora", "device": "cpu"}
     expected = whole_rows(tmp_path, base, ROWS, quantize="nf4", **options)
     assert_rows_equal(whole_rows(tmp_path, saved, ROWS, **options), expected)
-    with pytest.raises(GradattrError, match="cannot be sharded"):
-        loaded_for_sharding(model=str(saved))
+    with pytest.raises(GradattrError, match="--parallel ddp"):
+        load_mapped(ModelOptions(model=str(saved)))

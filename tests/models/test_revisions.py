@@ -6,8 +6,9 @@ import pytest
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.config.model import ModelOptions
+from gradattr.models import load_tokenizer, resolve_names
 from tests.exact import assert_rows_equal, exact_rows, whole_rows, with_lora
-from tests.models.seams import loaded_tokenizer
 from tests.models.support import edit_json
 from tests.tiny import tiny_model, tiny_tokenizer, token_rows
 
@@ -38,8 +39,8 @@ def test_a_revision_chooses_the_weights_and_the_tokenizer(tmp_path, point):
     point("main", SECOND)
     assert_rows_equal(whole_rows(tmp_path, NAME, ROWS, revision="v1"), exact_rows(tiny_model(seed=0), ROWS))
     for revision, template in (("v1", "template 0"), (None, "template 1")):
-        assert loaded_tokenizer(model=NAME, revision=revision).chat_template == template
-    with pytest.raises(GradattrError, match="Cannot load the model"):
+        assert load_tokenizer(resolve_names(ModelOptions(model=NAME, revision=revision))).chat_template == template
+    with pytest.raises(GradattrError, match=NAME):
         whole_rows(tmp_path, NAME, ROWS, revision="v9")
 
 
@@ -50,10 +51,10 @@ def test_a_store_stays_with_its_commit_when_the_branch_moves(tmp_path, point):
     train, target = gradattr.collect(NAME, ROWS, target=ROWS, **options)
     like = gradattr.collect(data=ROWS, like=train, out=tmp_path / "like")
     with gradattr.session(train) as session:
-        found = [gradattr.score(train, like), session.score(ROWS)]
-    found.append(gradattr.score(train, target, exact=True, data=ROWS, target_data=ROWS))
-    assert all(np.diag(scores) == pytest.approx(1, abs=1e-3) for scores in found)
-    with pytest.raises(GradattrError, match="Leave out revision: like="):
+        results = [gradattr.score(train, like), session.score(ROWS)]
+    results.append(gradattr.score(train, target, exact=True, data=ROWS, target_data=ROWS))
+    assert all(np.diag(scores) == pytest.approx(1, abs=1e-3) for scores in results)
+    with pytest.raises(GradattrError, match="revision.*like=|like=.*revision"):
         gradattr.collect(data=ROWS, like=train, out=tmp_path / "other", revision="main")
     assert gradattr.collect(NAME, ROWS, out=train.path, overwrite=True).header.settings["revision"] == SECOND
 
@@ -77,5 +78,5 @@ def test_an_adapter_whose_revision_is_not_found_is_refused(tmp_path, point):
 
 
 def test_a_folder_has_no_revision(tmp_path, llama_folder):
-    with pytest.raises(GradattrError, match="not a hub name"):
+    with pytest.raises(GradattrError, match="revision"):
         whole_rows(tmp_path, llama_folder, ROWS, revision="main")

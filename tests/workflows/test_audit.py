@@ -5,7 +5,7 @@ import pytest
 
 import gradattr
 from gradattr.cli import main
-from tests.attribution.seams import hold_few_candidates
+from gradattr.workflows.audit import neighbors
 from tests.attribution.support import reference
 from tests.ui.cases import store_of_rows
 
@@ -31,23 +31,25 @@ def case(tmp_path):
 @pytest.mark.parametrize("passes", [1, 5])
 def test_the_numbers_are_those_of_all_pairs(case, passes, monkeypatch):
     store, vectors, losses = case
-    hold_few_candidates(monkeypatch, 4 * 128 * 40 // passes)
-    found, cosines = gradattr.audit(store, neighbours=5), reference(vectors, vectors)
+    monkeypatch.setattr(neighbors, "HELD_BYTES", 4 * 128 * 40 // passes)
+    result, cosines = gradattr.audit(store, neighbours=5), reference(vectors, vectors)
     for row in set(range(40)) - {EMPTY}:
         others = set(range(40)) - {row, EMPTY, COPY} - ({WRONG} if row == COPY else set())
         nearest = sorted(others, key=lambda other: -abs(cosines[row, other]))[:5]
-        assert found.neighbours[row].tolist() == nearest
-        assert found.agreement[row] == pytest.approx(cosines[row, nearest].mean(), abs=1e-3)
+        assert result.neighbours[row].tolist() == nearest
+        assert result.agreement[row] == pytest.approx(cosines[row, nearest].mean(), abs=1e-3)
         expected = np.log((1 + losses[row]) / (1 + np.median(losses[nearest])))
-        assert np.asarray(found.scores)[row] == pytest.approx(expected, abs=1e-5)
-    assert np.isnan(found.agreement[EMPTY]) and (found.neighbours[EMPTY] == -1).all()
+        assert np.asarray(result.scores)[row] == pytest.approx(expected, abs=1e-5)
+    assert np.isnan(result.agreement[EMPTY]) and (result.neighbours[EMPTY] == -1).all()
 
 
 def test_the_command_lists_each_kind_and_its_scores_serve_select(case, tmp_path, capsys):
     main(["audit", str(case[0].path), "--top-k", "2", "--out", str(tmp_path / "audit.npy")])
     heading, *sections = capsys.readouterr().out.split("\n\n")
-    assert "Not checked: 1 row" in heading
-    listed = [[int(line.split()[1]) for line in own.splitlines() if line.startswith("  row")] for own in sections]
+    assert "1 row " in heading
+    listed = [
+        [int(line.split()[1]) for line in section.splitlines() if line.startswith("  row")] for section in sections
+    ]
     assert listed == [[WRONG, COPY], [COPY], [WRONG, COPY]] and f"copies row {WRONG} " in sections[1]
     assert gradattr.select(tmp_path / "audit.npy", count=2).rows.tolist() == [WRONG, COPY]
 
@@ -55,7 +57,7 @@ def test_the_command_lists_each_kind_and_its_scores_serve_select(case, tmp_path,
 def test_the_table_has_every_row_and_keeps_text_as_text(case, tmp_path):
     gradattr.audit(case[0], out=(out := tmp_path / "audit.csv"))
     rows = list(csv.DictReader(out.open()))
-    assert [(at, row["copy_of"]) for at, row in enumerate(rows) if row["copy_of"]] == [(COPY, str(WRONG))]
+    assert [(index, row["copy_of"]) for index, row in enumerate(rows) if row["copy_of"]] == [(COPY, str(WRONG))]
     assert float(rows[COPY]["copy_cosine"]) == pytest.approx(1, abs=1e-3)
     assert len(rows) == 40 and rows[EMPTY]["score"] == "" and rows[0]["text"].startswith("'=")
     with pytest.raises(gradattr.GradattrError, match="overwrite"):
@@ -64,16 +66,16 @@ def test_the_table_has_every_row_and_keeps_text_as_text(case, tmp_path):
 
 def test_a_sample_and_missing_data_are_said(case, tmp_path):
     (tmp_path / "train.jsonl").unlink()
-    found = gradattr.audit(case[0], sample=6)
-    assert "among 6 random rows" in str(found) and "Near-copies were not sought" in str(found)
-    assert len(set(found.neighbours.ravel()) - {-1}) == 6
+    result = gradattr.audit(case[0], sample=6)
+    assert "--sample" in str(result) and "--data" in str(result)
+    assert len(set(result.neighbours.ravel()) - {-1}) == 6
 
 
 def test_what_cannot_be_audited_is_refused(case, tmp_path):
     row = {"prompt": "a", "completion": "b"}
     one = store_of_rows(tmp_path / "one", [row], np.ones((1, 4)))
     signed = store_of_rows(tmp_path / "signed", [row] * 2, np.eye(2), loss=np.array([1, -1], np.float32))
-    cases = [(one, "fewer than 2"), (signed, "below 0"), (np.eye(3), "unknown"), (tmp_path / "one.jsonl", "is data")]
-    for store, said in cases:
-        with pytest.raises(gradattr.GradattrError, match=said):
+    cases = [(one, "one"), (signed, "signed"), (np.eye(3), "loss"), (tmp_path / "one.jsonl", "one.jsonl")]
+    for store, named in cases:
+        with pytest.raises(gradattr.GradattrError, match=named):
             gradattr.audit(store)

@@ -9,8 +9,9 @@ import pytest
 
 import gradattr
 from gradattr.cli import main
+from gradattr.gradients.fused_llama import block
+from gradattr.workflows.doctor import checks
 from projectors import fold
-from tests.gradients.seams import keep_doctors_checks, wrong_fused_products, wrong_norm_gradient
 from tests.launch import ROOT
 from tests.tiny import save_tiny
 
@@ -29,6 +30,22 @@ def test_the_gpu_script_runs_offline_on_a_cpu(tmp_path):
     assert len(figures) == 6 and figures[0] == ("All", "1.00") and re.search(r"\d+ skipped", report)
 
 
+def keep_doctors_checks(monkeypatch, *names):
+    """`doctor` has no option to leave checks out, and all of them take seconds."""
+    monkeypatch.setattr(checks, "_CASES", {name: checks._CASES[name] for name in names})
+
+
+def wrong_norm_gradient(monkeypatch):
+    """Imitate a faulty device in a way that the collector's self-check does not see."""
+    summed = block.BlockCapture.summed
+    monkeypatch.setattr(block.BlockCapture, "summed", lambda self, layer, key, x: summed(self, layer, key, 2 * x))
+
+
+def wrong_fused_products(monkeypatch):
+    """Imitate a fault that the self-check sees, so that the fused Llama backward is not used."""
+    monkeypatch.setattr(block, "product_into", lambda out, x, weight, add=False: out.zero_())
+
+
 def wrong_lookup(monkeypatch):
     monkeypatch.setattr(fold.Fold, "bucket", lambda self, coordinates: coordinates % self.width)
 
@@ -41,14 +58,14 @@ def test_a_mismatch_fails(monkeypatch, capsys, fault):
         main(["doctor"])
     printed = capsys.readouterr()
     assert stop.value.code == 2 and re.search("fused Llama +float32 +FAILED", printed.out)
-    assert "failed, such as fused Llama in float32" in printed.err
+    assert re.search("fused Llama.*float32", printed.err)
 
 
 @pytest.mark.parametrize(
     ("family", "options", "path"),
     [
-        ("llama", {"params": "lora"}, "batched, with the fused Llama backward"),
-        ("mixtral", {}, "own blocks and the rule for fused experts in 2 layers and a copy for each row of 2"),
+        ("llama", {"params": "lora"}, "batched.*fused Llama"),
+        ("mixtral", {}, "batched.*experts in 2 layers.* 2 small"),
     ],
 )
 def test_a_models_path_memory_and_speed(tmp_path, monkeypatch, capsys, family, options, path):
@@ -56,8 +73,8 @@ def test_a_models_path_memory_and_speed(tmp_path, monkeypatch, capsys, family, o
     monkeypatch.chdir(tmp_path)
     gradattr.doctor(save_tiny(tmp_path / "model", family), row_tokens=20, batch_tokens=60, **options)
     printed = capsys.readouterr().out
-    assert path in printed and re.search(r"memory +[\d.]+ [MG]B at the peak, with [\d.]+ kB of weights", printed)
-    assert re.search(r"speed +[\d,.]+ rows a second, for rows of 20 tokens", printed)
+    assert re.search(path, printed) and re.search(r"memory +[\d.]+ [MG]B.* [\d.]+ kB", printed)
+    assert re.search(r"speed +[\d,.]+ rows.* 20 tokens", printed)
     assert [entry.name for entry in tmp_path.iterdir()] == ["model"]
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, get_peft_model
 
+from gradattr.gradients.optimizer_state import load_moments
+from gradattr.models import named_weights
 from tests.exact import assert_rows_equal, whole_rows
-from tests.gradients.seams import load_moments
-from tests.models.seams import named_weights
 from tests.tiny import VOCABULARY, tiny_model, token_rows
 
 SETTINGS = {"lr": 1e-3, "betas": (0.8, 0.95), "eps": 1e-6}

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from transformers import Trainer, TrainingArguments
 
+from gradattr.gradients.optimizer_state import load_moments
 from tests.gradients.optimizer_state.cases import (
     SETTINGS,
     assert_same,
@@ -25,7 +26,6 @@ from tests.gradients.optimizer_state.cases import (
     two_groups,
     with_lora,
 )
-from tests.gradients.seams import load_moments
 from tests.tiny import token_rows
 
 
@@ -67,17 +67,17 @@ def zero(folder, stage, **settings):
 
 def assert_same_as_engine(folder, engine, stage):
     weights = trained(engine)
-    for name, found in load_moments(folder, engine, list(weights)).items():
-        for key, moment in (("exp_avg", found.first), ("exp_avg_sq", found.second)):
+    for name, moments in load_moments(folder, engine, list(weights)).items():
+        for key, moment in (("exp_avg", moments.first), ("exp_avg_sq", moments.second)):
             if stage == 3:
                 assert torch.equal(moment, deepspeed.utils.safe_get_full_optimizer_state(weights[name], key)), name
             elif mapping := weights[name]._hp_mapping:
-                place = mapping.lp_fragment_address
-                own = engine.optimizer.optimizer.state[
+                fragment = mapping.lp_fragment_address
+                rank_state = engine.optimizer.optimizer.state[
                     engine.optimizer.single_partition_of_fp32_groups[mapping.param_group_index]
                 ]
-                held = own[key].narrow(0, mapping.hp_fragment_address.start, place.numel)
-                assert torch.equal(moment.flatten().narrow(0, place.start, place.numel), held), name
+                held = rank_state[key].narrow(0, mapping.hp_fragment_address.start, fragment.numel)
+                assert torch.equal(moment.flatten().narrow(0, fragment.start, fragment.numel), held), name
 
 
 def trainer_with_zero(folder):

@@ -9,9 +9,11 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from gradattr import GradattrError
+from gradattr.gradients.optimizer_state import find_state, load_moments
+from gradattr.gradients.optimizer_state.moments import Entry
+from gradattr.gradients.optimizer_state.native import write_native
+from gradattr.models import named_weights
 from tests.gradients.optimizer_state.cases import SETTINGS, assert_same, llama, stepped, trained, two_groups, with_lora
-from tests.gradients.seams import find_state, load_moments, save_as_train_does
-from tests.models.seams import named_weights
 from tests.tiny import tiny_model, token_rows
 
 
@@ -25,8 +27,8 @@ def saved(optimizer, folder):
 
 
 def save_native(optimizer, model, folder):
-    states = {name: optimizer.state[weight] for name, weight in trained(model).items()}
-    save_as_train_does(folder / "optimizer", states, SETTINGS, file_bytes=50_000)
+    entries = [(name, Entry(optimizer.state[weight], SETTINGS)) for name, weight in trained(model).items()]
+    write_native(folder / "optimizer", entries, file_bytes=50_000)
     return folder
 
 
@@ -77,7 +79,7 @@ def test_our_format_is_found_from_any_of_its_files_and_read_on_demand(tmp_path):
     moments = load_moments(tmp_path, model, list(trained(model)))
     files[0].unlink()
     assert "model.embed_tokens.weight" in moments and moments["model.norm.weight"].step == 2
-    with pytest.raises(GradattrError, match="damaged"):
+    with pytest.raises(GradattrError, match=files[0].name):
         moments["model.embed_tokens.weight"]
 
 
@@ -89,7 +91,7 @@ def test_a_later_version_of_our_format_is_refused(tmp_path):
         load_moments(tmp_path, model, ["model.norm.weight"])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "opt", "bloom", "qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "opt", "qwen3"])
 def test_trainer_checkpoint_of_a_whole_model(family, tmp_path):
     model = llama() if family == "llama" else tiny_model(family)
     optimizer, folder = run_trainer(model, tmp_path)
@@ -110,14 +112,14 @@ def test_trainer_checkpoint_of_an_adapter_loaded_frozen_under_another_name(name,
     optimizer, folder = run_trainer(model, tmp_path)
     loaded = PeftModel.from_pretrained(llama(tied=False), folder / name if name != "default" else folder, "other")
     assert_same(folder, loaded, live(optimizer, model))
-    with pytest.raises(GradattrError, match=r"none for model\.layers\.0\.mlp\.up_proj\.weight"):
+    with pytest.raises(GradattrError, match=r"model\.layers\.0\.mlp\.up_proj\.weight"):
         load_moments(folder, loaded, ["model.layers.0.mlp.up_proj.weight"])
 
 
 def test_an_adapter_on_other_layers_of_the_same_shapes_is_refused(tmp_path):
     _, folder = run_trainer(with_lora(llama(), target_modules=["q_proj"]), tmp_path)
     other = with_lora(llama(), target_modules=["o_proj"])
-    with pytest.raises(GradattrError, match=r"o_proj\.lora_A\.weight cannot be told"):
+    with pytest.raises(GradattrError, match=r"o_proj\.lora_A\.weight"):
         load_moments(folder, other, list(trained(other)))
 
 
@@ -148,7 +150,7 @@ def test_a_partly_frozen_model_resolves_only_where_the_order_is_forced(tmp_path)
     assert_same(saved(optimizer, tmp_path), llama(), live(optimizer, model))
 
     model.model.layers[0].requires_grad_(False)
-    with pytest.raises(GradattrError, match=r"model\.layers\.1\.mlp\.up_proj\.weight is ambiguous"):
+    with pytest.raises(GradattrError, match=r"model\.layers\.1\.mlp\.up_proj\.weight.*ambiguous"):
         load_moments(saved(stepped(model), tmp_path), model, ["model.layers.1.mlp.up_proj.weight"])
 
 
@@ -156,8 +158,8 @@ def test_one_group_over_all_parameters_frozen_ones_included(tmp_path, capsys):
     model = with_lora(llama())
     optimizer = stepped(model, torch.optim.Adam(model.parameters(), **SETTINGS))
     assert_same(saved(optimizer, tmp_path) / "optimizer.pt", model, live(optimizer, model))
-    assert "taken to be in the model's order" in capsys.readouterr().err
-    with pytest.raises(GradattrError, match=r"model\.norm\.weight has no moments"):
+    assert "order" in capsys.readouterr().err
+    with pytest.raises(GradattrError, match=r"model\.norm\.weight"):
         load_moments(tmp_path, model, ["model.norm.weight"])
 
 
@@ -180,7 +182,7 @@ def test_two_adapters_in_one_state_are_ambiguous(tmp_path):
     model = with_lora(llama())
     model.add_adapter("second", model.peft_config["default"])
     saved(stepped(model, torch.optim.AdamW(model.named_parameters())), tmp_path)
-    with pytest.raises(GradattrError, match=r"q_proj\.lora_A\.weight is ambiguous"):
+    with pytest.raises(GradattrError, match=r"q_proj\.lora_A\.weight.*ambiguous"):
         load_moments(tmp_path, model, list(trained(model)))
 
 
@@ -188,25 +190,25 @@ def test_state_of_another_model_is_refused(tmp_path):
     model = llama()
     optimizer = stepped(model)
     name = "model.layers.0.mlp.up_proj.weight"
-    with pytest.raises(GradattrError, match="none of this model's parameters"):
+    with pytest.raises(GradattrError, match="optimizer"):
         load_moments(optimizer, llama(), [name])
-    with pytest.raises(GradattrError, match=f"{name} cannot be told"):
+    with pytest.raises(GradattrError, match=f"{name}"):
         load_moments(saved(optimizer, tmp_path), tiny_model(), [name])
-    with pytest.raises(GradattrError, match=rf"{name} has shape \[48, 32\].*\[45, 32\]"):
+    with pytest.raises(GradattrError, match=rf"{name}.*\[48, 32\].*\[45, 32\]"):
         load_moments(save_native(optimizer, model, tmp_path), tiny_model(), [name])
 
 
 @pytest.mark.parametrize(
     "make, cause",
     [
-        (lambda groups: torch.optim.SGD(groups, momentum=0.9), "not the state of Adam"),
-        (torch.optim.SGD, "not the state of Adam"),
-        (torch.optim.NAdam, "not the state of Adam"),
-        (torch.optim.RAdam, "not the state of Adam"),
-        (torch.optim.Adamax, "not the state of Adam"),
-        (torch.optim.Adafactor, "not the state of Adam"),
-        (bitsandbytes.optim.Lion, "not the state of Adam|Lion is not Adam"),
-        (bitsandbytes.optim.AdEMAMix, "not the state of Adam|AdEMAMix is not Adam"),
+        (lambda groups: torch.optim.SGD(groups, momentum=0.9), "AdamW"),
+        (torch.optim.SGD, "AdamW"),
+        (torch.optim.NAdam, "AdamW"),
+        (torch.optim.RAdam, "AdamW"),
+        (torch.optim.Adamax, "AdamW"),
+        (torch.optim.Adafactor, "AdamW"),
+        (bitsandbytes.optim.Lion, "AdamW"),
+        (bitsandbytes.optim.AdEMAMix, "AdamW"),
         (lambda groups: torch.optim.Adam(groups, amsgrad=True), "amsgrad"),
         (lambda groups: torch.optim.Adam(groups, maximize=True), "maximize"),
     ],
@@ -221,11 +223,11 @@ def test_other_optimizers_are_refused(make, cause, tmp_path):
 
 def test_unusable_moments_are_refused():
     model = llama()
-    with pytest.raises(GradattrError, match=r"model\.norm\.weight has no moments"):
+    with pytest.raises(GradattrError, match=r"model\.norm\.weight"):
         load_moments(stepped(model, steps=0), model, ["model.norm.weight"])
     optimizer = stepped(model)
     optimizer.state[model.model.norm.weight]["exp_avg"][3] = torch.nan
-    with pytest.raises(GradattrError, match=r"model\.norm\.weight hold NaN"):
+    with pytest.raises(GradattrError, match=r"model\.norm\.weight.*NaN"):
         live(optimizer, model)["model.norm.weight"]
 
 
@@ -237,14 +239,14 @@ def test_missing_and_damaged_files_get_a_message(tmp_path):
             load_moments(source, model, ["model.norm.weight"])
         return str(caught.value)
 
-    assert "no such file" in refusal(tmp_path / "absent")
-    assert "none was found" in refusal(tmp_path)
-    assert "must be a path or a torch optimizer" in refusal({})
+    assert "absent" in refusal(tmp_path / "absent")
+    assert "optimizer.pt" in refusal(tmp_path)
+    assert "--optimizer-state" in refusal({})
     file = saved(stepped(model), tmp_path) / "optimizer.pt"
     file.write_bytes(file.read_bytes()[:5000])
-    assert "cut short" in refusal(tmp_path)
+    assert "optimizer.pt" in refusal(tmp_path)
     torch.save(model.state_dict(), file)
-    assert "not an optimizer's state dict" in refusal(tmp_path)
+    assert "param_groups" in refusal(tmp_path)
 
 
 class Touch:

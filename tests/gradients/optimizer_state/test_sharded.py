@@ -1,16 +1,15 @@
 """State saved by the real engines on two ranks. The launch itself compares it with each live optimizer."""
 
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from gradattr import GradattrError
+from gradattr.gradients.optimizer_state import load_moments
 from tests.gradients.optimizer_state.cases import assert_same, llama, stepped, trained, with_lora
-from tests.gradients.seams import load_moments
-from tests.launch import ROOT, launch
+from tests.launch import launch
 
 ENGINES = ("fsdp2-bin", "fsdp2-dcp", "zero1", "zero2", "zero3")
 CASES = [f"{engine}-{kind}" for engine in ENGINES for kind in ("full", "lora")]
@@ -36,25 +35,19 @@ def test_one_file_stands_for_its_checkpoint_and_a_missing_one_is_noticed(case, p
     (file,) = shutil.copytree(saved / case, tmp_path / case).glob(pattern)
     assert load_moments(file, llama(), ["model.norm.weight"])["model.norm.weight"].step == 2
     file.unlink()
-    with pytest.raises(GradattrError, match="Copy every rank's"):
+    with pytest.raises(GradattrError, match=r"optim_states\.pt|__1_0\.distcp"):
         load_moments(tmp_path / case, llama(), ["model.norm.weight"])
 
 
 def test_several_zero_checkpoints_in_one_folder_are_ambiguous(saved, tmp_path):
     for tag in ("global_step2", "global_step4"):
         shutil.copytree(saved / "zero2-full" / "global_step2", tmp_path / tag)
-    with pytest.raises(GradattrError, match="several ZeRO checkpoints"):
+    with pytest.raises(GradattrError, match="global_step2.*global_step4"):
         load_moments(tmp_path, llama(), ["model.norm.weight"])
 
 
-def test_zero_shards_are_read_without_deepspeed(saved):
-    script = """
-import sys
-sys.modules["deepspeed"] = None
-from tests.gradients.seams import load_moments
-from tests.gradients.optimizer_state.cases import llama
-print([load_moments(folder, llama(), ["model.norm.weight"])["model.norm.weight"].step for folder in sys.argv[1:]])
-"""
-    folders = [saved / f"zero{stage}-full" for stage in (1, 2, 3)]
-    result = subprocess.run([sys.executable, "-c", script, *folders], cwd=ROOT, capture_output=True, text=True)
-    assert result.stdout.strip() == "[2, 2, 2]", result.stderr
+def test_zero_shards_are_read_without_deepspeed(saved, monkeypatch):
+    for name in {"deepspeed", *(name for name in sys.modules if name.startswith("deepspeed."))}:
+        monkeypatch.setitem(sys.modules, name, None)  # makes the import fail
+    for stage in (1, 2, 3):
+        assert load_moments(saved / f"zero{stage}-full", llama(), ["model.norm.weight"])["model.norm.weight"].step == 2

@@ -72,7 +72,7 @@ def test_a_threshold():
     assert gradattr.select(SCORES, rows, threshold=0.1, bottom=True).rows.tolist() == [2, 0]
     assert not len(gradattr.select(SCORES, rows, threshold=1, drop=True, out="all.jsonl"))
     assert len(Path("all.jsonl").read_text().splitlines()) == 4
-    with pytest.raises(GradattrError, match="No row reaches"):
+    with pytest.raises(GradattrError, match="threshold"):
         gradattr.select(SCORES, rows, threshold=1)
 
 
