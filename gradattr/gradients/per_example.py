@@ -122,6 +122,7 @@ class PerExampleGradients:
             with torch.autocast(forward.device.type, enabled=False):
                 reduce(name, first_row, transform.before_sum(name, piece) if transform else piece)
 
+        # Gradients stay as factors, unless the transform or the reducer needs them in full.
         dense = None
         if (transform is not None and transform.dense) or reducer.dense:
             always_zero = {
@@ -129,6 +130,7 @@ class PerExampleGradients:
             }
             shapes = {name: shape for name, shape in self.selection.shapes.items() if name not in always_zero}
             dense = _DenseSink(transform, shapes, layer_map.repeated, rows, forward.device, reduce)
+
         # A token sink needs the hooks, which the fused blocks bypass.
         fused = self.fused if self.fused and not reducer.token_sink and self.fused.may_run(batch.ids_ST) else None
         unscale_B = None if scale_B is None else upload((1 / scale_B).astype(np.float32), forward.device)
@@ -144,6 +146,8 @@ class PerExampleGradients:
             reducer.token_sink,
         )
         scale_S = np.repeat(np.ones(rows) if scale_B is None else scale_B, batch.sequences_per_row)
+
+        # The objective runs the model, and `capture` passes each gradient on as the backward pass reaches it.
         with ExitStack() as stack:
             if fused:
                 stack.enter_context(fused.attached(capture))
@@ -153,6 +157,7 @@ class PerExampleGradients:
             stack.enter_context(layer_map.copies.attached(capture))
             stack.enter_context(watch_parameters(layer_map.unreached, _raise_reached))
             losses_B, largest_B = objective.backward(forward, batch, scale_S, capture)
+
         if dense is not None:
             with torch.autocast(forward.device.type, enabled=False):
                 dense.close()

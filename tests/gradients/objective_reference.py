@@ -11,8 +11,8 @@ from tests.tiny import tiny_tokenizer, token_rows
 
 WORDS = ["yes", "no, never", "perhaps", "it is a long story", "red", "a blue one"]
 PAIRS = [
-    {"prompt": f"q{at}" * (1 + at), "chosen": a, "rejected": b}
-    for at, (a, b) in enumerate(zip(WORDS, WORDS[1:], strict=False))
+    {"prompt": f"q{index}" * (1 + index), "chosen": a, "rejected": b}
+    for index, (a, b) in enumerate(zip(WORDS, WORDS[1:], strict=False))
 ]
 ROWS, VECTOR = token_rows(5), np.random.default_rng(0).standard_normal(32).astype(np.float32)
 
@@ -20,12 +20,12 @@ ROWS, VECTOR = token_rows(5), np.random.default_rng(0).standard_normal(32).astyp
 def outputs(model, row):
     """At labelled tokens: the log-probabilities that predict them, their ids, and the hidden states at them."""
     ids, labels = (torch.tensor(row[key]) for key in ("input_ids", "labels"))
-    places = torch.nonzero(labels[1:] != -100)[:, 0]
-    found = model(input_ids=ids[None], output_hidden_states=True)
+    positions = torch.nonzero(labels[1:] != -100)[:, 0]
+    output = model(input_ids=ids[None], output_hidden_states=True)
     return (
-        found.logits[0, places].log_softmax(-1),
-        labels[places + 1],
-        [own[0, places + 1] for own in found.hidden_states],
+        output.logits[0, positions].log_softmax(-1),
+        labels[positions + 1],
+        [states[0, positions + 1] for states in output.hidden_states],
     )
 
 
@@ -39,7 +39,8 @@ def as_reference(model, reference):
 
 
 def loss_terms(model, row):
-    return -(own := log_probabilities(model, row)) / len(own)
+    terms = log_probabilities(model, row)
+    return -terms / len(terms)
 
 
 def margin_terms(model, row):
@@ -55,7 +56,8 @@ def drift_terms(model, row, reference=None):
 
 
 def direction_terms(model, row, layer=-1):
-    return -(own := outputs(model, row)[2][layer] @ torch.tensor(VECTOR)) / len(own)
+    terms = outputs(model, row)[2][layer] @ torch.tensor(VECTOR)
+    return -terms / len(terms)
 
 
 def sides(pair):
@@ -68,8 +70,10 @@ def sides(pair):
 
 def dpo(model, pair, beta=0.1, reference=None):
     with torch.no_grad(), as_reference(model, reference):
-        chosen_before, rejected_before = (log_probabilities(reference or model, own).sum() for own in sides(pair))
-    chosen, rejected = (log_probabilities(model, own).sum() for own in sides(pair))
+        chosen_before, rejected_before = (
+            log_probabilities(reference or model, sequence).sum() for sequence in sides(pair)
+        )
+    chosen, rejected = (log_probabilities(model, sequence).sum() for sequence in sides(pair))
     return -logsigmoid(beta * ((chosen - chosen_before) - (rejected - rejected_before)))
 
 

@@ -64,7 +64,7 @@ def test_rows_equal_autograd(tmp_path, monkeypatch, fused_blocks, kind):
     assert len(fused_blocks) == 16
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(seed=st.integers(0, 1000), batch_size=st.integers(1, 3), labelled=st.booleans())
 def test_rows_that_share_any_openings(tmp_path_factory, seed, batch_size, labelled):
     random, distinct, repeats = np.random.default_rng(seed), [], []

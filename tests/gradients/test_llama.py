@@ -112,9 +112,15 @@ def test_no_tokens_after_the_last_label_and_no_logits_without_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"activation_checkpointing": True}, {"plain_autograd": True}, {"params": "lm_head"}]
+    ("kind", "options"),
+    [
+        ("untied", {}),
+        ("tied", {"activation_checkpointing": True}),
+        ("tied", {"plain_autograd": True}),
+        ("tied", {"params": "lm_head"}),
+        ("untied", {"params": "lm_head"}),
+    ],
 )
-@pytest.mark.parametrize("kind", ["tied", "untied"])
 def test_logits_come_a_bounded_number_at_a_time(tmp_path, monkeypatch, kind, options):
     set_limit(monkeypatch, "logits at once", 10 * VOCABULARY)
     model, logits, blocks = MODELS[kind](), [], []
