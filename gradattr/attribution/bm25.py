@@ -1,4 +1,4 @@
-"""BM25, the baseline that matches words and needs no model."""
+"""`gradattr score --metric bm25`: a baseline that matches the words of data files and needs no model."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ import numpy as np
 import regex
 from scipy import sparse
 
-from gradattr.attribution.groups import aggregate_groups, aggregated, group_names, set_weights
+from gradattr.attribution.groups import aggregate_scores, group_targets, scoring_method, set_weights
 from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
 from gradattr.config.score import ScoreOptions
 from gradattr.data import BadRow, Rows, open_rows, own_text
@@ -29,76 +29,75 @@ _WORD = regex.compile(r"[\u3040-\u9fff&&\p{L}]|[\p{L}\p{M}\p{N}--\u3040-\u9fff]+
 
 
 def bm25_weights(counts: sparse.csr_array, lengths: np.ndarray) -> sparse.csr_array:
-    """From [rows, terms] counts to what each term of a query adds to each row's score."""
-    holding = np.bincount(counts.indices, minlength=counts.shape[1])
-    rarity = np.log1p((len(lengths) - holding + 0.5) / (holding + 0.5))
-    damping = np.repeat(K1 * (1 - B + B * lengths / (lengths.mean() or 1)), np.diff(counts.indptr))
-    weights = rarity[counts.indices] * counts.data * (K1 + 1) / (counts.data + damping)
+    """Turn [rows, terms] counts into what each term adds to each row's score when it occurs in a query."""
+    document_frequency = np.bincount(counts.indices, minlength=counts.shape[1])
+    idf = np.log1p((len(lengths) - document_frequency + 0.5) / (document_frequency + 0.5))
+    length_penalty = np.repeat(K1 * (1 - B + B * lengths / (lengths.mean() or 1)), np.diff(counts.indptr))
+    weights = idf[counts.indices] * counts.data * (K1 + 1) / (counts.data + length_penalty)
     return sparse.csr_array((weights, counts.indices, counts.indptr), counts.shape)
 
 
 def match_words(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
+    """Return the BM25 score of every training row, with each target as a query. All inputs are data, not stores."""
+    if options.aggregate:
+        set_weights(options.weights, len(targets))  # refuse wrong weights before reading any data
     files = options.recomputing.files
-    weights = set_weights(options.weights, len(targets)) if options.aggregate else ()
     train_rows = open_rows(train, files.rows)
-    terms: dict[str, int] = {}
-    asked = [
-        _WordCounts(
-            open_rows(own, files.target_rows, prefix="target_"), lambda word: terms.setdefault(word, len(terms))
-        )
-        for own in targets
-    ]
-    pool = _WordCounts(train_rows, terms.get)
-    for own in (pool, *asked):
-        if not own.lengths.any():
-            raise GradattrError(f"No row of {own.side.name} has a word, so there is nothing to match.")
-    rows = bm25_weights(pool.matrix(len(terms)), pool.lengths)
-    queries = sparse.vstack([own.matrix(len(terms)) for own in asked]).T.tocsr()
-    groups = [
-        aggregate_groups(options.aggregate, own.side, own.lengths > 0, options.group_by, place)
-        for own, place in zip(asked, targets, strict=True)
-        if options.aggregate
-    ]
+
+    # Only words that occur in a target can add to a score, so only those enter the vocabulary.
+    vocabulary: dict[str, int] = {}
+
+    def add_word(word: str) -> int:
+        return vocabulary.setdefault(word, len(vocabulary))
+
+    query_sets = [_WordCounts(open_rows(target, files.target_rows, prefix="target_"), add_word) for target in targets]
+    documents = _WordCounts(train_rows, vocabulary.get)
+    for counts in (documents, *query_sets):
+        if not counts.lengths.any():
+            raise GradattrError(f"No row of {counts.row_set.name} has a word, so there is nothing to match.")
+    weights = bm25_weights(documents.matrix(len(vocabulary)), documents.lengths)
+    queries = sparse.vstack([counts.matrix(len(vocabulary)) for counts in query_sets]).T.tocsr()
+
+    target_sets = tuple(counts.row_set for counts in query_sets)
+    usable_targets = [counts.lengths > 0 for counts in query_sets]
+    groups = group_targets(options, target_sets, usable_targets, targets)
+    method = scoring_method(options, groups)
 
     def blocks() -> Iterator[ScoreBlock]:
-        for start, stop in spans(rows.shape[0], 4 * queries.shape[1]):
-            scores, by_set, best = aggregated((rows[start:stop] @ queries).toarray(), groups, weights)
-            usable = pool.lengths[start:stop] > 0
-            yield ScoreBlock(start, scores.astype(np.float32), usable, by_set.astype(np.float32), best)
+        for start, stop in spans(weights.shape[0], 4 * queries.shape[1]):
+            by_target = (weights[start:stop] @ queries).toarray()
+            scores, by_set, best_groups = aggregate_scores(by_target, groups, method.weights)
+            usable = documents.lengths[start:stop] > 0
+            yield ScoreBlock(start, scores.astype(np.float32), usable, by_set.astype(np.float32), best_groups)
 
-    method = Method(
-        metric="bm25",
-        aggregate=options.aggregate,
-        weights=weights,
-        dim=0,
-        group_by=options.group_by,
-        groups=group_names(options.group_by, groups),
-    )
     return ScoreSource(
         method=method,
-        train=pool.side,
-        targets=tuple(own.side for own in asked),
-        usable_targets=np.concatenate([own.lengths > 0 for own in asked]),
+        train=documents.row_set,
+        targets=target_sets,
+        usable_targets=np.concatenate(usable_targets),
         blocks=blocks,
         errors=None,
     )
 
 
 class _WordCounts:
-    """Only the words to which `number_of` gives a number are kept, but all count towards a row's length."""
+    """How often each word occurs in each row of some data.
 
-    def __init__(self, rows: Rows, number_of: Callable[[str], int | None]) -> None:
+    Words for which `term_id` returns None are not stored, but they still count towards a row's length.
+    """
+
+    def __init__(self, rows: Rows, term_id: Callable[[str], int | None]) -> None:
         self._terms, self._counts, self._starts = array("i"), array("f"), array("q", [0])
         lengths, previews = [], []
-        for text, shown in _texts(rows):
+        for text, row_preview in _texts(rows):
             words = Counter(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
             for word, count in words.items():
-                if (term := number_of(word)) is not None:
+                if (term := term_id(word)) is not None:
                     self._terms.append(term)
                     self._counts.append(count)
             self._starts.append(len(self._terms))
             lengths.append(words.total())
-            previews.append(shown)
+            previews.append(row_preview)
         self.lengths = np.array(lengths)
         record = {
             "sources": rows.sources,
@@ -108,17 +107,18 @@ class _WordCounts:
             "row_options": json.loads(json.dumps(dataclasses.asdict(rows.options))),
             "fingerprint": rows.fingerprint(),
         }
-        self.side = RowSet(data_name(record), len(lengths), record, previews=previews)
+        self.row_set = RowSet(data_name(record), len(lengths), record, previews=previews)
         if empty := int(np.count_nonzero(self.lengths == 0)):
-            note(f"{self.side.name} has {format_count(empty, 'row')} with no words, which cannot be matched.")
+            note(f"{self.row_set.name} has {format_count(empty, 'row')} with no words, which cannot be matched.")
 
-    def matrix(self, terms: int) -> sparse.csr_array:
+    def matrix(self, vocabulary_size: int) -> sparse.csr_array:
+        """Return the counts as a sparse [rows, terms] matrix."""
         parts = np.array(self._counts, np.float64), np.array(self._terms), np.array(self._starts)
-        return sparse.csr_array(parts, (len(self.lengths), terms))
+        return sparse.csr_array(parts, (len(self.lengths), vocabulary_size))
 
 
 def _texts(rows: Rows) -> Iterator[tuple[str, str]]:
-    """Each row's text to match, and its preview for rankings."""
+    """Yield each row's text to match, and the preview of it that rankings show."""
     for row in rows:
         try:
             row.content()
@@ -126,7 +126,7 @@ def _texts(rows: Rows) -> Iterator[tuple[str, str]]:
         except BadRow as fault:
             if not rows.options.keep_bad_rows:
                 remedy = f" To keep such rows as empty ones, give {rows.flag('keep_bad_rows')}."
-                raise rows.refusal(row, fault, remedy) from None
+                raise rows.refusal(row, bad_row, remedy) from None
             yield "", ""
         else:
             contents = row_contents(rows, row)

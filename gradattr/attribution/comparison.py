@@ -1,16 +1,20 @@
-"""Scoring stores: the metric at each checkpoint, their weighted mean, each TARGET's aggregate, the weighted sum."""
+"""Scores stored training rows against stored targets, for `gradattr score`, sessions and exact reranking.
+
+For each block of training rows, it applies the metric at every checkpoint, takes the weighted mean over the
+checkpoints, and aggregates over the targets.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 from tqdm import tqdm
 
-from gradattr.attribution.groups import Groups, aggregate_groups, aggregated, group_names, set_weights, target_places
+from gradattr.attribution.groups import Groups, aggregate_scores, group_targets, scoring_method, target_places
 from gradattr.attribution.inputs import Inputs
-from gradattr.attribution.metrics import TargetSet, choose_products, cosine, dot
+from gradattr.attribution.metrics import TargetSet, choose_products, cosine, dot, target_blocks
 from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
 from gradattr.attribution.standard_errors import KNOWN_PROJECTORS, StandardErrors
 from gradattr.config.score import DAMPING, ScoreOptions
@@ -21,138 +25,150 @@ from gradattr.store.reader import coded_format, read_block, read_roundings
 from gradattr.store.shard import spans
 from gradattr.utils.console import note
 
-# Targets that take more than this are read again for each block of training rows.
+# If the targets take more memory than this, they are read again for each block of training rows.
 MAX_TARGET_BYTES = 512_000_000
+
+# Takes the number of a block's first training row and the block, and returns its float64 [rows, targets] scores.
+BlockMetric = Callable[[int, RowBlock], np.ndarray]
 
 
 def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
-    _require_unbiased(inputs, options.metric)
-    method = Method(
-        metric=options.metric,
-        aggregate=options.aggregate,
-        weights=set_weights(options.weights, len(inputs.targets)) if options.aggregate else (),
-        dim=inputs.dim,
-        checkpoint_weights=inputs.checkpoint_weights,
-        damping=(options.damping or DAMPING) if "influence" in options.metric else None,
-        group_by=options.group_by,
-    )
-    in_memory = (
-        4 * sum(side.count for side in inputs.targets) * inputs.dim * len(inputs.checkpoints) <= MAX_TARGET_BYTES
-    )
-    sets = [
-        [TargetSet(store, inputs.dim, in_memory) for store in checkpoint.targets] for checkpoint in inputs.checkpoints
-    ]
-    usable = [np.all([item.norms > 0 for item in checkpoints], axis=0) for checkpoints in zip(*sets, strict=True)]
-    groups = [
-        aggregate_groups(options.aggregate, side, own, options.group_by, place)
-        for side, own, place in zip(
-            inputs.targets, usable, target_places(options.target_data, len(usable)), strict=True
-        )
-        if options.aggregate
-    ]
-    method = replace(method, groups=group_names(options.group_by, groups))
-    usable_targets = np.concatenate([np.zeros(0, bool), *usable])
-    # One projected number has no spread to measure, and every score would pass for exact.
-    measurable = inputs.projector in KNOWN_PROJECTORS and (inputs.dim > 1 or inputs.projector == "none")
+    """Return the scores of stored training rows against stored targets. They are computed as the source is read."""
+    _check_quantization(inputs, options.metric)
+    target_count = sum(targets.count for targets in inputs.targets)
+    in_memory = 4 * target_count * inputs.dim * len(inputs.checkpoints) <= MAX_TARGET_BYTES
+    target_sets, files = [], []  # `target_sets` is indexed by checkpoint, and then by set
+    for checkpoint in inputs.checkpoints:
+        target_sets.append([TargetSet(store, inputs.dim, in_memory) for store in checkpoint.targets])
+        files += [str(store.path) for store in (checkpoint.train, *checkpoint.targets)]
+
+    # A target is usable if it has a gradient at every checkpoint.
+    usable = [np.all([targets.norms > 0 for targets in series], axis=0) for series in zip(*target_sets, strict=True)]
+    usable_targets = np.concatenate(usable) if usable else np.zeros(0, bool)
+    groups = group_targets(options, inputs.targets, usable, target_places(options.target_data, len(usable)))
+    method = scoring_method(options, groups, inputs.dim, inputs.checkpoint_weights)
+
     errors = None
-    if method.damping is None and measurable:
-        errors = StandardErrors(inputs, method.metric == "cosine", sets, groups, method.weights)
+    # Errors are estimated from the spread between projected coordinates, which takes at least two of them.
+    is_measurable = inputs.projector in KNOWN_PROJECTORS and (inputs.dim > 1 or inputs.projector == "none")
+    if method.metric in ("cosine", "dot") and is_measurable:
+        errors = StandardErrors(inputs, method.metric == "cosine", target_sets, groups, method.weights)
     return ScoreSource(
         method=method,
         train=inputs.train,
         targets=inputs.targets,
         usable_targets=usable_targets,
-        blocks=_Comparison(inputs, method, sets, groups, usable_targets).blocks,
+        blocks=_StoreScorer(inputs, method, target_sets, groups, usable_targets).blocks,
         errors=errors,
-        files=tuple(
-            str(store.path) for checkpoint in inputs.checkpoints for store in (checkpoint.train, *checkpoint.targets)
-        ),
+        files=tuple(files),
         rounding=max(float(read_roundings(checkpoint.train, inputs.dim).max()) for checkpoint in inputs.checkpoints),
     )
 
 
-def _require_unbiased(inputs: Inputs, metric: str) -> None:
-    """Rounding errors average out only against vectors that do not share them."""
+@dataclass
+class _StoreScorer:
+    """Reads the training rows block by block, and scores each block against all targets."""
+
+    inputs: Inputs
+    method: Method
+    target_sets: list[list[TargetSet]]
+    groups: list[Groups]
+    usable_targets: np.ndarray
+
+    def blocks(self) -> Iterator[ScoreBlock]:
+        inputs, metrics = self.inputs, self._metrics
+        # A row takes memory for its coordinates, or for its float64 scores and their copies, whichever is more.
+        ranges = list(spans(inputs.train.count, max(inputs.dim, 4 * len(self.usable_targets))))
+        train_blocks = _prefetch(
+            partial(read_block, checkpoint.train, inputs.dim, start, stop)
+            for start, stop in ranges
+            for checkpoint in inputs.checkpoints
+        )
+        has_warned = False
+        with tqdm(total=inputs.train.count, desc="scoring", unit="row", delay=2, leave=False, disable=None) as progress:
+            for start, stop in ranges:
+                with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+                    by_target, usable = self._mean_over_checkpoints(start, stop, train_blocks, metrics)
+                    scores64, by_set, best_groups = aggregate_scores(by_target, self.groups, self.method.weights)
+                    scores, by_set = scores64.astype(np.float32), by_set.astype(np.float32)
+                is_finite = np.isfinite(scores).all(axis=1) & np.isfinite(by_set).all(axis=1)
+                if not is_finite.all():
+                    raise GradattrError(
+                        f"The score of row {start + np.argmin(is_finite)} is too large for float32. "
+                        "Use --metric cosine, or smaller --weights."
+                    )
+                if not has_warned and np.count_nonzero(scores) < np.count_nonzero(scores64):
+                    note("Some scores are too small for float32 and became 0. --metric cosine avoids this.")
+                    has_warned = True
+                yield ScoreBlock(start, scores + np.float32(0), usable, by_set, best_groups)  # adding 0 clears -0.0
+                progress.update(stop - start)
+
+    @cached_property
+    def _metrics(self) -> list[BlockMetric]:
+        """The metric at each checkpoint. Influence is slow to prepare, so this waits until --out has been checked."""
+        pairs = zip(self.inputs.checkpoints, self.target_sets, strict=True)
+        return [self._prepare_metric(checkpoint.train, target_sets) for checkpoint, target_sets in pairs]
+
+    def _prepare_metric(self, train: Store, target_sets: Sequence[TargetSet]) -> BlockMetric:
+        """Return the function that scores blocks of `train`. This is where a metric's name selects its code."""
+        dim, damping = self.method.dim, self.method.damping
+        if damping is not None:  # influence or self-influence
+            from gradattr.attribution.influence import prepare_influence  # scipy is slow to import
+
+            multiply = choose_products(len(train) * dim * min(len(train), dim))
+            return prepare_influence(target_sets, train, dim, damping, multiply)
+
+        similarity = {"cosine": cosine, "dot": dot}[self.method.metric]
+        multiply = choose_products(len(train) * dim * len(self.usable_targets))
+
+        def score_block(start: int, block: RowBlock) -> np.ndarray:
+            return np.hstack([similarity(block, targets, multiply) for targets in target_blocks(target_sets)])
+
+        return score_block
+
+    def _mean_over_checkpoints(
+        self, start: int, stop: int, train_blocks: Iterator[RowBlock], metrics: Sequence[BlockMetric]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weighted mean of the scores of these rows, and which rows have a gradient at every checkpoint.
+
+        A row or target that lacks one at any checkpoint scores 0, because part of its mean is missing.
+        """
+        total = np.zeros((stop - start, len(self.usable_targets) or 1))
+        usable = np.ones(stop - start, bool)
+        for checkpoint, metric in zip(self.inputs.checkpoints, metrics, strict=True):
+            block = safe_for_products(next(train_blocks))
+            total += checkpoint.weight * metric(start, block)
+            usable &= block.norms > 0
+        total[~usable] = 0
+        total[:, np.flatnonzero(~self.usable_targets)] = 0
+        return total, usable
+
+
+def _check_quantization(inputs: Inputs, metric: str) -> None:
+    """Refuse low-bit stores where their rounding errors would bias the scores.
+
+    The errors average out only in products with vectors that were not rounded the same way.
+    """
     checkpoint, train = inputs.checkpoints[0], inputs.train.name
-    if "influence" in metric and (coded := coded_format(checkpoint.train)):
+    if "influence" in metric and (number_format := coded_format(checkpoint.train)):
         raise GradattrError(
-            f"--metric {metric} multiplies training rows with each other, which rounding to {coded} would bias in "
+            f"--metric {metric} multiplies training rows with each other, which rounding to {number_format} would bias in "
             f"{train}. Use --metric cosine or dot, or collect it with --store-dtype float16."
         )
-    for side, store in zip(inputs.targets, checkpoint.targets, strict=True):
-        if coded := coded_format(store):
+    for targets, store in zip(inputs.targets, checkpoint.targets, strict=True):
+        if number_format := coded_format(store):
             raise GradattrError(
-                f"{side.name} was rounded to {coded}, and only training rows may be: alike rows round alike, which "
+                f"{targets.name} was rounded to {number_format}, and only training rows may be: similar rows round the same way, which "
                 f"inflates their scores. Collect targets with: gradattr collect --like {train} --data TARGETS "
                 "--store-dtype float16 --out NEW.npy"
             )
 
 
-def _ahead(reads: Iterator[Callable[[], RowBlock]]) -> Iterator[RowBlock]:
-    """Each block is read while the one before is multiplied, which hides the disk for stores that are not cached."""
+def _prefetch(reads: Iterator[Callable[[], RowBlock]]) -> Iterator[RowBlock]:
+    """Read each block in a thread while the previous one is being scored, which hides the time spent on the disk."""
     with ThreadPoolExecutor(1) as reader:
         pending = reader.submit(next(reads))
         for read in reads:
             block, pending = pending.result(), reader.submit(read)
             yield block
         yield pending.result()
-
-
-class _Comparison:
-    def __init__(
-        self, inputs: Inputs, method: Method, sets: list[list[TargetSet]], groups: list[Groups], usable: np.ndarray
-    ) -> None:
-        self._inputs, self._method, self._sets, self._groups, self._usable = inputs, method, sets, groups, usable
-        self._metrics: list[Callable[[int, RowBlock], np.ndarray]] = []
-
-    def blocks(self) -> Iterator[ScoreBlock]:
-        inputs, warned = self._inputs, False
-        # Not earlier, since factorising is slow and --out may yet be refused.
-        if not self._metrics:
-            pairs = zip(inputs.checkpoints, self._sets, strict=True)
-            self._metrics = [self._metric(checkpoint.train, sets) for checkpoint, sets in pairs]
-        # A row costs its numbers, or its scores in float64 and their copies, whichever is more.
-        ranges = list(spans(inputs.train.count, max(inputs.dim, 4 * len(self._usable))))
-        read = _ahead(
-            partial(read_block, checkpoint.train, inputs.dim, *span)
-            for span in ranges
-            for checkpoint in inputs.checkpoints
-        )
-        with tqdm(total=inputs.train.count, desc="scoring", unit="row", delay=2, leave=False, disable=None) as progress:
-            for start, stop in ranges:
-                with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-                    exact, usable = self._over_checkpoints(start, stop, read)
-                    exact, by_set, best = aggregated(exact, self._groups, self._method.weights)
-                    scores, by_set = exact.astype(np.float32), by_set.astype(np.float32)
-                if not (finite := np.isfinite(scores).all(axis=1) & np.isfinite(by_set).all(axis=1)).all():
-                    raise GradattrError(
-                        f"The score of row {start + np.argmin(finite)} is too large for float32. "
-                        "Use --metric cosine, or smaller --weights."
-                    )
-                if not warned and np.count_nonzero(scores) < np.count_nonzero(exact):
-                    note("Some scores are too small for float32 and became 0. --metric cosine is free of scale.")
-                    warned = True
-                yield ScoreBlock(start, scores + np.float32(0), usable, by_set, best)  # adding zero clears -0.0
-                progress.update(stop - start)
-
-    def _metric(self, train: Store, sets: Sequence[TargetSet]) -> Callable[[int, RowBlock], np.ndarray]:
-        method, numbers = self._method, len(train) * self._inputs.dim
-        if method.damping is not None:
-            from gradattr.attribution.influence import influence_on  # scipy is slow to import
-
-            multiply = choose_products(numbers * min(len(train), method.dim))
-            return influence_on(sets, train, method.dim, method.damping, multiply)
-        metric = cosine if method.metric == "cosine" else dot
-        multiply = choose_products(numbers * len(self._usable))
-        return lambda _, block: np.hstack([metric(block, other, multiply) for item in sets for other in item.blocks()])
-
-    def _over_checkpoints(self, start: int, stop: int, read: Iterator[RowBlock]) -> tuple[np.ndarray, np.ndarray]:
-        """A row or target that lacks a gradient at any checkpoint scores 0, since a part of its mean is missing."""
-        total, usable = np.zeros((stop - start, len(self._usable) or 1)), np.ones(stop - start, bool)
-        for checkpoint, metric in zip(self._inputs.checkpoints, self._metrics, strict=True):
-            block = safe_for_products(next(read))
-            total += checkpoint.weight * metric(start, block)
-            usable &= block.norms > 0
-        total[~usable] = 0
-        total[:, np.flatnonzero(~self._usable)] = 0
-        return total, usable

@@ -1,4 +1,9 @@
-"""Groups of target rows. Every aggregate is the largest group mean: one group gives mean, one a row gives max."""
+"""Aggregation: reducing a training row's scores against many targets to one score. Used by every way of scoring.
+
+Each target set (one TARGET argument) is divided into groups, and its aggregate is the highest mean of any group. So
+`mean` uses a single group, `max` one group for each target, and `group-max` the groups that a data column names.
+The final score is the weighted sum of the sets' aggregates.
+"""
 
 import json
 from collections.abc import Sequence
@@ -6,111 +11,170 @@ from typing import Any
 
 import numpy as np
 
+from gradattr.attribution.source import Method
+from gradattr.config.score import DAMPING, ScoreOptions
 from gradattr.data import BadRow, is_missing, named_column
 from gradattr.errors import GradattrError
 from gradattr.store.source_rows import RowSet, SourceRows
 from gradattr.utils.console import format_count, note
 
-USUAL_COLUMNS = ("source", "dataset", "category")  # that name the groups of rows, where none is given
+USUAL_COLUMNS = ("source", "dataset", "category")  # tried in order when the user names no column to group by
 
 
 class Groups:
-    """From a name for each row. Rows that are not usable belong to no group. Groups are in order of appearance."""
+    """A division of target rows into named groups, in order of first appearance.
+
+    `names` has a group name for each row. Rows that are not `usable` belong to no group.
+    """
 
     def __init__(self, names: Sequence[str], usable: np.ndarray) -> None:
         numbers: dict[str, int] = {}
-        pairs = zip(names, usable, strict=True)
-        self._labels = np.array([numbers.setdefault(name, len(numbers)) if used else -1 for name, used in pairs])
-        self.names, self.targets = list(numbers), len(names)
-        self._sizes = np.bincount(self._labels[usable])
-        self._order = np.argsort(self._labels, kind="stable")[np.count_nonzero(~usable) :]
+        self._group_of_row = np.full(len(names), -1)
+        for row in np.flatnonzero(usable):
+            self._group_of_row[row] = numbers.setdefault(names[row], len(numbers))
+        self.names = list(numbers)
+        self.target_count = len(names)
+        self._sizes = np.bincount(self._group_of_row[usable])
+        self._rows_by_group = np.argsort(self._group_of_row, kind="stable")[np.count_nonzero(~usable) :]
 
     def means(self, scores: np.ndarray) -> np.ndarray:
-        """From [rows, targets] to [rows, groups]."""
-        if len(self._sizes) == len(self._order):  # one target in each, where reduceat is slow
-            return scores.take(self._order, axis=1).astype(np.float64)
+        """Average [rows, targets] scores within each group, giving [rows, groups]."""
+        if len(self._sizes) == len(self._rows_by_group):  # reduceat is slow when every group has one target
+            return scores.take(self._rows_by_group, axis=1).astype(np.float64)
         starts = np.cumsum(self._sizes) - self._sizes
-        return np.add.reduceat(scores[:, self._order], starts, axis=1, dtype=np.float64) / self._sizes
+        return np.add.reduceat(scores[:, self._rows_by_group], starts, axis=1, dtype=np.float64) / self._sizes
 
-    def shares(self, groups: np.ndarray) -> np.ndarray:
-        """For each of these groups, the weight that its mean gives to each target."""
-        return (self._labels == groups[:, None]) / self._sizes[groups, None]
+    def members(self) -> list[np.ndarray]:
+        """Return the target rows of each group."""
+        return [np.flatnonzero(self._group_of_row == group) for group in range(len(self.names))]
 
-
-def aggregate_groups(aggregate: str, side: RowSet, usable: np.ndarray, column: str | None, place: Any) -> Groups:
-    if not usable.any():
-        raise GradattrError(
-            f"No row of {side.name} has a gradient, so there is nothing to aggregate. "
-            "Check that its rows have labelled tokens."
-        )
-    if empty := int((~usable).sum()):
-        note(f"Left out of the aggregate: {format_count(empty, 'row')} of {side.name} with no gradient.")
-    if column:
-        return Groups(read_column(side, side.origins(), usable, column, place), usable)
-    return Groups([str(row) if aggregate == "max" else "" for row in range(side.count)], usable)
+    def mean_weights(self, groups: np.ndarray) -> np.ndarray:
+        """Return the weight that the mean of each of `groups` gives to each target, as [groups, targets]."""
+        return (self._group_of_row == groups[:, None]) / self._sizes[groups, None]
 
 
-def aggregated(
+def one_group_per_target(usable: np.ndarray) -> Groups:
+    return Groups([str(row) for row in range(len(usable))], usable)
+
+
+def group_targets(
+    options: ScoreOptions, target_sets: Sequence[RowSet], usable: Sequence[np.ndarray], data_paths: Sequence[Any]
+) -> list[Groups]:
+    """Return the groups of each target set for `options.aggregate`, or an empty list if there is no aggregate.
+
+    `usable` says which rows of each set have a gradient. `data_paths` says where its data is, if it has moved.
+    """
+    if not options.aggregate:
+        return []
+    groups = []
+    for targets, has_gradient, data_path in zip(target_sets, usable, data_paths, strict=True):
+        if not has_gradient.any():
+            raise GradattrError(
+                f"No row of {targets.name} has a gradient, so there is nothing to aggregate. "
+                "Check that its rows have labelled tokens."
+            )
+        if empty := int((~has_gradient).sum()):
+            note(f"Left out of the aggregate: {format_count(empty, 'row')} of {targets.name} with no gradient.")
+        if options.group_by:
+            names = read_column(targets, targets.origins(), has_gradient, options.group_by, data_path)
+            groups.append(Groups(names, has_gradient))
+        elif options.aggregate == "max":
+            groups.append(one_group_per_target(has_gradient))
+        else:
+            groups.append(Groups([""] * targets.count, has_gradient))
+    return groups
+
+
+def scoring_method(
+    options: ScoreOptions, groups: Sequence[Groups], dim: int = 0, checkpoint_weights: tuple[float, ...] = (1.0,)
+) -> Method:
+    """Describe how scores are computed with these options and the `groups` from `group_targets`."""
+    return Method(
+        metric=options.metric,
+        aggregate=options.aggregate,
+        weights=set_weights(options.weights, len(groups)) if options.aggregate else (),
+        dim=dim,
+        checkpoint_weights=checkpoint_weights,
+        damping=(options.damping or DAMPING) if "influence" in options.metric else None,
+        group_by=options.group_by,
+        groups=tuple(tuple(set_groups.names) for set_groups in groups) if options.group_by else (),
+    )
+
+
+def aggregate_scores(
     scores: np.ndarray, groups: Sequence[Groups], weights: Sequence[float]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """From [rows, targets] to a `ScoreBlock`'s scores, by_set and best_groups. No groups means no aggregate."""
+    """Turn [rows, targets] scores into the `scores`, `by_set` and `best_groups` of a `ScoreBlock`."""
     if not groups:
         return scores, scores[:, :0], None
-    parts = np.split(scores, np.cumsum([own.targets for own in groups[:-1]], dtype=int), axis=1)
-    means = [own.means(part) for own, part in zip(groups, parts, strict=True)]
-    by_set = np.stack([own.max(axis=1) for own in means], 1)
-    total = (by_set * weights).sum(axis=1, keepdims=True)
-    return total, (by_set if len(parts) > 1 else by_set[:, :0]), best_groups(means)
+    by_target = split_by_set(scores, [set_groups.target_count for set_groups in groups])
+    means = [set_groups.means(part) for set_groups, part in zip(groups, by_target, strict=True)]
+    return aggregate_group_means(means, weights)
 
 
-def best_groups(means: Sequence[np.ndarray]) -> np.ndarray:
-    """-1 where several are best, as when a row matches none."""
-    alone = [np.count_nonzero(own == own.max(axis=1, keepdims=True), axis=1) == 1 for own in means]
-    return np.where(np.stack(alone, 1), np.stack([own.argmax(axis=1) for own in means], 1), -1).astype(np.int32)
+def aggregate_group_means(
+    means: Sequence[np.ndarray], weights: Sequence[float]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Do what `aggregate_scores` does, starting from the [rows, groups] means of each target set."""
+    by_set = np.stack([set_means.max(axis=1) for set_means in means], axis=1)
+    total = (by_set * np.array(weights)).sum(axis=1, keepdims=True)
+    best_groups = np.empty(by_set.shape, np.int32)
+    for index, set_means in enumerate(means):
+        # -1 marks a tie, as when a row matches no group at all.
+        is_tied = np.count_nonzero(set_means == by_set[:, index, None], axis=1) != 1
+        best_groups[:, index] = np.where(is_tied, -1, set_means.argmax(axis=1))
+    return total, (by_set if len(means) > 1 else by_set[:, :0]), best_groups
 
 
-def group_names(column: str | None, groups: Sequence[Groups]) -> tuple[tuple[str, ...], ...]:
-    return tuple(tuple(own.names) for own in groups) if column else ()
+def split_by_set(values: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
+    """Split the last axis of `values` into consecutive parts of these sizes, one for each target set."""
+    return np.split(values, np.cumsum(sizes[:-1], dtype=int), axis=-1)
 
 
-def read_column(side: RowSet, origins: np.ndarray, usable: np.ndarray, column: str, place: Any) -> list[str]:
-    """For each row of a TARGET, its cell of this column in the data, as text."""
-    originals = SourceRows(side, place, "--target-data")
-    wanted, names = set(origins[usable].tolist()), {}
-    refusal = None
-    for number, row in enumerate(originals):  # to the end, since the wrong data is the likelier cause of a fault
-        if number in wanted and refusal is None:
+def read_column(targets: RowSet, origins: np.ndarray, usable: np.ndarray, column: str, data_path: Any) -> list[str]:
+    """Read each usable target's value of `column` from the original data, as text.
+
+    `origins` gives the number of each target's row in that data.
+    """
+    data_rows = SourceRows(targets, data_path, "--target-data")
+    wanted = set(origins[usable].tolist())
+    names = {}
+    error = None
+    # Read to the end even after a bad row. That checks the file's identity, and a wrong file is the likelier cause.
+    for number, row in enumerate(data_rows):
+        if number in wanted and error is None:
             try:
                 filled = tuple(key for key, value in row.values.items() if not is_missing(value))
                 names[number] = cell_name(row.values[named_column(filled, column, "--group-by")])
-            except BadRow as fault:
-                refusal = originals.rows.refusal(row, fault, " Every target needs a group.")
-    if refusal is not None:
-        raise refusal
-    return [names[origin] if used else "" for origin, used in zip(origins.tolist(), usable, strict=True)]
+            except BadRow as bad_row:
+                error = data_rows.rows.refusal(row, bad_row, " Every target needs a group.")
+    if error is not None:
+        raise error
+    return [names[origin] if is_usable else "" for origin, is_usable in zip(origins.tolist(), usable, strict=True)]
 
 
 def cell_name(value: Any) -> str:
+    """Return the group name for a cell of the data: the text itself, or any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
 
 
-def target_places(given: Any, sets: int) -> list[Any]:
-    """--target-data as one entry for each TARGET."""
-    if given is None or sets == 1:
-        return [given] * sets
-    places = given.split(",") if isinstance(given, str) else given
-    if not isinstance(places, (list, tuple)) or len(places) != sets:
-        raise GradattrError(f"--target-data needs one file, folder or pattern for each of the {sets} TARGETs.")
-    return list(places)
+def target_places(target_data: Any, set_count: int) -> list[Any]:
+    """Split the value of --target-data into one entry for each target set."""
+    if target_data is None or set_count == 1:
+        return [target_data] * set_count
+    paths = target_data.split(",") if isinstance(target_data, str) else target_data
+    if not isinstance(paths, (list, tuple)) or len(paths) != set_count:
+        raise GradattrError(f"--target-data needs one file, folder or pattern for each of the {set_count} TARGETs.")
+    return list(paths)
 
 
-def set_weights(weights: tuple[float, ...] | None, sets: int) -> tuple[float, ...]:
-    if weights is None and sets == 1:
+def set_weights(weights: tuple[float, ...] | None, set_count: int) -> tuple[float, ...]:
+    """Check that --weights has one weight for each target set, and return them. A single set needs none."""
+    if weights is None and set_count == 1:
         return (1.0,)
-    if weights is None or len(weights) != sets:
-        given = f", and {len(weights)} given" if weights else ""
+    if weights is None or len(weights) != set_count:
         raise GradattrError(
-            f"Aggregating needs one of --weights for each TARGET: there are {sets}{given}. "
-            f"For their plain sum, pass --weights {','.join('1' * sets)}."
+            f"--weights needs one weight for each TARGET, but got {len(weights or ())} for "
+            f"{format_count(set_count, 'TARGET')}. For a plain sum, pass --weights {','.join('1' * set_count)}."
         )
     return weights

@@ -1,4 +1,4 @@
-"""Opening what is to be scored, checking that it can be compared, and pairing its checkpoints."""
+"""Opens the stores that are to be scored, checks that they can be compared, and pairs their checkpoints."""
 
 import os
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from gradattr.utils.console import format_count, note
 
 
 class CheckpointStores(NamedTuple):
-    """The training rows and every TARGET at one checkpoint."""
+    """The stores of the training rows and of every target set at one checkpoint."""
 
     weight: float
     train: Store
@@ -32,23 +32,27 @@ class CheckpointStores(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    """Stores that all hold the dimension `dim`. `checkpoints` has those of each checkpoint, unless its weight is 0."""
+    """Everything that is to be scored, opened at the projection dimension `dim`.
+
+    `checkpoints` leaves out the checkpoints whose weight is 0.
+    """
 
     train: RowSet
     targets: tuple[RowSet, ...]
     dim: int
     checkpoint_weights: tuple[float, ...]  # they sum to 1
     checkpoints: tuple[CheckpointStores, ...]
-    projector: str | None  # its kind, if any record says
+    projector: str | None  # the kind of projection, if any input records it
 
 
-class _Opened(NamedTuple):
+class _OpenedInput(NamedTuple):
     name: str
     store: Store
-    numbered: dict[int, Store]  # for a path with {} in it, what each checkpoint number gives
+    numbered: dict[int, Store]  # if the path has {} for a checkpoint number, the store for each number
 
 
 def holds_gradients(item: Any) -> bool:
+    """Return whether an argument is a store, an array or a path to either, as opposed to data."""
     if isinstance(item, (str, os.PathLike)):
         return is_npy(as_path(item)) or kind_of(item) not in (PathKind.DATA, PathKind.OTHER, PathKind.MISSING)
     return isinstance(item, (Store, np.ndarray))
@@ -57,49 +61,62 @@ def holds_gradients(item: Any) -> bool:
 def open_inputs(
     train: Any, targets: Sequence[Any], dim: int | None, weights: Sequence[float] | None = None, *, strict: bool = True
 ) -> Inputs:
-    """Unless `strict`, checkpoints get equal weights where the learning rate of one is unknown."""
-    opened = [_open(train, "the training array")]
+    """Open the training rows and the target sets, each of which is a path, a store or an array.
+
+    Args:
+        dim: The projection dimension to use. By default, the first of the training store's that all inputs have.
+        weights: One weight for each checkpoint. By default, their learning rates.
+        strict: If false, all checkpoints get equal weights when some learning rate is unknown, instead of an error.
+    """
+    opened = [_open_input(train, "the training array")]
     for number, target in enumerate(targets, 1):
-        opened.append(_open(target, "the target array" if len(targets) == 1 else f"target array {number}"))
-    first = opened[0]
-    partners = [_partners(first, other) for other in opened]
+        opened.append(_open_input(target, "the target array" if len(targets) == 1 else f"target array {number}"))
+    orders = [_pair_checkpoints(opened[0], item) for item in opened]
     dim = dim or _shared_dimension([item.store for item in opened])
-    members = [_members(item, dim) for item in opened]
-    if bare := list(dict.fromkeys(item.name for item in opened if targets and item.store.header is None)):
+
+    row_sets, series = [], []  # `series` has each input's stores, in the order of the training checkpoints
+    for item, order in zip(opened, orders, strict=True):
+        stores = _stores_by_checkpoint(item, dim)
+        row_sets.append(row_set_of(stores[-1], item.name))
+        series.append([stores[index] for index in order])
+
+    unrecorded = dict.fromkeys(item.name for item in opened if item.store.header is None)
+    if targets and unrecorded:
         note(
-            f"No record says how {' or '.join(bare)} was made, so nothing could be checked: "
-            "the scores mean something only if both sides share one model and one projection."
+            f"No record says how {' or '.join(unrecorded)} was made, so nothing could be checked. The scores are "
+            "meaningful only if the training rows and the targets come from the same model and projection."
         )
-    header = first.store.header
-    rates = [item.learning_rate for item in header.checkpoints] if header else [None] * len(members[0])
+
+    header = opened[0].store.header
+    rates = [checkpoint.learning_rate for checkpoint in header.checkpoints] if header else [None] * len(series[0])
     if None in rates and not strict:
         weights = [1.0] * len(rates)
-    shares = checkpoint_shares(first.name, rates, weights)
-    paired = zip(*([own[at] for at in order] for own, order in zip(members, partners, strict=True)), strict=True)
-    checkpoints = [
-        CheckpointStores(share, stores[0], stores[1:]) for share, stores in zip(shares, paired, strict=True) if share
-    ]
-    sides = [row_set_of(own[-1], item.name) for own, item in zip(members, opened, strict=True)]
+    weights = normalize_checkpoint_weights(opened[0].name, rates, weights)
+    checkpoints = []
+    for weight, train_store, *target_stores in zip(weights, *series, strict=True):
+        if weight:
+            checkpoints.append(CheckpointStores(weight, train_store, tuple(target_stores)))
     projector = next((item.store.header.projection.kind for item in opened if item.store.header), None)
-    return Inputs(sides[0], tuple(sides[1:]), dim, shares, tuple(checkpoints), projector)
+    return Inputs(row_sets[0], tuple(row_sets[1:]), dim, weights, tuple(checkpoints), projector)
 
 
 def row_set_of(store: Store, name: str) -> RowSet:
-    identity, rows = manifest_of(store), shard_rows_of(store)
-    if not identity or not rows:
+    """Describe a store's rows: their number and, if the store has a record, their texts and origin."""
+    manifest, rows = manifest_of(store), shard_rows_of(store)
+    if not manifest or not rows:
         return RowSet(name, len(store))
     return RowSet(
         name,
         len(store),
-        data=identity.header.data,
+        data=manifest.header.data,
         facts=store.facts,
         hashes=lambda: rows.column("hash"),
-        made_by=identity.to_json(),
+        made_by=manifest.to_json(),
         read_fact=rows.column,
     )
 
 
-def _open(source: Any, name: str) -> _Opened:
+def _open_input(source: Any, name: str) -> _OpenedInput:
     if isinstance(source, (str, os.PathLike)) and (paths := numbered_paths(source)):
         numbered = {number: open_store(path) for number, path in paths.items()}
         first = next(iter(numbered.values()))
@@ -114,50 +131,50 @@ def _open(source: Any, name: str) -> _Opened:
                     f"{first.path} has {len(first):,} rows, but {store.path} has {len(store):,}. "
                     "Every checkpoint must hold the same rows."
                 )
-        return _Opened(str(source), first, numbered)
+        return _OpenedInput(str(source), first, numbered)
     store = open_store(source) if isinstance(source, (str, os.PathLike, Store)) else array_store(source, name)
-    return _Opened(str(store.path), store, {})
+    return _OpenedInput(str(store.path), store, {})
 
 
-def _partners(train: _Opened, other: _Opened) -> list[int]:
-    """For each of TRAIN's checkpoints, which of the other's it is."""
+def _pair_checkpoints(train: _OpenedInput, other: _OpenedInput) -> list[int]:
+    """For each checkpoint of the training rows, return the index of the same checkpoint in `other`."""
     counts = [len(item.numbered) or checkpoint_count(item.store) for item in (train, other)]
     if other is train:
         return list(range(counts[0]))
     if train.store.header and other.store.header:
-        sides = train.store.header, other.store.header, train.name, other.name
-        partners = require_comparable(*sides)
-        for message in comparison_notes(*sides):
+        headers_and_names = train.store.header, other.store.header, train.name, other.name
+        partners = require_comparable(*headers_and_names)
+        for message in comparison_notes(*headers_and_names):
             note(message)
         return partners
     if train.numbered.keys() == other.numbered.keys() and (train.numbered or counts == [1, 1]):
         return list(range(counts[0]))
-    held = [
-        f"{item.name} has "
-        + (f"checkpoints {list(item.numbered)}" if item.numbered else format_count(count, "checkpoint"))
-        for item, count in zip((train, other), counts, strict=True)
-    ]
+    contents = []
+    for item, count in zip((train, other), counts, strict=True):
+        listed = f"checkpoints {list(item.numbered)}" if item.numbered else format_count(count, "checkpoint")
+        contents.append(f"{item.name} has {listed}")
     raise GradattrError(
-        f"The checkpoints cannot be paired: {held[0]}, but {held[1]}. Both sides need the same ones, "
-        "known from their records or from the number that {} stands for in both paths."
+        f"The checkpoints cannot be paired: {contents[0]}, but {contents[1]}. Collect both at the same "
+        "checkpoints. For other tools' files, write {} in both paths where the checkpoint's number goes."
     )
 
 
-def _members(opened: _Opened, dim: int) -> list[Store]:
+def _stores_by_checkpoint(opened: _OpenedInput, dim: int) -> list[Store]:
     if opened.numbered:
         return [with_dimension(store, dim) for store in opened.numbered.values()]
     store = with_dimension(opened.store, dim)
-    return [store.checkpoint(at) for at in range(checkpoint_count(store))]
+    return [store.checkpoint(index) for index in range(checkpoint_count(store))]
 
 
-def checkpoint_shares(name: str, rates: Sequence[float | None], given: Sequence[float] | None) -> tuple[float, ...]:
+def normalize_checkpoint_weights(name: str, rates: Sequence[float | None], requested: Sequence[float] | None) -> tuple[float, ...]:
+    """Return checkpoint weights that sum to 1: the `requested` ones, else the learning rates, else equal ones."""
     count = len(rates)
-    if given and (len(given) != count or not any(given)):
+    if requested and (len(requested) != count or not any(requested)):
         raise GradattrError(
             f"--checkpoint-weights needs one weight for each checkpoint, not all 0, and {name} has {count}. "
             "`gradattr info` lists them in order."
         )
-    weights = list(given or [rate for rate in rates if rate is not None])
+    weights = list(requested or [rate for rate in rates if rate is not None])
     if len(weights) < count and any(weights):
         raise GradattrError(
             f"The learning rate is unknown for {count - len(weights)} of the {count} checkpoints of {name}, so they "
@@ -175,9 +192,10 @@ def checkpoint_shares(name: str, rates: Sequence[float | None], given: Sequence[
 
 
 def _shared_dimension(stores: list[Store]) -> int:
-    offers = [offered_dims(store) for store in stores]
-    for dim in offers[0]:
-        if all(dim in offer for offer in offers):
+    """Return the first projection dimension of the first store that all the others have too."""
+    dims_by_store = [offered_dims(store) for store in stores]
+    for dim in dims_by_store[0]:
+        if all(dim in dims for dims in dims_by_store):
             return dim
-    held = (f"{store.path} has {', '.join(map(str, offer))}" for store, offer in zip(stores, offers, strict=True))
-    raise GradattrError(f"The dimensions differ: {'; '.join(held)}. Collect all with the same --proj-dim.")
+    contents = (f"{store.path} has {', '.join(map(str, dims))}" for store, dims in zip(stores, dims_by_store, strict=True))
+    raise GradattrError(f"The dimensions differ: {'; '.join(contents)}. Collect all with the same --proj-dim.")

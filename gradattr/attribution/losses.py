@@ -1,4 +1,4 @@
-"""Each training row's loss, which every store of gradients records."""
+"""The `loss` metric, which ranks training rows by the loss that their store recorded. `audit` uses it too."""
 
 from collections.abc import Iterator
 
@@ -11,12 +11,12 @@ from gradattr.errors import GradattrError
 
 
 def stored_losses(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean over the checkpoints, and for each row whether it has one."""
+    """Return each row's loss, as a weighted mean over the checkpoints, and whether the row has a loss at all."""
     name, total = inputs.train.name, np.zeros(inputs.train.count)
     usable = np.ones(len(total), bool)
     for checkpoint in inputs.checkpoints:
-        side, header = row_set_of(checkpoint.train, name), checkpoint.train.header
-        losses, flags = side.fact("loss"), side.fact("flags")
+        rows, header = row_set_of(checkpoint.train, name), checkpoint.train.header
+        losses, flags = rows.fact("loss"), rows.fact("flags")
         if header is None or losses is None or flags is None:
             raise GradattrError(
                 f"{name} has no record, so its rows' losses are unknown. Use a store that collect wrote."
@@ -29,7 +29,7 @@ def stored_losses(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
 
 
 def with_one_score(inputs: Inputs, metric: str, scores: np.ndarray, usable: np.ndarray) -> ScoreSource:
-    """For scores that need no target."""
+    """Wrap an array with one score for each training row as a `ScoreSource` that has no targets."""
 
     def blocks() -> Iterator[ScoreBlock]:
         yield ScoreBlock(0, scores[:, None], usable, np.empty((len(scores), 0), np.float32))

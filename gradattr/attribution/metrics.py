@@ -1,7 +1,11 @@
-"""Blocks of rows multiplied into float64 scores, on a GPU when the work repays importing torch."""
+"""Cosine and dot products between blocks of stored gradients, and the matrix multiplication behind them.
+
+A stored block (`RowBlock`) holds each row as `values` times a scale, along with the row's norm. Products are float64,
+and run on a GPU when there is enough work to repay importing torch.
+"""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +16,7 @@ from gradattr.store.reader import read_block
 from gradattr.store.shard import spans
 from gradattr.utils.console import note
 
-# From [m, k] and [n, k] to their inner products, as float64 [m, n].
+# Takes matrices of [m, k] and [n, k], and returns the inner products of their rows as float64 [m, n].
 Multiply = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # A few cores do this many multiplications in about the time that torch takes to start on a GPU.
@@ -21,6 +25,7 @@ GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and eit
 
 
 def choose_products(multiplications: float) -> Multiply:
+    """Return the CPU or the GPU version of the matrix product, for a job of this many multiplications."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if multiplications < GPU_WORK or hidden or not any(map(os.path.exists, GPU_DRIVERS)):
         return cpu_products
@@ -33,8 +38,9 @@ def choose_products(multiplications: float) -> Multiply:
 
 
 def cpu_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    stretches = (slice(start, start + STRETCH) for start in range(0, left.shape[1], STRETCH))
-    parts = (left[:, stretch] @ right[:, stretch].T for stretch in stretches)
+    """Multiply with numpy, a range of columns at a time, so that float32 rounding errors do not build up."""
+    column_ranges = (slice(start, start + STRETCH) for start in range(0, left.shape[1], STRETCH))
+    parts = (left[:, columns] @ right[:, columns].T for columns in column_ranges)
     total = next(parts).astype(np.float64, copy=False)
     for part in parts:
         total += part
@@ -42,51 +48,64 @@ def cpu_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def torch_products(left: np.ndarray, right: np.ndarray, device: str) -> np.ndarray:
+    """Multiply with torch on `device`, or on the CPU if the device runs out of memory."""
     import torch
 
     try:
-        # In float64, which a caller's TF32 or autocast setting cannot coarsen.
-        on_left, on_right = (torch.tensor(np.ascontiguousarray(side), device=device).double() for side in (left, right))
+        # Use float64, so that the caller's TF32 or autocast setting cannot lower the precision.
+        on_left, on_right = (torch.tensor(np.ascontiguousarray(matrix), device=device).double() for matrix in (left, right))
         return (on_left @ on_right.T).cpu().numpy()
     except torch.OutOfMemoryError:  # a model may be filling the GPU
         return cpu_products(left, right)
 
 
 def cosine(train: RowBlock, targets: RowBlock, multiply: Multiply) -> np.ndarray:
-    """[train, targets]. Here and in `dot`, both blocks must have been through `safe_for_products`."""
+    """Return the [train, targets] cosines. Both blocks must have been through `safe_for_products`."""
     products = multiply(train.values, targets.values)
-    products *= inverse_sizes(train)[:, None]
-    products *= inverse_sizes(targets)
+    products *= _unit_scales(train)[:, None]
+    products *= _unit_scales(targets)
     return products.clip(-1, 1, out=products)
 
 
 def dot(train: RowBlock, targets: RowBlock, multiply: Multiply) -> np.ndarray:
+    """Return the [train, targets] dot products. Both blocks must have been through `safe_for_products`."""
     products = multiply(train.values, targets.values)
     products *= train.scales[:, None]
     products *= targets.scales
     return products
 
 
-def inverse_sizes(block: RowBlock) -> np.ndarray:
-    """What turns the values, as opposed to the scaled rows, into unit vectors. Zero rows stay zero."""
+def _unit_scales(block: RowBlock) -> np.ndarray:
+    """Return the factors that turn a block's `values` into unit vectors, or 0 for a row of zeros."""
     return np.divide(block.scales, block.norms, out=np.zeros(len(block.norms)), where=block.norms > 0)
 
 
 def as_float64(block: RowBlock, unit: bool = False) -> np.ndarray:
-    return block.values * (inverse_sizes(block) if unit else block.scales)[:, None]
+    """Return a block's rows as a float64 matrix, normalized to length 1 if `unit` is set."""
+    return block.values * (_unit_scales(block) if unit else block.scales)[:, None]
 
 
 class TargetSet:
-    """One TARGET's rows at one checkpoint, which every block of training rows must meet."""
+    """The gradients of one target set at one checkpoint.
+
+    Every block of training rows is multiplied with all of them. Unless `in_memory` is set, they are read again each
+    time.
+    """
 
     def __init__(self, store: Store, dim: int, in_memory: bool) -> None:
         self.store, self._dim = store, dim
-        self._kept = list(self._read()) if in_memory else None
+        self._cached_blocks = list(self._read()) if in_memory else None
         self.norms = np.concatenate([block.norms for block in self.blocks()])
 
     def blocks(self) -> Iterator[RowBlock]:
-        return iter(self._kept) if self._kept else self._read()
+        return iter(self._cached_blocks) if self._cached_blocks else self._read()
 
     def _read(self) -> Iterator[RowBlock]:
         for start, stop in spans(len(self.store), self._dim):
             yield safe_for_products(read_block(self.store, self._dim, start, stop))
+
+
+def target_blocks(target_sets: Sequence[TargetSet]) -> Iterator[RowBlock]:
+    """Yield the blocks of all these sets, in the order of the columns of scores."""
+    for targets in target_sets:
+        yield from targets.blocks()

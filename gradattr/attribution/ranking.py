@@ -1,4 +1,7 @@
-"""Both ends of each column's ranking: gathered while the scores stream by, and shown as text or as tables."""
+"""The highest and lowest training rows for each target, and how they are shown in a terminal or a notebook.
+
+`Rankings` collects them while the scores are computed. Users get them from `Scores.top`, `bottom` and `ends`.
+"""
 
 import math
 import shutil
@@ -8,7 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.source import ScoreBlock, ScoreSource, column_titles, end_names, error_legend, introduction
+from gradattr.attribution.top_rows import TopRows
+from gradattr.attribution.metric_labels import metric_labels
+from gradattr.attribution.source import Method, ScoreBlock, ScoreSource, column_titles, end_names, error_legend, introduction
 from gradattr.attribution.standard_errors import largest_of
 from gradattr.errors import GradattrError
 from gradattr.store.frames import rows_frame
@@ -19,86 +24,29 @@ if TYPE_CHECKING:
     import pandas
 
 _TITLE_CHARACTERS = 400
-_MOST_TABLE_ROWS = 100
-_ROWS_PER_PART = 32  # three empty arrays take about as much memory as this many rows in them
+_MAX_TABLE_ROWS = 100
 
 
 class RankedRow(NamedTuple):
-    """A training row in a ranking. Rows count from 0, and those of a bare array have no text."""
+    """One training row in a ranking. Rows count from 0, and the rows of a plain array have no text."""
 
     row: int
     score: float
     text: str
     error: float | None  # the standard error; 0 for an exact score, and None where it is not known
-    by_set: tuple[float, ...]  # with several aggregated TARGETs, each one's score before its weight
+    by_set: tuple[float, ...]  # with several aggregate_scores TARGETs, each one's score before its weight
 
 
-class TopRows:
-    """The `count` highest scores of each column, or with `sign` -1 the lowest. Of equals, the earlier row leads.
 
-    `add` every block, in order, before reading `rows`, `scores` or `by_set`.
-    """
-
-    def __init__(self, usable_columns: np.ndarray, count: int, sign: int, row_type: type = np.int64) -> None:
-        self.count, self._sign, self._row_type = count, np.float32(sign), row_type
-        self._to_beat = np.where(usable_columns & (count > 0), -np.inf, np.inf)
-        # Candidates pile up to twice the count before they are cut, so the work for each does not grow with it.
-        self._parts: list[list[tuple[np.ndarray, ...]]] = [[] for _ in usable_columns]
-        self._held = [0] * len(usable_columns)
-
-    def add(self, block: ScoreBlock) -> None:
-        better = (block.scores * self._sign > self._to_beat.astype(block.scores.dtype)) & block.usable[:, None]
-        for column in np.flatnonzero(better.any(axis=0)).tolist():
-            new = better[:, column].nonzero()[0]
-            rows = (block.start + new).astype(self._row_type)
-            self._parts[column].append((rows, block.scores[:, column][new], block.by_set.take(new, axis=0)))
-            self._held[column] += len(new) + _ROWS_PER_PART
-            if self._held[column] >= 2 * self.count:
-                self._cut(column)
-
-    @cached_property
-    def _ranked(self) -> list[tuple[np.ndarray, ...]]:
-        ranked: list[tuple[np.ndarray, ...]] = []
-        for column, parts in enumerate(self._parts):
-            if parts:
-                self._cut(column)
-            kept = parts.pop() if parts else (np.empty(0, self._row_type), np.empty(0, np.float32), np.empty((0, 0)))
-            order = np.argsort(-self._sign * kept[1], kind="stable")
-            ranked.append(tuple(values.take(order, axis=0) for values in kept))
-        return ranked
-
-    @cached_property
-    def rows(self) -> list[np.ndarray]:
-        return [rows for rows, _, _ in self._ranked]
-
-    @cached_property
-    def scores(self) -> list[np.ndarray]:
-        return [scores for _, scores, _ in self._ranked]
-
-    @cached_property
-    def by_set(self) -> list[np.ndarray]:
-        return [by_set for _, _, by_set in self._ranked]
-
-    def _cut(self, column: int) -> None:
-        """To one part of at most `count` rows, which stay in their order."""
-        parts = self._parts[column]
-        joined = tuple(map(np.concatenate, zip(*parts, strict=True)))
-        signed = self._sign * joined[1]
-        if len(signed) >= self.count:
-            self._to_beat[column] = last = np.partition(signed, -self.count)[-self.count]
-            keep = signed > last
-            keep[(signed == last).nonzero()[0][: self.count - np.count_nonzero(keep)]] = True
-            joined = tuple(values.compress(keep, axis=0) for values in joined)
-        parts[:], self._held[column] = [joined], len(joined[0])
 
 
 class Rankings:
-    """The `top_k` highest and lowest rows of every column. `add` each block of the source, and then `finish`."""
+    """The `top_k` highest and lowest rows of every column. Call `add` with each block of the source, then `finish`."""
 
     def __init__(self, source: ScoreSource, top_k: int) -> None:
         self.source, self.top_k = source, top_k
-        self.ranked_rows = 0  # how many have a gradient
-        # Whether the first place is safe depends on the second, listed or not.
+        self.ranked_rows = 0  # the number of rows with a gradient
+        # The noise warning compares the best row with the second, so keep two even if only one is listed.
         self._highest = TopRows(source.usable_columns, 2 if top_k == 1 else top_k, 1)
         self._lowest = TopRows(source.usable_columns, top_k, -1)
 
@@ -108,70 +56,82 @@ class Rankings:
         self.ranked_rows += int(block.usable.sum())
 
     def finish(self) -> None:
-        """Read the texts and errors now, so that the rankings outlive the stores."""
-        listed = np.unique(np.concatenate([*self._highest.rows, *self._lowest.rows]))
-        texts = dict(zip(listed.tolist(), self.source.train.texts(listed), strict=True))
+        """Read the listed rows' texts and errors now, so that the rankings still work if the stores are deleted."""
         columns = range(len(self.source.usable_columns))
-        self._tops = [self._rows_of(self._highest, column, texts) for column in columns]
-        self._bottoms = [self._rows_of(self._lowest, column, texts) for column in columns]
+        kept = [end.best(column).rows for end in (self._highest, self._lowest) for column in columns]
+        listed = np.unique(np.concatenate(kept))
+        texts = dict(zip(listed.tolist(), self.source.train.texts(listed), strict=True))
+        self._tops = [self._ranked_rows(self._highest, column, texts) for column in columns]
+        self._bottoms = [self._ranked_rows(self._lowest, column, texts) for column in columns]
         self._titles = column_titles(self.source)
 
     def end(self, target: int, *, is_top: bool) -> "Ranking":
+        """Return the top or the bottom of one target's ranking."""
         if not isinstance(target, (int, np.integer)) or not 0 <= target < len(self._tops):
             raise GradattrError(f"There is no ranking {target!r:.40}: these scores have 0 to {len(self._tops) - 1}.")
         kept = self._tops[target] if is_top else self._bottoms[target]
-        return Ranking(kept[: self.top_k], _Context(self.source, target, is_top, kept, self.ranked_rows))
+        return Ranking(kept[: self.top_k], _RankingContext(self.source, target, is_top, kept, self.ranked_rows))
 
     def listing(self) -> str:
-        """For a terminal."""
+        """Return all rankings as text for a terminal."""
         source, legends = self.source, []
         if any(item.error for top in self._tops for item in top):
             legends.append(error_legend(source))
         if len(source.method.weights) > 1:
-            legends.append("In brackets stands each TARGET's own score, before its weight.")
+            legends.append("The numbers in brackets are the scores against each TARGET, before weighting.")
         lines = introduction(source, source.train.count - self.ranked_rows, legends)
         if self.top_k:
             for title, top, bottom in zip(self._titles, self._tops, self._bottoms, strict=True):
                 lines += ["", one_line(title, _TITLE_CHARACTERS)]
-                lines += _ranking_lines(top[: self.top_k], bottom, source.method.metric)
+                lines += _ranking_lines(top[: self.top_k], bottom, source.method)
                 lines += [f"  {sentence}" for sentence in _noise_warning(top, self.ranked_rows)]
         return printable("\n".join(lines), keep="\n")
 
-    def _rows_of(self, leaders: TopRows, column: int, texts: dict[int, str]) -> list[RankedRow]:
-        rows, scores = leaders.rows[column], leaders.scores[column]
+    def _ranked_rows(self, top_rows: TopRows, column: int, texts: dict[int, str]) -> list[RankedRow]:
+        rows, scores, by_sets = top_rows.best(column)
         errors: Any = [None] * len(rows)
         if self.source.errors:
             errors = self.source.errors(rows, np.array([column]), scores[:, None])[:, 0].tolist()
-        cells = zip(rows.tolist(), scores.tolist(), errors, leaders.by_set[column].tolist(), strict=True)
+        cells = zip(rows.tolist(), scores.tolist(), errors, by_sets.tolist(), strict=True)
         return [RankedRow(row, score, texts[row], error, tuple(by_set)) for row, score, error, by_set in cells]
 
 
-class _Context(NamedTuple):
-    """What a ranking, or a slice of one, needs to show itself."""
+class _RankingContext(NamedTuple):
+    """What a `Ranking`, or a slice of one, needs to know in order to display itself."""
 
     source: ScoreSource
     target: int
     is_top: bool
-    kept: Sequence[RankedRow]  # all that were kept of this end, listed or not
+    kept: Sequence[RankedRow]  # every row that was kept at this end, including any that this slice leaves out
     ranked_rows: int
 
 
 class Ranking(list[RankedRow]):
-    """A list of ranked rows, which a notebook shows as a table."""
+    """A list of `RankedRow` from one end of a ranking. A notebook shows it, and any slice of it, as a table."""
 
-    def __init__(self, items: Iterable[RankedRow], context: _Context) -> None:
+    def __init__(self, items: Iterable[RankedRow], context: _RankingContext) -> None:
         super().__init__(items)
         self._context = context
 
     def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return Ranking(found, self._context) if isinstance(index, slice) else found
+        selected = super().__getitem__(index)
+        return Ranking(selected, self._context) if isinstance(index, slice) else selected
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)  # open stores cannot be pickled
 
     def to_pandas(self, data: Any = None) -> "pandas.DataFrame":
-        """These rows with their scores, text and original columns. `data` says where the data is, if it has moved."""
+        """Return these rows as a data frame.
+
+        Args:
+            data: Where the training data is now, if it has moved.
+
+        Returns:
+            A frame indexed by row number, with the scores, the text and the data's original columns.
+
+        Example:
+            scores.top(0)[:5].to_pandas()
+        """
         source = self._context.source
         numbers = {"score": np.array([item.score for item in self], np.float32)}
         if source.errors:
@@ -185,7 +145,7 @@ class Ranking(list[RankedRow]):
 
 
 class TopAndBottom(NamedTuple):
-    """Of one target's ranking. A notebook shows them together."""
+    """Both ends of one target's ranking, which a notebook shows together."""
 
     proponents: Ranking
     opponents: Ranking
@@ -196,38 +156,47 @@ class TopAndBottom(NamedTuple):
 
 
 def score_text(score: float, metric: str) -> str:
-    return format(score, "+.4f" if metric in ("cosine", "bm25", "loss", "audit") else "+.3e")
+    """Format a score with the precision that suits its metric."""
+    return format(score, metric_labels(metric).number_format)
 
 
 def error_text(error: float | None, metric: str) -> str:
-    if not error:
-        return "" if error is None else "exact"
+    """Format a standard error, which is 0 for an exact score and None if it is unknown."""
+    if error is None:
+        return ""
+    if error == 0:
+        return "exact"
     return "±" + format(error, ".4f" if metric == "cosine" else ".1e")
 
 
 def ranking_remarks(ranking: Ranking) -> list[str]:
-    """What would mislead a reader of these rows, if it went unsaid."""
+    """Return warnings about these rows: that their order is within the noise, or that their scores
+    have the wrong sign.
+    """
     context, remarks = ranking._context, []
     if context.is_top and (warning := _noise_warning(context.kept, context.ranked_rows)):
         remarks.append(" ".join(warning))
-    sign, side, end = (1, "above", "highest") if context.is_top else (-1, "below", "lowest")
+    sign, direction, end = (1, "above", "highest") if context.is_top else (-1, "below", "lowest")
     if context.source.targets and any(sign * item.score <= 0 for item in ranking):
         if count := sum(sign * item.score > 0 for item in context.kept):
             rows = "1 row scores" if count == 1 else f"{count:,} rows score"
-            remarks.append(f"Only {rows} {side} 0. The others here are merely the next {end}.")
+            remarks.append(f"Only {rows} {direction} 0. The others here are merely the next {end}.")
         else:
-            remarks.append(f"No row scores {side} 0. These are merely the {end}.")
+            remarks.append(f"No row scores {direction} 0. These are merely the {end}.")
     return remarks
 
 
 def _noise_warning(top: Sequence[RankedRow], ranked_rows: int) -> list[str]:
-    """What the noise means for the top of a ranking among this many rows, if anything."""
+    """Return a warning if the projection's noise could explain the best score or its lead.
+    Otherwise return no lines.
+    """
     if not top or top[0].error is None:
         return []
     first, error = top[0], top[0].error
     if abs(first.score) < largest_of(2 * ranked_rows) * error:
         return [
-            f"The top is within the noise: among {format_count(ranked_rows, 'row')}, noise alone can give such a score.",
+            f"The top is within the noise: among {format_count(ranked_rows, 'row')}, "
+            "noise alone can give such a score.",
             "--exact, or a larger --proj-dim, would show whether any row stands out.",
         ]
     if any(first.score - item.score < 2 * math.hypot(error, item.error or 0) for item in top[1:]):
@@ -235,29 +204,25 @@ def _noise_warning(top: Sequence[RankedRow], ranked_rows: int) -> list[str]:
     return []
 
 
-def _ranking_lines(top: Sequence[RankedRow], bottom: Sequence[RankedRow], metric: str) -> list[str]:
+def _ranking_lines(top: Sequence[RankedRow], bottom: Sequence[RankedRow], method: Method) -> list[str]:
+    """Return the lines that list both ends of one ranking in a terminal."""
     if not top:
-        needed = "words" if metric == "bm25" else "gradient"
-        return [f"  Nothing to rank: this target, or every training row, has no {needed}."]
-    shown = {item.row for item in top}
-    headings = (
-        ("highest", "lowest")
-        if "influence" in metric or metric in ("loss", "audit")
-        else ("most similar", "least similar")
-    )
+        return [f"  Nothing to rank: this target, or every training row, has no {method.needs}."]
     digits = len(str(max(item.row for item in (*top, *bottom))))
+    top_rows = {item.row for item in top}
+    bottom = [item for item in bottom if item.row not in top_rows]
     width = max(80, shutil.get_terminal_size((140, 24)).columns)
     lines = []
-    for heading, items in zip(headings, (top, [item for item in bottom if item.row not in shown]), strict=True):
+    for heading, items in zip(metric_labels(method.metric).listing_headings, (top, bottom), strict=True):
         if items:
             lines.append(f"  {heading}")
         for item in items:
-            start = f"    {_numbers_text(item, metric)}  row {item.row:<{digits}}  "
-            lines.append((start + one_line(item.text, max(20, width - len(start) - 1))).rstrip())
+            prefix = f"    {_format_numbers(item, method.metric)}  row {item.row:<{digits}}  "
+            lines.append((prefix + one_line(item.text, max(20, width - len(prefix) - 1))).rstrip())
     return lines
 
 
-def _numbers_text(item: RankedRow, metric: str) -> str:
+def _format_numbers(item: RankedRow, metric: str) -> str:
     text = score_text(item.score, metric)
     if item.error is not None:
         text += " " + error_text(item.error, metric).ljust(len(error_text(1, metric)))
@@ -267,13 +232,15 @@ def _numbers_text(item: RankedRow, metric: str) -> str:
 
 
 class RankingTable(NamedTuple):
+    """One end of a ranking as the HTML templates take it: column names, rows of cells, and remarks."""
+
     names: list[str]
     rows: list[list[str]]
     remarks: list[str]
 
 
 def ranking_tables(rankings: Sequence[Ranking]) -> list[RankingTable]:
-    """For the templates: a table for each of one target's rankings that lists any row, or else why none does."""
+    """Return a table for each of these rankings that has rows. If none has, return one that only says why."""
     if any(rankings):
         return [_ranking_table(ranking) for ranking in rankings if ranking]
     reason = "Nothing is listed: top_k is 0, or this target or every training row has no gradient."
@@ -283,7 +250,7 @@ def ranking_tables(rankings: Sequence[Ranking]) -> list[RankingTable]:
 
 
 def _ranking_table(ranking: Ranking) -> RankingTable:
-    source, items = ranking._context.source, ranking[:_MOST_TABLE_ROWS]
+    source, items = ranking._context.source, ranking[:_MAX_TABLE_ROWS]
     metric, (top_name, bottom_name) = source.method.metric, end_names(source)
     columns = {
         "row": [str(item.row) for item in items],
@@ -291,8 +258,8 @@ def _ranking_table(ranking: Ranking) -> RankingTable:
     }
     if source.errors:
         columns["error"] = [error_text(item.error, metric) for item in items]
-    for at in range(len(items[0].by_set)):
-        columns[f"TARGET {at + 1}"] = [score_text(item.by_set[at], metric) for item in items]
+    for index in range(len(items[0].by_set)):
+        columns[f"TARGET {index + 1}"] = [score_text(item.by_set[index], metric) for item in items]
     columns[top_name if ranking._context.is_top else bottom_name] = [item.text for item in items]
     remarks = ranking_remarks(items)
     if len(ranking) > len(items):

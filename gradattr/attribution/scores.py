@@ -1,4 +1,7 @@
-"""`Scores`, the one type that later verbs take: just computed, read back from a file, or made from a bare array."""
+"""`Scores`, the object that `gradattr.score` returns and that `select`, `report`, `plot` and `evaluate` take.
+
+`compute_scores` makes one from any `ScoreSource`, and `open_scores` makes one from a saved file or an array.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradattr.attribution.score_arrays import load_scores, save_array
 from gradattr.attribution.ranking import Ranking, Rankings, TopAndBottom, ranking_tables
-from gradattr.attribution.score_files import load_scores, require_free, save_array, save_every_row, save_rankings
+from gradattr.attribution.score_files import require_free, save_every_row, save_rankings
 from gradattr.attribution.source import ScoreBlock, ScoreSource, column_titles, error_legend, introduction
 from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
@@ -21,16 +25,30 @@ from gradattr.utils.text import render
 if TYPE_CHECKING:
     import pandas
 
-# More scores than fit in this are not kept, so that ranking takes the same memory at any size.
+# A larger matrix of scores is not kept, so that ranking needs the same memory for any amount of data.
 MAX_KEPT_BYTES = 64_000_000
-# Columns that take more than this together are fetched in several passes.
+# `Scores.columns` reads at most this much in one pass over the scores.
 MAX_FETCHED_BYTES = 256_000_000
 _SHOWN_TARGETS = 10
 _SHOWN_ROWS = 5
 
 
 class Scores:
-    """`str()` lists the rankings. `np.asarray` gives float32 [train, target], or [train] if aggregated."""
+    """The scores of training rows against targets. A higher score means that the row helps the target more.
+
+    Print it, or show it in a notebook, to read the rankings. `np.asarray(scores)` gives every score as float32, with
+    the shape [training rows, targets], or [training rows] if the scores are aggregated or have no targets. Rows and
+    targets count from 0, and the targets of several files are numbered consecutively.
+
+    Attributes:
+        shape: The shape of that array.
+        usable: For each training row, whether it has a gradient. Rows without one score 0 and are not ranked.
+
+    Example:
+        scores = gradattr.score("train.npy", "target.npy", top_k=5)
+        for item in scores.top(0):
+            print(item.row, item.score, item.text)
+    """
 
     def __init__(
         self,
@@ -40,29 +58,70 @@ class Scores:
         top_k: int,
         rankings: Rankings | None = None,
     ) -> None:
-        """The [rows, columns] `matrix` and the `rankings`, if not given, are taken from `source` on first use."""
+        """If `matrix` or `rankings` is None, it is computed from `source` when first needed."""
         self.source = source
         self.usable = usable  # for each training row, whether it has a gradient
         self.shape: tuple[int, ...] = source.shape
         self._matrix, self._top_k, self._rankings = matrix, top_k, rankings
 
     def top(self, target: int = 0) -> Ranking:
-        """A target's `top_k` highest rows, highest first. Several TARGETs count on as one."""
-        return self._ranked().end(target, is_top=True)
+        """Return the `top_k` training rows with the highest scores for a target, highest first.
+
+        Args:
+            target: The number of the target. Aggregated scores have only target 0.
+
+        Returns:
+            A list whose items have `row`, `score`, `error`, `text` and `by_set`. It also has `to_pandas()`.
+
+        Example:
+            best = scores.top(0)[0]
+        """
+        return self._get_rankings().end(target, is_top=True)
 
     def bottom(self, target: int = 0) -> Ranking:
-        """A target's `top_k` lowest rows, lowest first."""
-        return self._ranked().end(target, is_top=False)
+        """Return the `top_k` training rows with the lowest scores for a target, lowest first.
+
+        Args:
+            target: The number of the target.
+
+        Returns:
+            A list like that of `top`.
+
+        Example:
+            worst = scores.bottom(0)[0]
+        """
+        return self._get_rankings().end(target, is_top=False)
 
     def ends(self, target: int = 0) -> TopAndBottom:
-        """A target's proponents and opponents: `top` and `bottom`, except that no row is in both."""
-        top, bottom = self.top(target)[: (self._ranked().ranked_rows + 1) // 2], self.bottom(target)
+        """Return both ends of a target's ranking, shortened if necessary so that no row is in both.
+
+        Args:
+            target: The number of the target.
+
+        Returns:
+            A named tuple of `proponents` (from `top`) and `opponents` (from `bottom`).
+
+        Example:
+            proponents, opponents = scores.ends(0)
+        """
+        top, bottom = self.top(target)[: (self._get_rankings().ranked_rows + 1) // 2], self.bottom(target)
         listed = {item.row for item in top}
         bottom[:] = [item for item in bottom if item.row not in listed]
         return TopAndBottom(top, bottom)
 
     def errors(self) -> np.ndarray:
-        """The standard error of every score, in the same shape. NaN for rows and targets with no gradient."""
+        """Return the standard error that the random projection adds to each score.
+
+        Returns:
+            An array of the same shape as the scores. It is 0 for exact scores, and NaN for rows and targets that have
+                no gradient.
+
+        Raises:
+            GradattrError: If the errors are unknown, as they are for influence and for scores read from a file.
+
+        Example:
+            clearly_positive = np.asarray(scores) > 2 * scores.errors()
+        """
         source = self.source
         if source.errors is None:
             raise GradattrError("Standard errors are known only for cosine and dot scores of stores with a record.")
@@ -74,24 +133,33 @@ class Scores:
         return errors.reshape(self.shape)
 
     def to_pandas(self, target: int | None = None, data: Any = None) -> "pandas.DataFrame":
-        """Every training row with its text and original columns, and its scores for one target or for all.
+        """Return every training row with its scores, as a data frame.
 
-        `data` says where the data is, if it has moved. A row with no gradient has NaN for a score.
+        Args:
+            target: The number of one target. By default, all targets are included.
+            data: Where the training data is now, if it has moved.
+
+        Returns:
+            A frame indexed by row number, with the text and the data's original columns. For one target it has `score`
+                and `error`, and for several `target_0`, `target_1` and so on. A row with no gradient has NaN.
+
+        Example:
+            scores.to_pandas(0).groupby("source")["score"].mean()
         """
         source, rows = self.source, np.arange(self.shape[0])
         if target is None and len(source.usable_columns) > 1:
             matrix = np.where(self.usable[:, None] & source.usable_columns, self.matrix(), np.nan)
-            return rows_frame(source.train, rows, {f"target_{at}": column for at, column in enumerate(matrix.T)}, data)
+            return rows_frame(source.train, rows, {f"target_{index}": column for index, column in enumerate(matrix.T)}, data)
         target = checked_target(self, target)
         [column] = self.columns([target])
-        known = self.usable & source.usable_columns[target]
-        numbers = {"score": np.where(known, column, np.nan)}
+        has_score = self.usable & source.usable_columns[target]
+        numbers = {"score": np.where(has_score, column, np.nan)}
         if source.errors:
-            numbers["error"] = np.where(known, source.errors(rows, np.array([target]), column[:, None])[:, 0], np.nan)
+            numbers["error"] = np.where(has_score, source.errors(rows, np.array([target]), column[:, None])[:, 0], np.nan)
         return rows_frame(source.train, rows, numbers, data)
 
     def matrix(self) -> np.ndarray:
-        """Every score as [rows, columns], which is kept from now on."""
+        """Return every score as a [rows, columns] matrix, which then stays in memory."""
         if self._matrix is None:
             matrix = _empty_matrix(self.source)
             for rows, block in self.blocks():
@@ -100,7 +168,9 @@ class Scores:
         return self._matrix
 
     def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Training rows in order, with their [rows, columns] scores. Those too many to keep are computed again."""
+        """Yield ranges of training rows with their [rows, columns] scores, recomputing them if they
+        are not in memory.
+        """
         if self._matrix is None:
             for block in self.source.blocks():
                 yield block.rows, block.scores
@@ -109,13 +179,13 @@ class Scores:
                 yield slice(start, stop), self._matrix[start:stop]
 
     def columns(self, targets: Sequence[int]) -> Iterator[np.ndarray]:
-        """These targets' scores over all training rows, without holding those of every target."""
+        """Yield each of these targets' scores for all training rows, without building the whole matrix."""
         step = max(1, MAX_FETCHED_BYTES // (4 * self.shape[0]))
         for first in range(0, len(targets), step):
-            wanted = list(targets[first : first + step])
-            columns = np.empty((len(wanted), self.shape[0]), np.float32)
+            batch = list(targets[first : first + step])
+            columns = np.empty((len(batch), self.shape[0]), np.float32)
             for rows, block in self.blocks():
-                columns[:, rows] = block[:, wanted].T
+                columns[:, rows] = block[:, batch].T
             yield from columns
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -125,7 +195,7 @@ class Scores:
         return f"<Scores: {self.source.method.metric} {list(self.shape)}; print it to read the rankings>"
 
     def __str__(self) -> str:
-        return self._ranked().listing()
+        return self._get_rankings().listing()
 
     def _repr_html_(self) -> str:
         source, titles = self.source, column_titles(self.source.with_short_names())
@@ -141,7 +211,7 @@ class Scores:
             limits = f"The first {_SHOWN_TARGETS} of {len(titles):,} targets. {limits}"
         return render("scores.html", introduction=" ".join(sentences), targets=targets, limits=limits)
 
-    def _ranked(self) -> Rankings:
+    def _get_rankings(self) -> Rankings:
         if self._rankings is None:
             rankings = Rankings(self.source, self._top_k)
             for block in self.source.blocks():
@@ -152,7 +222,7 @@ class Scores:
 
 
 def compute_scores(source: ScoreSource, top_k: int, out: Path | None, overwrite: bool) -> Scores:
-    """One pass over the training rows ranks them and writes `out`."""
+    """Read a source once, ranking its rows and, if `out` is given, writing them to that array or table."""
     if out:
         require_free(source, out, overwrite)
     rankings, usable = Rankings(source, top_k), np.zeros(source.train.count, bool)
@@ -180,9 +250,9 @@ def compute_scores(source: ScoreSource, top_k: int, out: Path | None, overwrite:
 
 
 def open_scores(scores: Any, top_k: int = ScoreOptions.top_k) -> Scores:
-    """What `score` returned, as it is; or the file that it wrote, another file of numbers, or an array.
+    """Return `Scores` for a saved file or an array of numbers. A `Scores` object is returned unchanged.
 
-    A file keeps no standard errors and no texts of targets. Bare numbers are held as float64, a column a target.
+    A saved file has no standard errors and no target texts. In a plain array, each column counts as one target.
     """
     if not isinstance(scores, Scores):
         source, usable, matrix = load_scores(scores)
@@ -194,7 +264,7 @@ def open_scores(scores: Any, top_k: int = ScoreOptions.top_k) -> Scores:
 
 
 def checked_target(scores: Scores, target: Any) -> int:
-    """The number of a column, which is the first unless one is given."""
+    """Check that `target` is the number of a column of these scores, and return it. None means 0."""
     count = len(scores.source.usable_columns)
     if target is None:
         return 0

@@ -1,4 +1,8 @@
-"""What a way of scoring hands on to be ranked, listed and saved. Nothing after this knows of stores or models."""
+"""`ScoreSource`, the interface between a way of scoring and the code that ranks, shows and saves scores.
+
+A source knows nothing of stores or models. A "target set" is one TARGET argument, such as a file of target rows. The
+functions at the end describe a source in words, for listings, plots and reports.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,24 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradattr.attribution.metric_labels import metric_labels
 from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import format_count
 from gradattr.utils.text import short_names
 
-_MEANINGS = {
-    "audit": "the row's loss is further above its neighbours'",
-    "bm25": "the row shares more and rarer words with the target",
-    "loss": "the model predicts the row worse",
-    "unknown": "the file's number is higher",
-}
-
 
 class ScoreBlock(NamedTuple):
-    start: int
+    """The scores of consecutive training rows."""
+
+    start: int  # the number of the first row
     scores: np.ndarray  # float32 [rows, columns]
     usable: np.ndarray  # for each row, whether it has a gradient and so may be ranked
-    by_set: np.ndarray  # float32 [rows, sets]: each TARGET's aggregate, if there are several, else no columns
-    best_groups: np.ndarray | None = None  # [rows, sets]: with an aggregate, the group that gave each TARGET's
+    by_set: np.ndarray  # float32 [rows, target sets]: each set's aggregate; no columns unless there are several sets
+    best_groups: np.ndarray | None = None  # [rows, target sets]: the group of targets that gave each set's aggregate
 
     @property
     def rows(self) -> slice:
@@ -32,40 +32,47 @@ class ScoreBlock(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
+    """The settings that produced a set of scores. They are saved with the scores, under these field names."""
+
     metric: str
     aggregate: str | None
-    weights: tuple[float, ...]  # one for each TARGET, if there is an aggregate
-    dim: int
+    weights: tuple[float, ...]  # one for each target set; empty without an aggregate
+    dim: int  # the length of the vectors that were compared, or 0 if none were
     checkpoint_weights: tuple[float, ...] = (1.0,)
     damping: float | None = None
     group_by: str | None = None
-    groups: tuple[tuple[str, ...], ...] = ()  # for group-max, the names of each TARGET's groups
+    groups: tuple[tuple[str, ...], ...] = ()  # for group-max, the names of each target set's groups
 
     @property
     def needs(self) -> str:
-        """What a row must have to be ranked."""
+        """What a row must have to be ranked, as a word for messages."""
         return "words" if self.metric == "bm25" else "gradient"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreSource:
-    """Has a column for each target row, or a single one with an aggregate or with no targets."""
+    """A matrix of scores that is produced block by block, with a description of its rows and columns.
+
+    There is one row for each training row, and one column for each target row. With an aggregate, or for a metric that
+    takes no targets, there is a single column.
+    """
 
     method: Method
     train: RowSet
     targets: tuple[RowSet, ...]
-    usable_targets: np.ndarray  # for each row of all TARGETs, whether it has a gradient
-    blocks: Callable[[], Iterator[ScoreBlock]]  # every training row in order; may be called again
-    # From row numbers, column numbers and those [rows, columns] scores to their standard errors. 0 means exact.
+    usable_targets: np.ndarray  # for each row of all target sets, whether it has a gradient
+    blocks: Callable[[], Iterator[ScoreBlock]]  # yields every training row in order, and may be called again
+    # errors(rows, columns, scores) gives the standard errors of those [rows, columns] scores. 0 means exact.
     errors: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None
-    files: tuple[str, ...] = ()  # that were read, and that --out must never replace
-    exact: np.ndarray | bool = False  # whether the model gave all scores, or the [n, 2] rows and columns that it gave
-    doubt: str | None = None  # what a budget of exact scores has left open
-    rounding: float = 0.0  # the largest error of a training row kept as codes, over its norm
-    name: str = "the scores"  # in messages
+    files: tuple[str, ...] = ()  # the input files, which --out must never replace
+    exact: np.ndarray | bool = False  # True if all scores are exact, or the [n, 2] rows and columns of those that are
+    uncertainty_note: str | None = None  # says which rankings --exact-rows left uncertain
+    rounding: float = 0.0  # the largest quantization error of a training row, relative to its norm
+    name: str = "the scores"  # how messages refer to these scores
 
     @property
     def per_target(self) -> bool:
+        """Whether each target row has a column of its own."""
         return bool(self.targets) and not self.method.aggregate
 
     @property
@@ -74,67 +81,70 @@ class ScoreSource:
 
     @property
     def usable_columns(self) -> np.ndarray:
+        """For each column, whether its scores can be ranked."""
         return self.usable_targets if self.per_target else np.ones(1, bool)
 
     def with_short_names(self) -> "ScoreSource":
-        sides = (self.train, *self.targets)
-        names = short_names([side.name for side in sides])
-        train, *targets = (replace(side, name=name) for side, name in zip(sides, names, strict=True))
+        """Return a copy in which the training rows and target sets have short names in place of paths."""
+        row_sets = (self.train, *self.targets)
+        names = short_names([row_set.name for row_set in row_sets])
+        train, *targets = (replace(row_set, name=name) for row_set, name in zip(row_sets, names, strict=True))
         return replace(self, train=train, targets=tuple(targets))
 
 
 def introduction(source: ScoreSource, unranked: int, legends: Sequence[str] = ()) -> list[str]:
-    """Sentences that say what these scores are, with `legends` for the rankings that follow."""
-    method = source.method
-    name = {"bm25": "BM25 scores", "loss": "Losses", "unknown": "Scores"}.get(method.metric)
-    what = f"{name or method.metric.capitalize() + ' scores'} of {format_count(source.train.count, 'training row')}"
+    """Return the sentences that introduce a ranking, including `legends` and the count of `unranked` rows."""
+    method, labels = source.method, metric_labels(source.method.metric)
+    summary = f"{labels.title} of {format_count(source.train.count, 'training row')}"
     if source.targets:
-        what += f" against {format_count(len(source.usable_targets), 'target')}"
+        summary += f" against {format_count(len(source.usable_targets), 'target')}"
     if method.dim:
-        what += f", from {format_count(method.dim, 'dimension')}"
+        summary += f", from {format_count(method.dim, 'dimension')}"
     if len(method.checkpoint_weights) > 1:
-        shares = ", ".join(f"{weight:.3g}" for weight in method.checkpoint_weights)
+        weights = ", ".join(f"{weight:.3g}" for weight in method.checkpoint_weights)
         used = sum(weight > 0 for weight in method.checkpoint_weights)
-        what += f" at {format_count(used, 'checkpoint')} (weights {shares})"
-    meaning = "training on the row lowers the target's loss more" if source.targets else "the row is more unusual"
-    meaning = _MEANINGS.get(method.metric, meaning)
-    lines = [f"{what}.", f"Higher means that {meaning}. Rows count from 0."]
+        summary += f" at {format_count(used, 'checkpoint')} (weights {weights})"
+
+    lines = [f"{summary}.", f"Higher means that {labels.meaning}. Rows count from 0."]
     if source.exact is not False:
-        which = "All scores" if source.exact is True else "Scores marked exact"
-        lines.append(f"{which} come from the whole gradients, with no projection.")
-    lines += [source.doubt, *legends] if source.doubt else legends
+        subject = "All scores" if source.exact is True else "Scores marked exact"
+        lines.append(f"{subject} come from the whole gradients, with no projection.")
+    if source.uncertainty_note:
+        lines.append(source.uncertainty_note)
+    lines += legends
     if unranked:
         lines.append(f"Not ranked: {format_count(unranked, 'training row')} with no {method.needs}.")
     return lines
 
 
 def error_legend(source: ScoreSource) -> str:
+    """Return the sentence that explains the ± in a ranking."""
     cause = "the projection and the store's rounding add" if source.rounding else "the projection adds"
-    return f"After ± stands the standard error that {cause}."
+    return f"The number after ± is the standard error that {cause}."
 
 
 def column_titles(source: ScoreSource) -> list[str]:
-    method, sides = source.method, source.targets
-    if not sides:
+    """Return a title for each column: a target's name and text, or a description of the aggregate."""
+    method, row_sets = source.method, source.targets
+    if not row_sets:
         return [f"All rows of {source.train.name}"]
     if method.aggregate:
         by = f" by {method.group_by}" if method.group_by else ""
-        terms = [f"{method.aggregate} over {side.name}{by}" for side in sides]
+        terms = [f"{method.aggregate} over {row_set.name}{by}" for row_set in row_sets]
         if method.weights != (1.0,):
             terms = [f"{weight:+g} x {term}" for weight, term in zip(method.weights, terms, strict=True)]
         return ["All targets: " + " ".join(terms)]
-    texts = [text for side in sides for text in side.texts(np.arange(side.count))]
+    texts = [text for row_set in row_sets for text in row_set.texts(np.arange(row_set.count))]
     return [f"{name}: {text}" if text else name for name, text in zip(target_names(source), texts, strict=True)]
 
 
 def target_names(source: ScoreSource) -> list[str]:
+    """Return a name for each target row, such as "Target 3"."""
     if len(source.targets) == 1:
         return [f"Target {row}" for row in range(source.targets[0].count)]
-    return [f"Target {row} of {side.name}" for side in source.targets for row in range(side.count)]
+    return [f"Target {row} of {row_set.name}" for row_set in source.targets for row in range(row_set.count)]
 
 
 def end_names(source: ScoreSource) -> tuple[str, str]:
-    """Of a ranking's top and bottom."""
-    if source.method.metric in _MEANINGS:
-        return "Highest", "Lowest"
-    return ("Proponents", "Opponents") if source.targets else ("Most unusual", "Least unusual")
+    """Return the table headings for the top and the bottom of a ranking."""
+    return metric_labels(source.method.metric).table_headings

@@ -1,4 +1,4 @@
-"""The order in which `select` takes rows: the columns of scores take turns, or the rows are drawn at random."""
+"""The order in which `select` and `evaluate` pick rows: round-robin over the columns of scores, or at random."""
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -8,78 +8,89 @@ from typing import NamedTuple
 import numpy as np
 
 from gradattr.attribution.duplicates import DistinctRows
-from gradattr.attribution.ranking import TopRows
+from gradattr.attribution.top_rows import TopRows
 from gradattr.attribution.source import ScoreBlock
 from gradattr.errors import GradattrError
 
-# The columns' queues hold this many rows in all, or each this share of the rows if that is more. So they take less
-# memory than the scores, and even columns that all want the same rows need only a few passes.
+# All queues together hold QUEUED_ROWS rows, unless `_QUEUED_SHARE` of the training rows in each queue is more. They then
+# take less memory than the scores, and even columns that all prefer the same rows need only a few passes.
 QUEUED_ROWS = 2_000_000
 _QUEUED_SHARE = 1 / 8
-_LOOKED_AT_ONCE = 256
+_SEARCH_STEP = 256
 
-Blocks = Callable[[], Iterator[np.ndarray]]  # the [rows, columns] values in blocks of rows; may be called again
+Blocks = Callable[[], Iterator[np.ndarray]]  # yields [rows, columns] scores in blocks, and may be called again
 
 
 class Pick(NamedTuple):
     row: int
-    column: int  # that picked it
+    column: int  # the column that picked the row
     score: np.floating
 
 
 def in_turns(
     values: Blocks, columns: int, usable: np.ndarray, expected: int, sign: int, distinct: DistinctRows | None
 ) -> Iterator[Pick]:
-    """The columns take turns, each with its best row that is still free: the highest, or with `sign` -1 the lowest.
+    """Yield rows round-robin: each column in turn picks its best row that has not been picked yet.
 
-    A pass over the values queues each column's best free rows, `expected` at first, and is repeated when one runs out.
+    One pass over the scores fills a queue for each column. The pass is repeated whenever a queue runs out.
+
+    Args:
+        usable: For each row, whether it may be picked.
+        expected: About how many rows the caller will take, which sets the first length of the queues.
+        sign: 1 to pick the highest scores, or -1 for the lowest.
+        distinct: If given, near-duplicates of rows that were already picked are skipped.
     """
-    free, left = usable.copy(), np.count_nonzero(usable)
-    longest = max(QUEUED_ROWS // columns, int(len(usable) * _QUEUED_SHARE), 1)
-    turns = cycle(range(columns))
-    column, length = next(turns), min(expected, longest)
-    while left:
-        queues = _Queues(values, columns, free, length, sign)
-        while pick := queues.best_free(column):
-            free[pick.row], left = False, left - 1
+    available, remaining = usable.copy(), np.count_nonzero(usable)
+    max_length = max(QUEUED_ROWS // columns, int(len(usable) * _QUEUED_SHARE), 1)
+    length, column = min(expected, max_length), 0
+    while remaining:
+        queues = _Queues(values, columns, available, length, sign)
+        while pick := queues.best_available(column):
+            available[pick.row] = False
+            remaining -= 1
             if distinct is None or distinct.take(pick.row):
                 yield pick
-                column = next(turns)
-        del queues  # before the next are made
-        length = min(max(8 * length, _LOOKED_AT_ONCE), longest)
+                column = (column + 1) % columns
+        del queues  # free their memory before the next ones are built
+        length = min(max(8 * length, _SEARCH_STEP), max_length)
 
 
 def at_random(values: Blocks, usable: np.ndarray, seed: int, distinct: DistinctRows | None) -> Iterator[Pick]:
+    """Yield the usable rows in a random order that depends only on `seed`, skipping near-duplicates if asked to."""
     scores, rows = np.concatenate(list(values()))[:, 0], np.flatnonzero(usable)
-    # Raw bits, since numpy promises the same stream in every version only for those.
-    for row in map(int, rows[np.argsort(np.random.PCG64(seed).random_raw(len(scores))[rows], kind="stable")]):
+    # Raw bits are the only random stream that numpy promises to keep the same in every version.
+    sort_keys = np.random.PCG64(seed).random_raw(len(scores))
+    for row in rows[np.argsort(sort_keys[rows], kind="stable")].tolist():
         if distinct is None or distinct.take(row):
             yield Pick(row, 0, scores[row])
 
 
 class _Queues:
-    """Each column's best `length` rows among those that are `free`, which the caller goes on changing."""
+    """Each column's best `length` rows among those that are `available`, a mask that the caller keeps updating."""
 
-    def __init__(self, values: Blocks, columns: int, free: np.ndarray, length: int, sign: int) -> None:
-        leaders, start = TopRows(np.ones(columns, bool), length, sign, np.int32), 0
+    def __init__(self, values: Blocks, columns: int, available: np.ndarray, length: int, sign: int) -> None:
+        top_rows, start = TopRows(np.ones(columns, bool), length, sign, np.int32), 0
         for block in values():
-            leaders.add(ScoreBlock(start, block, free[start : start + len(block)], block[:, :0]))
+            top_rows.add(ScoreBlock(start, block, available[start : start + len(block)], block[:, :0]))
             start += len(block)
-        self._rows, self._scores, self._free = leaders.rows, leaders.scores, free
-        self._places = [0] * columns
-        if not all(map(len, self._rows)):
+        self._queues = [top_rows.best(column) for column in range(columns)]
+        self._available = available
+        self._positions = [0] * columns
+        if not all(len(queue.rows) for queue in self._queues):
             raise GradattrError("The scores are too large to average over a group. Scale them down.")
 
-    def best_free(self, column: int) -> Pick | None:
-        rows = self._rows[column]
-        for start in range(self._places[column], len(rows), _LOOKED_AT_ONCE):
-            at = start + int(self._free[rows[start : start + _LOOKED_AT_ONCE]].argmax())
-            if self._free[rows[at]]:
-                self._places[column] = at
-                return Pick(int(rows[at]), column, self._scores[column][at])
+    def best_available(self, column: int) -> Pick | None:
+        """Return the column's best row that is still available, or None if its queue has run out."""
+        rows, scores, _ = self._queues[column]
+        for start in range(self._positions[column], len(rows), _SEARCH_STEP):
+            position = start + int(self._available[rows[start : start + _SEARCH_STEP]].argmax())
+            if self._available[rows[position]]:
+                self._positions[column] = position
+                return Pick(int(rows[position]), column, scores[position])
         return None
 
 
 def rows_in_fraction(total: int, fraction: float) -> int:
-    # The fraction as it was typed: in binary, 0.29 of 100 is just under 29.
+    """Return how many rows make up this fraction of the total, rounded down, but at least one."""
+    # Use the decimal that was typed, because in floating point 0.29 * 100 is just under 29.
     return max(1, int(Fraction(str(fraction)) * total))

@@ -12,7 +12,7 @@ from gradattr.attribution.exact.examples import row_set_of_examples
 from gradattr.attribution.exact.scorer import ExactScorer, combine, work_folder
 from gradattr.attribution.exact.targets import means_of, one_for_each
 from gradattr.attribution.groups import aggregate_groups, best_groups, group_names, set_weights
-from gradattr.attribution.inputs import checkpoint_shares
+from gradattr.attribution.inputs import normalize_checkpoint_weights
 from gradattr.attribution.score_files import require_free
 from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
 from gradattr.collection.checkpoints import at_each_checkpoint, trained_token_options, with_token_defaults
@@ -45,7 +45,7 @@ def score_files(
         with ranks.all_or_none():
             specs = at_each_checkpoint(spec)
             rates = [own.learning_rate for own in specs]
-            shares = checkpoint_shares("the model", rates, options.checkpoint_weights)
+            shares = normalize_checkpoint_weights("the model", rates, options.checkpoint_weights)
             weighted = [(share, own) for share, own in zip(shares, specs, strict=True) if share]
             for _, own_spec in weighted:
                 optimizer_state_of(own_spec)
