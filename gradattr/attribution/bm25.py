@@ -13,7 +13,7 @@ import regex
 from scipy import sparse
 
 from gradattr.attribution.groups import aggregate_scores, group_targets, scoring_method, set_weights
-from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
+from gradattr.attribution.source import ScoreBlock, ScoreSource
 from gradattr.config.score import ScoreOptions
 from gradattr.data import BadRow, Rows, open_rows, own_text
 from gradattr.data.content import preview
@@ -123,7 +123,7 @@ def _texts(rows: Rows) -> Iterator[tuple[str, str]]:
         try:
             row.content()
             columns = rows.shape(row).used
-        except BadRow as fault:
+        except BadRow:
             if not rows.options.keep_bad_rows:
                 remedy = f" To keep such rows as empty ones, give {rows.flag('keep_bad_rows')}."
                 raise rows.refusal(row, bad_row, remedy) from None

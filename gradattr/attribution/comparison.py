@@ -10,20 +10,19 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
-from tqdm import tqdm
 
 from gradattr.attribution.groups import Groups, aggregate_scores, group_targets, scoring_method, target_places
 from gradattr.attribution.inputs import Inputs
 from gradattr.attribution.metrics import TargetSet, choose_products, cosine, dot, target_blocks
 from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
 from gradattr.attribution.standard_errors import KNOWN_PROJECTORS, StandardErrors
-from gradattr.config.score import DAMPING, ScoreOptions
+from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
 from gradattr.store import Store
 from gradattr.store.formats import RowBlock, safe_for_products
 from gradattr.store.reader import coded_format, read_block, read_roundings
 from gradattr.store.shard import spans
-from gradattr.utils.console import note
+from gradattr.utils.console import note, progress
 
 # If the targets take more memory than this, they are read again for each block of training rows.
 MAX_TARGET_BYTES = 512_000_000
@@ -85,7 +84,7 @@ class _StoreScorer:
             for checkpoint in inputs.checkpoints
         )
         has_warned = False
-        with tqdm(total=inputs.train.count, desc="scoring", unit="row", delay=2, leave=False, disable=None) as progress:
+        with progress("Scoring", total=inputs.train.count) as bar:
             for start, stop in ranges:
                 with np.errstate(over="ignore", under="ignore", invalid="ignore"):
                     by_target, usable = self._mean_over_checkpoints(start, stop, train_blocks, metrics)
@@ -101,7 +100,7 @@ class _StoreScorer:
                     note("Some scores are too small for float32 and became 0. --metric cosine avoids this.")
                     has_warned = True
                 yield ScoreBlock(start, scores + np.float32(0), usable, by_set, best_groups)  # adding 0 clears -0.0
-                progress.update(stop - start)
+                bar.update(stop - start)
 
     @cached_property
     def _metrics(self) -> list[BlockMetric]:
@@ -152,15 +151,15 @@ def _check_quantization(inputs: Inputs, metric: str) -> None:
     checkpoint, train = inputs.checkpoints[0], inputs.train.name
     if "influence" in metric and (number_format := coded_format(checkpoint.train)):
         raise GradattrError(
-            f"--metric {metric} multiplies training rows with each other, which rounding to {number_format} would bias in "
-            f"{train}. Use --metric cosine or dot, or collect it with --store-dtype float16."
+            f"--metric {metric} multiplies training rows with each other, which is biased because {train} was "
+            f"rounded to {number_format}. Use --metric cosine or dot, or collect it with --store-dtype float16."
         )
     for targets, store in zip(inputs.targets, checkpoint.targets, strict=True):
         if number_format := coded_format(store):
             raise GradattrError(
-                f"{targets.name} was rounded to {number_format}, and only training rows may be: similar rows round the same way, which "
-                f"inflates their scores. Collect targets with: gradattr collect --like {train} --data TARGETS "
-                "--store-dtype float16 --out NEW.npy"
+                f"{targets.name} was rounded to {number_format}, which only training rows may be. Similar rows "
+                "round the same way, which would inflate their scores. Collect the targets with: "
+                f"gradattr collect --like {train} --data TARGETS --store-dtype float16 --out NEW.npy"
             )
 
 

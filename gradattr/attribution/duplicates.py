@@ -36,6 +36,7 @@ def distinct_rows(data_rows: SourceRows, threshold: float) -> "DistinctRows":
 
 def _row_text(data_rows: SourceRows, row: Row) -> RowText:
     """Return the text that a row trains on, without system prompts, and with case and whitespace normalized."""
+
     def normalize(text: str) -> bytes:
         return " ".join(text.casefold().split()).encode(errors="replace")
 
@@ -121,7 +122,10 @@ class DistinctRows:
         if self._needs_scan[row]:
             position = self._scan_count
             self._scan_rows[position] = row
-            self._scan_masks[:-1, :, position], self._scan_masks[-1, :, position] = self._hash_masks[row], self._rare_masks[row]
+            self._scan_masks[:-1, :, position], self._scan_masks[-1, :, position] = (
+                self._hash_masks[row],
+                self._rare_masks[row],
+            )
             self._scan_count += 1
         return True
 
@@ -182,7 +186,10 @@ class DistinctRows:
         for signatures in (self._signatures, self._whole):
             signature, other_signatures = signatures[row], signatures[others]
             filled = signature != _EMPTY
-            shared, union = ((other_signatures == signature) & filled).sum(axis=1), ((other_signatures != _EMPTY) | filled).sum(axis=1)
+            shared, union = (
+                ((other_signatures == signature) & filled).sum(axis=1),
+                ((other_signatures != _EMPTY) | filled).sum(axis=1),
+            )
             near = shared >= self._threshold * union
             if not near.any():
                 return None

@@ -30,7 +30,7 @@ class Groups:
     def __init__(self, names: Sequence[str], usable: np.ndarray) -> None:
         numbers: dict[str, int] = {}
         self._group_of_row = np.full(len(names), -1)
-        for row in np.flatnonzero(usable):
+        for row in np.flatnonzero(usable).tolist():
             self._group_of_row[row] = numbers.setdefault(names[row], len(numbers))
         self.names = list(numbers)
         self.target_count = len(names)

@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 from scipy.linalg import blas, lapack
-from tqdm import tqdm
 
 from gradattr.attribution.metrics import Multiply, TargetSet, as_float64, cpu_products, target_blocks
 from gradattr.errors import GradattrError
@@ -27,7 +26,7 @@ from gradattr.store.formats import RowBlock
 from gradattr.store.reader import is_on_disk, read_block, shard_rows_of
 from gradattr.store.serialization import TensorFile, bytes_of, write_tensors
 from gradattr.store.shard import spans
-from gradattr.utils.console import format_bytes, note
+from gradattr.utils.console import format_bytes, note, progress
 from gradattr.utils.files import atomic_write, remove_temporary_files
 
 
@@ -44,7 +43,7 @@ def prepare_influence(
     elif factor.by_rows:
         products = [
             np.hstack([multiply(rows, as_float64(block)) for block in target_blocks(targets)])
-            for _, rows in _float64_blocks(train, dim, "scoring")
+            for _, rows in _float64_blocks(train, dim, "Scoring")
         ]
         scores = factor.solve(np.vstack(products))
     else:
@@ -102,14 +101,16 @@ class _Cholesky:
 
     def gram_column(self, index: int) -> np.ndarray:
         """Return one column of G."""
-        return np.concatenate([self.packed[:index, index], self._diagonal[index : index + 1], self.packed[index, index + 1 :]])
+        return np.concatenate(
+            [self.packed[:index, index], self._diagonal[index : index + 1], self.packed[index, index + 1 :]]
+        )
 
 
 def _self_influence(factor: _Cholesky, train: Store, dim: int) -> np.ndarray:
     """Return each training row's influence on itself, with that row left out of the Fisher matrix."""
     count, scores = len(train), []
     if not factor.by_rows:
-        for _, rows in _float64_blocks(train, dim, "scoring"):
+        for _, rows in _float64_blocks(train, dim, "Scoring"):
             leverage = np.square(factor.solve_lower(rows.T)).sum(axis=0) / count
             scores.append(count * leverage / np.maximum(1 - leverage, np.finfo(float).eps))
         return np.concatenate(scores)
@@ -124,10 +125,10 @@ def _self_influence(factor: _Cholesky, train: Store, dim: int) -> np.ndarray:
 
 def _float64_blocks(store: Store, dim: int, description: str) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield a store's row ranges and their rows, with a progress bar."""
-    with tqdm(total=len(store), desc=description, unit="row", delay=2, leave=False, disable=None) as progress:
+    with progress(description, total=len(store)) as bar:
         for start, stop in spans(len(store), dim):
             yield slice(start, stop), as_float64(read_block(store, dim, start, stop))
-            progress.update(stop - start)
+            bar.update(stop - start)
 
 
 def gram_matrix(store: Store, dim: int, multiply: Multiply) -> np.ndarray:
@@ -140,7 +141,7 @@ def gram_matrix(store: Store, dim: int, multiply: Multiply) -> np.ndarray:
 def _column_products(store: Store, dim: int, multiply: Multiply) -> np.ndarray:
     """Return X'X."""
     gram = np.zeros((dim, dim), order="F")
-    for _, rows in _float64_blocks(store, dim, "factorizing"):
+    for _, rows in _float64_blocks(store, dim, "Factorizing"):
         if multiply is cpu_products:
             gram = blas.dsyrk(1.0, rows.T, 1.0, gram, overwrite_c=True)  # half the work, and no second matrix
         else:
@@ -151,7 +152,7 @@ def _column_products(store: Store, dim: int, multiply: Multiply) -> np.ndarray:
 def _row_products(store: Store, dim: int, multiply: Multiply) -> np.ndarray:
     """Return XX'."""
     gram = np.zeros((len(store), len(store)), order="F")
-    for columns, rows in _float64_blocks(store, dim, "factorizing"):
+    for columns, rows in _float64_blocks(store, dim, "Factorizing"):
         gram[columns, columns] = multiply(rows, rows)
         for start, stop in spans(columns.start, dim):
             gram[start:stop, columns] = multiply(as_float64(read_block(store, dim, start, stop)), rows)

@@ -166,7 +166,9 @@ def _stores_by_checkpoint(opened: _OpenedInput, dim: int) -> list[Store]:
     return [store.checkpoint(index) for index in range(checkpoint_count(store))]
 
 
-def normalize_checkpoint_weights(name: str, rates: Sequence[float | None], requested: Sequence[float] | None) -> tuple[float, ...]:
+def normalize_checkpoint_weights(
+    name: str, rates: Sequence[float | None], requested: Sequence[float] | None
+) -> tuple[float, ...]:
     """Return checkpoint weights that sum to 1: the `requested` ones, else the learning rates, else equal ones."""
     count = len(rates)
     if requested and (len(requested) != count or not any(requested)):
@@ -197,5 +199,7 @@ def _shared_dimension(stores: list[Store]) -> int:
     for dim in dims_by_store[0]:
         if all(dim in dims for dims in dims_by_store):
             return dim
-    contents = (f"{store.path} has {', '.join(map(str, dims))}" for store, dims in zip(stores, dims_by_store, strict=True))
+    contents = (
+        f"{store.path} has {', '.join(map(str, dims))}" for store, dims in zip(stores, dims_by_store, strict=True)
+    )
     raise GradattrError(f"The dimensions differ: {'; '.join(contents)}. Collect all with the same --proj-dim.")

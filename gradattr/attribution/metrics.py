@@ -53,7 +53,9 @@ def torch_products(left: np.ndarray, right: np.ndarray, device: str) -> np.ndarr
 
     try:
         # Use float64, so that the caller's TF32 or autocast setting cannot lower the precision.
-        on_left, on_right = (torch.tensor(np.ascontiguousarray(matrix), device=device).double() for matrix in (left, right))
+        on_left, on_right = (
+            torch.tensor(np.ascontiguousarray(matrix), device=device).double() for matrix in (left, right)
+        )
         return (on_left @ on_right.T).cpu().numpy()
     except torch.OutOfMemoryError:  # a model may be filling the GPU
         return cpu_products(left, right)

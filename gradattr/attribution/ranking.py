@@ -6,15 +6,22 @@
 import math
 import shutil
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.top_rows import TopRows
 from gradattr.attribution.metric_labels import metric_labels
-from gradattr.attribution.source import Method, ScoreBlock, ScoreSource, column_titles, end_names, error_legend, introduction
+from gradattr.attribution.source import (
+    Method,
+    ScoreBlock,
+    ScoreSource,
+    column_titles,
+    end_names,
+    error_legend,
+    introduction,
+)
 from gradattr.attribution.standard_errors import largest_of
+from gradattr.attribution.top_rows import TopRows
 from gradattr.errors import GradattrError
 from gradattr.store.frames import rows_frame
 from gradattr.utils.console import format_count, printable
@@ -34,10 +41,7 @@ class RankedRow(NamedTuple):
     score: float
     text: str
     error: float | None  # the standard error; 0 for an exact score, and None where it is not known
-    by_set: tuple[float, ...]  # with several aggregate_scores TARGETs, each one's score before its weight
-
-
-
+    by_set: tuple[float, ...]  # with several aggregated target sets, each set's score before weighting
 
 
 class Rankings:

@@ -4,36 +4,25 @@ A record file next to the array says how the scores were made and which rows the
 Arrays without a record, such as scores from another tool, can be loaded too.
 """
 
-import codecs
-import csv
-import datetime
-import decimal
-import json
-import math
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, fields, replace
-from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.ranking import Rankings
 from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
-from gradattr.data.schema import is_missing
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.store.array_record import Record, is_npy, write_array
+from gradattr.store.array_record import Record, write_array
 from gradattr.store.arrays import BareRows, bare_file
-from gradattr.store.export import prepare_output, row_tensors
+from gradattr.store.export import row_tensors
 from gradattr.store.paths import PathKind, as_path, kind_of
 from gradattr.store.serialization import TensorFile, parsing
 from gradattr.store.shard import FACT_TYPES, RowFacts, spans, unpack_texts
 from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import note
 from gradattr.utils.files import wrap_os_errors
-from gradattr.utils.outputs import check_output, output_file
 
 
 def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path) -> None:
@@ -82,7 +71,13 @@ def _record_tensors(source: ScoreSource, usable: np.ndarray, by_set: np.ndarray)
 
 
 def _row_set_to_json(row_set: RowSet) -> dict[str, Any]:
-    return {"header": None, **(row_set.made_by or {}), "name": row_set.name, "rows": row_set.count, "data": row_set.data}
+    return {
+        "header": None,
+        **(row_set.made_by or {}),
+        "name": row_set.name,
+        "rows": row_set.count,
+        "data": row_set.data,
+    }
 
 
 def _row_set_from_json(item: dict[str, Any]) -> RowSet:
@@ -195,5 +190,3 @@ def _block_reader(
             yield ScoreBlock(start, matrix[start:stop].astype(np.float32), usable[start:stop], sets[start:stop], best)
 
     return blocks
-
-

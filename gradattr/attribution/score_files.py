@@ -10,10 +10,8 @@ import datetime
 import decimal
 import json
 import math
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, fields, replace
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,18 +19,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from gradattr.attribution.ranking import Rankings
-from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
+from gradattr.attribution.source import ScoreBlock, ScoreSource
 from gradattr.data.schema import is_missing
-from gradattr.errors import GradattrError, OutputExists
-from gradattr.store.array_record import Record, is_npy, write_array
-from gradattr.store.arrays import BareRows, bare_file
-from gradattr.store.export import prepare_output, row_tensors
-from gradattr.store.paths import PathKind, as_path, kind_of
-from gradattr.store.serialization import TensorFile, parsing
-from gradattr.store.shard import FACT_TYPES, RowFacts, spans, unpack_texts
-from gradattr.store.source_rows import RowSet
+from gradattr.errors import GradattrError
+from gradattr.store.array_record import is_npy
+from gradattr.store.export import prepare_output
 from gradattr.utils.console import note
-from gradattr.utils.files import wrap_os_errors
 from gradattr.utils.outputs import check_output, output_file
 
 # A spreadsheet runs a cell that starts like this as a formula, unless the whole cell is a signed number.
@@ -48,36 +40,6 @@ def require_free(source: ScoreSource, out: Path, overwrite: bool) -> None:
         prepare_output(out, source.shape, source.files, overwrite, None)
     else:
         check_output(out, overwrite=overwrite)
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 def save_every_row(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path) -> None:
@@ -171,7 +133,9 @@ def _to_builtin(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)):
         return str(value)
-    raise GradattrError(f"A cell holds {type(value).__name__}, which cannot be written as text. Write .parquet instead.")
+    raise GradattrError(
+        f"A cell holds {type(value).__name__}, which cannot be written as text. Write .parquet instead."
+    )
 
 
 def _write_csv(file: BinaryIO, out: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:

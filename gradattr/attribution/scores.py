@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradattr.attribution.score_arrays import load_scores, save_array
 from gradattr.attribution.ranking import Ranking, Rankings, TopAndBottom, ranking_tables
+from gradattr.attribution.score_arrays import load_scores, save_array
 from gradattr.attribution.score_files import require_free, save_every_row, save_rankings
 from gradattr.attribution.source import ScoreBlock, ScoreSource, column_titles, error_legend, introduction
 from gradattr.config.score import ScoreOptions
@@ -149,13 +149,17 @@ class Scores:
         source, rows = self.source, np.arange(self.shape[0])
         if target is None and len(source.usable_columns) > 1:
             matrix = np.where(self.usable[:, None] & source.usable_columns, self.matrix(), np.nan)
-            return rows_frame(source.train, rows, {f"target_{index}": column for index, column in enumerate(matrix.T)}, data)
+            return rows_frame(
+                source.train, rows, {f"target_{index}": column for index, column in enumerate(matrix.T)}, data
+            )
         target = checked_target(self, target)
         [column] = self.columns([target])
         has_score = self.usable & source.usable_columns[target]
         numbers = {"score": np.where(has_score, column, np.nan)}
         if source.errors:
-            numbers["error"] = np.where(has_score, source.errors(rows, np.array([target]), column[:, None])[:, 0], np.nan)
+            numbers["error"] = np.where(
+                has_score, source.errors(rows, np.array([target]), column[:, None])[:, 0], np.nan
+            )
         return rows_frame(source.train, rows, numbers, data)
 
     def matrix(self) -> np.ndarray:

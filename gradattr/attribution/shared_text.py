@@ -83,7 +83,10 @@ class Templates:
             eight_bytes = batch.uint64_at_each_byte()
             counts = self._long.counts(eight_bytes) * batch.inside(TEMPLATE_BYTES)
             if counts.max() >= TEMPLATE_ROWS:
-                self._votes.add(eight_bytes, counts >= self._template_thresholds(texts[rows], batch, eight_bytes, _LIKELY_CONTENT_BYTES))
+                self._votes.add(
+                    eight_bytes,
+                    counts >= self._template_thresholds(texts[rows], batch, eight_bytes, _LIKELY_CONTENT_BYTES),
+                )
 
     def mask(self, texts: Sequence[RowText], batch: TextBatch, width: int) -> np.ndarray:
         """For each position in the batch of `texts`, return whether the `width` bytes from there lie in a template."""
@@ -93,10 +96,14 @@ class Templates:
         if is_template.any():
             votes = self._votes.counts(eight_bytes)
             is_voted = (votes >= TEMPLATE_ROWS) & (votes > counts // 2)
-            is_template &= is_voted | (counts >= self._template_thresholds(texts, batch, eight_bytes, _SURE_CONTENT_BYTES))
+            is_template &= is_voted | (
+                counts >= self._template_thresholds(texts, batch, eight_bytes, _SURE_CONTENT_BYTES)
+            )
         return _trailing_max(is_template, TEMPLATE_BYTES - width + 1)
 
-    def _template_thresholds(self, texts: Sequence[RowText], batch: TextBatch, eight_bytes: np.ndarray, content_bytes: int) -> np.ndarray:
+    def _template_thresholds(
+        self, texts: Sequence[RowText], batch: TextBatch, eight_bytes: np.ndarray, content_bytes: int
+    ) -> np.ndarray:
         """For each position, return how often a substring there must occur to be a template.
 
         That is twice the frequency of the rarest content in its row, where content is a run of `content_bytes` or a
@@ -126,7 +133,9 @@ class _SubstringCounts:
     def add(self, eight_bytes: np.ndarray, where: np.ndarray | None = None) -> None:
         """Count every substring of a batch, or only those that start at the positions marked in `where`."""
         slots = self._slots(eight_bytes)
-        slots, counts = np.unique(slots if where is None else slots[_trailing_max(where, self._windows)], return_counts=True)
+        slots, counts = np.unique(
+            slots if where is None else slots[_trailing_max(where, self._windows)], return_counts=True
+        )
         self._table[slots] = np.minimum(self._table[slots] + counts, _MAX_COUNT)
 
     def counts(self, eight_bytes: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from gradattr.store.formats import NUMBER_FORMATS, LowBit, RowBlock
 from gradattr.store.reader import read_norms, read_roundings, read_rows
 from gradattr.store.shard import spans
 
-# The sketch's errors are those of a dense random map.
+# The sketch has the errors of a dense random projection, which `python -m benchmarks standard-errors` checks.
 KNOWN_PROJECTORS = ("sketch", "rademacher", "none")
 # A group whose mean is within this many errors of the best one's may be the true best.
 _CLOSE_ERRORS = 3
@@ -74,13 +74,17 @@ class StandardErrors:
         for start, stop in spans(len(rows), 8 * width * len(self._checkpoints)):
             train_rows = [self._read_rows(index, rows[start:stop]) for index in range(len(self._checkpoints))]
             for index, column in enumerate(columns):
-                errors[start:stop, index] = self._aggregate_errors(train_rows) if self._groups else self._column_errors(train_rows, column)
+                errors[start:stop, index] = (
+                    self._aggregate_errors(train_rows) if self._groups else self._column_errors(train_rows, column)
+                )
         return errors
 
     @cached_property
     def _norms(self) -> tuple[np.ndarray, np.ndarray]:
         """The norms of all training rows and of all targets, at the first checkpoint."""
-        return read_norms(self._checkpoints[0].train, self._dim), np.concatenate([targets.norms for targets in self._target_sets[0]])
+        return read_norms(self._checkpoints[0].train, self._dim), np.concatenate(
+            [targets.norms for targets in self._target_sets[0]]
+        )
 
     @cached_property
     def _roundings(self) -> list[np.ndarray]:
@@ -105,7 +109,9 @@ class StandardErrors:
         errors = 1 - scores**2 if self._normalize else np.hypot(norms, scores)
         roundings = self._roundings[0][rows, None]
         if roundings.any():
-            errors = np.hypot(errors, norms * roundings * np.sqrt(self._sine_squared(_divide_or_zero(scores, norms), roundings)))
+            errors = np.hypot(
+                errors, norms * roundings * np.sqrt(self._sine_squared(_divide_or_zero(scores, norms), roundings))
+            )
         return errors / np.sqrt(self._dim)
 
     def _column_errors(self, train_rows: list[_TrainRows], column: int) -> np.ndarray:
@@ -121,7 +127,9 @@ class StandardErrors:
         """Return the errors of scores that are aggregated over targets."""
         total, extra_variance = np.zeros(train_rows[0].vectors.shape), np.zeros(len(train_rows[0].vectors))
         for index, (groups, weight) in enumerate(zip(self._groups, self._weights, strict=True)):
-            terms, means = self._error_terms(train_rows, [target_sets[index].blocks for target_sets in self._target_sets], groups)
+            terms, means = self._error_terms(
+                train_rows, [target_sets[index].blocks for target_sets in self._target_sets], groups
+            )
             total += weight * terms
             # The maximum of several noisy means is biased upwards, and the bias grows with the number of close ones.
             errors = _row_norms(terms)
@@ -168,7 +176,9 @@ class StandardErrors:
         """
         direction = _divide_or_zero(target, np.linalg.norm(target, axis=1, keepdims=True))
         cosines = np.einsum("nk,nk->n", signs, direction)[:, None]
-        return np.copysign(cosines * direction + np.sqrt(self._sine_squared(cosines, roundings)) * self._gaussian_draws, signs)
+        return np.copysign(
+            cosines * direction + np.sqrt(self._sine_squared(cosines, roundings)) * self._gaussian_draws, signs
+        )
 
 
 def _holds_only_signs(store: Store) -> bool:

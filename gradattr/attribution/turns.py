@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 
 from gradattr.attribution.duplicates import DistinctRows
-from gradattr.attribution.top_rows import TopRows
 from gradattr.attribution.source import ScoreBlock
+from gradattr.attribution.top_rows import TopRows
 from gradattr.errors import GradattrError
 
-# All queues together hold QUEUED_ROWS rows, unless `_QUEUED_SHARE` of the training rows in each queue is more. They then
-# take less memory than the scores, and even columns that all prefer the same rows need only a few passes.
+# All queues together hold QUEUED_ROWS rows, unless `_QUEUED_SHARE` of the training rows in each queue is more. They
+# then take less memory than the scores, and even columns that all prefer the same rows need only a few passes.
 QUEUED_ROWS = 2_000_000
 _QUEUED_SHARE = 1 / 8
 _SEARCH_STEP = 256

@@ -8,7 +8,7 @@ import torch
 
 import gradattr
 from gradattr import GradattrError
-from gradattr.attribution.exact.candidates import REACH, contenders
+from gradattr.attribution.exact.candidates import REACH, find_contenders
 from projectors import Sketch
 from tests.attribution.support import plain_series, plain_store, reference, write_rows
 from tests.exact import exact_rows
@@ -111,7 +111,7 @@ def test_exact_looks_as_far_as_the_errors_reach_even_for_rows_that_round_badly()
     rows = vectors_for(50, 256) ** 5
     result = gradattr.score(store_of("s", rows, number_format="int1"), store_of("t", vectors_for(1, 256, seed=1)))
     bar = 0.75
-    found, reach = contenders(result.source, np.full((2, 1), bar), None).rows, REACH
+    found, reach = find_contenders(result.source, np.full((2, 1), bar), None).rows, REACH
     within = bar - abs(np.asarray(result)) <= reach * result.errors()
     assert 0 < len(found) < 50 and found.tolist() == np.flatnonzero(within).tolist()
 

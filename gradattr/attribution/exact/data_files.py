@@ -1,20 +1,20 @@
-"""Every row of a data file scored exactly, with no store of gradients."""
+"""`gradattr score --exact` on data files: every training row is scored with the model, and no gradients are stored."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradattr.attribution.exact.examples import row_set_of_examples
-from gradattr.attribution.exact.scorer import ExactScorer, combine, work_folder
-from gradattr.attribution.exact.targets import means_of, one_for_each
-from gradattr.attribution.groups import aggregate_groups, best_groups, group_names, set_weights
+from gradattr.attribution.exact.scorer import ExactScorer, to_score_columns, work_folder
+from gradattr.attribution.exact.targets import Mean, means_of
+from gradattr.attribution.groups import Groups, group_targets, one_group_per_target, scoring_method
 from gradattr.attribution.inputs import normalize_checkpoint_weights
 from gradattr.attribution.score_files import require_free
-from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
+from gradattr.attribution.source import ScoreBlock, ScoreSource
 from gradattr.collection.checkpoints import at_each_checkpoint, trained_token_options, with_token_defaults
 from gradattr.collection.follow.row_weights import with_followed_rows
 from gradattr.collection.loaded_model import optimizer_state_of
@@ -23,72 +23,61 @@ from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import WorkOptions
 from gradattr.config.score import ScoreOptions
-from gradattr.data import Rows
+from gradattr.data import Examples, Rows
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 from gradattr.models.ranks import Ranks
 from gradattr.store import spans
+from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import note
 
 
-def score_files(
+class _Targets(NamedTuple):
+    """The tokenized target sets, divided into the means that rows are scored against."""
+
+    row_sets: list[RowSet]
+    usable: np.ndarray  # for each target of all sets, whether it has a labelled token
+    groups: list[Groups]  # for each set
+    means: list[Mean]  # for each group of all sets
+
+
+def score_data_files(
     spec: GradientSpec,
     work: WorkOptions,
-    sets: Sequence[Rows],
-    places: Sequence[Any],
+    train_rows: Rows,
+    target_rows: Sequence[Rows],
+    target_paths: Sequence[Any],
     options: ScoreOptions,
     out: Path | None,
     ranks: Ranks,
 ) -> ScoreSource:
-    """`sets` are TRAIN and then each TARGET, and `places` what the user gave for the latter."""
+    """Compute the exact score of every training row. `target_paths` are the arguments that `target_rows` came from."""
     with ExitStack() as stack:
-        with ranks.all_or_none():
+        with ranks.all_or_none():  # everything that can be checked without loading the model
             specs = at_each_checkpoint(spec)
-            rates = [own.learning_rate for own in specs]
-            shares = normalize_checkpoint_weights("the model", rates, options.checkpoint_weights)
-            weighted = [(share, own) for share, own in zip(shares, specs, strict=True) if share]
-            for _, own_spec in weighted:
-                optimizer_state_of(own_spec)
-            row_tokenizer, defaults = ModelTokenizer(specs[0].loading), trained_token_options(specs[0])
+            rates = [checkpoint.learning_rate for checkpoint in specs]
+            weights = normalize_checkpoint_weights("the model", rates, options.checkpoint_weights)
+            weighted_specs = [(weight, checkpoint) for weight, checkpoint in zip(weights, specs, strict=True) if weight]
+            for _, checkpoint in weighted_specs:
+                optimizer_state_of(checkpoint)  # raises if it is missing
+
+            first = specs[0]
+            tokenizer, defaults = ModelTokenizer(first.loading), trained_token_options(first)
             target_tokens = with_token_defaults(options.recomputing.files.target_tokens, defaults, spec, "target_")
-            targets = [stack.enter_context(row_tokenizer(rows, target_tokens)) for rows in sets[1:]]
-            objective = options.recomputing.target_differentiated
-            for examples in targets:
-                require_objective(specs[0], objective, examples, "target_")
-            sides, usable = list(map(row_set_of_examples, targets)), [own.flags & int(EMPTY) == 0 for own in targets]
-            groups = [
-                aggregate_groups(options.aggregate, side, own, options.group_by, place)
-                if options.aggregate
-                else one_for_each(own)
-                for side, own, place in zip(sides, usable, places, strict=True)
-            ]
-            means = [
-                mean
-                for side, examples, own in zip(sides, targets, groups, strict=True)
-                for mean in means_of(side.name, examples, own, objective)
-            ]
-            if not means:
-                raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
-            train = stack.enter_context(row_tokenizer(sets[0], with_token_defaults(spec.tokens, defaults, spec, "")))
+            target_sets = [stack.enter_context(tokenizer(rows, target_tokens)) for rows in target_rows]
+            targets = _prepare_targets(first, target_sets, target_paths, options)
+            train = stack.enter_context(tokenizer(train_rows, with_token_defaults(spec.tokens, defaults, spec, "")))
             if spec.follow:
-                specs[0], train = with_followed_rows(specs[0], sets[0], train, row_tokenizer.tokenizer, stack)
-                weighted = [(shares[0], specs[0])]
-            require_objective(specs[0], specs[0].objective, train, "")
-            method = Method(
-                metric=options.metric,
-                aggregate=options.aggregate,
-                weights=set_weights(options.weights, len(targets)) if options.aggregate else (),
-                dim=0,
-                checkpoint_weights=shares,
-                group_by=options.group_by,
-                groups=group_names(options.group_by, groups),
-            )
+                first, train = with_followed_rows(first, train_rows, train, tokenizer.tokenizer, stack)
+                weighted_specs = [(weights[0], first)]
+            require_objective(first, first.objective, train, "")
+
             source = ScoreSource(
-                method=method,
+                method=scoring_method(options, targets.groups, checkpoint_weights=weights),
                 train=row_set_of_examples(train),
-                targets=tuple(sides),
-                usable_targets=np.concatenate(usable),
-                blocks=lambda: iter(()),
+                targets=tuple(targets.row_sets),
+                usable_targets=targets.usable,
+                blocks=lambda: iter(()),  # replaced once there are scores
                 errors=lambda rows, columns, scores: np.zeros(scores.shape),
                 exact=True,
             )
@@ -97,44 +86,68 @@ def score_files(
         if out is None:
             note("Without --out, nothing is kept if this run is stopped.")
         scorer = ExactScorer(
-            specs=weighted,
+            specs=weighted_specs,
             work=work,
             ranks=ranks,
             train=train,
-            means=means,
+            means=targets.means,
             unit=options.metric == "cosine",
             target_memory=options.recomputing.target_memory,
             folder=stack.enter_context(work_folder(out)),
         )
-        scale = sum(map(abs, method.weights)) or 1.0
-        set_shares = [weight / scale for weight in method.weights] if options.aggregate == "mean" else []
-        measured = scorer.score(np.arange(len(train)), shares=set_shares)
-        side = row_set_of_examples(train, measured.losses, measured.flags)
-        weights, by_set = method.weights, None
-        if measured.scores.shape[1] < len(means):
-            groups, weights = groups[:1], (scale,)
-            totals = combine(measured.scores, groups, weights, source.usable_targets)[0]
-            by_set = _by_set_at_the_ends(scorer, totals[:, 0], options.top_k)
+        return _score_all_rows(scorer, source, targets.groups, options.top_k)
+
+
+def _prepare_targets(
+    spec: GradientSpec, target_sets: Sequence[Examples], target_paths: Sequence[Any], options: ScoreOptions
+) -> _Targets:
+    objective = options.recomputing.target_differentiated
+    for examples in target_sets:
+        require_objective(spec, objective, examples, "target_")
+    row_sets = [row_set_of_examples(examples) for examples in target_sets]
+    usable = [examples.flags & int(EMPTY) == 0 for examples in target_sets]
+    groups = group_targets(options, row_sets, usable, target_paths) or list(map(one_group_per_target, usable))
+    means = []
+    for row_set, examples, set_groups in zip(row_sets, target_sets, groups, strict=True):
+        means += means_of(row_set.name, examples, set_groups, objective)
+    if not means:
+        raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
+    return _Targets(row_sets, np.concatenate(usable), groups, means)
+
+
+def _score_all_rows(scorer: ExactScorer, source: ScoreSource, groups: list[Groups], top_k: int) -> ScoreSource:
+    """Run the scorer, and return `source` with the scores filled in."""
+    weights = source.method.weights
+    scale = sum(map(abs, weights)) or 1.0
+    # Only the mean is linear in the targets, so only then can the sets' vectors be summed before scoring.
+    sum_weights = [weight / scale for weight in weights] if source.method.aggregate == "mean" else []
+    result = scorer.score(np.arange(len(scorer.train)), sum_weights=sum_weights)
+
+    listed_by_set = None
+    if result.scores.shape[1] < len(scorer.means):  # they were summed, so treat them as one set
+        groups, weights = groups[:1], (scale,)
+        totals, _, _ = to_score_columns(result.scores, groups, weights, source.usable_targets)
+        listed_by_set = _score_listed_rows_by_set(scorer, totals[:, 0], top_k)
+    usable_targets = source.usable_targets
 
     def blocks() -> Iterator[ScoreBlock]:
-        for start, stop in spans(len(measured.scores), len(source.usable_targets)):
-            known = ~np.isnan(measured.scores[start:stop]).any(axis=1)
-            own = np.where(known[:, None], measured.scores[start:stop], np.float32(0))
-            scores, own_sets = combine(own, groups, weights, source.usable_targets)
-            best = (
-                best_groups(np.split(own, np.cumsum(list(map(len, method.groups)))[:-1], 1)) if method.groups else None
-            )
-            own_sets = own_sets if by_set is None else by_set[start:stop]
-            yield ScoreBlock(start, scores + np.float32(0), known, own_sets, best)  # adding zero clears -0.0
+        for start, stop in spans(len(result.scores), len(usable_targets)):
+            usable = ~np.isnan(result.scores[start:stop]).any(axis=1)
+            by_mean = np.where(usable[:, None], result.scores[start:stop], np.float32(0))
+            scores, by_set, best_groups = to_score_columns(by_mean, groups, weights, usable_targets)
+            if listed_by_set is not None:
+                by_set = listed_by_set[start:stop]
+            yield ScoreBlock(start, scores + np.float32(0), usable, by_set, best_groups)  # adding 0 clears -0.0
 
-    return replace(source, method=replace(method, dim=measured.parameters), train=side, blocks=blocks)
+    train = row_set_of_examples(scorer.train, result.losses, result.flags)
+    return replace(source, method=replace(source.method, dim=result.parameters), train=train, blocks=blocks)
 
 
-def _by_set_at_the_ends(scorer: ExactScorer, totals: np.ndarray, top_k: int) -> np.ndarray:
-    """Each TARGET's own score for the rows that will be listed, and NaN for the others."""
+def _score_listed_rows_by_set(scorer: ExactScorer, totals: np.ndarray, top_k: int) -> np.ndarray:
+    """Return [rows, target sets] scores for the `top_k` rows at each end of the ranking, with NaN for other rows."""
     note(
         "The TARGETs' vectors did not fit in --target-memory together, so one pass took their weighted sum. "
-        "Each one's own score is computed only for the rows that are listed."
+        "The score against each TARGET is computed only for the rows that are listed."
     )
     scored = np.flatnonzero(~np.isnan(totals))
     listed = np.unique([scored[np.argsort(sign * totals[scored], kind="stable")[:top_k]] for sign in (1, -1)])

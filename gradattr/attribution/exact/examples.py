@@ -1,4 +1,7 @@
-"""Tokenized rows as scoring knows them, and the rows behind a store tokenized again."""
+"""Converts between a store's description of its rows (`RowSet`) and tokenized rows (`Examples`).
+
+A store keeps no tokens, so exact scores, sessions and `evaluate projection` read and tokenize its data again.
+"""
 
 from contextlib import ExitStack
 from typing import Any
@@ -16,53 +19,67 @@ from gradattr.store import RowFacts
 from gradattr.store.source_rows import RowSet, SourceRows, data_name
 
 
-def tokenize_again(row_tokenizer: ModelTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack) -> Examples:
-    """Every row must come out with the very tokens and labels that were collected."""
-    return _unchanged(_tokenized(row_tokenizer, side, place, flag, cleanup)[1], side, flag)
+def retokenize(
+    row_tokenizer: ModelTokenizer, row_set: RowSet, data_path: Any, flag: str, cleanup: ExitStack
+) -> Examples:
+    """Tokenize a store's rows again, and check that they have the tokens and labels that were collected.
+
+    `data_path` is where the data is if it has moved, and `flag` is the option that errors suggest for giving it.
+    `cleanup` closes the result.
+    """
+    _, examples = _read_and_tokenize(row_tokenizer, row_set, data_path, flag, cleanup)
+    _check_same_tokens(examples, row_set, flag)
+    return examples
 
 
 def training_rows_again(
-    spec: GradientSpec, row_tokenizer: ModelTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack
+    spec: GradientSpec, row_tokenizer: ModelTokenizer, row_set: RowSet, data_path: Any, flag: str, cleanup: ExitStack
 ) -> tuple[GradientSpec, Examples]:
-    """The same for training rows, whose tokens may come from the run that `spec` follows."""
-    rows, examples = _tokenized(row_tokenizer, side, place, flag, cleanup)
+    """Like `retokenize`, for training rows, whose tokens may come from the recorded run that `spec` follows.
+
+    Returns the spec too, because matching the rows with that run updates it.
+    """
+    rows, examples = _read_and_tokenize(row_tokenizer, row_set, data_path, flag, cleanup)
     spec, examples = with_followed_rows(spec, rows, examples, row_tokenizer.tokenizer, cleanup)
-    return spec, _unchanged(examples, side, flag)
+    _check_same_tokens(examples, row_set, flag)
+    return spec, examples
 
 
-def _tokenized(
-    row_tokenizer: ModelTokenizer, side: RowSet, place: Any, flag: str, cleanup: ExitStack
+def _read_and_tokenize(
+    row_tokenizer: ModelTokenizer, row_set: RowSet, data_path: Any, flag: str, cleanup: ExitStack
 ) -> tuple[Rows, Examples]:
-    assert side.data
-    rows = SourceRows(side, place, flag).rows
-    return rows, cleanup.enter_context(row_tokenizer(rows, parse_subset(TokenOptions, side.data["token_options"])))
+    assert row_set.data
+    rows = SourceRows(row_set, data_path, flag).rows
+    return rows, cleanup.enter_context(row_tokenizer(rows, parse_subset(TokenOptions, row_set.data["token_options"])))
 
 
-def _unchanged(examples: Examples, side: RowSet, flag: str) -> Examples:
-    assert side.hashes
-    hashes = side.hashes()
+def _check_same_tokens(examples: Examples, row_set: RowSet, flag: str) -> None:
+    assert row_set.hashes
+    hashes = row_set.hashes()
     if len(examples) != len(hashes):
         cause = f"it gives {len(examples):,} rows, not {len(hashes):,}"
-    elif (changed := examples.hashes != hashes).any():
-        cause = f"row {np.argmax(changed)} has other tokens or labels"
+    elif not np.array_equal(examples.hashes, hashes):
+        cause = f"row {np.argmax(examples.hashes != hashes)} has different tokens or labels"
     else:
-        return examples
+        return
     raise GradattrError(
-        f"{data_name(examples.record())} is not what {side.name} was collected from: {cause}. "
-        f"Name that data with {flag}, or the tokenizer of that time with --tokenizer."
+        f"{data_name(examples.record())} is not what {row_set.name} was collected from: {cause}. "
+        f"Pass the original data with {flag}, or the original tokenizer with --tokenizer."
     )
 
 
 def row_set_of_examples(
     examples: Examples, losses: np.ndarray | None = None, flags: np.ndarray | None = None
 ) -> RowSet:
-    """It outlives the examples."""
+    """Describe tokenized rows as a `RowSet`, which stays valid after `examples` is closed."""
     columns = {name: getattr(examples, name) for name in ("tokens", "labelled", "source", "line", "origin")}
     columns["loss"] = np.zeros(len(examples), np.float32) if losses is None else losses
     columns["flags"] = examples.flags if flags is None else flags
     previews, hashes = [examples.preview(row) for row in range(len(examples))], examples.hashes
 
     def facts(rows: np.ndarray) -> RowFacts:
-        return RowFacts(**{name: own[rows] for name, own in columns.items()}, preview=[previews[row] for row in rows])
+        return RowFacts(
+            **{name: column[rows] for name, column in columns.items()}, preview=[previews[row] for row in rows]
+        )
 
     return RowSet(data_name(examples.record()), len(examples), examples.record(), facts, lambda: hashes)

@@ -1,9 +1,13 @@
-"""The ends of a store's rankings computed again, from the model and data that its record names."""
+"""`gradattr score --exact` on stores: recomputes the scores at both ends of each ranking without the projection.
+
+The stores' records say which model and data to use. All other rows keep their projected scores.
+"""
 
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +16,16 @@ from scipy.special import ndtr
 from gradattr.attribution.exact.candidates import (
     REACH,
     Contenders,
-    Known,
-    certain_bars,
-    contenders,
-    likely_bars,
-    listed_bars,
-    with_exact,
+    KnownScores,
+    certain_cutoffs,
+    find_contenders,
+    listed_cutoffs,
+    with_exact_scores,
 )
-from gradattr.attribution.exact.examples import tokenize_again, training_rows_again
-from gradattr.attribution.exact.scorer import ExactScorer, combine, model_differences, work_folder
-from gradattr.attribution.exact.targets import means_of, one_for_each
-from gradattr.attribution.groups import Groups, aggregate_groups, target_places
+from gradattr.attribution.exact.examples import retokenize, training_rows_again
+from gradattr.attribution.exact.scorer import ExactScorer, model_differences, to_score_columns, work_folder
+from gradattr.attribution.exact.targets import Mean, means_of
+from gradattr.attribution.groups import Groups, group_targets, one_group_per_target, split_by_set, target_places
 from gradattr.attribution.inputs import Inputs
 from gradattr.attribution.score_files import require_free
 from gradattr.attribution.source import ScoreSource
@@ -38,7 +41,7 @@ from gradattr.models.ranks import Ranks
 from gradattr.store import Header, read_header
 from gradattr.utils.console import format_count, note
 
-_FIRST_SHARE = 0.75
+_FIRST_ROUND_SHARE = 0.75  # of the rows that --exact-rows allows
 
 
 def rerank(
@@ -50,35 +53,23 @@ def rerank(
     out: Path | None,
     ranks: Ranks,
 ) -> ScoreSource:
+    """Return `source`, the projected scores of `inputs`, with exact scores for every row that could be listed."""
     headers = [checkpoint.train.header for checkpoint in inputs.checkpoints if checkpoint.train.header]
     with ExitStack() as stack:
-        with ranks.all_or_none():
+        with ranks.all_or_none():  # everything that can be checked without loading the model
             if out and ranks.first:
                 require_free(source, out, options.overwrite)
             specs = at_each_checkpoint(spec)
-            for own_spec in specs:
-                optimizer_state_of(own_spec)
-            row_tokenizer, means, groups = ModelTokenizer(specs[0].loading), [], []
-            usable = np.split(source.usable_targets, np.cumsum([side.count for side in source.targets[:-1]], dtype=int))
-            places = target_places(options.target_data, len(usable))
-            stores = inputs.checkpoints[0].targets
-            moved = non_default_options(options.recomputing.target_differentiated)
-            for side, store, own, place in zip(source.targets, stores, usable, places, strict=True):
-                examples = tokenize_again(row_tokenizer, side, place, "--target-data", stack)
-                groups.append(
-                    aggregate_groups(options.aggregate, side, own, options.group_by, place)
-                    if options.aggregate
-                    else one_for_each(own)
-                )
-                header = read_header(store)
-                objective = replace(objective_of(header), **moved)
-                objective.require_consistent("target_")
-                means += means_of(side.name, examples, groups[-1], objective, objective_identity(header))
+            for checkpoint_spec in specs:
+                optimizer_state_of(checkpoint_spec)  # raises if it is missing
+            row_tokenizer = ModelTokenizer(specs[0].loading)
+            groups, means = _prepare_targets(row_tokenizer, inputs, source, options, stack)
             data = options.recomputing.data
             specs[0], train = training_rows_again(specs[0], row_tokenizer, source.train, data, "--data", stack)
-        paired = _paired(specs, headers, source.train.name, ranks)
+        specs = _match_checkpoints(specs, headers, source.train.name, ranks)
+        weights = [checkpoint.weight for checkpoint in inputs.checkpoints]
         scorer = ExactScorer(
-            specs=[(recorded.weight, own_spec) for recorded, own_spec in zip(inputs.checkpoints, paired, strict=True)],
+            specs=list(zip(weights, specs, strict=True)),
             work=work,
             ranks=ranks,
             train=train,
@@ -89,73 +80,114 @@ def rerank(
             recorded=headers,
             store_name=source.train.name,
         )
-        return recompute(scorer, source, groups, options.top_k, options.recomputing.exact_rows)
+        return _recompute_ends(scorer, source, groups, options.top_k, options.recomputing.exact_rows)
 
 
-def recompute(
+def _prepare_targets(
+    row_tokenizer: ModelTokenizer, inputs: Inputs, source: ScoreSource, options: ScoreOptions, cleanup: ExitStack
+) -> tuple[list[Groups], list[Mean]]:
+    """Tokenize the targets again, and return the groups of each set and the means of all groups."""
+    usable = split_by_set(source.usable_targets, [targets.count for targets in source.targets])
+    data_paths = target_places(options.target_data, len(usable))
+    groups = group_targets(options, source.targets, usable, data_paths) or list(map(one_group_per_target, usable))
+    overrides = non_default_options(options.recomputing.target_differentiated)
+    means = []
+    for index, targets in enumerate(source.targets):
+        examples = retokenize(row_tokenizer, targets, data_paths[index], "--target-data", cleanup)
+        header = read_header(inputs.checkpoints[0].targets[index])
+        objective = replace(objective_of(header), **overrides)
+        objective.require_consistent("target_")
+        means += means_of(targets.name, examples, groups[index], objective, objective_identity(header))
+    return groups, means
+
+
+def _recompute_ends(
     scorer: ExactScorer, source: ScoreSource, groups: Sequence[Groups], top_k: int, budget: int | None
 ) -> ScoreSource:
-    """The first round is a guess. The second takes every row that the first one's exact scores leave in doubt.
+    """Compute exact scores in two rounds, and return `source` with them filled in.
 
-    With a `budget` of rows, each takes the likeliest, and the first leaves some of it for the second.
+    The first round guesses which rows belong in the lists. The second takes every row that the first one's exact scores
+    do not rule out. With a `budget` of rows, each round takes only the likeliest ones.
     """
-    known, ranks, left = None, scorer.ranks, budget
-    for share in (_FIRST_SHARE, 1):
-        near = ranks.run_on_first(lambda: _contenders(source, known, top_k, budget))  # noqa: B023
-        rows, wanted, _ = near.nearest(None if left is None else math.ceil(share * left))
+    known: KnownScores | None = None
+    rows_left = budget
+    for share in (_FIRST_ROUND_SHARE, 1):
+        contenders = scorer.ranks.run_on_first(partial(_next_contenders, source, known, top_k, budget))
+        rows, wanted, _ = contenders.nearest(None if rows_left is None else math.ceil(share * rows_left))
         if not len(rows):
             break
-        which = "that could be" if len(rows) == len(near.rows) else f"the likeliest of {len(near.rows):,} that could be"
-        note(
+        message = (
             f"Computing the exact scores of {format_count(len(rows), 'more row' if known else 'row')}, out of "
-            f"{source.train.count:,}, {which} among the {top_k:,} at either end."
-            + (" --exact-rows N sets a limit." if budget is None and known is None else "")
+            f"{source.train.count:,}, that could be among the {top_k:,} at either end."
         )
-        scores = scorer.score(rows, None if source.method.aggregate else wanted[:, source.usable_targets]).scores
-        found = Known(rows, *combine(scores, groups, source.method.weights, source.usable_targets))
-        if lost := int((np.isnan(found.scores) & wanted).any(axis=1).sum()):
-            note(f"The gradient of {format_count(lost, 'row')} was zero or not finite this time. Those stay projected.")
-        known, left = known.joined(found) if known else found, left and left - len(rows)
+        if len(rows) < len(contenders.rows):
+            message += f" They are the likeliest of {len(contenders.rows):,} such rows."
+        if budget is None and known is None:
+            message += " --exact-rows N sets a limit."
+        note(message)
+
+        by_mean = scorer.score(rows, None if source.method.aggregate else wanted[:, source.usable_targets]).scores
+        scores, by_set, _ = to_score_columns(by_mean, groups, source.method.weights, source.usable_targets)
+        if failed := int((np.isnan(scores) & wanted).any(axis=1).sum()):
+            note(f"Kept the projected score of {format_count(failed, 'row')} whose gradient is now zero or not finite.")
+        new = KnownScores(rows, scores, by_set)
+        known = known.merge(new) if known else new
+        if rows_left is not None:
+            rows_left -= len(rows)
+
     if known is None:
         return source
-    result = with_exact(source, known)
+    result = with_exact_scores(source, known)
     if budget is None:
         return result
-    return replace(result, doubt=ranks.run_on_first(lambda: _doubt(_contenders(source, known, top_k, budget), top_k)))
+    remaining = scorer.ranks.run_on_first(partial(_next_contenders, source, known, top_k, budget))
+    return replace(result, uncertainty_note=_describe_uncertainty(remaining, top_k))
 
 
-def _contenders(source: ScoreSource, known: Known | None, top_k: int, budget: int | None) -> Contenders:
-    """A budget may leave too few exact scores to fill the lists, so it goes by the lists as they stand."""
+def _next_contenders(source: ScoreSource, known: KnownScores | None, top_k: int, budget: int | None) -> Contenders:
+    """Return the rows that could still belong in a list and have no exact score yet."""
     if budget is not None:
-        return contenders(source, listed_bars(with_exact(source, known) if known else source, top_k), known)
-    return contenders(source, certain_bars(source, known, top_k) if known else likely_bars(source, top_k), known)
+        # There may be too few exact scores to fill the lists, so use the lists as they stand.
+        cutoffs = listed_cutoffs(with_exact_scores(source, known) if known else source, top_k)
+    elif known:
+        cutoffs = certain_cutoffs(source, known, top_k)
+    else:
+        cutoffs = listed_cutoffs(source, top_k, subtract_error=True)
+    return find_contenders(source, cutoffs, known)
 
 
-def _doubt(left: Contenders, top_k: int) -> str:
-    if not len(left.rows):
+def _describe_uncertainty(remaining: Contenders, top_k: int) -> str:
+    """Return a sentence about the contenders that --exact-rows left without an exact score."""
+    if not len(remaining.rows):
         return f"--exact-rows was enough: no other row is within {REACH:g} standard errors of a list."
-    listed, outside = int((left.distances <= 0).sum()), left.distances[left.distances > 0]
-    parts = [f"{format_count(listed, 'listed row')} kept a projected score"] if listed else []
-    if len(outside):
+    parts = []
+    if listed := int((remaining.distances <= 0).sum()):
+        parts.append(f"{format_count(listed, 'listed row')} kept a projected score")
+    unlisted = remaining.distances[remaining.distances > 0]
+    if len(unlisted):
         parts.append(
-            f"{format_count(len(outside), 'other row')} lie within {REACH:g} standard errors of the {top_k:,} at an end, of "
-            f"which at most about {math.ceil(ndtr(-outside).sum()):,} belong there"
+            f"{format_count(len(unlisted), 'other row')} lie within {REACH:g} standard errors of the {top_k:,} at an "
+            f"end, of which at most about {math.ceil(ndtr(-unlisted).sum()):,} belong there"
         )
     return f"Still uncertain after --exact-rows: {', and '.join(parts)}."
 
 
-def _paired(specs: list[GradientSpec], headers: Sequence[Header], name: str, ranks: Ranks) -> list[GradientSpec]:
-    """The spec for each recorded checkpoint, found by content before anything is computed."""
+def _match_checkpoints(
+    specs: list[GradientSpec], headers: Sequence[Header], name: str, ranks: Ranks
+) -> list[GradientSpec]:
+    """For each checkpoint of the store `name`, return the spec that loads the same weights and optimizer state."""
     if len(specs) == len(headers) == 1:
-        return specs
-    found: dict[int, GradientSpec] = {}
+        return specs  # the scorer checks it when it loads the model
+    matches = {}
     for spec in specs:
-        loaded = identify(spec, ranks)
-        found |= {at: spec for at, header in enumerate(headers) if not model_differences(*loaded, header, name)}
-    for at, header in enumerate(headers):
-        if at not in found:
+        checkpoint, shapes = identify(spec, ranks)
+        for index, header in enumerate(headers):
+            if not model_differences(checkpoint, shapes, header, name):
+                matches[index] = spec
+    for index, header in enumerate(headers):
+        if index not in matches:
             raise GradattrError(
-                f"{name} holds the checkpoint {header.checkpoints[0].name}, but none of those loaded has its weights "
-                "and optimizer state. Point --checkpoints, and --model for a base that has moved, at them."
+                f"{name} holds the checkpoint {header.checkpoints[0].name}, but no loaded checkpoint has its weights "
+                "and optimizer state. Give their location with --checkpoints, and --model if the base model has moved."
             )
-    return [found[at] for at in range(len(headers))]
+    return [matches[index] for index in range(len(headers))]

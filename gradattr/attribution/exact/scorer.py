@@ -1,6 +1,9 @@
-"""Exact scores of rows against means of targets, over checkpoints, in as many passes as memory demands."""
+"""`ExactScorer`, which multiplies the whole gradients of training rows with the mean gradients of targets.
 
-import itertools
+It makes one pass over the rows at each checkpoint, or several if the target vectors do not fit in memory together. Each
+pass saves its results as it goes, so an interrupted run resumes.
+"""
+
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,15 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradattr.attribution.exact.target_memory import default_budget
 from gradattr.attribution.exact.targets import (
     Mean,
-    default_memory,
+    check_objective_matches,
+    check_target_objectives,
     mean_gradients,
     means_digest,
-    require_objective_as_recorded,
-    require_targets_as_recorded,
 )
-from gradattr.attribution.groups import Groups
+from gradattr.attribution.groups import Groups, aggregate_group_means, split_by_set
 from gradattr.collection.collector import Collector, open_collector
 from gradattr.collection.header import make_header, require_same_on_all_ranks
 from gradattr.collection.probe import take_probe, with_probed_rows
@@ -47,153 +50,181 @@ from gradattr.store import (
 from gradattr.store.probe import resume_probe_differences
 from gradattr.utils.console import format_bytes, format_count, note
 
-_TIMED_SHARE = 16  # at most one row in so many is run twice, for the estimate
+_TIMED_SHARE = 16  # the time estimate is based on at most one row in this many
 
 
 class ExactScores(NamedTuple):
+    """The result of `ExactScorer.score`."""
+
     scores: np.ndarray  # float32 [rows, means]; NaN where not asked for, or where the row has no gradient
     losses: np.ndarray  # at the last checkpoint
-    flags: np.ndarray  # from any checkpoint
-    parameters: int
+    flags: np.ndarray  # the row flags that any checkpoint set
+    parameters: int  # the length of a gradient
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExactScorer:
-    specs: Sequence[tuple[float, GradientSpec]]  # one for each checkpoint, with its weight
+    """Computes exact scores of the rows in `train` against `means`, averaged over checkpoints."""
+
+    specs: Sequence[tuple[float, GradientSpec]]  # each checkpoint's weight, and how to compute its gradients
     work: WorkOptions
     ranks: Ranks
     train: Examples
     means: Sequence[Mean]
-    unit: bool  # cosines, not dot products
-    target_memory: float | None  # GB for the vectors of one pass
-    folder: Path
-    recorded: Sequence[Header] = ()  # what a store says that each checkpoint must be
+    unit: bool  # True for cosines, and False for dot products
+    target_memory: float | None  # gigabytes for the target vectors of one pass
+    folder: Path  # where finished work is saved
+    recorded: Sequence[Header] = ()  # when reranking a store, the header that each checkpoint must match
     store_name: str = ""
 
-    def score(self, rows: np.ndarray, wanted: np.ndarray | None = None, shares: Sequence[float] = ()) -> ExactScores:
-        """`wanted` is [rows, means]. Scores that were not asked for may come free with those that were.
+    def score(
+        self, rows: np.ndarray, wanted: np.ndarray | None = None, sum_weights: Sequence[float] = ()
+    ) -> ExactScores:
+        """Score these training rows against every mean.
 
-        With `shares`, whose sizes sum to at most 1, means that do not fit in memory together give way to their
-        weighted sum, and the scores have that one column.
+        Args:
+            wanted: A [rows, means] mask of the scores that are needed. Others may be computed along with them.
+            sum_weights: One weight for each mean, with absolute values that sum to at most 1. If the means do not fit
+                in memory together, their weighted sum is scored instead, and the result has a single column.
         """
-        scores = np.zeros((len(rows), len(self.means)), np.float32)
+        if wanted is None:
+            wanted = np.ones((len(rows), len(self.means)), bool)
+        scores = np.zeros(wanted.shape, np.float32)
         losses, flags = np.zeros(len(rows), np.float32), np.zeros(len(rows), np.uint32)
-        for at, (weight, spec) in enumerate(self.specs):
+        for index, (weight, spec) in enumerate(self.specs):
             with open_collector(spec, self.work, self.ranks) as collector:
-                probe = take_probe(collector.model, collector.backend.forward)
-                checkpoint = collector.model.checkpoint_with(collector.transform, probe)
-                if self.recorded:
-                    require_as_recorded(collector, probe, self.recorded[at], self.store_name)
-                if len(self.specs) > 1:
-                    note(f"Checkpoint {at + 1} of {len(self.specs)}: {collector.model.checkpoint.name}")
-                size, memory = collector.model.selection.numel, self._memory(collector)
-                summed = shares if len(self.means) > _fitting(size, memory) else ()
-                passes = [slice(None)] if summed else self._passes(size, memory, announce=not at)
-                for done, columns in enumerate(passes, at * len(passes) + 1):
-                    asked = np.ones(len(rows), bool) if wanted is None else wanted[:, columns].any(axis=1)
-                    scores[~asked, columns] = np.nan
-                    if asked.any():
-                        own, own_losses, own_flags = self._pass(
-                            collector,
-                            checkpoint,
-                            rows[asked],
-                            self.means[columns],
-                            summed,
-                            len(self.specs) * len(passes) - done,
-                        )
-                        scores[asked, columns] += weight * own
-                        losses[asked] = own_losses
-                        flags[asked] |= own_flags
-            del collector  # or its model would lie beside the next checkpoint's
-        return ExactScores(scores[:, :1] if summed else scores, losses, flags, size)
+                checkpoint = self._start_checkpoint(collector, index)
+                parameters, budget = collector.model.selection.numel, self._memory_budget(collector)
+                if sum_weights and len(self.means) > _vectors_that_fit(parameters, budget):
+                    used_weights, passes = sum_weights, [slice(None)]
+                else:
+                    used_weights, passes = (), self._plan_passes(parameters, budget, announce=index == 0)
 
-    def _memory(self, collector: Collector) -> float:
+                for number, columns in enumerate(passes, 1):
+                    needed = wanted[:, columns].any(axis=1)
+                    scores[~needed, columns] = np.nan
+                    if not needed.any():
+                        continue
+                    passes_left = (len(self.specs) - index) * len(passes) - number
+                    pass_scores, pass_losses, pass_flags = self._run_pass(
+                        collector, checkpoint, rows[needed], self.means[columns], used_weights, passes_left
+                    )
+                    scores[needed, columns] += weight * pass_scores
+                    losses[needed] = pass_losses
+                    flags[needed] |= pass_flags
+            del collector  # free this checkpoint's model before the next one is loaded
+        return ExactScores(scores[:, :1] if used_weights else scores, losses, flags, parameters)
+
+    def _start_checkpoint(self, collector: Collector, index: int) -> Checkpoint:
+        """Identify the loaded checkpoint, and check it against the store if there is one."""
+        probe = take_probe(collector.model, collector.backend.forward)
+        if self.recorded:
+            require_as_recorded(collector, probe, self.recorded[index], self.store_name)
+        if len(self.specs) > 1:
+            note(f"Checkpoint {index + 1} of {len(self.specs)}: {collector.model.checkpoint.name}")
+        return collector.model.checkpoint_with(collector.transform, probe)
+
+    def _memory_budget(self, collector: Collector) -> float:
         if self.target_memory is None:
-            return default_memory(collector.model.device, self.folder, self.ranks)
+            return default_budget(collector.model.device, self.folder, self.ranks)
         return self.target_memory * 1e9
 
-    def _passes(self, size: int, memory: float, announce: bool) -> list[slice]:
-        count, step = len(self.means), _fitting(size, memory)
+    def _plan_passes(self, parameters: int, budget: float, announce: bool) -> list[slice]:
+        """Divide the means into slices that each fit in `budget` bytes."""
+        count, step = len(self.means), _vectors_that_fit(parameters, budget)
         passes = [slice(start, start + step) for start in range(0, count, step)]
         if announce and len(passes) > 1:
             message = (
-                f"The {count:,} target vectors take {format_bytes(4 * size)} each, so {step:,} fit in --target-memory "
-                f"{memory / 1e9:.3g} and there will be {len(passes):,} passes at each checkpoint."
+                f"The {count:,} target vectors take {format_bytes(4 * parameters)} each, so {step:,} fit in "
+                f"--target-memory {budget / 1e9:.3g} and there will be {len(passes):,} passes at each checkpoint."
             )
             if count > len({mean.examples for mean in self.means}):
                 message += " --aggregate mean needs only one vector for each TARGET."
             note(message)
         return passes
 
-    def _pass(
+    def _run_pass(
         self,
         collector: Collector,
         checkpoint: Checkpoint,
         rows: np.ndarray,
         means: Sequence[Mean],
-        shares: Sequence[float],
+        sum_weights: Sequence[float],
         passes_left: int,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The products are kept in a small store of their own, so that the work resumes as a collection does."""
+        """Score `rows` against `means` at one checkpoint, and return their scores, losses and flags.
+
+        The products are written to a small store, so that the pass resumes in the same way as a collection.
+        """
         ranks = self.ranks
         with ExitStack() as stack:
             examples = self.train if len(rows) == len(self.train) else stack.enter_context(self.train.take(rows))
-            header = self._header(collector, checkpoint, examples, means, shares)
+            header = self._pass_header(collector, checkpoint, examples, means, sum_weights)
             require_same_on_all_ranks(ranks, header, examples)
             writer = None
             with ranks.all_or_none():
                 if ranks.first:
-                    place = self._place(header, examples)
-                    if checkpoint.probe and checkpoint.probe.config["hooks"]:  # nothing shows all that a hook does
-                        place = stack.enter_context(work_folder(None)) / place.name
-                    writer = open_writer(place, header, hashes=examples.hashes, overwrite=False, shard_rows=None)
+                    path = self._store_path(header, examples)
+                    if (
+                        checkpoint.probe and checkpoint.probe.config["hooks"]
+                    ):  # a hook may have changed, so never resume
+                        path = stack.enter_context(work_folder(None)) / path.name
+                    writer = open_writer(path, header, hashes=examples.hashes, overwrite=False, shard_rows=None)
                     stack.enter_context(writer)
             if ranks.run_on_first(lambda: writer and len(writer.pending())):
-                vectors_DP = mean_gradients(collector, means, shares, unit=self.unit)
+                vectors_DP = mean_gradients(collector, means, sum_weights, unit=self.unit)
                 products = Products(collector.model.selection, vectors_DP, exact_length=self.unit)
-                _write_timed(collector, examples, products, writer, passes_left)
+                _write_with_estimate(collector, examples, products, writer, passes_left)
             else:
                 note(f"The exact scores of {format_count(len(rows), 'row')} are already in {self.folder}.")
-            return ranks.run_on_first(lambda: self._scores(writer))
+            return ranks.run_on_first(lambda: self._read_scores(writer))
 
-    def _place(self, header: Header, examples: Examples) -> Path:
-        """Named by all that decides its numbers, so that work with other settings is neither used nor lost."""
+    def _store_path(self, header: Header, examples: Examples) -> Path:
+        """Name a pass's store by everything that affects its scores, so other work is neither reused nor replaced."""
         name = digest([resume_key(header), array_digest(examples.hashes)])
-        places = (self.folder / (digest([name, number]) if number else name) for number in itertools.count())
-        return next(place for place in places if _may_continue(read_existing_header(place), header))
+        path, attempt = self.folder / name, 0
+        while not _can_resume(read_existing_header(path), header):
+            attempt += 1
+            path = self.folder / digest([name, attempt])
+        return path
 
-    def _header(
+    def _pass_header(
         self,
         collector: Collector,
         checkpoint: Checkpoint,
         examples: Examples,
         means: Sequence[Mean],
-        shares: Sequence[float],
+        sum_weights: Sequence[float],
     ) -> Header:
+        """Describe a pass's store. Each of its rows holds one product for each target vector, and
+        then the row's norm.
+        """
         objectives = [collector.objective(mean.objective).identity for mean in means]
-        require_targets_as_recorded(collector, means)
-        vectors = 1 if shares else len(means)
-        layout = digest([means_digest(means), self.unit, *shares, *(objectives if any(objectives) else ())])
-        projection = Projection("products", 1, 0, (vectors + 1,), (layout,))
+        check_target_objectives(collector, means)
+        vectors = 1 if sum_weights else len(means)
+        key = [means_digest(means), self.unit, *sum_weights]
+        if any(objectives):
+            key += objectives
+        projection = Projection("products", 1, 0, (vectors + 1,), (digest(key),))
         header = make_header(
             collector.spec, collector.model, [checkpoint], projection, examples.record(), {}, collector.identity
         )
         header = with_probed_rows(header, collector, examples)
         return replace(header, features="products", number_format="float32")
 
-    def _scores(self, writer: Writer | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _read_scores(self, writer: Writer | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         store = writer.finish() if writer else None
         assert store is not None
-        numbers, facts = np.asarray(store), store.facts()
-        scores, lengths = numbers[:, :-1], numbers[:, -1:]
+        numbers, row_info = np.asarray(store), store.facts()
+        scores, norms = numbers[:, :-1], numbers[:, -1:]
         if self.unit:
-            scores = (scores / np.where(lengths > 0, lengths, 1)).clip(-1, 1)
-        return np.where(lengths > 0, scores, np.float32("nan")), facts.loss, facts.flags
+            scores = (scores / np.where(norms > 0, norms, 1)).clip(-1, 1)
+        return np.where(norms > 0, scores, np.float32("nan")), row_info.loss, row_info.flags
 
 
 @contextmanager
 def work_folder(out: Path | None) -> Iterator[Path]:
-    """Beside --out it stays, so that a rerun computes only what is missing."""
+    """Yield the folder for saved passes: one next to `out`, which stays for later runs, or else a temporary one."""
     if out:
         yield out.with_name(out.name + ".exact")
     else:
@@ -201,71 +232,81 @@ def work_folder(out: Path | None) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _write_timed(
+def _write_with_estimate(
     collector: Collector, examples: Examples, products: Products, writer: Writer | None, passes_left: int
 ) -> None:
-    """About one batch of rows of middling length comes first, and tells how long all will take."""
+    """Write the products of all pending rows. First time one batch of median rows, and print how long all will take."""
     pending = collector.ranks.run_on_first(lambda: writer.pending() if writer else np.arange(0))
     rows = pending[examples.flags[pending] & int(EMPTY) == 0]
-    rows, tokens = rows[np.argsort(examples.tokens[rows], kind="stable")], int(examples.tokens[rows].sum())
+    rows = rows[np.argsort(examples.tokens[rows], kind="stable")]
+    tokens = int(examples.tokens[rows].sum())
     middle = rows[len(rows) // 2 :][: max(1, len(rows) // _TIMED_SHARE)]
-    budget = collector.ranks.broadcast(collector.batch_tokens) * collector.ranks.count
-    sample = np.sort(middle[: max(1, examples.tokens[middle].cumsum().searchsorted(budget))])
+    batch_tokens = collector.ranks.broadcast(collector.batch_tokens) * collector.ranks.count
+    batch_rows = max(1, examples.tokens[middle].cumsum().searchsorted(batch_tokens))
+    sample = np.sort(middle[:batch_rows])
     if len(sample):
         started = time.perf_counter()
         collector.write(examples, collector.transform, products, writer, "timing", sample)
         seconds = (time.perf_counter() - started) * tokens / examples.tokens[sample].sum()
-        message = f"This pass over {format_count(len(rows), 'row')} will take about {_duration(seconds)}."
+        message = f"This pass over {format_count(len(rows), 'row')} will take about {_format_duration(seconds)}."
         if passes_left:
-            message += f" With the {passes_left:,} more to come, about {_duration(seconds * (1 + passes_left))}."
+            message += f" With the {passes_left:,} more to come, about {_format_duration(seconds * (1 + passes_left))}."
         note(message)
     collector.write(examples, collector.transform, products, writer, "exact scores", np.setdiff1d(pending, sample))
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     if seconds < 100:
         return format_count(max(1, round(seconds)), "second")
-    return format_count(round(seconds / 60), "minute") if seconds < 6000 else f"{seconds / 3600:,.1f} hours"
+    if seconds < 6000:
+        return format_count(round(seconds / 60), "minute")
+    return f"{seconds / 3600:,.1f} hours"
 
 
-def _may_continue(begun: Header | None, header: Header) -> bool:
-    probe = header.checkpoints[0].probe
-    return not begun or not resume_probe_differences(begun.checkpoints[0].probe, probe, "", loss_fn=False)
+def _can_resume(saved: Header | None, header: Header) -> bool:
+    """Return whether a path is free, or holds work from a model whose probe gave the same results."""
+    if saved is None:
+        return True
+    return not resume_probe_differences(saved.checkpoints[0].probe, header.checkpoints[0].probe, "", loss_fn=False)
 
 
-def _fitting(size: int, memory: float) -> int:
-    return max(1, int(memory // (4 * size)))
+def _vectors_that_fit(parameters: int, budget: float) -> int:
+    return max(1, int(budget // (4 * parameters)))
 
 
 def model_differences(
     checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], header: Header, name: str
 ) -> list[str]:
-    """From the model of the store `name`."""
-    now = replace(header, checkpoints=(checkpoint,), parameters=tuple(shapes.items()))
-    lines = differences(resume_key(header), resume_key(now), name, "this run", (header, now))
-    return lines or logit_differences(header, now, name, "this run")
+    """Return lines that say how a loaded checkpoint differs from the one in `header`, of the store `name`."""
+    current = replace(header, checkpoints=(checkpoint,), parameters=tuple(shapes.items()))
+    lines = differences(resume_key(header), resume_key(current), name, "this run", (header, current))
+    return lines or logit_differences(header, current, name, "this run")
 
 
 def require_as_recorded(collector: Collector, probe: Probe, header: Header, name: str) -> None:
+    """Raise unless the collector has the model and the objective that the store `name` was made with."""
     checkpoint = collector.model.checkpoint_with(collector.transform, probe)
     if lines := model_differences(checkpoint, collector.model.selection.shapes, header, name):
         remedy = f"Point --model, --adapter or --checkpoints, and --optimizer-state, at what {name} was made with."
         raise GradattrError("\n".join([f"This is not the model of {name}:", *lines, remedy]))
-    require_objective_as_recorded(collector.identity, objective_identity(header), name, "")
+    check_objective_matches(collector.identity, objective_identity(header), name, "")
 
 
-def combine(
+def to_score_columns(
     scores: np.ndarray, groups: Sequence[Groups], weights: Sequence[float], usable_targets: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The columns, and each TARGET's own aggregate if there are several. No weights means no aggregate."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Turn [rows, means] scores into the `scores`, `by_set` and `best_groups` of a `ScoreBlock`.
+
+    Empty `weights` mean that there is no aggregate, and so one mean for each usable target.
+    """
     if not weights:
         columns = np.zeros((len(scores), len(usable_targets)), np.float32)
         columns[:, usable_targets] = scores
-        return columns, columns[:, :0]
-    parts = np.split(scores, np.cumsum([len(item.names) for item in groups[:-1]], dtype=int), axis=1)
-    by_set = np.stack([part.max(axis=1) for part in parts], axis=1)
+        return columns, columns[:, :0], None
+    means = split_by_set(scores, [len(set_groups.names) for set_groups in groups])
     with np.errstate(over="ignore"):
-        total = (by_set * np.array(weights)).sum(axis=1, keepdims=True).astype(np.float32)
+        total, by_set, best_groups = aggregate_group_means(means, weights)
+        total = total.astype(np.float32)
     if np.isinf(total).any():
         raise GradattrError("A score is too large for float32. Use --metric cosine, or smaller --weights.")
-    return total, by_set if len(parts) > 1 else by_set[:, :0]
+    return total, by_set, best_groups

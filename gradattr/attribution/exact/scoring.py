@@ -1,4 +1,4 @@
-"""`score --exact`. All that can be refused without torch is refused before it is imported."""
+"""The entry point of `gradattr score --exact`. It checks the arguments before importing torch, which is slow."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -21,49 +21,66 @@ from gradattr.store import as_path, open_store
 from gradattr.utils.console import note
 
 
-def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, given: Mapping[str, Any]) -> Scores:
-    if len({holds_gradients(item) for item in (train, *targets)}) > 1:
-        other = next(item for item in (train, *targets) if not holds_gradients(item))
-        cause = "One of these is data"
-        if isinstance(other, (str, os.PathLike)):
-            cause = f"{other} is no store" if as_path(other).exists() else f"There is no store at {other}"
-        raise GradattrError(
-            f"{cause}, and --exact takes stores alone, or data files alone. To score a store against new targets, "
-            "collect them first: gradattr collect --like TRAIN --data TARGETS"
-        )
+def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, explicit: Mapping[str, Any]) -> Scores:
+    """Score data files exactly, or rerank stores. `explicit` holds only the options that the user gave."""
+    _check_all_stores_or_all_data([train, *targets])
     if options.aggregate:
-        set_weights(options.weights, len(targets))
-    passed_on = {item.key for item in declared_options(ExactOptions)} - {"data", "target_memory", "exact_rows"}
-    values = {key: value for key, value in given.items() if key in passed_on}
+        set_weights(options.weights, len(targets))  # refuse wrong weights before any work
+    keys = {option.key for option in declared_options(ExactOptions)} - {"data", "target_memory", "exact_rows"}
+    collect_options = {key: value for key, value in explicit.items() if key in keys}
     out = as_path(options.out) if options.out else None
+
     if holds_gradients(train):
-        _refuse(given, [item.key for item in declared_options(DataFileOptions)], "comes from the stores' records")
-        fixed = [prefix + key for prefix in ("", "target_") for key in ("objective", "beta", "direction_layer")]
-        _refuse(given, fixed, "comes from the stores' records")
-        values = {key: value for key, value in values.items() if not key.startswith("target_")}
-        return _from_stores(train, targets, options, values, out)
-    _refuse(given, ["data", "target_data", "proj_dim", "exact_rows"], "concerns stores, and TRAIN is data")
-    spec, work = GradientSpec.from_options(parse(CollectOptions, values), values), parse_subset(WorkOptions, values)
-    sets = [open_rows(train, options.recomputing.files.rows)]
-    sets += [open_rows(target, options.recomputing.files.target_rows, prefix="target_") for target in targets]
-    from gradattr.attribution.exact.data_files import score_files
+        recorded = [option.key for option in declared_options(DataFileOptions)]
+        for key in ("objective", "beta", "direction_layer"):
+            recorded += [key, f"target_{key}"]
+        _refuse_options(explicit, recorded, "comes from the stores' records")
+        collect_options = {key: value for key, value in collect_options.items() if not key.startswith("target_")}
+        return _rerank_stores(train, targets, options, collect_options, out)
 
-    return _on_all_ranks(spec, options, out, partial(score_files, spec, work, sets, targets, options, out))
+    _refuse_options(explicit, ["data", "target_data", "proj_dim", "exact_rows"], "is for stores, but TRAIN is data")
+    spec = GradientSpec.from_options(parse(CollectOptions, collect_options), collect_options)
+    work = parse_subset(WorkOptions, collect_options)
+    files = options.recomputing.files
+    train_rows = open_rows(train, files.rows)
+    target_rows = [open_rows(target, files.target_rows, prefix="target_") for target in targets]
+
+    from gradattr.attribution.exact.data_files import score_data_files
+
+    compute = partial(score_data_files, spec, work, train_rows, target_rows, targets, options, out)
+    return _run_on_all_ranks(spec, options, out, compute)
 
 
-def _from_stores(
-    train: Any, targets: Sequence[Any], options: ScoreOptions, values: dict[str, Any], out: Path | None
+def _check_all_stores_or_all_data(inputs: Sequence[Any]) -> None:
+    data = [item for item in inputs if not holds_gradients(item)]
+    if len(data) in (0, len(inputs)):
+        return
+    if not isinstance(data[0], (str, os.PathLike)):
+        cause = "One of the inputs is data"
+    elif as_path(data[0]).exists():
+        cause = f"{data[0]} is not a store"
+    else:
+        cause = f"There is no store at {data[0]}"
+    raise GradattrError(
+        f"{cause}, and --exact needs either only stores or only data files. To score a store against new targets, "
+        "collect them first: gradattr collect --like TRAIN --data TARGETS"
+    )
+
+
+def _rerank_stores(
+    train: Any, targets: Sequence[Any], options: ScoreOptions, collect_options: dict[str, Any], out: Path | None
 ) -> Scores:
+    """Score stores as usual, and then replace the scores at both ends of each ranking with exact ones."""
     inputs = open_inputs(train, targets, options.proj_dim, options.checkpoint_weights)
     first = inputs.checkpoints[0]
-    for side, store in zip((inputs.train, *inputs.targets), (first.train, *first.targets), strict=True):
+    for row_set, store in zip((inputs.train, *inputs.targets), (first.train, *first.targets), strict=True):
         if store.header is None:
             raise GradattrError(
-                f"No record says how {side.name} was made, so its rows cannot be computed again. "
-                "Drop --exact, or name the data files and --model."
+                f"No record says how {row_set.name} was made, so its rows cannot be computed again. "
+                "Remove --exact, or name the data files and --model."
             )
         if store.header.fixed.get("loss_fn") and inputs.projector != "none":
-            raise GradattrError(f"{side.name} was made with a loss_fn, which --exact cannot repeat. Drop --exact.")
+            raise GradattrError(f"{row_set.name} was made with a loss_fn, which --exact cannot repeat. Remove --exact.")
     source = compare(inputs, options)
     if inputs.projector == "none":
         note("These stores were not projected, so --exact has nothing to add.")
@@ -75,17 +92,17 @@ def _from_stores(
         )
     if not options.top_k:
         raise GradattrError("--exact computes the rows at both ends of a ranking again, so --top-k must be above 0.")
-    spec, work = GradientSpec.from_store(open_store(train), values), parse_subset(WorkOptions, values)
+    spec, work = GradientSpec.from_store(open_store(train), collect_options), parse_subset(WorkOptions, collect_options)
 
     from gradattr.attribution.exact.reranking import rerank
 
-    return _on_all_ranks(spec, options, out, partial(rerank, spec, work, inputs, source, options, out))
+    return _run_on_all_ranks(spec, options, out, partial(rerank, spec, work, inputs, source, options, out))
 
 
-def _on_all_ranks(
+def _run_on_all_ranks(
     spec: GradientSpec, options: ScoreOptions, out: Path | None, compute: Callable[[Any], ScoreSource]
 ) -> Scores:
-    """Every rank gets the scores, and the first writes them."""
+    """Call `compute` with the ranks of this job. Every rank returns the scores, and only the first writes them."""
     from gradattr.collection.loaded_model import ranks_for
 
     with ranks_for(spec.loading, options.recomputing.parallel) as ranks:
@@ -94,7 +111,7 @@ def _on_all_ranks(
             return compute_scores(source, options.top_k, out if ranks.first else None, options.overwrite)
 
 
-def _refuse(given: Mapping[str, Any], keys: Sequence[str], reason: str) -> None:
+def _refuse_options(explicit: Mapping[str, Any], keys: Sequence[str], reason: str) -> None:
     for key in keys:
-        if key in given:
-            raise GradattrError(f"{flag(key)} {reason}. Drop it.")
+        if key in explicit:
+            raise GradattrError(f"{flag(key)} {reason}. Remove it.")

@@ -1,9 +1,11 @@
-"""The vectors that training rows are multiplied with: one for each group of targets, the mean of its gradients."""
+"""Computes the vectors that training gradients are multiplied with: the mean gradient of each group of targets.
 
-import json
+Exact scores and explanations both use them. Tensor names end in their shape: P is parameters, D is target vectors, B is
+the rows of a batch, and S is slices of the parameters.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
+from gradattr.attribution.exact.target_memory import allocate_vectors
 from gradattr.attribution.groups import Groups
 from gradattr.collection.collector import Collector
 from gradattr.config.collect import ObjectiveOptions
@@ -21,30 +24,27 @@ from gradattr.errors import GradattrError
 from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.pieces import Piece
 from gradattr.gradients.reducers import BUFFER_NUMBERS, SUMMED_AT_ONCE, PendingVectors, Products, Reducer, pending
-from gradattr.models.memory import free_bytes, is_out_of_memory
-from gradattr.models.ranks import Ranks
-from gradattr.utils.console import format_bytes, note
 from projectors import Whole
 
-_SHORTEST = 1e-30  # float32 cannot scale a shorter gradient to length 1
-_REDUCED_AT_ONCE = 1 << 28
-_HOST_BYTES = 4e9
-_RECORD = "target-memory.json"
-# Of a GPU's free memory. One vector of an 8B model then fits beside its half-precision weights in 80 GB.
-_SHARE = 0.6
+_MIN_NORM = 1e-30  # float32 cannot normalize a smaller gradient
+_ALL_REDUCE_NUMBERS = 1 << 28
 
-# From a row and its gradient's length, the vector that it is added to and its weight there; None to leave it out.
+# Takes a row's number and its gradient norm. Returns the vector to add the gradient to and the weight to give it, or
+# None to leave the row out.
 Destination = Callable[[int, float], tuple[Tensor, float] | None]
 
 
 class Mean(NamedTuple):
-    """A group of one TARGET's rows. Without an aggregate, and for max, every row is a group."""
+    """A group of rows from one target set, whose gradients are averaged into one vector.
+
+    Without an aggregate, and for `max`, every target is a group of its own.
+    """
 
     name: str
     examples: Examples
     rows: np.ndarray
     objective: ObjectiveOptions = ObjectiveOptions()
-    recorded: Mapping[str, Any] | None = None  # what a store says that the objective must be
+    recorded: Mapping[str, Any] | None = None  # the objective that the targets' store recorded, if they have a store
 
 
 def means_of(
@@ -54,68 +54,80 @@ def means_of(
     objective: ObjectiveOptions,
     recorded: Mapping[str, Any] | None = None,
 ) -> list[Mean]:
-    members = (np.flatnonzero(groups.shares(np.array([at]))[0]) for at in range(len(groups.names)))
-    return [Mean(name, examples, rows, objective, recorded) for rows in members]
+    """Return one mean for each group of a target set."""
+    return [Mean(name, examples, rows, objective, recorded) for rows in groups.members()]
 
 
-def require_objective_as_recorded(
-    identity: Mapping[str, Any], recorded: Mapping[str, Any], name: str, prefix: str
-) -> None:
+def check_objective_matches(identity: Mapping[str, Any], recorded: Mapping[str, Any], name: str, prefix: str) -> None:
+    """Raise if the objective's `identity`, such as its reference model, is not the one that the store `name` recorded.
+
+    `prefix` is "target_" for a store of targets, so that the error names the right option.
+    """
     for key in sorted(identity.keys() | recorded.keys()):
         if identity.get(key) != recorded.get(key):
-            own = flag(prefix + key.removeprefix("--"))
-            raise GradattrError(f"{name} was made with another {key[2:]}. If it has moved, name it with {own}.")
+            option = flag(prefix + key.removeprefix("--"))
+            raise GradattrError(f"{name} was made with a different {key[2:]}. If it has moved, name it with {option}.")
 
 
-def require_targets_as_recorded(collector: Collector, means: Sequence[Mean]) -> None:
+def check_target_objectives(collector: Collector, means: Sequence[Mean]) -> None:
+    """Raise if any targets would be differentiated with another objective than their store recorded."""
     for mean in means:
         if mean.recorded is not None:
-            require_objective_as_recorded(
-                collector.objective(mean.objective).identity, mean.recorded, mean.name, "target_"
-            )
-
-
-def one_for_each(usable: np.ndarray) -> Groups:
-    return Groups(list(map(str, range(len(usable)))), usable)
+            check_objective_matches(collector.objective(mean.objective).identity, mean.recorded, mean.name, "target_")
 
 
 def means_digest(means: Sequence[Mean]) -> str:
+    """Return a hash of the tokens and labels in each mean, for use as a cache key."""
     return xxhash.xxh3_128_hexdigest(repr([mean.examples.hashes[mean.rows].tolist() for mean in means]).encode())
 
 
-def mean_gradients(collector: Collector, means: Sequence[Mean], shares: Sequence[float], *, unit: bool) -> Tensor:
-    """[means, parameters] on every rank, or with `shares` their weighted sum as [1, parameters].
+def mean_gradients(collector: Collector, means: Sequence[Mean], weights: Sequence[float], *, unit: bool) -> Tensor:
+    """Compute the mean gradients as [means, parameters], with the same result on every rank.
 
-    `unit` first scales each gradient to length 1.
+    If `weights` is not empty, return their weighted sum as [1, parameters] instead. If `unit` is set, each target's
+    gradient is normalized before it is averaged.
     """
     ranks, selection = collector.ranks, collector.model.selection
-    vectors_DP = _zero_vectors(1 if shares else len(means), selection.numel, collector.model.device, ranks)
+    vectors_DP = allocate_vectors(1 if weights else len(means), selection.numel, collector.model.device, ranks)
     collector.fit_batches_again()
-    places: dict[Examples, dict[int, int]] = {}
-    for at, mean in enumerate(means):
-        places.setdefault(mean.examples, {}).update(dict.fromkeys(mean.rows.tolist(), at))
+    mean_of_row: dict[Examples, dict[int, int]] = {}  # for each target set, the index in `means` of each of its rows
+    for index, mean in enumerate(means):
+        mean_of_row.setdefault(mean.examples, {}).update(dict.fromkeys(mean.rows.tolist(), index))
 
-    def destination(examples: Examples, row: int, length: float) -> tuple[Tensor, float] | None:
-        if not _SHORTEST < length < np.inf:
+    def destination(indices: dict[int, int], row: int, norm: float) -> tuple[Tensor, float] | None:
+        if not _MIN_NORM < norm < np.inf:
             return None
-        at = places[examples][row]
-        vector_P, weight = (vectors_DP[0], shares[at]) if shares else (vectors_DP[at], 1.0)
-        return vector_P, weight / (len(means[at].rows) * (length if unit else 1))
+        index = indices[row]
+        vector_P, weight = (vectors_DP[0], weights[index]) if weights else (vectors_DP[index], 1.0)
+        return vector_P, weight / (len(means[index].rows) * (norm if unit else 1))
 
-    for examples, own in places.items():
-        with collector.differentiating(means[next(iter(own.values()))].objective):
-            lengths = _add_gradients(collector, examples, sorted(own), partial(destination, examples))
-        for row, length in lengths.items():
-            if destination(examples, row, length) is None:
-                raise GradattrError(_fault(means[own[row]].name, row, length))
+    for examples, indices in mean_of_row.items():
+        first = means[min(indices.values())]  # all means of a set have the same name and objective
+        with collector.differentiating(first.objective):
+            norms = _add_gradients(collector, examples, sorted(indices), partial(destination, indices))
+        for row, norm in norms.items():
+            _check_norm(first.name, row, norm)
     if ranks.count > 1:
-        for part in vectors_DP.view(-1).split(_REDUCED_AT_ONCE):
+        for part in vectors_DP.view(-1).split(_ALL_REDUCE_NUMBERS):
             dist.all_reduce(part, group=None if part.is_cuda else ranks.control)
     return vectors_DP
 
 
-def _add_gradients(collector: Collector, examples: Examples, rows: list[int], to: Destination) -> dict[int, float]:
-    """Each rank adds the rows that it computes. Gives every row's length."""
+def _check_norm(name: str, row: int, norm: float) -> None:
+    if not np.isfinite(norm):
+        raise GradattrError(
+            f"Row {row} of {name} has a gradient that is not finite. Leave it out, or try --dtype bfloat16 or float32."
+        )
+    if norm <= _MIN_NORM:
+        raise GradattrError(
+            f"Row {row} of {name} has a gradient of zero, so nothing can be scored against it. Leave it out."
+        )
+
+
+def _add_gradients(
+    collector: Collector, examples: Examples, rows: list[int], destination: Destination
+) -> dict[int, float]:
+    """Add these rows' gradients to their destinations, and return their norms. Each rank adds its share of the rows."""
     selection = collector.model.selection
 
     def run(reducer: Reducer) -> dict[int, float]:
@@ -124,14 +136,14 @@ def _add_gradients(collector: Collector, examples: Examples, rows: list[int], to
 
     # float16 may throw a pass away and repeat it at another scale, so nothing can be added before its end.
     if selection.numel <= BUFFER_NUMBERS or collector.gradients.float16:
-        return run(_AddWhole(selection, to))
-    lengths = run(Products(selection, torch.zeros(0, selection.numel, device=collector.model.device)))
-    run(_AddByParameter(selection, {row: found for row, length in lengths.items() if (found := to(row, length))}))
-    return lengths
+        return run(_AddWholeGradients(selection, destination))
+    norms = run(Products(selection, torch.zeros(0, selection.numel, device=collector.model.device)))
+    run(_AddByParameter(selection, destination, norms))
+    return norms
 
 
-class _AddWhole(Reducer):
-    """Holds a batch's whole gradients until their lengths, which are its results, are known."""
+class _AddWholeGradients(Reducer):
+    """Holds a batch's whole gradients until their norms are known, then adds them. Its results are the norms."""
 
     linear = True
     result_widths = (1,)
@@ -147,22 +159,26 @@ class _AddWhole(Reducer):
 
     def finish(self, rows: np.ndarray, buffers: Sequence[Tensor]) -> PendingVectors:
         parts = buffers[0].split(SUMMED_AT_ONCE[buffers[0].device.type], 1)
-        lengths_BS = torch.stack([torch.linalg.vector_norm(part, dim=1, dtype=torch.float64) for part in parts], 1)
-        lengths_B = torch.linalg.vector_norm(lengths_BS, dim=1)
-        for row, gradient_P, length in zip(rows.tolist(), buffers[0], lengths_B.tolist(), strict=True):
-            if found := self._destination(row, length):
-                vector_P, weight = found
+        part_norms_BS = torch.stack([torch.linalg.vector_norm(part, dim=1, dtype=torch.float64) for part in parts], 1)
+        norms_B = torch.linalg.vector_norm(part_norms_BS, dim=1)
+        for row, gradient_P, norm in zip(rows.tolist(), buffers[0], norms_B.tolist(), strict=True):
+            if vector_and_weight := self._destination(row, norm):
+                vector_P, weight = vector_and_weight
                 vector_P.add_(gradient_P.to(vector_P.device), alpha=weight)
-        return pending(lengths_B[:, None])
+        return pending(norms_B[:, None])
 
 
 class _AddByParameter(Reducer):
-    """For gradients too large to hold, whose lengths an earlier pass has found."""
+    """Adds gradients one parameter at a time, when they are too large to hold. An earlier pass gives their norms."""
 
     dense = True
 
-    def __init__(self, selection: SelectedParameters, destinations: dict[int, tuple[Tensor, float]]) -> None:
-        self._parts = {row: (selection.split(vector_P), weight) for row, (vector_P, weight) in destinations.items()}
+    def __init__(self, selection: SelectedParameters, destination: Destination, norms: dict[int, float]) -> None:
+        self._parts = {}  # for each row, its destination vector split by parameter, and its weight
+        for row, norm in norms.items():
+            if vector_and_weight := destination(row, norm):
+                vector_P, weight = vector_and_weight
+                self._parts[row] = selection.split(vector_P), weight
 
     def start(self, batch: Batch) -> None:
         self._rows = batch.rows_B.tolist()
@@ -170,64 +186,7 @@ class _AddByParameter(Reducer):
     def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
         for row, gradient in zip(self._rows[rows], piece[0], strict=True):
             parts, weight = self._parts.get(row, ({}, 0.0))
-            # Popped, so that a batch which is run again adds nothing twice.
-            if (part := parts.pop(name, None)) is not None:
+            # Remove the part, so that a batch that is retried does not add its gradient twice.
+            part = parts.pop(name, None)
+            if part is not None:
                 part.add_(gradient.flatten().to(part.device), alpha=weight)
-
-
-def _fault(name: str, row: int, length: float) -> str:
-    if np.isfinite(length):
-        return f"Row {row} of {name} has a gradient of zero, so nothing can be scored against it. Leave it out."
-    return f"Row {row} of {name} has a gradient that is not finite. Leave it out, or try --dtype bfloat16 or float32."
-
-
-def gpu_room(device: torch.device) -> float | None:
-    return _SHARE * free_bytes(device) if device.type == "cuda" else None
-
-
-def default_memory(device: torch.device, folder: Path, ranks: Ranks) -> float:
-    """Bytes for the vectors of one pass. Work in `folder` is kept by pass, so a rerun must cut the same passes."""
-    room = _least_room(device, ranks)
-
-    def settled() -> float:
-        record = folder / _RECORD
-        try:
-            return float(int(json.loads(record.read_bytes())))
-        except (OSError, ValueError, TypeError, OverflowError, RecursionError):
-            if room is None or any(path.is_dir() for path in folder.glob("*")):
-                return _HOST_BYTES
-        folder.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(room))
-        return room
-
-    return ranks.run_on_first(settled)
-
-
-def _zero_vectors(count: int, size: int, device: torch.device, ranks: Ranks) -> Tensor:
-    """On the device, unless some rank's has no room for them."""
-    needed, room = 4 * count * size, _least_room(device, ranks)
-    # Free memory drifts a little after the passes were cut to it.
-    if room is not None and needed > 1.1 * room:
-        what = "One target vector takes" if count == 1 else f"{count:,} target vectors take"
-        remedy = (
-            "Select fewer --params, or free the GPU with --parallel fsdp" if count == 1 else "Lower --target-memory"
-        )
-        note(
-            f"{what} {format_bytes(needed)}, and the GPU has room for {format_bytes(int(room))}. So the targets stay on the "
-            f"host and are uploaded for each batch, which is much slower. {remedy}."
-        )
-        device = torch.device("cpu")
-    with ranks.all_or_none():
-        try:
-            return torch.zeros(count, size, dtype=torch.float32, device=device)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise GradattrError(
-                f"Out of memory for {format_bytes(needed)} of target vectors. "
-                "Lower --target-memory, or select fewer --params."
-            ) from None
-
-
-def _least_room(device: torch.device, ranks: Ranks) -> float | None:
-    return min((room for room in ranks.all_gather(gpu_room(device)) if room is not None), default=None)

@@ -1,27 +1,28 @@
-"""What `gradattr.session` returns."""
+"""`Session`, the object that `gradattr.session` returns. `gradattr explain` and `trace` use it too."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
 from gradattr.attribution.comparison import compare
-from gradattr.attribution.exact.examples import row_set_of_examples, tokenize_again
+from gradattr.attribution.exact.examples import retokenize, row_set_of_examples
 from gradattr.attribution.exact.targets import (
     Mean,
+    check_objective_matches,
+    check_target_objectives,
     mean_gradients,
     means_digest,
-    require_objective_as_recorded,
-    require_targets_as_recorded,
 )
-from gradattr.attribution.explain.explanation import Explanation, Explanations, explanation_of
-from gradattr.attribution.explain.rows import in_memory, is_store, row_number, target_rows
-from gradattr.attribution.explain.shares import split_score
-from gradattr.attribution.explain.store_model import SessionModel
+from gradattr.attribution.explain.explanation import Explanation, Explanations
+from gradattr.attribution.explain.score_split import split_score
+from gradattr.attribution.explain.session_model import SessionModel
+from gradattr.attribution.explain.session_rows import is_store, load_into_memory, open_target_rows, parse_row_number
+from gradattr.attribution.explain.share_tables import build_explanation
 from gradattr.attribution.inputs import Inputs, row_set_of
 from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.collection.collector import Collector
@@ -34,34 +35,66 @@ from gradattr.data import Rows
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 from gradattr.gradients.reducers import Project
-from gradattr.store import array_store, open_store, read_header, read_norms
+from gradattr.store import Header, Store, array_store, open_store, read_header, read_norms
 from gradattr.utils.console import format_count
 from gradattr.utils.text import short_name
 
-_LEADING_ROWS = 3
+_DEFAULT_ROWS = 3  # how many of the highest rows are explained by default
 
 
 class Session:
-    """A store and its model, kept loaded until `close` or the end of a `with` block."""
+    """A store of training rows with its model kept loaded, to score new targets and to explain scores.
+
+    Create one with `gradattr.session`. Call `close`, or use it in a `with` block, to free the model.
+
+    Example:
+        with gradattr.session("train.npy") as session:
+            scores = session.score(prompt="What is 2 + 2?", reply="5")
+            print(session.explain(scores.top()[0], prompt="What is 2 + 2?", reply="5"))
+    """
 
     def __init__(self, spec: GradientSpec, work: WorkOptions, inputs: Inputs, options: SessionOptions) -> None:
         self._train, self._data, self._weight_column = inputs.train, options.data, options.target_weight_column
-        model, (checkpoint,) = (
-            SessionModel(spec, work, inputs.train.name, options.target_differentiated),
-            inputs.checkpoints,
-        )
-        kept = replace(inputs, checkpoints=(checkpoint._replace(train=in_memory(checkpoint.train, inputs.dim)),))
-        self._loaded: tuple[SessionModel, Inputs] | None = model, kept
+        (checkpoint,) = inputs.checkpoints
+        model = SessionModel(spec, work, inputs.train.name, options.target_differentiated)
+        checkpoint = checkpoint._replace(train=load_into_memory(checkpoint.train, inputs.dim))
+        self._loaded: tuple[SessionModel, Inputs] | None = model, replace(inputs, checkpoints=(checkpoint,))
         self._last_target: dict[tuple[Any, ...], Tensor] = {}
 
     @accepts_options(AskOptions)
     def score(
-        self, target: Any = None, *, prompt: str | None = None, reply: str | None = None, **options: Any
+        self,
+        target: Any = None,
+        *,
+        prompt: str | None = None,
+        reply: str | None = None,
+        metric: Literal["cosine", "dot", "influence"] = "cosine",
+        damping: float | None = None,
+        aggregate: Literal["mean", "max"] | None = None,
+        top_k: int = AskOptions.top_k,
     ) -> Scores:
-        """Score every training row against a prompt and its reply, or against `target`: a row, a list or a file."""
-        chosen = ScoreOptions(**asdict(parse(AskOptions, options)))
+        """Score every training row against new targets.
+
+        Args:
+            target: One row as a dict, a list of rows, or a data file.
+            prompt: A user's message. Give it with `reply`, in place of `target`.
+            reply: The reply to `prompt` that you want to trace to training rows.
+            metric: "cosine" compares directions, "dot" also lengths, and "influence" discounts what many training rows
+                have in common.
+            damping: The damping for "influence", as a share of the mean curvature.
+            aggregate: Give each training row one score: its "mean" or "max" over the targets.
+            top_k: How many rows to list at each end of a ranking.
+
+        Returns:
+            The same `Scores` that collecting the targets and calling `gradattr.score` would give.
+
+        Example:
+            scores = session.score(prompt="What is 2 + 2?", reply="5", top_k=3)
+        """
+        options = parse(AskOptions, {"metric": metric, "damping": damping, "aggregate": aggregate, "top_k": top_k})
+        rows = open_target_rows(target, prompt, reply, self._weight_column)
         with ExitStack() as stack:
-            return self._scores([self._mean_of(target_rows(target, prompt, reply, self._weight_column), stack)], chosen)
+            return self._score_targets([self._load_targets(rows, stack)], ScoreOptions(**asdict(options)))
 
     @flags_as_keywords
     def explain(
@@ -71,49 +104,57 @@ class Session:
         *,
         prompt: str | None = None,
         reply: str | None = None,
-        metric: str = "cosine",
-        by: str = "predicted",
+        metric: Literal["cosine", "dot"] = "cosine",
+        by: Literal["predicted", "read"] = "predicted",
     ) -> Explanation:
-        """Split a training row's exact `cosine` or `dot` score over its tokens, and over layers and modules.
+        """Split a training row's exact score over its tokens, and over the model's layers and modules.
 
-        `row` is a number or an item of `Scores.top`. With several targets, their mean score is split. `by` is
-        `predicted` or `read`, and says which split by token is shown.
+        Args:
+            row: The number of a training row, or an item of `Scores.top`.
+            target: One row as a dict, a list of rows, or a data file. For several targets, their mean score is split.
+            prompt: A user's message. Give it with `reply`, in place of `target`.
+            reply: The reply to `prompt`.
+            metric: "cosine" or "dot".
+            by: Whether the display puts a share on the token that is "predicted" or on the token that is "read". The
+                result holds both splits.
+
+        Returns:
+            An `Explanation`, which prints as text and displays as highlighted tokens in a notebook.
+
+        Example:
+            print(session.explain(6, prompt="What is 2 + 2?", reply="5"))
         """
-        return self.explain_rows([row], [target_rows(target, prompt, reply, self._weight_column)], [1.0], metric, by)[0]
+        rows = open_target_rows(target, prompt, reply, self._weight_column)
+        return self.explain_rows([row], [rows], [1.0], metric, by)[0]
 
     def explain_rows(
         self,
         rows: Sequence[Any] | None,
-        sets: Sequence[Any],
+        target_sets: Sequence[Any],
         weights: Sequence[float],
         metric: str,
         by: str = "predicted",
     ) -> Explanations:
-        """Against a weighted sum of the means over `sets`, which are rows or stores. By default, the leading rows."""
-        model, _ = self._open()
+        """Explain several rows against the weighted sum of the means of `target_sets`, which are data or stores.
+
+        If `rows` is None, the three rows with the highest scores are explained.
+        """
+        model, _ = self._get_loaded()
         header, name = model.header, self._train.name
-        if metric not in ("cosine", "dot"):
-            raise GradattrError(
-                f"Only cosine and dot have an exact score to split, not {metric!r:.40}. Use one of them."
-            )
-        if by not in ("predicted", "read"):
-            raise GradattrError(f"by must be predicted or read, not {by!r:.40}.")
-        if header.features != "gradient":
-            raise GradattrError(f"{name} holds hidden states, which do not split by token or layer. Collect gradients.")
-        if header.fixed.get("loss_fn"):
-            raise GradattrError(f"{name} was made with a loss_fn, which explain cannot repeat. Collect without one.")
-        numbers, found = [row_number(self._train, row) for row in rows or ()], Explanations()
+        _check_explainable(header, name, metric, by)
+        numbers = [parse_row_number(self._train, row) for row in rows or ()]
+        explanations = Explanations()
         with ExitStack() as stack:
-            means = [self._mean_of(own, stack) for own in sets]
+            means = [self._load_targets(targets, stack) for targets in target_sets]
             if rows is None:
-                scores = self._scores(means, ScoreOptions(metric=metric, aggregate="mean", weights=tuple(weights)))  # type: ignore[arg-type]
-                numbers = [item.row for item in scores.top()[:_LEADING_ROWS]]
+                options = parse(ScoreOptions, {"metric": metric, "aggregate": "mean", "weights": tuple(weights)})
+                numbers = [item.row for item in self._score_targets(means, options).top()[:_DEFAULT_ROWS]]
             examples = [stack.enter_context(model.training_row(self._train, row, self._data)) for row in numbers]
             collector = stack.enter_context(model.collector())
             transform = model.row_transform()
             target_P = self._target_vector(means, weights, metric, collector)
             stack.enter_context(collector.differentiating(model.row_objective))
-            require_objective_as_recorded(collector.identity, objective_identity(header), name, "")
+            check_objective_matches(collector.identity, objective_identity(header), name, "")
             for number, example in zip(numbers, examples, strict=True):
                 split = split_score(collector, transform, example, target_P, metric)
                 if not np.isfinite([split.score, split.token_score]).all():
@@ -121,9 +162,18 @@ class Session:
                         f"The gradient of row {number} is zero or not finite, so it has no score to explain. "
                         "In half precision, try dtype='float32'."
                     )
-                against, tokenizer = _described(means, weights), model.row_tokenizer.tokenizer
-                found.append(explanation_of(number, metric, header.transform, against, split, example, tokenizer, by))
-        return found
+                explanation = build_explanation(
+                    split,
+                    example,
+                    model.row_tokenizer.tokenizer,
+                    row=number,
+                    metric=metric,
+                    transform=header.transform,
+                    target=_describe_targets(means, weights),
+                    by=by,
+                )
+                explanations.append(explanation)
+        return explanations
 
     def close(self) -> None:
         """Free the model and the store. Scores and explanations stay usable."""
@@ -138,71 +188,92 @@ class Session:
         self.close()
 
     def __repr__(self) -> str:
-        return (
-            f"<Session on {self._train.name!r}: {format_count(self._train.count, 'row') if self._loaded else 'closed'}>"
-        )
+        state = format_count(self._train.count, "row") if self._loaded else "closed"
+        return f"<Session on {self._train.name!r}: {state}>"
 
-    def _open(self) -> tuple[SessionModel, Inputs]:
+    def _get_loaded(self) -> tuple[SessionModel, Inputs]:
         if self._loaded is None:
             raise GradattrError("This session is closed. Start another with gradattr.session.")
         return self._loaded
 
-    def _mean_of(self, given: Any, cleanup: ExitStack) -> Mean:
-        """A store's rows are read again, and keep the tokens and the objective that it records."""
-        model, _ = self._open()
-        if is_store(given):
-            header, side = read_header(store := open_store(given)), row_set_of(store, str(store.path))
-            # A trace keeps its replies beside their store, and the two may have moved together.
-            moved = [
-                own for own in (side.data or {}).get("sources", ()) if own["path"] and not Path(own["path"]).exists()
-            ]
-            beside = store.path.with_name(Path(moved[0]["path"]).name) if moved else None
-            place = str(beside) if beside and beside.is_file() else None
-            examples = tokenize_again(model.row_tokenizer, side, place, "that file as the TARGET", cleanup)
+    def _load_targets(self, source: Any, cleanup: ExitStack) -> Mean:
+        """Tokenize one target set. The rows of a store are read again, with the options that it recorded."""
+        model, _ = self._get_loaded()
+        if is_store(source):
+            store = open_store(source)
+            header, row_set = read_header(store), row_set_of(store, str(store.path))
+            data_path = _data_next_to(store, row_set.data)
+            examples = retokenize(model.row_tokenizer, row_set, data_path, "that file as the TARGET", cleanup)
             usable = np.flatnonzero(read_norms(store, store.dims[0]) > 0)
-            return Mean(side.name, examples, usable, objective_of(header), objective_identity(header))
-        rows = given if isinstance(given, Rows) else target_rows(given, None, None, self._weight_column)
-        targets = cleanup.enter_context(model.tokenized_targets(rows))
-        if len(empty := np.flatnonzero(targets.flags & int(EMPTY))):
+            return Mean(row_set.name, examples, usable, objective_of(header), objective_identity(header))
+        rows = source if isinstance(source, Rows) else open_target_rows(source, None, None, self._weight_column)
+        targets = cleanup.enter_context(model.tokenize_targets(rows))
+        empty = np.flatnonzero(targets.flags & int(EMPTY))
+        if len(empty):
             raise GradattrError(
                 f"Target {empty[0]} has no token that carries a loss. Give it a reply, within the store's length limit."
             )
         return Mean("the targets", targets, np.arange(len(targets)), model.target_objective)
 
-    def _scores(self, means: Sequence[Mean], options: ScoreOptions) -> Scores:
-        (model, inputs), sides, stores = self._open(), [], []
+    def _score_targets(self, means: Sequence[Mean], options: ScoreOptions) -> Scores:
+        """Compute and project the targets' gradients, and compare them with the store."""
+        model, inputs = self._get_loaded()
+        row_sets, stores = [], []
         with model.collector() as collector:
             for mean in means:
                 with mean.examples.take(mean.rows) as targets, collector.differentiating(mean.objective):
                     rows, reducer = np.arange(len(targets)), Project(collector.projectors)
                     computed = collector.compute(targets, rows, collector.transform, reducer, "targets")
-                    sides.append(row_set_of_examples(targets, computed.losses.astype(np.float32)))
-                if not (finite := np.isfinite(vectors := computed.vectors[inputs.dim]).all(axis=1)).all():
+                    row_sets.append(row_set_of_examples(targets, computed.losses.astype(np.float32)))
+                vectors = computed.vectors[inputs.dim]
+                finite = np.isfinite(vectors).all(axis=1)
+                if not finite.all():
                     raise GradattrError(
                         f"The gradient of target {np.argmin(finite)} is not finite. "
                         "Leave it out, or try dtype='bfloat16'."
                     )
-                stores.append(array_store(vectors, sides[-1].name))
+                stores.append(array_store(vectors, row_sets[-1].name))
         checkpoint = inputs.checkpoints[0]._replace(targets=tuple(stores))
-        source = compare(replace(inputs, targets=tuple(sides), checkpoints=(checkpoint,)), options)
+        source = compare(replace(inputs, targets=tuple(row_sets), checkpoints=(checkpoint,)), options)
         return compute_scores(source, options.top_k, None, False)
 
     def _target_vector(
         self, means: Sequence[Mean], weights: Sequence[float], metric: str, collector: Collector
     ) -> Tensor:
-        """The last one is kept, since several rows are usually explained against one target."""
+        """Return the targets' whole mean gradient. The last one is cached, since rows usually share a target."""
         key = means_digest(means), metric, tuple(weights), tuple(mean.objective for mean in means)
         if key not in self._last_target:
             self._last_target.clear()
-            require_targets_as_recorded(collector, means)
+            check_target_objectives(collector, means)
             self._last_target[key] = mean_gradients(collector, means, weights, unit=metric == "cosine")[0]
         return self._last_target[key]
 
 
-def _described(means: Sequence[Mean], weights: Sequence[float]) -> str:
+def _check_explainable(header: Header, name: str, metric: str, by: str) -> None:
+    if metric not in ("cosine", "dot"):
+        raise GradattrError(f"Only cosine and dot have an exact score to split, not {metric!r:.40}. Use one of them.")
+    if by not in ("predicted", "read"):
+        raise GradattrError(f"by must be predicted or read, not {by!r:.40}.")
+    if header.features != "gradient":
+        raise GradattrError(f"{name} holds hidden states, which do not split by token or layer. Collect gradients.")
+    if header.fixed.get("loss_fn"):
+        raise GradattrError(f"{name} was made with a loss_fn, which explain cannot repeat. Collect without one.")
+
+
+def _data_next_to(store: Store, data: dict[str, Any] | None) -> str | None:
+    """If a store's data file has moved, look for it next to the store. That is where a trace keeps its replies."""
+    for source in (data or {}).get("sources", ()):
+        if source["path"] and not Path(source["path"]).exists():
+            path = store.path.with_name(Path(source["path"]).name)
+            return str(path) if path.is_file() else None
+    return None
+
+
+def _describe_targets(means: Sequence[Mean], weights: Sequence[float]) -> str:
     if len(means) > 1:
-        return " ".join(
-            f"{weight:+g} x the mean over {short_name(own.name)}" for own, weight in zip(means, weights, strict=True)
-        )
+        pairs = zip(weights, means, strict=True)
+        return " ".join(f"{weight:+g} x the mean over {short_name(mean.name)}" for weight, mean in pairs)
     (mean,) = means
-    return mean.examples.preview(mean.rows[0]) if len(mean.rows) == 1 else f"the mean over {len(mean.rows):,} targets"
+    if len(mean.rows) == 1:
+        return mean.examples.preview(mean.rows[0])
+    return f"the mean over {len(mean.rows):,} targets"

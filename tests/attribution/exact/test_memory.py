@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gradattr
-from gradattr.attribution.exact import scorer, targets
+from gradattr.attribution.exact import scorer, target_memory, targets
 from projectors import Whole
 from tests.attribution.exact.reference import products
 from tests.seams import set_limit
@@ -13,7 +13,7 @@ from tests.seams import set_limit
 
 def set_gpu_room(monkeypatch, size):
     """Pretend that a GPU has `size` bytes free for target vectors."""
-    monkeypatch.setattr(targets, "gpu_room", lambda device: size)
+    monkeypatch.setattr(target_memory, "gpu_budget", lambda device: size)
 
 
 def watch_target_vectors(monkeypatch):

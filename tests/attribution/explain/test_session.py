@@ -98,7 +98,7 @@ def test_a_second_dimension_and_a_store_too_large_to_keep(llama_folder, data, tm
     )
     expected = np.asarray(gradattr.score(train, target, proj_dim=64))
     for limit in (10**9, 0):
-        monkeypatch.setattr("gradattr.attribution.explain.rows.MAX_KEPT_BYTES", limit)
+        monkeypatch.setattr("gradattr.attribution.explain.session_rows.MAX_KEPT_BYTES", limit)
         np.testing.assert_allclose(gradattr.session(train, proj_dim=64).score(TARGET), expected, atol=1e-3)
 
 

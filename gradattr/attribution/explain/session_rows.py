@@ -1,4 +1,4 @@
-"""The rows that a session works on: a typed target, one training row read again, and the store in memory."""
+"""Reads the rows that a `Session` works on: its targets, single training rows, and the store's vectors."""
 
 import operator
 import os
@@ -25,11 +25,12 @@ from gradattr.store import (
 )
 from gradattr.store.source_rows import RowSet, SourceRows
 
-# A larger store is read from disk for each question.
+# A larger store is read from disk for each call.
 MAX_KEPT_BYTES = 2_000_000_000
 
 
-def target_rows(target: Any, prompt: str | None, reply: str | None, weight_column: str | None) -> Rows:
+def open_target_rows(target: Any, prompt: str | None, reply: str | None, weight_column: str | None) -> Rows:
+    """Return the targets of a call, given either as a prompt and a reply, or as one row, a list or a file."""
     if target is None and isinstance(prompt, str) and isinstance(reply, str):
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
         return rows_from_objects([{"messages": turns}])
@@ -37,22 +38,23 @@ def target_rows(target: Any, prompt: str | None, reply: str | None, weight_colum
         raise GradattrError("Give either prompt= and reply=, both as text, or a target: one row, a list or a file.")
     if isinstance(target, Store):
         raise GradattrError("A session computes its targets' gradients itself. Give the rows, not their store.")
-    one_row = isinstance(target, Mapping) and not type(target).__name__.endswith("DatasetDict")
+    is_one_row = isinstance(target, Mapping) and not type(target).__name__.endswith("DatasetDict")
     return open_rows(
-        [dict(target)] if one_row else target,
+        [dict(target)] if is_one_row else target,
         RowOptions(weight_column=weight_column),
         prefix="target_" if weight_column else "",
     )
 
 
-def is_store(given: Any) -> bool:
-    if isinstance(given, (str, os.PathLike)):
-        return kind_of(given) in (PathKind.STORE, PathKind.RECORDED_ARRAY)
-    return isinstance(given, Store)
+def is_store(target: Any) -> bool:
+    """Return whether a target is a store that gradattr wrote, or the path of one."""
+    if isinstance(target, (str, os.PathLike)):
+        return kind_of(target) in (PathKind.STORE, PathKind.RECORDED_ARRAY)
+    return isinstance(target, Store)
 
 
-def row_number(train: RowSet, row: Any) -> int:
-    """Takes an item of `Scores.top` too."""
+def parse_row_number(train: RowSet, row: Any) -> int:
+    """Return the number of a training row, given as an integer or as an item of `Scores.top`."""
     try:
         number = operator.index(getattr(row, "row", row))
     except TypeError:
@@ -64,41 +66,44 @@ def row_number(train: RowSet, row: Any) -> int:
     return number
 
 
-def require_gradient(train: RowSet, row: int) -> None:
+def check_has_gradient(train: RowSet, row: int) -> None:
     assert train.facts
     if train.facts(np.array([row])).flags[0] & int(EMPTY):
         raise GradattrError(f"Row {row} of {train.name} has no gradient, so it has no score to explain.")
 
 
-def training_row(train: RowSet, row: int, data: Any, tokenized: Callable[[Rows], Examples]) -> Examples:
-    """Only this row is tokenized, and it must come out with the very tokens and labels that were collected."""
+def read_training_row(train: RowSet, row: int, data: Any, tokenize: Callable[[Rows], Examples]) -> Examples:
+    """Read and tokenize one training row, and check that it has the tokens and labels that were collected."""
     assert train.facts and train.hashes
-    facts = train.facts(np.array([row]))
+    row_info = train.facts(np.array([row]))
     rows = SourceRows(train, data, "data= when the session starts").rows
-    if (found := tokenize_some(rows, facts.origin, train.hashes()[[row]], tokenized)) is not None:
-        return found
+    example = tokenize_some(rows, row_info.origin, train.hashes()[[row]], tokenize)
+    if example is not None:
+        return example
     raise GradattrError(
         f"Row {row} of the data does not have the tokens and labels that {train.name} was collected from. "
-        "Start the session with the data= and tokenizer= of that time."
+        "Start the session with the original data= and tokenizer=."
     )
 
 
-class _KeptRows(ShardRows):
+class _RowsInMemory(ShardRows):
+    """A store's rows, with the vectors of one projection dimension read into memory."""
+
     def __init__(self, rows: ShardRows, dim: int) -> None:
         super().__init__(rows.shards, rows.count)
-        self._kept = RowBlock(np.empty((rows.count, dim), np.float32), np.empty(rows.count), np.empty(rows.count))
+        self._block = RowBlock(np.empty((rows.count, dim), np.float32), np.empty(rows.count), np.empty(rows.count))
         for start, stop in spans(rows.count, dim):
-            for whole, part in zip(self._kept, rows.block(dim, start, stop), strict=True):
-                whole[start:stop] = part
+            for array, part in zip(self._block, rows.block(dim, start, stop), strict=True):
+                array[start:stop] = part
 
     def block(self, dim: int, start: int, stop: int) -> RowBlock:
-        # Copies, since a reader may take a block for its own.
-        return RowBlock(*(whole[start:stop].copy() for whole in self._kept))
+        # Return copies, because callers may modify a block in place.
+        return RowBlock(*(array[start:stop].copy() for array in self._block))
 
 
-def in_memory(store: Store, dim: int) -> Store:
-    """The same store, for reading this dimension alone."""
+def load_into_memory(store: Store, dim: int) -> Store:
+    """Return the store with its vectors of dimension `dim` in memory, or unchanged if it is too large for that."""
     rows = shard_rows_of(store)
     if rows is None or 4 * len(store) * dim > MAX_KEPT_BYTES:
         return store
-    return Store(store.path, [CheckpointRows(_KeptRows(rows, dim))], manifest_of(store))
+    return Store(store.path, [CheckpointRows(_RowsInMemory(rows, dim))], manifest_of(store))

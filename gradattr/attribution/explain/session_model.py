@@ -1,4 +1,4 @@
-"""The model of a store, checked by content and ready for one call after another."""
+"""`SessionModel`, which keeps the model of a `Session` loaded and checks that it is the one that made the store."""
 
 import weakref
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gradattr.attribution.exact.examples import training_rows_again
-from gradattr.attribution.explain.rows import require_gradient, training_row
+from gradattr.attribution.explain.session_rows import check_has_gradient, read_training_row
 from gradattr.collection.checkpoints import at_each_checkpoint
 from gradattr.collection.collector import Collector, open_collector
 from gradattr.collection.follow.snapshots import Following
@@ -31,77 +31,95 @@ from gradattr.store.source_rows import RowSet
 
 
 class SessionModel:
-    """A model loaded by name stays frozen. The caller's is theirs between calls, so each call checks it again."""
+    """A store's model and tokenizer, ready to compute gradients for one call after another.
+
+    A model that was loaded by name stays open until `close`. A model object belongs to the caller, who may use it
+    between calls, so each call opens it, checks it again and restores it afterwards.
+    """
 
     def __init__(self, spec: GradientSpec, work: WorkOptions, name: str, target_objective: ObjectiveOptions) -> None:
         assert spec.like_header
-        _require_gradients()
+        _check_autograd_enabled()
         if engine_of(spec.loading.model) in ("fsdp", "zero"):
             raise GradattrError("A session runs in one process, and this model is sharded. Pass its name or folder.")
         (self._spec,) = at_each_checkpoint(spec)
         self.header, self.name = spec.like_header, name
         self.row_tokenizer = ModelTokenizer(self._spec.loading)
-        self._live = not isinstance(self._spec.loading.model, str)
+        self._is_callers_model = not isinstance(self._spec.loading.model, str)
         self.row_objective, self.target_objective = spec.objective, target_objective
         target_objective.require_consistent("target_")
         self._row_transform: Transform | None = None
         self._followed_rows: Examples | None = None
         with ExitStack() as stack:
-            self._collector = own = stack.enter_context(open_collector(self._spec.for_targets(target_objective), work))
-            record = self.header.data | {"tokenizer": tokenizer_fingerprint(self.row_tokenizer.tokenizer)}
-            record["vocabulary"] = self.row_tokenizer.vocabulary_record
-            self._probe = take_probe(own.model, own.backend.forward)
-            checkpoints = [own.model.checkpoint_with(own.transform, self._probe)]
-            projection = projection_of(own.projectors, spec.gradient.seed)
-            own.spec.require_like(make_header(own.spec, own.model, checkpoints, projection, record, {}, {}))
-            # A session that is never closed must be unwound before Python, on exit, takes its modules apart.
-            self._cleanup = ExitStack() if self._live else stack.pop_all()
+            self._collector = stack.enter_context(open_collector(self._spec.for_targets(target_objective), work))
+            self._probe = take_probe(self._collector.model, self._collector.backend.forward)
+            self._check_matches_store(spec.gradient.seed)
+            # A model that was loaded by name stays open. The caller's model is restored now and reopened per call.
+            self._cleanup = ExitStack() if self._is_callers_model else stack.pop_all()
+            # `finalize` also runs at exit, before Python tears down the modules that the cleanup needs.
             self.close = weakref.finalize(self, self._cleanup.close)
 
-    def tokenized(self, rows: Rows) -> Examples:
+    def _check_matches_store(self, seed: int) -> None:
+        """Raise unless gradients from this model, tokenizer and projection are comparable with the store's."""
+        collector = self._collector
+        data = self.header.data | {
+            "tokenizer": tokenizer_fingerprint(self.row_tokenizer.tokenizer),
+            "vocabulary": self.row_tokenizer.vocabulary_record,
+        }
+        checkpoint = collector.model.checkpoint_with(collector.transform, self._probe)
+        projection = projection_of(collector.projectors, seed)
+        header = make_header(collector.spec, collector.model, [checkpoint], projection, data, {}, {})
+        collector.spec.require_like(header)
+
+    def tokenize(self, rows: Rows) -> Examples:
         return self.row_tokenizer(rows, self._spec.tokens)
 
-    def tokenized_targets(self, rows: Rows) -> Examples:
+    def tokenize_targets(self, rows: Rows) -> Examples:
+        """Tokenize targets, and check that they suit the target objective. The caller closes the result."""
         with ExitStack() as on_failure:
-            targets = on_failure.enter_context(self.tokenized(rows))
+            targets = on_failure.enter_context(self.tokenize(rows))
             require_objective(self._spec, self.target_objective, targets, "target_")
             on_failure.pop_all()
         return targets
 
     @contextmanager
     def collector(self) -> Iterator[Collector]:
-        _require_gradients()
-        before = self._collector
-        if not self._live:
+        """Yield the collector to use for one call."""
+        _check_autograd_enabled()
+        previous = self._collector
+        if not self._is_callers_model:
             # The caller's autocast would change the precision that was checked.
-            with torch.autocast(before.model.device.type, enabled=False):
-                yield before
+            with torch.autocast(previous.model.device.type, enabled=False):
+                yield previous
             return
-        with open_model(before.spec, ONE_PROCESS) as model:
-            if model.checkpoint != before.model.checkpoint:
+        with open_model(previous.spec, ONE_PROCESS) as model:
+            if model.checkpoint != previous.model.checkpoint:
                 raise GradattrError(
                     f"The model's weights or adapter have changed since the session began, so it no longer fits "
                     f"{self.name}. Restore them, or collect the training rows again."
                 )
-            if _layout(model) != _layout(before.model):
-                self._collector = Collector(before.spec, model, before.transform, before.work, ONE_PROCESS)
-            self._require_same_probe(model)
+            if _model_structure(model) != _model_structure(previous.model):
+                self._collector = Collector(previous.spec, model, previous.transform, previous.work, ONE_PROCESS)
+            self._check_probe(model)
             if fused := self._collector.backend.fused:
                 fused.forget()
             yield self._collector
 
-    def _require_same_probe(self, model: LoadedModel) -> None:
-        """The probe from the start of the session was checked against the store's, and is from this machine."""
+    def _check_probe(self, model: LoadedModel) -> None:
+        """Raise if the model's outputs on a fixed input differ from those at the start of the session."""
         probe = take_probe(model, self._collector.backend.forward)
         if lines := probe_differences(self._probe, probe, self.name, "this call"):
             remedy = "Undo that, or collect the training rows again."
             raise GradattrError("\n".join(["The model has changed since the session began:", *lines, remedy]))
 
     def training_row(self, train: RowSet, row: int, data: Any) -> Examples:
-        """Only this row is tokenized, unless a run's record supplies the tokens and must be matched with all rows."""
-        require_gradient(train, row)
+        """Return one training row, tokenized.
+
+        If its tokens come from a recorded run, the first call tokenizes all rows in order to match them with that run.
+        """
+        check_has_gradient(train, row)
         if not (self._spec.follow or self._spec.uses_recorded_rows):
-            return training_row(train, row, data, self.tokenized)
+            return read_training_row(train, row, data, self.tokenize)
         if self._followed_rows is None:
             self._spec, self._followed_rows = training_rows_again(
                 self._spec, self.row_tokenizer, train, data, "data= when the session starts", self._cleanup
@@ -110,7 +128,10 @@ class SessionModel:
         return self._followed_rows.take(np.array([row]))
 
     def row_transform(self) -> Transform | None:
-        """After `training_row`. Scoring never needs Adam's moments or a run, so they are loaded on first use."""
+        """Return the transform for training rows. Call `training_row` first.
+
+        Only explanations need the optimizer's moments or the recorded run, so those are loaded here on first use.
+        """
         if self._spec.followed:
             return Following(self._spec, self._collector.model, self._collector.transform, ONE_PROCESS)
         if self._spec.gradient.transform == self._collector.spec.gradient.transform:
@@ -126,11 +147,14 @@ class SessionModel:
         return self._row_transform
 
 
-def _layout(model: LoadedModel) -> tuple[Any, ...]:
-    """What a collector is built on. A fresh adapter has new layers each time that it is attached."""
+def _model_structure(model: LoadedModel) -> tuple[Any, ...]:
+    """Return what a collector depends on, so that it can be rebuilt when that changes.
+
+    For example, a fresh LoRA adapter gets new layers each time it is attached.
+    """
     return model.selection.places, list(map(id, model.selection.parameters.values())), model.device, model.dtype
 
 
-def _require_gradients() -> None:
+def _check_autograd_enabled() -> None:
     if torch.is_inference_mode_enabled():
         raise GradattrError("Gradients cannot be taken inside torch.inference_mode(). Use the session outside it.")

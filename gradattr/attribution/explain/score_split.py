@@ -1,0 +1,164 @@
+"""Splits one training row's exact score into shares: by parameter, by the token that is read, and by the token that is
+predicted.
+
+`Session.explain` calls `split_score`. Tensor names end in their shape: P is parameters, S is sequences and T is
+positions.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gradattr.attribution.explain.predicted_tokens import shares_by_prediction
+from gradattr.attribution.explain.read_tokens import SharesByPosition, find_token_axes
+from gradattr.collection.collector import Collector
+from gradattr.collection.follow.snapshots import Following
+from gradattr.data import Batch, Examples
+from gradattr.gradients.forward import TOLERANCE
+from gradattr.gradients.parameters import SelectedParameters
+from gradattr.gradients.pieces import Piece
+from gradattr.gradients.reducers import Products, Reducer
+from gradattr.gradients.transforms import Transform
+
+
+class ScoreSplit(NamedTuple):
+    """One score and three ways of splitting it."""
+
+    score: float
+    by_parameter: dict[str, float]  # sums to `score`
+    token_score: float  # equal to `score`, or the plain gradient's score if the transform is not linear
+    by_position: np.ndarray  # [sequences, positions]; with `unplaced`, sums to `token_score`
+    unplaced: float  # the share that belongs to no position
+    by_prediction: np.ndarray  # [sequences, positions + 1]; sums to `token_score`, or is NaN if it is unavailable
+
+
+def split_score(
+    collector: Collector, transform: Transform | None, row: Examples, target_P: Tensor, metric: str
+) -> ScoreSplit:
+    """Split the score of the single row in `row` against the vector `target_P`.
+
+    For a cosine, `target_P` must already be built from normalized gradients.
+    """
+    if isinstance(transform, Following):
+        return _split_over_snapshots(collector, transform, row, target_P, metric)
+    selection, layer_map = collector.model.selection, collector.gradients.layer_map
+    parts = selection.split(target_P)
+    linear = transform if transform and transform.linear else None
+
+    def vector(name: str) -> Tensor:
+        # Apply a linear transform to the target instead of the row, so that the row's gradient stays a sum over tokens.
+        part = parts[name].view(selection.shapes[name])
+        return linear.transposed(name, part.to(collector.model.device)) if linear else part
+
+    def parameter_shares(
+        transform: Transform | None, tokens: SharesByPosition | None
+    ) -> tuple[dict[str, float], float]:
+        """Return each parameter's share of the score, and the factor that turns a product into a share."""
+        reducer = _ProductsByParameter(selection, target_P, tokens)
+        computed = collector.compute(row, np.zeros(1, int), transform, reducer, "explaining")
+        products, squares = computed.vectors[reducer.width].reshape(-1, 2).T
+        norm = math.sqrt(squares.sum())
+        if not 0 < norm < math.inf:
+            factor = math.nan
+        elif metric == "cosine":
+            factor = 1 / norm
+        else:
+            factor = 1.0
+        return dict(zip(selection.shapes, (products * factor).tolist(), strict=True)), factor
+
+    tokens = SharesByPosition(find_token_axes(layer_map), vector)
+    linear_shares, factor = parameter_shares(linear, tokens)
+    token_score = sum(linear_shares.values())
+    by_parameter = linear_shares if transform is linear else parameter_shares(transform, None)[0]
+
+    by_position = tokens.shares_ST * factor
+    by_prediction = shares_by_prediction(collector, row, vector) * factor
+    # A kernel that has no second derivative may silently give zeros, so check that the shares add up.
+    tolerance = 4 * TOLERANCE[collector.gradients.forward.dtype] * np.abs(by_prediction).sum()
+    if not abs(by_prediction.sum() - token_score) <= tolerance:
+        by_prediction = np.full_like(by_prediction, np.nan)
+
+    unhooked = [*layer_map.autograd_parameters, *layer_map.copies.weights]
+    return ScoreSplit(
+        score=sum(by_parameter.values()),
+        by_parameter=by_parameter,
+        token_score=token_score,
+        by_position=by_position,
+        by_prediction=by_prediction,
+        unplaced=tokens.unplaced * factor + sum(linear_shares[name] for name in unhooked),
+    )
+
+
+def _split_over_snapshots(
+    collector: Collector, following: Following, row: Examples, target_P: Tensor, metric: str
+) -> ScoreSplit:
+    """Split a score that follows a training run.
+
+    It is a weighted sum over each use of the row in that run (a "piece"), scored at the weights of that time.
+    """
+    row_numbers, norm = np.zeros(1, int), 1.0
+    if metric == "cosine":
+        norm_reducer = Products(collector.model.selection, target_P.new_zeros(0, len(target_P)))
+        norm = (
+            float(collector.compute(row, row_numbers, following, norm_reducer, "explaining").vectors[1][0, 0])
+            or math.nan
+        )
+    pieces, parts = following.pieces, []
+    with following.weights_restored():
+        for scaling, numbers, rates in following.passes(pieces.of(row, row_numbers)[0]):
+            for number, rate in zip(numbers, rates.tolist(), strict=True):
+                with pieces.examples.take(np.array([number])) as piece:
+                    split = split_score(collector, scaling, piece, target_P, "dot")
+                parts.append((rate / norm, _align_with_row(split, row, pieces.starts[number], pieces.offsets[number])))
+
+    return ScoreSplit(
+        score=sum(factor * split.score for factor, split in parts),
+        by_parameter={
+            name: sum(factor * split.by_parameter[name] for factor, split in parts)
+            for name in collector.model.selection.shapes
+        },
+        token_score=sum(factor * split.token_score for factor, split in parts),
+        by_position=np.sum([factor * split.by_position for factor, split in parts], axis=0),
+        unplaced=sum(factor * split.unplaced for factor, split in parts),
+        by_prediction=np.sum([factor * split.by_prediction for factor, split in parts], axis=0),
+    )
+
+
+def _align_with_row(split: ScoreSplit, row: Examples, start: int, offset: int) -> ScoreSplit:
+    """Move shares from their positions in a training sequence to their positions in the row.
+
+    The row's tokens begin at `start` in the sequence and at `offset` in the row. Earlier positions belong to other rows
+    that were packed into the sequence, so their shares become unplaced.
+    """
+    sequences = row.sequences(0)
+
+    def align(shares_ST: np.ndarray) -> np.ndarray:
+        result_ST = np.zeros((len(sequences), max(len(sequence.ids) for sequence in sequences) + 1))
+        kept_ST = shares_ST[:, start:][:, : result_ST.shape[1] - offset]
+        result_ST[: len(kept_ST), offset : offset + kept_ST.shape[1]] = kept_ST
+        return result_ST + 0 * shares_ST.sum()  # shares that could not be computed stay NaN throughout
+
+    by_position = align(split.by_position)
+    unplaced = split.unplaced + float(split.by_position.sum() - by_position.sum())
+    return split._replace(by_position=by_position, by_prediction=align(split.by_prediction), unplaced=unplaced)
+
+
+class _ProductsByParameter(Reducer):
+    """Computes two numbers for each parameter: its gradient's product with a vector, and its squared gradient norm."""
+
+    dense = True
+
+    def __init__(self, selection: SelectedParameters, vector_P: Tensor, tokens: SharesByPosition | None) -> None:
+        self.width, self.token_sink, self._tokens = 2 * len(selection.shapes), tokens, tokens
+        self._products = Products(selection, vector_P[None])
+        self._columns = {name: slice(2 * index, 2 * index + 2) for index, name in enumerate(selection.shapes)}
+
+    def start(self, batch: Batch) -> None:
+        if self._tokens:
+            self._tokens.start(batch)
+
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+        self._products.add([buffers[0][:, self._columns[name]]], name, rows, piece)
