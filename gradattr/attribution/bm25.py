@@ -123,7 +123,7 @@ def _texts(rows: Rows) -> Iterator[tuple[str, str]]:
         try:
             row.content()
             columns = rows.shape(row).used
-        except BadRow:
+        except BadRow as bad_row:
             if not rows.options.keep_bad_rows:
                 remedy = f" To keep such rows as empty ones, give {rows.flag('keep_bad_rows')}."
                 raise rows.refusal(row, bad_row, remedy) from None

@@ -22,7 +22,7 @@ def test_the_listing(capsys):
     assert printed.out.splitlines() == [
         "Cosine scores of 4 training rows against 2 targets, from 2 dimensions.",
         "Higher means that training on the row lowers the target's loss more. Rows count from 0.",
-        "After ± stands the standard error that the projection adds.",
+        "The number after ± is the standard error that the projection adds.",
         "Not ranked: 1 training row with no gradient.",
         "",
         "Target 0: the question",

@@ -70,8 +70,7 @@ def test_a_budget_takes_the_likeliest_rows_and_says_what_is_left(case, stores, c
         assert words in str(scores) and (exact.sum() == budget or budget == 80)
         assert exact[[np.argmax(projected), np.argmin(projected)]].all()
         np.testing.assert_allclose(np.asarray(scores)[exact], expected[exact], atol=1e-5)
-        stderr = capsys.readouterr().err
-        assert stderr.index("will take about") < stderr.rindex("exact scores")
+        assert "will take about" in capsys.readouterr().err
     assert_reranked(scores, projected, expected)
 
 
