@@ -1,23 +1,29 @@
-"""From the user's data to padded batches.
+"""Turns the user's data into padded batches.
 
-`open_rows` (rows.py) finds the data (sources.py) and streams it as Rows, from Python objects (objects.py) or from files
-(readers.py, which picks one of the *_files.py). `tokenize` (tokenization.py) finds each row's shape (schema.py), takes
-out what it says (content.py), and turns that into ids and labels (labels.py, chat_templates.py), which Examples holds
-(examples.py). What a row holds to no effect is found by omissions.py and counted by remarks.py. `plan_batches` and
-`collate` (batches.py) group and pad the examples. copying.py writes rows back out unchanged, for `select`.
+`open_rows` (loading.py) finds the data and returns `Rows`. `tokenize` turns those into `Examples`, which `plan_batches`
+and `collate` (batches.py) group and pad. The subpackages follow the same order:
+
+formats/ reads files, hub data sets and Python objects. A new file format goes in formats/readers.py.
+
+shapes/ works out what a row's columns mean. A new row shape goes in shapes/schema.py.
+
+chat/ renders conversations as text. A new chat format goes in chat/builtin_formats.py.
+
+tokens/ turns text into token ids and labels.
 """
 
 from pathlib import Path
 
 from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.data.batches import BATCH_TOKENS, Batch, Stop, collate, plan_batches
-from gradattr.data.content import IGNORED
 from gradattr.data.examples import Examples, Sequence
 from gradattr.data.fingerprints import RowsDigest, settings_digest, tokenizer_digest
 from gradattr.data.flags import EMPTY, RowFlag
+from gradattr.data.loading import open_rows, reopen_rows, rows_from_objects
 from gradattr.data.own_text import own_text
-from gradattr.data.rows import Row, Rows, open_rows, reopen_rows, rows_from_objects
+from gradattr.data.rows import Row, Rows
 from gradattr.data.schema import format_list, is_missing, named_column, normalize_name
+from gradattr.data.token_ids import IGNORED
 from gradattr.data.tokenization import tokenize
 from gradattr.data.validation import BadRow
 

@@ -1,14 +1,15 @@
-"""Groups rows of like length under a token budget, and pads them."""
+"""Groups examples of similar length into batches under a token budget, and pads them for the model."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from gradattr.data.content import IGNORED
 from gradattr.data.examples import Examples
 from gradattr.data.flags import EMPTY
+from gradattr.data.token_ids import IGNORED
 
+# Where a sequence is cut: at the position that predicts its last label, at that label, or at its end.
 Stop = Literal["prediction", "label", "end"]
 BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
@@ -34,22 +35,28 @@ class Batch:
 
 
 def plan_batches(examples: Examples, rows: np.ndarray, *, token_budget: int, max_rows: int | None) -> list[np.ndarray]:
-    """Batches of the given rows, without the empty ones. The longest come first, so that memory runs out early."""
+    """Split the non-empty rows into batches. The longest come first, so that running out of memory happens early."""
     rows = np.asarray(rows, dtype=np.int64)
     rows = rows[examples.flags[rows] & int(EMPTY) == 0]
-    rows = rows[np.argsort(-examples.lengths[rows], kind="stable")]
+    rows = rows[np.argsort(-examples.lengths[rows], group="stable")]
     batches = []
-    for sequences, kind in ((1, rows[~examples.is_pair[rows]]), (2, rows[examples.is_pair[rows]])):
-        fitting = np.clip(token_budget // (sequences * examples.lengths[kind].astype(np.int64)), 1, max_rows)
+    for sequences, group in ((1, rows[~examples.is_pair[rows]]), (2, rows[examples.is_pair[rows]])):
+        batch_sizes = np.clip(token_budget // (sequences * examples.lengths[group].astype(np.int64)), 1, max_rows)
         start = 0
-        while start < len(kind):
-            batches.append(kind[start : start + fitting[start]])
+        while start < len(group):
+            batches.append(group[start : start + batch_sizes[start]])
             start += len(batches[-1])
     return sorted(batches, key=lambda batch: -examples.lengths[batch[0]])
 
 
-def collate(examples: Examples, rows: np.ndarray, stop: Stop = "prediction") -> Batch:
-    """Each sequence stops at the position that predicts its last label, at that label, or at its end."""
+def collate(
+    examples: Examples,
+    rows: np.ndarray,
+    stop:
+    # Where a sequence is cut: at the position that predicts its last label, at that label, or at its end.
+    Stop = "prediction",
+) -> Batch:
+    """Pad rows into a Batch, cutting each sequence where `stop` says."""
     rows = np.asarray(rows, dtype=np.int64)
     if not len(rows) or len(set(examples.is_pair[rows])) > 1 or (examples.flags[rows] & int(EMPTY)).any():
         raise ValueError("A batch needs rows of one kind and no empty ones, as plan_batches gives them.")

@@ -1,8 +1,8 @@
-"""A conversation as text, and the characters of its replies, by a Jinja chat template.
+"""Renders a conversation with a Jinja chat template, and finds the characters of each assistant reply.
 
-Few templates mark the assistant's turns, and many rewrite earlier turns as a conversation grows, so prefixes of the
-conversation do not give them. Instead the whole conversation is rendered again with one turn swapped for a marker:
-the text that differs is that turn.
+Few templates marker the assistant's turns, and many rewrite earlier turns as a conversation grows, so rendering prefixes
+does not locate them. Instead, the whole conversation is rendered again with one reply replaced by a marker. The text
+that differs is that reply.
 """
 
 import re
@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.config.data import CHAT_FORMATS, is_jinja
-from gradattr.data.chat_formats import uses_tools, with_tool_list_as_text, with_tools_as_text, with_usual_calls
+from gradattr.data.cells import as_json
 from gradattr.data.content import Conversation
-from gradattr.data.messages import Message, Span, as_json
-from gradattr.data.omissions import mark, marks_in, remark_on_fields, remark_on_texts
-from gradattr.data.validation import BadRow, remark
+from gradattr.data.messages import Message, Span
+from gradattr.data.omissions import find_markers, marker, note_omitted_fields, note_omitted_text
+from gradattr.data.tools_as_text import uses_tools, with_standard_tool_calls, with_tool_list_as_text, with_tools_as_text
+from gradattr.data.validation import BadRow, count_note
 from gradattr.errors import GradattrError
 
-_MARK = "\ue000gradattr\ue001"
+_MARKER = "\ue000gradattr\ue001"
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 # Wider than any template's own opening of a turn, such as an empty reasoning block.
 _OPENING_CHARACTERS = 64
@@ -35,7 +36,7 @@ _FIXED_CLOCK = (
 
 
 def resolve_chat_format(chat_format: str) -> str:
-    """A .jinja file's name gives way to its text, so that a record outlives the file."""
+    """Replace the name of a .jinja file with its text, so that a store does not depend on the file."""
     if chat_format in CHAT_FORMATS or is_jinja(chat_format):
         return chat_format
     try:
@@ -48,85 +49,92 @@ def resolve_chat_format(chat_format: str) -> str:
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, or `template` if one is given. `note` is called with messages for the user."""
+
     def __init__(self, tokenizer: Any, template: str | None, note: Callable[[str], None]) -> None:
         self._tokenizer, self._template, self._note = tokenizer, template, note
-        self._special = dict(tokenizer.special_tokens_map)
+        self._special_tokens = dict(tokenizer.special_tokens_map)
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._added_token = re.compile(r"\s*(?:" + ("|".join(map(re.escape, added)) or "(?!)") + ")")
+        # A trial conversation shows what the template writes before a reply, after the last one, and after any one.
         question = Conversation([{"role": "user", "content": "?"}], 1)
-        asked = self._try(question, question.messages, add_generation_prompt=True) or ""
-        self._header = asked[shared_start(asked, self._try(question, question.messages) or asked) :]
-        answered = self._try(question, [*question.messages, {"role": "assistant", "content": _MARK}]) or ""
-        self._ending = answered.partition(_MARK)[2].rstrip()
-        self._closing = self._closing_tokens(question)
+        question_text = self._try_render(question, question.messages, add_generation_prompt=True) or ""
+        self._reply_header = question_text[
+            common_prefix_length(question_text, self._try_render(question, question.messages) or question_text) :
+        ]
+        answered = self._try_render(question, [*question.messages, {"role": "assistant", "content": _MARKER}]) or ""
+        self._final_ending = answered.partition(_MARKER)[2].rstrip()
+        self._turn_ending = self._closing_tokens(question)
 
     @property
     def has_generation_tags(self) -> bool:
         return bool(_GENERATION_TAG.search(self._tokenizer.get_chat_template(self._template)))
 
     def prepare(self, conversation: Conversation) -> tuple[Conversation, str]:
-        """The conversation in a form that this template can show, and its text."""
+        """Return the conversation, with its tools adapted to what this template supports, and its rendered text."""
         if uses_tools(conversation):
-            conversation = self._with_tools_shown(conversation)
+            conversation = self._adapt_tools(conversation)
         text = self._render(conversation, conversation.messages)[0]
         if getattr(self._tokenizer, "sanitize_control_tokens", False):
-            self._refuse_control_tokens(conversation)
-        render = partial(self._try, conversation)
-        remark_on_texts(conversation.messages, text, render)
+            self._check_no_control_tokens(conversation)
+        render = partial(self._try_render, conversation)
+        note_omitted_text(conversation.messages, text, render)
         source = self._tokenizer.get_chat_template(self._template, conversation.tools)
-        remark_on_fields(conversation.messages, text, render, source)
+        note_omitted_fields(conversation.messages, text, render, source)
         for setting in conversation.used_settings:
             if setting not in source:
-                remark(
+                count_note(
                     "with settings that this chat template does not have, so no trainer applies them ({names})", setting
                 )
         return conversation, text
 
     def locate(self, conversation: Conversation, text: str, turns: list[int], until: int) -> dict[int, Span]:
-        """The characters of these replies, as far as the first that starts after `until`."""
+        """Return the span in `text` of each reply in `turns`, stopping at the first that starts after `until`."""
         replies = {}
         for index in turns:
-            replies[index] = self._span(conversation, text, index)
+            replies[index] = self._reply_span(conversation, text, index)
             if replies[index][0] > until:
                 break
         return replies
 
     def generation_spans(self, conversation: Conversation) -> list[Span]:
+        """Return the spans inside the template's generation tags."""
         return self._render(conversation, conversation.messages, return_assistant_tokens_mask=True)[1]
 
     def prompt(self, conversation: Conversation, turns: int) -> str:
+        """Render the first `turns` messages, followed by the generation prompt."""
         return self._render(conversation, conversation.messages[:turns], add_generation_prompt=True)[0]
 
     def _closing_tokens(self, question: Conversation) -> str:
-        """What follows a reply whether or not the conversation goes on, through its last added token.
+        """Return the text that follows every reply, up to and including its last added token.
 
-        That leaves out the opening of the next turn, and an EOS that only ends the conversation.
+        That excludes the opening of the next turn, and an EOS that only ends the whole conversation.
         """
-        answered = [*question.messages, {"role": "assistant", "content": _MARK}]
-        before, _, last = (self._try(question, answered) or "").partition(_MARK)
-        asked = self._try(question, question.messages) or ""
-        final = [[token.strip() for token in self._added_token.findall(text)[-1:]] for text in (asked, last)]
-        if asked.strip() == before.strip() and final[0] == final[1]:  # it always ends by opening another reply
+        answered = [*question.messages, {"role": "assistant", "content": _MARKER}]
+        before, _, last = (self._try_render(question, answered) or "").partition(_MARKER)
+        question_text = self._try_render(question, question.messages) or ""
+        final = [[token.strip() for token in self._added_token.findall(text)[-1:]] for text in (question_text, last)]
+        if question_text.strip() == before.strip() and final[0] == final[1]:  # it always ends by opening another reply
             return ""
-        followed = (self._try(question, answered + question.messages) or "").partition(_MARK)[2]
-        shared = last[: shared_start(last, followed)]
+        followed = (self._try_render(question, answered + question.messages) or "").partition(_MARKER)[2]
+        shared = last[: common_prefix_length(last, followed)]
         return shared[: max((token.end() for token in self._added_token.finditer(shared)), default=0)]
 
-    def _with_tools_shown(self, conversation: Conversation) -> Conversation:
-        """In the template's own layout, as far as it has one."""
+    def _adapt_tools(self, conversation: Conversation) -> Conversation:
+        """Keep the tools in the template's layout where it has one, and write the rest as text."""
         for index, message in enumerate(conversation.messages):
             if message.get("function_calls"):
                 without = {key: value for key, value in message.items() if key != "function_calls"}
-                if self._try(conversation, conversation.messages) in (
+                if self._try_render(conversation, conversation.messages) in (
                     None,
-                    self._with_turn(conversation, index, without),
+                    self._render_with_turn(conversation, index, without),
                 ):
                     self._note("The chat template has no place for function_calls, so they are read as tool calls.")
-                    conversation = with_usual_calls(conversation)
+                    conversation = with_standard_tool_calls(conversation)
                 break
         # Some templates join the arguments to other text, and so fail on an object.
         for form in (conversation, _with_arguments_as_text(conversation)):
-            if (text := self._try(form, form.messages)) is not None:
+            if (text := self._try_render(form, form.messages)) is not None:
                 break
         if text is None or not self._shows_tool_use(form):
             self._note(
@@ -134,15 +142,15 @@ class ChatTemplate:
                 "into the turns as <tools>, <tool_call> and <tool_response> text."
             )
             return with_tools_as_text(conversation)
-        if form.tools and text == self._try(replace(form, tools=None), form.messages):
+        if form.tools and text == self._try_render(replace(form, tools=None), form.messages):
             self._note(
                 "The chat template has no place for tools' schemas, so they go in the first turn as <tools> text."
             )
             return with_tool_list_as_text(form)
         return form
 
-    def _refuse_control_tokens(self, conversation: Conversation) -> None:
-        """Such a tokenizer spells out control tokens found in messages, and the rendered text cannot show which."""
+    def _check_no_control_tokens(self, conversation: Conversation) -> None:
+        """Refuse control tokens in messages. This tokenizer escapes them, but rendered text cannot show which."""
         for token in self._tokenizer.all_special_tokens:
             if any(token in message["content"] for message in conversation.messages):
                 raise BadRow(f"a message holds {token}, which this tokenizer would escape. Give the row as input_ids")
@@ -161,44 +169,45 @@ class ChatTemplate:
                 tools=conversation.tools,
                 chat_template=source,
                 **switches,
-                **self._special | conversation.template_settings,
+                **self._special_tokens | conversation.template_settings,
             )
         # A template is a program: it may raise anything.
         except Exception as error:
             raise BadRow(f"the chat template refuses this conversation ({str(error)[:200]})") from None
         return texts[0], spans[0] if spans else []
 
-    def _try(self, conversation: Conversation, messages: list[Message], **switches: bool) -> str | None:
+    def _try_render(self, conversation: Conversation, messages: list[Message], **switches: bool) -> str | None:
         try:
             return self._render(conversation, messages, **switches)[0] if messages else None
         except BadRow:
             return None
 
-    def _with_turn(self, conversation: Conversation, index: int, message: Message) -> str:
+    def _render_with_turn(self, conversation: Conversation, index: int, message: Message) -> str:
+        """Render the conversation with one message replaced. Returns "" if the template fails."""
         messages = conversation.messages
-        return self._try(conversation, [*messages[:index], message, *messages[index + 1 :]]) or ""
+        return self._try_render(conversation, [*messages[:index], message, *messages[index + 1 :]]) or ""
 
     def _shows_tool_use(self, conversation: Conversation) -> bool:
-        """Whether every call and every result is in the text."""
+        """Return whether the template renders every tool call and every result."""
         marked, count = [], 0
         for message in conversation.messages:
             if message["role"] == "tool":
-                message = message | {"content": mark(count)}
+                message = message | {"content": marker(count)}
                 count += 1
             if calls := message.get("tool_calls"):
-                renamed = [c | {"function": c["function"] | {"name": mark(n)}} for n, c in enumerate(calls, count)]
+                renamed = [c | {"function": c["function"] | {"name": marker(n)}} for n, c in enumerate(calls, count)]
                 message = message | {"tool_calls": renamed}
                 count += len(calls)
             marked.append(message)
-        return not count or set(range(count)) <= marks_in(self._try(conversation, marked))
+        return not count or set(range(count)) <= find_markers(self._try_render(conversation, marked))
 
-    def _span(self, conversation: Conversation, text: str, index: int) -> Span:
-        marked = self._with_turn(conversation, index, {"role": "assistant", "content": _MARK})
-        before, found, after = marked.partition(_MARK)
-        if marked and not found and conversation.messages[index]["content"].strip() not in text:
+    def _reply_span(self, conversation: Conversation, text: str, index: int) -> Span:
+        marked = self._render_with_turn(conversation, index, {"role": "assistant", "content": _MARKER})
+        before, marker_found, after = marked.partition(_MARKER)
+        if marked and not marker_found and conversation.messages[index]["content"].strip() not in text:
             raise BadRow(f"the chat template leaves out the text of message {index + 1}. Choose another chat format")
-        start = self._start(conversation, text, index, before if found else None)
-        end = self._end(conversation, text, index, after if found else None)
+        start = self._reply_start(conversation, text, index, before if marker_found else None)
+        end = self._reply_end(conversation, text, index, after if marker_found else None)
         if start is None or end is None or end < start:
             raise BadRow(
                 f"message {index + 1} cannot be found in what the chat template makes of this conversation. "
@@ -206,46 +215,57 @@ class ChatTemplate:
             )
         return start, end
 
-    def _start(self, conversation: Conversation, text: str, index: int, before: str | None) -> int | None:
-        """Where the model would begin to write: after the generation prompt, or else at the turn's own text."""
-        same = len(text) if before is None else shared_start(before, text)
-        if before is not None and same == len(before) and before.endswith(self._header):
-            return same
-        prompt = self._try(conversation, conversation.messages[:index], add_generation_prompt=True)
-        if prompt is not None and (self._header or before is None) and text.startswith(prompt) and len(prompt) <= same:
-            return len(prompt)
-        return same if before is not None and len(before) - same <= _OPENING_CHARACTERS else None
+    def _reply_start(self, conversation: Conversation, text: str, index: int, before: str | None) -> int | None:
+        """Return where the model starts writing: after the generation prompt, or else at the reply's text.
 
-    def _end(self, conversation: Conversation, text: str, index: int, after: str | None) -> int | None:
-        """Just past the tokens that end the turn, and short of any white space that follows them."""
+        `before` is the text before the marker, or None if the template dropped the marker.
+        """
+        common_length = len(text) if before is None else common_prefix_length(before, text)
+        if before is not None and common_length == len(before) and before.endswith(self._reply_header):
+            return common_length
+        prompt = self._try_render(conversation, conversation.messages[:index], add_generation_prompt=True)
+        if (
+            prompt is not None
+            and (self._reply_header or before is None)
+            and text.startswith(prompt)
+            and len(prompt) <= common_length
+        ):
+            return len(prompt)
+        return common_length if before is not None and len(before) - common_length <= _OPENING_CHARACTERS else None
+
+    def _reply_end(self, conversation: Conversation, text: str, index: int, after: str | None) -> int | None:
+        """Return the position after the tokens that end the turn, excluding any white space that follows them.
+
+        `after` is the text after the marker, or None if the template dropped the marker.
+        """
         messages, latest = conversation.messages, len(text)
         if index + 1 < len(messages) and messages[index + 1]["role"] == "tool":
             # Some templates write a tool's result inside the turn that called it.
-            latest = shared_start(
-                text, self._with_turn(conversation, index + 1, messages[index + 1] | {"content": _MARK})
+            latest = common_prefix_length(
+                text, self._render_with_turn(conversation, index + 1, messages[index + 1] | {"content": _MARKER})
             )
         if after is not None:
             ending = 0
-            if self._ending and (token := self._added_token.match(after)):
+            if self._final_ending and (token := self._added_token.match(after)):
                 ending = token.end()
-            elif after.startswith(self._ending):
-                ending = len(self._ending)
-            if after.startswith(self._closing):
-                ending = max(ending, len(self._closing))
+            elif after.startswith(self._final_ending):
+                ending = len(self._final_ending)
+            if after.startswith(self._turn_ending):
+                ending = max(ending, len(self._turn_ending))
             end = len(text) - len(after) + ending
             if text.endswith(after[ending:]) and end <= latest:
                 return end
         # Later turns depend on this one, as a tool's result may on its call.
-        so_far = (self._try(conversation, messages[: index + 1]) or "").rstrip()
+        so_far = (self._try_render(conversation, messages[: index + 1]) or "").rstrip()
         return len(so_far) if so_far and text.startswith(so_far) else None
 
 
 def _with_arguments_as_text(conversation: Conversation) -> Conversation:
-    def spelled(call: dict[str, Any]) -> dict[str, Any]:
+    def with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
         return call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
 
     messages = [
-        message | {"tool_calls": [spelled(call) for call in message["tool_calls"]]}
+        message | {"tool_calls": [with_json_arguments(call) for call in message["tool_calls"]]}
         if "tool_calls" in message
         else message
         for message in conversation.messages
@@ -253,8 +273,8 @@ def _with_arguments_as_text(conversation: Conversation) -> Conversation:
     return replace(conversation, messages=messages)
 
 
-def shared_start(first: Any, second: Any) -> int:
-    """The length of the common prefix of two strings or lists, by bisection so that C does the comparing."""
+def common_prefix_length(first: Any, second: Any) -> int:
+    """Return the length of the common prefix of two strings or lists. Bisection lets C do the comparing."""
     low, high = 0, min(len(first), len(second))
     if first[:high] == second[:high]:
         return high

@@ -1,4 +1,4 @@
-"""The bytes of a file that may be compressed, and the limit on what a small file may unpack to."""
+"""Opens and writes compressed files, and limits how much data a small file may expand to. All readers use it."""
 
 import bz2
 import gzip
@@ -17,11 +17,11 @@ from gradattr.errors import GradattrError
 
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 
-# Any file may unpack to this much, and to so much more for each of its own bytes. Real text packs 3 to 20 times.
-FREE_BYTES, BYTES_A_BYTE = 256_000_000, 1_000
-FREE_LINES, LINES_A_BYTE = 2_000_000, 10
+# A file may expand to a base amount, plus an amount for each byte on disk. Real text compresses 3 to 20 times.
+BASE_BYTES, BYTES_PER_FILE_BYTE = 256_000_000, 1_000
+BASE_LINES, LINES_PER_FILE_BYTE = 2_000_000, 10
 
-_BLOCK = 1 << 16
+_BUFFER_BYTES = 1 << 16
 
 
 def _open_zstd(file: IO[bytes]) -> Any:
@@ -30,7 +30,7 @@ def _open_zstd(file: IO[bytes]) -> Any:
     return pyarrow.CompressedInputStream(file, "zstd")
 
 
-# By content, not by name as in fsspec: browsers unpack a .gz file and keep its name, and other tools do the reverse.
+# Compression is detected from the content, because the name can be wrong: browsers decompress a .gz file but keep its name.
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY|\x17rE)": bz2.open,  # the level, then the start of a block or of the end
@@ -40,13 +40,13 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 
 
 def without_compression(path: Path) -> Path:
-    """rows.jsonl for rows.jsonl.gz."""
+    """Remove a compression suffix, so that rows.jsonl.gz becomes rows.jsonl."""
     return path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
 
 
 @contextmanager
 def compressing(file: BinaryIO, out: Path) -> Iterator[Any]:
-    """A stream that writes to `file`, compressed as the name `out` says. The same rows give the same bytes."""
+    """Yield a stream that writes to `file`, compressed as the suffix of `out` says. The output is reproducible."""
     suffix = out.suffix.lower()
     if suffix in (".gz", ".gzip"):
         stream: Any = gzip.GzipFile("", "wb", 6, file, mtime=0)
@@ -63,75 +63,82 @@ def compressing(file: BinaryIO, out: Path) -> Iterator[Any]:
         yield opened
 
 
-class Allowance:
-    """Refuses a file that gives far more than real data of its size can. `packed` is how much of it has been read."""
+class SizeLimit:
+    """Counts the bytes and lines that come out of a file, and raises an error if there are implausibly many.
 
-    def __init__(self, name: str, packed: int = 0) -> None:
-        self._name, self.packed = name, packed
-        self._size = self._lines = 0
+    `file_bytes` is how much of the file on disk has been read. The limits grow with it.
+    """
 
-    def spend(self, size: int = 0, lines: int = 0) -> None:
+    def __init__(self, name: str, file_bytes: int = 0) -> None:
+        self._name = name
+        self.file_bytes = file_bytes
+        self._size = 0
+        self._lines = 0
+
+    def add(self, size: int = 0, lines: int = 0) -> None:
+        """Add to the totals, and check them."""
         self._size += size
         self._lines += lines
         if size:
-            self.require(self._size)
-        if self._lines > FREE_LINES + LINES_A_BYTE * self.packed:
-            raise self._refusal(f"{FREE_LINES:,} lines or rows, plus {LINES_A_BYTE}")
+            self.check(self._size)
+        if self._lines > BASE_LINES + LINES_PER_FILE_BYTE * self.file_bytes:
+            raise self._error(f"{BASE_LINES:,} lines or rows, plus {LINES_PER_FILE_BYTE}")
 
-    def require(self, size: int) -> None:
-        if size > FREE_BYTES + BYTES_A_BYTE * self.packed:
-            raise self._refusal(f"{FREE_BYTES // 10**6} MB, plus {BYTES_A_BYTE:,} bytes")
+    def check(self, size: int) -> None:
+        """Check a number of bytes without adding it to the total."""
+        if size > BASE_BYTES + BYTES_PER_FILE_BYTE * self.file_bytes:
+            raise self._error(f"{BASE_BYTES // 10**6} MB, plus {BYTES_PER_FILE_BYTE:,} bytes")
 
-    def _refusal(self, limit: str) -> GradattrError:
+    def _error(self, limit: str) -> GradattrError:
         return GradattrError(
-            f"{self._name} unpacks to more than a file may: {limit} for each of its own bytes. "
-            "If it is meant to repeat itself so much, save it as uncompressed JSON Lines."
+            f"{self._name} unpacks to more than the limit of {limit} for each byte of the file. "
+            "If the data really is this repetitive, save it as uncompressed JSON Lines."
         )
 
 
-class _Counted(io.RawIOBase):
-    def __init__(self, stream: Any, file: IO[bytes], allowance: Allowance) -> None:
-        self._stream, self._file, self._allowance = stream, file, allowance
+class _CountingStream(io.RawIOBase):
+    def __init__(self, stream: Any, file: IO[bytes], limit: SizeLimit) -> None:
+        self._stream, self._file, self._limit = stream, file, limit
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         size = self._stream.readinto(buffer)
-        self._allowance.packed = self._file.tell()
-        self._allowance.spend(size)
+        self._limit.file_bytes = self._file.tell()
+        self._limit.add(size)
         return size
 
 
-def _decompressor(file: IO[bytes]) -> Callable[[IO[bytes]], Any] | None:
+def _find_decompressor(file: IO[bytes]) -> Callable[[IO[bytes]], Any] | None:
     head = file.read(8)
     file.seek(0)
     return next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, head)), None)
 
 
 @contextmanager
-def unpacked(name: str, path: Path) -> Iterator[tuple[IO[bytes], Allowance]]:
-    """The stream spends its bytes from the allowance, and the caller spends the lines."""
-    allowance = Allowance(name)
+def open_decompressed(name: str, path: Path) -> Iterator[tuple[IO[bytes], SizeLimit]]:
+    """Yield the decompressed bytes and their SizeLimit. The stream counts bytes, and the caller must count lines."""
+    limit = SizeLimit(name)
     try:
         with path.open("rb") as file:
-            opener = _decompressor(file)
+            opener = _find_decompressor(file)
             with opener(file) if opener else file as stream:
-                yield io.BufferedReader(_Counted(stream, file, allowance), _BLOCK), allowance
+                yield io.BufferedReader(_CountingStream(stream, file, limit), _BUFFER_BYTES), limit
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
-        raise GradattrError(f"{name} cannot be read: {error}. Is the file whole and readable?") from None
+        raise GradattrError(f"{name} cannot be read: {error}. Check that the file is complete.") from None
 
 
 @contextmanager
-def seekable(name: str, path: Path) -> Iterator[str]:
-    """The path of the file itself or, if it is compressed as a whole, of a temporary copy that is not."""
+def decompressed_path(name: str, path: Path) -> Iterator[str]:
+    """Yield a path that allows random access: the file itself, or a temporary copy if it is compressed."""
     with path.open("rb") as file:
-        compressed = _decompressor(file)
+        compressed = _find_decompressor(file)
     if not compressed:
         yield str(path)
         return
     with tempfile.NamedTemporaryFile(prefix="gradattr-") as copy:
-        with unpacked(name, path) as (stream, _):
+        with open_decompressed(name, path) as (stream, _):
             shutil.copyfileobj(stream, copy)
         copy.flush()
         yield copy.name

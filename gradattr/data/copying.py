@@ -1,8 +1,7 @@
-"""Writing rows of the data back out without changing them.
+"""Copies rows of the data to an output file without changing them, for `select`.
 
-Parsing loses things: the digits of a long decimal, a file's delimiter, a column's Arrow type. So rows are copied from
-the source's own text or record batches. Row numbers count from 0 over all sources, including bad rows and those past
---limit.
+Parsing loses the digits of a long decimal, a file's delimiter and a column's Arrow type, so rows are copied from the
+source's text or record batches. Row numbers count from 0 over all sources, including bad rows and those past --limit.
 """
 
 import codecs
@@ -14,11 +13,11 @@ from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gradattr.data.compression import unpacked
+from gradattr.data.compression import open_decompressed
 from gradattr.data.json_files import json_layout, split_json
 from gradattr.data.readers import kind_of, suffix_of
 from gradattr.data.rows import Row, Rows
-from gradattr.data.sources import Source
+from gradattr.data.source import Source
 from gradattr.data.text_files import TextFile
 from gradattr.data.validation import BadRow
 from gradattr.errors import GradattrError
@@ -47,21 +46,25 @@ def copy_text(rows: Rows, dropped: Collection[int], file: BinaryIO) -> None:
     for number, row in enumerate(islice(rows.unlimited(), max(dropped, default=-1) + 1)):
         if number in dropped:
             spans[row.source][row.line] = (row.text or "").removesuffix("\n").count("\n") + 1
-    last = "\n"
+    last_piece = "\n"
     for index, source in enumerate(rows.readers):
         assert source.file
         header = {1: len(header_lines(source))} if index and source.kind == "table" else {}
         pieces = _lines_without(source.file, spans[index] | header)
         writer = codecs.getwriter(source.file.encoding)(file, "surrogateescape")
-        for at, piece in enumerate(pieces):
-            if index and not at:
+        for position, piece in enumerate(pieces):
+            if index and not position:
                 by_paragraph = source.kind == "text" and _text_rows(rows, source) == "paragraph"
-                piece = "\n" * (by_paragraph + (not last.endswith(("\n", "\r")))) + piece.removeprefix("\ufeff")
-            writer.write(last := piece)
+                separator = "" if last_piece.endswith(("\n", "\r")) else "\n"
+                if by_paragraph:
+                    separator += "\n"
+                piece = separator + piece.removeprefix("\ufeff")
+            writer.write(piece)
+            last_piece = piece
 
 
 def _joinable_layout(rows: Rows, source: Source) -> tuple[Any, ...] | None:
-    """What files must share for their concatenation to give the same rows, or None if this file cannot be joined."""
+    """Return what files must have in common to be concatenated, or None if this file cannot be."""
     assert source.file
     if source.kind == "table":
         layout: Any = tuple(header_lines(source))
@@ -85,7 +88,7 @@ def header_lines(source: Source) -> list[str]:
 
 
 def _lines_without(file: TextFile, spans: Mapping[int, int]) -> Iterator[str]:
-    """The blank lines after a dropped row go with it."""
+    """Yield the file's lines except those in `spans` (first line -> count) and the blank lines that follow them."""
     with file.open(verbatim=True) as (stream, _):
         resume_at, dropping = 0, False
         for number, line in enumerate(stream, 1):
@@ -100,6 +103,7 @@ def _lines_without(file: TextFile, spans: Mapping[int, int]) -> Iterator[str]:
 
 
 def _json_without(file: TextFile, dropped: Collection[int]) -> Iterator[str]:
+    """Yield the text of a JSON array or sequence of objects, without the dropped rows and their separators."""
     layout, any_kept = json_layout(file), False
     assert layout
     for number, (_, before, text) in enumerate(split_json(file, layout, verbatim=True)):
@@ -113,7 +117,7 @@ def _json_without(file: TextFile, dropped: Collection[int]) -> Iterator[str]:
 
 
 def json_line(rows: Rows, row: Row, added: Mapping[str, Any]) -> bytes | None:
-    """A row of a JSON file as it is spelled there, on one line and with the added columns. None for any other row."""
+    """Return the original text of a JSON row on one line, with the added columns. Returns None for any other row."""
     if rows.readers[row.source].kind != "json" or not row.text or (added and not row.text.endswith("}")):
         return None
     text = " ".join(line.strip(" \t") for line in row.text.split("\n"))  # a JSON string holds no line break
@@ -123,15 +127,15 @@ def json_line(rows: Rows, row: Row, added: Mapping[str, Any]) -> bytes | None:
 
 
 def exact_values(rows: Rows, row: Row) -> dict[str, Any]:
-    """The row's parsed values, for writing in another format. Raises BadRow if they are not all that the row holds."""
+    """Return the row's values for writing in another format. Raises BadRow if parsing lost information."""
     if row.fault:
         raise BadRow(row.fault)
     if rows.readers[row.source].kind == "json" and row.text and re.search(r"\d[.eE]", row.text):
-        json.loads(row.text, parse_float=_refuse_rounding)
+        json.loads(row.text, parse_float=_check_not_rounded)
     return row.values
 
 
-def _refuse_rounding(text: str) -> None:
+def _check_not_rounded(text: str) -> None:
     if Decimal(text) not in (Decimal(repr(float(text))), Decimal(f"{float(text):.17g}")):
         raise BadRow(f"the number {text:.60} would be rounded")
 
@@ -143,13 +147,13 @@ def can_copy_arrow(rows: Rows, out: Path) -> bool:
 def copy_arrow(rows: Rows, dropped: Collection[int], file: BinaryIO, out: Path) -> None:
     """Write all rows but the dropped ones as Parquet or Arrow, in the data's own schema."""
 
-    def kept() -> Iterator[Any]:
+    def kept_batches() -> Iterator[Any]:
         for start, batch in _numbered_batches(rows):
             # Slices, because pyarrow cannot filter every type.
-            cuts = [-1, *(at for at in range(len(batch)) if start + at in dropped), len(batch)]
+            cuts = [-1, *(position for position in range(len(batch)) if start + position in dropped), len(batch)]
             yield from (batch[before + 1 : after] for before, after in pairwise(cuts) if after > before + 1)
 
-    _write_batches(rows, kept(), {}, file, out)
+    _write_batches(rows, kept_batches(), {}, file, out)
 
 
 def copy_arrow_rows(
@@ -160,9 +164,11 @@ def copy_arrow_rows(
 
     chosen: dict[int, Any] = dict.fromkeys(numbers)
     for start, batch in _numbered_batches(rows):
-        if places := [at for at in range(len(batch)) if start + at in chosen]:
-            copy = pyarrow.concat_batches([batch.slice(at, 1) for at in places])  # so that `batch` can be freed
-            chosen.update((start + at, copy.slice(index, 1)) for index, at in enumerate(places))
+        if positions := [position for position in range(len(batch)) if start + position in chosen]:
+            copy = pyarrow.concat_batches(
+                [batch.slice(position, 1) for position in positions]
+            )  # so that `batch` can be freed
+            chosen.update((start + position, copy.slice(index, 1)) for index, position in enumerate(positions))
     _write_batches(rows, chosen.values(), added, file, out)
 
 
@@ -196,7 +202,8 @@ def _write_batches(
         with _writer_class(rows.readers[0], out)(file, with_all_columns([], 0).schema) as writer:
             written = 0
             for group in _row_groups(batches):
-                writer.write_table(table := with_all_columns(group, written))
+                table = with_all_columns(group, written)
+                writer.write_table(table)
                 written += len(table)
     except pyarrow.ArrowException as error:
         raise GradattrError(
@@ -205,14 +212,14 @@ def _write_batches(
 
 
 def _writer_class(source: Source, out: Path) -> Any:
-    """A name that ends in .arrow may stand for either of Arrow's layouts, so the source's is kept."""
+    """Return the pyarrow writer for `out`. The suffix .arrow allows either layout, so the source's is kept."""
     import pyarrow.parquet
 
     if kind_of(out) == "parquet":
         return pyarrow.parquet.ParquetWriter
     is_file_layout = suffix_of(out) == ".feather"
     if suffix_of(out) == ".arrow" and source.kind == "arrow" and source.path:
-        with unpacked(source.name, Path(source.path)) as (stream, _):
+        with open_decompressed(source.name, Path(source.path)) as (stream, _):
             is_file_layout = stream.read(6) == b"ARROW1"
     return pyarrow.ipc.new_file if is_file_layout else pyarrow.ipc.new_stream
 

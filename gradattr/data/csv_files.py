@@ -1,4 +1,4 @@
-"""Rows out of CSV and TSV. Every cell stays text, and cells.py reads those that must hold a list."""
+"""Reads rows from CSV and TSV files. Every cell stays text, and cells.py later parses those that must be lists."""
 
 import csv
 import re
@@ -19,7 +19,7 @@ MAX_COLUMNS = 20_000
 _SAMPLED_LINES = 1000
 _SAMPLED_CHARACTERS = 100_000  # of each line that may be the header
 _STRAY_QUOTE = (
-    "a quotation mark here is closed on line {}, and the lines between could be one cell or separate rows. "
+    "a quotation marker here is closed on line {}, and the lines between could be one cell or separate rows. "
     'If they are rows, put the two cells in quotes and write each quote inside them as "". '
     "If they are one cell, put the header's names in quotes"
 )
@@ -27,6 +27,8 @@ _STRAY_QUOTE = (
 
 @dataclass(frozen=True)
 class _TableHeader:
+    """A line that may be the header, split at one possible delimiter."""
+
     line: int
     delimiter: str
     cells: list[str]
@@ -43,6 +45,7 @@ class _TableHeader:
 
 
 def read_table(file: TextFile, known_columns: Collection[str]) -> Iterator[RawRow]:
+    """Yield the rows below the header. `known_columns` are names that tell the header from a title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     head = [line[:_SAMPLED_CHARACTERS] for line in islice(file.lines(), MAX_TITLE_LINES)]
     # A header of one column shows no delimiter, so the name decides.
@@ -52,13 +55,13 @@ def read_table(file: TextFile, known_columns: Collection[str]) -> Iterator[RawRo
             raise file.error(1, f"no header in the first {MAX_TITLE_LINES} lines. Put the column names at the top")
         return
     if any(line.strip() for line in head[: header.line - 1]):
-        file.note(f"the header is on line {header.line}; the lines above it are taken for a title.")
+        file.note(f"the header is on line {header.line}; the lines above it are skipped as a title.")
     dialect = _dialect(file, header)
     records = _Records(file, header.line, dialect)
-    empty, trust_quotes = 0, head[header.line - 1].startswith('"')
+    empty_rows, trust_quotes = 0, head[header.line - 1].startswith('"')
     try:
-        written = next(records)
-        columns = _Columns(file, header.line, written)
+        header_cells = next(records)
+        columns = _Columns(file, header.line, header_cells)
         for cells in records:
             if not trust_quotes and _may_be_merged(records.lines, header):
                 # Tab-separated files are often written with no quoting, so there other quotes prove nothing.
@@ -68,20 +71,20 @@ def read_table(file: TextFile, known_columns: Collection[str]) -> Iterator[RawRo
             if "".join(cells).strip():
                 yield RawRow(records.line, columns.row(cells), "".join(records.lines))
             elif cells:
-                empty += 1
+                empty_rows += 1
     except csv.Error as error:
         quotes = f'broken quoting ({error}). Put the cell in quotes, and write each quote inside it as ""'
         raise file.error(records.line, TOO_LONG if "limit" in str(error) else quotes) from None
-    if empty:
-        file.note(f"passed over {console.format_count(empty, 'row')} with nothing in any cell.")
+    if empty_rows:
+        file.note(f"skipped {console.format_count(empty_rows, 'row')} in which every cell is empty.")
 
 
 class _Records:
-    """csv.reader, with the line on which each record starts. Its own limit is on a cell, and not on a record."""
+    """A csv.reader that tracks the lines of each record and limits its length. csv itself limits only a cell."""
 
     def __init__(self, file: TextFile, first: int, dialect: dict[str, Any], last: int | None = None) -> None:
-        self._file, self._first, self._length = file, first, 0
-        self._reader = csv.reader(map(self._counted, islice(file.lines(), first - 1, last)), **dialect)
+        self._file, self.first_present, self._length = file, first, 0
+        self._reader = csv.reader(map(self._track_line, islice(file.lines(), first - 1, last)), **dialect)
         self.line = first
         self.lines: list[str] = []  # of the latest record
 
@@ -89,10 +92,10 @@ class _Records:
         return self
 
     def __next__(self) -> list[str]:
-        self.line, self.lines, self._length = self._first + self._reader.line_num, [], 0
+        self.line, self.lines, self._length = self.first_present + self._reader.line_num, [], 0
         return next(self._reader)
 
-    def _counted(self, line: str) -> str:
+    def _track_line(self, line: str) -> str:
         self.lines.append(line)
         self._length += len(line)
         if self._length > MAX_ROW_CHARACTERS:
@@ -102,9 +105,12 @@ class _Records:
 
 def _may_be_merged(lines: list[str], header: _TableHeader) -> bool:
     """Whether one record could as well be several rows, of which the first opens a quote and the last closes one."""
-    if len(lines) < 2 or header.width < 2:
+    if len(lines) < 2:
         return False
     delimiter = header.delimiter
+    # In a single column, trust the quotes of a CSV file, and those around a list that numpy printed on several lines.
+    if header.width < 2 and (delimiter != "\t" or lines[0].startswith('"[')):
+        return False
 
     def has_all_cells(line: str) -> bool:
         return header.width <= line.count(delimiter) + 1 <= len(header.cells)
@@ -127,28 +133,36 @@ def _has_necessary_quotes(records: _Records, header: _TableHeader) -> bool:
 
 
 def _find_header(lines: list[str], known_columns: Collection[str], delimiters: str) -> _TableHeader | None:
-    """The first line that names a known column, if what lies above looks like a title; else the first line."""
+    """Return the first line that names a known column and has only title lines above it.
+
+    If there is none, return the first line that has several cells, or the first line of a one-column table.
+    """
     above: list[_TableHeader] = []
     for number, line in enumerate(lines, 1):
         if re.fullmatch(r'"?sep=."?\s*', line):
             continue
-        readings = [_TableHeader(number, d, next(csv.reader([line], delimiter=d), [])) for d in delimiters]
+        candidates = [
+            _TableHeader(number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
+            for delimiter in delimiters
+        ]
         known = {
-            r.delimiter: sum(normalize_name(cell.strip(' "')) in known_columns for cell in r.cells) for r in readings
+            candidate.delimiter: sum(normalize_name(cell.strip(' "')) in known_columns for cell in candidate.cells)
+            for candidate in candidates
         }
-        best = max(readings, key=lambda reading: (known[reading.delimiter], len(reading.cells)))
-        named = known[best.delimiter]
-        if named > 1 or (named and all(title.width < max(best.width, 2) for title in above)):
+        best = max(candidates, key=lambda candidate: (known[candidate.delimiter], len(candidate.cells)))
+        known_count = known[best.delimiter]
+        if known_count > 1 or (known_count and all(title.width < max(best.width, 2) for title in above)):
             return best
         if best.width:
             above.append(best)
     if not above:
         return None
-    usual = Counter(reading.width for reading in above).most_common(1)[0][0]
-    return next(reading for reading in above if reading.width >= min(usual, 2))
+    common_width = Counter(candidate.width for candidate in above).most_common(1)[0][0]
+    return next(candidate for candidate in above if candidate.width >= min(common_width, 2))
 
 
 def _dialect(file: TextFile, header: _TableHeader) -> dict[str, Any]:
+    """Return the arguments for csv.reader."""
     dialect = {"delimiter": header.delimiter, "strict": True, "skipinitialspace": header.is_spaced}
     if header.delimiter != "\t":
         return dialect
@@ -164,6 +178,8 @@ def _dialect(file: TextFile, header: _TableHeader) -> dict[str, Any]:
 
 
 class _Columns:
+    """The header's column names, which turn each record's cells into a row."""
+
     def __init__(self, file: TextFile, line: int, header: list[str]) -> None:
         if len(header) > MAX_COLUMNS:
             raise file.error(line, f"a table may have at most {MAX_COLUMNS:,} columns. Remove some")
@@ -171,15 +187,17 @@ class _Columns:
         for name, count in Counter(self._names).items():
             if name and count > 1:
                 raise file.error(line, f"the header names {name!r:.40} more than once. Rename one")
-        self._needed = max((place for place, name in enumerate(self._names, 1) if name), default=0)
+        self._needed = max((number for number, name in enumerate(self._names, 1) if name), default=0)
 
     def row(self, cells: list[str]) -> dict[str, str] | BadRow:
-        """A column without a name, such as the index that pandas writes, is named by its place."""
+        """Pair the cells with their names. An unnamed column, such as the index that pandas writes, is numbered."""
         width = len(self._names)
         if cells == self._header and width > 1:
             return BadRow("the header is repeated. Remove it, or give the joined files separately")
         if len(cells) < self._needed or "".join(cells[width:]).strip():
-            found = console.format_count(len(cells), "cell")
-            return BadRow(f"{found} where the header has {width}. Quote cells that hold the delimiter or a line end")
+            cell_count = console.format_count(len(cells), "cell")
+            return BadRow(
+                f"{cell_count} where the header has {width}. Quote cells that hold the delimiter or a line end"
+            )
         pairs = enumerate(zip(self._names, cells, strict=False), 1)
-        return {name or f"column {place}": cell for place, (name, cell) in pairs if name or cell}
+        return {name or f"column {number}": cell for number, (name, cell) in pairs if name or cell}

@@ -1,4 +1,4 @@
-"""Tokenized rows: a few numbers each in memory, and their ids, labels and previews in a temporary file."""
+"""`Examples` holds tokenized rows: a few numbers per row in memory, and ids, labels and previews in a temporary file."""
 
 import contextlib
 import copy
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from gradattr.data.content import IGNORED, Tokens, joined_preview
+from gradattr.data.content import Tokens, format_preview
 from gradattr.data.flags import RowFlag
+from gradattr.data.token_ids import IGNORED
 from gradattr.errors import GradattrError
 from gradattr.utils import console
 
@@ -34,7 +35,7 @@ _COLUMNS = {
 
 
 class Sequence(NamedTuple):
-    """Labels follow the transformers convention. The row's loss sums `weight` times the summed cross-entropy."""
+    """One sequence's ids and unshifted labels. It adds `weight` times its summed cross-entropy to the row's loss."""
 
     ids: np.ndarray
     labels: np.ndarray
@@ -54,14 +55,15 @@ class SerializedRow(NamedTuple):
 
 
 def serialize(sides: list[Tokens], flags: int, preview: str) -> SerializedRow:
+    """Pack a row's tokens and preview for a TokenFile. `sides` has one item, or two for a preference pair."""
     numbers = b"".join([part.astype(_STORED).tobytes() for side in sides for part in (side.ids, side.labels)])
-    places = [(side.labels != IGNORED).nonzero()[0] for side in sides]
+    label_positions = [(side.labels != IGNORED).nonzero()[0] for side in sides]
     second = len(sides[1].ids) if len(sides) == 2 else -1
     return SerializedRow(
         content=numbers + preview.encode(errors="backslashreplace"),
         tokens=sum(len(side.ids) for side in sides),
-        labelled=sum(map(len, places)),
-        lengths=max((int(found[-1]) for found in places if len(found)), default=0),
+        labelled=sum(map(len, label_positions)),
+        lengths=max((int(side_positions[-1]) for side_positions in label_positions if len(side_positions)), default=0),
         flags=int(flags),
         # The weights follow from the labels and from whether the row is a pair, which the seed carries.
         hashes=xxhash.xxh3_64_intdigest(numbers, seed=second + 1),
@@ -70,7 +72,7 @@ def serialize(sides: list[Tokens], flags: int, preview: str) -> SerializedRow:
 
 
 class TokenFile:
-    """The temporary file. It takes rows one at a time, for Examples to read back."""
+    """The temporary file of tokens. Rows are appended one at a time, and Examples reads them back."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="gradattr-")  # noqa: SIM115 (Examples closes it)
@@ -82,8 +84,8 @@ class TokenFile:
         try:
             self._size += self._file.write(row.content)
         except OSError as error:
-            raise _unwritable(error) from None
-        facts = row._asdict() | {
+            raise _write_error(error) from None
+        values = row._asdict() | {
             "source": source,
             "line": line,
             "origin": origin,
@@ -91,20 +93,20 @@ class TokenFile:
             "weights": weight,
         }
         if weight != 1:
-            facts["hashes"] = xxhash.xxh3_64_intdigest(weight.hex().encode(), seed=row.hashes)
+            values["hashes"] = xxhash.xxh3_64_intdigest(weight.hex().encode(), seed=row.hashes)
         for name, column in self.columns.items():
-            column.append(facts[name])
+            column.append(values[name])
 
     def __len__(self) -> int:
         return len(self.columns["ends"])
 
     def read(self, start: int, end: int) -> bytes:
-        """Once all rows are added, from any thread."""
+        """Read a range of bytes. Any thread may call this once all rows have been appended."""
         with self._lock:
             try:
                 self._file.seek(start)
             except OSError as error:  # it first writes what is buffered
-                raise _unwritable(error) from None
+                raise _write_error(error) from None
             return self._file.read(end - start)
 
     def close(self) -> None:
@@ -113,13 +115,17 @@ class TokenFile:
             self._file.close()
 
 
-def _unwritable(error: OSError) -> GradattrError:
-    place = tempfile.gettempdir()
-    return GradattrError(f"The tokens cannot be written to {place}: {error}. Set TMPDIR to a folder with room.")
+def _write_error(error: OSError) -> GradattrError:
+    folder = tempfile.gettempdir()
+    return GradattrError(f"The tokens cannot be written to {folder}: {error}. Set TMPDIR to a folder with room.")
 
 
 class Examples:
-    """A pair counts as one row: its `tokens` and `labelled` cover both sides, and `lengths` is the longer one."""
+    """Tokenized rows. Each public array has one entry per row, and is described in _COLUMNS.
+
+    A preference pair is one row: its `tokens` and `labelled` cover both sides, and `lengths` is that of the longer
+    side.
+    """
 
     def __init__(
         self, token_file: TokenFile, tokenizer: Any, record: dict[str, Any], rows_digest: str | None = None
@@ -147,6 +153,7 @@ class Examples:
         self._token_file.close()
 
     def record(self) -> dict[str, Any]:
+        """Return the description of the data and options that goes into a store's header."""
         return copy.deepcopy(self._record)
 
     def summary(self) -> str:
@@ -161,7 +168,7 @@ class Examples:
         return int(np.count_nonzero(self.flags & int(flag)))
 
     def sequences(self, row: int) -> list[Sequence]:
-        """One sequence, or a pair's chosen and rejected ones. A bad row has one with no tokens."""
+        """Return the row's sequence, or the chosen and rejected sequences of a pair. A bad row's sequence is empty."""
         tokens, second, weight = int(self.tokens[row]), int(self._second[row]), float(self.weights[row])
         numbers = np.frombuffer(self._read(row), _STORED, 2 * tokens).astype(np.int64)
         if second < 0:
@@ -171,13 +178,13 @@ class Examples:
         return [Sequence(ids, labels, weight), Sequence(other_ids, other_labels, -weight)]
 
     def take(self, rows: np.ndarray) -> "Examples":
-        """A copy of these rows, in this order, which is closed on its own. Its record is still the whole set's."""
+        """Copy these rows, in this order, to new Examples that must be closed separately. The record is unchanged."""
         token_file = TokenFile()
         for row in rows.tolist():
             sides = [Tokens(sequence.ids, sequence.labels) for sequence in self.sequences(row)]
             copied = serialize(sides, int(self.flags[row]), self.preview(row))
-            place = {"source": int(self.source[row]), "line": int(self.line[row]), "origin": int(self.origin[row])}
-            token_file.append(copied, **place, weight=float(self.weights[row]))
+            location = {"source": int(self.source[row]), "line": int(self.line[row]), "origin": int(self.origin[row])}
+            token_file.append(copied, **location, weight=float(self.weights[row]))
         return Examples(token_file, self._tokenizer, self.record())
 
     def preview(self, row: int) -> str:
@@ -187,18 +194,18 @@ class Examples:
             ids, labels, _ = self.sequences(row)[0]
             start = int(np.argmax(labels != IGNORED))
             start = start if start > 1 else 0
-            text = joined_preview(self._decode(ids[:start][:128]), [self._decode(ids[start : start + 128])])
+            text = format_preview(self._decode(ids[:start][:128]), [self._decode(ids[start : start + 128])])
         return text if text.isprintable() else console.printable(text)
 
     def marked(self, row: int) -> str:
         """The printable text of the row's tokens, with each labelled run between ⟦ and ⟧."""
         if self.flags[row] & int(RowFlag.BAD_INPUT):
             return self.preview(row)
-        texts = [self._marked(sequence) for sequence in self.sequences(row)]
+        texts = [self._mark_labels(sequence) for sequence in self.sequences(row)]
         text = texts[0] if len(texts) == 1 else f"chosen: {texts[0]}\nrejected: {texts[1]}"
         return console.printable(text, keep="\n\t")
 
-    def _marked(self, sequence: Sequence) -> str:
+    def _mark_labels(self, sequence: Sequence) -> str:
         text, done, seen = "", 0, ""
         for labelled, run in groupby(sequence.labels != IGNORED):
             done += len(list(run))

@@ -1,4 +1,4 @@
-"""Marks on single rows. The values are part of the store format."""
+"""Flags that say why a row's gradient is partial or missing. Stores save these values, so they must not change."""
 
 from enum import IntFlag
 
@@ -8,7 +8,7 @@ class RowFlag(IntFlag):
     NO_LABELS = 2  # no token carries a loss
     BAD_INPUT = 4  # the row could not be read, and was kept on request
     NON_FINITE = 8  # the gradient held inf or NaN
-    NOT_TRAINED = 16  # no step of the run that was followed saw it
+    NOT_TRAINED = 16  # no step of the recorded training run used the row
 
 
 # Rows with any of these are stored as zeros and are never ranked or selected.

@@ -1,4 +1,4 @@
-"""Rows out of JSON Lines, indented objects or one array."""
+"""Reads rows from JSON Lines, a sequence of indented objects, or one JSON array, without loading the whole file."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from gradattr.data.text_files import RawRow, TextFile
-from gradattr.data.validation import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, too_deep
+from gradattr.data.validation import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, is_too_deep
 
 _HEAD_CHARACTERS = 1 << 16
 _SPACE = r"[\s\ufeff]*"
@@ -29,7 +29,7 @@ _ARRAY = JsonLayout(rf"{_SPACE}\[\s*", r"\s*,\s*", r"\s*\]")
 _WRAPPED_ARRAY = JsonLayout(_WRAPPER.pattern, _ARRAY.separator, r"\s*\]\s*\}")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
         seen: set[str] = set()
@@ -40,11 +40,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-_STRICT = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_STRICT = json.JSONDecoder(object_pairs_hook=_dict_with_unique_keys)
 _LENIENT = json.JSONDecoder()
 
 
 def parse_json(text: str) -> Any:
+    """Parse one JSON value. Raises BadRow for invalid JSON, a repeated key or too much nesting."""
     try:
         value = _STRICT.decode(text)
     except RecursionError:
@@ -53,7 +54,7 @@ def parse_json(text: str) -> Any:
         raise BadRow(f"not valid JSON ({error.msg}: column {error.colno})") from None
     except ValueError:
         raise BadRow("a number has too many digits. Put it in quotes") from None
-    if text.count("[") + text.count("{") > MAX_NESTING and too_deep(value):
+    if text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(value):
         raise BadRow(TOO_DEEP)
     return value
 
@@ -74,59 +75,63 @@ def read_json(file: TextFile) -> Iterator[RawRow]:
 
 
 def json_layout(file: TextFile) -> JsonLayout | None:
-    """None for JSON Lines. The content decides, and not the file's name."""
+    """Detect the layout from the file's content, whatever its suffix. Returns None for JSON Lines."""
     with file.open() as (stream, _):
         head = stream.read(_HEAD_CHARACTERS)
     if re.match(_ARRAY.opening, head):
         return _ARRAY
     with file.open() as (stream, _):
-        lines = iter(lambda: stream.readline(MAX_ROW_CHARACTERS), "")
-        first, second = [*islice(filter(None, map(str.rstrip, islice(lines, 1000))), 2), "", ""][:2]
+        lines = islice(iter(lambda: stream.readline(MAX_ROW_CHARACTERS), ""), 1000)
+        nonblank = (line.rstrip() for line in lines if line.strip())
+        first, second = next(nonblank, ""), next(nonblank, "")
     if (wrapper := _WRAPPER.match(head)) and not (first.endswith("}") and second.lstrip().startswith("{")):
         file.note(f"reading the rows under its key {wrapper[1]}.")
         return _WRAPPED_ARRAY
-    return _OBJECTS if second and first.endswith(("{", "[", ",")) and not second.startswith("{") else None
+    first_row_continues = first.endswith(("{", "[", ",")) and not second.startswith("{")
+    return _OBJECTS if second and first_row_continues else None
 
 
 def split_json(file: TextFile, layout: JsonLayout, verbatim: bool = False) -> Iterator[tuple[int, str, str]]:
-    """Each row's line, the text before it, and its own text. Last comes the end of the file, with an empty row.
+    """Yield each row's line number, the text before it and the row's text, then the file's end with an empty row.
 
-    ijson cannot do this: it gives no positions, and refuses the NaN that Python writes.
+    `select --drop` needs this exact text. ijson gives no positions, and refuses the NaN that Python writes.
     """
     gap_pattern = re.compile(layout.opening)
     separator, closing = re.compile(layout.separator), re.compile(rf"{layout.closing}[\s\x1a]*\Z")
-    with file.open(verbatim) as (stream, allowance):
-        text, at, line, more = "", 0, 1, "?"
+    with file.open(verbatim) as (stream, limit):
+        text, position, line, block = "", 0, 1, "?"
         while True:
             # With the longest allowed row always in the buffer, the decoder never sees half of one.
-            while more and len(text) - at <= MAX_ROW_CHARACTERS:
-                more = stream.read(2 * MAX_ROW_CHARACTERS)
-                text, at = text[at:] + more, 0
-            gap = gap_pattern.match(text, at)
-            if not more and closing.match(text, gap.end() if gap and gap_pattern is not separator else at):
-                yield line, text[at:], ""
+            while block and len(text) - position <= MAX_ROW_CHARACTERS:
+                block = stream.read(2 * MAX_ROW_CHARACTERS)
+                text, position = text[position:] + block, 0
+            gap = gap_pattern.match(text, position)
+            # The opening may come directly before the closing, as in [], but a separator may not.
+            rest = gap.end() if gap and gap_pattern is not separator else position
+            if not block and closing.match(text, rest):
+                yield line, text[position:], ""
                 return
             if not gap:
-                raise file.error(line, _why_no_row_follows(text[at : at + 1000]))
+                raise file.error(line, _describe_bad_separator(text[position : position + 1000]))
             start = gap.end()
-            line += text.count("\n", at, start)
+            line += text.count("\n", position, start)
             try:
                 end = _LENIENT.raw_decode(text, start)[1]
             except RecursionError:
                 raise file.error(line, TOO_DEEP) from None
             except ValueError as error:
                 end = len(text) if "Unterminated" in str(error) else getattr(error, "pos", start)
-                if end - at <= MAX_ROW_CHARACTERS:
+                if end - position <= MAX_ROW_CHARACTERS:
                     cause = f"not valid JSON ({getattr(error, 'msg', 'a number has too many digits')})"
                     raise file.error(line + text.count("\n", start, end), cause) from None
-            if end - at > MAX_ROW_CHARACTERS:
+            if end - position > MAX_ROW_CHARACTERS:
                 raise file.error(line, TOO_LONG)
-            allowance.spend(lines=1)
+            limit.add(lines=1)
             yield line, gap[0], text[start:end]
-            at, line, gap_pattern = end, line + text.count("\n", start, end), separator
+            position, line, gap_pattern = end, line + text.count("\n", start, end), separator
 
 
-def _why_no_row_follows(rest: str) -> str:
+def _describe_bad_separator(rest: str) -> str:
     if rest.strip() in ("", "]"):
         return "the JSON ends too early. Check that the file is complete"
     if rest.lstrip().startswith("]"):

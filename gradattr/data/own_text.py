@@ -1,38 +1,43 @@
-"""A row's text without what unrelated rows share: roles, metadata, system prompts and the schemas of tools."""
+"""Extracts the text that distinguishes a row from others, for BM25 and for finding duplicates.
+
+It leaves out what unrelated rows share: roles, metadata, system prompts and tool schemas.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
-from gradattr.data.messages import REASONING, holds_messages, structured
+from gradattr.data.cells import parse_structured
+from gradattr.data.messages import REASONING, holds_messages
 from gradattr.data.rows import Row, Rows
 from gradattr.data.schema import CHAT_SETTINGS, normalize_name
 from gradattr.data.validation import BadRow, capture_notes
 
-_SPEAKERS = ("role", "from")
-# What a message says, as opposed to its ids, times and flags.
-_SAID = {
+_ROLE_KEYS = ("role", "from")
+# The content of a message, as opposed to its ids, times and flags.
+_CONTENT_KEYS = {
     normalize_name(key) for key in ("content", "value", "text", "parts", "tool_calls", "function_call", *REASONING)
 }
-_MARKS = {normalize_name(key) for key in ("type", "id", "tool_use_id", "cache_control")}  # on its parts and calls
+_METADATA_KEYS = {
+    normalize_name(key) for key in ("type", "id", "tool_use_id", "cache_control")
+}  # on its parts and calls
 
 
 def own_text(rows: Rows, row: Row, collected: Collection[str]) -> str:
-    """Of the columns that were `collected`, or of all if that is not known."""
-    cells = [_parsed(row.values[column]) for column in sorted(_columns(rows, row, collected))]
+    """Return the text of the columns that a store `collected`, or of all columns if that is empty."""
+    cells = [_parse_messages(row.values[column]) for column in sorted(_text_columns(rows, row, collected))]
     seen, texts = {cell for cell in cells if isinstance(cell, str)}, []
     for cell in cells:
-        own = list(_texts(cell))
-        if (
-            isinstance(cell, (list, tuple)) and cell and isinstance(cell[0], dict)
-        ):  # both sides of a pair may repeat its prompt
-            own = [text for text in own if text not in seen]
-            seen.update(own)
-        texts += own
+        cell_texts = list(_texts(cell))
+        # Both sides of a pair may repeat its prompt, which should count once.
+        if isinstance(cell, (list, tuple)) and cell and isinstance(cell[0], dict):
+            cell_texts = [text for text in cell_texts if text not in seen]
+            seen.update(cell_texts)
+        texts += cell_texts
     return " ".join(texts)
 
 
-def _columns(rows: Rows, row: Row, collected: Collection[str]) -> list[str]:
+def _text_columns(rows: Rows, row: Row, collected: Collection[str]) -> list[str]:
     if collected:
         with suppress(BadRow), capture_notes():
             shape = rows.shape(row)
@@ -45,21 +50,21 @@ def _columns(rows: Rows, row: Row, collected: Collection[str]) -> list[str]:
     ]
 
 
-def _parsed(cell: Any) -> Any:
+def _parse_messages(cell: Any) -> Any:
     with suppress(BadRow):
-        return structured(cell, "") if holds_messages(cell) else cell
+        return parse_structured(cell, "") if holds_messages(cell) else cell
     return cell
 
 
 def _texts(value: Any, in_message: bool = False) -> Iterator[str]:
     if isinstance(value, dict):
         cells = {normalize_name(str(key)): cell for key, cell in value.items()}
-        if any(normalize_name(str(cells.get(key))) in ("system", "developer") for key in _SPEAKERS):
+        if any(normalize_name(str(cells.get(key))) in ("system", "developer") for key in _ROLE_KEYS):
             return
-        if not in_message and cells.keys() & _SPEAKERS and cells.keys() & _SAID:
-            yield from _texts([cell for key, cell in cells.items() if key in _SAID], in_message=True)
+        if not in_message and cells.keys() & _ROLE_KEYS and cells.keys() & _CONTENT_KEYS:
+            yield from _texts([cell for key, cell in cells.items() if key in _CONTENT_KEYS], in_message=True)
         else:
-            skipped = {*_SPEAKERS, *CHAT_SETTINGS, *(_MARKS if in_message else ())}
+            skipped = {*_ROLE_KEYS, *CHAT_SETTINGS, *(_METADATA_KEYS if in_message else ())}
             yield from _texts([cell for key, cell in cells.items() if key not in skipped], in_message)
     elif isinstance(value, (list, tuple)):
         for item in value:

@@ -1,6 +1,7 @@
-"""Which reader a file gets.
+"""Chooses the reader for a file. To add a file format, add its suffixes to KINDS and its reader to `file_reader`.
 
-A row's values and line go into stored fingerprints, so each reader gives them exactly as they were written.
+A reader yields a RawRow for each row. It must give values exactly as they were written, because stores keep a
+fingerprint of them.
 """
 
 import re
@@ -32,17 +33,19 @@ KINDS = {
 
 
 def suffix_of(path: Path) -> str:
+    """Return the lowercase suffix that names the format, which is .jsonl for rows.jsonl.gz."""
     return without_compression(path).suffix.lower()
 
 
 def kind_of(path: Path) -> str | None:
+    """Return the kind of file that the suffix names, or None if it is unknown."""
     return KINDS.get(suffix_of(path))
 
 
 def file_reader(
     file: TextFile, text_rows: str, known_columns: Collection[str]
 ) -> tuple[Callable[[], Iterator[RawRow]], str]:
-    """A function that reads the file from its start, and the file's kind, which is one of the values of KINDS."""
+    """Return a function that reads the file from its start, and the file's kind, which is a value of KINDS."""
     name, kind = file.name, kind_of(file.path)
     if kind in ("parquet", "arrow"):
         return partial(read_parquet if kind == "parquet" else read_arrow, name, file.path), kind

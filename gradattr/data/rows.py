@@ -1,42 +1,40 @@
-"""The user's rows as they were written, each with the place it came from."""
+"""`Rows` streams the user's rows from their sources, and detects the shape of each. loading.py creates it."""
 
 import datetime
 import decimal
-import glob
 import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from gradattr.config.data import COLUMN_OPTIONS, RowOptions
-from gradattr.config.declare import flag
+from gradattr.config.data import RowOptions
 from gradattr.data.schema import Shape, ShapeDetector, format_list, is_missing, meaning
-from gradattr.data.sources import Source, find_sources
-from gradattr.data.validation import TOO_DEEP, BadRow, capture_notes, note
-from gradattr.errors import GradattrError, did_you_mean
+from gradattr.data.source import Source
+from gradattr.data.validation import TOO_DEEP, BadRow, note
+from gradattr.errors import GradattrError
 from gradattr.utils import console
 
 _CACHED_LAYOUTS = 1024
-_ROWS_TRIED = 100
-_MOST_LISTED = 100  # unused columns, in case every row has a column of its own
+_ROWS_CHECKED = 100
+_MAX_LISTED = 100  # unused columns, in case every row has a column of its own
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row as the user wrote it, with the file and line that it came from."""
+
     values: dict[str, Any]  # every column, untouched; a bare string is {"text": ...}
     source: int  # index into Rows.sources
     line: int  # where the row starts in a text file, else its record number; from 1
     fault: str | None = None  # why the row could not be parsed; `values` is then empty
     options: RowOptions | None = None  # if its file has options of its own
-    text: str | None = field(default=None, compare=False, repr=False)  # as a text file spells it
+    text: str | None = field(default=None, compare=False, repr=False)  # the row's original text in a text file
 
     def content(self) -> bytes:
-        """The row in a form that does not depend on the file's type, layout or place."""
+        """Serialize the row for hashing, in a form that does not depend on the file's format, layout or path."""
         filled = {key: value for key, value in self.values.items() if not is_missing(value)}
         try:
             return _CANONICAL.encode(filled).encode()
@@ -47,28 +45,31 @@ class Row:
 
 
 class Rows:
-    """Read afresh at each iteration. A row that cannot be parsed is yielded too, with its fault."""
+    """The rows of several sources, read again at each iteration. A row that cannot be parsed has its `fault` set.
+
+    `flag(key)` spells an option's flag for messages, with `prefix` before it, as in --target-limit.
+    """
 
     def __init__(self, sources: list[Source], options: RowOptions, prefix: str) -> None:
         self.options, self.flag = options, ShapeDetector(options, prefix).flag
-        self.sources = [_record_of(source) for source in sources]
-        self.shapes: list[Shape] = []  # those met so far
-        self.readers = sources  # `sources` has what is recorded of each
+        self.sources = [_source_record(source) for source in sources]
+        self.shapes: list[Shape] = []  # those seen so far
+        self.readers = sources  # `self.sources` describes the same sources as JSON, for a store's header
         self._options = [options.for_file(source.options) for source in sources]
-        self._detectors = [ShapeDetector(own, prefix) for own in self._options]
-        self._layouts: dict[tuple[int, tuple[str, ...]], Shape | BadRow] = {}
-        self._announced: set[tuple[int, tuple[str, ...]]] = set()
+        self._detectors = [ShapeDetector(file_options, prefix) for file_options in self._options]
+        self._shape_cache: dict[tuple[int, tuple[str, ...]], Shape | BadRow] = {}
+        self._printed_layouts: set[tuple[int, tuple[str, ...]]] = set()
         self._listed_as_unused: set[str] = set()
 
     def __iter__(self) -> Iterator[Row]:
         return islice(self.unlimited(), self.options.limit)
 
     def unlimited(self) -> Iterator[Row]:
-        """Every row, including those past --limit."""
+        """Yield every row, including those past --limit."""
         return (row for index in range(len(self.readers)) for row in self._read(index))
 
     def fingerprint(self) -> str:
-        """Equals the "fingerprint" in the record of Examples made from the same rows."""
+        """Hash the rows. The result equals the "fingerprint" in the record of Examples made from them."""
         digest = xxhash.xxh3_128()
         for row in self:
             try:
@@ -78,14 +79,16 @@ class Rows:
         return digest.hexdigest()
 
     def place(self, row: Row) -> str:
+        """Return the row's file and line, for messages."""
         source = self.readers[row.source]
         return f"{source.name}, {'line' if source.file else 'record'} {row.line}"
 
     def refusal(self, row: Row, fault: BadRow, remedy: str = "") -> GradattrError:
+        """Return the error to raise for a bad row, with its file and line."""
         return GradattrError(console.printable(f"{self.place(row)}: {str(fault).rstrip('.')}.{remedy}"))
 
     def shape(self, row: Row) -> Shape:
-        """Rows are recognized one by one, since a file may mix shapes. Each new shape is announced."""
+        """Detect the row's shape, and print it if it is new. A file may mix shapes. Raises BadRow if none fits."""
         if row.fault:
             raise BadRow(row.fault)
         columns = tuple([key for key, value in row.values.items() if not is_missing(value)])
@@ -103,44 +106,44 @@ class Rows:
             raise BadRow("this is a whole data frame. Save it with to_json(path, orient='records', lines=True)")
         if isinstance(shape, BadRow):
             raise BadRow(str(shape))
-        self._detectors[row.source].refuse_unwanted_reply(row.values, shape)
-        if (row.source, columns) not in self._announced:
-            self._announced.add((row.source, columns))
-            self._announce(row, shape, columns)
+        self._detectors[row.source].check_kto_label(row.values, shape)
+        if (row.source, columns) not in self._printed_layouts:
+            self._printed_layouts.add((row.source, columns))
+            self._print_shape(row, shape, columns)
         return shape
 
     def _detect(self, row: Row, columns: tuple[str, ...]) -> Shape | BadRow:
         key = row.source, columns
-        if key not in self._layouts:
-            if len(self._layouts) >= _CACHED_LAYOUTS:
-                self._layouts.clear()
-                self._announced.clear()
+        if key not in self._shape_cache:
+            if len(self._shape_cache) >= _CACHED_LAYOUTS:
+                self._shape_cache.clear()
+                self._printed_layouts.clear()
             try:
-                self._layouts[key] = self._detectors[row.source].detect(columns)
+                self._shape_cache[key] = self._detectors[row.source].detect(columns)
             except BadRow as fault:
-                self._layouts[key] = BadRow(str(fault))
-        return self._layouts[key]
+                self._shape_cache[key] = BadRow(str(fault))
+        return self._shape_cache[key]
 
     def check(self) -> None:
-        """Recognize the start of every source, so that most mistakes surface before a model is loaded."""
+        """Check the first rows of every source, so that most mistakes are reported before a model is loaded."""
         filled = [self._has_rows(index) for index in range(len(self.readers))]
         if not any(filled):
             raise GradattrError(console.printable(f"There are no rows in {format_list(s.name for s in self.readers)}."))
 
     def _has_rows(self, index: int) -> bool:
-        """Refuses a source that begins with nothing but bad rows."""
-        refusals = []
+        """Return whether a source has any rows. Raises an error if it starts with nothing but bad ones."""
+        errors = []
         remedy = (
             f" If files differ in their columns, give {self.flag('file_options')}." if len(self.readers) > 1 else ""
         )
-        for row in islice(self._read(index), _ROWS_TRIED if self.options.keep_bad_rows else 1):
+        for row in islice(self._read(index), _ROWS_CHECKED if self.options.keep_bad_rows else 1):
             try:
                 self.shape(row)
                 return True
             except BadRow as fault:
-                refusals.append(self.refusal(row, fault, remedy))
-        if refusals:
-            raise refusals[0]
+                errors.append(self.refusal(row, fault, remedy))
+        if errors:
+            raise errors[0]
         if len(self.readers) > 1:
             console.note(f"{self.readers[index].name} holds no rows.")
         return False
@@ -156,10 +159,10 @@ class Rows:
                 wrong_type = f"a row must be an object with named columns, not {type(value).__name__}"
                 yield Row({}, index, line, str(value) if isinstance(value, BadRow) else wrong_type, None, text)
 
-    def _announce(self, row: Row, shape: Shape, columns: tuple[str, ...]) -> None:
+    def _print_shape(self, row: Row, shape: Shape, columns: tuple[str, ...]) -> None:
         unused = [column for column in columns if column not in shape.used]
         unlisted = [column for column in unused if column not in self._listed_as_unused and not meaning(column)]
-        if len(self._listed_as_unused) < _MOST_LISTED:
+        if len(self._listed_as_unused) < _MAX_LISTED:
             self._listed_as_unused.update(unused)
         else:
             unlisted = []
@@ -176,19 +179,19 @@ class Rows:
         message = f"{where}: read as {shape.kind} ({format_list(shape.used)})"
         if unused:
             message += f"; not used: {format_list(unused)}"
-        if shape.remark:
-            message += f". For the other reading, give {shape.remark}"
+        if shape.alternative:
+            message += f". To read it the other way, give {shape.alternative}"
         note(message + ".")
         self.shapes.append(shape)
 
 
-def _record_of(source: Source) -> dict[str, Any]:
+def _source_record(source: Source) -> dict[str, Any]:
     optional = {"revision": source.revision, "options": source.options}
     return {"name": source.name, "path": source.path} | {k: v for k, v in optional.items() if v is not None}
 
 
 def _is_whole_frame(values: dict[str, Any], shape: Shape | BadRow) -> bool:
-    """As pandas saves JSON by default, or with the orient index, split or table."""
+    """Return whether this "row" is an entire data frame, as pandas saves it unless orient is "records"."""
     if values.keys() in ({"columns", "index", "data"}, {"schema", "data"}):
         return isinstance(shape, BadRow)
     if isinstance(shape, Shape) and shape.fields:  # a template shows an object as JSON
@@ -202,95 +205,7 @@ def _is_blank(row: Row, shape: Shape) -> bool:
     return not any(row.values[column] for column in (*shape.columns.values(), *shape.fields.values()))
 
 
-def open_rows(source: Any, options: RowOptions, *, prefix: str = "", earlier: Mapping[str, Any] | None = None) -> Rows:
-    """Find and check the data, without a tokenizer. `prefix` goes before the flags that messages name.
-
-    `earlier` is the record of a run that this one goes on with, whose commits of hub data sets are read again.
-    """
-    asked_before = (earlier or {}).get("row_options", {}).get("data_revision")
-    pinned = revisions_of(earlier or {}) if options.data_revision in (None, asked_before) else {}
-    given, name_of_flag = options.file_options or {}, flag(prefix + "file_options")
-    unused = dict.fromkeys(given)
-
-    def own_options(_: int, name: str) -> dict[str, Any] | None:
-        patterns = [pattern for pattern in given if _matches(name, pattern)]
-        if len(patterns) > 1:
-            raise GradattrError(f"{name_of_flag} names {name} twice, as {format_list(patterns)}. Keep one.")
-        for pattern in patterns:
-            unused.pop(pattern, None)
-        return given[patterns[0]] if patterns else None
-
-    sources = find_sources(source, options, prefix, pinned, own_options)
-    for pattern in unused:
-        names = [found.name for found in sources]
-        hint = did_you_mean(pattern, map(os.path.basename, names))
-        raise GradattrError(f"{name_of_flag} names {pattern!r:.80}, which is none of {format_list(names)}.{hint}")
-    _refuse_unused_options(sources, options, prefix)
-    _note_what_files_lose(sources, options, prefix)
-    rows = Rows(sources, options, prefix)
-    rows.check()
-    return rows
-
-
-def _refuse_unused_options(sources: list[Source], options: RowOptions, prefix: str) -> None:
-    file_options, text_rows = flag(prefix + "file_options"), flag(prefix + "text_rows")
-    if all(source.options is not None for source in sources):
-        for key in COLUMN_OPTIONS:
-            if getattr(options, key):
-                raise GradattrError(
-                    f"{flag(prefix + key)} would have no effect, because {file_options} replaces it for every file. "
-                    f"Move it into {file_options}, or remove it."
-                )
-    overridden = [source for source in sources if "text_rows" in (source.options or {})]
-    for source in overridden:
-        if source.kind != "text":
-            raise GradattrError(
-                f"{file_options} gives text_rows for {source.name}, which is not plain text. Remove it."
-            )
-    if options.text_rows != "line" and sum(source.kind == "text" for source in sources) == len(overridden):
-        raise GradattrError(f"{text_rows} would have no effect, because it applies to no .txt file here. Remove it.")
-
-
-def _note_what_files_lose(sources: list[Source], options: RowOptions, prefix: str) -> None:
-    # A partitioned data set keeps a column in the names of its folders, as in label=false.
-    keys = {part.partition("=")[0] for found in sources for part in Path(found.name).parts[:-1] if "=" in part}
-    if columns := sorted(filter(meaning, keys)):
-        note(f"{format_list(columns)} in the names of folders has no effect: every row is learnt in full.")
-    names = [found.name for found in sources if found.options is not None and not found.options.get("span_column")]
-    if options.span_column and names:
-        note(f"{flag(prefix + 'span_column')} is not used for files with options of their own: {format_list(names)}.")
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """By the end of the path, or of a folder on it that was named or listed. The pattern may have wildcards."""
-    path, wanted = Path(os.path.expanduser(name)), os.path.expanduser(pattern)
-    places = [Path(os.path.abspath(place)) for place in (path, *path.parents[:-1])]
-    if Path(os.path.abspath(wanted)) in places:
-        return True
-    return bool(Path(wanted).parts) and any(place.match(wanted) or place.match(glob.escape(wanted)) for place in places)
-
-
-def reopen_rows(source: Any, options: RowOptions, record: Mapping[str, Any]) -> Rows:
-    """The rows behind a record, at its commits. They are not checked, since they need not have a known shape.
-
-    Files get the options that were recorded for their place in the order, so they may have been moved and renamed.
-    """
-    own = dict(enumerate(item.get("options") for item in record.get("sources", ())))
-    return Rows(find_sources(source, options, "", revisions_of(record), lambda at, _: own.get(at)), options, "")
-
-
-def rows_from_objects(rows: list[dict[str, Any]]) -> Rows:
-    """Rows that gradattr itself has shaped, so that there is no need to say how they were read."""
-    with capture_notes():
-        return open_rows(rows, RowOptions())
-
-
-def revisions_of(record: Mapping[str, Any]) -> dict[str, str]:
-    """The commit of each hub data set that a record names. Early records have none."""
-    return {source["name"]: source["revision"] for source in record.get("sources", ()) if source.get("revision")}
-
-
-def _spelled(value: Any) -> Any:
+def _json_fallback(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, bytes):
@@ -300,4 +215,4 @@ def _spelled(value: Any) -> Any:
     return str(value) if isinstance(value, simple) else type(value).__name__
 
 
-_CANONICAL = json.JSONEncoder(sort_keys=True, default=_spelled)
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=_json_fallback)

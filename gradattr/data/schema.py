@@ -1,4 +1,8 @@
-"""Which part each column of a row plays, by its name and the flags."""
+"""Detects a row's shape from its column names and the user's flags, and looks up columns by name.
+
+A shape says which column is the prompt, the response, the messages and so on. To add one, detect it in
+`ShapeDetector._from_names` and read it in content.py.
+"""
 
 import json
 import re
@@ -52,7 +56,7 @@ _MEANINGS = {
     "prompt": "system sys developer history tool tools functions call documents context instruction "
     "image images pixel video videos audio audios",
 }
-# As words, these are in too many other names.
+# These count only as a whole name, because they are words in many unrelated names.
 _WHOLE_NAMES = {"input": "prompt", "correct": "label", "is_correct": "label"}
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
@@ -62,10 +66,10 @@ class Shape:
     """How a row is read: its kind, and the column that plays each part, such as prompt or response."""
 
     kind: str
-    columns: dict[str, str]  # part -> column
+    columns: dict[str, str]  # part, such as "prompt" -> column name
     extras: dict[str, str] = field(default_factory=dict)  # the same, for parts that a row may lack
     fields: dict[str, str] = field(default_factory=dict)  # template field -> column
-    remark: str = ""  # the flags that would give another likely reading
+    alternative: str = ""  # the flags that would give another likely reading
 
     @property
     def used(self) -> list[str]:
@@ -73,7 +77,10 @@ class Shape:
 
 
 class ShapeDetector:
-    """Flags decide first, then the usual names. Columns that allow two readings are refused."""
+    """Finds the Shape of a set of columns, from the flags first and then from the usual column names.
+
+    Ambiguous columns raise BadRow, with the flags that would settle the question.
+    """
 
     def __init__(self, options: RowOptions, prefix: str) -> None:
         self._options, self._prefix = options, prefix
@@ -83,7 +90,7 @@ class ShapeDetector:
         return flag(self._prefix + key)
 
     def known_columns(self) -> set[str]:
-        """Folded names that mark a table's header."""
+        """Return the normalized column names by which the CSV reader recognizes a header."""
         options = self._options
         named = [
             getattr(options, f"{part}_column") for part in ("messages", "prompt", "response", "text", "span", "weight")
@@ -95,21 +102,21 @@ class ShapeDetector:
     def detect(self, columns: tuple[str, ...]) -> Shape:
         shape = self._from_flags(columns) or self._from_names(columns)
         for part in _EXTRAS.get(shape.kind, _CHAT_EXTRAS):
-            found = find_column(columns, part)
-            if found is not None and found not in shape.used:
-                shape.extras[part] = found
+            column_name = find_column(columns, part)
+            if column_name is not None and column_name not in shape.used:
+                shape.extras[part] = column_name
         if self._options.span_column:
             if shape.kind in (IDS, PAIR):
                 raise BadRow(f"{self.flag('span_column')} is for conversations and text, and this is {shape.kind}")
-            shape.extras["span"] = self._named(columns, "span_column")
+            shape.extras["span"] = self._column_for_option(columns, "span_column")
         if self._options.weight_column:
-            shape.extras["weight"] = self._named(columns, "weight_column")
+            shape.extras["weight"] = self._column_for_option(columns, "weight_column")
         if self._options.chunk_length and shape.kind not in (IDS, TEXT):
             raise BadRow(f"{self.flag('chunk_length')} is for text and token ids, and this is {shape.kind}")
         return shape
 
-    def refuse_unwanted_reply(self, values: Mapping[str, Any], shape: Shape) -> None:
-        """KTO data marks one with false, and learning it like any other would give its gradient the wrong sign."""
+    def check_kto_label(self, values: Mapping[str, Any], shape: Shape) -> None:
+        """Refuse a reply that KTO data marks as unwanted. Reading it normally would give its gradient the wrong sign."""
         options, part = self._options, "messages" if shape.kind == MESSAGES else "response"
         is_named = options.weight_column or getattr(options, f"{part}_column")
         if is_named or part not in shape.columns:
@@ -126,47 +133,47 @@ class ShapeDetector:
         options = self._options
         prompts, replies = ("prompt_column", "prompt_template"), ("response_column", "response_template")
         whole = ("messages_column", "text_column")
-        for rivals in ((*whole, *prompts), (*whole, *replies, "pair_columns")):
-            given = [self.flag(key) for key in rivals if getattr(options, key)]
-            if len(given) > 1:
-                raise GradattrError(f"{given[0]} and {given[1]} exclude each other. Give one of them.")
+        for exclusive_keys in ((*whole, *prompts), (*whole, *replies, "pair_columns")):
+            flags_set = [self.flag(key) for key in exclusive_keys if getattr(options, key)]
+            if len(flags_set) > 1:
+                raise GradattrError(f"{flags_set[0]} and {flags_set[1]} exclude each other. Give one of them.")
         if options.pair_columns and not len(set(options.pair_columns)) == len(options.pair_columns) == 2:
             raise GradattrError(f"{self.flag('pair_columns')} takes two columns, the chosen one first: good,bad.")
 
-    def _named(self, columns: tuple[str, ...], key: str) -> str:
+    def _column_for_option(self, columns: tuple[str, ...], key: str) -> str:
         return named_column(columns, getattr(self._options, key), self.flag(key))
 
     def _from_flags(self, columns: tuple[str, ...]) -> Shape | None:
         options = self._options
         if options.text_column:
-            return Shape(TEXT, {"text": self._named(columns, "text_column")})
+            return Shape(TEXT, {"text": self._column_for_option(columns, "text_column")})
         if options.messages_column:
-            return Shape(MESSAGES, {"messages": self._named(columns, "messages_column")})
+            return Shape(MESSAGES, {"messages": self._column_for_option(columns, "messages_column")})
         shape = Shape(EXCHANGE, {})
         for part in ("prompt", "response"):
             if getattr(options, f"{part}_column"):
-                shape.columns[part] = self._named(columns, f"{part}_column")
+                shape.columns[part] = self._column_for_option(columns, f"{part}_column")
             for name in template_fields(getattr(options, f"{part}_template") or ""):
                 shape.fields[name] = named_column(columns, name, self.flag(f"{part}_template"))
         for part, name in zip(("chosen", "rejected"), options.pair_columns or (), strict=False):
             shape.columns[part] = named_column(columns, name, self.flag("pair_columns"))
         if not (shape.columns or options.prompt_template or options.response_template):
             return None
-        return self._completed(shape, columns)
+        return self._fill_missing_parts(shape, columns)
 
     def _from_names(self, columns: tuple[str, ...]) -> Shape:
-        def among(*names: str) -> list[str]:
-            return _present(columns, names)
+        def present(*names: str) -> list[str]:
+            return _find_columns(columns, names)
 
-        texts, messages, replies = among("text"), among(*_MESSAGES), among(*_REPLIES)
-        exchange = bool(replies and among(*_PROMPTS))
-        pair = len(among("chosen", "rejected")) == 2
-        rival = f"{self.flag('text_column')} {texts[0]}" if texts else ""
-        if ids := among("input_ids"):
-            rival = f"{self.flag('messages_column')} {messages[0]}" if messages else rival
-            return Shape(IDS, {"input_ids": ids[0]}, remark=rival)
-        if len(found := among("input", "preferred_output", "non_preferred_output")) == 3:  # OpenAI's pairs
-            return Shape(PAIR, dict(zip(("prompt", "chosen", "rejected"), found, strict=True)))
+        texts, messages, replies = present("text"), present(*_MESSAGES), present(*_REPLIES)
+        exchange = bool(replies and present(*_PROMPTS))
+        pair = len(present("chosen", "rejected")) == 2
+        alternative = f"{self.flag('text_column')} {texts[0]}" if texts else ""
+        if ids := present("input_ids"):
+            alternative = f"{self.flag('messages_column')} {messages[0]}" if messages else alternative
+            return Shape(IDS, {"input_ids": ids[0]}, alternative=alternative)
+        if len(openai_columns := present("input", "preferred_output", "non_preferred_output")) == 3:  # OpenAI's pairs
+            return Shape(PAIR, dict(zip(("prompt", "chosen", "rejected"), openai_columns, strict=True)))
         if pair and (messages or exchange):
             key, column = ("messages_column", messages[0]) if messages else ("response_column", replies[0])
             raise BadRow(
@@ -178,28 +185,32 @@ class ShapeDetector:
                 f"the columns allow two readings. If {replies[0]} is the next turn give {self.flag('prompt_column')} "
                 f"{messages[0]}; if not, give {self.flag('messages_column')} {messages[0]}"
             )
-        if pair and not among(*_PROMPTS) and (others := among(*_CONTEXTS, "text")):
+        if pair and not present(*_PROMPTS) and (others := present(*_CONTEXTS, "text")):
             raise BadRow(
                 f"{others[0]} may be the prompt of these pairs. If so give {self.flag('prompt_column')} {others[0]}; "
                 f"to leave it out give {self.flag('pair_columns')} chosen,rejected"
             )
         if pair:
-            return self._completed(Shape(PAIR, {part: among(part)[0] for part in ("chosen", "rejected")}), columns)
+            return self._fill_missing_parts(
+                Shape(PAIR, {part: present(part)[0] for part in ("chosen", "rejected")}), columns
+            )
         if messages:
-            rival = f"{self.flag('response_column')} {replies[0]}" if exchange else rival
-            return Shape(MESSAGES, {"messages": self._one(messages, "messages_column")}, remark=rival)
+            alternative = f"{self.flag('response_column')} {replies[0]}" if exchange else alternative
+            return Shape(
+                MESSAGES, {"messages": self._only_candidate(messages, "messages_column")}, alternative=alternative
+            )
         if exchange:
-            return self._completed(Shape(EXCHANGE, {}, remark=rival), columns)
-        if texts and (others := among(*_REPLIES, *_OTHER_REPLIES, *_PROMPTS)):
+            return self._fill_missing_parts(Shape(EXCHANGE, {}, alternative=alternative), columns)
+        if texts and (others := present(*_REPLIES, *_OTHER_REPLIES, *_PROMPTS)):
             prompt, reply = (others[0], texts[0]) if normalize_name(others[0]) in _PROMPTS else (texts[0], others[0])
             raise BadRow(
                 f"{texts[0]} beside {others[0]} allows two readings. For a prompt and its reply give "
                 f"{self.flag('prompt_column')} {prompt} {self.flag('response_column')} {reply}; "
-                f"for plain documents give {rival}"
+                f"for plain documents give {alternative}"
             )
         if texts:
             return Shape(TEXT, {"text": texts[0]})
-        if contents := among("contents"):  # Gemini's name, last because search indexes use it for other things
+        if contents := present("contents"):  # Gemini's name, last because search indexes use it for other things
             return Shape(MESSAGES, {"messages": contents[0]})
         raise BadRow(
             f"no known shape has the columns that are filled here ({format_list(columns)}). Add what is missing, or give "
@@ -207,33 +218,33 @@ class ShapeDetector:
             f"or {self.flag('text_column')}"
         )
 
-    def _completed(self, shape: Shape, columns: tuple[str, ...]) -> Shape:
+    def _fill_missing_parts(self, shape: Shape, columns: tuple[str, ...]) -> Shape:
         """Find by their usual names the reply and the prompt that no flag has named."""
         options, parts = self._options, shape.columns
 
-        def free(*names: str) -> list[str]:
-            return [column for column in _present(columns, names) if column not in shape.used]
+        def unused(*names: str) -> list[str]:
+            return [column for column in _find_columns(columns, names) if column not in shape.used]
 
         if not ("response" in parts or "chosen" in parts or options.response_template):
-            if len(free("chosen", "rejected")) == 2 and not free(*_REPLIES):
-                parts.update(chosen=free("chosen")[0], rejected=free("rejected")[0])
+            if len(unused("chosen", "rejected")) == 2 and not unused(*_REPLIES):
+                parts.update(chosen=unused("chosen")[0], rejected=unused("rejected")[0])
             else:
-                parts["response"] = self._one(free(*_REPLIES), "response_column")
+                parts["response"] = self._only_candidate(unused(*_REPLIES), "response_column")
         if not ("prompt" in parts or options.prompt_template):
-            prompts = free(*_PROMPTS) or free(*_MESSAGES)
+            prompts = unused(*_PROMPTS) or unused(*_MESSAGES)
             if prompts or "chosen" not in parts:
-                parts["prompt"] = prompt = self._one(prompts, "prompt_column")
-                if normalize_name(prompt) == "instruction" and (inputs := free("input", "context")):
+                parts["prompt"] = prompt = self._only_candidate(prompts, "prompt_column")
+                if normalize_name(prompt) == "instruction" and (inputs := unused("input", "context")):
                     shape.extras["input"] = inputs[0]
-                if contexts := free(*_CONTEXTS):
+                if contexts := unused(*_CONTEXTS):
                     raise BadRow(
                         f"{contexts[0]} may be part of the prompt. To include it give {self.flag('prompt_template')} "
                         f"'{{{contexts[0]}}} {{{prompt}}}'; to leave it out give {self.flag('prompt_column')} {prompt}"
                     )
         parts = dict(sorted(parts.items(), key=lambda item: item[0] != "prompt"))
-        return Shape(PAIR if "chosen" in parts else EXCHANGE, parts, shape.extras, shape.fields, shape.remark)
+        return Shape(PAIR if "chosen" in parts else EXCHANGE, parts, shape.extras, shape.fields, shape.alternative)
 
-    def _one(self, candidates: list[str], key: str) -> str:
+    def _only_candidate(self, candidates: list[str], key: str) -> str:
         if len(candidates) == 1:
             return candidates[0]
         part = key.removesuffix("_column")
@@ -241,8 +252,8 @@ class ShapeDetector:
         raise BadRow(f"{cause} the {part}. Name it with {self.flag(key)}")
 
 
-def _present(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
-    return [found for name in names if (found := find_column(columns, name)) is not None]
+def _find_columns(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    return [column_name for name in names if (column_name := find_column(columns, name)) is not None]
 
 
 def decides_shape(column: str) -> bool:
@@ -252,16 +263,17 @@ def decides_shape(column: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def meaning(name: str) -> str | None:
-    """What a column or field of this name probably is to a trainer, or None for one such as id or date."""
+    """Guess what a trainer would use a column for, as a key of _MEANINGS. Returns None for names such as id or date."""
     if name.startswith("gradattr_"):  # added by select
         return None
     if normalize_name(name) in _WHOLE_NAMES:
         return _WHOLE_NAMES[normalize_name(name)]
-    return next((kind for kind, known in _MEANINGS.items() if words_in(name).intersection(known.split())), None)
+    return next((kind for kind, known in _MEANINGS.items() if split_words(name).intersection(known.split())), None)
 
 
 @lru_cache(maxsize=1024)
-def words_in(name: str) -> frozenset[str]:
+def split_words(name: str) -> frozenset[str]:
+    """Split a name in snake_case or camelCase into lowercase words."""
     return frozenset(word.lower() for word in _WORD.findall(name) + _WORD.findall(name.lower()))
 
 
@@ -270,16 +282,18 @@ def normalize_name(name: str) -> str:
 
 
 def is_missing(value: Any) -> bool:
-    """None, or the NaN that pandas writes in its place."""
+    """Return whether a value is None, or the NaN that pandas writes in its place."""
     return value is None or (isinstance(value, float) and value != value)
 
 
 def format_list(names: Iterable[str]) -> str:
+    """Join at most 12 names with commas, for a message."""
     names = list(names)
     return ", ".join(name[:200] for name in names[:12]) + (", ..." if len(names) > 12 else "") or "none"
 
 
 def find_column(columns: Iterable[str], name: str) -> str | None:
+    """Return the column with this name, ignoring case and surrounding spaces, or None."""
     matches = [column for column in columns if normalize_name(column) == normalize_name(name)]
     if len(matches) > 1:
         raise BadRow(f"the columns {format_list(map(repr, matches))} differ only in letter case or spaces. Rename one")
@@ -287,14 +301,16 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
 
 
 def named_column(columns: tuple[str, ...], name: str, flag: str) -> str:
-    found = name if name in columns else find_column(columns, name)
-    if found is None:
+    """Return the column that `flag` names. Raises BadRow if the row does not have it."""
+    column_name = name if name in columns else find_column(columns, name)
+    if column_name is None:
         hint = did_you_mean(name, columns).rstrip("?").replace(" Did you mean", "; the nearest is")
         raise BadRow(f"{flag} names {name!r:.40}, which is missing or null. Columns: {format_list(columns)}{hint}")
-    return found
+    return column_name
 
 
 def cell_text(value: Any, what: str) -> str:
+    """Return a scalar cell as text. Raises BadRow for a list, an object or a null."""
     if isinstance(value, str):
         return value
     if isinstance(value, bool):
@@ -309,7 +325,10 @@ def template_fields(template: str) -> list[str]:
 
 
 def fill_template(template: str, columns: Mapping[str, str], values: Mapping[str, Any]) -> str:
-    """Not str.format: column names may hold dots, colons and spaces, and nothing may reach attributes."""
+    """Fill in --prompt-template or --response-template.
+
+    str.format will not do: column names may contain dots and colons, and a template must not reach attributes.
+    """
 
     def replace(match: re.Match[str]) -> str:
         if not match[1]:

@@ -1,4 +1,4 @@
-"""Rows that --file-options says how to read, in columns that need no options, so that they can share one file."""
+"""Rewrites a row that needs --file-options into standard columns, so that `select` can put all rows in one file."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,9 +12,9 @@ _DEFAULT = ShapeDetector(RowOptions(), "")
 
 
 def in_standard_columns(rows: Rows, row: Row) -> dict[str, Any] | None:
-    """The row's columns plus prompt and completion, messages, text, or chosen and rejected. None if it needs none.
+    """Return the row with standard columns added, such as prompt and completion, or None if it needs none.
 
-    A column that would make the result read differently is renamed, as in original_text.
+    A column that would change how the result is read is renamed, as in original_text.
     """
     options = row.options or rows.options
     try:
@@ -30,9 +30,9 @@ def in_standard_columns(rows: Rows, row: Row) -> dict[str, Any] | None:
 
     def reads_the_same(values: dict[str, Any]) -> bool:
         with suppress(BadRow):
-            found = _DEFAULT.detect(tuple(column for column, cell in values.items() if not is_missing(cell)))
-            parts = {part: values[column] for part, column in found.columns.items()}
-            return parts == cells and found.extras.get("input") == extra_input
+            detected = _DEFAULT.detect(tuple(column for column, cell in values.items() if not is_missing(cell)))
+            parts = {part: values[column] for part, column in detected.columns.items()}
+            return parts == cells and detected.extras.get("input") == extra_input
         return False
 
     if reads_the_same(row.values):

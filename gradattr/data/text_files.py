@@ -1,4 +1,4 @@
-"""Text out of a file in any usual encoding, and the rows of plain text."""
+"""Decodes text files for the JSON and CSV readers, and reads the rows of plain text files."""
 
 import io
 import json
@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import charset_normalizer
 
-from gradattr.data.compression import Allowance, unpacked
+from gradattr.data.compression import SizeLimit, open_decompressed
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, note
 from gradattr.errors import GradattrError
 from gradattr.utils import console
@@ -22,49 +22,54 @@ _SNIFFED_BYTES = 4 << 20
 
 
 class RawRow(NamedTuple):
+    """One row as a reader yields it, before its columns are interpreted."""
+
     line: int  # where the row starts in a text file, else its record number
     value: Any  # the row, or the BadRow that says why there is none
-    text: str | None = None  # as a text file spells it
+    text: str | None = None  # the row's original text, if it comes from a text file
 
 
 @dataclass
 class TextFile:
+    """A text file that may be compressed. `name` is how messages refer to it."""
+
     name: str
     path: Path
-    _said: set[str] = field(default_factory=set)
+    _printed_notes: set[str] = field(default_factory=set)
 
     def note(self, message: str) -> None:
-        """Say it once, however often the file is read."""
-        if message not in self._said:
-            self._said.add(message)
+        """Print a note about this file once, however often the file is read."""
+        if message not in self._printed_notes:
+            self._printed_notes.add(message)
             note(f"{self.name}: {message}")
 
     def error(self, line: int, cause: str) -> GradattrError:
         return GradattrError(console.printable(f"{self.name}, line {line}: {cause}."))
 
     @contextmanager
-    def open(self, verbatim: bool = False) -> Iterator[tuple[IO[str], Allowance]]:
-        """Line ends become \\n unless `verbatim` is set, and a byte-order mark is read as a character.
+    def open(self, verbatim: bool = False) -> Iterator[tuple[IO[str], SizeLimit]]:
+        """Yield the decoded text and its SizeLimit. Line ends become \\n unless `verbatim` is set.
 
-        Undecodable bytes become lone surrogates, so that only the row that holds them is refused.
+        A byte-order mark is read as a character. Undecodable bytes become lone surrogates, so that only the row that
+        contains them is refused.
         """
-        with unpacked(self.name, self.path) as (stream, allowance):
-            yield io.TextIOWrapper(stream, self.encoding, "surrogateescape", "" if verbatim else None), allowance
+        with open_decompressed(self.name, self.path) as (stream, limit):
+            yield io.TextIOWrapper(stream, self.encoding, "surrogateescape", "" if verbatim else None), limit
 
     def lines(self) -> Iterator[str]:
-        with self.open() as (stream, allowance):
+        with self.open() as (stream, limit):
             for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_ROW_CHARACTERS:
                     raise self.error(number, TOO_LONG)
-                allowance.spend(lines=1)
+                limit.add(lines=1)
                 # Joining files leaves a byte-order mark inside; DOS tools leave an end-of-file mark.
                 if line != "\x1a":
                     yield line.removeprefix("\ufeff")
 
     @cached_property
     def encoding(self) -> str:
-        """A codec that neither adds nor removes a byte-order mark, so that text can be written back exactly."""
-        with unpacked(self.name, self.path) as (stream, _):
+        """The file's codec. It never adds or removes a byte-order mark, so text can be written back exactly."""
+        with open_decompressed(self.name, self.path) as (stream, _):
             head = stream.read(_SNIFFED_BYTES)
         encoding = json.detect_encoding(head).removesuffix("-sig")
         if encoding in ("utf-16", "utf-32"):
@@ -85,24 +90,24 @@ class TextFile:
 
 
 def read_text(file: TextFile, unit: str) -> Iterator[RawRow]:
-    """A row for each line, for each run of lines between blank ones, or for the whole file."""
+    """Yield a row for each "line", each "paragraph" or the whole "file", as `unit` says."""
     numbered = enumerate(file.lines(), 1)
     if unit == "file":
-        yield _joined_lines(file, numbered)
+        yield _join_lines(file, numbered)
         return
     blanks = 0
-    for filled, lines in groupby(numbered, key=lambda item: bool(item[1].strip())):
-        if not filled:
+    for has_text, lines in groupby(numbered, key=lambda item: bool(item[1].strip())):
+        if not has_text:
             blanks += sum(1 for _ in lines)
         elif unit == "paragraph":
-            yield _joined_lines(file, lines)
+            yield _join_lines(file, lines)
         else:
             yield from (RawRow(number, line.removesuffix("\n"), line) for number, line in lines)
     if blanks and unit == "line":
-        file.note(f"passed over {console.format_count(blanks, 'blank line')}.")
+        file.note(f"skipped {console.format_count(blanks, 'blank line')}.")
 
 
-def _joined_lines(file: TextFile, lines: Iterator[tuple[int, str]]) -> RawRow:
+def _join_lines(file: TextFile, lines: Iterator[tuple[int, str]]) -> RawRow:
     text, first = io.StringIO(), 0
     for number, line in lines:
         first = first or number

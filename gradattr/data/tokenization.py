@@ -1,23 +1,14 @@
-"""The one loop that turns Rows into Examples, and the worker processes that share its work on large sets.
+"""The main loop that turns Rows into Examples.
 
-Rows are read ahead, a group at a time. Whichever process tokenizes a row, its notes, its fault and its tokens come out
-in the order of the rows.
+It parses rows a group at a time, has workers.py tokenize each group, and writes the tokens to a temporary file. Notes,
+errors and tokens come out in row order, whichever process did the work.
 """
 
 import dataclasses
-import gc
 import json
-import multiprocessing
-import os
-import pickle
-import signal
-import threading
-import time
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -25,52 +16,41 @@ from tqdm import tqdm
 
 from gradattr.config.data import TokenOptions
 from gradattr.data.chat_templates import resolve_chat_format
-from gradattr.data.content import IGNORED, PREVIEW_CHARACTERS, Content, Tokens, read_content, read_weight
+from gradattr.data.content import PREVIEW_CHARACTERS, Tokens, read_content, read_weight
 from gradattr.data.examples import Examples, TokenFile, serialize
 from gradattr.data.fingerprints import RowsDigest, tokenizer_fingerprint
 from gradattr.data.flags import RowFlag
-from gradattr.data.labels import RowTokenizer, TextTokenizer, TokenizedRow
-from gradattr.data.remarks import RemarkCounter
+from gradattr.data.labels import TextTokenizer
+from gradattr.data.remarks import NoteCounter
+from gradattr.data.row_tokenizer import RowTokenizer, TokenizedRow
 from gradattr.data.rows import Row, Rows
 from gradattr.data.schema import IDS, PAIR, TEXT, format_list
-from gradattr.data.validation import BadRow, Notes, Remark, capture_notes
+from gradattr.data.token_ids import IGNORED
+from gradattr.data.validation import BadRow, CountedNote, Notes, capture_notes
+from gradattr.data.workers import ParsedRow, WorkerPool
 from gradattr.errors import GradattrError
 from gradattr.utils import console
 
 _GROUP_ROWS = 256
 _GROUP_CHARACTERS = 1_000_000
 _FAULTS_SHOWN = 5
-_NOTHING = Tokens(np.empty(0, np.int64), np.empty(0, np.int64))
-
-# A worker takes a second or more to start, so there are none until this much time has gone into text.
-_SECONDS_ALONE = 2.0
-# The one process that reads the rows keeps no more than about so many busy.
-_MOST_WORKERS = 8
-_GROUPS_A_WORKER = 2
-
-_worker_tokenizer: RowTokenizer  # set in each worker
-
-
-class _ParsedRow(NamedTuple):
-    """A row with what it says, or with its fault."""
-
-    row: Row
-    notes: Notes
-    contents: list[Content]
-    fault: BadRow | None
-    weight: float
+_NO_TOKENS = Tokens(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 def tokenize(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: int, context: int | None) -> Examples:
-    """`vocabulary` is the embedding's size and `context` the model's. Token ids need no tokenizer."""
-    options = _resolved(rows, options, context)
+    """Tokenize every row. The caller must close the result, which owns a temporary file.
+
+    `vocabulary` is the size of the model's embedding and `context` its maximum length. `tokenizer` may be None if all
+    rows are token ids.
+    """
+    options = _resolve_options(rows, options, context)
     chunked = bool(rows.options.chunk_length)
     text_tokenizer = None if tokenizer is None else TextTokenizer(tokenizer, options, rows.flag, chunked)
     row_tokenizer = RowTokenizer(text_tokenizer, options, rows.options.chunk_length, vocabulary)
     parser = _RowParser(rows)
     with ExitStack() as on_failure:
         token_file = on_failure.enter_context(closing(TokenFile()))
-        with closing(_Workers(row_tokenizer)) as workers:
+        with closing(WorkerPool(row_tokenizer)) as workers:
             _write_rows(rows, workers.map(parser.groups()), token_file)
         parser.finish()
         on_failure.pop_all()
@@ -95,20 +75,23 @@ def tokenize(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: i
     return examples
 
 
-def _write_rows(rows: Rows, results: Iterable[tuple[_ParsedRow, TokenizedRow]], token_file: TokenFile) -> None:
-    said: set[str] = set()
-    bad_rows, counter = 0, RemarkCounter()
+def _write_rows(rows: Rows, results: Iterable[tuple[ParsedRow, TokenizedRow]], token_file: TokenFile) -> None:
+    """Append each row's tokens to the file and print its notes. A bad row raises an error unless it is to be kept."""
+    printed: set[str] = set()
+    bad_rows, counter = 0, NoteCounter()
     with tqdm(results, desc="Tokenizing", unit=" rows", delay=2, leave=False, disable=None) as progress:
         for origin, (parsed, result) in enumerate(progress):
             row, chunks, fault = parsed.row, result.chunks, result.fault
             for message in parsed.notes:
                 if isinstance(message, str):
                     console.note(message)
-            if not fault and (remarks := [item for item in parsed.notes + result.notes if isinstance(item, Remark)]):
-                counter.add(remarks, rows.place(row))
+            if not fault and (
+                counted := [item for item in parsed.notes + result.notes if isinstance(item, CountedNote)]
+            ):
+                counter.add(counted, rows.place(row))
             for message in result.notes:
-                if isinstance(message, str) and message not in said:  # each process says it once
-                    said.add(message)
+                if isinstance(message, str) and message not in printed:  # each process says it once
+                    printed.add(message)
                     console.note(message)
             if isinstance(fault, GradattrError):
                 raise fault
@@ -119,7 +102,7 @@ def _write_rows(rows: Rows, results: Iterable[tuple[_ParsedRow, TokenizedRow]], 
                 bad_rows += 1
                 if bad_rows <= _FAULTS_SHOWN:
                     console.note(str(rows.refusal(row, fault)))
-                chunks = [serialize([_NOTHING], RowFlag.BAD_INPUT, f"Bad row: {fault}"[:PREVIEW_CHARACTERS])]
+                chunks = [serialize([_NO_TOKENS], RowFlag.BAD_INPUT, f"Bad row: {fault}"[:PREVIEW_CHARACTERS])]
             for chunk in chunks:
                 token_file.append(chunk, source=row.source, line=row.line, origin=origin, weight=parsed.weight)
     for message in counter.notes():
@@ -128,10 +111,10 @@ def _write_rows(rows: Rows, results: Iterable[tuple[_ParsedRow, TokenizedRow]], 
 
 def _note_totals(rows: Rows, options: TokenOptions, examples: Examples) -> None:
     # These are not refused, because targets inherit them, from this command or later from the store or checkpoint.
-    honored = {IDS: ("assistant",), TEXT: ("assistant", "all"), PAIR: ("assistant", "completion")}
+    effective_loss_on = {IDS: ("assistant",), TEXT: ("assistant", "all"), PAIR: ("assistant", "completion")}
     kinds = dict.fromkeys(shape.kind for shape in rows.shapes)
     for kind in kinds:
-        if kind in honored and options.loss_on not in honored[kind]:
+        if kind in effective_loss_on and options.loss_on not in effective_loss_on[kind]:
             console.note(f"{rows.flag('loss_on')} {options.loss_on} does not change rows that are read as {kind}.")
     if options.chat_format != "auto" and kinds.keys() <= {IDS, TEXT}:
         console.note(f"{rows.flag('chat_format')} does not change these rows, since none is a conversation.")
@@ -141,35 +124,36 @@ def _note_totals(rows: Rows, options: TokenOptions, examples: Examples) -> None:
         )
     if empty := examples.count(RowFlag.NO_LABELS):
         first = int(np.argmax(examples.flags & int(RowFlag.NO_LABELS)))
-        place = rows.place(Row({}, int(examples.source[first]), int(examples.line[first])))
+        location = rows.place(Row({}, int(examples.source[first]), int(examples.line[first])))
         console.note(
-            f"{console.format_count(empty, 'row')} with no token that carries a loss, kept empty (first: {place})."
+            f"{console.format_count(empty, 'row')} with no token that carries a loss, kept empty (first: {location})."
         )
     if bad := examples.count(RowFlag.BAD_INPUT):
         console.note(f"{console.format_count(bad, 'bad row')} kept empty.")
 
 
 def _looks_shifted(examples: Examples) -> bool:
-    """By the row with the most labels. Those made from text are never shifted."""
+    """Return whether the labels are already the next tokens, judging by the row with the most labels."""
     if not len(examples):
         return False
     ids, labels, _ = examples.sequences(int(examples.labelled.argmax()))[0]
-    places = np.flatnonzero(labels[:-1] != IGNORED)
-    return bool((labels[places] == ids[places + 1]).all() and (labels[places] != ids[places]).sum() > 1)
+    positions = np.flatnonzero(labels[:-1] != IGNORED)
+    return bool((labels[positions] == ids[positions + 1]).all() and (labels[positions] != ids[positions]).sum() > 1)
 
 
-def _resolved(rows: Rows, options: TokenOptions, context: int | None) -> TokenOptions:
-    longest = options.max_length or context
-    if context and longest and longest > context:
-        console.note(f"{rows.flag('max_length')} {longest:,} is beyond the model's context, so {context:,} is used.")
-        longest = context
-    if longest and (rows.options.chunk_length or 0) > longest:
-        raise GradattrError(f"{rows.flag('chunk_length')} must be at most {longest:,}, the longest row allowed.")
-    return dataclasses.replace(options, max_length=longest, chat_format=resolve_chat_format(options.chat_format))
+def _resolve_options(rows: Rows, options: TokenOptions, context: int | None) -> TokenOptions:
+    """Limit --max-length to the model's context, and load the chat template if it is a file."""
+    max_length = options.max_length or context
+    if context and max_length and max_length > context:
+        console.note(f"{rows.flag('max_length')} {max_length:,} is beyond the model's context, so {context:,} is used.")
+        max_length = context
+    if max_length and (rows.options.chunk_length or 0) > max_length:
+        raise GradattrError(f"{rows.flag('chunk_length')} must be at most {max_length:,}, the longest row allowed.")
+    return dataclasses.replace(options, max_length=max_length, chat_format=resolve_chat_format(options.chat_format))
 
 
 class _RowParser:
-    """Reads what each row says, and hashes the rows on the way."""
+    """Reads the content of each row, and hashes the rows as it goes."""
 
     def __init__(self, rows: Rows) -> None:
         self.fingerprint, self.digest, self.count = xxhash.xxh3_128(), RowsDigest(), 0
@@ -177,7 +161,7 @@ class _RowParser:
         self._last_notes: Notes = []
         self._read_error: Exception | None = None
 
-    def groups(self) -> Iterator[list[_ParsedRow]]:
+    def groups(self) -> Iterator[list[ParsedRow]]:
         rows, group, size = iter(self._rows), [], 0
         while True:
             with capture_notes() as notes:
@@ -191,14 +175,15 @@ class _RowParser:
                 content, contents, fault, weight = b"{}", [], None, 1.0
                 try:
                     content = row.content()
-                    weight = read_weight(row.values, shape := self._rows.shape(row))
+                    shape = self._rows.shape(row)
+                    weight = read_weight(row.values, shape)
                     contents = read_content(row.values, shape, row.options or self._rows.options)
                 except BadRow as error:
                     fault = error
             self.fingerprint.update(content)
             self.digest.update(row)
             self.count += 1
-            group.append(_ParsedRow(row, notes, contents, fault, weight))
+            group.append(ParsedRow(row, notes, contents, fault, weight))
             size += len(content)
             if len(group) == _GROUP_ROWS or size >= _GROUP_CHARACTERS:
                 yield group
@@ -206,152 +191,8 @@ class _RowParser:
         yield group
 
     def finish(self) -> None:
-        """Say what came after the last row. It waits until now, since a fault in an earlier row comes first."""
+        """Report the notes and the read error that followed the last row. Errors in earlier rows are reported first."""
         for message in self._last_notes:
             console.note(str(message))
         if self._read_error:
             raise self._read_error
-
-
-def _worker_count() -> int:
-    """This rank's share of the cores that affinity and the container allow."""
-    import loky
-
-    if multiprocessing.current_process().daemon:  # which may have no children
-        return 0
-    return min(loky.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS)
-
-
-class _Workers:
-    """This process goes on tokenizing while they start, and takes over again if they fail.
-
-    loky starts fresh interpreters and does not import the caller's script, so threads, CUDA, notebooks and a missing
-    `__main__` guard are all safe.
-    """
-
-    def __init__(self, row_tokenizer: RowTokenizer) -> None:
-        self._row_tokenizer = row_tokenizer
-        self._seconds = 0.0
-        self._count: int | None = None  # until it is time to start them
-        self._pool: Any = None
-        self._froze = False
-        # A group that both a worker and this process tokenize. Workers get no other until the two agree.
-        self._self_check: tuple[Future[list[TokenizedRow]], list[TokenizedRow]] | None = None
-
-    def map(self, groups: Iterable[list[_ParsedRow]]) -> Iterator[tuple[_ParsedRow, TokenizedRow]]:
-        """Each row with its result, in order."""
-        waiting: deque[tuple[list[_ParsedRow], Future[list[TokenizedRow]] | None]] = deque()
-        for group in groups:
-            waiting.append((group, self._submit(_contents(group))))
-            while waiting and (waiting[0][1] is None or len(waiting) > _GROUPS_A_WORKER * (self._count or 0)):
-                yield from self._paired(*waiting.popleft())
-        self._count = self._count or 0  # too late to start any
-        while waiting:
-            yield from self._paired(*waiting.popleft())
-
-    def close(self) -> None:
-        if self._froze:
-            gc.unfreeze()
-        self._stop()
-
-    def _stop(self) -> None:
-        if self._pool is not None:
-            pool, self._pool = self._pool, None
-            pool.shutdown(kill_workers=True)
-
-    def _submit(self, contents: list[list[Content]]) -> Future[list[TokenizedRow]] | None:
-        if self._pool is None or not _has_text(contents):
-            return None
-        try:
-            if self._self_check:
-                future, expected = self._self_check
-                if not future.done():
-                    return None
-                # A tokenizer whose class was patched in this process is another one there.
-                if [row.chunks for row in future.result()] != [row.chunks for row in expected]:
-                    raise ValueError("a copy of the tokenizer gives other tokens")
-                self._self_check = None
-            return self._pool.submit(_tokenize_in_worker, contents)
-        except Exception as error:
-            self._give_up(error)
-        return None
-
-    def _paired(
-        self, group: list[_ParsedRow], future: Future[list[TokenizedRow]] | None
-    ) -> Iterator[tuple[_ParsedRow, TokenizedRow]]:
-        results = iter(self._results(_contents(group), future))
-        for parsed in group:
-            yield parsed, TokenizedRow([], [], parsed.fault) if parsed.fault else next(results)
-
-    def _results(self, contents: list[list[Content]], future: Future[list[TokenizedRow]] | None) -> list[TokenizedRow]:
-        if future is not None and self._pool is not None:
-            try:
-                return future.result()
-            except Exception as error:  # if the rows are the cause, it is raised again below
-                self._give_up(error)
-        began = time.monotonic()
-        results = self._row_tokenizer(contents)
-        if self._count is None and _has_text(contents):
-            self._seconds += time.monotonic() - began
-            if self._seconds >= _SECONDS_ALONE:
-                self._start(contents, results)
-        return results
-
-    def _start(self, contents: list[list[Content]], expected: list[TokenizedRow]) -> None:
-        import cloudpickle
-        import loky
-
-        # Rows in flight set off full collections, and walking all that is imported would take a sixth of the time.
-        self._froze = not gc.get_freeze_count()
-        if self._froze:
-            gc.freeze()
-        self._count = _worker_count()
-        if self._count < 2:
-            return
-        try:
-            # As bytes, or each start would wait for a worker's imports.
-            pickled = cloudpickle.dumps(self._row_tokenizer)
-            one_thread = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            self._pool = loky.ProcessPoolExecutor(
-                self._count,
-                context=loky.backend.get_context("loky"),
-                initializer=_start_worker,
-                initargs=(pickled, os.getpid()),
-                env=one_thread,
-            )
-            self._self_check = self._pool.submit(_tokenize_in_worker, contents), expected
-        except Exception as error:
-            self._give_up(error)
-
-    def _give_up(self, error: Exception) -> None:
-        cause = " ".join(str(error).split())[:200]
-        console.note(f"Tokenizing goes on in one process, since others cannot share it: {cause}")
-        self._stop()
-
-
-def _contents(group: list[_ParsedRow]) -> list[list[Content]]:
-    return [parsed.contents for parsed in group if not parsed.fault]
-
-
-def _has_text(contents: list[list[Content]]) -> bool:
-    """Token ids cost less to check than to send."""
-    return not all(isinstance(sides[0], Tokens) for sides in contents)
-
-
-def _start_worker(pickled: bytes, parent: int) -> None:
-    global _worker_tokenizer
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends its workers
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    _worker_tokenizer = pickle.loads(pickled)
-    gc.freeze()
-
-
-def _end_with(parent: int) -> None:
-    """A parent that is killed cannot end its workers."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def _tokenize_in_worker(contents: list[list[Content]]) -> list[TokenizedRow]:
-    return _worker_tokenizer(contents)

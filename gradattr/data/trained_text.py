@@ -1,12 +1,13 @@
-"""The text of a row that training reads. Reports are built from it, so that they cannot show anything else."""
+"""Splits a row into the passages that training reads. Reports show only these, so unused columns stay private."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradattr.data import BadRow, Row, Rows
+from gradattr.data.cells import as_json
 from gradattr.data.content import Content, Document, Tokens, read_content
-from gradattr.data.messages import REASONING, Message, as_json
-from gradattr.data.validation import capture_notes
+from gradattr.data.messages import REASONING, Message
+from gradattr.data.rows import Row, Rows
+from gradattr.data.validation import BadRow, capture_notes
 
 SETUP_ROLES = ("system", "developer", "tools")  # what comes before a conversation, and is usually shared
 REPLY_ROLES = ("assistant", "chosen", "rejected")
@@ -18,7 +19,7 @@ class Passage(NamedTuple):
 
 
 def row_contents(rows: Rows, row: Row) -> list[Content]:
-    """The row as the tokenizer gets it: one item, two for a preference pair, and none if it cannot be read."""
+    """Return the row as the tokenizer gets it: one item, two for a preference pair, or none for a bad row."""
     try:
         with capture_notes():
             return read_content(row.values, rows.shape(row), row.options or rows.options)
@@ -31,7 +32,7 @@ def trained_passages(rows: Rows, row: Row) -> list[Passage]:
     sides = [list(_passages(content)) for content in row_contents(rows, row)]
     if len(sides) < 2:
         return sides[0] if sides else []
-    shared = next((at for at, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)))
+    shared = next((index for index, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)))
     return sides[0][:shared] + [
         Passage(name if role in ("assistant", "text") else role, text)
         for name, side in zip(("chosen", "rejected"), sides, strict=True)

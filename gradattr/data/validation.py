@@ -1,4 +1,7 @@
-"""The limits on a row, the error for a bad one, and notes about rows."""
+"""Size limits for a row, the exception for a row that cannot be read, and notes to the user about rows.
+
+Every part of the data package reports problems through this module.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,23 +19,27 @@ TOO_LONG = f"a row may have at most {MAX_ROW_CHARACTERS:,} characters. Split it"
 TOO_DEEP = f"lists and objects may be nested at most {MAX_NESTING} deep"
 
 
-class Remark(NamedTuple):
-    """A note that counts rows. `text` follows "3 rows", and its {names} lists the `name` of each."""
+class CountedNote(NamedTuple):
+    """A note that is printed once for all the rows that it applies to, with their number.
+
+    `text` continues a sentence that starts like "3 rows", and its {names} field lists the `name` from each row.
+    """
 
     text: str
     name: str
 
 
-Notes = list[str | Remark]
+Notes = list[str | CountedNote]
 
-_held: ContextVar[Notes | None] = ContextVar("held", default=None)
+_captured_notes: ContextVar[Notes | None] = ContextVar("captured_notes", default=None)
 
 
 class BadRow(Exception):
-    """The cause of a fault in one row. Whoever catches it adds the file and the line."""
+    """One row cannot be read. The message gives the cause, and whoever catches it adds the file and the line."""
 
 
-def too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
+    """Return whether lists and dicts are nested more than MAX_NESTING levels deep."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, (dict, list))]
@@ -43,27 +50,30 @@ def too_deep(value: Any) -> bool:
 
 
 def note(message: str) -> None:
-    """As console.note, except inside `capture_notes`."""
-    held = _held.get()
-    if held is None:
+    """Print a note, or store it if `capture_notes` is active."""
+    captured = _captured_notes.get()
+    if captured is None:
         console.note(message)
     else:
-        held.append(message)
+        captured.append(message)
 
 
-def remark(text: str, name: str = "") -> None:
-    """About the row whose notes are being held."""
-    held = _held.get()
-    if held is not None:
-        held.append(Remark(text, name))
+def count_note(text: str, name: str = "") -> None:
+    """Record a CountedNote about the current row. It is discarded unless `capture_notes` is active."""
+    captured = _captured_notes.get()
+    if captured is not None:
+        captured.append(CountedNote(text, name))
 
 
 @contextmanager
 def capture_notes() -> Iterator[Notes]:
-    """Rows are read ahead and tokenized in other processes, so their notes are held until their turn comes."""
-    held: Notes = []
-    token = _held.set(held)
+    """Collect notes in a list instead of printing them.
+
+    Rows are read ahead and tokenized in other processes, and their notes must still be printed in row order.
+    """
+    captured: Notes = []
+    token = _captured_notes.set(captured)
     try:
-        yield held
+        yield captured
     finally:
-        _held.reset(token)
+        _captured_notes.reset(token)
