@@ -20,11 +20,11 @@ from gradattr.data.examples import Examples, Sequence
 from gradattr.data.fingerprints import RowsDigest, settings_digest, tokenizer_digest
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.data.loading import open_rows, reopen_rows, rows_from_objects
-from gradattr.data.own_text import own_text
 from gradattr.data.rows import Row, Rows
 from gradattr.data.schema import format_list, is_missing, named_column, normalize_name
-from gradattr.data.token_ids import IGNORED
-from gradattr.data.tokenization import tokenize
+from gradattr.data.search_text import own_text
+from gradattr.data.shapes.token_ids import IGNORED
+from gradattr.data.tokens.tokenization import tokenize
 from gradattr.data.validation import BadRow
 
 SAMPLE_TRAIN = Path(__file__).resolve().parent.parent / "sample" / "train.jsonl"

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradattr.data.examples import Examples
 from gradattr.data.flags import EMPTY
-from gradattr.data.token_ids import IGNORED
+from gradattr.data.shapes.token_ids import IGNORED
 
 # Where a sequence is cut: at the position that predicts its last label, at that label, or at its end.
 Stop = Literal["prediction", "label", "end"]
@@ -38,7 +38,7 @@ def plan_batches(examples: Examples, rows: np.ndarray, *, token_budget: int, max
     """Split the non-empty rows into batches. The longest come first, so that running out of memory happens early."""
     rows = np.asarray(rows, dtype=np.int64)
     rows = rows[examples.flags[rows] & int(EMPTY) == 0]
-    rows = rows[np.argsort(-examples.lengths[rows], group="stable")]
+    rows = rows[np.argsort(-examples.lengths[rows], kind="stable")]
     batches = []
     for sequences, group in ((1, rows[~examples.is_pair[rows]]), (2, rows[examples.is_pair[rows]])):
         batch_sizes = np.clip(token_budget // (sequences * examples.lengths[group].astype(np.int64)), 1, max_rows)

@@ -1,10 +1,11 @@
 """Renders a conversation with a Jinja chat template, and finds the characters of each assistant reply.
 
-Few templates marker the assistant's turns, and many rewrite earlier turns as a conversation grows, so rendering prefixes
+Few templates mark the assistant's turns, and many rewrite earlier turns as a conversation grows, so rendering prefixes
 does not locate them. Instead, the whole conversation is rendered again with one reply replaced by a marker. The text
 that differs is that reply.
 """
 
+import copy
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,11 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.config.data import CHAT_FORMATS, is_jinja
-from gradattr.data.cells import as_json
+from gradattr.data.chat.omissions import find_markers, marker, note_omitted_fields, note_omitted_text
+from gradattr.data.chat.tools_as_text import (
+    uses_tools,
+    with_standard_tool_calls,
+    with_tool_list_as_text,
+    with_tools_as_text,
+)
 from gradattr.data.content import Conversation
 from gradattr.data.messages import Message, Span
-from gradattr.data.omissions import find_markers, marker, note_omitted_fields, note_omitted_text
-from gradattr.data.tools_as_text import uses_tools, with_standard_tool_calls, with_tool_list_as_text, with_tools_as_text
+from gradattr.data.shapes.cells import as_json
 from gradattr.data.validation import BadRow, count_note
 from gradattr.errors import GradattrError
 
@@ -28,6 +34,7 @@ _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _OPENING_CHARACTERS = 64
 # A template that prints today's date would give other tokens tomorrow, and no run could be resumed.
 _DATE = datetime(2024, 7, 26)
+# This Jinja macro replaces strftime_now. It cannot be passed as a variable, which transformers would turn into text.
 _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{{ format"
     + "".join(f" | replace('%{code}', '{_DATE.strftime('%' + code[-1])}')" for code in [*"aAbBdHmMSyY", "-d"])
@@ -111,43 +118,50 @@ class ChatTemplate:
         That excludes the opening of the next turn, and an EOS that only ends the whole conversation.
         """
         answered = [*question.messages, {"role": "assistant", "content": _MARKER}]
-        before, _, last = (self._try_render(question, answered) or "").partition(_MARKER)
+        before, _, after_last_reply = (self._try_render(question, answered) or "").partition(_MARKER)
         question_text = self._try_render(question, question.messages) or ""
-        final = [[token.strip() for token in self._added_token.findall(text)[-1:]] for text in (question_text, last)]
-        if question_text.strip() == before.strip() and final[0] == final[1]:  # it always ends by opening another reply
+        # Some templates always end by opening another reply, so nothing after the marker belongs to this one.
+        if question_text.strip() == before.strip() and self._last_token(question_text) == self._last_token(
+            after_last_reply
+        ):
             return ""
-        followed = (self._try_render(question, answered + question.messages) or "").partition(_MARKER)[2]
-        shared = last[: common_prefix_length(last, followed)]
+        after_earlier_reply = (self._try_render(question, answered + question.messages) or "").partition(_MARKER)[2]
+        shared = after_last_reply[: common_prefix_length(after_last_reply, after_earlier_reply)]
         return shared[: max((token.end() for token in self._added_token.finditer(shared)), default=0)]
+
+    def _last_token(self, text: str) -> str | None:
+        """Return the last added token in the text, or None."""
+        tokens = self._added_token.findall(text)
+        return tokens[-1].strip() if tokens else None
 
     def _adapt_tools(self, conversation: Conversation) -> Conversation:
         """Keep the tools in the template's layout where it has one, and write the rest as text."""
         for index, message in enumerate(conversation.messages):
             if message.get("function_calls"):
                 without = {key: value for key, value in message.items() if key != "function_calls"}
-                if self._try_render(conversation, conversation.messages) in (
-                    None,
-                    self._render_with_turn(conversation, index, without),
-                ):
+                text = self._try_render(conversation, conversation.messages)
+                if text is None or text == self._render_with_turn(conversation, index, without):
                     self._note("The chat template has no place for function_calls, so they are read as tool calls.")
                     conversation = with_standard_tool_calls(conversation)
                 break
         # Some templates join the arguments to other text, and so fail on an object.
-        for form in (conversation, _with_arguments_as_text(conversation)):
-            if (text := self._try_render(form, form.messages)) is not None:
-                break
-        if text is None or not self._shows_tool_use(form):
+        adapted = conversation
+        text = self._try_render(adapted, adapted.messages)
+        if text is None:
+            adapted = _with_arguments_as_text(conversation)
+            text = self._try_render(adapted, adapted.messages)
+        if text is None or not self._shows_tool_use(adapted):
             self._note(
                 "The chat template has no place for tools, their calls or their results, so they are written "
                 "into the turns as <tools>, <tool_call> and <tool_response> text."
             )
             return with_tools_as_text(conversation)
-        if form.tools and text == self._try_render(replace(form, tools=None), form.messages):
+        if adapted.tools and text == self._try_render(replace(adapted, tools=None), adapted.messages):
             self._note(
                 "The chat template has no place for tools' schemas, so they go in the first turn as <tools> text."
             )
-            return with_tool_list_as_text(form)
-        return form
+            return with_tool_list_as_text(adapted)
+        return adapted
 
     def _check_no_control_tokens(self, conversation: Conversation) -> None:
         """Refuse control tokens in messages. This tokenizer escapes them, but rendered text cannot show which."""
@@ -261,15 +275,11 @@ class ChatTemplate:
 
 
 def _with_arguments_as_text(conversation: Conversation) -> Conversation:
-    def with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
-        return call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
-
-    messages = [
-        message | {"tool_calls": [with_json_arguments(call) for call in message["tool_calls"]]}
-        if "tool_calls" in message
-        else message
-        for message in conversation.messages
-    ]
+    """Return a copy in which the arguments of every tool call are JSON text."""
+    messages = copy.deepcopy(conversation.messages)
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = as_json(call["function"]["arguments"])
     return replace(conversation, messages=messages)
 
 

@@ -30,7 +30,7 @@ def _open_zstd(file: IO[bytes]) -> Any:
     return pyarrow.CompressedInputStream(file, "zstd")
 
 
-# Compression is detected from the content, because the name can be wrong: browsers decompress a .gz file but keep its name.
+# Compression is detected from the content, because browsers decompress a .gz file but keep its name.
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY|\x17rE)": bz2.open,  # the level, then the start of a block or of the end

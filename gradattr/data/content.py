@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 
 from gradattr.config.data import RowOptions
-from gradattr.data.cells import as_boolean, is_blank, parse_structured
 from gradattr.data.messages import Message, holds_messages, is_empty, read_messages, read_system
-from gradattr.data.remarks import note_unused_columns
 from gradattr.data.schema import (
     EXCHANGE,
     IDS,
@@ -26,8 +24,10 @@ from gradattr.data.schema import (
     cell_text,
     fill_template,
 )
-from gradattr.data.token_ids import read_token_ids
-from gradattr.data.tools import read_tools
+from gradattr.data.shapes.cells import as_boolean, is_blank, parse_structured
+from gradattr.data.shapes.token_ids import read_token_ids
+from gradattr.data.shapes.tools import read_tools
+from gradattr.data.shapes.unused_columns import note_unused_columns
 from gradattr.data.validation import MAX_MESSAGES, BadRow, count_note
 
 PREVIEW_CHARACTERS = 300
@@ -41,6 +41,8 @@ _TWO_SYSTEMS = "with two system prompts, of which only the conversation's own, o
 
 @dataclass(frozen=True)
 class Conversation:
+    """Messages in the form that chat templates expect, with the row's tools and template settings."""
+
     messages: list[Message]
     prompt_turns: int  # how many messages come before the completion
     tools: list[dict[str, Any]] | None = None
@@ -56,6 +58,8 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Document:
+    """Plain text, which is tokenized without a chat format."""
+
     text: str
     loss_from: int = 0  # the first character that has a loss
     span: Any = None  # the cell of --span-column, which limits the loss to a phrase
@@ -63,6 +67,8 @@ class Document:
 
 @dataclass(frozen=True)
 class Tokens:
+    """Token ids and their labels. Labels are not shifted, and are IGNORED where there is no loss."""
+
     ids: np.ndarray
     labels: np.ndarray
 
@@ -96,40 +102,43 @@ def _read_prompt_and_replies(
             return [{"role": role, "content": fill_template(template, shape.fields, values)}]
         return _read_turns(cells[part], role, shape.columns[part]) if part in cells else []
 
+    # In OpenAI's preference pairs, the prompt is a whole API request.
     request = cells.get("prompt")
     if shape.kind == PAIR and isinstance(request, str) and _OPENAI_REQUEST.match(request):
         request = parse_structured(request, shape.columns["prompt"])
-    if isinstance(request, dict) and "messages" in request:  # as in OpenAI's pairs
+    if isinstance(request, dict) and "messages" in request:
         cells |= {"prompt": request["messages"], "tools": request.get("tools") or cells.get("tools")}
+
     prompt = turns("prompt", "user", options.prompt_template)
     instruction_and_input = None
-    extra = cell_text(cells.get("input", ""), "the input")
-    if extra.strip():
-        instruction_and_input = (prompt[-1]["content"], extra)
+    alpaca_input = cell_text(cells.get("input", ""), "the input")
+    if alpaca_input.strip():
+        instruction_and_input = (prompt[-1]["content"], alpaca_input)
         prompt[-1]["content"] = "\n\n".join(instruction_and_input)
+
     if shape.kind == EXCHANGE:
         [reply] = _strip_repeated_prompt(prompt, [turns("response", "assistant", options.response_template)])
         sides = [_join_prompt(prompt, reply)]
-        shared = len(prompt) if len(sides[0]) == len(prompt) + len(reply) else _last_reply(sides[0])
-    elif not (
-        prompt or _read_system_prompt(cells) or holds_messages(cells["chosen"]) or holds_messages(cells["rejected"])
-    ):
-        for part in ("history", "tools", "chat_template_kwargs", "enable_thinking"):
-            if not is_blank(cells.get(part)) and cells[part] not in ("[]", "{}"):
-                raise BadRow(
-                    f"a pair of plain texts is no conversation, so it cannot use {shape.extras[part]}. "
-                    "Add a prompt column, or remove that column"
-                )
-        return _document_pair(cell_text(cells["chosen"], "chosen"), cell_text(cells["rejected"], "rejected"))
-    else:
-        replies = _strip_repeated_prompt(prompt, [turns(part, "assistant") for part in ("chosen", "rejected")])
+        was_appended = len(sides[0]) == len(prompt) + len(reply)
+        prompt_turns = len(prompt) if was_appended else _last_reply(sides[0])
+    elif prompt or _read_system_prompt(cells) or holds_messages(cells["chosen"]) or holds_messages(cells["rejected"]):
+        replies = _strip_repeated_prompt(prompt, [turns("chosen", "assistant"), turns("rejected", "assistant")])
         sides = [_join_prompt(prompt, reply) for reply in replies]
-        if (sides[0][0]["role"] == "assistant") != (sides[1][0]["role"] == "assistant"):
-            raise BadRow("only one side of this pair holds the prompt. Put it in both, or in a column of its own")
-        shared = next((i for i, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
-    return [
-        replace(_build_conversation(cells, side, shared), instruction_and_input=instruction_and_input) for side in sides
-    ]
+        prompt_turns = _count_shared_turns(*sides)
+    else:
+        return _document_pair(cells, shape)
+    conversations = [_build_conversation(cells, side, prompt_turns) for side in sides]
+    return [replace(conversation, instruction_and_input=instruction_and_input) for conversation in conversations]
+
+
+def _count_shared_turns(chosen: list[Message], rejected: list[Message]) -> int:
+    """Return how many messages at the start of a pair are its prompt."""
+    if (chosen[0]["role"] == "assistant") != (rejected[0]["role"] == "assistant"):
+        raise BadRow("only one side of this pair contains the prompt. Put it in both, or in a separate column")
+    for index, (first, second) in enumerate(zip(chosen, rejected, strict=False)):
+        if first != second:
+            return index
+    return min(len(chosen), len(rejected)) - 1
 
 
 def read_weight(values: dict[str, Any], shape: Shape) -> float:
@@ -225,10 +234,9 @@ def _build_conversation(cells: dict[str, Any], messages: list[Message], prompt_t
             earlier, messages, prompt_turns = messages[:1], messages[1:], max(prompt_turns - 1, 0)
     elif system:
         earlier.append({"role": "system", "content": system})
-    for turn in history:
-        earlier += [
-            {"role": r, "content": cell_text(t, "history")} for r, t in zip(("user", "assistant"), turn, strict=True)
-        ]
+    for past_prompt, past_reply in history:
+        earlier.append({"role": "user", "content": cell_text(past_prompt, "history")})
+        earlier.append({"role": "assistant", "content": cell_text(past_reply, "history")})
     if len(earlier) + len(messages) > MAX_MESSAGES:
         raise BadRow(f"a conversation may have at most {MAX_MESSAGES:,} messages")
     settings = parse_structured(cells.get("chat_template_kwargs"), "chat_template_kwargs") or {}
@@ -247,12 +255,19 @@ def _read_functions(value: Any) -> list[dict[str, Any]] | None:
     try:
         return read_tools(value)
     except BadRow:
-        count_note("with functions that are no tool schemas, which the model does not see")
+        count_note("with functions that are not tool schemas, which the model does not see")
         return None
 
 
-def _document_pair(chosen: str, rejected: str) -> list[Content]:
-    """Read two texts whose common start is the prompt. Its losses would cancel, so it gets no labels."""
+def _document_pair(cells: dict[str, Any], shape: Shape) -> list[Content]:
+    """Read two plain texts whose common start is the prompt. Its losses would cancel, so it gets no labels."""
+    for part in ("history", "tools", "chat_template_kwargs", "enable_thinking"):
+        if not is_blank(cells.get(part)) and cells[part] not in ("[]", "{}"):
+            raise BadRow(
+                f"a pair of plain texts is not a conversation, so it cannot use {shape.extras[part]}. "
+                "Add a prompt column, or remove that column"
+            )
+    chosen, rejected = cell_text(cells["chosen"], "chosen"), cell_text(cells["rejected"], "rejected")
     start = max(commonprefix([chosen, rejected]).rfind(" "), 0)
     return [Document(chosen, start), Document(rejected, start)]
 

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from gradattr.data.compression import open_decompressed
-from gradattr.data.json_files import json_layout, split_json
+from gradattr.data.formats.json_files import json_layout, split_json
+from gradattr.data.formats.source import Source
+from gradattr.data.formats.text_files import TextFile
 from gradattr.data.readers import kind_of, suffix_of
 from gradattr.data.rows import Row, Rows
-from gradattr.data.source import Source
-from gradattr.data.text_files import TextFile
 from gradattr.data.validation import BadRow
 from gradattr.errors import GradattrError
 

@@ -1,4 +1,4 @@
-"""`Examples` holds tokenized rows: a few numbers per row in memory, and ids, labels and previews in a temporary file."""
+"""`Examples` holds tokenized rows: a few numbers per row in memory, and the tokens in a temporary file."""
 
 import contextlib
 import copy
@@ -13,7 +13,7 @@ import xxhash
 
 from gradattr.data.content import Tokens, format_preview
 from gradattr.data.flags import RowFlag
-from gradattr.data.token_ids import IGNORED
+from gradattr.data.shapes.token_ids import IGNORED
 from gradattr.errors import GradattrError
 from gradattr.utils import console
 

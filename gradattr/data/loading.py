@@ -8,10 +8,10 @@ from typing import Any
 
 from gradattr.config.data import COLUMN_OPTIONS, RowOptions
 from gradattr.config.declare import flag
+from gradattr.data.formats.discovery import find_sources
+from gradattr.data.formats.source import Source
 from gradattr.data.rows import Rows
 from gradattr.data.schema import format_list, meaning
-from gradattr.data.source import Source
-from gradattr.data.sources import find_sources
 from gradattr.data.validation import capture_notes, note
 from gradattr.errors import GradattrError, did_you_mean
 

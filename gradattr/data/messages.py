@@ -7,9 +7,9 @@ not trained on. In this file, `where` names the message for errors, as in "messa
 import re
 from typing import Any
 
-from gradattr.data.cells import as_boolean, as_json, first_present, is_blank, map_to_dict, parse_structured
 from gradattr.data.schema import cell_text, is_missing, meaning, normalize_name
-from gradattr.data.tools import read_calls
+from gradattr.data.shapes.cells import as_boolean, as_json, first_present, is_blank, map_to_dict, parse_structured
+from gradattr.data.shapes.tools import read_calls
 from gradattr.data.validation import MAX_MESSAGES, BadRow, count_note
 
 Message = dict[str, Any]
@@ -137,8 +137,10 @@ def _read_message(item: Any, where: str) -> tuple[str, list[Message]]:
     for key in ("parts", "text", "refusal"):
         if key in message and "content" not in message:
             message["content"] = message.pop(key)
-    calls = message.pop("content", None) if role in ("function_call", "tool_call") else None
-    if calls := read_calls(calls or message.pop("tool_calls", None) or message.pop("function_call", None), where):
+    # Some formats put a call in the content of a message that has a special role.
+    raw_calls = message.pop("content", None) if role in ("function_call", "tool_call") else None
+    calls = read_calls(raw_calls or message.pop("tool_calls", None) or message.pop("function_call", None), where)
+    if calls:
         message["tool_calls"] = calls
     elif "content" not in message and not any(map(message.get, ("function_calls", "functions", "tools", *REASONING))):
         raise BadRow(f"{where} has no content")
@@ -151,12 +153,17 @@ def _read_message(item: Any, where: str) -> tuple[str, list[Message]]:
         message["content"] = cell_text(content, f"the content of {where}")
     if len(message) > 2:
         _read_flags(message, where)
-    return role, results if results and is_empty(message) else [*results, message]
+    if results and is_empty(message):
+        return role, results
+    return role, [*results, message]
 
 
 def _read_parts(message: Message, parts: Any, where: str) -> list[Message]:
     """Set the message's text, reasoning and tool calls from a list of parts, and return the tool results in it."""
-    texts, thoughts, results, masked, flags, length = [], [], [], [], [], 0
+    texts, thoughts, results = [], [], []
+    masked = []  # the spans of text that are not trained on
+    flags = []  # each part's kind and training flag
+    length = 0
     for part in parts:
         kind, body = _classify_part(part, where)
         flag = _training_flag(part, where) if isinstance(part, dict) else None
@@ -172,13 +179,8 @@ def _read_parts(message: Message, parts: Any, where: str) -> list[Message]:
             message.setdefault("tool_calls", []).extend(read_calls(body, where))
         else:
             results.append(_read_tool_result(body, where))
-        for key in part if isinstance(part, dict) else ():
-            if key in _TRAINING_FLAGS or is_blank(part[key]):
-                continue
-            if meaning(str(key)) in ("weight", "mask"):
-                count_note(_UNREAD_FLAG, key)
-            elif kind == "text" and not _is_part_field(key):
-                count_note("with a field in a part of a message that is not read ({names})", key)
+        if isinstance(part, dict):
+            _note_unread_fields(part, kind)
     message["content"] = "".join(texts)
     if thoughts:
         message["reasoning_content"] = message["thinking"] = "".join(thoughts)
@@ -194,8 +196,23 @@ def _read_parts(message: Message, parts: Any, where: str) -> list[Message]:
     return results
 
 
+def _note_unread_fields(part: dict[str, Any], kind: str) -> None:
+    for key, value in part.items():
+        if key in _TRAINING_FLAGS or is_blank(value):
+            continue
+        if meaning(str(key)) in ("weight", "mask"):
+            count_note(_UNREAD_FLAG, key)
+        elif kind == "text" and not _is_part_field(key):
+            count_note("with a field in a part of a message that is not read ({names})", key)
+
+
+def _compact_name(key: Any) -> str:
+    """Return a key in lowercase without underscores, so that tool_call equals toolCall."""
+    return normalize_name(str(key)).replace("_", "")
+
+
 def _is_part_field(key: Any) -> bool:
-    name = normalize_name(str(key)).replace("_", "")
+    name = _compact_name(key)
     return name in _PARTS or name in _PART_FIELDS or key in _TRAINING_FLAGS
 
 
@@ -204,9 +221,9 @@ def _is_json_result(result: Any) -> bool:
 
     def is_part(item: Any) -> bool:
         present = {key: value for key, value in item.items() if not is_missing(value)} if isinstance(item, dict) else {}
-        if kind := normalize_name(str(present.get("type", ""))).replace("_", ""):
+        if kind := _compact_name(present.get("type", "")):
             return kind in _PARTS or bool(_MEDIA.search(kind))
-        names = {normalize_name(str(key)).replace("_", "") for key in present}
+        names = {_compact_name(key) for key in present}
         return bool(names & _PARTS.keys()) and all(map(_is_part_field, present))
 
     return isinstance(result, dict) or (isinstance(result, (list, tuple)) and not all(map(is_part, result)))
@@ -217,7 +234,7 @@ def _classify_part(part: Any, where: str) -> tuple[str, Any]:
     if not isinstance(part, dict):
         return "text", part
     present = {str(key): value for key, value in part.items() if not is_missing(value)}
-    known = [key for key in present if normalize_name(key).replace("_", "") in _PARTS]
+    known = [key for key in present if _compact_name(key) in _PARTS]
     if present.get("type"):
         name = str(present["type"])
     elif known:
@@ -226,14 +243,14 @@ def _classify_part(part: Any, where: str) -> tuple[str, Any]:
         name = "text"
     else:
         name = next(iter(present), "text")
-    kind = _PARTS.get(normalize_name(name).replace("_", ""))
+    kind = _PARTS.get(_compact_name(name))
     if kind is None:
         raise BadRow(f"{where} has a part of type {name!r:.40}, and only text can be read")
     if kind in ("call", "result"):
         return kind, first_present(present, name, "value") or present
-    return "reasoning" if present.get("thought") is True else kind, first_present(
-        present, "text", name, "value", "content"
-    )
+    if present.get("thought") is True:  # Gemini's mark for reasoning
+        kind = "reasoning"
+    return kind, first_present(present, "text", name, "value", "content")
 
 
 def _read_text(value: Any, where: str) -> str:
@@ -290,7 +307,9 @@ def _read_flags(message: Message, where: str) -> None:
 def _trained_spans(details: Any, where: str) -> list[Span]:
     """Return axolotl's trained spans, sorted and merged. Its `end_offset` is inclusive."""
     spans = []
-    for item in details if isinstance(details, (list, tuple)) else [None]:
+    if not isinstance(details, (list, tuple)):
+        raise BadRow(f"the train_detail of {where} must be a list")
+    for item in details:
         detail = item if isinstance(item, dict) else {}
         start, last = detail.get("begin_offset"), detail.get("end_offset")
         if type(start) is not int or type(last) is not int or not 0 <= start <= last:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 
-from gradattr.data.arrow_files import read_arrow, read_parquet
 from gradattr.data.compression import without_compression
-from gradattr.data.csv_files import read_table
-from gradattr.data.json_files import read_json
-from gradattr.data.text_files import RawRow, TextFile, read_text
+from gradattr.data.formats.arrow_files import read_arrow, read_parquet
+from gradattr.data.formats.csv_files import read_table
+from gradattr.data.formats.json_files import read_json
+from gradattr.data.formats.text_files import RawRow, TextFile, read_text
 from gradattr.errors import GradattrError
 
 KINDS = {

@@ -11,8 +11,8 @@ from typing import Any
 import xxhash
 
 from gradattr.config.data import RowOptions
+from gradattr.data.formats.source import Source
 from gradattr.data.schema import Shape, ShapeDetector, format_list, is_missing, meaning
-from gradattr.data.source import Source
 from gradattr.data.validation import TOO_DEEP, BadRow, note
 from gradattr.errors import GradattrError
 from gradattr.utils import console
@@ -93,15 +93,8 @@ class Rows:
             raise BadRow(row.fault)
         columns = tuple([key for key, value in row.values.items() if not is_missing(value)])
         shape = self._detect(row, columns)
-        # In a table, the columns that only other rows use are blank and not null.
         if self.readers[row.source].kind == "table" and (isinstance(shape, BadRow) or _is_blank(row, shape)):
-            # A blank reply is a reply, so the second try keeps the blank columns that this shape did not use.
-            filled = [key for key in columns if row.values[key]]
-            unused = [key for key in columns if isinstance(shape, Shape) and key not in shape.columns.values()]
-            for fewer in (tuple(filled), tuple(unused)):
-                if isinstance(other := self._detect(row, fewer), Shape) and not _is_blank(row, other):
-                    shape, columns = other, fewer
-                    break
+            shape, columns = self._detect_without_blank_cells(row, shape, columns)
         if _is_whole_frame(row.values, shape):
             raise BadRow("this is a whole data frame. Save it with to_json(path, orient='records', lines=True)")
         if isinstance(shape, BadRow):
@@ -112,7 +105,21 @@ class Rows:
             self._print_shape(row, shape, columns)
         return shape
 
+    def _detect_without_blank_cells(
+        self, row: Row, shape: Shape | BadRow, columns: tuple[str, ...]
+    ) -> tuple[Shape | BadRow, tuple[str, ...]]:
+        """Try again with fewer columns. In a table, the columns that only other rows use are blank instead of null."""
+        filled = tuple(key for key in columns if row.values[key])
+        # An empty reply is valid, so the second attempt drops only the columns of the shape that came out blank.
+        unused = tuple(key for key in columns if isinstance(shape, Shape) and key not in shape.columns.values())
+        for subset in (filled, unused):
+            other = self._detect(row, subset)
+            if isinstance(other, Shape) and not _is_blank(row, other):
+                return other, subset
+        return shape, columns
+
     def _detect(self, row: Row, columns: tuple[str, ...]) -> Shape | BadRow:
+        """Detect the shape of these columns, with a cache. An error is returned instead of raised."""
         key = row.source, columns
         if key not in self._shape_cache:
             if len(self._shape_cache) >= _CACHED_LAYOUTS:
@@ -160,6 +167,7 @@ class Rows:
                 yield Row({}, index, line, str(value) if isinstance(value, BadRow) else wrong_type, None, text)
 
     def _print_shape(self, row: Row, shape: Shape, columns: tuple[str, ...]) -> None:
+        """Add a shape to `self.shapes`, and tell the user how it is read and which columns are not used."""
         unused = [column for column in columns if column not in shape.used]
         unlisted = [column for column in unused if column not in self._listed_as_unused and not meaning(column)]
         if len(self._listed_as_unused) < _MAX_LISTED:

@@ -116,7 +116,7 @@ class ShapeDetector:
         return shape
 
     def check_kto_label(self, values: Mapping[str, Any], shape: Shape) -> None:
-        """Refuse a reply that KTO data marks as unwanted. Reading it normally would give its gradient the wrong sign."""
+        """Refuse a reply that KTO data marks as unwanted, since its gradient would have the wrong sign."""
         options, part = self._options, "messages" if shape.kind == MESSAGES else "response"
         is_named = options.weight_column or getattr(options, f"{part}_column")
         if is_named or part not in shape.columns:
@@ -213,7 +213,8 @@ class ShapeDetector:
         if contents := present("contents"):  # Gemini's name, last because search indexes use it for other things
             return Shape(MESSAGES, {"messages": contents[0]})
         raise BadRow(
-            f"no known shape has the columns that are filled here ({format_list(columns)}). Add what is missing, or give "
+            f"no known shape has the columns that are filled here ({format_list(columns)}). "
+            "Add what is missing, or give "
             f"{self.flag('prompt_column')} and {self.flag('response_column')}, {self.flag('messages_column')}, "
             f"or {self.flag('text_column')}"
         )

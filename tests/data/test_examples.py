@@ -22,7 +22,6 @@ from gradattr.data import (
     plan_batches,
     tokenize,
 )
-from tests.data.seams import set_group_rows, set_longest_json_row
 from tests.data.support import END, examples_of, jsonl, labels_of, read, shared_tokenizer, user, written
 from tests.tiny import tiny_model, tiny_tokenizer, token_rows
 
@@ -37,8 +36,8 @@ def test_a_row_that_loses_every_label_keeps_its_place(capsys):
     assert examples.flags.tolist() == [0, RowFlag.TRUNCATED | RowFlag.NO_LABELS, RowFlag.TRUNCATED]
     assert examples.tokens.tolist() == [32, 40, 40] and examples.labelled.tolist() == [8, 0, 17]
     assert examples.summary() == "3 rows, 112 tokens (25 labelled); 2 truncated, 1 without labels, 0 bad"
-    said = capsys.readouterr().err
-    assert "2 rows cut to 40 tokens" in said and "first: <list>, record 2" in said
+    notes = capsys.readouterr().err
+    assert "--max-length" in notes and "<list>, record 2" in notes
     assert [batch.tolist() for batch in plan_batches(examples, np.arange(3), token_budget=99, max_rows=9)] == [[2, 0]]
 
 
@@ -68,7 +67,7 @@ def test_the_embedding_and_not_the_tokenizer_bounds_the_ids():
         return collate(examples, np.arange(2))
 
     assert batch(["a", "longer"]).ids_ST.max() < 259 and len(tokenizer) == 260
-    with pytest.raises(GradattrError, match="record 2: the token id 259"):
+    with pytest.raises(GradattrError, match="record 2: .*259"):
         batch(["a", "b[PAD]"])
 
 
@@ -78,7 +77,7 @@ def test_only_token_ids_do_without_a_tokenizer():
 
     ids = examples([{"input_ids": [5, 6, 7, 8], "labels": [5, -100, 3, 8]}])
     assert ids.sequences(0)[0].labels.tolist() == [-100, -100, 3, 8] and ids.preview(0) == "5 6 -> 7 8"
-    with pytest.raises(GradattrError, match="need a tokenizer"):
+    with pytest.raises(GradattrError, match="--tokenizer"):
         examples([ROW])
 
 
@@ -87,7 +86,7 @@ def test_bad_rows_can_be_kept_as_empty_ones(tmp_path, capsys):
     examples = examples_of(path, keep_bad_rows=True)
     assert (examples.flags == RowFlag.BAD_INPUT).tolist() == [True, False, True, True, False]
     assert examples.hashes[1] == examples.hashes[4] and examples.line.tolist() == [1, 2, 3, 4, 5]
-    assert "not valid JSON" in examples.marked(0) and "3 bad rows kept" in capsys.readouterr().err
+    assert "JSON" in examples.marked(0) and "3 bad rows" in capsys.readouterr().err
     assert open_rows(path, RowOptions(keep_bad_rows=True)).fingerprint() == examples.record()["fingerprint"]
 
 
@@ -96,7 +95,7 @@ def test_chunks_cover_their_documents():
     assert examples.origin.tolist() == [0, 0, 0, 1]
     assert [examples.marked(row) for row in range(4)] == ["a⟦bcd⟧", "e⟦fgh⟧", f"i⟦j{END}⟧", f"k⟦l{END}⟧"]
     assert examples.preview(1) == "efgh"
-    with pytest.raises(GradattrError, match="--chunk-length must be at most 8"):
+    with pytest.raises(GradattrError, match="--chunk-length.* 8"):
         examples_of(["a"], chunk_length=9, context=8)
 
 
@@ -122,7 +121,7 @@ def test_a_row_with_nothing_to_predict_can_still_be_shown(row):
 
 def test_a_mask_that_token_ids_cannot_follow_is_reported(capsys):
     assert examples_of([{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}], loss_on="all").labelled[0] == 1
-    assert "--loss-on does not change" in capsys.readouterr().err
+    assert "--loss-on" in capsys.readouterr().err
 
 
 def test_hashes_tell_what_the_model_would_tell_apart():
@@ -184,8 +183,8 @@ def test_a_batch_gives_the_losses_that_transformers_gives():
 
 
 def test_memory_grows_by_a_few_numbers_a_row(tmp_path, monkeypatch):
-    set_group_rows(monkeypatch, 16)
-    set_longest_json_row(monkeypatch, 2048)
+    monkeypatch.setattr("gradattr.data.tokens.tokenization.GROUP_ROWS", 16)
+    monkeypatch.setattr("gradattr.data.formats.json_files.MAX_ROW_CHARACTERS", 2048)
 
     def peak(count):
         rows = open_rows(written(tmp_path / "a.json", json.dumps([{"input_ids": [7] * 100}] * count)), RowOptions())

@@ -13,7 +13,7 @@ from tests.tiny import save_tiny
 
 CLEAN = [{"prompt": "Why?", "completion": "So."}, {"text": "A page."}, {"text": "One.\nTwo."}, {"text": "Last."}]
 POOL = "qa.csv,web,notes[1].txt,rest.jsonl"
-OWN = {
+FILE_OPTIONS = {
     "qa.csv": {"prompt_column": "Q", "response_column": "A"},
     "web/*.jsonl": {"text_column": "Q"},
     "notes[1].txt": {"text_rows": "paragraph"},
@@ -36,19 +36,21 @@ def hashes(source, **options):
 
 
 def test_each_file_is_read_by_its_own_options(tmp_path):
-    by_path = {tmp_path / name: own for name, own in OWN.items() if "*" not in name} | {"a.jsonl": {"text_column": "Q"}}
-    for options in (OWN, TYPED, by_path):
+    by_path = {tmp_path / name: options for name, options in FILE_OPTIONS.items() if "*" not in name} | {
+        "a.jsonl": {"text_column": "Q"}
+    }
+    for options in (FILE_OPTIONS, TYPED, by_path):
         assert hashes(POOL, file_options=options) == hashes(CLEAN)
 
 
 def test_they_replace_the_pools_column_options():
-    own = {"qa.csv": OWN["qa.csv"], "rest.jsonl": {}}
-    assert hashes("qa.csv,web,rest.jsonl", text_column="Q", file_options=own) == hashes(CLEAN[:2] + CLEAN[3:])
+    options = {"qa.csv": FILE_OPTIONS["qa.csv"], "rest.jsonl": {}}
+    assert hashes("qa.csv,web,rest.jsonl", text_column="Q", file_options=options) == hashes(CLEAN[:2] + CLEAN[3:])
 
 
 def test_an_option_that_they_replace_for_every_file_is_refused():
     with pytest.raises(GradattrError, match="--span-column"):
-        hashes("qa.csv", span_column="A", file_options={"qa.csv": OWN["qa.csv"]})
+        hashes("qa.csv", span_column="A", file_options={"qa.csv": FILE_OPTIONS["qa.csv"]})
 
 
 def test_templates_in_a_recipe(tmp_path, capsys):
@@ -60,11 +62,11 @@ def test_templates_in_a_recipe(tmp_path, capsys):
 
 def test_a_row_that_moves_to_a_file_with_other_options_is_another_row(tmp_path):
     rows, model = [{"Q": "a", "A": "b"}, {"Q": "c", "A": "d"}], save_tiny(tmp_path / "model")
-    own = {"a.jsonl": {"text_column": "Q"}, "b.jsonl": {"text_column": "A"}}
+    options = {"a.jsonl": {"text_column": "Q"}, "b.jsonl": {"text_column": "A"}}
 
     def collect(first):
         files = written(tmp_path / "a.jsonl", jsonl(rows[:first])), written(tmp_path / "b.jsonl", jsonl(rows[first:]))
-        gradattr.collect(model, files, file_options=own, proj_dim=64, out="pool")
+        gradattr.collect(model, files, file_options=options, proj_dim=64, out="pool")
 
     collect(1)
     with pytest.raises(GradattrError, match="row 1"):
@@ -74,17 +76,17 @@ def test_a_row_that_moves_to_a_file_with_other_options_is_another_row(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (None, "qa.csv, line .*differ in their columns, give --target-file-options"),
-        (OWN | {"rets.jsonl": {}}, "--target-file-options names 'rets.jsonl', which is none.*Did you mean rest.jsonl"),
-        (OWN | {"*.csv": {}}, "names qa.csv twice"),
-        ({"qa.csv": {"promt_column": "Q"}}, "'qa.csv'.*Did you mean prompt_column"),
-        ({"qa.csv": {"limit": 1}}, "cannot have its own 'limit'"),
-        ({"qa.csv": {"text_rows": "page"}}, "must be one of line"),
-        ({"qa.csv": {"text_column": "Q", "prompt_column": "Q"}}, "exclude each other"),
-        ({"prompt_column": "Q"}, "each file's name and then its options"),
-        ("{qa.csv: {}, qa.csv: {}}", "given twice"),
-        ("{*.csv: {}}", "put patterns and templates in quotes"),
-        (["qa.csv"], "are given as in"),
+        (None, "qa.csv, line .*--target-file-options"),
+        (FILE_OPTIONS | {"rets.jsonl": {}}, "--target-file-options.*'rets.jsonl'.*rest.jsonl"),
+        (FILE_OPTIONS | {"*.csv": {}}, "qa.csv.*\\*.csv"),
+        ({"qa.csv": {"promt_column": "Q"}}, "'qa.csv'.*prompt_column"),
+        ({"qa.csv": {"limit": 1}}, "limit"),
+        ({"qa.csv": {"text_rows": "page"}}, "paragraph"),
+        ({"qa.csv": {"text_column": "Q", "prompt_column": "Q"}}, "text-column.*prompt-column"),
+        ({"prompt_column": "Q"}, "prompt_column"),
+        ("{qa.csv: {}, qa.csv: {}}", "qa.csv"),
+        ("{*.csv: {}}", "quotes"),
+        (["qa.csv"], "prompt_column"),
     ],
     ids=lambda value: "",
 )
@@ -97,10 +99,10 @@ def test_a_store_reads_its_files_again_in_the_same_way(tmp_path):
     save_tiny(tmp_path / "model")
     main(["collect", "--model", "model", "--data", POOL, "--file-options", TYPED, "--proj-dim", "64", "--out", "pool"])
     options = {"proj_dim": 64, "out": "pool"}
-    store = gradattr.collect("model", POOL, file_options=OWN, **options)
-    assert [source.get("options") for source in store.header.data["sources"]] == [*OWN.values(), None]
+    store = gradattr.collect("model", POOL, file_options=FILE_OPTIONS, **options)
+    assert [source.get("options") for source in store.header.data["sources"]] == [*FILE_OPTIONS.values(), None]
     with pytest.raises(GradattrError):
-        gradattr.collect("model", POOL, file_options=OWN | {"web/*.jsonl": {"text_column": "A"}}, **options)
+        gradattr.collect("model", POOL, file_options=FILE_OPTIONS | {"web/*.jsonl": {"text_column": "A"}}, **options)
 
     gradattr.collect(like="pool", data="rest.jsonl", out="target")
     moved = [Path(name).rename(f"moved{Path(name).suffix}") for name in ("qa.csv", "web/a.jsonl", "notes[1].txt")]

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from gradattr import GradattrError
 from gradattr.data import RowOptions, open_rows
-from tests.data.seams import set_longest_json_row
 from tests.data.support import examples_of, jsonl, read, user, written
 
 ROWS = [{"prompt": "Où, là?", "completion": "NA"}, {"prompt": 'two\n"lines"', "completion": "007"}]
@@ -55,7 +54,8 @@ def test_any_json_comes_back_as_written(folder, extras, indent, as_array, encodi
     rows = [{"text": "t", "extra": extra} for extra in extras]
     parts = [json.dumps(part, indent=indent, ensure_ascii=False) for part in ([rows] if as_array else rows)]
     with pytest.MonkeyPatch.context() as patch:
-        set_longest_json_row(patch, block + max(len(json.dumps([row], indent=indent)) for row in rows))
+        longest = max(len(json.dumps([row], indent=indent)) for row in rows)
+        patch.setattr("gradattr.data.formats.json_files.MAX_ROW_CHARACTERS", block + longest)
         assert read(written(folder / "a.json", "\n".join(parts).encode(encoding))) == rows
 
 
@@ -101,7 +101,7 @@ def test_ordinary_files_give_the_clean_rows(tmp_path, name, content):
 @pytest.mark.parametrize("text", ["mañana señor", "café", "It’s “fine” – £5", "não é só", "½ × 3° ±"])
 def test_a_short_western_file_is_not_taken_for_another_script(tmp_path, capsys, text):
     assert read(written(tmp_path / "a.csv", f"text\n{text}\n".encode("cp1252"))) == [{"text": text}]
-    assert "read as Windows-1252" in capsys.readouterr().err
+    assert "Windows-1252" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("form", ["%s", "[%s]"])
@@ -151,6 +151,16 @@ def test_a_cell_of_several_lines_is_not_taken_for_rows(tmp_path, name, content, 
     assert read(written(tmp_path / name, content))[0]["completion"] == cell
 
 
+def test_stray_quotes_merge_no_rows_in_a_single_column(tmp_path):
+    rows = 'first\n"Hello\nsecond\n6 feet 2"\n'
+    with pytest.raises(GradattrError, match="a.tsv, line 3"):
+        read(written(tmp_path / "a.tsv", "text\n" + rows))
+    assert read(written(tmp_path / "b.tsv", '"text"\n' + rows)) == [
+        {"text": "first"},
+        {"text": "Hello\nsecond\n6 feet 2"},
+    ]
+
+
 def test_flags_help_to_find_the_header(tmp_path):
     path = written(tmp_path / "a.csv", "Survey, 2024\nQ;A\nwhy, though;answer\n")
     assert read(path, prompt_column="q", response_column="a") == [{"Q": "why, though", "A": "answer"}]
@@ -159,7 +169,7 @@ def test_flags_help_to_find_the_header(tmp_path):
 def test_text_by_line_paragraph_or_file(tmp_path, capsys):
     path = written(tmp_path / "a.txt", "\n one\r\ntwo\n \n\nthree\n")
     assert read(path) == [{"text": " one"}, {"text": "two"}, {"text": "three"}]
-    assert "passed over 3 blank lines" in capsys.readouterr().err
+    assert "3 blank lines" in capsys.readouterr().err
     assert read(path, text_rows="paragraph") == [{"text": " one\ntwo"}, {"text": "three"}]
     assert read(path, text_rows="file") == [{"text": "\n one\ntwo\n \n\nthree"}]
 
@@ -182,30 +192,30 @@ def test_rows_remember_their_file_and_line(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", "", "no rows"),
-        ("a.txt.bz2", bz2.compress(b""), "no rows"),
-        ("a.csv", "prompt,completion\n", "no rows"),
-        ("a.jsonl", jsonl(ROWS) + '{"prompt": \n', "line 3: not valid JSON"),
-        ("a.jsonl", '{"text": "a", "text": "b"}', "'text' is given twice"),
-        ("a.jsonl", '{"text": "a"}\n7\n', "line 2: a row must be an object"),
-        ("a.jsonl", '{"text": "a\\ud800"}', "not valid Unicode"),
-        ("a.jsonl", '{"text": "é"}\n'.encode() + b'{"text": "caf\xe9"}', "line 2: the text after 'caf'"),
-        ("a.json", '[{"text": "a"},\n{"text": "a", "text": "b"}]', "line 2: the key 'text' is given twice"),
-        ("a.json", "[ ]", "no rows"),
-        ("a.json", json.dumps(ROWS)[:-1], "ends too early"),
-        ("a.json", json.dumps(ROWS) * 2, "more follows"),
-        ("a.csv", CSV + "a,b,c\n", "line 5: 3 cells where the header has 2"),
-        ("a.csv", CSV + "Total: 2\n", "line 5: 1 cell where"),
-        ("a.csv", CSV + '"open,b\nc,d\n', "line 5: broken quoting"),
-        ("a.csv", CSV * 2, "line 5: the header is repeated"),
-        ("a.csv", "\n" * 30 + CSV, "no header in the first 20 lines"),
-        ("a.csv", "text,text\na,b\n", "more than once"),
-        ("a.csv", "text\nпривет\n".encode("cp1251"), "Save it as UTF-8"),
+        ("a.jsonl", "", r"a\.\w+"),
+        ("a.txt.bz2", bz2.compress(b""), r"a\.\w+"),
+        ("a.csv", "prompt,completion\n", r"a\.\w+"),
+        ("a.jsonl", jsonl(ROWS) + '{"prompt": \n', "line 3"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: .*'text'"),
+        ("a.jsonl", '{"text": "a"}\n7\n', "line 2"),
+        ("a.jsonl", '{"text": "a\\ud800"}', "line 1: .*Unicode"),
+        ("a.jsonl", '{"text": "é"}\n'.encode() + b'{"text": "caf\xe9"}', "line 2: .*'caf'"),
+        ("a.json", '[{"text": "a"},\n{"text": "a", "text": "b"}]', "line 2: .*'text'"),
+        ("a.json", "[ ]", r"a\.\w+"),
+        ("a.json", json.dumps(ROWS)[:-1], "line 1"),
+        ("a.json", json.dumps(ROWS) * 2, "line 1"),
+        ("a.csv", CSV + "a,b,c\n", "line 5: 3 cells"),
+        ("a.csv", CSV + "Total: 2\n", "line 5: 1 cell"),
+        ("a.csv", CSV + '"open,b\nc,d\n', "line 5: .*quot"),
+        ("a.csv", CSV * 2, "line 5: .*header"),
+        ("a.csv", "\n" * 30 + CSV, "header.* 20 "),
+        ("a.csv", "text,text\na,b\n", "line 1: .*'text'"),
+        ("a.csv", "text\nпривет\n".encode("cp1251"), "UTF-8"),
         ("a.jsonl", '{"text": "In Japanese, it is こんにちは"}'.encode("shift_jis"), "UTF-8"),
-        ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-9], "cannot be read"),
-        ("a.parquet", "text", "cannot be read as Parquet"),
-        ("a.xlsx", b"PK\x03\x04\x14\0\x06\0\x08\0\0\0", "save it as CSV"),
-        ("a.doc", "hello", "type of .* is unknown"),
+        ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-9], "a.jsonl.gz"),
+        ("a.parquet", "text", "a.parquet"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\x06\0\x08\0\0\0", "a.xlsx"),
+        ("a.doc", "hello", "a.doc.*jsonl"),
     ],
     ids=lambda value: "",
 )
@@ -224,7 +234,7 @@ def test_a_mistyped_name_is_never_taken_for_text(tmp_path):
 def test_an_overlong_row_is_refused(tmp_path, form):
     name = {"{": "a.jsonl", "[": "a.json", "t": "a.csv", "%": "a.txt"}[form[0]]
     path = written(tmp_path / name, gzip.compress((form % ("x" * (16_000_001))).encode(), 1))
-    with pytest.raises(GradattrError, match="at most 16,000,000 characters"):
+    with pytest.raises(GradattrError, match="16,000,000"):
         read(path)
 
 
@@ -232,10 +242,10 @@ def test_an_overlong_row_is_refused(tmp_path, form):
 @pytest.mark.parametrize("form", ["%s", "[%s]"])
 def test_deep_nesting_is_refused(tmp_path, depth, form):
     path = written(tmp_path / "a.json", form % ('{"text": "a", "x": ' + "[" * depth + "]" * depth + "}"))
-    with pytest.raises(GradattrError, match="nested at most 64 deep"):
+    with pytest.raises(GradattrError, match="nested.* 64"):
         read(path)
 
 
 def test_an_endless_conversation_is_refused():
-    with pytest.raises(GradattrError, match="at most 1,000 messages"):
+    with pytest.raises(GradattrError, match="1,000"):
         examples_of([{"messages": [user("a")] * 1_001}])

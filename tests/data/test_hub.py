@@ -33,13 +33,15 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     with serving() as server:
-        own = {"HF_ENDPOINT": server.url, "HF_DATASETS_CACHE": tmp_path / "cache", "HF_HUB_OFFLINE": False}
-        own |= {"DOWNLOADED_DATASETS_PATH": tmp_path / "downloads"}
-        for key, value in (own | {"HF_UPDATE_DOWNLOAD_COUNTS": False, "USE_PARQUET_EXPORT": False}).items():
+        settings = {"HF_ENDPOINT": server.url, "HF_DATASETS_CACHE": tmp_path / "cache", "HF_HUB_OFFLINE": False}
+        settings |= {"DOWNLOADED_DATASETS_PATH": tmp_path / "downloads"}
+        for key, value in (settings | {"HF_UPDATE_DOWNLOAD_COUNTS": False, "USE_PARQUET_EXPORT": False}).items():
             monkeypatch.setattr(datasets.config, key, value)
-        own = {"ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": False}
-        own["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        for key, value in (own | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}).items():
+        settings = {"ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": False}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for key, value in (
+            settings | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
+        ).items():
             monkeypatch.setattr(constants, key, value)
         yield server
 
@@ -64,7 +66,7 @@ def test_a_store_keeps_to_its_commit_when_the_hub_moves_on(hub, out, limit):
     for place in ({}, {"data": NAME}):
         gradattr.select("scores.npy", count=len(store), out="chosen.jsonl", overwrite=True, **place)
         assert sorted(row["text"] for row in read("chosen.jsonl")) == store.facts().preview
-    with pytest.raises(GradattrError, match="row 0 is the first stored one whose tokens"):
+    with pytest.raises(GradattrError, match="row 0"):
         collect(out=out, limit=limit, data_revision="main")
     assert commit_of(collect(out=out, limit=limit, overwrite=True)) == second
 
@@ -78,10 +80,10 @@ def test_each_set_has_its_own_revision_and_a_local_copy_serves_later(hub, tmp_pa
     exact = gradattr.score(train, target, exact=True, model=tiny_model(), tokenizer=tiny_tokenizer())
     assert np.isfinite(exact).all()
     assert len(train.to_pandas(written(tmp_path / "copy.jsonl", jsonl(FIRST)))) == 4
-    with pytest.raises(GradattrError, match="at revision v3: .*--data-revision"):
+    with pytest.raises(GradattrError, match="v3.*--data-revision"):
         read(NAME, data_revision="v3")
     for source in (tmp_path / "copy.jsonl", FIRST):
-        with pytest.raises(GradattrError, match="Only a hub data set has revisions. Drop --target-data-revision"):
+        with pytest.raises(GradattrError, match="--target-data-revision"):
             open_rows(source, RowOptions(data_revision="v1"), prefix="target_")
 
 
@@ -104,7 +106,7 @@ def test_offline_the_cached_copy_is_used_unless_it_is_of_another_commit(hub, mon
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     assert read(NAME, limit=2) == read(NAME, limit=2, data_revision=cached) == FIRST[:2]
     assert open_rows(NAME, RowOptions()).sources[0]["revision"] == cached
-    with pytest.raises(GradattrError, match=f"is at commit {cached}, which is not known to be {other}"):
+    with pytest.raises(GradattrError, match=f"{cached}.*{other}"):
         read(NAME, data_revision=other)
 
 

@@ -88,5 +88,5 @@ def test_the_tokenizer_sees_no_more_of_a_longer_row():
 
 
 def test_a_row_that_cannot_be_cut_safely_is_refused():
-    with pytest.raises(GradattrError, match="more than 500,000 characters at the cut"):
+    with pytest.raises(GradattrError, match="500,000"):
         examples_of(["7" * 600_000], max_length=32)

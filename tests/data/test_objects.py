@@ -33,7 +33,7 @@ def test_a_data_set_repository(tmp_path, monkeypatch):
         read(folder, subset="main", split="dev")
     with pytest.raises(GradattrError, match="main.*other.*--subset"):
         read(folder)
-    with pytest.raises(GradattrError, match="no local file, nor could it be loaded from the hub"):
+    with pytest.raises(GradattrError, match="hub"):
         read("nobody/nothing")
 
 
@@ -44,10 +44,10 @@ def test_saved_and_live_data_sets(tmp_path):
         assert read(source) == TRAIN
     assert read(both["train"].to_iterable_dataset()) == read(both["train"].with_format("torch")) == TRAIN
     assert read(tmp_path, split="test") == read(both, split="test") == TEST
-    with pytest.raises(GradattrError, match="no split dev. Give --split with one of: train, test"):
+    with pytest.raises(GradattrError, match="dev.*--split.*train, test"):
         read(tmp_path, split="dev")
     for source in (tmp_path / "train", TRAIN, written(tmp_path / "a.jsonl", jsonl(TRAIN))):
-        with pytest.raises(GradattrError, match="Drop --split"):
+        with pytest.raises(GradattrError, match="--split"):
             read(source, split="test")
 
 

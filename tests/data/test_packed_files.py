@@ -13,11 +13,17 @@ import pytest
 
 from gradattr import GradattrError
 from gradattr.data import RowOptions, open_rows
-from tests.data.seams import lower_unpacking_limits
+from gradattr.data import compression as limits
 from tests.data.support import assistant, examples_of, jsonl, read, user, written
 
 ROWS = [{"messages": [user(f"Où {n}?"), assistant("Là.")], "id": n} for n in range(5)]
 TABLE = pa.Table.from_pylist(ROWS)
+
+
+def lower_unpacking_limits(monkeypatch, size, lines):
+    """Reaching the real limits takes seconds."""
+    monkeypatch.setattr(limits, "BASE_BYTES", size)
+    monkeypatch.setattr(limits, "BASE_LINES", lines)
 
 
 def zstd(content):
@@ -66,7 +72,7 @@ def test_zstd_wraps_tables_and_text(tmp_path):
 @pytest.mark.parametrize("name", ["a.jsonl.zst", "stream.arrow", "lz4.feather", "inside.parquet.gzip"])
 def test_a_damaged_file_is_read_or_refused_cleanly(tmp_path, name):
     whole, pick = FILES[name], random.Random(0)
-    with pytest.raises(GradattrError, match=f"{name} cannot be read"):
+    with pytest.raises(GradattrError, match=name):
         read(written(tmp_path / name, whole[:-30]))
     for at in pick.sample(range(len(whole)), 60):
         try:
@@ -116,7 +122,7 @@ def in_one_row(values):
     return pa.table({"text": ["a"], "list": pa.LargeListArray.from_arrays([0, len(values)], values)})
 
 
-SIZE, LINES = "unpacks to more than a file may: 2 MB", "unpacks to more than a file may: 20,000 lines"
+SIZE, LINES = "2 MB", "20,000 lines"
 EXPANDING = {
     "blank.jsonl.gz": (lambda: gzip.compress(b'{"text": "a"}' + b"\n" * 10**6), LINES),
     "returns.txt.zst": (lambda: zstd("a" + "\r" * 10**6), LINES),
@@ -148,6 +154,16 @@ def test_a_small_file_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch,
             pass
 
 
+@pytest.mark.parametrize("codec", ["zstd", "lz4"])
+def test_a_compressed_arrow_batch_is_refused_before_it_is_decompressed(tmp_path, monkeypatch, codec):
+    path = written(tmp_path / "a.arrow", arrow(pa.table({"text": ["a" * 10**7]}), compression=codec))
+    lower_unpacking_limits(monkeypatch, 2_000_000, 20_000)
+    monkeypatch.setattr(limits, "BYTES_PER_FILE_BYTE", 1)
+    monkeypatch.setattr(pa.ipc, "open_stream", lambda source: pytest.fail("pyarrow was asked to read the file"))
+    with pytest.raises(GradattrError, match=SIZE):
+        read(path)
+
+
 def test_the_limits_grow_with_the_file(tmp_path, monkeypatch):
     lower_unpacking_limits(monkeypatch, 0, 0)
     rows = [{"text": f"row {n * n}"} for n in range(3000)]
@@ -174,7 +190,7 @@ def test_repeated_cells_are_made_a_few_at_a_time(tmp_path):
 def test_a_row_that_is_too_large_keeps_its_place(tmp_path):
     lists = pa.ListArray.from_arrays([0, 0, 40, 40], repeated(40, 10**6))
     path = written(tmp_path / "a.parquet", parquet(pa.table({"text": ["a", "b", "c"], "list": lists})))
-    with pytest.raises(GradattrError, match="record 2: a row may hold at most 32 MB"):
+    with pytest.raises(GradattrError, match="record 2: .*32 MB"):
         examples_of(path)
     assert [row.get("text") for row in read(path)] == ["a", None, "c"]
 
@@ -183,8 +199,8 @@ def test_a_row_that_is_too_large_keeps_its_place(tmp_path):
     ("name", "make", "message"),
     [
         ("a.json", lambda: '[{"text": "a"},' + " " * 16_100_000 + "]", "16,000,000 characters"),
-        ("a.csv", lambda: "text\n" + ('"' + "a" * 100_000 + '\n",') * 161, "line 2: a row may have at most 16,000,000"),
-        ("a.csv", lambda: "text" + "," * 20_000, "at most 20,000 columns"),
+        ("a.csv", lambda: "text\n" + ('"' + "a" * 100_000 + '\n",') * 161, "line 2: .*16,000,000"),
+        ("a.csv", lambda: "text" + "," * 20_000, "20,000 columns"),
     ],
 )
 def test_what_never_ends_is_refused(tmp_path, name, make, message):

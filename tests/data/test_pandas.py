@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from gradattr import GradattrError
 from gradattr.data import RowOptions, open_rows
-from tests.data.seams import parse_cell
+from gradattr.data.shapes.cells import parse_cell
 from tests.data.support import END, assistant, examples_of, labels_of, read, user, written
 
 
@@ -54,10 +54,10 @@ def hashes(source):
 def test_frames_and_their_tables_give_the_same_tokens(tmp_path, name):
     frame, expected = pd.DataFrame(SETS[name]), hashes(SETS[name])
     frame.to_parquet(tmp_path / "a.parquet")
-    for own in (frame, pd.read_parquet(tmp_path / "a.parquet")):
-        assert hashes(own) == expected
+    for variant in (frame, pd.read_parquet(tmp_path / "a.parquet")):
+        assert hashes(variant) == expected
         for file, options in {"a.csv": {}, "b.csv": {"index": False}, "c.tsv": {"index": False, "sep": "\t"}}.items():
-            own.to_csv(tmp_path / file, **options)
+            variant.to_csv(tmp_path / file, **options)
             assert hashes(tmp_path / file) == expected
 
 
@@ -82,12 +82,12 @@ def test_arrays_become_lists_at_any_depth():
 def test_a_row_that_holds_itself_is_refused():
     row = {"text": "a"}
     row["twice"] = [row, row]
-    with pytest.raises(GradattrError, match="nested at most 64 deep"):
+    with pytest.raises(GradattrError, match="nested.* 64"):
         read([row])
 
 
 def test_a_frame_with_a_column_twice_is_refused():
-    with pytest.raises(GradattrError, match="'text' more than once"):
+    with pytest.raises(GradattrError, match="'text'"):
         read(pd.DataFrame([["a", "b"]], columns=["text", "text"]))
 
 
@@ -97,10 +97,10 @@ def test_a_tables_cells_stay_as_written(tmp_path):
     assert read(tmp_path / "a.csv") == [{"column 1": "0", "text": "a", "tags": "['b', 'c']"}]
 
 
-def test_a_missing_text_is_not_passed_over_in_silence(tmp_path, capsys):
+def test_a_missing_text_is_not_skipped_silently(tmp_path, capsys):
     pd.DataFrame({"text": ["a", None, "b"]}).to_csv(tmp_path / "a.csv", index=False)
     assert [row.line for row in open_rows(tmp_path / "a.csv", RowOptions())] == [2, 4]
-    assert "passed over 1 row with nothing in any cell" in capsys.readouterr().err
+    assert "1 row" in capsys.readouterr().err
 
 
 def as_arrays(value):
@@ -109,8 +109,8 @@ def as_arrays(value):
     if not isinstance(value, list):
         return value
     array = np.empty(len(value), object)
-    for at, item in enumerate(value):
-        array[at] = as_arrays(item)
+    for index, item in enumerate(value):
+        array[index] = as_arrays(item)
     return array
 
 

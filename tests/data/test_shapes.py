@@ -175,16 +175,16 @@ def test_a_pair_never_loses_its_prompt_unnoticed(capsys):
     sides = {"chosen": "yes", "rejected": "no"}
     expected = examples_of([{"system": "s", "prompt": "q"} | sides]).hashes
     for column in ("input", "context", "text"):
-        with pytest.raises(GradattrError, match=f"--prompt-column {column}; to leave it out give --pair-columns"):
+        with pytest.raises(GradattrError, match=f"--prompt-column {column}.*--pair-columns"):
             examples_of([{column: "q"} | sides])
         assert examples_of([{"system": "s", column: "q"} | sides], prompt_column=column).hashes == expected
     for lopsided in ({"chosen": CHAT}, {"rejected": CHAT}):
-        with pytest.raises(GradattrError, match="only one side of this pair holds the prompt"):
+        with pytest.raises(GradattrError, match="record 1: .*prompt"):
             examples_of([sides | lopsided])
     assert text_and_labels({"system": "s"} | sides) == text_and_labels({"messages": [system("s"), assistant("yes")]})
-    assert "no prompt" not in capsys.readouterr().err
+    assert "--prompt-column" not in capsys.readouterr().err
     examples_of([{"asked": "q"} | sides])
-    assert "Some pairs have no prompt" in capsys.readouterr().err
+    assert "--prompt-column" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -213,4 +213,4 @@ def test_a_folder_says_which_files_it_reads(tmp_path, monkeypatch, capsys):
     for name in ("train", "test"):
         written(tmp_path / "set" / f"{name}.txt", name)
     open_rows("set", RowOptions())
-    assert "set: reading 2 files in turn: set/test.txt, set/train.txt." in capsys.readouterr().err
+    assert "set/test.txt, set/train.txt" in capsys.readouterr().err

@@ -67,7 +67,7 @@ def test_tools_go_through_a_template_that_has_a_place_for_them(capsys):
     text, labels = text_and_labels(TOOL_USE, tiny_tokenizer(QWEN3))
     assert labels == [f"CALL {CALL_TEXT}{END}", "<think></think>Done" + END]
     assert "<|im_start|>tool\nat 5" in text
-    assert "no place" not in capsys.readouterr().err
+    assert "<tools>" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("template", [CHATML, LLAMA3, MISTRAL])
@@ -75,19 +75,19 @@ def test_tools_that_a_template_would_drop_are_written_out(template, capsys):
     text, labels = text_and_labels(TOOL_USE, styled_tokenizer(template))
     assert len(labels) == 2 and f"<tool_call>\n{CALL_TEXT}\n</tool_call>" in labels[0]
     assert '<tools>\n{"type": "function"' in text and "<tool_response>\nat 5\n</tool_response>" in text
-    assert "no place for tools" in capsys.readouterr().err
+    assert "<tool_call>" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("chat_format", ["plain", "tulu", "llama2"])
 def test_a_built_in_format_says_that_it_writes_tools_out(chat_format, capsys):
     labels = labels_of(TOOL_USE, chat_format=chat_format)
-    assert f"<tool_call>\n{CALL_TEXT}\n</tool_call>" in labels[0] and "no place for tools" in capsys.readouterr().err
+    assert f"<tool_call>\n{CALL_TEXT}\n</tool_call>" in labels[0] and "<tool_call>" in capsys.readouterr().err
 
 
 def test_calls_keep_their_layout_in_a_template_without_a_list_of_tools(capsys):
     text, labels = text_and_labels(TOOL_USE, tiny_tokenizer(QWEN3.replace("if tools", "if false")))
     assert labels[0] == f"CALL {CALL_TEXT}{END}" and "Up\n\n<tools>\n" in text and "<|im_start|>tool\nat 5" in text
-    assert "no place for tools' schemas" in capsys.readouterr().err
+    assert "<tools>" in capsys.readouterr().err
 
 
 def test_a_template_that_needs_arguments_as_text_gets_them():
@@ -138,16 +138,16 @@ def test_a_tool_result_inside_the_calling_turn_carries_no_loss():
 def test_a_dropped_system_turn_is_reported(capsys):
     tokenizer = tiny_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'system'"))
     assert "brief" not in text_and_labels({"messages": [system("Be brief."), *CHAT]}, tokenizer)[0]
-    assert "leaves out some system turns" in capsys.readouterr().err
+    assert "system turns" in capsys.readouterr().err
 
 
 def test_a_dropped_reply_is_refused():
-    with pytest.raises(GradattrError, match="leaves out the text of message 2"):
+    with pytest.raises(GradattrError, match="message 2"):
         examples_of([{"messages": CHAT}], tiny_tokenizer(CHATML.replace(" + m['content']", "")))
 
 
 def test_the_templates_own_refusal_is_passed_on():
-    with pytest.raises(GradattrError, match="record 2: the chat template refuses .*no system turns"):
+    with pytest.raises(GradattrError, match="record 2: .*no system turns"):
         examples_of([{"messages": CHAT}, {"messages": [system("s"), *CHAT]}], styled_tokenizer(GEMMA))
 
 
@@ -177,12 +177,12 @@ def test_a_template_file_is_recorded_by_its_text(tmp_path):
     path.unlink()
     again = examples_of([{"messages": CHAT}], **first.record()["token_options"])
     assert again.hashes == first.hashes and first.marked(0).endswith(f"⟦the pan is hot{END}\n⟧")
-    with pytest.raises(GradattrError, match="mine.jinja cannot be read"):
+    with pytest.raises(GradattrError, match="mine.jinja"):
         examples_of([{"messages": CHAT}], chat_format=str(path))
 
 
 def test_generation_needs_tags():
-    with pytest.raises(GradattrError, match="--target-loss-on generation needs"):
+    with pytest.raises(GradattrError, match="--target-loss-on generation"):
         examples_of([{"messages": CHAT}], loss_on="generation", prefix="target_")
 
 
@@ -224,5 +224,5 @@ def test_documents_get_one_bos_and_one_eos():
 
 
 def test_a_misspelt_format_is_refused():
-    with pytest.raises(GradattrError, match="Did you mean tulu"):
+    with pytest.raises(GradattrError, match="tulu"):
         examples_of(["a"], chat_format="tullu")

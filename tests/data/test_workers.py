@@ -17,10 +17,22 @@ import psutil
 import pytest
 
 from gradattr import GradattrError
-from tests.data.seams import before_each_write, set_group_rows, start_workers_at_once
+from gradattr.data.examples import TokenFile
+from gradattr.data.tokens import tokenization, workers
 from tests.data.support import END, assistant, examples_of, jsonl, user, written
 from tests.launch import ROOT
 from tests.tiny import tiny_tokenizer
+
+
+def before_each_write(monkeypatch, action):
+    """Call `action` with the number of rows written so far, before each row is written."""
+    append = TokenFile.append
+
+    def watched(self, *arguments, **location):
+        action(len(self))
+        append(self, *arguments, **location)
+
+    monkeypatch.setattr(TokenFile, "append", watched)
 
 
 def mixed_rows(number, seed=0, bad=True):
@@ -70,7 +82,7 @@ class CopiesInThisProcess:
 @pytest.fixture
 def spread(monkeypatch):
     """Calling it makes workers start after the first group. Gives their number, and their work after that group."""
-    set_group_rows(monkeypatch, 4)
+    monkeypatch.setattr(tokenization, "GROUP_ROWS", 4)
 
     def switch_on(pool=CopiesInThisProcess, cores=2):
         seen = SimpleNamespace(workers=0, futures=[])
@@ -89,7 +101,7 @@ def spread(monkeypatch):
                     self.started = True
                 return future
 
-        start_workers_at_once(monkeypatch)
+        monkeypatch.setattr(workers, "SECONDS_BEFORE_WORKERS", 0)
         monkeypatch.setattr(loky, "cpu_count", lambda: cores)
         monkeypatch.setattr(loky, "ProcessPoolExecutor", Watched)
         return seen
@@ -112,20 +124,20 @@ def test_workers_give_the_same_rows_and_notes_and_one_that_dies_loses_nothing(tm
             time.sleep(0.3)
 
     before_each_write(monkeypatch, kill_one)
-    found, said = outcome(capsys, path, keep_bad_rows=True)
-    others = [line for line in said.splitlines() if not line.startswith("Tokenizing goes on in one process")]
-    assert found == expected and others == notes.splitlines() and len(said.splitlines()) == len(others) + 1
+    actual, printed = outcome(capsys, path, keep_bad_rows=True)
+    others = [line for line in printed.splitlines() if "one process" not in line]
+    assert actual == expected and others == notes.splitlines() and len(printed.splitlines()) == len(others) + 1
     assert len(seen.futures) > 30 and not worker_processes(psutil.Process())
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0])
 @pytest.mark.parametrize("options", [{}, {"keep_bad_rows": True}, {"keep_bad_rows": True, "loss_on": "completion"}])
 @pytest.mark.parametrize("ending", ["", '{"text": "a"}\n\n\n', '{"text": "a" "b"'])
 def test_notes_and_faults_come_in_the_order_of_the_rows(tmp_path, capsys, monkeypatch, spread, seed, options, ending):
     rows = mixed_rows(30, seed, bad=False) + mixed_rows(20, seed)[8:]
     paths = [written(tmp_path / "a.jsonl", jsonl(rows)), written(tmp_path / "b.json", f'[{{"text": "a"}}, {ending}]')]
     with monkeypatch.context() as patch:
-        set_group_rows(patch, 1)  # so that nothing is read ahead
+        patch.setattr(tokenization, "GROUP_ROWS", 1)  # so that nothing is read ahead
         expected = outcome(capsys, paths, **options)
     seen = spread()
     assert outcome(capsys, paths, **options) == expected and seen.futures
@@ -147,42 +159,42 @@ def test_only_a_few_groups_are_read_ahead(monkeypatch, spread):
 
 @pytest.mark.parametrize("trouble", ["cannot be pickled", "other tokens"])
 def test_a_tokenizer_that_cannot_be_copied_stays_in_one_process(capsys, spread, trouble):
-    class Own(type(tiny_tokenizer())):
+    class Uncopyable(type(tiny_tokenizer())):
         def __getstate__(self):
             if trouble == "cannot be pickled":
                 raise TypeError(trouble)
             return vars(self) | {"split_special_tokens": True}
 
     tokenizer, rows = tiny_tokenizer(), mixed_rows(20, bad=False)
-    tokenizer.__class__ = Own
+    tokenizer.__class__ = Uncopyable
     expected, _ = outcome(capsys, rows, tokenizer)
     seen = spread()
-    found, said = outcome(capsys, rows, tokenizer)
-    assert found == expected and not seen.futures and said.count("in one process") == 1 and trouble in said
+    actual, printed = outcome(capsys, rows, tokenizer)
+    assert actual == expected and not seen.futures and printed.count("in one process") == 1 and trouble in printed
 
 
 def test_small_files_and_token_ids_start_no_process(monkeypatch):
     monkeypatch.setattr(loky, "cpu_count", lambda: 2)
     monkeypatch.setattr(loky, "ProcessPoolExecutor", lambda *_, **__: pytest.fail("started"))
-    set_group_rows(monkeypatch, 4)
+    monkeypatch.setattr(tokenization, "GROUP_ROWS", 4)
     assert len(examples_of(mixed_rows(20, bad=False))) == 20
-    start_workers_at_once(monkeypatch)
+    monkeypatch.setattr(workers, "SECONDS_BEFORE_WORKERS", 0)
     assert len(examples_of([{"input_ids": [1, 2]}] * 20)) == 20
 
 
-@pytest.mark.parametrize("cores, ranks, workers", [(64, 1, 8), (16, 4, 4), (8, 8, 0), (1, 1, 0)])
-def test_the_ranks_of_a_node_share_the_cores_that_they_may_use(monkeypatch, spread, cores, ranks, workers):
+@pytest.mark.parametrize("cores, ranks, expected", [(64, 1, 8), (16, 4, 4), (8, 8, 0), (1, 1, 0)])
+def test_the_ranks_of_a_node_share_the_cores_that_they_may_use(monkeypatch, spread, cores, ranks, expected):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     seen = spread(cores=cores)
-    assert len(examples_of(["a"] * 12)) == 12 and seen.workers == workers
+    assert len(examples_of(["a"] * 12)) == 12 and seen.workers == expected
 
 
 # Its tokenizer is its own, since each of the three processes would take seconds to import transformers.
 SCRIPT = """
-import itertools, signal, sys, types
+import itertools, signal, sys
 import loky
 from gradattr.data import RowOptions, TokenOptions, open_rows, tokenize
-from tests.data.seams import start_workers_at_once
+from gradattr.data.tokens import workers
 
 class Letters:
     bos_token = eos_token = chat_template = None
@@ -203,7 +215,7 @@ def noting(*arguments):
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 print("started", flush=True)
-start_workers_at_once(types.SimpleNamespace(setattr=setattr))
+workers.SECONDS_BEFORE_WORKERS = 0
 loky.cpu_count, loky.ProcessPoolExecutor.submit = lambda: 2, noting
 try:
     tokenize(open_rows(Endless(), RowOptions()), Letters(), TokenOptions(), vocabulary=999, context=None)

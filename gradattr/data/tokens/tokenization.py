@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from tqdm import tqdm
 
 from gradattr.config.data import TokenOptions
 from gradattr.data.chat_templates import resolve_chat_format
@@ -20,18 +19,18 @@ from gradattr.data.content import PREVIEW_CHARACTERS, Tokens, read_content, read
 from gradattr.data.examples import Examples, TokenFile, serialize
 from gradattr.data.fingerprints import RowsDigest, tokenizer_fingerprint
 from gradattr.data.flags import RowFlag
-from gradattr.data.labels import TextTokenizer
-from gradattr.data.remarks import NoteCounter
-from gradattr.data.row_tokenizer import RowTokenizer, TokenizedRow
 from gradattr.data.rows import Row, Rows
 from gradattr.data.schema import IDS, PAIR, TEXT, format_list
-from gradattr.data.token_ids import IGNORED
+from gradattr.data.shapes.token_ids import IGNORED
+from gradattr.data.shapes.unused_columns import NoteCounter
+from gradattr.data.tokens.labels import TextTokenizer
+from gradattr.data.tokens.row_tokenizer import RowTokenizer, TokenizedRow
+from gradattr.data.tokens.workers import ParsedRow, WorkerPool
 from gradattr.data.validation import BadRow, CountedNote, Notes, capture_notes
-from gradattr.data.workers import ParsedRow, WorkerPool
 from gradattr.errors import GradattrError
 from gradattr.utils import console
 
-_GROUP_ROWS = 256
+GROUP_ROWS = 256
 _GROUP_CHARACTERS = 1_000_000
 _FAULTS_SHOWN = 5
 _NO_TOKENS = Tokens(np.empty(0, np.int64), np.empty(0, np.int64))
@@ -67,9 +66,10 @@ def tokenize(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: i
     examples = Examples(token_file, tokenizer, record, parser.digest.result())
     if _looks_shifted(examples):
         examples.close()
+        names = format_list(source["name"] for source in rows.sources)
         raise GradattrError(
-            f"The labels in {format_list(source['name'] for source in rows.sources)} are already shifted: each is the next "
-            "token. They would be shifted again, so give each label at the same position as its token in input_ids."
+            f"The labels in {names} are already shifted: each is the next token. They would be shifted again, "
+            "so give each label at the same position as its token in input_ids."
         )
     _note_totals(rows, options, examples)
     return examples
@@ -79,7 +79,7 @@ def _write_rows(rows: Rows, results: Iterable[tuple[ParsedRow, TokenizedRow]], t
     """Append each row's tokens to the file and print its notes. A bad row raises an error unless it is to be kept."""
     printed: set[str] = set()
     bad_rows, counter = 0, NoteCounter()
-    with tqdm(results, desc="Tokenizing", unit=" rows", delay=2, leave=False, disable=None) as progress:
+    with console.progress("Tokenizing", results) as progress:
         for origin, (parsed, result) in enumerate(progress):
             row, chunks, fault = parsed.row, result.chunks, result.fault
             for message in parsed.notes:
@@ -185,7 +185,7 @@ class _RowParser:
             self.count += 1
             group.append(ParsedRow(row, notes, contents, fault, weight))
             size += len(content)
-            if len(group) == _GROUP_ROWS or size >= _GROUP_CHARACTERS:
+            if len(group) == GROUP_ROWS or size >= _GROUP_CHARACTERS:
                 yield group
                 group, size = [], 0
         yield group

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from gradattr.data.compression import SizeLimit, decompressed_path
-from gradattr.data.json_files import parse_json
-from gradattr.data.text_files import RawRow
+from gradattr.data.formats.json_files import parse_json
+from gradattr.data.formats.text_files import RawRow
 from gradattr.data.validation import MAX_NESTING, TOO_DEEP, BadRow
 from gradattr.errors import GradattrError
 from gradattr.utils import console
@@ -176,11 +176,11 @@ def _as_dicts(part: Any) -> list[dict[str, Any]]:
             return pa.large_list(without_dictionaries(kind.value_type))
         return kind
 
-    # A slice of a list still has all the items, and a copy has only its own.
-    columns = [
-        column if (kind := without_dictionaries(column.type)) == column.type else pa.concat_arrays([column]).cast(kind)
-        for column in part.columns
-    ]
+    # concat_arrays copies the slice, because casting a slice of a list would decode the items of every row.
+    columns = []
+    for column in part.columns:
+        plain_type = without_dictionaries(column.type)
+        columns.append(column if plain_type == column.type else pa.concat_arrays([column]).cast(plain_type))
     return pa.RecordBatch.from_arrays(columns, part.schema.names).to_pylist()
 
 
@@ -212,7 +212,10 @@ def _python_sizes(array: Any, limit: SizeLimit, levels: int) -> np.ndarray:
     if isinstance(array, (pa.ListArray, pa.LargeListArray, pa.ListViewArray, pa.LargeListViewArray)):
         starts = array.offsets.to_numpy().astype(np.int64)
         is_view = len(starts) == len(array)
-        starts, stops = (starts, starts + array.sizes.to_numpy()) if is_view else (starts[:-1], starts[1:])
+        if is_view:
+            stops = starts + array.sizes.to_numpy()
+        else:
+            starts, stops = starts[:-1], starts[1:]
     elif pa.types.is_fixed_size_list(kind):
         starts = (array.offset + np.arange(len(array))) * kind.list_size
         stops = starts + kind.list_size

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradattr.data.cells import first_present, map_to_dict, parse_structured
+from gradattr.data.shapes.cells import first_present, map_to_dict, parse_structured
 from gradattr.data.validation import BadRow, count_note
 
 _NULL_NOTE = (

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from gradattr.data.cells import as_json
 from gradattr.data.content import Conversation
 from gradattr.data.messages import Message, extra_fields
-from gradattr.data.tools import read_calls
+from gradattr.data.shapes.cells import as_json
+from gradattr.data.shapes.tools import read_calls
 from gradattr.data.validation import BadRow
 
 

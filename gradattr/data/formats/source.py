@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gradattr.data.text_files import RawRow, TextFile
+from gradattr.data.formats.text_files import RawRow, TextFile
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from gradattr.config.data import TokenOptions
 from gradattr.data.content import Content, Tokens, preview
 from gradattr.data.examples import SerializedRow, serialize
 from gradattr.data.flags import RowFlag
-from gradattr.data.labels import TextTokenizer, TextWithSpans
-from gradattr.data.token_ids import IGNORED
+from gradattr.data.shapes.token_ids import IGNORED
+from gradattr.data.tokens.labels import TextTokenizer, TextWithSpans
 from gradattr.data.validation import BadRow, Notes, capture_notes
 from gradattr.errors import GradattrError
 
@@ -22,7 +22,7 @@ class TokenizedRow:
 
 
 class RowTokenizer:
-    """A picklable function from rows' contents to TokenizedRows. It returns notes and errors for the caller to report."""
+    """Tokenizes the contents of rows. It can be pickled, and it returns notes and errors instead of reporting them."""
 
     def __init__(
         self, text_tokenizer: TextTokenizer | None, options: TokenOptions, chunk_length: int | None, vocabulary: int
@@ -100,7 +100,7 @@ class RowTokenizer:
 
 
 def _same_loss(chosen: Tokens, rejected: Tokens) -> bool:
-    """Return whether a pair's sides have the same loss. Its gradient would be rounding error, and must not be ranked."""
+    """Return whether a pair's sides have the same loss, in which case its gradient would be only rounding error."""
     ends = [int(np.flatnonzero(side.labels != IGNORED)[-1]) + 1 for side in (chosen, rejected)]
     same_ids = np.array_equal(chosen.ids[: ends[0]], rejected.ids[: ends[1]])
     return same_ids and np.array_equal(chosen.labels[: ends[0]], rejected.labels[: ends[1]])

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from gradattr.config.data import TokenOptions, is_jinja
-from gradattr.data.chat_formats import render_format
+from gradattr.data.chat.builtin_formats import render_format
+from gradattr.data.chat.omissions import note_all_fields
+from gradattr.data.chat.tools_as_text import uses_tools, with_tools_as_text
 from gradattr.data.chat_templates import ChatTemplate, common_prefix_length
 from gradattr.data.content import Conversation, Document, Tokens
 from gradattr.data.messages import MASKED, Span
-from gradattr.data.omissions import note_all_fields
-from gradattr.data.prefixes import PrefixFinder
 from gradattr.data.schema import format_list
-from gradattr.data.spans import loss_spans, phrase_spans
-from gradattr.data.token_ids import IGNORED
-from gradattr.data.tools_as_text import uses_tools, with_tools_as_text
+from gradattr.data.shapes.token_ids import IGNORED
+from gradattr.data.tokens.prefixes import PrefixFinder
+from gradattr.data.tokens.spans import loss_spans, phrase_spans
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, count_note, note
 from gradattr.errors import GradattrError
 
@@ -150,6 +150,7 @@ class TextTokenizer:
 
     def _render_conversation(self, conversation: Conversation, in_pair: bool) -> TextWithSpans:
         template, loss_on = self._template, self._loss_on
+        # A phrase or a preference pair needs the spans of the replies, whatever --loss-on says.
         if (conversation.span is not None and loss_on != "last") or (in_pair and loss_on != "completion"):
             loss_on = "assistant"
         if loss_on == "generation" and not (template and template.has_generation_tags):
@@ -193,16 +194,16 @@ class TextTokenizer:
                     )
             elif message.get("weight") and not is_reply:
                 count_note(
-                    "with a turn that is marked for training but has no loss, as it is no reply ({names})",
+                    "with a turn that is marked for training but has no loss, as it is not a reply ({names})",
                     message["role"],
                 )
 
     def _render_builtin(self, conversation: Conversation, loss_on: str, in_pair: bool) -> TextWithSpans:
         if settings := conversation.used_settings:
             raise BadRow(
-                f"the row has settings for a chat template ({format_list(settings)}), which a built-in chat format cannot "
-                f"use. Name the template with {self._flag('chat_format')} FILE.jinja, or remove chat_template_kwargs "
-                "and enable_thinking from the rows"
+                f"the row has settings for a chat template ({format_list(settings)}), which a built-in chat "
+                f"format cannot use. Name the template with {self._flag('chat_format')} FILE.jinja, or remove "
+                "chat_template_kwargs and enable_thinking from the rows"
             )
         if self._format == "auto":
             self._note(

@@ -13,13 +13,13 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from gradattr.data.content import Content, Tokens
-from gradattr.data.row_tokenizer import RowTokenizer, TokenizedRow
 from gradattr.data.rows import Row
+from gradattr.data.tokens.row_tokenizer import RowTokenizer, TokenizedRow
 from gradattr.data.validation import BadRow, Notes
 from gradattr.utils import console
 
 # A worker takes a second or more to start, so there are none until tokenizing has taken this long.
-_SECONDS_BEFORE_WORKERS = 2.0
+SECONDS_BEFORE_WORKERS = 2.0
 # The one process that reads the rows cannot keep more workers busy than this.
 _MAX_WORKERS = 8
 _GROUPS_PER_WORKER = 2
@@ -117,7 +117,7 @@ class WorkerPool:
         results = self._row_tokenizer(contents)
         if self._count is None and _has_text(contents):
             self._seconds += time.monotonic() - start_time
-            if self._seconds >= _SECONDS_BEFORE_WORKERS:
+            if self._seconds >= SECONDS_BEFORE_WORKERS:
                 self._start(contents, results)
         return results
 

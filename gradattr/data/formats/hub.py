@@ -9,9 +9,9 @@ from typing import Any
 
 from gradattr.config.data import RowOptions
 from gradattr.config.declare import flag
-from gradattr.data.objects import dataset_batches, read_sequence
-from gradattr.data.source import Source
-from gradattr.data.text_files import RawRow
+from gradattr.data.formats.python_objects import dataset_batches, read_sequence
+from gradattr.data.formats.source import Source
+from gradattr.data.formats.text_files import RawRow
 from gradattr.errors import GradattrError
 from gradattr.utils import console
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from gradattr.data.formats.text_files import RawRow, TextFile
 from gradattr.data.schema import normalize_name
-from gradattr.data.text_files import RawRow, TextFile
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow
 from gradattr.utils import console
 
@@ -36,6 +36,9 @@ class _TableHeader:
     @property
     def width(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
+
+    def count_known(self, known_columns: Collection[str]) -> int:
+        return sum(normalize_name(cell.strip(' "')) in known_columns for cell in self.cells)
 
     @property
     def is_spaced(self) -> bool:
@@ -145,12 +148,8 @@ def _find_header(lines: list[str], known_columns: Collection[str], delimiters: s
             _TableHeader(number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
             for delimiter in delimiters
         ]
-        known = {
-            candidate.delimiter: sum(normalize_name(cell.strip(' "')) in known_columns for cell in candidate.cells)
-            for candidate in candidates
-        }
-        best = max(candidates, key=lambda candidate: (known[candidate.delimiter], len(candidate.cells)))
-        known_count = known[best.delimiter]
+        best = max(candidates, key=lambda header: (header.count_known(known_columns), len(header.cells)))
+        known_count = best.count_known(known_columns)
         if known_count > 1 or (known_count and all(title.width < max(best.width, 2) for title in above)):
             return best
         if best.width:

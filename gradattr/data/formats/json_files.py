@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from gradattr.data.text_files import RawRow, TextFile
+from gradattr.data.formats.text_files import RawRow, TextFile
 from gradattr.data.validation import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, is_too_deep
 
 _HEAD_CHARACTERS = 1 << 16

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from gradattr.data.text_files import RawRow
+from gradattr.data.formats.text_files import RawRow
 from gradattr.data.validation import MAX_NESTING, TOO_DEEP, BadRow
 from gradattr.errors import GradattrError
 

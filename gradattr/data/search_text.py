@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
-from gradattr.data.cells import parse_structured
 from gradattr.data.messages import REASONING, holds_messages
 from gradattr.data.rows import Row, Rows
 from gradattr.data.schema import CHAT_SETTINGS, normalize_name
+from gradattr.data.shapes.cells import parse_structured
 from gradattr.data.validation import BadRow, capture_notes
 
 _ROLE_KEYS = ("role", "from")

@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from gradattr.data.json_files import parse_json
+from gradattr.data.formats.json_files import parse_json
 from gradattr.data.schema import is_missing, normalize_name
 from gradattr.data.validation import BadRow
 
@@ -18,6 +18,7 @@ _STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
 _NUMPY_ONLY = r"(?:array|tensor|list|np\.\w+)(?=\()|,\s*dtype=(?:[\w.]+|'[^']*')"
 _TOKEN = re.compile(rf"{_NUMPY_ONLY}|({_STRING}|[\w.+<>-]+|\S)", re.DOTALL)
 _CONSTANTS = {"nan": "None", "<NA>": "None", "np.True_": "True", "np.False_": "False"}
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 # Python prints double quotes only around a single one, so this is JSON, however broken.
 _JSON = re.compile(r"""[^'"]*"[^'"]*\"""")
 
@@ -49,9 +50,6 @@ def _as_literal(text: str) -> str:
     return "".join(tokens)
 
 
-_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-
-
 def parse_structured(value: Any, column: str) -> Any:
     """Return a cell that must be a list or object, parsing it first if it is text."""
     if not isinstance(value, str):
@@ -59,7 +57,7 @@ def parse_structured(value: Any, column: str) -> Any:
     try:
         return parse_cell(value) if value.strip() else None
     except BadRow as fault:
-        raise BadRow(f"{column} holds text where a list is expected, and it is {fault}") from None
+        raise BadRow(f"{column} contains text where a list is expected, and it is {fault}") from None
 
 
 def as_json(value: Any) -> str:

@@ -11,13 +11,13 @@ from typing import Any
 
 from gradattr.config.data import RowOptions
 from gradattr.config.declare import flag
-from gradattr.data.arrow_files import read_record_batches
-from gradattr.data.hub import is_dataset_folder, load_dataset_source, pick_split
-from gradattr.data.objects import dataset_batches, object_reader
+from gradattr.data.formats.arrow_files import read_record_batches
+from gradattr.data.formats.hub import is_dataset_folder, load_dataset_source, pick_split
+from gradattr.data.formats.python_objects import dataset_batches, object_reader
+from gradattr.data.formats.source import Source
+from gradattr.data.formats.text_files import TextFile
 from gradattr.data.readers import KINDS, file_reader, kind_of
 from gradattr.data.schema import ShapeDetector, format_list
-from gradattr.data.source import Source
-from gradattr.data.text_files import TextFile
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.utils import console
 
@@ -58,9 +58,8 @@ def find_sources(
         if options.split or options.subset:
             raise _no_splits_error(name, prefix)
         if len(files) > 1:
-            console.note(
-                f"{name}: reading {len(files):,} files in turn: {format_list(display_name for display_name, _ in files)}."
-            )
+            listing = format_list(display_name for display_name, _ in files)
+            console.note(f"{name}: reading {len(files):,} files in turn: {listing}.")
         for display_name, file in files:
             sources.append(
                 _file_source(

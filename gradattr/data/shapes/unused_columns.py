@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradattr.data.cells import as_boolean, is_blank
 from gradattr.data.schema import IDS, Shape, format_list, meaning, normalize_name, split_words
+from gradattr.data.shapes.cells import as_boolean, is_blank
 from gradattr.data.validation import CountedNote, count_note
 from gradattr.utils.console import format_count
 
@@ -100,4 +100,5 @@ class NoteCounter:
 
     def notes(self) -> Iterator[str]:
         for text, count in self._counts.items():
-            yield f"{format_count(count.rows, 'row')} {text.format(names=format_list(count.names))} (first: {count.first})."
+            description = text.format(names=format_list(count.names))
+            yield f"{format_count(count.rows, 'row')} {description} (first: {count.first})."
