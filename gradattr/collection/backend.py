@@ -1,4 +1,7 @@
-"""Chooses what computes a model's batches, and says so when that is slower than it could be."""
+"""Chooses how the collector computes a batch: with fused blocks, with hooks on each layer, or with plain autograd.
+
+The user is told when a model needs one of the slower ways.
+"""
 
 import math
 import re
@@ -25,7 +28,7 @@ Backend = PerExampleGradients | HiddenStates
 
 
 def choose_backend(spec: GradientSpec, model: LoadedModel, ranks: Ranks, *, plain_autograd: bool) -> Backend:
-    """Tries the model out on a few tokens, and gives what computes a batch."""
+    """Try the model on a few tokens, and return the fastest backend that is exact for it."""
     if model.device.type not in ("cpu", "cuda"):
         raise GradattrError(
             f"The model is on {model.device}, and gradattr runs on cpu and cuda. Move it to one of those."
@@ -34,9 +37,9 @@ def choose_backend(spec: GradientSpec, model: LoadedModel, ranks: Ranks, *, plai
     backend: Backend
     try:
         with cudnn_attention_disabled(model.device):
-            forward = _forward(spec, model, ranks)
+            forward = _checked_forward(spec, model, ranks)
             if spec.gradient.features == "gradient":
-                backend = _per_example(spec, model, forward, plain_autograd)
+                backend = _gradient_backend(spec, model, forward, plain_autograd)
             else:
                 width = HiddenStates.states(forward, torch.zeros(1, 1, dtype=torch.long)).shape[-1]
                 backend = HiddenStates(forward, width, spec.gradient.features)
@@ -48,22 +51,22 @@ def choose_backend(spec: GradientSpec, model: LoadedModel, ranks: Ranks, *, plai
             "Free some memory, or spread the model over more GPUs with --parallel fsdp."
         ) from None
     if cause is not None:
-        which = f"Rows of over {longest:,} tokens" if longest else "Rows"
-        note(f"{which} are run whole and one at a time, since {cause} would make each depend on its batch.")
+        subject = f"Rows of over {longest:,} tokens" if longest else "Rows"
+        note(f"{subject} are run whole and one at a time, since {cause} would make each depend on its batch.")
     if forward.backbone is None or not forward.masks_logits:
-        note("This model cannot give its logits in parts, so long rows need more memory than usual.")
+        note("This model cannot compute its logits in parts, so long rows need more memory than usual.")
     return backend
 
 
 def longest_batched(model: LoadedModel) -> tuple[float, str | None]:
-    """The most tokens that a row may have and yet not depend on its batch, and what sets that limit."""
+    """Return the most tokens that a row can have before its result depends on its batch, and the cause."""
     if model.checkpoint.variant.get("quantize") == "int8" and model.device.type == "cuda":
         return 0, "int8's choice of outlier columns"
     config = text_config(model.module)
     rope = getattr(config, "rope_parameters", None) or {}
     limits: list[tuple[float, str | None]] = [(math.inf, None)]
     # Some models have settings for each type of layer.
-    for settings in [rope, *(own for own in rope.values() if isinstance(own, dict))]:
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         if settings.get("rope_type") == "longrope":
             limits.append((settings.get("original_max_position_embeddings", 0), "longrope RoPE scaling"))
         elif settings.get("rope_type") == "dynamic":
@@ -71,47 +74,52 @@ def longest_batched(model: LoadedModel) -> tuple[float, str | None]:
     return min(limits, key=lambda limit: limit[0])
 
 
-def _forward(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Forward:
+def _checked_forward(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Forward:
+    """Find the model's forward pass, and avoid fused attention in layers where its gradients are inaccurate."""
     with detect_large_attention_logits(model.module) as fragile:
         forward = find_forward(model.module, model.device, ranks)
     if not fragile or spec.gradient.features != "gradient":
         return forward
-    seen = f"Attention's logits are very large in {format_count(len(fragile), 'layer')}"
+    problem = f"Attention's logits are very large in {format_count(len(fragile), 'layer')}"
     if spec.loading.attention == "sdpa":
-        note(f"{seen}, so the fused kernel's gradients may be far off. Leave out --attention sdpa to avoid it.")
+        note(f"{problem}, so the fused kernel's gradients may be far off. Leave out --attention sdpa to avoid it.")
         return forward
-    note(f"{seen}, where the fused kernel's gradients would be off. Long rows need more memory without it.")
+    note(f"{problem}, where the fused kernel's gradients would be off. Long rows need more memory without it.")
     return replace(forward, fragile=tuple(fragile))
 
 
-def _per_example(spec: GradientSpec, model: LoadedModel, forward: Forward, plain_autograd: bool) -> PerExampleGradients:
+def _gradient_backend(
+    spec: GradientSpec, model: LoadedModel, forward: Forward, plain_autograd: bool
+) -> PerExampleGradients:
     selection, fused = model.selection, None
     objective = CrossEntropy() if spec.loss_fn is None else CustomLoss(spec.loss_fn)  # the collector loads any other
     if objective.needs_autograd or plain_autograd:
         reasons = dict.fromkeys(selection.shapes, objective.needs_autograd or "--plain-autograd was given")
-        found = LayerMap(replace(forward, window=None), [], frozenset(), reasons)
+        layer_map = LayerMap(replace(forward, window=None), [], frozenset(), reasons)
     else:
-        found = map_layers(forward, selection)
-    if found.autograd_parameters and forward.sharded:
+        layer_map = map_layers(forward, selection)
+    if layer_map.autograd_parameters and forward.sharded:
         raise GradattrError(
-            f"{_needs_autograd(found.autograd_parameters)} Sharded ranks would average it over different rows. "
+            f"{_autograd_message(layer_map.autograd_parameters)} Sharded ranks would average it over different rows. "
             "Use --parallel ddp, or leave these parameters out with --params."
         )
-    if unreached := list(dict.fromkeys(found.unreached.values())):
+    if unreached := list(dict.fromkeys(layer_map.unreached.values())):
+        count = format_count(len(unreached), "parameter")
+        note(f"Text does not reach {count}, such as {unreached[0]}, so their gradient is 0.")
+    if layer_map.autograd_parameters:
         note(
-            f"Text does not reach {format_count(len(unreached), 'parameter')}, such as {unreached[0]}: their gradient is 0."
+            f"{_autograd_message(layer_map.autograd_parameters)} Rows are run one at a time, which is exact but slower."
         )
-    if found.autograd_parameters:
-        note(f"{_needs_autograd(found.autograd_parameters)} So rows are run one at a time: exact, but slower.")
-    elif isinstance(stack := fuse_blocks(found, selection), str):
+    elif isinstance(stack := fuse_blocks(layer_map, selection), str):
         note(own_blocks_note(stack))
     else:
         fused = stack
     float16 = model.dtype == "float16" or forward.dtype == torch.float16
-    return PerExampleGradients(found, selection, objective, float16, fused)
+    return PerExampleGradients(layer_map, selection, objective, float16, fused)
 
 
-def _needs_autograd(autograd_parameters: dict[str, str]) -> str:
+def _autograd_message(autograd_parameters: dict[str, str]) -> str:
+    """Say which parameters need plain autograd and why. The same parameter in each layer is listed once."""
     kinds = {re.sub(r"\.\d+\.", ".N.", name): reason for name, reason in autograd_parameters.items()}
     examples = "; ".join(f"{name} ({reason})" for name, reason in list(kinds.items())[:3])
     more = f"; and {len(kinds) - 3} more kinds" if len(kinds) > 3 else ""

@@ -1,21 +1,27 @@
-"""`gradattr collect`, from opened rows to finished stores."""
+"""The steps of `gradattr collect`, from opened data sets to finished stores. `gradattr.collect` calls `collect_sets`.
 
+A call can collect several sets (the training rows and their targets) at several checkpoints. The loop over the
+batches of one set is in `collector.py`.
+"""
+
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from gradattr.collection.auto_transform import with_best_transform
 from gradattr.collection.checkpoints import at_each_checkpoint, trained_token_options, with_token_defaults
 from gradattr.collection.collector import Collector, open_collector
-from gradattr.collection.fit import FittedSet, fit_for
+from gradattr.collection.fit import FittedSet, load_or_fit
 from gradattr.collection.follow.row_weights import with_followed_rows
+from gradattr.collection.follow.saved_settings import with_saved_settings
 from gradattr.collection.header import (
-    keep_unreached_limit,
+    keep_stored_max_length,
     make_header,
-    note_kept_rates,
+    note_changed_learning_rates,
     projection_of,
     require_same_on_all_ranks,
 )
@@ -26,7 +32,7 @@ from gradattr.collection.probe import probed_checkpoint, take_probe, with_probed
 from gradattr.collection.request import Job, Request
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import ModelTokenizer, StoredExamples
-from gradattr.config.collect import FITTED_TRANSFORMS, TRANSFORMS, WorkOptions
+from gradattr.config.collect import FITTED_TRANSFORMS, TRANSFORMS
 from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
 from gradattr.gradients.reducers import Project
@@ -47,77 +53,59 @@ from gradattr.utils.console import format_count, note
 
 @dataclass
 class _Task:
+    """A tokenized set, and how far its store has got."""
+
     job: Job
     examples: Examples
-    inputs: dict[str, str] | None  # digests of all that shaped the tokens
+    inputs: dict[str, str] | None  # digests of the rows and settings, which let a rerun skip tokenizing
     vocabulary: dict[str, Any]
-    computed: bool = False
+    computed: bool = False  # whether this call computed any of its rows
     complete: bool = False
     store: Store | None = None
 
 
-class Destination(NamedTuple):
-    """A store that a run is about to write, at one checkpoint."""
-
-    out: str
-    header: Header
-    examples: Examples
-    transform: Transform | None
-    attachments: Arrays | None
-    checkpoint: int
-    overwrite: bool
-
-
 def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
-    """Everything that can refuse does so, for both sets, before any row is stored."""
+    """Collect each set into its store. All sets are checked before any row is stored.
+
+    The result has None for a store that is not complete, as after a dry run or while other parts are running.
+    """
     options, specs = request.options, at_each_checkpoint(request.spec)
-    if options.like is None:
-        defaults = trained_token_options(specs[0])
-        tokens = with_token_defaults(options.tokens, defaults, request.spec, "")
-        target_tokens = with_token_defaults(options.target_tokens, defaults, request.spec, "target_")
-        options = replace(options, tokens=tokens, target_tokens=target_tokens)
-        request, specs = replace(request, options=options), [replace(spec, tokens=tokens) for spec in specs]
-    else:
-        specs = [own.for_targets(own.objective) if own.follow else own for own in specs]
     with ranks_for(specs[0].loading, options.work.parallel) as ranks, ExitStack() as cleanup:
         with ranks.all_or_none():
             row_tokenizer = ModelTokenizer(specs[0].loading)
             for spec in specs:
-                optimizer_state_of(spec)
-        tasks = []
-        for job, rows in zip(request.jobs, sets, strict=True):
-            tokens = options.target_tokens if job.is_target else options.tokens
-            resumed = None if options.overwrite or options.dry_run or request.spec_of(job, specs[0]).follow else job.out
-            examples, inputs = row_tokenizer.unless_stored(rows, tokens, resumed, ranks, cleanup)
-            tasks.append(_Task(job, examples, inputs, row_tokenizer.vocabulary_record))
-
+                optimizer_state_of(spec)  # raises if it is needed and missing
+            if options.like is None:
+                request, specs, sets = _apply_training_settings(request, specs, sets, row_tokenizer)
+            else:
+                specs = [spec.for_targets(spec.objective) if spec.follow else spec for spec in specs]
+        tasks = [
+            _tokenize(request, job, rows, specs[0], row_tokenizer, ranks, cleanup)
+            for job, rows in zip(request.jobs, sets, strict=True)
+        ]
         with ranks.all_or_none():
-            first, matches = tasks[0], None
-            if specs[0].gradient.transform == "auto":
-                begun = request.spec.stores.get(first.job.out)
-                specs, matches = with_best_transform(specs, sets[0], first.examples, row_tokenizer.tokenizer, begun)
-            if specs[0].follow or specs[0].uses_recorded_rows:
-                specs[0], first.examples = with_followed_rows(
-                    specs[0], sets[0], first.examples, row_tokenizer.tokenizer, cleanup, matches
-                )
-                first.inputs = None  # the tokens no longer follow from the data alone
+            specs = _choose_method(request, specs, tasks[0], sets[0], row_tokenizer, cleanup)
             for task in tasks:
-                if (objective := request.spec_of(task.job, specs[0]).objective).objective != "loss":
+                objective = request.spec_of(task.job, specs[0]).objective
+                if objective.objective != "loss":
                     require_objective(specs[0], objective, task.examples, task.job.prefix)
 
-        # A header lists all its checkpoints, so those of a series are each loaded once beforehand.
+        # A header lists all of a store's checkpoints, so each checkpoint of a series is loaded once beforehand.
         series = [probed_checkpoint(spec, ranks) for spec in specs] if len(specs) > 1 else []
         if series and _needs_fit(request, specs[-1]):
+            # All checkpoints share one preconditioner, which is fitted at the last of them.
             with open_collector(specs[-1], options.work, ranks) as collector:
                 fit = _fit(request, collector, tasks, series)
             del collector
-            specs, series = [replace(spec, fit=fit) for spec in specs], _fitted(series, attachments_digest(fit))
+            specs = [replace(spec, fit=fit) for spec in specs]
+            series = _with_fit_fingerprint(series, attachments_digest(fit))
+
         for index, spec in enumerate(specs):
             if series:
                 note(f"Checkpoint {index + 1} of {len(series)}: {series[index].name}")
             with open_collector(spec, options.work, ranks) as collector:
-                _collect_at(request, collector, [task for task in tasks if not task.complete], series, index)
-            del collector  # or its model would lie beside the next checkpoint's
+                _collect_checkpoint(request, collector, [task for task in tasks if not task.complete], series, index)
+            del collector  # frees this model before the next one is loaded
             if options.dry_run or all(task.complete for task in tasks):
                 break
     for task in tasks:
@@ -126,10 +114,65 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
     return [task.store for task in tasks]
 
 
-def _collect_at(
+def _apply_training_settings(
+    request: Request, specs: list[GradientSpec], sets: list[Rows], row_tokenizer: ModelTokenizer
+) -> tuple[Request, list[GradientSpec], list[Rows]]:
+    """Use the settings that were saved with the model in place of options that the user did not give."""
+    job = request.jobs[0]
+    first_spec, rows, token_defaults = with_saved_settings(specs[0], job.data, sets[0], row_tokenizer)
+    token_defaults |= trained_token_options(first_spec)
+    options = replace(
+        request.options,
+        tokens=with_token_defaults(request.options.tokens, token_defaults, request.spec, ""),
+        target_tokens=with_token_defaults(request.options.target_tokens, token_defaults, request.spec, "target_"),
+    )
+    specs = [replace(spec, tokens=options.tokens) for spec in [first_spec, *specs[1:]]]
+    if rows is not sets[0]:
+        job = replace(job, rows=rows.options)
+    return replace(request, options=options, jobs=[job, *request.jobs[1:]]), specs, [rows, *sets[1:]]
+
+
+def _tokenize(
+    request: Request,
+    job: Job,
+    rows: Rows,
+    spec: GradientSpec,
+    row_tokenizer: ModelTokenizer,
+    ranks: Ranks,
+    cleanup: ExitStack,
+) -> _Task:
+    options = request.options
+    tokens = options.target_tokens if job.is_target else options.tokens
+    always_tokenize = options.overwrite or options.dry_run or request.spec_of(job, spec).follow
+    examples, inputs = row_tokenizer.tokenize_unless_stored(
+        rows, tokens, None if always_tokenize else job.out, ranks, cleanup
+    )
+    return _Task(job, examples, inputs, row_tokenizer.vocabulary_record)
+
+
+def _choose_method(
+    request: Request,
+    specs: list[GradientSpec],
+    training: _Task,
+    rows: Rows,
+    row_tokenizer: ModelTokenizer,
+    cleanup: ExitStack,
+) -> list[GradientSpec]:
+    """Resolve --transform auto. If a run's record is used, replace the training rows' tokens with the recorded ones."""
+    tokenizer, matches = row_tokenizer.tokenizer, None
+    if specs[0].gradient.transform == "auto":
+        existing = request.spec.stores.get(training.job.out)
+        specs, matches = with_best_transform(specs, rows, training.examples, tokenizer, existing)
+    if specs[0].follow or specs[0].uses_recorded_rows:
+        specs[0], training.examples = with_followed_rows(specs[0], rows, training.examples, tokenizer, cleanup, matches)
+        training.inputs = None  # the data file alone no longer determines the tokens
+    return specs
+
+
+def _collect_checkpoint(
     request: Request, collector: Collector, tasks: list[_Task], series: Sequence[Checkpoint], index: int
 ) -> None:
-    """At one checkpoint."""
+    """Write every set's missing rows at one checkpoint. `series` is empty if that is the only checkpoint."""
     options, ranks = request.options, collector.ranks
     probe = None
     if not series and not options.dry_run:
@@ -138,45 +181,62 @@ def _collect_at(
     if _needs_fit(request, collector.spec):
         fit = _fit(request, collector, tasks, [collector.model.checkpoint_with(None, probe)])
         collector.transform = with_fit(collector.spec, collector.model, ranks, fit)
-        del fit
+        del fit  # it can be large, and the transform has its own copy
     checkpoint = collector.model.checkpoint_with(collector.transform, probe)
     if series and checkpoint != series[index]:
         raise GradattrError(f"{checkpoint.name} changed during the run. Wait until training has finished.")
-    destinations, objectives = [], {task.job.out: request.spec_of(task.job, collector.spec).objective for task in tasks}
+
+    headers = []
     for task in tasks:
-        header = _header(request, collector, task, series or [checkpoint])
+        header = _make_header(request, collector, task, series or [checkpoint])
         request.spec_of(task.job, collector.spec).require_like(header)
-        transform = collector.target_transform if task.job.is_target else collector.transform
-        elsewhere = TRANSFORMS[header.transform].kept_once and (index or not request.holds_rows(task.job))
-        attachments = transform.attachments(keep=ranks.first) if transform and not elsewhere else None
-        destinations.append(
-            Destination(task.job.out, header, task.examples, transform, attachments, index, options.overwrite)
-        )
+        existing = request.spec.stores.get(task.job.out)
+        if existing and index == 0 and not options.dry_run:
+            note_changed_learning_rates(task.job.out, existing, header)
+        headers.append(header)
     if options.dry_run:
-        with ranks.all_or_none():
-            if ranks.first:
-                for to in destinations:
-                    print(preview_set(to.out, to.examples, to.header))
-                print(preview_parameters(collector.model))
-                announce_dense_cost(collector, max(1, len(series)) * sum(len(task.examples) for task in tasks))
+        _print_dry_run(collector, tasks, headers)
         return
-    for to in destinations:
-        if not index and (begun := request.spec.stores.get(to.out)):
-            note_kept_rates(to.out, begun, to.header)
-    with ExitStack() as stack:
-        writers = [_open_writer(to, options.work, ranks, stack) for to in destinations]
-        for task, to, writer in zip(tasks, destinations, writers, strict=True):
-            if pending := ranks.broadcast(len(writer.pending()) if writer else 0):
-                task.computed = True
-                with ranks.all_or_none():
-                    if isinstance(task.examples, StoredExamples):
-                        task.examples = task.examples.tokenized()
-                    if ranks.first:
-                        announce_dense_cost(collector, -(-pending // ranks.count))
-                reducer = Project(collector.projectors, to.header.number_format)
-                with collector.differentiating(objectives[to.out]):
-                    collector.write(task.examples, to.transform, reducer, writer, to.out)
+
+    with ExitStack() as cleanup:
+        writers = [
+            _open_writer(request, collector, task, header, index, cleanup)
+            for task, header in zip(tasks, headers, strict=True)
+        ]
+        for task, header, writer in zip(tasks, headers, writers, strict=True):
+            _write_missing_rows(request, collector, task, header, writer)
             _finish(task, writer, ranks)
+
+
+def _write_missing_rows(
+    request: Request, collector: Collector, task: _Task, header: Header, writer: Writer | None
+) -> None:
+    ranks = collector.ranks
+    missing = ranks.broadcast(len(writer.pending()) if writer else 0)
+    if not missing:
+        return
+    task.computed = True
+    with ranks.all_or_none():
+        if isinstance(task.examples, StoredExamples):
+            task.examples = task.examples.tokenized()
+        if ranks.first:
+            announce_dense_cost(collector, math.ceil(missing / ranks.count))
+    reducer = Project(collector.projectors, header.number_format)
+    with collector.differentiating(request.spec_of(task.job, collector.spec).objective):
+        collector.write(task.examples, _transform_for(task, collector), reducer, writer, task.job.out)
+
+
+def _print_dry_run(collector: Collector, tasks: list[_Task], headers: list[Header]) -> None:
+    with collector.ranks.all_or_none():
+        if collector.ranks.first:
+            for task, header in zip(tasks, headers, strict=True):
+                print(preview_set(task.job.out, task.examples, header))
+            print(preview_parameters(collector.model))
+            announce_dense_cost(collector, len(headers[0].checkpoints) * sum(len(task.examples) for task in tasks))
+
+
+def _transform_for(task: _Task, collector: Collector) -> Transform | None:
+    return collector.target_transform if task.job.is_target else collector.transform
 
 
 def _needs_fit(request: Request, spec: GradientSpec) -> bool:
@@ -185,43 +245,50 @@ def _needs_fit(request: Request, spec: GradientSpec) -> bool:
 
 
 def _fit(request: Request, collector: Collector, tasks: list[_Task], checkpoints: Sequence[Checkpoint]) -> Arrays:
-    """One for all checkpoints, made at the last."""
+    """Fit the preconditioner (K-FAC or EK-FAC) on the training rows, or load the one that an earlier run fitted."""
 
     def header(task: _Task, fingerprint: str | None) -> Header:
-        return _header(request, collector, task, _fitted(checkpoints, fingerprint))
+        return _make_header(request, collector, task, _with_fit_fingerprint(checkpoints, fingerprint))
 
     sets = [FittedSet(task.job.out, task.examples, partial(header, task)) for task in tasks]
-    return fit_for(collector, sets, overwrite=request.options.overwrite)
+    return load_or_fit(collector, sets, overwrite=request.options.overwrite)
 
 
-def _fitted(checkpoints: Sequence[Checkpoint], fingerprint: str | None) -> list[Checkpoint]:
-    return [replace(item, optimizer=fingerprint) for item in checkpoints]
+def _with_fit_fingerprint(checkpoints: Sequence[Checkpoint], fingerprint: str | None) -> list[Checkpoint]:
+    return [replace(checkpoint, optimizer=fingerprint) for checkpoint in checkpoints]
 
 
-def _open_writer(to: Destination, work: WorkOptions, ranks: Ranks, cleanup: ExitStack) -> Writer | None:
-    """On the first rank."""
+def _open_writer(
+    request: Request, collector: Collector, task: _Task, header: Header, index: int, cleanup: ExitStack
+) -> Writer | None:
+    """Open a store for writing at the checkpoint with this index. Ranks other than the first get None."""
+    options, ranks, transform = request.options, collector.ranks, _transform_for(task, collector)
+    # A large preconditioner is saved only once, with the first checkpoint of the training rows.
+    saved_elsewhere = TRANSFORMS[header.transform].kept_once and (index > 0 or not request.holds_rows(task.job))
+    attachments = transform.attachments(keep=ranks.first) if transform and not saved_elsewhere else None
     with ranks.all_or_none():
         if not ranks.first:
             return None
         writer = open_writer(
-            to.out,
-            to.header,
-            hashes=to.examples.hashes,
-            overwrite=to.overwrite,
-            shard_rows=work.shard_rows,
-            part=work.part_numbers(),
-            attachments=to.attachments,
-            checkpoint=to.checkpoint,
+            task.job.out,
+            header,
+            hashes=task.examples.hashes,
+            overwrite=options.overwrite,
+            shard_rows=options.work.shard_rows,
+            part=options.work.part_numbers(),
+            attachments=attachments,
+            checkpoint=index,
         )
         return cleanup.enter_context(writer)
 
 
-def _header(request: Request, collector: Collector, task: _Task, checkpoints: Sequence[Checkpoint]) -> Header:
+def _make_header(request: Request, collector: Collector, task: _Task, checkpoints: Sequence[Checkpoint]) -> Header:
+    """Describe how a set is collected, and check that all ranks agree on that."""
     spec = request.spec_of(task.job, collector.spec)
     projection = projection_of(collector.projectors, spec.gradient.seed)
     record: dict[str, Any] = task.examples.record() | {"inputs": task.inputs, "vocabulary": task.vocabulary}
-    if spec.tokens.max_length is None and (begun := spec.stores.get(task.job.out)):
-        keep_unreached_limit(record["token_options"], begun, task.examples)
+    if spec.tokens.max_length is None and (existing := spec.stores.get(task.job.out)):
+        keep_stored_max_length(record["token_options"], existing, task.examples)
     with collector.differentiating(spec.objective):
         settings = request.settings(task.job, spec)
         header = make_header(spec, collector.model, checkpoints, projection, record, settings, collector.identity)
@@ -232,6 +299,7 @@ def _header(request: Request, collector: Collector, task: _Task, checkpoints: Se
 
 
 def _finish(task: _Task, writer: Writer | None, ranks: Ranks) -> None:
+    """Finish the store if it has all its rows, and tell the user."""
     out = task.job.out
     with ranks.all_or_none():
         task.store = writer.finish() if writer else None

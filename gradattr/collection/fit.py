@@ -1,4 +1,7 @@
-"""The fit of a transform: taken from the run that is resumed, or made, and the same on every rank."""
+"""Fits a preconditioner (K-FAC or EK-FAC) for `collect`, or loads the one that an interrupted run saved.
+
+The result is called a fit. All ranks and all parts of a store must use exactly the same one.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -22,34 +25,37 @@ from gradattr.store import Header, earlier_fit
 
 
 class FittedSet(NamedTuple):
+    """A set that will be collected with the fit."""
+
     out: str
     examples: Examples
-    header: Callable[[str | None], Header]  # from the fit's fingerprint
+    header: Callable[[str | None], Header]  # makes its header, given the fit's fingerprint
 
 
-def fit_for(collector: Collector, sets: Sequence[FittedSet], *, overwrite: bool) -> Arrays:
-    """As an earlier run of the first set or another of its parts fitted it, or else fitted now."""
-    ranks, first = collector.ranks, sets[0]
+def load_or_fit(collector: Collector, sets: Sequence[FittedSet], *, overwrite: bool) -> Arrays:
+    """Return the fit that is saved with the first set, which has the training rows, or else fit one on those rows."""
+    ranks, training = collector.ranks, sets[0]
 
-    def earlier(own: FittedSet) -> Arrays | None:
-        header = own.header(None)
+    def load_saved(fitted_set: FittedSet) -> Arrays | None:
+        header = fitted_set.header(None)
         with ranks.all_or_none():
-            return earlier_fit(own.out, header, own.examples.hashes, overwrite) if ranks.first else None
+            return earlier_fit(fitted_set.out, header, fitted_set.examples.hashes, overwrite) if ranks.first else None
 
-    # The targets' place is looked at too, so that it is not refused only once the fit is made.
-    found, *_ = map(earlier, sets)
-    if ranks.broadcast(found is None):
-        made = _fit(collector, first.examples)
-        return _broadcast(earlier(first) or made, ranks)  # another part may have been quicker
-    # A series probes its loss_fn at the first checkpoint, and is fitted at the last, before any change has shown.
-    if overwrite and collector.spec.loss_fn and len(first.header(None).checkpoints) > 1:
-        del found
-        return _broadcast(_fit(collector, first.examples), ranks)
-    return _broadcast(found or {}, ranks)
+    saved = load_saved(training)
+    for targets in sets[1:]:
+        load_saved(targets)  # if their output path cannot be used, say so before the slow fit
+    if ranks.broadcast(saved is None):
+        fit = _fit(collector, training.examples)
+        return _broadcast(load_saved(training) or fit, ranks)  # another part may have saved one meanwhile
+    # A series is fitted at its last checkpoint, but a changed loss_fn is only detected later, at its first.
+    if overwrite and collector.spec.loss_fn and len(training.header(None).checkpoints) > 1:
+        del saved
+        return _broadcast(_fit(collector, training.examples), ranks)
+    return _broadcast(saved or {}, ranks)
 
 
 def _fit(collector: Collector, examples: Examples) -> Arrays:
-    """The first rank's fit. Sharded ranks run the same rows beside it, since it needs their weights."""
+    """Fit on the first rank. Sharded ranks run the same rows alongside, because it needs their weights."""
     ranks, model, options = collector.ranks, collector.model, collector.spec.gradient
     usable = np.flatnonzero(examples.flags & int(EMPTY) == 0)
     if not len(usable):
@@ -71,11 +77,12 @@ def _fit(collector: Collector, examples: Examples) -> Arrays:
 
 
 def _broadcast(arrays: Arrays, ranks: Ranks) -> Arrays:
-    """A fit differs with rounding, so every rank must have the very same. It is too large to pickle."""
+    """Send the first rank's arrays to all ranks. They go as tensors, because they are too large to pickle."""
     if ranks.count == 1:
         return arrays
     shared = {}
-    for key, (shape, dtype) in ranks.broadcast({key: (own.shape, own.dtype) for key, own in arrays.items()}).items():
+    layout = ranks.broadcast({key: (array.shape, array.dtype) for key, array in arrays.items()})
+    for key, (shape, dtype) in layout.items():
         tensor = torch.tensor(arrays[key]) if ranks.first else torch.from_numpy(np.empty(shape, dtype))
         dist.broadcast(tensor, 0, group=ranks.control)
         shared[key] = tensor.numpy()

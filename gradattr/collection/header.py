@@ -1,4 +1,7 @@
-"""The header that says how a set was collected."""
+"""Builds a store's header, which records how its rows were collected.
+
+Headers are compared to decide whether a run may resume a store, and whether two stores may be scored together.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -29,7 +32,12 @@ def make_header(
     settings: Mapping[str, Any],
     objective: Mapping[str, Any],
 ) -> Header:
-    """`record` is that of the examples, with the `vocabulary`. `settings` are the options that would collect again."""
+    """Build the header of one set.
+
+    `record` describes the examples and their vocabulary. `settings` are the options that would collect the set
+    again, and `objective` identifies the loss. The header's `fixed` has the values that must not change when a run
+    is resumed.
+    """
     gradient, data = spec.gradient, dict(record)
     tokenizer, vocabulary = data.pop("tokenizer"), data.pop("vocabulary", {})
     fixed = {flag(key): value for key, value in data["token_options"].items()}
@@ -45,7 +53,7 @@ def make_header(
     if spec.cache.aliases:
         resolved[ALIASES] = spec.cache.aliases
     if gradient.transform == "none":
-        checkpoints = [replace(item, optimizer=None) for item in checkpoints]
+        checkpoints = [replace(checkpoint, optimizer=None) for checkpoint in checkpoints]
     return Header(
         features="hidden-last" if gradient.features == "hidden" else gradient.features,
         checkpoints=tuple(checkpoints),
@@ -56,45 +64,58 @@ def make_header(
         tokenizer=tokenizer and {"fingerprint": tokenizer, **vocabulary},
         data=data,
         settings={**settings, **resolved},
-        fixed=fixed | {"--dtype": model.dtype, "loss_fn": _identity(spec.loss_fn)},
+        fixed=fixed | {"--dtype": model.dtype, "loss_fn": _function_fingerprint(spec.loss_fn)},
     )
 
 
-def keep_unreached_limit(token_options: dict[str, Any], begun: Header, examples: Examples) -> None:
-    """The default --max-length follows the model's context. Another context changes nothing if no row is cut."""
-    kept = begun.data.get("token_options", {}).get("max_length")
-    if kept in (None, token_options["max_length"]) or examples.count(RowFlag.TRUNCATED):
+def keep_stored_max_length(token_options: dict[str, Any], existing: Header, examples: Examples) -> None:
+    """Put the existing store's max_length into `token_options`, if neither limit truncates any row.
+
+    The default limit is the model's context length, and a change to that should not stop a run from resuming.
+    """
+    stored_length = existing.data.get("token_options", {}).get("max_length")
+    if stored_length in (None, token_options["max_length"]) or examples.count(RowFlag.TRUNCATED):
         return
-    if examples.tokens.max() <= kept:
-        token_options["max_length"] = kept
+    if examples.tokens.max() <= stored_length:
+        token_options["max_length"] = stored_length
 
 
-def note_kept_rates(out: str, begun: Header, header: Header) -> None:
-    """A Trainer's mean rate changes when an earlier checkpoint is deleted, which must not stop a run from resuming."""
-    kept, now = ([item.learning_rate for item in own.checkpoints] for own in (begun, header))
-    if len(kept) > 1 and resume_key(begun) == resume_key(header) and kept != now:
-        note(f"{out} keeps the learning rates {kept}, though the run now gives {now}. See score --checkpoint-weights.")
+def note_changed_learning_rates(out: str, existing: Header, header: Header) -> None:
+    """Say if the checkpoints' mean learning rates have changed, which happens when an earlier one is deleted."""
+    stored = [checkpoint.learning_rate for checkpoint in existing.checkpoints]
+    current = [checkpoint.learning_rate for checkpoint in header.checkpoints]
+    if len(stored) > 1 and resume_key(existing) == resume_key(header) and stored != current:
+        note(
+            f"{out} keeps the learning rates {stored}, though the run now gives {current}. "
+            "To use other weights, give score --checkpoint-weights."
+        )
 
 
 def projection_of(projectors: Sequence[Projector], seed: int) -> Projection:
-    dims, layouts = zip(*((projector.dim, projector.layout) for projector in projectors), strict=True)
+    dims = tuple(projector.dim for projector in projectors)
+    layouts = tuple(projector.layout for projector in projectors)
     return Projection(projectors[0].KIND, projectors[0].VERSION, seed, dims, layouts)
 
 
 def require_same_on_all_ranks(ranks: Ranks, header: Header, examples: Examples) -> None:
-    own = {
+    """Raise an error if any rank has different rows, weights or settings from the first."""
+    local = {
         "rows": xxhash.xxh3_128_hexdigest(examples.hashes.tobytes()),
-        "weights or optimizer state": [replace(item, name="") for item in header.checkpoints],
+        "weights or optimizer state": [replace(checkpoint, name="") for checkpoint in header.checkpoints],
         "settings": (header.parameters, header.projection, header.transform, header.fixed),
     }
-    for rank, other in enumerate(shared := ranks.all_gather(own)):
-        for what in own:
-            if other[what] != shared[0][what]:
-                raise GradattrError(f"Rank {rank} has other {what} than rank 0. Give every rank the same, whole.")
+    by_rank = ranks.all_gather(local)
+    for rank, other in enumerate(by_rank):
+        for key in local:
+            if other[key] != by_rank[0][key]:
+                raise GradattrError(
+                    f"Rank {rank} has other {key} than rank 0. Give every rank the same model, options and full "
+                    "data set, since gradattr divides the rows itself."
+                )
 
 
-def _identity(function: Any) -> str | None:
-    """By source where there is one. Changes to what it refers to show when stored rows are computed again."""
+def _function_fingerprint(function: Any) -> str | None:
+    """Identify a function by its name and source. The probe detects changes to anything that it refers to."""
     if function is None:
         return None
     try:

@@ -1,7 +1,9 @@
-"""Loading what a spec names: the model, made ready for collection, and the state of its transform."""
+"""Loads the model and the transform that a spec names, and prepares the model for computing gradients.
+
+A "live" model is one that the caller passed as an object. It is restored to its previous state afterwards.
+"""
 
 import gc
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from gradattr.collection.follow.followed_model import trained_params
 from gradattr.collection.spec import GradientSpec
 from gradattr.config.collect import (
     FITTED_TRANSFORMS,
@@ -29,41 +32,43 @@ from gradattr.models import adapter_weights, choose_device, fresh_lora, language
 from gradattr.models.fingerprint import SavedModel, adapter_fingerprint, variant, weights_fingerprint
 from gradattr.models.load import wrap_out_of_memory
 from gradattr.models.multimodal import other_towers
-from gradattr.models.names import input_embedding, named_weights
+from gradattr.models.names import input_embedding
 from gradattr.models.quantization import require_gradients
 from gradattr.models.ranks import ONE_PROCESS, Ranks, init_ranks
 from gradattr.models.sharded import callable_root, engine_of, load_mapped, reshard, shard, with_plain_parameters
 from gradattr.models.state import freeze_parameters
 from gradattr.models.zero import zero_for_collection
 from gradattr.store import Checkpoint, Header, Probe, as_recorded, attachments_digest, open_store, read_fit
-from gradattr.training.record.run_record import RunRecord
 from gradattr.utils.console import note
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model that is ready for collection, with its fingerprints and the parameters that are differentiated."""
+
     module: nn.Module  # frozen, with dropout off
     device: torch.device
     params: str
     selection: SelectedParameters
-    checkpoint: Checkpoint  # with no optimizer's fingerprint
+    checkpoint: Checkpoint  # the fingerprints of the weights, but not yet of the transform
     dtype: str
     fresh_adapter: bool
     revision: str | None
     live: bool
 
     def checkpoint_with(self, transform: Transform | None, probe: Probe | None = None) -> Checkpoint:
+        """Describe this checkpoint for a store's header."""
         return replace(self.checkpoint, optimizer=transform.fingerprint if transform else None, probe=probe)
 
 
 @contextmanager
 def ranks_for(loading: ModelOptions, parallel: str | None) -> Iterator[Ranks]:
-    """Those that --parallel asks for, or that a live model is already spread over."""
-    wrapped = engine_of(loading.model)
-    if not isinstance(loading.model, (str, type(None))) and parallel not in (None, wrapped or "ddp"):
-        state = f"is already under {wrapped}" if wrapped else "is taken as it is: shard it yourself, or pass its name"
+    """Start the ranks that --parallel asks for, or join those that a live model is already sharded over."""
+    engine = engine_of(loading.model)
+    if not isinstance(loading.model, (str, type(None))) and parallel not in (None, engine or "ddp"):
+        state = f"is already under {engine}" if engine else "is taken as it is: shard it yourself, or pass its name"
         raise GradattrError(f"--parallel {parallel} cannot be applied, since a live model {state}.")
-    mode = wrapped or parallel
+    mode = engine or parallel
     if mode is None and torch.distributed.is_initialized():
         yield ONE_PROCESS  # within a training script, one rank may well be collecting by itself
     else:
@@ -73,26 +78,26 @@ def ranks_for(loading: ModelOptions, parallel: str | None) -> Iterator[Ranks]:
 
 @contextmanager
 def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
-    """`spec` is of one checkpoint. A live model is given back as it was."""
+    """Load one checkpoint, fingerprint it, shard it if asked, and freeze it for the duration of the block."""
     if spec.checkpoints:
-        gc.collect()  # the last checkpoint's model
+        gc.collect()  # frees the previous checkpoint's model
     loading, gradient = spec.loading, spec.gradient
-    named = isinstance(loading.model, str)
-    to_shard = ranks.sharded and named
-    # Other nodes need not see the first rank's disk, and so the stores that it goes on with.
-    recorded = ranks.broadcast(list(spec.stores.values()))
-    if named and recorded:
-        kept = {key: getattr(loading, key) for key in ("dtype", "revision") if key not in spec.given}
-        loading = replace(loading, **ranks.broadcast(kept))
-    known = {item.weights for header in recorded for item in header.checkpoints}
+    is_path = isinstance(loading.model, str)
+    to_shard = ranks.sharded and is_path
+    # Other nodes may not see the first rank's disk, so it sends them the headers of the existing stores.
+    headers = ranks.broadcast(list(spec.stores.values()))
+    if is_path and headers:
+        inherited = {key: getattr(loading, key) for key in ("dtype", "revision") if key not in spec.given}
+        loading = replace(loading, **ranks.broadcast(inherited))
+    stored_fingerprints = {checkpoint.weights for header in headers for checkpoint in header.checkpoints}
     aliases = spec.cache.aliases
     with ranks.all_or_none():
-        if named:
+        if is_path:
             saved = SavedModel(loading, spec.cache.digests, sharded=to_shard)
             model = load_mapped(loading) if to_shard else load_model(loading)
             with wrap_out_of_memory(loading):
-                weights, adapter, earlier = saved.fingerprints(model, known)
-            aliases |= earlier
+                weights, adapter, older_fingerprints = saved.fingerprints(model, stored_fingerprints)
+            aliases |= older_fingerprints
         else:
             model = callable_root(loading.model)
     if spec.record:
@@ -100,20 +105,20 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
             spec.record.check_base_model(model)
     reshard(model)
     with with_plain_parameters(model):
-        if not named:
+        if not is_path:
             weights = weights_fingerprint(model)
-        adapted = bool(adapter_weights(model))
-    params = gradient.params or ("lora" if adapted else "full")
+        has_adapter = bool(adapter_weights(model))
+    params = gradient.params or ("lora" if has_adapter else "full")
     if spec.record:
-        params = _trained_params(model, gradient.params, params, spec.record)
-    fresh = params == "lora" and not adapted and gradient.features == "gradient"
-    if not fresh and spec.lora != LoraOptions() and spec.like is None:
+        params = trained_params(model, gradient.params, params, spec.record)
+    fresh_adapter = params == "lora" and not has_adapter and gradient.features == "gradient"
+    if not fresh_adapter and spec.lora != LoraOptions() and spec.like is None:
         raise GradattrError("The --lora-* options shape a fresh adapter, which needs --params lora and no --adapter.")
-    if fresh and ranks.sharded and not to_shard:
+    if fresh_adapter and ranks.sharded and not to_shard:
         raise GradattrError("A fresh adapter cannot join a model that is already sharded. Attach it before sharding.")
     with ExitStack() as stack:
-        if fresh:
-            beyond_text = _adapts_other_towers(model, named, recorded)
+        if fresh_adapter:
+            beyond_text = _adapts_other_towers(model, is_path, headers)
             model = stack.enter_context(fresh_lora(model, spec.lora, gradient.seed, beyond_text))
             note(f"Attached a fresh adapter of rank {spec.lora.lora_rank}, drawn from seed {gradient.seed}.")
         if to_shard:
@@ -124,39 +129,41 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
                 model, select_parameters(model, params) if gradient.features == "gradient" else {}
             )
             name = loading.adapter or str(getattr(language_model(model), "name_or_path", "") or "a live model")
-            if fresh or not named:
+            if fresh_adapter or not is_path:
                 adapter = adapter_fingerprint(model)
             checkpoint = Checkpoint(weights, adapter, None, variant(model), name, spec.learning_rate)
         if loading.rope_scaling is None and checkpoint.variant != variant(model, of_text=False):
             aliases["variant"] = variant(model, of_text=False)
-        checkpoint = as_recorded(checkpoint, aliases, recorded)
+        checkpoint = as_recorded(checkpoint, aliases, headers)
         stack.enter_context(zero_for_collection(model))
         stack.enter_context(freeze_parameters(model, checkpointing=loading.activation_checkpointing))
         stack.callback(reshard, model)
         device = ranks.device if ranks.sharded else input_embedding(model).weight.device
-        dtype = _precision(model)
-        yield LoadedModel(model, device, params, selection, checkpoint, dtype, fresh, loading.revision, not named)
+        dtype = _compute_dtype(model)
+        yield LoadedModel(
+            model, device, params, selection, checkpoint, dtype, fresh_adapter, loading.revision, not is_path
+        )
 
 
 def optimizer_state_of(spec: GradientSpec) -> Any:
-    """Where the moments are, or None if the transform needs none or takes its numbers from the `like` store."""
+    """Return where to read the optimizer state from, or None if none is needed or the --like store has it."""
     name = spec.gradient.transform
     if name not in OPTIMIZER_TRANSFORMS:
         return None
     if spec.optimizer_state is not None or (name in LINEAR_TRANSFORMS and spec.like is not None):
         return spec.optimizer_state
-    home = spec.loading.adapter or spec.loading.model
-    if not isinstance(home, str) or find_state(home) is None:
-        where = f"{home} holds none" if isinstance(home, str) else "a live model has none"
+    model_path = spec.loading.adapter or spec.loading.model
+    if not isinstance(model_path, str) or find_state(model_path) is None:
+        where = f"{model_path} holds none" if isinstance(model_path, str) else "a live model has none"
         raise GradattrError(
             f"--transform {name} needs optimizer state, and {where}. "
             "Name a checkpoint with --optimizer-state, or warm up with `gradattr train`."
         )
-    return home
+    return model_path
 
 
 def load_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Transform | None:
-    """None if there is none, or if it has yet to be fitted."""
+    """Load the spec's transform. Return None if there is none, or if it still has to be fitted."""
     name, names = spec.gradient.transform, list(model.selection.shapes)
     state, like = optimizer_state_of(spec), spec.like_header
     if spec.fit is not None:
@@ -173,15 +180,18 @@ def load_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Tran
             moments = load_moments(state, model.module, names)
         transform.load_moments(moments)
     elif transform.linear and like is not None:
-        held_for = [(item.weights, item.adapter) for item in like.checkpoints]
-        own = (model.checkpoint.weights, model.checkpoint.adapter)
-        index = held_for.index(own) if own in held_for else 0  # other weights are refused with the header
+        stored_weights = [(checkpoint.weights, checkpoint.adapter) for checkpoint in like.checkpoints]
+        loaded_weights = (model.checkpoint.weights, model.checkpoint.adapter)
+        index = (
+            stored_weights.index(loaded_weights) if loaded_weights in stored_weights else 0
+        )  # a mismatch is reported later
         transform.load_attachments(open_store(spec.like).checkpoint(index).attachments, names)
         transform.fingerprint = like.checkpoints[index].optimizer
     return transform
 
 
 def with_fit(spec: GradientSpec, model: LoadedModel, ranks: Ranks, fit: Mapping[str, np.ndarray]) -> Transform:
+    """Build a K-FAC or EK-FAC transform from its fitted arrays."""
     transform = empty_transform(spec.gradient, model, ranks)
     transform.load_attachments(fit, list(model.selection.shapes))
     transform.fingerprint = attachments_digest(dict(fit))
@@ -189,19 +199,20 @@ def with_fit(spec: GradientSpec, model: LoadedModel, ranks: Ranks, fit: Mapping[
 
 
 def empty_transform(options: GradientOptions, model: LoadedModel, ranks: Ranks) -> Transform:
+    """Create a transform that has no state loaded yet."""
     numbers = 2 * model.selection.numel // (ranks.count if ranks.sharded else 1)
     state = TransformState(model.device, numbers, ranks if ranks.sharded else None)
     return Transform.by_name[options.transform](state, options)
 
 
 def identify(spec: GradientSpec, ranks: Ranks) -> tuple[Checkpoint, dict[str, tuple[int, ...]]]:
-    """The fingerprints of a checkpoint and the shapes of its selected parameters. It is loaded only for this."""
+    """Load a checkpoint only to return its fingerprints and the shapes of its selected parameters."""
     with open_model(spec, ranks) as model:
         return model.checkpoint_with(load_transform(spec, model, ranks)), model.selection.shapes
 
 
-def require_usable(loading: ModelOptions) -> None:
-    """A live model is taken as it is, so options that would change it are refused rather than ignored."""
+def check_live_model(loading: ModelOptions) -> None:
+    """Raise an error if a live model cannot be used, or if an option would have to change it."""
     model: Any = loading.model
     if not isinstance(model, nn.Module) or not hasattr(language_model(model), "get_input_embeddings"):
         raise GradattrError(f"model must be a name, a folder or a transformers model, not {type(model).__name__}.")
@@ -212,7 +223,7 @@ def require_usable(loading: ModelOptions) -> None:
     require_gradients(language_model(model), "The model")
     device = next(callable_root(model).parameters()).device
     conflicts = [key for key in ("adapter", "quantize", "attention", "rope_scaling") if getattr(loading, key)]
-    if loading.dtype not in (None, _precision(model)):
+    if loading.dtype not in (None, _compute_dtype(model)):
         conflicts.append("dtype")
     if loading.device is not None and choose_device(loading.device).type != device.type:
         conflicts.append("device")
@@ -220,24 +231,19 @@ def require_usable(loading: ModelOptions) -> None:
         raise GradattrError(f"{flag(conflicts[0])} cannot change a live model. Apply it yourself, or pass a name.")
 
 
-def _trained_params(model: nn.Module, given: str | None, usual: str, record: RunRecord) -> str:
-    """A value of --params without the weights that the run left frozen. Later targets inherit it from the store."""
-    selected, trainable = list(select_parameters(model, usual)), set(record.trainable)
-    trained = [name for name in (selected if given else named_weights(model)) if name in trainable]
-    if not trained:
-        raise GradattrError(f"--params {usual} selects no weight that {record.run} trained. Leave it out.")
-    return usual if trained == selected else f"^({'|'.join(map(re.escape, trained))})$"
+def _adapts_other_towers(model: nn.Module, is_path: bool, headers: list[Header]) -> bool | None:
+    """Decide whether a fresh adapter also goes on a multimodal model's other towers, such as vision.
 
-
-def _adapts_other_towers(model: nn.Module, named: bool, recorded: list[Header]) -> bool | None:
-    """A fresh adapter has the layers of the store that it must match. On a live model it has always gone anywhere."""
-    if recorded:
+    It must match an existing store. Otherwise it does so on a live model, and None leaves the choice to
+    `fresh_lora`.
+    """
+    if headers:
         towers = tuple(f"{path}." for path in other_towers(model))
-        return any(name.startswith(towers) for name, _ in recorded[0].parameters)
-    return None if named else True
+        return any(name.startswith(towers) for name, _ in headers[0].parameters)
+    return None if is_path else True
 
 
-def _precision(model: nn.Module) -> str:
+def _compute_dtype(model: nn.Module) -> str:
     weight = next(model.parameters())
     autocast = torch.is_autocast_enabled(weight.device.type)
     return str(torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype).removeprefix("torch.")

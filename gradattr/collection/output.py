@@ -1,4 +1,7 @@
-"""Where results go. The first rank keeps them in a thread of its own, while the next are computed."""
+"""Receives the collector's results, and keeps them in memory or writes them to a store.
+
+A background thread on the first rank does this while the next batches are computed.
+"""
 
 import signal
 import threading
@@ -9,18 +12,19 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from gradattr.data import Examples
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
 from gradattr.store import RowFacts, Writer, finite_rows
-from gradattr.utils.console import bars_hidden, format_count, note
+from gradattr.utils.console import format_count, note, progress
 
 
 class Computed(NamedTuple):
+    """The results of some rows."""
+
     rows: np.ndarray
-    vectors: dict[int, Any]  # [rows, width], by width; for a store of few bits a number, already rounded
+    vectors: dict[int, Any]  # a [rows, width] array for each width; already quantized for a low-bit store
     losses: np.ndarray
 
 
@@ -30,7 +34,7 @@ Pending = Callable[[], Computed]  # waits for the device or a worker thread
 class Output:
     """Keeps the results in memory. With an empty title, no progress is shown."""
 
-    lasting = False  # whether its progress bar stays, and notes on its speed are given
+    notes_slow_paths = False  # whether the user is told when the run cannot use worker threads
 
     def __init__(self, title: str) -> None:
         self.title = title
@@ -40,25 +44,27 @@ class Output:
         self.results.append(computed)
 
     def close(self) -> None:
-        """Called however the run ends."""
+        """Finish the output. This is also called after an error or an interruption."""
 
 
 class StoreOutput(Output):
-    lasting = True
+    """Writes the results to a store, with each row's loss, token counts and flags."""
+
+    notes_slow_paths = True
 
     def __init__(self, title: str, writer: Writer, examples: Examples) -> None:
         super().__init__(title)
         self._writer, self._examples, self._non_finite = writer, examples, 0
 
     def add_empty(self, rows: np.ndarray, dims: tuple[int, ...]) -> None:
-        """Those of the rows that carry no loss, and so are in no batch."""
+        """Store zeros for those of `rows` that have no labels, since they are not in any batch."""
         for row in rows[self._examples.flags[rows] & int(EMPTY) != 0]:
             self.add(Computed(np.array([row]), {dim: np.zeros((1, dim), np.float32) for dim in dims}, np.zeros(1)))
 
     def add(self, computed: Computed) -> None:
         rows, examples = computed.rows, self._examples
         finite = np.logical_and.reduce([finite_rows(vectors) for vectors in computed.vectors.values()])
-        facts = RowFacts(
+        metadata = RowFacts(
             loss=np.where(finite, computed.losses, 0).astype(np.float32),
             tokens=examples.tokens[rows],
             labelled=examples.labelled[rows],
@@ -68,16 +74,16 @@ class StoreOutput(Output):
             origin=examples.origin[rows],
             preview=[examples.preview(row) for row in rows],
         )
-        self._writer.add(rows, computed.vectors, facts)
+        self._writer.add(rows, computed.vectors, metadata)
         self._non_finite += int((~finite).sum())
 
     def close(self) -> None:
-        with suppress(GradattrError):  # the writer tries again as it finishes or is left, and reports it then
+        with suppress(GradattrError):  # the writer tries again when it is closed, and reports the error then
             self._writer.commit()
         if self._non_finite:
             note(
-                f"{self.title}: {format_count(self._non_finite, 'row')} had a gradient that is not finite. Such rows are "
-                "flagged, stored as zeros and never ranked. If the run was in float16, start afresh with "
+                f"{self.title}: {format_count(self._non_finite, 'row')} had a gradient that is not finite. Such rows "
+                "are flagged, stored as zeros and never ranked. If the run was in float16, start again with "
                 "--overwrite --dtype bfloat16."
             )
 
@@ -86,50 +92,42 @@ class OutputThread:
     """Hands results to an output in the order that they were put, and shows the progress."""
 
     def __init__(self, output: Output, examples: Examples, tokens: int, *, quiet: bool) -> None:
-        self._output, self._examples = output, examples
+        self.output, self._examples = output, examples
         self._thread = ThreadPoolExecutor(1, "gradattr-output")
         self._unfinished: deque[Future[None]] = deque()
-        self._progress = tqdm(
-            total=tokens,
-            desc=output.title,
-            unit=" tokens",
-            unit_scale=True,
-            smoothing=0.05,
-            mininterval=1,
-            delay=0 if output.lasting else 2,
-            leave=output.lasting,
-            disable=quiet or not tokens or bars_hidden(),
-        )
+        self._progress = progress(output.title, total=tokens, unit="tokens", hidden=quiet or not tokens)
 
     def put(self, results: list[Computed] | list[Pending]) -> None:
+        """Queue results for the output, without waiting."""
         self._unfinished.append(self._thread.submit(self._add, results))
 
     def wait(self, unfinished: int) -> None:
-        """Until at most so many calls of `put` are left. Raises what went wrong in the others."""
+        """Block until at most `unfinished` calls of `put` remain, and raise any error from the finished ones."""
         while self._unfinished and (len(self._unfinished) > unfinished or self._unfinished[0].done()):
             self._unfinished.popleft().result()
 
     def close(self) -> None:
         self._thread.shutdown()
         self._progress.close()
-        self._output.close()
+        self.output.close()
 
     def _add(self, results: list[Computed] | list[Pending]) -> None:
         for result in results:
             computed = result if isinstance(result, Computed) else result()
-            self._output.add(computed)
+            self.output.add(computed)
             self._progress.update(int(self._examples.tokens[computed.rows].sum()))
 
 
 def work_then_save(work: Callable[[], None], save: Callable[[], None]) -> None:
-    """SIGTERM and Ctrl-C stop `work`, but wait for `save`. Handlers that the caller installed are left alone.
+    """Run `work` and then always `save`. SIGTERM and Ctrl-C interrupt `work`, but wait until `save` is done.
 
-    A signal during the save is the usual case under torchrun, which sends its own after the scheduler's, or after
-    another rank's error. This is no context manager, since a signal could then land between the block and its exit.
+    Signal handlers that the caller installed are left alone. A signal during the save is common, because torchrun
+    sends one after the scheduler's, or after another rank fails. This is not a context manager, because a signal
+    could then arrive between the end of the block and `__exit__`.
     """
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    usual = (signal.SIG_DFL, signal.default_int_handler)
-    previous = {number: handler for number in numbers if (handler := signal.getsignal(number)) in usual}
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    default_handlers = (signal.SIG_DFL, signal.default_int_handler)
+    previous = {number: signal.getsignal(number) for number in signals if signal.getsignal(number) in default_handlers}
     received: list[int] = []
     saving = False
 

@@ -1,4 +1,4 @@
-"""What is said of a run beforehand: all that --dry-run prints, and the cost of a dense projection."""
+"""Formats what `collect --dry-run` prints, and warns of the time that a dense projection will take."""
 
 import re
 from collections import Counter
@@ -19,6 +19,7 @@ _CHARACTERS_SHOWN = 1600
 
 
 def preview_set(out: str, examples: Examples, header: Header) -> str:
+    """Show the first rows with their labelled tokens marked, and the disk space that the store will need."""
     lines = [f"{printable(out)}: {examples.summary()}", "Tokens between ⟦ and ⟧ carry the loss."]
     for row in range(min(_ROWS_SHOWN, len(examples))):
         text = examples.marked(row)
@@ -32,6 +33,7 @@ def preview_set(out: str, examples: Examples, header: Header) -> str:
 
 
 def preview_parameters(model: LoadedModel) -> str:
+    """List the parameters whose gradients are collected. The same parameter in each layer is listed once."""
     if not model.selection.shapes:
         return "Parameters: none, since hidden states are stored."
     kinds = Counter((re.sub(r"\.\d+\.", ".N.", name), shape) for name, shape in model.selection.shapes.items())
@@ -45,6 +47,7 @@ def preview_parameters(model: LoadedModel) -> str:
 
 
 def announce_dense_cost(collector: Collector, rows: int) -> None:
+    """Tell the user how long --projector rademacher will take for this many rows, if it is used."""
     dense = [projector for projector in collector.projectors if isinstance(projector, Rademacher)]
     if dense:
         seconds = sum(projector.estimate_seconds(rows, collector.model.device) for projector in dense)

@@ -1,4 +1,10 @@
-"""Runs a model on fixed tokens and on a few of the user's rows. `store/probe.py` compares the results."""
+"""Takes a probe: a few of a model's outputs, on fixed tokens and on some of the user's rows.
+
+A probe is saved in a store's header. It reveals changes that a hash of the weights misses, such as an edited config,
+a hook or another loss_fn, so that a changed model cannot resume the store. `store/probe.py` compares two probes.
+
+In tensor names, S is sequences, T is tokens, V is the vocabulary and F is the hidden size.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -33,29 +39,28 @@ T = TypeVar("T")
 
 _LOGIT_TOKENS, _LOGITS_KEPT = 32, 4
 _GRADIENT_TOKENS = 256
-_GRADIENT_NUMBERS = 16  # that are kept of each gradient
+_GRADIENT_NUMBERS = 16  # each gradient is reduced to this many numbers
 # The longest row is always probed. Other rows are added until all have about this many tokens.
-_ROW_TOKENS, _MOST_ROWS = 256, 12
-_LEAST_ROWS_WITH_USER_CODE = 3
+_ROW_TOKENS, _MAX_ROWS = 256, 12
+_MIN_ROWS_WITH_USER_CODE = 3
 
 
 def take_probe(model: LoadedModel, forward: Forward) -> Probe:
-    """The part of the probe that does not depend on the data, so that any two stores can compare it."""
+    """Take the part of the probe that does not depend on the data, and that any two stores can compare."""
     config, embedding, hooks = text_config(model.module), input_embedding(model.module), foreign_hooks(model.module)
     embedding_collected = any(weight is embedding.weight for weight in model.selection.parameters.values())
     device = model.device
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    # Sharded ranks must all make the same calls, but only some of them may have hooks.
+    probes_gradient = hooks and not forward.sharded
     return Probe(
         config=dict(flattened(config_settings(config))) | {"hooks": hooks},
         transformers=transformers.__version__,
         padding=embedding.padding_idx if embedding_collected else None,
         live=model.live or has_own_code(config),
-        logits=_on_fixed_tokens(_fixed_logits, forward, _LOGIT_TOKENS),
+        logits=_run_on_fixed_tokens(_fixed_logits, forward, _LOGIT_TOKENS),
         environment=f"{model.dtype} on {hardware} with torch {torch.__version__}",
-        # Sharded ranks must all make the same calls, and only some of them may have hooks.
-        gradient=_on_fixed_tokens(_fixed_gradient, forward, _GRADIENT_TOKENS)
-        if hooks and not forward.sharded
-        else None,
+        gradient=_run_on_fixed_tokens(_fixed_gradient, forward, _GRADIENT_TOKENS) if probes_gradient else None,
     )
 
 
@@ -73,56 +78,61 @@ def with_probed_rows(header: Header, collector: Collector, examples: Examples, r
     Each row runs alone, so its result does not depend on the batch size. The rows are those that the `resumed` store
     probed, since rows may have been appended. A series probes them at its first checkpoint. All ranks must call this.
     """
-    (first, *later), loaded = header.checkpoints, collector.model.checkpoint
-    probe, loss_fn = first.probe, collector.spec.loss_fn
-    if not probe or not (probe.live or loss_fn) or (first.weights, first.adapter) != (loaded.weights, loaded.adapter):
+    first, *later = header.checkpoints
+    probe, loss_fn, loaded = first.probe, collector.spec.loss_fn, collector.model.checkpoint
+    is_at_first = (first.weights, first.adapter) == (loaded.weights, loaded.adapter)
+    if not probe or not is_at_first or not (probe.live or loss_fn):
         return header
     if examples not in collector.probed_rows:
         stored = resumed and resumed.checkpoints[0].probe
         if collector.ranks.broadcast(bool(stored and stored.rows)):
             rows = [int(row) for row in (stored and stored.rows) or () if int(row) < len(examples)]
         else:
-            rows = _choose_rows(examples, _LEAST_ROWS_WITH_USER_CODE if loss_fn or probe.config["hooks"] else 0)
+            rows = _choose_rows(examples, _MIN_ROWS_WITH_USER_CODE if loss_fn or probe.config["hooks"] else 0)
         collector.probed_rows[examples] = _row_results(collector, examples, collector.ranks.broadcast(rows))
     return replace(
         header, checkpoints=(replace(first, probe=replace(probe, rows=collector.probed_rows[examples])), *later)
     )
 
 
-def _choose_rows(examples: Examples, least: int) -> list[int]:
+def _choose_rows(examples: Examples, min_rows: int) -> list[int]:
+    """Choose the longest row, and others that are spread evenly over the set."""
     usable = np.flatnonzero(examples.flags & int(EMPTY) == 0)
     if not len(usable):
         return []
     tokens = examples.tokens[usable]
-    count = int(np.clip((_ROW_TOKENS - tokens.max()) // tokens.mean(), least, _MOST_ROWS))
+    count = int(np.clip((_ROW_TOKENS - tokens.max()) // tokens.mean(), min_rows, _MAX_ROWS))
     spread = np.linspace(0, len(usable) - 1, count).round().astype(int)
     return np.unique(usable[[tokens.argmax(), *spread]]).tolist()
 
 
 def _row_results(collector: Collector, examples: Examples, rows: list[int]) -> dict[str, list[float]]:
+    """Return the loss and a small sketch of the gradient for each of the rows, keyed by row number."""
     backend = collector.backend
     shapes = {"hidden": (backend.width,)} if isinstance(backend, HiddenStates) else collector.model.selection.shapes
     reducer = Project([Sketch(shapes, _GRADIENT_NUMBERS, seed=0)])
 
-    def result(place: int) -> list[float]:
-        computed = collector.compute(examples, np.array([place]), None, reducer, "")
-        return _listed(torch.tensor([computed.losses[0], *computed.vectors[_GRADIENT_NUMBERS][0]]))
+    def result(index: int) -> list[float]:
+        computed = collector.compute(examples, np.array([index]), None, reducer, "")
+        return _to_json_floats(torch.tensor([computed.losses[0], *computed.vectors[_GRADIENT_NUMBERS][0]]))
 
     with ExitStack() as stack:
-        places = rows
+        indices = rows
         if rows and isinstance(examples, StoredExamples):  # a finished store is checked without tokenizing every row
             with collector.ranks.all_or_none():
-                examples, places = stack.enter_context(examples.take(np.array(rows))), list(range(len(rows)))
-        usable = {row: place for row, place in zip(rows, places, strict=True) if not examples.flags[place] & EMPTY}
-        return _reproducibly(lambda: {str(row): result(place) for row, place in usable.items()}, collector.model.device)
+                examples, indices = stack.enter_context(examples.take(np.array(rows))), list(range(len(rows)))
+        usable = {row: index for row, index in zip(rows, indices, strict=True) if not examples.flags[index] & EMPTY}
+        return _run_deterministically(
+            lambda: {str(row): result(index) for row, index in usable.items()}, collector.model.device
+        )
 
 
-def _on_fixed_tokens(compute: Callable[[Forward, int], T], forward: Forward, count: int) -> T:
-    """On `count` tokens, or as many as fit in the model's context and in memory."""
+def _run_on_fixed_tokens(compute: Callable[[Forward, int], T], forward: Forward, count: int) -> T:
+    """Call `compute` with `count` tokens, or with as many as fit in the model's context and in memory."""
     count = min(count, getattr(text_config(forward.model), "max_position_embeddings", None) or count)
     while True:
         try:
-            return _reproducibly(partial(compute, forward, count), forward.device)
+            return _run_deterministically(partial(compute, forward, count), forward.device)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or forward.sharded or count == 1:
                 raise
@@ -131,17 +141,19 @@ def _on_fixed_tokens(compute: Callable[[Forward, int], T], forward: Forward, cou
 
 @torch.no_grad()
 def _fixed_logits(forward: Forward, count: int) -> list[list[float]]:
-    """Which tokens are run, and which logits are kept, is part of the store's format."""
+    """Return a few centred logits for each token. The choice of tokens and logits is part of the store format."""
     positions_T = np.arange(count)
     ids_T = (7919 * positions_T**2 + 104_729 * positions_T + 11) % input_embedding(forward.model).num_embeddings
     with forward.own_attention(len(ids_T)):
         logits_TV = _all_logits(forward, ids_T)
     step = max(1, logits_TV.shape[1] // (_LOGITS_KEPT + 1))
-    return [_listed(row) for row in logits_TV[:, step::step][:, :_LOGITS_KEPT] - logits_TV.mean(1, keepdim=True)]
+    return [
+        _to_json_floats(row) for row in logits_TV[:, step::step][:, :_LOGITS_KEPT] - logits_TV.mean(1, keepdim=True)
+    ]
 
 
 def _fixed_gradient(forward: Forward, count: int) -> list[float]:
-    """The gradient at the embedding's output has passed every layer, so it shows hooks that change only gradients."""
+    """Summarize the gradient at the embedding's output, which reveals hooks that change only the backward pass."""
     embedding = input_embedding(forward.model)
     ids_T = 104_729 * np.arange(count) % embedding.num_embeddings
     offset_TF = embedding.weight.new_zeros(len(ids_T), embedding.weight.shape[1], requires_grad=True)
@@ -157,7 +169,7 @@ def _fixed_gradient(forward: Forward, count: int) -> list[float]:
         (gradient_TF,) = torch.autograd.grad(loss, offset_TF)
     # Sums with varying weights, in which a change to any number shows.
     weighted = gradient_TF.flatten().cpu().double() * torch.arange(gradient_TF.numel()).cos()
-    return _listed(torch.stack([part.sum() for part in weighted.chunk(_GRADIENT_NUMBERS)]))
+    return _to_json_floats(torch.stack([part.sum() for part in weighted.chunk(_GRADIENT_NUMBERS)]))
 
 
 def _all_logits(forward: Forward, ids_T: np.ndarray) -> Tensor:
@@ -165,12 +177,12 @@ def _all_logits(forward: Forward, ids_T: np.ndarray) -> Tensor:
     return forward.logits(upload(ids_T[None], forward.device), everywhere_ST).float()
 
 
-def _listed(values: Tensor) -> list[float]:
+def _to_json_floats(values: Tensor) -> list[float]:
     return [float(f"{value:.7g}") for value in values.nan_to_num(0, 0, 0).tolist()]
 
 
-def _reproducibly(compute: Callable[[], T], device: torch.device) -> T:
-    """With fixed random numbers, and on a GPU with deterministic kernels. The caller's settings are restored."""
+def _run_deterministically(compute: Callable[[], T], device: torch.device) -> T:
+    """Call `compute` with a fixed seed and deterministic GPU kernels, then restore the caller's settings."""
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng([device] if on_gpu else []), cudnn_attention_disabled(device):
         torch.default_generator.manual_seed(0)

@@ -1,6 +1,7 @@
-"""Two worker threads on a CPU, each with a batch of its own and half of torch's threads.
+"""Lets the collector compute two batches at once on a CPU, each on a worker thread with half of torch's threads.
 
-Only the matrix products of a batch spread well over threads. Side by side, the many small steps between them do too.
+Within one batch, only the matrix products use several cores well. With two batches, the many small operations
+between the products run in parallel too.
 """
 
 import copy
@@ -29,15 +30,21 @@ class _Worker:
 
 
 class WorkerThreads:
+    """Two threads, each with a copy of the model's modules. The copies share the weights."""
+
     def __init__(self, gradients: PerExampleGradients) -> None:
         self._threads, self._closed = torch.get_num_threads(), threading.Event()
         self._workers = [
-            _Worker(_copied(gradients, self._closed), ThreadPoolExecutor(1, "gradattr-worker", _use_threads, (share,)))
+            _Worker(
+                _copy_for_worker(gradients, self._closed),
+                ThreadPoolExecutor(1, "gradattr-worker", _use_threads, (share,)),
+            )
             for share in (self._threads // 2, self._threads - self._threads // 2)
         ]
 
     def submit(self, work: Callable[[PerExampleGradients], Pending], tokens: int) -> Pending:
-        # Not whichever is free first: workers may have different numbers of threads, which changes their rounding.
+        """Queue `work` on the worker that has been given fewer tokens, and return a function that waits for it."""
+        # The choice must not depend on timing: workers may have different thread counts, and so round differently.
         worker = min(self._workers, key=lambda worker: worker.tokens)
         worker.tokens += tokens
         worker.latest = future = worker.thread.submit(work, worker.gradients)
@@ -52,7 +59,7 @@ class WorkerThreads:
         wait([worker.latest for worker in self._workers if worker.latest])
 
     def close(self) -> None:
-        """Batches that are under way stop at their next block."""
+        """Stop the workers. A batch in progress stops at its next transformer block."""
         self._closed.set()
         for worker in self._workers:
             worker.thread.shutdown()
@@ -60,45 +67,50 @@ class WorkerThreads:
 
 
 def why_one_thread(gradients: PerExampleGradients, reducer: Reducer) -> str | None:
+    """Return the reason why two batches cannot safely run at once, or None if they can."""
     assert gradients.fused
     if any(map(has_hooks, gradients.forward.model.modules())):
         return "the model has a hook, which would be run on a copy and in another thread"
     if not gradients.fused.fused_attention:
-        return "unfused attention flips a switch that all threads share"
+        return "unfused attention changes a setting that all threads share"
     if gradients.layer_map.unreached or gradients.layer_map.copies.weights:
-        return "some parameters have no rule"
+        return "some parameters are outside the layers that gradattr supports directly"
     if (reference := gradients.objective.reference) and reference.forward.window is not None:
-        return "the reference's sliding window flips a switch that all threads share"
+        return "the reference's sliding window changes a setting that all threads share"
     if not reducer.thread_safe:
-        return "only the sketch is small enough to fill twice"
+        return "two sets of buffers fit in memory only with --projector sketch"
     return None
 
 
-def _copied(gradients: PerExampleGradients, closed: threading.Event) -> PerExampleGradients:
-    """With modules of its own, to hook as it likes, around the very same weights."""
+def _copy_for_worker(gradients: PerExampleGradients, closed: threading.Event) -> PerExampleGradients:
+    """Copy the modules but not the weights, so that a worker can add hooks without affecting the other."""
     assert gradients.fused
     forward = gradients.forward
     shared = [gradients.fused.verified, forward.max_over_ranks, *gradients.selection.parameters.values()]
-    copies: dict[int, Any] = {id(one): one for one in shared}
+    # This is deepcopy's memo: an object that is listed here is replaced by its entry, and is not copied.
+    copies: dict[int, Any] = {id(value): value for value in shared}
     reference = gradients.objective.reference
-    for module in [*forward.model.modules(), *(reference.forward.model.modules() if reference else ())]:
+    modules = list(forward.model.modules())
+    if reference:
+        modules += reference.forward.model.modules()
+    for module in modules:
         for key, value in vars(module).items():
             if key not in ("_modules", "forward") and not isinstance(value, nn.Module):
                 copies[id(value)] = value.copy() if "_hooks" in key and isinstance(value, dict) else value
-    own = copy.deepcopy(gradients, copies)
+    worker_gradients = copy.deepcopy(gradients, copies)
 
-    def check(_: object) -> None:
+    def stop_if_closed(_: object) -> None:
         if closed.is_set():
             raise InterruptedError
 
-    def check_both_ways(block: nn.Module, inputs: Any, output: Tensor) -> None:
-        check(output)
+    def stop_in_either_pass(block: nn.Module, inputs: Any, output: Tensor) -> None:
+        stop_if_closed(output)
         if output.requires_grad:
-            output.register_hook(check)
+            output.register_hook(stop_if_closed)
 
     for block in language_model(copies[id(forward.model)]).get_decoder().layers:
-        block.register_forward_hook(check_both_ways)
-    return own
+        block.register_forward_hook(stop_in_either_pass)
+    return worker_gradients
 
 
 def _use_threads(count: int) -> None:

@@ -1,4 +1,7 @@
-"""Tokenizing rows for a model, without loading its weights, unless a finished store proves what would come of it."""
+"""Tokenizes rows for a model without loading its weights.
+
+When a finished store was made from the same rows and settings, tokenizing is skipped, which makes a rerun quick.
+"""
 
 import io
 from collections.abc import Callable, Iterator
@@ -9,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.collection.loaded_model import require_usable
+from gradattr.collection.loaded_model import check_live_model
 from gradattr.config.data import TokenOptions
 from gradattr.config.model import ModelOptions
 from gradattr.data import Examples, Row, Rows, RowsDigest, settings_digest, tokenize, tokenizer_digest
@@ -23,6 +26,8 @@ from gradattr.store import Header, finished_hashes, open_store, shard_rows_of
 
 
 class ModelTokenizer:
+    """A model's tokenizer, vocabulary size and context length. Call it to tokenize rows."""
+
     def __init__(self, loading: ModelOptions) -> None:
         self.vocabulary, self.context = token_limits(loading)
         self.tokenizer = load_tokenizer(loading)
@@ -30,33 +35,34 @@ class ModelTokenizer:
     def __call__(self, rows: Rows, options: TokenOptions) -> Examples:
         return tokenize(rows, self.tokenizer, options, vocabulary=self.vocabulary, context=self.context)
 
-    def unless_stored(
+    def tokenize_unless_stored(
         self, rows: Rows, options: TokenOptions, out: str | None, ranks: Ranks, cleanup: ExitStack
     ) -> tuple[Examples, dict[str, str] | None]:
-        """Skips the work if the store at `out` is finished and was made from the same inputs, on every rank.
+        """Tokenize the rows, unless the store at `out` is finished and has the same inputs.
 
-        Also gives the digests that let a later run skip it, for the header.
+        Also returns digests of the rows and settings. They go into the header, so that a later run can make this
+        check.
         """
 
-        def make(chosen: Rows = rows) -> Examples:
-            return cleanup.enter_context(self(chosen, options))
+        def tokenize_rows(subset: Rows = rows) -> Examples:
+            return cleanup.enter_context(self(subset, options))
 
-        def settings_now() -> str | None:
+        def current_digest() -> str | None:
             if self._digest is None:
                 return None
             return settings_digest(self._digest, rows.options, options, self.vocabulary, self.context)
 
-        stored = ranks.run_on_first(lambda: _finished(out) if out else None)
+        stored = ranks.run_on_first(lambda: _read_finished_store(out) if out else None)
         with ranks.all_or_none():
-            settings = settings_now()
+            settings = current_digest()
             inputs = (stored and stored[0].data.get("inputs")) or {}
-            same = bool(inputs) and inputs.get("settings") == settings and inputs.get("rows") == _digest_of(rows)
+            same = bool(inputs) and inputs.get("settings") == settings and inputs.get("rows") == _rows_digest(rows)
         if all(ranks.all_gather(same)) and stored:
-            return StoredExamples(*stored, rows, make), inputs
+            return StoredExamples(*stored, rows, tokenize_rows), inputs
         with ranks.all_or_none():
-            examples = make()
+            examples = tokenize_rows()
             # A template file may have been edited meanwhile.
-            if settings and examples.rows_digest and settings == settings_now():
+            if settings and examples.rows_digest and settings == current_digest():
                 return examples, {"settings": settings, "rows": examples.rows_digest}
         return examples, None
 
@@ -70,9 +76,9 @@ class ModelTokenizer:
 
 
 def token_limits(loading: ModelOptions) -> tuple[int, int | None]:
-    """The embedding's size and the context length, without loading weights where the config settles them."""
+    """Return the model's vocabulary size and context length, without loading its weights."""
     if not isinstance(loading.model, str):
-        require_usable(loading)
+        check_live_model(loading)
         config = text_config(loading.model)
         vocabulary = input_embedding(loading.model).num_embeddings
     else:
@@ -82,17 +88,18 @@ def token_limits(loading: ModelOptions) -> tuple[int, int | None]:
 
 
 class StoredExamples(Examples):
-    """What a store holds of its rows, which with a few of them tokenized is all that checking it takes.
+    """Stands in for tokenized rows, using the hashes and lengths in a finished store.
 
-    Whatever else is asked of it, as when a shard turns out to be damaged, tokenizes the rows after all.
+    That is enough to check the store. Asking for anything else, as when a shard is damaged, tokenizes the rows after
+    all.
     """
 
     def __init__(
-        self, header: Header, columns: dict[str, np.ndarray], rows: Rows, make: Callable[[Rows], Examples]
+        self, header: Header, columns: dict[str, np.ndarray], rows: Rows, tokenize_rows: Callable[[Rows], Examples]
     ) -> None:
         self.hashes, self.tokens, self.origin = columns["hash"], columns["tokens"], columns["origin"]
-        self._rows, self._make = rows, make
-        self._made: Examples | None = None
+        self._rows, self._tokenize = rows, tokenize_rows
+        self._examples: Examples | None = None
         tokenizer = header.tokenizer and header.tokenizer["fingerprint"]
         self._record = header.data | {"sources": rows.sources, "tokenizer": tokenizer}
 
@@ -103,22 +110,24 @@ class StoredExamples(Examples):
         return getattr(self.tokenized(), name)
 
     def take(self, rows: np.ndarray) -> Examples:
-        found = None
-        if self._made is None:
-            with suppress(GradattrError):  # what holds for a whole file need not hold for a few of its rows
-                found = tokenize_some(self._rows, self.origin[rows], self.hashes[rows], self._make)
-        return self.tokenized().take(rows) if found is None else found
+        subset = None
+        if self._examples is None:
+            with suppress(GradattrError):  # a few rows can fail a check that the whole file passes
+                subset = tokenize_some(self._rows, self.origin[rows], self.hashes[rows], self._tokenize)
+        return self.tokenized().take(rows) if subset is None else subset
 
     def tokenized(self) -> Examples:
-        if self._made is None:
-            made = self._make(self._rows)
-            if not np.array_equal(made.hashes, self.hashes):
+        if self._examples is None:
+            examples = self._tokenize(self._rows)
+            if not np.array_equal(examples.hashes, self.hashes):
                 raise GradattrError("The data changed during the run. Wait until it is written, and run this again.")
-            self._made = made
-        return self._made
+            self._examples = examples
+        return self._examples
 
 
 class SomeRows(Rows):
+    """The rows at the positions `origins` of a data set."""
+
     def __init__(self, rows: Rows, origins: np.ndarray) -> None:
         vars(self).update(vars(rows))
         self._origins = set(origins.tolist())
@@ -131,24 +140,26 @@ class SomeRows(Rows):
 def tokenize_some(
     rows: Rows, origins: np.ndarray, hashes: np.ndarray, tokenized: Callable[[Rows], Examples]
 ) -> Examples | None:
-    """A store's rows with these `origins` in the data, or None unless they come out with these hashes."""
-    # How the data is read and cut was said when it was collected.
-    with redirect_stderr(io.StringIO()), tokenized(SomeRows(rows, origins)) as chunks:
-        places = {own: at for at, own in enumerate(chunks.hashes.tolist())}
-        found = [places[own] for own in hashes.tolist() if own in places]
-        return chunks.take(np.array(found)) if len(found) == len(hashes) else None
+    """Tokenize only the rows at the positions `origins`. Return None if the results do not have these hashes."""
+    # The notes on how the data is read were already shown when it was collected.
+    with redirect_stderr(io.StringIO()), tokenized(SomeRows(rows, origins)) as examples:
+        index_by_hash = {row_hash: index for index, row_hash in enumerate(examples.hashes.tolist())}
+        indices = [index_by_hash[row_hash] for row_hash in hashes.tolist() if row_hash in index_by_hash]
+        return examples.take(np.array(indices)) if len(indices) == len(hashes) else None
 
 
-def _finished(out: str) -> tuple[Header, dict[str, np.ndarray]] | None:
-    if (found := finished_hashes(out)) is None:
+def _read_finished_store(out: str) -> tuple[Header, dict[str, np.ndarray]] | None:
+    finished = finished_hashes(out)
+    if finished is None:
         return None
+    header, hashes = finished
     with suppress(GradattrError, OSError):  # another run may have begun to replace it
         if rows := shard_rows_of(open_store(out)):
-            return found[0], {"hash": found[1], "tokens": rows.column("tokens"), "origin": rows.column("origin")}
+            return header, {"hash": hashes, "tokens": rows.column("tokens"), "origin": rows.column("origin")}
     return None
 
 
-def _digest_of(rows: Rows) -> str | None:
+def _rows_digest(rows: Rows) -> str | None:
     digest = RowsDigest()
     try:
         for row in rows:

@@ -1,4 +1,9 @@
-"""Turns a run's record into the rows of a followed store, and into the pieces whose gradients add up to each row."""
+"""Builds tokenized rows from a run's record, so that each row has the tokens and labels that it was trained on.
+
+An example is one item of a recorded batch: a sequence, or the two sequences of a preference pair. A part is the span
+of an example that came from one row, and packing puts several into one example. Each distinct part becomes a piece
+(see `pieces.py`), with a learning rate for each snapshot (S in array names).
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,14 +16,12 @@ from gradattr.collection.spec import Pieces
 from gradattr.data import IGNORED, Examples, RowFlag
 from gradattr.data.content import Tokens
 from gradattr.data.examples import TokenFile, serialize
-from gradattr.errors import GradattrError
-from gradattr.training.record.matching import Part, RowMatches, example_key, token_key
-from gradattr.training.record.steps import UNKNOWN, RecordedExample, RecordedStep
-from gradattr.utils.console import format_count
+from gradattr.training.record.matching import Part, RowMatches, example_key
+from gradattr.training.record.steps import RecordedExample, RecordedStep
 
 
 class StepRates(NamedTuple):
-    """For each step, from the first."""
+    """The learning rate of each step of a run, and the snapshot that is nearest to it."""
 
     rates: np.ndarray
     snapshots: np.ndarray  # the index of the snapshot that stands for the step
@@ -29,7 +32,7 @@ class _Term(NamedTuple):
     """What one part of an example adds to its step's loss."""
 
     weight: float
-    is_supervised: bool = False  # the cross-entropy of a pair's chosen side, beside its preference loss
+    is_supervised: bool = False  # the cross-entropy of a pair's chosen reply, added to its preference loss
 
 
 class _Piece(NamedTuple):
@@ -50,21 +53,27 @@ def recorded_rows(
     sft_weight: float,
     row_weights: np.ndarray | None,
 ) -> tuple[Examples, Pieces]:
-    """From a version 2 record. A row's tokens are those of its pieces, joined. Unseen rows stay as in `examples`."""
+    """Return the rows as a version 2 record has them, and their pieces. A row's tokens are its pieces joined.
+
+    Rows that the run never saw keep their tokens from `examples`, and are flagged. With `with_unmatched`, recorded
+    sequences that match no row are appended as further rows. `sft_weight` is the weight of a cross-entropy term in a
+    DPO loss.
+    """
     count = matches.count if with_unmatched else len(examples)
     with closing(TokenFile()) as distinct_file:
         by_row = _distinct_pieces(matches, steps, count, sft_weight, row_weights, distinct_file)
         distinct = Examples(distinct_file, tokenizer, examples.record())
         pieces = [piece for row in range(count) for piece in by_row[row]]
         piece_examples = cleanup.enter_context(distinct.take(np.array([piece.number for piece in pieces], int)))
-        row_file, record, offsets = cleanup.enter_context(closing(TokenFile())), examples.record(), list[int]()
+        row_file, record = cleanup.enter_context(closing(TokenFile())), examples.record()
+        offsets: list[int] = []
         for row in range(count):
-            sides = _joined(distinct, by_row[row], offsets)
+            sequences = _join_pieces(distinct, by_row[row], offsets)
             if row < len(examples):
-                _append_matched(row_file, examples, row, sides)
+                _append_matched(row_file, examples, row, sequences)
             else:
                 origin = record["original_rows"] + row - len(examples)
-                content = serialize(sides or [_NOTHING], 0 if sides else RowFlag.NO_LABELS, "")
+                content = serialize(sequences or [_EMPTY_SEQUENCE], 0 if sequences else RowFlag.NO_LABELS, "")
                 row_file.append(content, source=0, line=0, origin=origin, weight=1.0)
     if count > len(examples):
         record |= {"rows": count, "unmatched_rows": count - len(examples)}
@@ -83,7 +92,7 @@ def recorded_rows(
     )
 
 
-_NOTHING = Tokens(np.empty(0, np.int64), np.empty(0, np.int64))
+_EMPTY_SEQUENCE = Tokens(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 def _distinct_pieces(
@@ -94,24 +103,28 @@ def _distinct_pieces(
     row_weights: np.ndarray | None,
     file: TokenFile,
 ) -> dict[int, list[_Piece]]:
-    """Writes each distinct piece to `file`, and gives each row's. Identical rows share their pieces' rates equally."""
+    """Write each distinct piece to `file`, and return each row's pieces. Duplicate rows share a rate equally."""
     pieces: dict[tuple[int, int, bool, bool], _Piece] = {}
     for step, parts in matches.steps():
         rate, snapshot = steps.rates[step.number - 1], steps.snapshots[step.number - 1]
         sft_factors = _sft_factors(step) if sft_weight else {}
-        for example, found in zip(step.examples, parts, strict=True):
+        for example, example_parts in zip(step.examples, parts, strict=True):
             key = example_key(example)
-            for part in (part for part in found if part.row < count):
-                for weight, is_supervised in _terms(example, part, sft_weight, sft_factors):
+            for part in example_parts:
+                if part.row >= count:
+                    continue
+                for weight, is_supervised in _loss_terms(example, part, sft_weight, sft_factors):
                     if row_weights is not None and part.row < len(row_weights):
                         weight *= row_weights[part.row]
-                    # A rate also multiplies the length of a gradient, so the piece itself carries a negative sign.
-                    name = key, part.start, is_supervised, weight < 0
-                    if name not in pieces:
-                        pieces[name] = _Piece(len(file), part, is_supervised, np.full(steps.snapshot_count, np.nan))
-                        content = serialize(_tokens_of(example, part, is_supervised), 0, "")
+                    # Rates also scale gradient norms and must not be negative, so the sign goes on the piece.
+                    piece_key = key, part.start, is_supervised, weight < 0
+                    if piece_key not in pieces:
+                        pieces[piece_key] = _Piece(
+                            len(file), part, is_supervised, np.full(steps.snapshot_count, np.nan)
+                        )
+                        content = serialize(_piece_tokens(example, part, is_supervised), 0, "")
                         file.append(content, source=0, line=0, origin=0, weight=-1.0 if weight < 0 else 1.0)
-                    _add(pieces[name].rates_S, snapshot, rate * abs(weight) / len(part.rows))
+                    add_rate(pieces[piece_key].rates_S, snapshot, rate * abs(weight) / len(part.rows))
     by_row = defaultdict(list)
     for piece in sorted(pieces.values(), key=lambda piece: (piece.is_supervised, piece.part.offset)):
         for row in piece.part.rows:
@@ -119,11 +132,15 @@ def _distinct_pieces(
     return by_row
 
 
-def _add(rates_S: np.ndarray, snapshot: int, rate: float) -> None:
+def add_rate(rates_S: np.ndarray, snapshot: int, rate: float) -> None:
+    """Add to a snapshot's rate, where NaN means that nothing has been added yet."""
     rates_S[snapshot] = rate if np.isnan(rates_S[snapshot]) else rates_S[snapshot] + rate
 
 
-def _terms(example: RecordedExample, part: Part, sft_weight: float, sft_factors: dict[int, float]) -> Iterator[_Term]:
+def _loss_terms(
+    example: RecordedExample, part: Part, sft_weight: float, sft_factors: dict[int, float]
+) -> Iterator[_Term]:
+    """Yield the terms that this part contributed to its step's loss."""
     first = example.sequences[0]
     assert first.labels is not None and first.place is not None
     if len(example.sequences) == 1:
@@ -131,7 +148,7 @@ def _terms(example: RecordedExample, part: Part, sft_weight: float, sft_factors:
             yield _Term(example.weight * labelled / first.labelled)
         return
     rejected = example.sequences[1]
-    # With equal sides, the gradient would be rounding error, which has a direction and would be ranked.
+    # If both replies are the same, the gradient is only rounding error, which must not be ranked.
     if first.labelled and rejected.labelled and not np.array_equal(first.ids, rejected.ids):
         yield _Term(example.weight)
     if sft_weight and first.labelled:
@@ -139,7 +156,7 @@ def _terms(example: RecordedExample, part: Part, sft_weight: float, sft_factors:
 
 
 def _sft_factors(step: RecordedStep) -> dict[int, float]:
-    """For each batch, its pairs over its chosen tokens: TRL averages this term over tokens, and the rest over pairs."""
+    """Return pairs / chosen tokens for each batch. TRL averages the sft term over tokens, and the rest over pairs."""
     tokens = Counter[int]()
     for chosen, _ in (example.sequences for example in step.examples):
         assert chosen.place is not None
@@ -147,100 +164,62 @@ def _sft_factors(step: RecordedStep) -> dict[int, float]:
     return {batch: len(step.batches[batch].inputs["input_ids"]) / 2 / max(n, 1) for batch, n in tokens.items()}
 
 
-def _tokens_of(example: RecordedExample, part: Part, is_supervised: bool) -> list[Tokens]:
-    """A part of a packed block keeps the tokens before it, which the model attended to, but not their loss."""
-    sides = [Tokens(side.ids, np.array(side.labels)) for side in example.sequences]
-    if len(sides) == 2:
-        return sides[:1] if is_supervised else sides
-    sides[0].labels[: part.start] = IGNORED
-    return [Tokens(sides[0].ids[: part.stop], sides[0].labels[: part.stop])]
+def _piece_tokens(example: RecordedExample, part: Part, is_supervised: bool) -> list[Tokens]:
+    """Return a piece's sequences. In a packed block it keeps the earlier tokens as context, without their labels."""
+    sequences = [Tokens(sequence.ids, np.array(sequence.labels)) for sequence in example.sequences]
+    if len(sequences) == 2:
+        return sequences[:1] if is_supervised else sequences
+    sequences[0].labels[: part.start] = IGNORED
+    return [Tokens(sequences[0].ids[: part.stop], sequences[0].labels[: part.stop])]
 
 
-def _joined(distinct: Examples, pieces: Sequence[_Piece], offsets: list[int]) -> list[Tokens]:
-    """A row's sides. Adds to `offsets` where each piece begins in them. A pair's pieces all overlay the first."""
+def _join_pieces(distinct: Examples, pieces: Sequence[_Piece], offsets: list[int]) -> list[Tokens]:
+    """Join a row's pieces, and append each one's position to `offsets`. The pieces of a pair all start at 0."""
     if not pieces:
         return []
-    found = [distinct.sequences(piece.number) for piece in pieces]
-    if len(found[0]) == 2:
+    by_piece = [distinct.sequences(piece.number) for piece in pieces]
+    if len(by_piece[0]) == 2:
         offsets += [0] * len(pieces)
-        return [Tokens(side.ids, side.labels) for side in found[0]]
-    ids = [sides[0].ids[piece.part.start :] for piece, sides in zip(pieces, found, strict=True)]
-    labels = [sides[0].labels[piece.part.start :] for piece, sides in zip(pieces, found, strict=True)]
+        return [Tokens(sequence.ids, sequence.labels) for sequence in by_piece[0]]
+    ids = [sequences[0].ids[piece.part.start :] for piece, sequences in zip(pieces, by_piece, strict=True)]
+    labels = [sequences[0].labels[piece.part.start :] for piece, sequences in zip(pieces, by_piece, strict=True)]
     offsets += np.cumsum([0, *map(len, ids[:-1])]).tolist()
     return [Tokens(np.concatenate(ids), np.concatenate(labels))]
 
 
-def _append_matched(file: TokenFile, examples: Examples, row: int, sides: list[Tokens]) -> None:
-    given, flags = [Tokens(side.ids, side.labels) for side in examples.sequences(row)], int(examples.flags[row])
-    if not sides:
-        sides, flags = given, flags if flags & RowFlag.BAD_INPUT else flags | RowFlag.NOT_TRAINED
+def _append_matched(file: TokenFile, examples: Examples, row: int, sequences: list[Tokens]) -> None:
+    """Write a row with its recorded sequences. If there are none, keep its tokens and flag it as not trained."""
+    original = [Tokens(sequence.ids, sequence.labels) for sequence in examples.sequences(row)]
+    flags = int(examples.flags[row])
+    if not sequences:
+        sequences = original
+        if not flags & RowFlag.BAD_INPUT:
+            flags |= RowFlag.NOT_TRAINED
     else:
-        ids, given_ids = sides[0].ids, given[0].ids
-        is_cut = len(ids) < len(given_ids) or bool(flags & RowFlag.TRUNCATED)
-        flags = RowFlag.TRUNCATED if is_cut and np.array_equal(ids, given_ids[: len(ids)]) else 0
-    place = {"source": int(examples.source[row]), "line": int(examples.line[row]), "origin": int(examples.origin[row])}
-    file.append(serialize(sides, flags, examples.preview(row)), **place, weight=1.0)
+        ids, original_ids = sequences[0].ids, original[0].ids
+        is_cut = len(ids) < len(original_ids) or bool(flags & RowFlag.TRUNCATED)
+        flags = RowFlag.TRUNCATED if is_cut and np.array_equal(ids, original_ids[: len(ids)]) else 0
+    location = {
+        "source": int(examples.source[row]),
+        "line": int(examples.line[row]),
+        "origin": int(examples.origin[row]),
+    }
+    file.append(serialize(sequences, flags, examples.preview(row)), **location, weight=1.0)
 
 
-def as_plain_rows(recorded: Examples, given: Examples, tokenizer: Any) -> Examples:
-    """Recorded rows that can each be run as one sequence, with the weights of `given`. Unseen rows are kept."""
-    file, longest = TokenFile(), given.record()["token_options"]["max_length"]
+def as_plain_rows(recorded: Examples, original: Examples, tokenizer: Any) -> Examples:
+    """Make recorded rows fit to run as ordinary rows: truncated to max_length, and with those never seen kept."""
+    file, max_length = TokenFile(), original.record()["token_options"]["max_length"]
     for row in range(len(recorded)):
-        flags, sides = int(recorded.flags[row]) & ~int(RowFlag.NOT_TRAINED), []
+        flags, sequences = int(recorded.flags[row]) & ~int(RowFlag.NOT_TRAINED), []
         for ids, labels, _ in recorded.sequences(row):
             labels[:1] = IGNORED
-            sides.append(Tokens(ids[:longest], labels[:longest]))
-            flags |= RowFlag.TRUNCATED if len(sides[-1].ids) < len(ids) else 0
-            flags |= RowFlag.NO_LABELS if len(ids) and (sides[-1].labels == IGNORED).all() else 0
-        place = {key: int(getattr(recorded, key)[row]) for key in ("source", "line", "origin")}
-        weight = float(given.weights[row]) if row < len(given) else 1.0
-        file.append(serialize(sides, flags, recorded.preview(row)), **place, weight=weight)
+            sequences.append(Tokens(ids[:max_length], labels[:max_length]))
+            if len(sequences[-1].ids) < len(ids):
+                flags |= RowFlag.TRUNCATED
+            if len(ids) and (sequences[-1].labels == IGNORED).all():
+                flags |= RowFlag.NO_LABELS
+        location = {key: int(getattr(recorded, key)[row]) for key in ("source", "line", "origin")}
+        weight = float(original.weights[row]) if row < len(original) else 1.0
+        file.append(serialize(sequences, flags, recorded.preview(row)), **location, weight=weight)
     return Examples(file, tokenizer, recorded.record())
-
-
-def version_1_rates(matches: RowMatches, examples: Examples, steps: StepRates, *, check: bool) -> np.ndarray:
-    """[rows, snapshots]. A version 1 record has no labels, so the rows keep those of `examples`.
-
-    With `check`, rows whose tokens or number of labels differ from the run's are refused.
-    """
-    rates_RS = np.full((len(examples), steps.snapshot_count), np.nan)
-    covered: dict[tuple[int, ...], dict[tuple[int, int], int]] = defaultdict(dict)
-    other_labels, is_packed = set[int](), False
-    for step, parts in matches.steps():
-        shares, sides = defaultdict[int, float](float), Counter[int]()
-        pairs: set[int] = set()
-        for example, found in zip(step.examples, parts, strict=True):
-            (sequence,), is_packed = example.sequences, is_packed or len(found) > 1
-            sides[key := token_key([sequence.ids])] += 1
-            for part in (part for part in found if part.row < len(examples)):
-                if examples.is_pair[part.row]:
-                    pairs.update(part.rows)
-                    continue
-                covered[part.rows][key, part.start] = length = part.stop - part.start
-                for row in part.rows:
-                    shares[row] += min(1, length / examples.tokens[row]) / len(part.rows)
-                    is_whole = length == len(sequence.ids) == examples.tokens[row]
-                    if is_whole and sequence.labelled not in (UNKNOWN, examples.labelled[row]):
-                        other_labels.add(row)
-        for row, share in (shares | _shares_of_pairs(examples, pairs, sides)).items():
-            _add(rates_RS[row], steps.snapshots[step.number - 1], steps.rates[step.number - 1] * share)
-    other_tokens = [rows for rows, found in covered.items() if sum(found.values()) != examples.tokens[rows[0]]]
-    for count, what, flags in (
-        (0 if is_packed else sum(map(len, other_tokens)), "tokens", "--max-length and --chat-format"),
-        (len(other_labels), "labels", "--loss-on"),
-    ):
-        if check and count:
-            raise GradattrError(
-                f"{matches.record.run} trained on other {what} than this command gives, in {format_count(count, 'row')}. "
-                f"Its record is of an earlier release and cannot supply them, so give the run's {flags}. "
-                "--dry-run without --follow shows the tokens and labels."
-            )
-    return rates_RS
-
-
-def _shares_of_pairs(examples: Examples, rows: set[int], seen: Counter[int]) -> dict[int, float]:
-    """A pair counts in a step that saw both its sides, and shares each side with the other pairs that have it."""
-    keys = {row: [token_key([side.ids]) for side in examples.sequences(row)] for row in rows}
-    present = {row: sides for row, sides in keys.items() if all(seen[key] for key in sides)}
-    users = Counter(key for sides in present.values() for key in sides)
-    return {row: min(seen[key] / users[key] for key in sides) for row, sides in present.items()}

@@ -1,4 +1,8 @@
-"""For `--follow`: the rows as the run trained on them, and the rate with which each counts at each snapshot."""
+"""Matches the training rows with a followed run, and finds the learning rate that each had at each snapshot.
+
+A version 2 record also supplies the rows' tokens, labels and loss. Without any record, every row counts at every
+checkpoint. In array names, R is rows, S is snapshots, T is steps and G is the optimizer's parameter groups.
+"""
 
 import json
 from contextlib import ExitStack, suppress
@@ -8,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.collection.checkpoints import learning_rates
-from gradattr.collection.follow.recorded_rows import StepRates, as_plain_rows, recorded_rows, version_1_rates
-from gradattr.collection.objective import recorded_objective, supervised_weight
-from gradattr.collection.spec import FollowedRows, GradientSpec, Pieces, RecordedObjective
+from gradattr.collection.follow.pieces import FollowedRows, Pieces
+from gradattr.collection.follow.recorded_loss import RecordedObjective, recorded_objective, supervised_weight
+from gradattr.collection.follow.recorded_rows import StepRates, as_plain_rows, recorded_rows
+from gradattr.collection.follow.version_1 import version_1_rates
+from gradattr.collection.learning_rates import mean_learning_rates
+from gradattr.collection.spec import GradientSpec
 from gradattr.config.data import TokenOptions
 from gradattr.config.declare import flag
 from gradattr.data import Examples, Rows
@@ -35,51 +41,37 @@ def with_followed_rows(
     cleanup: ExitStack,
     matches: RowMatches | None = None,
 ) -> tuple[GradientSpec, Examples]:
-    """The spec and the training rows, which are as given unless a run's record is used.
+    """Return the spec with `followed` filled in, and the training rows as the run saw them.
 
-    With a record, the rows have the run's tokens and labels, and the spec has its loss. Rows that no step saw are
-    flagged.
+    Rows that no step saw are flagged. If the spec uses no run, it and `examples` are returned unchanged.
     """
     if spec.uses_recorded_rows:
         return _at_final_weights(spec, rows, examples, tokenizer, cleanup, matches)
     if spec.follow is None:
         return spec, examples
     run = open_run(spec.follow)
-    paths, record = tuple(run.snapshots().values()), run.record
-    for path in paths if spec.gradient.transform != "none" else ():
-        if path.is_dir() and find_state(path) is None:
+    snapshots, record = tuple(run.snapshots().values()), run.record
+    for path in snapshots:
+        if spec.gradient.transform != "none" and path.is_dir() and find_state(path) is None:
             raise GradattrError(f"{path} has no optimizer state. Add --transform none to follow the run without it.")
-    contents: list[Any] = [weights_digest(path) if path.is_dir() else _checksums(path, "snapshot") for path in paths]
     if record is None:
-        contents.append(rates_S := _rates_of_checkpoints(run, paths))
-    else:
-        contents += [_checksums(file.path, "steps") for file in record.step_files(run.step)]
-    identity = digest([contents, list(run.snapshots())])
-    if (like := spec.like_header) and like.fixed.get("--follow") != identity:
-        raise GradattrError(f"{run.folder} is not the run that {spec.like_name} followed. Name that one with --follow.")
-    if record is None or record.version == 1:
-        _require_objective_of_pairs(spec, run, examples)
-    if record is None:
-        if like is None:
-            note(
-                f"{run.folder} {run.remark}, so it is not known which step saw which row: every row counts at "
-                f"every checkpoint, of which there {'is 1' if len(paths) == 1 else f'are {len(paths)}'}, in one vector."
-            )
-        pieces = Pieces.whole_rows(examples, np.tile(rates_S, (len(examples), 1)))
-        return replace(spec, followed=FollowedRows(identity, paths, [{}] * len(paths), pieces)), examples
+        return _without_record(spec, run, snapshots, examples), examples
 
-    if record.version > 1:
+    identity = _identify_run(spec, run, [_checksums(file.path, "steps") for file in record.step_files(run.step)])
+    is_new_store = spec.like_header is None
+    if record.version == 1:
+        _check_objective_of_pairs(spec, run, examples)
+    else:
         spec = replace(spec, objective=recorded_objective(spec, record))
     matches = matches or match_rows(record, run.step, rows, examples, tokenizer)
     matches.require_same_data(run.folder)
     steps, relative_rates = _step_rates(record, list(run.snapshots()))
     if record.version == 1:
-        rates_RS = version_1_rates(matches, examples, steps, check=like is None)
+        rates_RS = version_1_rates(matches, examples, steps, check=is_new_store)
         is_unseen = (examples.flags & int(EMPTY) == 0) & np.isnan(rates_RS).all(axis=1)
         examples.flags[is_unseen] |= int(RowFlag.NOT_TRAINED)
         recorded, pieces = examples, Pieces.whole_rows(examples, rates_RS)
     else:
-        is_runs_loss = isinstance(spec.objective, RecordedObjective)
         recorded, pieces = recorded_rows(
             matches,
             examples,
@@ -87,25 +79,50 @@ def with_followed_rows(
             tokenizer,
             cleanup,
             with_unmatched=rows.options.limit is None,
-            sft_weight=supervised_weight(record) if is_runs_loss else 0.0,
+            sft_weight=supervised_weight(record) if isinstance(spec.objective, RecordedObjective) else 0.0,
             row_weights=_row_weights(rows, examples, record),
         )
-    if like is None:
+    if is_new_store:
         _report(spec, run, rows, examples, recorded)
-    return replace(spec, followed=FollowedRows(identity, paths, relative_rates, pieces)), recorded
+    return replace(spec, followed=FollowedRows(identity, snapshots, relative_rates, pieces)), recorded
+
+
+def _without_record(
+    spec: GradientSpec, run: TrainingRun, checkpoints: tuple[Path, ...], examples: Examples
+) -> GradientSpec:
+    rates_S = _rates_of_checkpoints(run, checkpoints)
+    identity = _identify_run(spec, run, [rates_S])
+    _check_objective_of_pairs(spec, run, examples)
+    if spec.like is None:
+        note(
+            f"{run.folder} {run.remark}, so it is not known which step saw which row. A row's vector is the sum of "
+            f"its gradients at {format_count(len(checkpoints), 'checkpoint')}."
+        )
+    pieces = Pieces.whole_rows(examples, np.tile(rates_S, (len(examples), 1)))
+    return replace(spec, followed=FollowedRows(identity, checkpoints, [{}] * len(checkpoints), pieces))
+
+
+def _identify_run(spec: GradientSpec, run: TrainingRun, steps: list[Any]) -> str:
+    """Return a digest of the run's snapshots and `steps`, after checking that it is the run of any --like store."""
+    snapshots = run.snapshots()
+    weights = [weights_digest(path) if path.is_dir() else _checksums(path, "snapshot") for path in snapshots.values()]
+    identity = digest([[*weights, *steps], list(snapshots)])
+    if spec.like_header and spec.like_header.fixed.get("--follow") != identity:
+        raise GradattrError(f"{run.folder} is not the run that {spec.like_name} followed. Name that one with --follow.")
+    return identity
 
 
 def _at_final_weights(
     spec: GradientSpec, rows: Rows, examples: Examples, tokenizer: Any, cleanup: ExitStack, matches: RowMatches | None
 ) -> tuple[GradientSpec, Examples]:
-    """The run's tokens and loss, for one pass that does not follow it. The pieces of a split row are joined again."""
-    home = spec.loading.model
-    if not isinstance(home, str) and spec.like_header:  # a live model stands in for the store's
-        home = spec.like_header.settings["model"]
-    run = find_run(home)
+    """Give the rows the run's tokens and loss, for an ordinary pass at its final weights."""
+    model_path = spec.loading.model
+    if not isinstance(model_path, str) and spec.like_header:  # a live model stands in for the store's
+        model_path = spec.like_header.settings["model"]
+    run = find_run(model_path)
     if run is None or run.record is None:
         raise GradattrError(
-            f"The rows took their tokens from the record of a training run, which is not beside {home}. "
+            f"The rows took their tokens from the record of a training run, which is not beside {model_path}. "
             "Give the checkpoint inside the run's folder as --model."
         )
     spec = replace(spec, objective=recorded_objective(spec, run.record))
@@ -127,9 +144,9 @@ def _at_final_weights(
 
 
 def _step_rates(record: RunRecord, snapshots: list[int]) -> tuple[StepRates, list[dict[str, float]]]:
-    """The rates of the fastest optimizer group, and for each snapshot every parameter's share of those."""
+    """Return each step's highest learning rate, and for each snapshot every parameter's rate relative to that."""
     rates_TG = effective_rates(record, snapshots[-1])
-    # A step goes to its nearest snapshot, and of two to the earlier.
+    # A step belongs to its nearest snapshot, or to the earlier one in a tie.
     middles = (np.array(snapshots[:-1]) + np.array(snapshots[1:])) / 2
     steps = StepRates(rates_TG.max(axis=1), middles.searchsorted(np.arange(len(rates_TG)) + 1), len(snapshots))
     if record.version == 1:
@@ -146,7 +163,7 @@ def _step_rates(record: RunRecord, snapshots: list[int]) -> tuple[StepRates, lis
 
 
 def _row_weights(rows: Rows, examples: Examples, record: RunRecord) -> np.ndarray | None:
-    """--weight-column can describe a loss that the record does not."""
+    """Return the weights from --weight-column, which apply only if the record does not describe the loss."""
     column = rows.options.weight_column
     if record.loss["kind"] == "unknown":
         return examples.weights
@@ -157,16 +174,18 @@ def _row_weights(rows: Rows, examples: Examples, record: RunRecord) -> np.ndarra
     return None
 
 
-def _require_objective_of_pairs(spec: GradientSpec, run: TrainingRun, examples: Examples) -> None:
-    if spec.like is None and "objective" not in spec.given and spec.loss_fn is None and examples.is_pair.any():
+def _check_objective_of_pairs(spec: GradientSpec, run: TrainingRun, examples: Examples) -> None:
+    is_chosen = "objective" in spec.given or spec.objective.objective != "loss" or spec.loss_fn is not None
+    if spec.like is None and not is_chosen and examples.is_pair.any():
         raise GradattrError(
             f"{run.folder} does not record which loss these pairs were trained with. Give --objective dpo with the "
             "run's --beta, or --objective loss for the loss of the chosen reply minus that of the rejected one."
         )
 
 
-def _report(spec: GradientSpec, run: TrainingRun, rows: Rows, given: Examples, recorded: Examples) -> None:
-    flags = recorded.flags[: len(given)]
+def _report(spec: GradientSpec, run: TrainingRun, rows: Rows, original: Examples, recorded: Examples) -> None:
+    """Tell the user how many rows the run saw, and where the record differs from their data and options."""
+    flags = recorded.flags[: len(original)]
     is_seen, unseen = flags & int(EMPTY) == 0, int(np.count_nonzero(flags & int(RowFlag.NOT_TRAINED)))
     seen = f"{is_seen.sum():,} of {format_count(int(is_seen.sum()) + unseen, 'row')}"
     snapshots = format_count(len(run.snapshots()), "snapshot")
@@ -175,14 +194,16 @@ def _report(spec: GradientSpec, run: TrainingRun, rows: Rows, given: Examples, r
         note(
             f"The run never saw {format_count(unseen, 'row')}. Such rows are flagged, stored as zeros and never ranked."
         )
-    if unmatched := len(recorded) - len(given):
+    if unmatched := len(recorded) - len(original):
         note(
             f"The run also trained on {format_count(unmatched, 'sequence')} that no row matches. They are scored too, "
-            f"as the rows from number {len(given):,} on."
+            f"as the rows from number {len(original):,} on."
         )
     keys = [item.name for item in fields(TokenOptions) if item.name in spec.given]
     keys += ["span_column"] if rows.options.span_column else []
-    differing = (given.tokens != recorded.tokens[: len(given)]) | (given.labelled != recorded.labelled[: len(given)])
+    differing = (original.tokens != recorded.tokens[: len(original)]) | (
+        original.labelled != recorded.labelled[: len(original)]
+    )
     if keys and (count := int((differing & is_seen).sum())):
         note(
             f"The run trained on other tokens or labels than {', '.join(map(flag, keys))} would give, in "
@@ -195,8 +216,9 @@ def _checksums(path: Path, kind: str) -> list[str | None]:
 
 
 def _rates_of_checkpoints(run: TrainingRun, checkpoints: tuple[Path, ...]) -> list[float]:
-    """The mean rate since the checkpoint before, times the epochs in between: what a row can expect to have had."""
-    rates, epochs = learning_rates(list(checkpoints), of_series=False), list(map(_epoch, checkpoints))
+    """Return the total rate that a row can expect at each checkpoint: the mean rate times the epochs since the last."""
+    rates = mean_learning_rates(list(checkpoints), of_series=False)
+    epochs = [_epoch(checkpoint) for checkpoint in checkpoints]
     if None in rates or not any(rates):
         if len(checkpoints) == 1:
             return [1.0]

@@ -1,6 +1,10 @@
-"""Rows of a followed run: a sum of passes, each with the weights and Adam's scale of one snapshot.
+"""Computes the rows of a followed run, with one pass over the rows for each snapshot of the run's weights.
 
-row = sqrt(r_final) * sum over its pieces and their snapshots of  rate * g(weights) / r
+    row = sqrt(r_final) * sum over its pieces and their snapshots of  learning rate * gradient(weights) / r
+
+Here r is Adam's denominator at a snapshot, and a piece is a sequence that the model was trained on (see
+`pieces.py`). In array names, S is snapshots, B is rows, and P is pieces, or in a gradient or scale the numbers of a
+parameter.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +18,7 @@ import torch
 from torch import Tensor
 
 from gradattr.collection.loaded_model import LoadedModel, empty_transform
-from gradattr.collection.output import Computed
+from gradattr.collection.output import Computed, Output, OutputThread
 from gradattr.collection.spec import GradientSpec
 from gradattr.data import Examples
 from gradattr.data.flags import EMPTY
@@ -33,23 +37,26 @@ from gradattr.training.record.run_record import SCALE, WEIGHT
 from gradattr.utils.console import format_bytes
 from projectors import Whole
 
-# Rows are summed in memory, a window at a time. Longer ones change the weights less often, and lose more when stopped.
+# Rows are summed in memory, a window at a time. A larger one swaps weights less often, but loses more if interrupted.
 _WINDOW_BATCHES, _WINDOW_BYTES = 64, 1 << 28
-_MOST_WHOLE_BYTES = 1 << 31
-_LEAST_SCALE = 1.001e-8  # at or below Adam's usual epsilon, it has yet to see a gradient
+_MAX_GRADIENT_BYTES = 1 << 31
+_MIN_DENOMINATOR = 1.001e-8  # a denominator no larger than Adam's usual epsilon means that it has seen no gradient
 
-# One pass over some of the examples, whose results come to the first rank.
-RunPass = Callable[[np.ndarray, Transform | None, Reducer, Examples], list[Computed]]
+RunRows = Callable[[Examples, np.ndarray, Transform | None, Reducer, Output], None]  # this is `Collector.run`
 
 
 class Following(Transform):
-    """The transform of training rows under --follow. `for_targets` is the plain one at the final weights."""
+    """The transform of the training rows under --follow. `final` is the ordinary one, at the final weights.
+
+    The collector recognizes this class and hands its loop over to `run`, because the weights have to change on the
+    way.
+    """
 
     def __init__(self, spec: GradientSpec, model: LoadedModel, final: Transform | None, ranks: Ranks) -> None:
         if fsdp1_units(model.module):
             raise GradattrError("--follow cannot change the weights of a model under FSDP1. Pass its name or folder.")
         assert spec.followed
-        self._spec, self._rows, self._model, self._final, self._ranks = spec, spec.followed, model, final, ranks
+        self._spec, self._followed, self._model, self._final, self._ranks = spec, spec.followed, model, final, ranks
         self.pieces = spec.followed.pieces
         self.fingerprint = final.fingerprint if final else None
         self._loaded: tuple[int, Transform | None] | None = None
@@ -61,52 +68,79 @@ class Following(Transform):
     def attachments(self, *, keep: bool) -> Arrays:
         return self._final.attachments(keep=keep) if self._final else {}
 
-    def results(
-        self, examples: Examples, rows: np.ndarray, reducer: Reducer, batch_tokens: int, run_pass: RunPass
-    ) -> Iterator[Computed]:
-        """Within `weights_restored`, on all ranks with the same rows. A row's loss is its mean over its snapshots."""
+    def run(
+        self,
+        run_rows: RunRows,
+        examples: Examples,
+        rows: np.ndarray,
+        reducer: Reducer,
+        results: OutputThread,
+        batch_tokens: int,
+    ) -> None:
+        """Compute the first rank's `rows` and put them into `results`. All ranks must call this."""
+        ranks = self._ranks
+        rows, batch_tokens = ranks.broadcast((rows, batch_tokens))
         rows = rows[examples.flags[rows] & int(EMPTY) == 0]
-        pieces = self.pieces
-        numbers, owners = pieces.of(examples, rows)
-        seen_PS = ~np.isnan(pieces.rates_PS[numbers])
-        summed = reducer.summable()
-        if summed is None and np.bincount(owners, seen_PS.sum(axis=1)).max(initial=0) <= 1:
-            summed = reducer
-        inner = summed or self._whole_gradients()
-        # Rows that begin at the same snapshot share a window, so that the weights change seldom.
-        order = np.argsort(seen_PS.argmax(axis=1)[owners.searchsorted(np.arange(len(rows)))], kind="stable")
-        tokens = np.bincount(owners, pieces.examples.tokens[numbers], len(rows))[order]
-        sizes = tokens / (_WINDOW_BATCHES * batch_tokens * self._ranks.count)
-        places = np.cumsum(np.maximum(sizes, inner.result_bytes / _WINDOW_BYTES)).astype(int)
-        for window in map(np.sort, np.split(rows[order], np.flatnonzero(np.diff(places)) + 1) if len(rows) else ()):
-            totals, losses = self._sum_pieces(examples, window, inner, run_pass)
-            if self._ranks.first:
-                vectors = totals if summed else self._reduced(window, *totals.values(), reducer=reducer)
-                yield Computed(window, vectors, losses)
+        numbers, row_indices = self.pieces.of(examples, rows)
+        passes_per_row = np.bincount(row_indices, (~np.isnan(self.pieces.rates_PS[numbers])).sum(axis=1))
+        # A projection of a sum is the sum of the projections. For a reducer that is not linear, such as one that
+        # needs a gradient's norm, whole gradients are summed first, unless no row has more than one term.
+        summable = reducer.summable()
+        if summable is None and passes_per_row.max(initial=0) <= 1:
+            summable = reducer
+        pass_reducer = summable or self._whole_gradients()
+        with self.weights_restored():
+            for window in self._windows(examples, rows, batch_tokens, pass_reducer.result_bytes):
+                ranks.run_on_first(lambda: results.wait(1))
+                totals, losses = self._sum_pieces(run_rows, examples, window, pass_reducer)
+                if ranks.first:
+                    vectors = totals if summable else self._reduce(window, *totals.values(), reducer=reducer)
+                    results.put([Computed(window, vectors, losses)])
+        ranks.run_on_first(lambda: results.wait(0))
+
+    def _windows(self, examples: Examples, rows: np.ndarray, batch_tokens: int, row_bytes: int) -> list[np.ndarray]:
+        """Split the rows into windows. Rows with the same first snapshot go together, so weights are swapped less."""
+        if not len(rows):
+            return []
+        numbers, row_indices = self.pieces.of(examples, rows)
+        first_pieces = numbers[row_indices.searchsorted(np.arange(len(rows)))]
+        first_snapshots = (~np.isnan(self.pieces.rates_PS[first_pieces])).argmax(axis=1)
+        order = np.argsort(first_snapshots, kind="stable")
+        tokens = np.bincount(row_indices, self.pieces.examples.tokens[numbers], len(rows))[order]
+        window_tokens = _WINDOW_BATCHES * batch_tokens * self._ranks.count
+        window_numbers = np.cumsum(np.maximum(tokens / window_tokens, row_bytes / _WINDOW_BYTES)).astype(int)
+        boundaries = np.flatnonzero(np.diff(window_numbers)) + 1
+        return [np.sort(window) for window in np.split(rows[order], boundaries)]
 
     def passes(self, pieces: np.ndarray) -> Iterator[tuple[Transform | None, np.ndarray, np.ndarray]]:
-        """Loads each snapshot that any of the pieces counts at. Gives its transform, those pieces, and their rates."""
+        """Load each snapshot at which any of the pieces counts, and yield its transform, those pieces and their rates.
+
+        Call this inside `weights_restored`.
+        """
         for snapshot, rates_P in enumerate(self.pieces.rates_PS[pieces].T):
-            if (seen_P := ~np.isnan(rates_P)).any():
+            seen_P = ~np.isnan(rates_P)
+            if seen_P.any():
                 if self._loaded is None or self._loaded[0] != snapshot:
-                    self._loaded = None
-                    self._load_weights(self._rows.snapshots[snapshot])
+                    self._loaded = None  # frees the previous snapshot's scale first
+                    self._load_weights(self._followed.snapshots[snapshot])
                     self._loaded = snapshot, self._scaling(snapshot)
                 yield self._loaded[1], pieces[seen_P], rates_P[seen_P]
 
     def _sum_pieces(
-        self, examples: Examples, rows: np.ndarray, reducer: Reducer, run_pass: RunPass
+        self, run_rows: RunRows, examples: Examples, rows: np.ndarray, reducer: Reducer
     ) -> tuple[dict[int, np.ndarray], np.ndarray]:
-        """The rows' results by their width, and their losses."""
+        """Return the rows' summed vectors, keyed by width, and each row's mean loss over its snapshots."""
         pieces = self.pieces
-        numbers, owners = pieces.of(examples, rows)
-        owner_of = dict(zip(numbers.tolist(), owners.tolist(), strict=True))
+        numbers, row_indices = pieces.of(examples, rows)
+        row_of_piece = dict(zip(numbers.tolist(), row_indices.tolist(), strict=True))
         totals = {width: np.zeros((len(rows), width), np.float32) for width in reducer.result_widths}
         losses, counts = np.zeros(len(rows)), np.zeros(len(rows))
         for scaling, seen, rates in self.passes(np.sort(numbers)):
-            for computed in run_pass(seen, scaling, reducer, pieces.examples):
+            output = Output("")
+            run_rows(pieces.examples, seen, scaling, reducer, output)
+            for computed in output.results:
                 for index, piece in enumerate(computed.rows.tolist()):
-                    row, rate = owner_of[piece], np.float32(rates[seen.searchsorted(piece)])
+                    row, rate = row_of_piece[piece], np.float32(rates[seen.searchsorted(piece)])
                     for width, total in totals.items():
                         total[row] += rate * computed.vectors[width][index]
                     losses[row] += pieces.loss_weights[piece] * computed.losses[index]
@@ -115,6 +149,7 @@ class Following(Transform):
 
     @contextmanager
     def weights_restored(self) -> Iterator[None]:
+        """Put the final weights back into the model when the block ends."""
         try:
             yield
         finally:
@@ -128,19 +163,20 @@ class Following(Transform):
             set_weight(weights[name], original)
 
     def _load_weights(self, snapshot: Path) -> None:
-        if snapshot == self._rows.snapshots[-1]:
+        if snapshot == self._followed.snapshots[-1]:
             self._restore()
             return
         reshard(self._model.module)
         weights = named_weights(self._model.module)
-        for name, value in self._weights_of(snapshot):
+        for name, value in self._read_weights(snapshot):
             if name not in weights or shape_of(weights[name]) != value.shape:
-                raise GradattrError(f"{snapshot} has a weight that the run's final model has not: {name}.")
+                raise GradattrError(f"{snapshot} has a weight that the run's final model does not have: {name}.")
             if name not in self._originals:
                 self._originals[name] = gather_weight(weights[name]).to("cpu", copy=True)
             set_weight(weights[name], value)
 
-    def _weights_of(self, snapshot: Path) -> Iterable[tuple[str, Tensor]]:
+    def _read_weights(self, snapshot: Path) -> Iterable[tuple[str, Tensor]]:
+        """Read a snapshot, which is a file in the run's record or a checkpoint folder."""
         if snapshot.is_file():
             file = TensorFile(snapshot, "snapshot")
             keys = [key for key in file.entries if key.startswith(WEIGHT)]
@@ -150,8 +186,8 @@ class Following(Transform):
         return named_weights(load_mapped(replace(self._spec.loading, model=str(snapshot), revision=None))).items()
 
     def _scaling(self, number: int) -> Transform | None:
-        """sqrt(r_final) / r, times the share of the run's rate that each parameter had."""
-        snapshot, relative = self._rows.snapshots[number], self._rows.relative_rates[number]
+        """Build a snapshot's transform: sqrt(r_final) / r, times each parameter's relative learning rate."""
+        snapshot, relative = self._followed.snapshots[number], self._followed.relative_rates[number]
         if self._final is None and set(relative.values()) <= {1}:
             return None
         scaling = empty_transform(replace(self._spec.gradient, transform="adam-scale"), self._model, self._ranks)
@@ -161,13 +197,17 @@ class Following(Transform):
             if self._final and denominator:
                 scale_1P = self._final.state[name].cpu()
                 # Where Adam had seen no gradient yet, dividing by its epsilon would let one weight outweigh all.
-                if (own := denominator(name)) is not None:
-                    scale_1P = torch.where(own.view(1, -1) > _LEAST_SCALE, 1 / (scale_1P * own.view(1, -1)), scale_1P)
+                if (snapshot_denominator := denominator(name)) is not None:
+                    scale_1P = torch.where(
+                        snapshot_denominator.view(1, -1) > _MIN_DENOMINATOR,
+                        1 / (scale_1P * snapshot_denominator.view(1, -1)),
+                        scale_1P,
+                    )
             scaling.state[name] = scale_1P * relative.get(name, 1)
         return scaling
 
     def _denominators(self, snapshot: Path) -> Callable[[str], Tensor | None]:
-        """By a parameter's name. A snapshot has none for a parameter that Adam had not stepped on."""
+        """Return a function from a parameter's name to Adam's denominator, or to None if Adam had not updated it."""
         if snapshot.is_dir():
             moments = load_moments(snapshot, self._model.module, list(self._model.selection.shapes))
             return lambda name: moments[name].denominator()
@@ -175,14 +215,15 @@ class Following(Transform):
         return lambda name: torch.from_numpy(file.read(SCALE + name)) if SCALE + name in file.entries else None
 
     def _whole_gradients(self) -> Reducer:
-        if (size := 4 * self._model.selection.numel) > _MOST_WHOLE_BYTES:
+        if (size := 4 * self._model.selection.numel) > _MAX_GRADIENT_BYTES:
             raise GradattrError(
-                f"A followed row's exact length needs its whole gradient, of {format_bytes(size)}, and the limit is "
-                f"{format_bytes(_MOST_WHOLE_BYTES)}. Use --metric dot, which needs no length."
+                f"A followed row's exact gradient norm needs its whole gradient, of {format_bytes(size)}, and the limit is "
+                f"{format_bytes(_MAX_GRADIENT_BYTES)}. Use --metric dot, which needs no norm."
             )
         return Project([Whole(self._model.selection.shapes)])
 
-    def _reduced(self, rows: np.ndarray, gradients_BP: np.ndarray, *, reducer: Reducer) -> dict[int, Any]:
+    def _reduce(self, rows: np.ndarray, gradients_BP: np.ndarray, *, reducer: Reducer) -> dict[int, Any]:
+        """Pass whole gradients, which were summed on the CPU, through the reducer."""
         selection, buffers = self._model.selection, reducer.buffers(len(rows), self._model.device)
         for name, part_BP in selection.split(torch.from_numpy(gradients_BP)).items():
             reducer.add(buffers, name, slice(0, len(rows)), Dense(part_BP.reshape(-1, *selection.shapes[name])))

@@ -1,4 +1,4 @@
-"""How `trace` collects the training rows: by the run's record, or else by what the checkpoint makes certain."""
+"""Decides how `trace` collects the training rows: from the run's record, or else with the checkpoint's saved settings."""
 
 import io
 from contextlib import redirect_stderr, suppress
@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.collection.checkpoints import at_each_checkpoint
+from gradattr.collection.follow.saved_settings import SavedTraining, note_saved_options
 from gradattr.collection.request import read_request
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import ObjectiveOptions
-from gradattr.config.data import RowOptions, TokenOptions, is_jinja
-from gradattr.config.declare import as_flags, keys, non_default_options, parse_subset
+from gradattr.config.data import RowOptions, TokenOptions
+from gradattr.config.declare import keys, parse_subset
 from gradattr.config.model import ModelOptions
 from gradattr.config.trace import TraceCollectOptions, TraceOptions
 from gradattr.data import Rows, open_rows
 from gradattr.errors import GradattrError
 from gradattr.store import read_existing_header
 from gradattr.training.record.training_run import TrainingRun, find_run, open_run
-from gradattr.utils.console import note
-from gradattr.workflows.trace.settings import COLUMN_OPTIONS, SavedTraining
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The model and rows of a trace, and the options with which `collect` is called for them."""
+
     loading: ModelOptions  # the fine-tuned model, with its names resolved
     row_tokenizer: ModelTokenizer
     rows: Rows
@@ -32,10 +33,10 @@ class Plan:
     replayable_run: Path | None
 
 
-def make_plan(options: TraceOptions, given: dict[str, Any], first_row: dict[str, Any], store: Path) -> Plan:
-    """Raises if the scores would depend on a setting that is neither saved nor among the `given` options."""
+def make_plan(options: TraceOptions, user_options: dict[str, Any], first_row: dict[str, Any], store: Path) -> Plan:
+    """Plan the collection, or raise an error if it depends on a setting that was neither saved nor given."""
     passed_on = keys(ModelOptions, ObjectiveOptions, RowOptions, TokenOptions)
-    values = {key: given[key] for key in passed_on if key in given} | {"data": options.data, "out": store}
+    values = {key: user_options[key] for key in passed_on if key in user_options} | {"data": options.data, "out": store}
     values |= {key: getattr(options.collecting, key) for key in keys(TraceCollectOptions)}
     # --beta and --reference are checked once the objective is known.
     without_objective = {key: value for key, value in values.items() if key not in keys(ObjectiveOptions)}
@@ -48,37 +49,29 @@ def make_plan(options: TraceOptions, given: dict[str, Any], first_row: dict[str,
         run = open_run(spec.follow, checkpoint)
     elif checkpoint and Path(checkpoint).is_dir():
         run = find_run(Path(checkpoint))
-    saved = SavedTraining(checkpoint, run)
+    saved = SavedTraining(checkpoint, run, "--base")
     if run and run.record and not spec.follow and not saved.is_kto and _can_follow(options, store):
         values["follow"] = str(run.folder)
 
-    columns = saved.columns(first_row)
-    if given.keys() & COLUMN_OPTIONS:
-        columns = {key: value for key, value in columns.items() if key not in COLUMN_OPTIONS}
+    columns = saved.default_columns(first_row, user_options.keys())
     rows = open_rows(options.data, parse_subset(RowOptions, columns | values))
     settings = saved.settings(rows, first_row, row_tokenizer, is_adapter=loading.adapter is not None)
-    certain = non_default_options(parse_subset(TokenOptions, settings.certain))
     by_record = saved.record is not None and bool(values["follow"])
-    if not by_record:
-        objective = given.get("objective", settings.certain.get("objective"))
-        if objective == settings.certain.get("objective"):
-            certain |= {key: settings.certain.get(key) for key in keys(ObjectiveOptions)}
-        if objective in ("dpo", "drift") and options.base:
-            certain["reference"] = options.base
-        settings.require_given({*given, *(["reference"] if options.base or objective != "dpo" else [])})
-    taken = {key: value for key, value in (columns | certain).items() if key not in given and value is not None}
-    drift_from_base = options.target_differentiated.objective == "drift" and "target_reference" not in given
-    if options.base and options.judged is not None and not ("reference" in taken or drift_from_base):
+    if by_record:  # the record has the rows' tokens and loss, so these options only shape the targets
+        defaults = columns | settings.token_options(user_options.keys())
+    else:
+        defaults = columns | settings.resolve(user_options.keys(), user_options.get("objective"), options.base)
+    drift_from_base = options.target_differentiated.objective == "drift" and "target_reference" not in user_options
+    if options.base and options.judged is not None and not ("reference" in defaults or drift_from_base):
         raise GradattrError("--base has no effect here: --judged samples no replies, and no objective needs it.")
-    if taken and not by_record:
-        shown = {key: "TEMPLATE" if is_jinja(str(value)) else value for key, value in taken.items()}
-        note(f"Using {as_flags(shown)}, as {checkpoint} was trained.")
-    replayable = _name_of(run) if run and saved.record and not saved.is_kto else None
-    return Plan(loading, row_tokenizer, rows, taken | values, saved.start, replayable)
+    if not by_record:
+        note_saved_options(defaults, checkpoint)
+    replayable = _follow_argument(run) if run and saved.record and not saved.is_kto else None
+    return Plan(loading, row_tokenizer, rows, defaults | values, saved.start, replayable)
 
 
-def _name_of(run: TrainingRun) -> Path:
-    """For --follow: the run's folder, unless that stands for another of its checkpoints."""
+def _follow_argument(run: TrainingRun) -> Path:
+    """Return what to pass to --follow: the run's folder, or its checkpoint if the folder would mean another one."""
     path = run.final
     with suppress(GradattrError):
         if open_run(run.folder).final == run.final:
@@ -87,6 +80,8 @@ def _name_of(run: TrainingRun) -> Path:
 
 
 def _can_follow(options: TraceOptions, store: Path) -> bool:
-    """Not with a transform that excludes it, nor into a store that was begun by another method."""
-    begun = None if options.overwrite else read_existing_header(store)
-    return options.collecting.transform in ("auto", "adam-scale", "none") and (not begun or "--follow" in begun.fixed)
+    """Tell whether the transform allows following, and any existing store was started that way."""
+    existing = None if options.overwrite else read_existing_header(store)
+    return options.collecting.transform in ("auto", "adam-scale", "none") and (
+        not existing or "--follow" in existing.fixed
+    )

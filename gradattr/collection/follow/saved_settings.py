@@ -1,20 +1,23 @@
-"""The settings that a checkpoint's saved arguments make certain, and those that the user has to give.
+"""Reads how a checkpoint was trained from the arguments that were saved with it, for runs that have no record.
 
-Nothing here is guessed. Where the scores would depend on something that was not saved, `Settings.unknown` names the
-flags that settle it.
+`collect --follow` and `trace` use this to give rows the columns, tokens, labels and loss that the trainer gave them.
+Nothing is guessed: if the result would depend on something that was not saved, an error names the flag to give.
 """
 
 import json
 import pickle
+from collections.abc import Set
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import ModelTokenizer
-from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.config.declare import non_default_options, parse_subset
-from gradattr.data import IGNORED, RowFlag, Rows, is_missing
+from gradattr.config.collect import ObjectiveOptions
+from gradattr.config.data import RowOptions, TokenOptions, is_jinja
+from gradattr.config.declare import as_flags, keys, non_default_options, parse_subset
+from gradattr.data import IGNORED, RowFlag, Rows, is_missing, open_rows
 from gradattr.data.chat_templates import ChatTemplate
 from gradattr.data.messages import holds_messages
 from gradattr.data.schema import EXCHANGE, IDS, MESSAGES, PAIR, SYSTEMS, TEXT
@@ -22,7 +25,7 @@ from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.unpickle import load_tensors
 from gradattr.models.checkpoint import find_file
-from gradattr.training.record.training_run import TrainingRun, numbered_checkpoints
+from gradattr.training.record.training_run import TrainingRun, numbered_checkpoints, open_run
 from gradattr.utils.console import note
 from gradattr.utils.files import read_record
 
@@ -46,19 +49,74 @@ _USUAL_DPO_LOSS: dict[str, list[Any]] = {
 
 @dataclass
 class Settings:
+    """The options of `collect` that a checkpoint makes certain, and those that the user has to give."""
+
     certain: dict[str, Any] = field(default_factory=dict)  # options of collect
     unknown: list[tuple[str, str]] = field(default_factory=list)  # an option, and the error if it is not given
 
-    def require_given(self, given: set[str]) -> None:
-        if messages := dict.fromkeys(message for key, message in self.unknown if key not in given):
-            raise GradattrError("\n".join(messages))
+    def token_options(self, user_options: Set[str]) -> dict[str, Any]:
+        """Return the certain token options that are not defaults, and that the user did not give."""
+        options = non_default_options(parse_subset(TokenOptions, self.certain))
+        return {key: value for key, value in options.items() if key not in user_options and value is not None}
+
+    def resolve(self, user_options: Set[str], objective: str | None, reference: str | None) -> dict[str, Any]:
+        """Return the certain options that the user did not give, or raise an error for unknown ones that are missing.
+
+        `objective` and `reference` are the user's choices, if any.
+        """
+        options = self.token_options(user_options)
+        objective = objective or self.certain.get("objective")
+        if objective == self.certain.get("objective"):
+            options |= {key: self.certain.get(key) for key in keys(ObjectiveOptions)}
+        if objective in ("dpo", "drift") and reference:
+            options["reference"] = reference
+        settled = set(user_options)
+        if reference or objective != "dpo":
+            settled.add("reference")
+        messages = [message for key, message in self.unknown if key not in settled]
+        if messages:
+            raise GradattrError("\n".join(dict.fromkeys(messages)))
+        return {key: value for key, value in options.items() if key not in user_options and value is not None}
+
+
+def with_saved_settings(
+    spec: GradientSpec, data: Any, rows: Rows, row_tokenizer: ModelTokenizer
+) -> tuple[GradientSpec, Rows, dict[str, Any]]:
+    """Apply a Trainer's saved settings when --follow names a run without a record. Otherwise nothing changes.
+
+    Returns the spec with the trainer's objective, the rows of `data` read with its columns, and its token options.
+    """
+    if not spec.follow or spec.record or spec.like is not None:
+        return spec, rows, {}
+    run = open_run(spec.follow)
+    saved = SavedTraining(str(run.final), run, "--reference")
+    if run.record or not saved.is_from_trainer:
+        return spec, rows, {}
+    first_row = next((row.values for row in rows if not row.fault), {})
+    columns = saved.default_columns(first_row, spec.given)
+    if columns:
+        rows = open_rows(data, replace(rows.options, **columns))
+    settings = saved.settings(rows, first_row, row_tokenizer, is_adapter=spec.loading.adapter is not None)
+    user_options = spec.given | {"objective"} if spec.loss_fn else spec.given
+    objective = spec.objective.objective if "objective" in user_options else None
+    options = settings.resolve(user_options, objective, spec.objective.reference)
+    note_saved_options(columns | options, str(run.final))
+    objective_options = {key: options.pop(key) for key in keys(ObjectiveOptions) if key in options}
+    return replace(spec, objective=replace(spec.objective, **objective_options)), rows, options
+
+
+def note_saved_options(options: dict[str, Any], checkpoint: str | None) -> None:
+    if options:
+        shown = {key: "TEMPLATE" if is_jinja(str(value)) else value for key, value in options.items()}
+        note(f"Using {as_flags(shown)}, as {checkpoint} was trained.")
 
 
 class SavedTraining:
     """What a checkpoint, or the record of its run, says about its training. A live model has no checkpoint."""
 
-    def __init__(self, checkpoint: str | None, run: TrainingRun | None) -> None:
-        self.checkpoint, self._run = checkpoint, run
+    def __init__(self, checkpoint: str | None, run: TrainingRun | None, reference_flag: str) -> None:
+        """`reference_flag` is how the command lets the user name the model from before training."""
+        self.checkpoint, self._run, self._reference_flag = checkpoint, run, reference_flag
         self.record = run.record if run and run.record and run.record.version > 1 else None
         path = find_file(checkpoint, "checkpoint.json") if checkpoint else None
         self._gradattr = read_record(path) if path else {}
@@ -78,12 +136,22 @@ class SavedTraining:
         return self._reference_adapter()
 
     @property
+    def is_from_trainer(self) -> bool:
+        """Whether a Hugging Face Trainer, such as one of TRL's, saved the checkpoint."""
+        return self._arguments is not None
+
+    @property
     def is_kto(self) -> bool:
         """KTO's gradient is that of the plain loss, signed by the row's label and scaled, so it needs no record."""
         return self._trainer == "KTO"
 
-    def columns(self, first_row: dict[str, Any]) -> dict[str, Any]:
-        """The row options that the trainer read the data with."""
+    def default_columns(self, first_row: dict[str, Any], user_options: Set[str]) -> dict[str, Any]:
+        """Return the trainer's row options that still apply. Naming any column replaces all of the trainer's."""
+        overridden = user_options | COLUMN_OPTIONS if user_options & COLUMN_OPTIONS else user_options
+        return {key: value for key, value in self._columns(first_row).items() if key not in overridden}
+
+    def _columns(self, first_row: dict[str, Any]) -> dict[str, Any]:
+        """Return the row options that select the columns which the trainer read."""
         if self._gradattr and (path := Path(str(self.checkpoint)).resolve().parent / "run.json").is_file():
             options = non_default_options(
                 parse_subset(RowOptions, read_record(path).get("data", {}).get("row_options", {}))
@@ -109,32 +177,32 @@ class SavedTraining:
     def settings(
         self, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer, *, is_adapter: bool
     ) -> Settings:
-        """The tokens, labels and objective of these rows."""
-        found, kind = Settings(), rows.shapes[0].kind
-        if settings := self._gradattr.get("settings"):
-            found.certain |= self._gradattr.get("tokens", {})
-            if settings.get("objective") == "dpo":
-                found.certain |= {"objective": "dpo", "beta": settings.get("beta")}
-            return found
+        """Work out the token options and the objective with which these rows were trained."""
+        settings, kind = Settings(), rows.shapes[0].kind
+        if trained_with := self._gradattr.get("settings"):
+            settings.certain |= self._gradattr.get("tokens", {})
+            if trained_with.get("objective") == "dpo":
+                settings.certain |= {"objective": "dpo", "beta": trained_with.get("beta")}
+            return settings
         if self._trainer is not None:
-            self._add_trl_tokens(found, rows, first_row, row_tokenizer)
+            self._add_trl_tokens(settings, rows, first_row, row_tokenizer)
         elif self._arguments is not None and kind in (EXCHANGE, MESSAGES):
             message = (
                 f"{self.checkpoint} does not say which tokens of a conversation it was trained on. Give --loss-on "
                 "(assistant or all), and --chat-format and --max-length unless training used the defaults."
             )
-            found.unknown.append(("loss_on", message))
+            settings.unknown.append(("loss_on", message))
         if self._trainer == "DPO":
-            self._add_dpo_objective(found, is_adapter=is_adapter)
+            self._add_dpo_objective(settings, is_adapter=is_adapter)
         elif kind == PAIR:
             message = (
                 f"{self.checkpoint or 'The model'} does not say which loss these pairs were trained with. Give "
                 "--objective dpo with its --beta, or --objective loss for the chosen reply's minus the rejected one's."
             )
-            found.unknown.append(("objective", message))
+            settings.unknown.append(("objective", message))
         elif self._trainer != "KTO":
-            self._check_loss(found, _USUAL_SFT_LOSS, "loss")
-        return found
+            self._check_loss(settings, _USUAL_SFT_LOSS, "loss")
+        return settings
 
     @property
     def _trainer(self) -> str | None:
@@ -147,13 +215,13 @@ class SavedTraining:
         return "DPO" if "f_divergence_type" in names else None
 
     def _add_trl_tokens(
-        self, found: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer
+        self, settings: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer
     ) -> None:
         arguments, shape = self._arguments or {}, rows.shapes[0]
         if (arguments.get("dataset_kwargs") or {}).get("skip_prepare_dataset"):
             reason: str | None = "its script prepared the rows itself (skip_prepare_dataset)"
         else:
-            self._add_trl_length(found, rows, row_tokenizer)
+            self._add_trl_length(settings, rows, row_tokenizer)
             reason = self._difference_from_trl(rows, first_row)
         if shape.kind == IDS:
             masked = "completion_mask" in first_row and "labels" not in first_row
@@ -162,7 +230,7 @@ class SavedTraining:
                     f"{self.checkpoint} was trained without completion_only_loss, so TRL ignored the column "
                     "completion_mask. Remove it from --data, or give --loss-on completion to use it anyway."
                 )
-                found.unknown.append(("loss_on", message))
+                settings.unknown.append(("loss_on", message))
         elif shape.kind == TEXT:
             return
         elif reason:
@@ -170,14 +238,14 @@ class SavedTraining:
                 f"It is not known how {self.checkpoint} formatted these rows, because {reason}. Give the formatted "
                 "text with --text-column, or say how it was made with --chat-format and --loss-on."
             )
-            found.unknown += [("chat_format", message), ("loss_on", message)]
+            settings.unknown += [("chat_format", message), ("loss_on", message)]
         else:
-            self._add_trl_labels(found, rows, first_row, row_tokenizer)
+            self._add_trl_labels(settings, rows, first_row, row_tokenizer)
 
     def _difference_from_trl(self, rows: Rows, first_row: dict[str, Any]) -> str | None:
-        """Why TRL cannot have read these rows as they are read here."""
+        """Return the reason why TRL cannot have read these rows as gradattr does, or None if it did."""
         shape = rows.shapes[0]
-        if not self.columns(first_row) and not non_default_options(rows.options).keys() & COLUMN_OPTIONS:
+        if not self._columns(first_row) and not non_default_options(rows.options).keys() & COLUMN_OPTIONS:
             return f"TRL does not read the columns {', '.join(shape.used)}"
         for part in (*SYSTEMS, "history"):
             cell = first_row.get(shape.extras.get(part, ""))
@@ -188,13 +256,13 @@ class SavedTraining:
         return None
 
     def _add_trl_labels(
-        self, found: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer
+        self, settings: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer
     ) -> None:
         arguments, shape = self._arguments or {}, rows.shapes[0]
         if not any(holds_messages(first_row.get(column)) for column in shape.columns.values()):
-            found.certain["chat_format"] = "raw"
-        whole = shape.kind == MESSAGES or arguments.get("completion_only_loss") is False
-        found.certain["loss_on"] = "all" if whole else "completion"
+            settings.certain["chat_format"] = "raw"
+        loss_on_all = shape.kind == MESSAGES or arguments.get("completion_only_loss") is False
+        settings.certain["loss_on"] = "all" if loss_on_all else "completion"
         if not arguments.get("assistant_only_loss"):
             return
         if (chat_format := _template_with_tags(row_tokenizer.tokenizer)) is None:
@@ -203,24 +271,24 @@ class SavedTraining:
                 "tags. Name the template that it used with --chat-format FILE.jinja and --loss-on generation, or "
                 "give --loss-on assistant."
             )
-            found.unknown.append(("loss_on", message))
+            settings.unknown.append(("loss_on", message))
             return
-        found.certain |= {"chat_format": chat_format, "loss_on": "generation"}
-        if not whole and not self.record and not _tags_lie_in_completions(rows, row_tokenizer, chat_format):
+        settings.certain |= {"chat_format": chat_format, "loss_on": "generation"}
+        if not loss_on_all and not self.record and not _tags_lie_in_completions(rows, row_tokenizer, chat_format):
             message = (
                 f"{self.checkpoint} was trained on the tokens that are both in the completion and inside generation "
                 "tags (assistant_only_loss), which no option selects. Give the nearest, --loss-on last or completion."
             )
-            found.unknown.append(("loss_on", message))
+            settings.unknown.append(("loss_on", message))
 
-    def _add_trl_length(self, found: Settings, rows: Rows, row_tokenizer: ModelTokenizer) -> None:
+    def _add_trl_length(self, settings: Settings, rows: Rows, row_tokenizer: ModelTokenizer) -> None:
         arguments = self._arguments or {}
         length, packed = arguments.get("max_length"), arguments.get("packing")
         if packed and (strategy := arguments.get("packing_strategy")) != "bfd":
             if not self.record:
                 note(f"Packing ({strategy}) split long rows over several blocks. Here each row is scored whole.")
         elif packed or arguments.get("truncation_mode", "keep_start") == "keep_start":
-            found.certain["max_length"] = length
+            settings.certain["max_length"] = length
         elif length and not self.record:
             with capture_notes(), row_tokenizer(rows, TokenOptions(max_length=length)) as examples:
                 if examples.count(RowFlag.TRUNCATED):
@@ -228,18 +296,21 @@ class SavedTraining:
                         f"{self.checkpoint} was trained on the last {length:,} tokens of long rows (truncation_mode), "
                         "and gradattr keeps the first. Give rows of input_ids as they were cut, or set --max-length."
                     )
-                    found.unknown.append(("max_length", message))
+                    settings.unknown.append(("max_length", message))
 
-    def _add_dpo_objective(self, found: Settings, *, is_adapter: bool) -> None:
-        self._check_loss(found, _USUAL_DPO_LOSS, "dpo")
+    def _add_dpo_objective(self, settings: Settings, *, is_adapter: bool) -> None:
+        self._check_loss(settings, _USUAL_DPO_LOSS, "dpo")
         reference = self._reference_adapter()
-        found.certain |= {"objective": "dpo", "beta": (self._arguments or {})["beta"], "reference": reference}
+        settings.certain |= {"objective": "dpo", "beta": (self._arguments or {})["beta"], "reference": reference}
         # The final weights in a version 1 record were saved without TRL's reference.
         if reference is None and not (is_adapter and self._trainer_saves()):
-            message = f"DPO's loss needs the model from before it, and {self.checkpoint} does not name it. Give --base."
-            found.unknown.append(("reference", message))
+            message = (
+                f"DPO's loss needs the model from before training, and {self.checkpoint} does not name it. "
+                f"Give {self._reference_flag}."
+            )
+            settings.unknown.append(("reference", message))
 
-    def _check_loss(self, found: Settings, usual: dict[str, list[Any]], nearest: str) -> None:
+    def _check_loss(self, settings: Settings, usual: dict[str, list[Any]], nearest: str) -> None:
         for name, values in usual.items():
             value = (self._arguments or {}).get(name)
             if value is not None and value not in values:
@@ -247,7 +318,7 @@ class SavedTraining:
                     f"{self.checkpoint} was trained with {name}={json.dumps(value, default=str)}, a loss that "
                     f"gradattr does not compute. To score the rows by the usual one, give --objective {nearest}."
                 )
-                found.unknown.append(("objective", message))
+                settings.unknown.append(("objective", message))
 
     def _trainer_saves(self) -> list[str]:
         """The folders in which the trainer itself saved this model, or its checkpoints."""
@@ -276,6 +347,7 @@ def _template_with_tags(tokenizer: Any) -> str | None:
 
 
 def _tags_lie_in_completions(rows: Rows, row_tokenizer: ModelTokenizer, chat_format: str) -> bool:
+    """Tell whether every token inside the template's generation tags is also part of its row's completion."""
     with (
         capture_notes(),
         row_tokenizer(rows, TokenOptions(chat_format=chat_format, loss_on="generation")) as tagged,
