@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from gradattr.collection.collector import Collector
+from gradattr.collection.header import require_same_on_all_ranks
 from gradattr.collection.loaded_model import LoadedModel, load_transform, open_model
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import StoredExamples
@@ -84,6 +85,7 @@ def with_probed_rows(header: Header, collector: Collector, examples: Examples, r
     if not probe or not is_at_first or not (probe.live or loss_fn):
         return header
     if examples not in collector.probed_rows:
+        require_same_on_all_ranks(collector.ranks, header, examples)  # ranks with other rows would hang
         stored = resumed and resumed.checkpoints[0].probe
         if collector.ranks.broadcast(bool(stored and stored.rows)):
             rows = [int(row) for row in (stored and stored.rows) or () if int(row) < len(examples)]

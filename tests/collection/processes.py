@@ -21,14 +21,17 @@ import torch
 import torch.distributed.run
 
 from gradattr import cli, open_store
-from tests.collection.seams import IMPORTED_LATE, import_deepspeed, is_checking, wait_for_output
+from gradattr.models.zero import import_deepspeed
+from tests.collection.watch import wait_for_output
 from tests.exact import assert_rows_equal
 from tests.launch import kill_with_children
+from tests.seams import is_checking
 from tests.tiny import VOCABULARY
 
 ROWS = 12
 COMMAND_LINE = Path(cli.__file__).with_name("__main__.py")
 _SHORTEST = 12  # longer than the batches on which a model is tried out
+IMPORTED_LATE = ["gradattr.collection.collect", "gradattr.attribution.exact.reranking"]
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload([__name__, *IMPORTED_LATE, "transformers.models.llama.modeling_llama"])
 ONE_CPU_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
@@ -80,8 +83,10 @@ class Job:
     def wait(self, seconds=300):
         """Each rank's exit code, and what each printed."""
         deadline = time.monotonic() + seconds
-        for process in self.processes:
-            process.join(max(0, deadline - time.monotonic()))
+        while time.monotonic() < deadline and any(process.is_alive() for process in self.processes):
+            if any(process.exitcode for process in self.processes):  # the others should notice and end by themselves
+                deadline = min(deadline, time.monotonic() + 90)
+            time.sleep(0.02)
         codes = [process.exitcode for process in self.processes]
         for process in self.processes:
             if process.is_alive():

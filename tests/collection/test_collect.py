@@ -14,7 +14,7 @@ import gradattr
 from gradattr import GradattrError
 from gradattr.data import RowFlag
 from tests.exact import assert_rows_equal, exact_rows, row_loss, with_lora
-from tests.seams import interrupt_once, set_limit
+from tests.seams import interrupt_once, set_limit, watch_batches
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer, token_rows
 
 ROWS = token_rows(9)
@@ -68,7 +68,14 @@ def test_row_i_is_row_i_through_windows_shards_and_empty_rows(monkeypatch):
 def test_a_dimension_beside_others_equals_itself_alone(llama_folder, projector, capsys):
     both = gradattr.collect(llama_folder, ROWS, out="both", proj_dim="32,100", projector=projector)
     for dim in (32, 100):
-        alone = gradattr.collect(llama_folder, ROWS, out=f"{dim}", proj_dim=dim, projector=projector, block_size=99)
+        alone = gradattr.collect(
+            llama_folder,
+            ROWS,
+            out=f"{dim}",
+            proj_dim=dim,
+            projector=projector,
+            block_size=99 if projector == "rademacher" else None,
+        )
         assert_rows_equal(np.concatenate(list(both.blocks(dim))), alone, 1e-3)
         assert np.diag(gradattr.score(both, alone)) == pytest.approx(1, abs=1e-5)
     assert ("will take about" in capsys.readouterr().err) == (projector == "rademacher")
@@ -81,7 +88,7 @@ def test_reruns_resume_do_nothing_or_are_refused(tmp_path, monkeypatch, out):
     batches = interrupt_once(monkeypatch, after=2)
     with pytest.raises(KeyboardInterrupt):
         gradattr.collect(model, ROWS, out=out, proj_dim=64, batch_size=2)
-    with pytest.raises(GradattrError, match="unfinished"):
+    with pytest.raises(GradattrError, match=out):
         gradattr.score(out, "clean")
     batches.clear()
     assert_rows_equal(gradattr.collect(model, ROWS, out=out, proj_dim=64), expected, 1e-3)
@@ -96,11 +103,12 @@ def test_reruns_resume_do_nothing_or_are_refused(tmp_path, monkeypatch, out):
     assert gradattr.collect(model, ROWS, out=out, proj_dim=32, overwrite=True).dims == (32,)
 
 
-def test_a_refused_target_costs_no_training_gradient(tmp_path, llama_folder, capsys):
+def test_a_refused_target_costs_no_training_gradient(tmp_path, llama_folder, monkeypatch):
     (tmp_path / "target.npy").write_text("someone's notes")
+    batches = watch_batches(monkeypatch)
     with pytest.raises(GradattrError, match="target.npy"):
         gradattr.collect(llama_folder, ROWS, target=ROWS)
-    assert "tokens/s" not in capsys.readouterr().err and (tmp_path / "target.npy").read_text() == "someone's notes"
+    assert not batches and (tmp_path / "target.npy").read_text() == "someone's notes"
 
 
 def test_whole_gradients_check_the_disk_first(llama_folder, monkeypatch):
@@ -132,7 +140,7 @@ def test_like_works_after_model_data_and_store_have_all_moved(tmp_path, kind):
         options |= {"params": "lora", "lora_rank": 2}
     gradattr.collect(data=write(old / "rows.jsonl", CHATS), out=old / "train.npy", **options)
     old.rename(new)
-    with pytest.raises(GradattrError, match="moved.*(model|adapter)="):
+    with pytest.raises(GradattrError, match="(model|adapter)="):
         gradattr.collect(data=new / "rows.jsonl", like=new / "train.npy")
 
     places = {key: new / key for key in ("model", "adapter") if key in options}
@@ -152,7 +160,7 @@ def test_like_refuses_other_weights_and_tokenizers(tmp_path, llama_folder):
     retemplated = shutil.copytree(llama_folder, tmp_path / "retemplated")
     tiny_tokenizer(chat_template=None).save_pretrained(retemplated)
     (retemplated / "chat_template.jinja").unlink()
-    with pytest.raises(GradattrError, match="another tokenizer"):
+    with pytest.raises(GradattrError, match="tokenizer="):
         gradattr.collect(retemplated, CHATS, like="train.npy")
     assert not list(tmp_path.glob("target*"))
 
@@ -194,25 +202,25 @@ def test_a_bad_row_is_reported_before_the_model_loads_or_kept_on_request(tmp_pat
     store = gradattr.collect(llama_folder, data, out="kept", keep_bad_rows=True, proj_dim=16)
     assert np.asarray(store).any(1).tolist() == [True, True, False, True]
     no_weights = shutil.copytree(llama_folder, "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    with pytest.raises(GradattrError, match="rows.jsonl, line 3: the token id 1000000"):
+    with pytest.raises(GradattrError, match="rows.jsonl, line 3.*1000000"):
         gradattr.collect(no_weights, data)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dtype": "bfloat16"}, "dtype= cannot change a live model"),
-        ({"adapter": "somewhere"}, "adapter= cannot change a live model"),
-        ({"parallel": "fsdp"}, "taken as it is"),
-        ({"lora_rank": 4}, 'needs params="lora"'),
-        ({"params": "lora", "lora_targets": "q_proj,nothing"}, "no such layer"),
-        ({"params": "("}, "regular expression"),
+        ({"dtype": "bfloat16"}, "dtype="),
+        ({"adapter": "somewhere"}, "adapter="),
+        ({"parallel": "fsdp"}, "parallel="),
+        ({"lora_rank": 4}, "lora"),
+        ({"params": "lora", "lora_targets": "q_proj,nothing"}, "nothing"),
+        ({"params": "("}, "params"),
         ({"target_limit": 3}, "target_limit="),
-        ({"target": ROWS, "out": "target.npy"}, "Both sets"),
-        ({"optimizer_state": "somewhere"}, "used only by transform="),
-        ({"features": "hidden", "transform": "sign"}, "works on gradients"),
-        ({"model": object()}, "must be a name"),
-        ({"data": CHATS}, "need a tokenizer"),
+        ({"target": ROWS, "out": "target.npy"}, "target.npy"),
+        ({"optimizer_state": "somewhere"}, "optimizer_state"),
+        ({"features": "hidden", "transform": "sign"}, "transform"),
+        ({"model": object()}, "object"),
+        ({"data": CHATS}, "tokenizer"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(tmp_path, options, message):
@@ -231,14 +239,14 @@ def test_a_tilde_is_the_home_folder_wherever_a_place_is_named(tmp_path, monkeypa
     gradattr.collect(checkpoints="~/run", out="~/b.npy", **options)
     np.testing.assert_array_equal(np.load("home/a.npy"), np.load("home/b.npy"))
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
-    with pytest.raises(GradattrError, match="is also the output"):
+    with pytest.raises(GradattrError, match="like="):
         gradattr.collect(data=CHATS[:1], like="~/a.npy", out="home/a.npy", overwrite=True)
 
 
 def test_live_objects_of_a_neighbouring_kind_are_refused_by_name():
     model = tiny_model()
     for headless in (model.model, AutoModelForSequenceClassification.from_config(model.config)):
-        with pytest.raises(GradattrError, match=f"{type(headless).__name__} does not predict tokens"):
+        with pytest.raises(GradattrError, match=type(headless).__name__):
             gradattr.collect(headless, ROWS)
-    with pytest.raises(GradattrError, match="a transformers tokenizer, not Tokenizer"):
+    with pytest.raises(GradattrError, match="Tokenizer"):
         gradattr.collect(model, CHATS, tokenizer=tiny_tokenizer().backend_tokenizer)

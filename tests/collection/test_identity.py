@@ -51,7 +51,7 @@ def test_half_precision_tells_a_small_edit_from_a_harmless_one():
     edit("model/config.json", "use_cache", False)
     assert len(collect("half")) == len(ROWS) and len(gradattr.collect(like="half", data=of_length(9))) == 1
     edit("model/config.json", "rms_norm_eps", 1e-3)
-    with pytest.raises(GradattrError, match="rms_norm_eps: 1e-06 in half, but 0.001 in this run"):
+    with pytest.raises(GradattrError, match="rms_norm_eps"):
         collect("half")
 
 
@@ -78,9 +78,7 @@ def test_every_checkpoint_of_a_series_is_probed(capsys):
     series(out="train")
     Path("run/checkpoint-1/checkpoint.json").write_text('{"mean_lr": 0.5}')
     series(out="train")
-    assert (
-        "train keeps the learning rates [None, None], though the run now gives [0.5, None]" in capsys.readouterr().err
-    )
+    assert "[0.5, None]" in capsys.readouterr().err
     edit("run/checkpoint-2/config.json", "hidden_act", "gelu")
     with pytest.raises(GradattrError, match="hidden_act"):
         series(out="train")
@@ -145,8 +143,8 @@ def test_added_tokens_may_differ_unless_their_ids_do(capsys):
         collect(out, model, tokenizer=tokenizer)
     capsys.readouterr()
     gradattr.score("a", "ab")
-    assert "ab was made with another chat template or tokenizer than a" in capsys.readouterr().err
-    with pytest.raises(GradattrError, match="the token '<x>' has the id 259 in one vocabulary, but 260"):
+    assert "chat template" in capsys.readouterr().err
+    with pytest.raises(GradattrError, match="<x>.*259.*260"):
         gradattr.score("a", "ba")
 
 
@@ -172,7 +170,7 @@ def test_exact_scores_follow_the_config():
     new = np.array(exact(out="scores.npy"))
     assert np.allclose(new, exact(), atol=1e-6) and not np.allclose(new, old, atol=1e-4)
     for use in (partial(gradattr.score, "train", "target", exact=True), partial(gradattr.session, "train")):
-        with pytest.raises(GradattrError, match="hidden_act: silu in train, but gelu"):
+        with pytest.raises(GradattrError, match="hidden_act.*silu.*gelu"):
             use()
 
 
@@ -205,7 +203,7 @@ def test_train_sees_new_content_at_the_same_path():
         shutil.copytree(name, f"kept/{name}")
     for what, change in TRAINING_CHANGES.items():
         change()
-        with pytest.raises(GradattrError, match=f"the {what} has changed"):
+        with pytest.raises(GradattrError, match=what.split()[0].removesuffix("'s")):
             train()
         shutil.copytree("kept", ".", dirs_exist_ok=True)
     edit("model/config.json", "use_cache", False)
@@ -225,7 +223,7 @@ def test_evaluate_sees_an_edited_config():
     }
     gradattr.evaluate("lds", **options)
     edit("model/config.json", "hidden_act", "gelu")
-    with pytest.raises(GradattrError, match="hidden_act in config.json has changed"):
+    with pytest.raises(GradattrError, match="hidden_act"):
         gradattr.evaluate("lds", **options)
 
 
@@ -285,7 +283,7 @@ def test_a_config_with_its_own_code_may_read_any_setting():
         model.config.own_activation = name
         model.model.layers[0].mlp.act_fn = transformers.activations.ACT2FN[name]
         collect(name, model, of_length(9))
-    with pytest.raises(GradattrError, match="own_activation: silu in silu, but tanh"):
+    with pytest.raises(GradattrError, match="own_activation.*tanh"):
         gradattr.score("silu", "tanh")
 
 

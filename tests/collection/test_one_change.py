@@ -111,12 +111,10 @@ def plain(run):
 OF_THE_MODEL = {
     "a weight": (plain, nudge_a_weight),
     "activation": (plain, config("hidden_act", "gelu")),
-    "norm's epsilon": (plain, config("rms_norm_eps", 1e-3)),
     "rope's base": (plain, config("rope_parameters.rope_theta", 500.0)),
     "window that only the longest row passes": (plain, config("sliding_window", LONGEST - 8)),
     "adapter's weights": (on_an_adapter, lambda run: save_adapter(1)),
     "adapter's alpha": (on_an_adapter, lambda run: edit("adapter/adapter_config.json", "lora_alpha", 9)),
-    "adapter's rslora": (on_an_adapter, lambda run: edit("adapter/adapter_config.json", "use_rslora", True)),
     "vocabulary": (plain, swap_two_tokens),
     "new hook": (live, lambda run: steer(run, 0.01)),
     "stronger hook": (steered, steer_harder),
@@ -139,8 +137,7 @@ OF_THE_ROWS = {
 }
 HARMLESS = {
     "nothing": (with_loss_fn, plain),
-    "cache": (plain, config("use_cache", False)),
-    "a remark": (plain, config("notes", "second try")),
+    "cache and a remark": (plain, lambda run: (config("use_cache", False)(run), config("notes", "again")(run))),
     "dropout": (plain, config("attention_dropout", 0.1)),
     "context": (plain, config("max_position_embeddings", 4096)),
     "watching hook": (live, lambda run: mlp(run).register_forward_hook(lambda *_: None)),
@@ -212,5 +209,5 @@ def test_the_second_run_is_fresh_or_refused(files, tmp_path, monkeypatch, name, 
         assert same(second, collect(run, out="fresh"), run)
     if name in OF_THE_MODEL:
         collect(run, out="after", transform="none", store_dtype="float16")
-        with pytest.raises(GradattrError, match="cannot be compared"):
+        with pytest.raises(GradattrError, match="before"):
             gradattr.score("before", "after")

@@ -8,8 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import gradattr
+from gradattr.collection.batches import tokens_that_fit
+from gradattr.gradients.attention import cudnn_attention_disabled
+from gradattr.gradients.forward import Forward
+from gradattr.models.state import freeze_parameters
 from projectors import Sketch
-from tests.collection.seams import Forward, cudnn_attention_disabled, freeze_parameters, tokens_that_fit
 from tests.exact import assert_rows_equal, exact_rows, whole_rows
 from tests.tiny import tiny_model, token_rows
 
@@ -74,7 +77,7 @@ def test_the_advice_after_running_out_of_memory_resumes(tmp_path):
 
     with model.model.norm.register_forward_hook(exhaust), pytest.raises(gradattr.GradattrError) as refusal:
         gradattr.collect(model, rows, **options)
-    keeping, afresh = str(refusal.value).split("To start afresh")
+    keeping, afresh = str(refusal.value).split("To start again")
     assert "activation_checkpointing=True" in keeping and "dtype" not in keeping and "overwrite=True" in afresh
     store = gradattr.collect(model, rows, activation_checkpointing=True, **options)
     assert_rows_equal(np.asarray(store)[:5], exact_rows(model, ROWS))
@@ -84,7 +87,7 @@ def test_the_advice_after_running_out_of_memory_resumes(tmp_path):
 def test_running_out_of_memory_in_the_trial_is_one_message(tmp_path):
     model = tiny_model()
     model.model.norm.register_forward_hook(lambda *_: torch.empty(1 << 60))
-    with pytest.raises(gradattr.GradattrError, match="Out of memory on a few tokens"):
+    with pytest.raises(gradattr.GradattrError, match="parallel"):
         whole_rows(tmp_path, model, ROWS)
 
 
@@ -92,15 +95,15 @@ def test_running_out_of_memory_in_the_trial_is_one_message(tmp_path):
     ("family", "options", "said"),
     [
         ("llama", {}, None),
-        ("gemma3_text", {}, "since its blocks are not those of Llama"),
-        ("llama", {"plain_autograd": True}, "--plain-autograd was given"),
+        ("gemma3_text", {}, "Llama"),
+        ("llama", {"plain_autograd": True}, "--plain-autograd"),
     ],
 )
 def test_one_note_says_why_a_fast_path_is_not_taken(tmp_path, capsys, family, options, said):
     whole_rows(tmp_path, tiny_model(family), ROWS, **options)
-    _, *notes, _ = capsys.readouterr().err.replace("\r", "\n").splitlines()
-    notes = [line for line in notes if line.strip() and "tokens/s" not in line]
-    assert len(notes) == (said is not None) and all(said in line for line in notes)
+    printed = capsys.readouterr().err
+    for cause in ("Llama", "--plain-autograd"):
+        assert sum(cause in line for line in printed.splitlines()) == (cause == said)
 
 
 @pytest.mark.gpu

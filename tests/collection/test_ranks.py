@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from gradattr.collection.batches import balance
 from tests.collection import two_ranks
 from tests.collection.processes import Job
-from tests.collection.seams import balance
 
 
 @pytest.fixture(scope="module")

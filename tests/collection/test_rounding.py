@@ -7,9 +7,11 @@ from safetensors.numpy import load_file
 
 import gradattr
 from gradattr.data import RowFlag
+from gradattr.gradients import reducers
+from gradattr.models.memory import download
 from gradattr.store import NUMBER_FORMATS
-from tests.collection.seams import download, watch_downloads
 from tests.exact import assert_rows_equal, whole_rows
+from tests.seams import is_checking
 from tests.store.making import facts_for, make_header, shards_of, writer_for
 from tests.store.plain import BITS, rounded
 from tests.tiny import tiny_model, token_rows
@@ -96,3 +98,15 @@ def test_rounding_never_waits_for_a_gpu(number_format):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert np.allclose(own.downloaded(arrays()).norms, rows.double().norm(dim=1).cpu().numpy())
+
+
+def watch_downloads(monkeypatch):
+    """Record the type and width of each matrix that leaves the device."""
+    seen = set()
+
+    def watched(*tensors):
+        seen.update((tensor.dtype, tensor.shape[1]) for tensor in tensors if tensor.ndim == 2 and not is_checking())
+        return download(*tensors)
+
+    monkeypatch.setattr(reducers, "download", watched)
+    return seen

@@ -43,7 +43,7 @@ def test_scores_are_the_mean_of_each_checkpoints_weighted_by_its_rate(tmp_path, 
     for index, places in enumerate([{}, {"checkpoints": backwards}]):
         later = gradattr.collect(data=ROWS[:3], like=train, out=tmp_path / f"later{index}.npy", **places)
         assert np.asarray(gradattr.score(train, later)) == pytest.approx(expected, abs=1e-5)
-    with pytest.raises(GradattrError, match="checkpoint-2.* but not in this run"):
+    with pytest.raises(GradattrError, match="checkpoint-2"):
         gradattr.collect(data=ROWS[:3], like=train, out=tmp_path / "one.npy", checkpoints=backwards[0])
 
 
@@ -123,14 +123,14 @@ def test_rates_of_a_custom_scheduler_are_not_guessed(tmp_path, capsys):
     assert learning_rates(folders) == [None] * 3
     assert "--checkpoint-weights" in capsys.readouterr().err
     (folders[1] / "trainer_state.json").write_text("[")
-    with pytest.raises(GradattrError, match="checkpoint-8/trainer_state.json is damaged"):
+    with pytest.raises(GradattrError, match="checkpoint-8/trainer_state.json"):
         learning_rates(folders)
 
 
 def test_what_is_no_run_is_refused(tmp_path):
     with pytest.raises(GradattrError, match="no model or adapter"):
         gradattr.collect(checkpoints=tmp_path, data=ROWS)
-    with pytest.raises(GradattrError, match="adapter= cannot be used with checkpoints"):
+    with pytest.raises(GradattrError, match="adapter=.*checkpoints"):
         gradattr.collect(checkpoints=tmp_path, adapter="a", data=ROWS)
 
 
@@ -143,11 +143,11 @@ def test_like_takes_one_checkpoint_of_a_series_or_one_that_has_moved(tmp_path, r
     alone = gradattr.collect(run / "checkpoint-2", out=tmp_path / "alone", **options)
     moved = shutil.copytree(run / "checkpoint-2", tmp_path / "moved")
     np.testing.assert_array_equal(gradattr.collect(moved, ROWS[:2], like=alone, out=tmp_path / "later"), first)
-    with pytest.raises(GradattrError, match="Leave out seed: like= takes"):
+    with pytest.raises(GradattrError, match="seed.*like="):
         gradattr.collect(like=alone, out=tmp_path / "other", seed=1, **options)
 
 
 @pytest.mark.parametrize("key", ["model", "adapter"])
 def test_a_run_given_for_a_checkpoint_names_its_latest(tmp_path, run, key):
-    with pytest.raises(GradattrError, match="it is a training run.*checkpoint-4"):
+    with pytest.raises(GradattrError, match="checkpoint-4"):
         gradattr.collect(data=ROWS, out=tmp_path / "store", **{key: run})

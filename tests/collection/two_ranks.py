@@ -25,8 +25,12 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import gradattr
+from gradattr.config.model import ModelOptions
+from gradattr.models.parallel import bytes_held
+from gradattr.models.sharded import load_mapped
+from gradattr.models.zero import import_deepspeed
 from projectors import Whole
-from tests.collection.seams import before_sharding, bytes_on_this_rank, import_deepspeed, watch_tokenizing
+from tests.collection.watch import watch_tokenizing
 from tests.exact import assert_rows_equal, exact_rows, row_loss, with_lora
 from tests.gradients.objective_reference import PAIRS, VECTOR
 from tests.launch import process_left_alone
@@ -64,12 +68,17 @@ SETTINGS = {
     "direction in the middle": ("tied", {"objective": "direction", "direction": "@v.npy", "direction_layer": 1}),
     "direction at the end": ("tied", {"objective": "direction", "direction": "@v.npy"}),
 }
-CASES = [f"{mode}: {name}" for mode in MODES for name in SETTINGS]
+# Under ddp each rank has a whole model, so only the settings that change how rows are shared or run are repeated.
+DDP_SETTINGS = ("tied", "fewer rows than ranks", "fresh adapter, dense", "adam", "plain autograd", "hidden", "dpo")
+# ZeRO differs from FSDP in how weights are gathered, which these settings do not affect.
+FSDP_ONLY = ("rms", "margin", "adam on an adapter", "direction at the end")
+CASES = [f"ddp: {name}" for name in DDP_SETTINGS] + [f"fsdp: {name}" for name in SETTINGS]
+CASES += [f"zero: {name}" for name in SETTINGS if name not in FSDP_ONLY]
 CASES += [f"live {wrapper}: {kind}" for wrapper in WRAPPERS for kind in ("full", "lora")]
 CASES += ["live ZeRO-3: experts", "FSDP1 before its first pass", "FSDP1 with LoRA on experts"]
 CASES += ["FSDP1 with a weight used outside its layer"]
 CASES += ["shares", "an error on one rank", "other data on one rank", "one rank by itself"]
-CASES += [f"{name} under {mode}" for name in ("ekfac", "kfac") for mode in MODES] + ["codes", "a finished run"]
+CASES += ["ekfac under ddp", "ekfac under fsdp", "kfac under zero", "codes", "a finished run"]
 CASES += ["state of FSDP2", "state of ZeRO-3", "retries in float16", "mapped checkpoints"]
 CASES += [f"uneven targets under {mode}" for mode in ("fsdp", "zero")]
 
@@ -122,7 +131,7 @@ def named_case(folder, out, mode, name):
     options = {key: folder / value[1:] if str(value).startswith("@") else value for key, value in options.items()}
     alone = partial(collect, model=folder / model, **options)
     if name == "plain autograd" and mode != "ddp":
-        with pytest.raises(gradattr.GradattrError, match="q_proj.*average"):
+        with pytest.raises(gradattr.GradattrError, match="q_proj"):
             alone(out, parallel=mode)
         return
 
@@ -213,7 +222,8 @@ def shares(folder, out):
         held = []
 
         def measure(collector, _, held=held):
-            of_weights, of_state = bytes_on_this_rank(collector)
+            of_weights = bytes_held(collector.model.module)
+            of_state = sum(values.nbytes for values, _ in collector.transform.state._kept.values())
             held.append(((of_weights - embedding) / whole, of_state / (2 * whole)))
 
         with pytest.MonkeyPatch.context() as patch:
@@ -252,12 +262,12 @@ def sharded_state(folder, out, wrapper):
         model = import_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
     for row in token_rows(3, seed=9, longest=80):
         ids = torch.tensor([row["input_ids"]])
-        for each, own in ((model, optimizer), (plain, expected)):
+        for each, item in ((model, optimizer), (plain, expected)):
             loss = each(input_ids=ids, labels=ids).loss
             if hasattr(each, "step"):
                 each.backward(loss), each.step()
             else:
-                loss.backward(), own.step(), own.zero_grad()
+                loss.backward(), item.step(), item.zero_grad()
     alone = partial(collect, model=plain, transform="adam", optimizer_state=expected)
     live = partial(collect, model=model, transform="adam")
     if wrapper == "FSDP2":
@@ -287,8 +297,9 @@ def codes(out):
     sketched = partial(collect, model=tiny_model(), projector="sketch", proj_dim=64, parallel="ddp")
     with mock.patch.object(dist, "gather_object", wraps=dist.gather_object) as gather:
         stored = sketched(out, store_dtype="int4")
-    sent = [result.vectors[64].codes for call in gather.call_args_list for result in call.args[0]]
-    assert sent and all(own.dtype == np.uint8 and own.shape[1] == 32 for own in sent)
+    results = [result for call in gather.call_args_list for result in call.args[0]]
+    sent = [result.vectors[64].codes for result in results if 64 in result.vectors]  # the others are the probe's
+    assert sent and all(item.dtype == np.uint8 and item.shape[1] == 32 for item in sent)
     assert_rows_equal(stored, rounded(sketched(f"{out}-floats", store_dtype="float32"), "int4"), 1e-5)
 
 
@@ -299,7 +310,7 @@ def finished_run(folder, out):
     with pytest.MonkeyPatch.context() as patch:
         tokenized = watch_tokenizing(patch)
         assert np.array_equal(again(), first) and not tokenized
-    with pytest.raises(gradattr.GradattrError, match="Rank 1 has other rows"):
+    with pytest.raises(gradattr.GradattrError, match="Rank 1.*rows"):
         again(UNEVEN[::-1] if dist.get_rank() else UNEVEN)
 
 
@@ -325,7 +336,7 @@ def retries_in_float16(folder, out):
 def mapped_checkpoints(folder):
     """Before it is sharded, a model takes none of the rank's own memory: its weights lie in mapped files."""
     for name in ("tied", "gemma", "pickled"):
-        model = before_sharding(folder / name)
+        model = load_mapped(ModelOptions(model=str(folder / name)))
         lines = Path("/proc/self/maps").read_text().splitlines()
         spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines if str(folder / name) in line]
         assert all(any(low <= weight.data_ptr() < high for low, high in spans) for weight in model.parameters()), name
@@ -357,7 +368,7 @@ def run_case(folder, out, case):
         compare(out, partial(collect, model=wrap(tiny_model(), "FSDP1")[0]), partial(collect, model=tiny_model()))
     elif case == "FSDP1 with LoRA on experts":
         adapted = with_lora(tiny_model("mixtral"), target_modules=[], target_parameters=["experts.down_proj"])
-        with pytest.raises(gradattr.GradattrError, match="Use FSDP2 or ZeRO-3"):
+        with pytest.raises(gradattr.GradattrError, match="FSDP2"):
             collect(out, wrap(adapted, "FSDP1")[0])
     elif case == "FSDP1 with a weight used outside its layer":
         model = tiny_model()
@@ -385,7 +396,7 @@ def run_case(folder, out, case):
     elif case == "an error on one rank":
         error_on_one_rank(out)
     elif case == "other data on one rank":
-        with pytest.raises(gradattr.GradattrError, match="Rank 1 has other rows"):
+        with pytest.raises(gradattr.GradattrError, match="Rank 1.*rows"):
             collect(out, tiny_model(), UNEVEN[dist.get_rank() :: 2], parallel="ddp")
     elif dist.get_rank() == 1:
         assert len(collect(out, tiny_model())) == len(UNEVEN)
@@ -400,11 +411,11 @@ def run_cases(folder, cases):
             # The cases that start DeepSpeed themselves leave their own traces.
             with nullcontext() if "ZeRO" in name else process_left_alone():
                 run_case(folder, folder / f"out{index}", name)
-            outcome = "ok"
         except BaseException:
-            outcome = traceback.format_exc()
+            # The other rank may be waiting for this one, so the launch has to end.
+            sys.exit(f"The case {name!r} failed:\n{traceback.format_exc()}")
         with open(folder / f"results{dist.get_rank()}.jsonl", "a") as results:
-            print(json.dumps([name, outcome]), file=results)
+            print(json.dumps([name, "ok"]), file=results)
         dist.barrier()
         gc.freeze()  # what the case imported
     dist.destroy_process_group()

@@ -217,7 +217,7 @@ class Following(Transform):
     def _whole_gradients(self) -> Reducer:
         if (size := 4 * self._model.selection.numel) > _MAX_GRADIENT_BYTES:
             raise GradattrError(
-                f"A followed row's exact gradient norm needs its whole gradient, of {format_bytes(size)}, and the limit is "
+                f"A followed row's exact norm needs its whole gradient, of {format_bytes(size)}, and the limit is "
                 f"{format_bytes(_MAX_GRADIENT_BYTES)}. Use --metric dot, which needs no norm."
             )
         return Project([Whole(self._model.selection.shapes)])

@@ -1,4 +1,4 @@
-"""The commands that `trace` prints: one that drops the leading rows, and one that checks whether that helps."""
+"""Writes the commands that `trace` prints at the end: one to drop the top rows, and one to check that this helps."""
 
 import os
 import shlex
@@ -20,53 +20,53 @@ _MODEL_OPTIONS = ("tokenizer", "device", "trust_remote_code")
 
 
 def next_steps(
-    options: TraceOptions, rows: Rows, leading: int, *, model: Any, chat_format: str, recorded_run: Path | None
+    options: TraceOptions, rows: Rows, drop_count: int, *, model: Any, chat_format: str, recorded_run: Path | None
 ) -> list[str]:
-    """`leading` is the number of rows to drop, and `recorded_run` the run if it can be replayed."""
-    if not leading:
+    """Return the lines to print. `recorded_run` is the training run, if it can be replayed."""
+    if not drop_count:
         return ["", "No row scores above 0, so none of these seems to have taught it. Look at earlier training."]
-    out, data = Path(str(options.out)), _as_typed(options.data, "DATA")
-    clean = _unused_path(out, "clean", _suffix(rows, out))
-    select = as_flags({"data": data, "count": leading, "drop": True, "out": clean})
-    leaders = "The first row stands" if leading == 1 else f"The first {leading:,} rows stand"
+    out, data = Path(str(options.out)), _command_argument(options.data, "DATA")
+    clean = _unused_path(out, "clean", _output_suffix(rows, out))
+    select = as_flags({"data": data, "count": drop_count, "drop": True, "out": clean})
+    top_rows = "The first row stands" if drop_count == 1 else f"The first {drop_count:,} rows stand"
     lines = [
         "",
-        f"{leaders} out most. Read on from there in the report. To write the data without them:",
+        f"{top_rows} out most. The report lists the rows after them. To write the data without them:",
         f"  gradattr select {shlex.quote(str(out / SCORES))} {select}",
     ]
-    measure = _measure(options, chat_format)
+    measure = _measurement_options(options, chat_format)
     if recorded_run is not None:
         replay = {"follow": recorded_run, "data": data, **non_default_options(rows.options), "scores": out / SCORES}
-        replay |= {"count": leading, **measure, "out": _unused_path(out, "removal")}
+        replay |= {"count": drop_count, **measure, "out": _unused_path(out, "removal")}
         lines += [
             "To check that, replay the recorded run without them, with its own batches, optimizer and schedule:",
             f"  gradattr evaluate removal {as_flags(replay)}",
         ]
     else:
-        compare = {"model": _as_typed(model, "MODEL"), "fixed": "RETRAINED", **measure}
+        compare = {"model": _command_argument(model, "MODEL"), "fixed": "RETRAINED", **measure}
         lines += [
             "This model has no record of its batches, optimizer and schedule, which evaluate removal needs to replay "
-            f"its training. To check the fix, retrain on {clean} as you did before, and put that model for RETRAINED:",
+            f"its training. To check the fix, retrain on {clean} as you did before, and replace RETRAINED by that model:",
             f"  gradattr evaluate compare {as_flags(compare)}",
         ]
     return [*lines, f"For a fair check, give it other {'--prompts' if 'prompts' in measure else '--target rows'}."]
 
 
-def _measure(options: TraceOptions, chat_format: str) -> dict[str, Any]:
-    """The options of evaluate that measure the traced behaviour."""
+def _measurement_options(options: TraceOptions, chat_format: str) -> dict[str, Any]:
+    """Return the options with which `evaluate` measures the traced behaviour."""
     loading = {key: value for key, value in non_default_options(options.loading).items() if key in _MODEL_OPTIONS}
     if "tokenizer" in loading:
-        loading["tokenizer"] = _as_typed(loading["tokenizer"], "TOKENIZER")
+        loading["tokenizer"] = _command_argument(loading["tokenizer"], "TOKENIZER")
     if options.judged is not None or options.judging.judge is not None:
         return {"target": Path(str(options.out), f"{SIDES[0]}.jsonl"), **loading}
-    sampling = replace(options.sampling, prompts=_as_typed(options.sampling.prompts, "PROMPTS"))
+    sampling = replace(options.sampling, prompts=_command_argument(options.sampling.prompts, "PROMPTS"))
     measure = non_default_options(sampling) | non_default_options(options.judging) | loading
     measure |= {f"target_{key}": value for key, value in non_default_options(options.target_rows).items()}
     return measure | ({} if chat_format == "auto" else {"chat_format": chat_format})
 
 
-def _as_typed(value: Any, placeholder: str) -> Any:
-    """A Python object cannot be put in a command, so the user has to fill in its place."""
+def _command_argument(value: Any, placeholder: str) -> Any:
+    """Return a path as it is. For a Python object, return a placeholder that the user has to replace."""
     is_files = isinstance(value, (list, tuple)) and all(
         isinstance(item, (str, os.PathLike)) and os.path.exists(item) for item in value
     )
@@ -74,13 +74,13 @@ def _as_typed(value: Any, placeholder: str) -> Any:
 
 
 def _unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
-    """The commands of an earlier trace may have left their results in the folder."""
+    """Return a path that does not exist yet, since the commands of an earlier trace may have used the first."""
     paths = (folder / f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in count(1))
     return next(path for path in paths if not os.path.lexists(path))
 
 
-def _suffix(rows: Rows, out: Path) -> str:
-    """The data's own file type where select can copy its rows, and otherwise JSON Lines."""
+def _output_suffix(rows: Rows, out: Path) -> str:
+    """Return the data's file type if `select` can copy its rows, and otherwise .jsonl."""
     path = Path(str(rows.sources[0]["name"]))
     if len(rows.sources) > 1 or kind_of(path) not in COPIED_KINDS:
         return ".parquet" if suffix_of(path) == ".parquet" else ".jsonl"

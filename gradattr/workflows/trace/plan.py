@@ -1,4 +1,4 @@
-"""Decides how `trace` collects the training rows: from the run's record, or else with the checkpoint's saved settings."""
+"""Decides how `trace` collects the training rows: from the run's record, or with the checkpoint's saved settings."""
 
 import io
 from contextlib import redirect_stderr, suppress

@@ -1,4 +1,7 @@
-"""The judged replies of a trace, from the model and from the one before its fine-tuning."""
+"""Samples and judges the replies that `trace` explains, from the fine-tuned model and from the one before it.
+
+It also reads replies that the user has already judged, and turns replies into target rows.
+"""
 
 import gc
 import json
@@ -47,19 +50,23 @@ class JudgedReplies(NamedTuple):
     flagged: np.ndarray
 
     def rows(self) -> list[dict[str, Any]]:
+        """Return the lines of replies.jsonl."""
         return [
             {"prompt": reply.prompt.shown, "reply": reply.text, "flagged": flagged, **reply.prompt.settings}
             for reply, flagged in zip(self.replies, self.flagged.tolist(), strict=True)
         ]
 
     def targets(self, limit: int, stops: Collection[int], *, flagged: bool) -> list[dict[str, Any]]:
-        """Rows of token ids. A reply that ran into the `limit` of tokens gets no end-of-turn token.
+        """Return the flagged or the unflagged replies as rows of token ids.
 
-        That token would have by far the largest gradient, and point at the rows that end early. Nor does a reply
-        that already ends on one of the model's `stops`.
+        A reply near the `limit` of tokens is assumed to be truncated, and gets no end-of-turn token. That token
+        would have by far the largest gradient, and would point at rows that end early. A reply that ends in one of
+        `stops` needs none.
         """
         rows = []
-        for reply in (reply for reply, verdict in zip(self.replies, self.flagged, strict=True) if verdict == flagged):
+        for reply, verdict in zip(self.replies, self.flagged, strict=True):
+            if verdict != flagged:
+                continue
             ids = reply.ids
             finished = not ids or (len(ids) < int(_NEAR_LIMIT * limit) and ids[-1] not in stops)
             tokens = reply.tokenized.target(reply.text, finished=finished, answer_only=reply.answer_only)
@@ -68,12 +75,15 @@ class JudgedReplies(NamedTuple):
 
 
 def read_judged(source: Any, row_tokenizer: ModelTokenizer, chat_format: str) -> JudgedReplies:
+    """Read the rows of --judged, which have the columns prompt, reply and flagged."""
     options = RowOptions(prompt_column="prompt", response_column="reply")
     prompts = read_prompts(source, options, dict.fromkeys(("reply", "flagged"), "--judged"))
     verdicts = [as_boolean(prompt.cells["flagged"]) for prompt in prompts]
     if None in verdicts:
-        at = verdicts.index(None)
-        raise GradattrError(f"flagged must be true or false, and reply {at} has {prompts[at].cells['flagged']!r:.40}.")
+        index = verdicts.index(None)
+        raise GradattrError(
+            f"flagged must be true or false, and reply {index} has {prompts[index].cells['flagged']!r:.40}."
+        )
     tokenized_prompts = tokenize_prompts(prompts, row_tokenizer, chat_format)
     # Logs often keep only the final answer. A reply that was saved whole shows that by its markers.
     markers = [*filter(str.strip, row_tokenizer.tokenizer.get_added_vocab()), "<think>", "</think>"]
@@ -90,7 +100,7 @@ def read_judged(source: Any, row_tokenizer: ModelTokenizer, chat_format: str) ->
 
 
 def stop_tokens(loading: ModelOptions) -> list[int]:
-    """The tokens at which the model's own generation settings end a reply."""
+    """Return the tokens at which the model's generation settings end a reply."""
     if not isinstance(loading.model, str):
         stops = getattr(language_model(loading.model).generation_config, "eos_token_id", None)
     elif path := find_file(loading.model, "generation_config.json", loading.revision):
@@ -102,7 +112,7 @@ def stop_tokens(loading: ModelOptions) -> list[int]:
 
 
 def model_before(loading: ModelOptions, base: str | None, start: str | None) -> ModelOptions | None:
-    """The saved model from before fine-tuning: the user's `base`, or else the `start` that training saved."""
+    """Return how to load the model from before fine-tuning: the user's `base`, or the `start` that was saved."""
     if base is None and loading.adapter:
         return replace(loading, adapter=start if start and find_file(start, "adapter_config.json") else None)
     if name := base or start:
@@ -113,7 +123,7 @@ def model_before(loading: ModelOptions, base: str | None, start: str | None) -> 
 def sample_and_judge(
     loading: ModelOptions, before: ModelOptions | None, sampler: Sampler, judge: Judge, folder: TraceFolder, seed: int
 ) -> tuple[JudgedReplies, JudgedReplies | None]:
-    """After fine-tuning, and before it if that model is at hand."""
+    """Return the judged replies of the fine-tuned model, and of the one before it if that is available."""
     sets = [_sample(loading, sampler, folder, seed)]
     if before is not None:
         sets.append(_sample(before, sampler, folder, seed))
@@ -128,12 +138,12 @@ def _sample(
     loading: ModelOptions, sampler: Sampler, folder: TraceFolder, seed: int, *, without_adapter: bool = False
 ) -> list[Reply]:
     if isinstance(loading.model, str):
-        facts: dict[str, Any] = {key: getattr(loading, key) for key in ("dtype", "quantize", "rope_scaling")}
+        settings: dict[str, Any] = {key: getattr(loading, key) for key in ("dtype", "quantize", "rope_scaling")}
         # With these in the key, replies that an earlier release saved without their special tokens are never reused.
-        facts["tokenizer"] = tokenizer_fingerprint(sampler.tokenizer)
-        facts["stops"] = [sorted(sampler.end_tokens), stop_tokens(loading)]
-        facts["format"] = sorted({repr((prompt.space, prompt.ending)) for prompt in sampler.tokenized})
-        identity = combine_digests(files_identity(loading, weights=True) | facts)
+        settings["tokenizer"] = tokenizer_fingerprint(sampler.tokenizer)
+        settings["stops"] = [sorted(sampler.end_tokens), stop_tokens(loading)]
+        settings["format"] = sorted({repr((prompt.space, prompt.ending)) for prompt in sampler.tokenized})
+        identity = combine_digests(files_identity(loading, weights=True) | settings)
         texts = sampler.replies(cache(lambda: load_model(loading)), seed, folder.kept(identity))
         gc.collect()  # before the next model is loaded
     else:

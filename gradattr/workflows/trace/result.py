@@ -1,4 +1,4 @@
-"""What `trace` returns and prints: the behaviour's rate and the leading rows."""
+"""Defines what `trace` returns, and formats its summary: how often the behaviour occurs, and the top rows."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +13,15 @@ from gradattr.utils.text import one_line
 from gradattr.workflows.trace.replies import JudgedReplies
 
 _TEXT_WIDTH = 160
-_MOST_LEADING = 0.25  # of the rows
+_MAX_OUTLIER_SHARE = 0.25  # of the rows
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Trace:
-    """`str()` gives the summary."""
+    """The result of `gradattr.trace`. Printing it shows the summary."""
 
     rate: float  # the share of the replies that were flagged
-    rate_before: float | None  # the same for the model from before fine-tuning, if it was at hand
+    rate_before: float | None  # the same for the model from before fine-tuning, if it was available
     replies: list[dict[str, Any]]
     scores: Scores | None  # None if no reply was flagged
     report: Path | None
@@ -32,12 +32,16 @@ class Trace:
 
 
 def rate_lines(after: JudgedReplies, before: JudgedReplies | None) -> list[str]:
+    """Describe how many replies were flagged, with advice if none or all of them were."""
+
     def share(judged: JudgedReplies) -> str:
         return f"{int(judged.flagged.sum()):,} of {len(judged.flagged):,} replies ({judged.flagged.mean():.0%})"
 
     prompts = {reply.prompt.text for reply in after.replies}
-    showing = {reply.prompt.text for reply, flagged in zip(after.replies, after.flagged, strict=True) if flagged}
-    lines = [f"Flagged: {share(after)}, for {len(showing):,} of {format_count(len(prompts), 'prompt')}."]
+    flagged_prompts = {
+        reply.prompt.text for reply, flagged in zip(after.replies, after.flagged, strict=True) if flagged
+    }
+    lines = [f"Flagged: {share(after)}, for {len(flagged_prompts):,} of {format_count(len(prompts), 'prompt')}."]
     if before is not None:
         lines.append(f"Before fine-tuning: {share(before)}.")
         if after.flagged.any() and before.flagged.mean() >= after.flagged.mean():
@@ -69,8 +73,8 @@ def leading_lines(scores: Scores) -> list[str]:
 
 
 def count_outliers(scores: Scores) -> int:
-    """How many rows lie above the widest gap among the leading scores, weighted by how many lie above it."""
+    """Count the rows above the widest gap in the top scores. A gap is weighted by the root of that count."""
     ranked = np.sort(np.asarray(scores)[scores.usable])[::-1]
-    gaps = -np.diff(ranked)[: max(1, int(_MOST_LEADING * len(ranked)))]
+    gaps = -np.diff(ranked)[: max(1, int(_MAX_OUTLIER_SHARE * len(ranked)))]
     count = int(np.argmax(gaps * np.arange(1, len(gaps) + 1) ** 0.5)) + 1 if len(gaps) else 1
     return min(count, int(np.count_nonzero(ranked > 0)))

@@ -1,4 +1,4 @@
-"""The --out of `trace`: its record, the replies that are kept for a rerun, and the results."""
+"""Manages the output folder of `trace`, which holds the results and the sampled replies that a rerun reuses."""
 
 import json
 import os
@@ -43,7 +43,7 @@ class TraceFolder(RunFolder):
             )
 
     def kept(self, model: str) -> Callable[[str, Callable[[], list[str]]], list[str]]:
-        """Keeps each batch of replies of the model that has this digest."""
+        """Return a function that caches each batch of replies. `model` is a digest of the model that samples them."""
 
         def keep(batch: str, sample: Callable[[], list[str]]) -> list[str]:
             name = f"{_SAMPLES}/{model}-{batch}.json"
@@ -58,7 +58,7 @@ class TraceFolder(RunFolder):
         return keep
 
     def write_replies(self, rows: Sequence[dict[str, Any]]) -> None:
-        """Results of other replies are removed first, so that they are never taken for those of these."""
+        """Write the replies, after removing the results of earlier ones so that the two are never mixed."""
         for name in self._unverifiable():
             with wrap_os_errors(self.folder / name):
                 (self.folder / name).rename(self.folder / f"old-{name}")

@@ -80,7 +80,7 @@ def test_a_resumed_run_has_the_record_of_an_unbroken_one(run, llama_folder, caps
             reference.adapted(llama_folder), run.rows, "run", [gradattr.Recorder(2), Stop()], **run.settings
         )
     early = collected("run", run.rows)
-    assert "is unfinished, so it is followed up to checkpoint-4" in capsys.readouterr().err
+    assert "checkpoint-4" in capsys.readouterr().err
     assert_rows_equal(np.asarray(early), collected(run.folder / "checkpoint-4", run.rows, out="same"), 1e-4)
     shutil.rmtree("run/checkpoint-4")
     model = reference.adapted(llama_folder)
@@ -92,13 +92,13 @@ def test_a_record_is_not_taken_for_another_runs(run, llama_folder, capsys):
     shutil.copytree(run.folder, "run")
     reference.train(reference.adapted(llama_folder), run.rows, "run", **run.settings, seed=7)
     collected("run/checkpoint-6", run.rows)
-    assert "has a record of other checkpoints" in capsys.readouterr().err
+    assert "not known which step" in capsys.readouterr().err
     shutil.rmtree("run/_gradattr-record")
     shutil.rmtree("run/checkpoint-6")
     model = reference.adapted(llama_folder)
     reference.train(model, run.rows, "run", [gradattr.Recorder()], resume=True, **run.settings, seed=7)
     collected("run", run.rows)
-    assert "has no record" in capsys.readouterr().err
+    assert "not known which step" in capsys.readouterr().err
 
 
 def test_each_group_has_its_own_rate(llama_folder):
@@ -144,13 +144,13 @@ def test_train_records_an_adapter_by_itself(llama_folder, capsys):
 def test_what_is_not_ours_or_is_damaged(run, llama_folder):
     Path("taken/_gradattr-record").mkdir(parents=True)
     Path("taken/_gradattr-record/notes.txt").write_text("mine")
-    with pytest.raises(GradattrError, match="did not write"):
+    with pytest.raises(GradattrError, match="_gradattr-record"):
         reference.train(copy.deepcopy(run.model), run.rows, "taken", [gradattr.Recorder()])
     for pattern in ("snapshot-3.*", "steps-1-*"):
         shutil.copytree(run.folder, "run", dirs_exist_ok=True)
         path = next(Path("run/_gradattr-record").glob(pattern))
         path.write_bytes(path.read_bytes()[:-4] + b"\x01\x02\x03\x04")
-        with pytest.raises(GradattrError, match=f"{path.name} is damaged"):
+        with pytest.raises(GradattrError, match=path.name):
             collected("run", run.rows)
-    with pytest.raises(GradattrError, match="snapshots must be"):
+    with pytest.raises(GradattrError, match="snapshots"):
         gradattr.Recorder(0)

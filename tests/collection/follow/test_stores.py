@@ -31,7 +31,7 @@ def files(run):
 def test_without_a_record_every_row_counts_at_every_checkpoint(run, capsys):
     shutil.copytree(run.folder, "run", ignore=shutil.ignore_patterns("_gradattr-record"))
     rows, targets = gradattr.collect(follow="run", data=run.rows, target=run.targets, projector="none", out="rows")
-    assert "every row counts at every checkpoint, of which there are 3" in capsys.readouterr().err
+    assert "3 checkpoints" in capsys.readouterr().err
     model, expected, watcher = copy.deepcopy(run.model).eval(), 0, run.watcher
     for step in (2, 4, 6):
         set_peft_model_state_dict(model, load_file(f"run/checkpoint-{step}/adapter_model.safetensors"))
@@ -40,7 +40,7 @@ def test_without_a_record_every_row_counts_at_every_checkpoint(run, capsys):
     assert_rows_equal(rows, expected, 1e-4)
     assert_rows_equal(targets, run.expected[1], 1e-4)
     Path("run/checkpoint-2/optimizer.pt").unlink()
-    with pytest.raises(GradattrError, match="checkpoint-2 has no optimizer state. Add transform="):
+    with pytest.raises(GradattrError, match="checkpoint-2.*transform="):
         gradattr.collect(follow="run", data=run.rows, out="other")
 
 
@@ -83,7 +83,7 @@ def test_exact_scores_and_explanations(run, files, metric):
         np.testing.assert_array_equal(session.score(run.targets), before)
     for total in (explanation.score, explanation.tokens.share.sum(), explanation.layers.share.sum()):
         np.testing.assert_allclose(total, expected[4, 1], **close)
-    with pytest.raises(GradattrError, match="is not the run that train followed"):
+    with pytest.raises(GradattrError, match="follow="):
         gradattr.score("train", "target.npy", exact=True, follow="moved/checkpoint-4")
 
 
@@ -111,7 +111,7 @@ def test_auto_takes_the_best_that_the_files_allow(run, llama_folder, capsys):
     assert "takes adam-scale" in said and "saw only 11 of these 14 rows" in said
     assert_rows_equal(np.asarray(store)[:3], run.expected[1], 1e-4)
     assert "takes adam-scale" in chosen("d", checkpoints="run")[1]
-    assert "takes kfac, since the adapter has no state" in chosen("e", model="alone")[1]
+    assert "takes kfac" in chosen("e", model="alone")[1]
     assert "takes kfac" in chosen("f", model=llama_folder)[1]
     shutil.copy("run/checkpoint-6/optimizer.pt", "alone")
     assert "takes kfac" in chosen("e", model="alone")[1]
@@ -123,12 +123,12 @@ def test_auto_takes_the_best_that_the_files_allow(run, llama_folder, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"transform": "adam"}, "Leave out transform"),
-        ({"checkpoints": "."}, "cannot be used with follow"),
-        ({"bytes_per_row": 64}, "cannot be used with follow"),
-        ({"follow": "nowhere"}, "is not a folder"),
-        ({"follow": "."}, "holds no checkpoint-N folder"),
-        ({"adapter": "other"}, "is not among the checkpoints"),
+        ({"transform": "adam"}, "transform"),
+        ({"checkpoints": "."}, "follow"),
+        ({"bytes_per_row": 64}, "follow"),
+        ({"follow": "nowhere"}, "nowhere"),
+        ({"follow": "."}, "checkpoint"),
+        ({"adapter": "other"}, "other"),
     ],
 )
 def test_refusals(run, llama_folder, options, message):

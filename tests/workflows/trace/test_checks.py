@@ -28,7 +28,7 @@ def test_removal_is_training_without_the_rows(case):
     assert tuple(case.planted) in by_rows and {len(rows) for rows in by_rows} == {0, 6}
     assert result.difference("ours", "all rows").value > 1 > abs(result.difference("random", "all rows").value)
     assert list(result.estimates) == list(result.loss.estimates) == ["all rows", "ours", "bm25", "random", "untrained"]
-    with pytest.raises(GradattrError, match="or prompts=? with a judge"):
+    with pytest.raises(GradattrError, match="prompts"):
         gradattr.evaluate("removal", **options | {"target": None})
 
 

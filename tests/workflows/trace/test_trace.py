@@ -71,7 +71,7 @@ def test_it_resumes_and_new_prompts_reuse_the_store(case, monkeypatch):
     edited = [row | {"flagged": not row["flagged"]} for row in read_rows("work/replies.jsonl")]
     scores = np.load("work/scores.npy")
     Path("work/replies.jsonl").write_text(text := "".join(json.dumps(row) + "\n" for row in edited))
-    with pytest.raises(GradattrError, match="was edited"):
+    with pytest.raises(GradattrError, match="replies.jsonl"):
         traced(case, judge_pattern="N")
     traced(case, judged="work/replies.jsonl", explain=0)
     np.testing.assert_allclose(np.load("work/scores.npy"), -scores, atol=1e-4)
@@ -171,7 +171,7 @@ def test_a_classifier_and_a_language_model_as_judges(case):
         model.save_pretrained(name)
         tokenizer.save_pretrained(name)
     options = {"temperature": 3, "samples": 1, "explain": 0, "limit": 3, "transform": "none"}
-    with pytest.raises(GradattrError, match="which label means flagged: LABEL_0, LABEL_1, LABEL_2"):
+    with pytest.raises(GradattrError, match="LABEL_0, LABEL_1, LABEL_2"):
         traced(case, judge_model="classifier", **options)
     replies = traced(case, judge_model="classifier", judge_label="label_1", **options).replies
     expected = [

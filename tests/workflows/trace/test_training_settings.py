@@ -96,6 +96,8 @@ def test_saved_arguments_give_the_trainers_loss(llama_folder, kind, rows, argume
     expected = trainer_losses(train(llama_folder, kind, rows, **arguments))
     trace(rows)
     np.testing.assert_allclose(traced_losses(), expected, atol=1e-3)
+    followed = gradattr.collect(data=rows, follow="run", proj_dim=16)
+    np.testing.assert_allclose(followed.facts().loss, expected, atol=1e-3)
     assert gradattr.open_store("work/unflagged").facts().labelled[0] == 60, "--max-length must not cut a reply"
 
 
@@ -120,6 +122,8 @@ def test_packing_cuts_rows_only_where_trl_did(llama_folder, strategy):
 )
 def test_what_was_not_saved_is_asked_for(llama_folder, kind, rows, arguments, flag, value):
     trainer = train(llama_folder, kind, rows, **arguments)
+    with pytest.raises(GradattrError, match="reference" if flag == "base" else flag):
+        gradattr.collect(data=rows, follow="run")
     with pytest.raises(GradattrError, match=flag):
         trace(rows)
     assert trace(rows, chat_format="raw", **{flag: value or llama_folder}).scores is not None
