@@ -17,7 +17,7 @@ from gradattr.data import Examples
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
 from gradattr.store import RowFacts, Writer, finite_rows
-from gradattr.utils.console import format_count, note, progress
+from gradattr.utils.console import Progress, format_count, note, progress
 
 
 class Computed(NamedTuple):
@@ -95,7 +95,7 @@ class OutputThread:
         self.output, self._examples = output, examples
         self._thread = ThreadPoolExecutor(1, "gradattr-output")
         self._unfinished: deque[Future[None]] = deque()
-        self._progress = progress(output.title, total=tokens, unit="tokens", hidden=quiet or not tokens)
+        self._progress: Progress[None] = progress(output.title, total=tokens, unit="tokens", hidden=quiet or not tokens)
 
     def put(self, results: list[Computed] | list[Pending]) -> None:
         """Queue results for the output, without waiting."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradattr.collection.spec import Pieces
+from gradattr.collection.follow.pieces import Pieces
 from gradattr.data import IGNORED, Examples, RowFlag
 from gradattr.data.content import Tokens
 from gradattr.data.examples import TokenFile, serialize

@@ -46,7 +46,7 @@ def next_steps(
         compare = {"model": _command_argument(model, "MODEL"), "fixed": "RETRAINED", **measure}
         lines += [
             "This model has no record of its batches, optimizer and schedule, which evaluate removal needs to replay "
-            f"its training. To check the fix, retrain on {clean} as you did before, and replace RETRAINED by that model:",
+            f"its training. To check the fix, retrain on {clean} as you did before, and name that as RETRAINED:",
             f"  gradattr evaluate compare {as_flags(compare)}",
         ]
     return [*lines, f"For a fair check, give it other {'--prompts' if 'prompts' in measure else '--target rows'}."]

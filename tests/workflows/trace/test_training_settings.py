@@ -96,7 +96,9 @@ def test_saved_arguments_give_the_trainers_loss(llama_folder, kind, rows, argume
     expected = trainer_losses(train(llama_folder, kind, rows, **arguments))
     trace(rows)
     np.testing.assert_allclose(traced_losses(), expected, atol=1e-3)
-    followed = gradattr.collect(data=rows, follow="run", proj_dim=16)
+    # collect asks which of several plausible columns holds the text, before it looks at the run.
+    columns = {"text_column": name for name in ("body", "text") if name in rows[0]}
+    followed = gradattr.collect(data=rows, follow="run", proj_dim=16, **columns)
     np.testing.assert_allclose(followed.facts().loss, expected, atol=1e-3)
     assert gradattr.open_store("work/unflagged").facts().labelled[0] == 60, "--max-length must not cut a reply"
 
