@@ -97,7 +97,8 @@ def test_saved_arguments_give_the_trainers_loss(llama_folder, kind, rows, argume
     trace(rows)
     np.testing.assert_allclose(traced_losses(), expected, atol=1e-3)
     # collect asks which of several plausible columns holds the text, before it looks at the run.
-    columns = {"text_column": name for name in ("body", "text") if name in rows[0]}
+    column = arguments.get("dataset_text_field", "text")
+    columns = {"text_column": column} if column in rows[0] else {}
     followed = gradattr.collect(data=rows, follow="run", proj_dim=16, **columns)
     np.testing.assert_allclose(followed.facts().loss, expected, atol=1e-3)
     assert gradattr.open_store("work/unflagged").facts().labelled[0] == 60, "--max-length must not cut a reply"
