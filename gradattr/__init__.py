@@ -46,14 +46,14 @@ __all__ = [
     "trace",
     "train",
 ]
-_HOMES = {"open_store": "gradattr.store", "Recorder": "gradattr.training.record.callback"}
+_MODULES_OUTSIDE_API = {"open_store": "gradattr.store", "Recorder": "gradattr.training.record.callback"}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, since torch takes seconds to load and only some verbs need it.
+    # Each name is imported on first use, because torch takes seconds to load and only some commands need it.
     if name not in __all__:
         raise AttributeError(f"module 'gradattr' has no attribute {name!r}")
-    return getattr(import_module(_HOMES.get(name, f"gradattr.api.{name}")), name)
+    return getattr(import_module(_MODULES_OUTSIDE_API.get(name, f"gradattr.api.{name}")), name)
 
 
 def __dir__() -> list[str]:

@@ -1,9 +1,10 @@
+"""The `gradattr audit` command."""
+
 import os
 from typing import Any
 
 from typing_extensions import Unpack
 
-from gradattr.api.inputs import command
 from gradattr.attribution.inputs import open_inputs
 from gradattr.config.declare import parse
 from gradattr.config.keywords import AuditKeywords
@@ -11,12 +12,24 @@ from gradattr.config.score import AuditOptions
 from gradattr.errors import GradattrError
 from gradattr.store import PathKind, kind_of
 from gradattr.workflows.audit.findings import Audit, audit_rows
+from gradattr.workflows.command_wrapper import command
 
 
 @command(AuditOptions)
 def audit(store: Any, **options: Unpack[AuditKeywords]) -> Audit:
-    """Find likely wrong labels, near-copies and rows that oppose their neighbours. Print the result to read them."""
-    chosen = parse(AuditOptions, options)
+    """Find likely wrong labels, near-duplicates, and rows whose gradients oppose those of their neighbours.
+
+    Args:
+        store: A store of training rows, or its path. It works best with a model that was fine-tuned on those rows.
+        out: A file to write the findings to.
+
+    Returns:
+        The findings. Print them to read the top rows of each kind.
+
+    Example:
+        print(gradattr.audit("train.npy", out="findings.csv"))
+    """
+    parsed = parse(AuditOptions, options)
     if isinstance(store, (str, os.PathLike)) and kind_of(store) is PathKind.DATA:
         raise GradattrError(f"{store} is data, not gradients. Collect it first, at a model that was fine-tuned on it.")
-    return audit_rows(open_inputs(store, (), chosen.proj_dim, strict=False), chosen)
+    return audit_rows(open_inputs(store, (), parsed.proj_dim, strict=False), parsed)

@@ -1,13 +1,15 @@
+"""The `gradattr collect` command."""
+
 import os
 from typing import Any
 
 from typing_extensions import Unpack
 
-from gradattr.api.inputs import command
 from gradattr.collection.request import read_request
 from gradattr.config.collect import CollectOptions
 from gradattr.config.keywords import CollectKeywords
 from gradattr.data import open_rows
+from gradattr.workflows.command_wrapper import command
 
 
 @command(CollectOptions)
@@ -29,8 +31,10 @@ def collect(model: Any = None, data: Any = None, **options: Unpack[CollectKeywor
     """
     try:
         request = read_request({"model": model, "data": data, **options})
-        earlier = {out: header.data for out, header in request.spec.stores.items()}
-        sets = [open_rows(job.data, job.rows, prefix=job.prefix, earlier=earlier.get(job.out)) for job in request.jobs]
+        data_records = {out: header.data for out, header in request.spec.stores.items()}
+        sets = [
+            open_rows(job.data, job.rows, prefix=job.prefix, earlier=data_records.get(job.out)) for job in request.jobs
+        ]
     except Exception as error:
         # torchrun stops the ranks of its own node, but not those of the others.
         if os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
@@ -38,7 +42,7 @@ def collect(model: Any = None, data: Any = None, **options: Unpack[CollectKeywor
 
             tell_other_ranks(error)
         raise
-    # Only now is torch imported, which takes seconds.
+    # torch takes seconds to import, so that waits until the options and files have been checked.
     from gradattr.collection.collect import collect_sets
 
     stores = collect_sets(request, sets)

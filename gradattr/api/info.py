@@ -1,16 +1,29 @@
+"""The `gradattr info` command."""
+
 import os
 
 from typing_extensions import Unpack
 
-from gradattr.config.command import accepts_options
 from gradattr.config.declare import parse
 from gradattr.config.keywords import InfoKeywords
 from gradattr.config.score import InfoOptions
 from gradattr.store import Description, Store, as_path, describe
+from gradattr.workflows.command_wrapper import command
 
 
-@accepts_options(InfoOptions)
+@command(InfoOptions)
 def info(store: str | os.PathLike[str] | Store, **options: Unpack[InfoKeywords]) -> Description:
-    """Describe a store, finished or not, or a file of scores. The result is text to print."""
-    chosen = parse(InfoOptions, options)
-    return describe(store.path if isinstance(store, Store) else as_path(store), chosen.verify)
+    """Describe how a store or a file of scores was made, and what it holds.
+
+    Args:
+        store: A store, finished or not, or the path of a store or of saved scores.
+        verify: Also read every row, and raise GradattrError if the store is incomplete or damaged.
+
+    Returns:
+        The description, as text to print.
+
+    Example:
+        print(gradattr.info("train.npy", verify=True))
+    """
+    path = store.path if isinstance(store, Store) else as_path(store)
+    return describe(path, parse(InfoOptions, options).verify)

@@ -1,10 +1,11 @@
+"""The `gradattr report` command."""
+
 import os
 from pathlib import Path
 from typing import Any
 
 from typing_extensions import Unpack
 
-from gradattr.api.inputs import command
 from gradattr.api.score import score
 from gradattr.attribution.scores import Scores, open_scores
 from gradattr.config.declare import declared_options, flag, parse, validate_options
@@ -14,37 +15,48 @@ from gradattr.errors import GradattrError
 from gradattr.store.paths import PathKind, as_path, kind_of
 from gradattr.ui.report import write_report
 from gradattr.utils.outputs import check_output
+from gradattr.workflows.command_wrapper import command
+
+# The options that report passes on to score.
+_SCORE_KEYS = {option.key for option in declared_options(ScoreOptions) if not option.title}
+_SCORE_KEYS -= {"out", "overwrite", "target_data"}
 
 
 @command(ReportOptions)
 def report(train: Any, *targets: Any, **options: Unpack[ReportKeywords]) -> Path:
-    """Write an HTML report of training rows against targets, or of what `score` returned or saved. Gives its path."""
-    chosen = parse(ReportOptions, options)
-    out = as_path(chosen.out)
-    check_output(out, overwrite=chosen.overwrite)
-    shared = {item.key for item in declared_options(ScoreOptions) if not item.title} - {
-        "out",
-        "overwrite",
-        "target_data",
-    }
-    scoring = {key: value for key, value in validate_options(ReportOptions, options).items() if key in shared}
-    if isinstance(train, (str, os.PathLike)) and _holds_scores(kind_of(train), targets, scoring):
-        train = open_scores(train, chosen.top_k)
-        scoring.pop("top_k", None)
-    if not isinstance(train, Scores):
-        if chosen.metric == "bm25":
-            raise GradattrError(
-                "For BM25, save the scores first: gradattr score TRAIN TARGET --metric bm25 --out F.npy"
-            )
-        place = chosen.target_data if chosen.group_by else None
-        train = score(train, *targets, **{"top_k": chosen.top_k, "target_data": place, **scoring})
-    elif targets or scoring:
-        extra = "A TARGET" if targets else flag(next(iter(scoring)))
-        raise GradattrError(f"{extra} cannot change scores that are already computed. Give it to score.")
-    write_report(train, chosen)
+    """Write one HTML file for reading each target's highest and lowest scoring rows, with plots.
+
+    Args:
+        train: A store of training rows. Without `targets`, it is what `score` returned or saved.
+        targets: One or more stores to score the training rows against.
+        out: The .html file to write.
+
+    Returns:
+        The path of the report.
+
+    Example:
+        gradattr.report("train.npy", "target.npy", by="source", out="report.html")
+    """
+    parsed = parse(ReportOptions, options)
+    out = as_path(parsed.out)
+    check_output(out, overwrite=parsed.overwrite)
+    keywords = {key: value for key, value in validate_options(ReportOptions, options).items() if key in _SCORE_KEYS}
+    if isinstance(train, (str, os.PathLike)):
+        kind = kind_of(train)
+        # A bare array could hold gradients or scores. It is read as scores if there is nothing to score it with.
+        if kind is PathKind.SCORES or (kind is PathKind.BARE_ARRAY and not targets and "metric" not in keywords):
+            train = open_scores(train, parsed.top_k)
+            keywords.pop("top_k", None)
+
+    if isinstance(train, Scores):
+        if targets or keywords:
+            extra = "A TARGET" if targets else flag(next(iter(keywords)))
+            raise GradattrError(f"{extra} cannot change scores that are already computed. Give it to score.")
+        scores = train
+    elif parsed.metric == "bm25":
+        raise GradattrError("For BM25, save the scores first: gradattr score TRAIN TARGET --metric bm25 --out F.npy")
+    else:
+        keywords |= {"top_k": parsed.top_k, "target_data": parsed.target_data if parsed.group_by else None}
+        scores = score(train, *targets, **keywords)
+    write_report(scores, parsed)
     return out
-
-
-def _holds_scores(kind: PathKind, targets: tuple[Any, ...], scoring: dict[str, Any]) -> bool:
-    """Bare numbers are taken for scores only where nothing is given to score them with."""
-    return kind is PathKind.SCORES or (kind is PathKind.BARE_ARRAY and not targets and "metric" not in scoring)

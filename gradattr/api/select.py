@@ -1,24 +1,36 @@
+"""The `gradattr select` command."""
+
 from typing import Any
 
 from typing_extensions import Unpack
 
-from gradattr.api.inputs import command
 from gradattr.attribution.scores import open_scores
 from gradattr.config.declare import parse
 from gradattr.config.keywords import SelectKeywords
 from gradattr.config.score import SelectOptions
 from gradattr.store.paths import as_path
+from gradattr.workflows.command_wrapper import command
 from gradattr.workflows.select.selection import Selection, save_selection, select_rows
 
 
 @command(SelectOptions)
 def select(scores: Any, data: Any = None, **options: Unpack[SelectKeywords]) -> Selection:
-    """Choose rows of the data by their scores: a file that `score` wrote, what it returned, or an array.
+    """Choose rows of the data by their scores.
 
-    Print the result to read how the selection differs from the whole set.
+    Args:
+        scores: What `score` returned, the .npy file that it saved, or an array with one score for each row.
+        data: The data that was scored. By default it is read from where it was collected.
+        fraction: The share of the rows to choose. `count`, `tokens`, `ranks` and `threshold` are alternatives.
+        out: The file to write the chosen rows to, or with `drop=True` all the other rows.
+
+    Returns:
+        The selection. Print it to read how it differs from the whole data set.
+
+    Example:
+        print(gradattr.select("scores.npy", fraction=0.05, out="chosen.jsonl"))
     """
-    chosen = parse(SelectOptions, {"data": data, **options})
-    selection = select_rows(open_scores(scores), chosen)
-    if chosen.out:
-        save_selection(selection, as_path(chosen.out), chosen.overwrite)
+    parsed = parse(SelectOptions, {"data": data, **options})
+    selection = select_rows(open_scores(scores), parsed)
+    if parsed.out:
+        save_selection(selection, as_path(parsed.out), parsed.overwrite)
     return selection

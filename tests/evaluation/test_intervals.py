@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, ttest_1samp
 
-from tests.evaluation.seams import RATE_BOUNDS, over_runs, rank_correlations
+from gradattr.evaluation.lds import rank_correlations
+from gradattr.evaluation.outcomes import over_runs
+from gradattr.evaluation.results import RATE_BOUNDS
 
 
 @pytest.mark.parametrize("shape", [(6, 1), (1, 9)])

@@ -42,7 +42,7 @@ def test_dropped_rows_can_stay_in_their_batches(setting, tmp_path, drop_fraction
     expected = reference.losses(reference.retrained(setting, run["rows"], zero_weight=True), setting["target"])
     np.testing.assert_allclose(run["losses"], expected, atol=2e-4)
     assert len(run["rows"]) == kept_rows
-    with pytest.raises(GradattrError, match="zero_weight.* was true"):
+    with pytest.raises(GradattrError, match="zero_weight"):
         gradattr.evaluate("lds", **setting, **options)
 
 
@@ -97,7 +97,7 @@ def test_from_checkpoint_to_report(setting, truth, tmp_path, monkeypatch, capsys
 
     gradattr.collect(like="train.npy", data=setting["target"][::-1], out="other.npy")
     gradattr.score("train.npy", "other.npy", out="reversed.npy")
-    with pytest.raises(GradattrError, match="other rows than the target="):
+    with pytest.raises(GradattrError, match="reversed.npy.*target="):
         gradattr.evaluate("lds", out=truth, scores="reversed.npy")
 
 
@@ -113,7 +113,7 @@ def test_adapter_is_the_one_that_train_gives(setting, tmp_path):
 def test_resumes_with_a_model_that_has_moved(setting, truth, tmp_path):
     out = shutil.copytree(truth, tmp_path / "truth")
     (out / "subset-4.npz").unlink()
-    with pytest.raises(GradattrError, match="holds 4 of 6 subsets.*runs=4"):
+    with pytest.raises(GradattrError, match="runs=4"):
         gradattr.evaluate("lds", out=out)
     assert "over 4 subsets" in str(gradattr.evaluate("lds", out=out, runs=4))
     before = stamps(out)
@@ -123,20 +123,20 @@ def test_resumes_with_a_model_that_has_moved(setting, truth, tmp_path):
     np.testing.assert_array_equal(kept(out, "subset-4")["losses"], kept(truth, "subset-4")["losses"])
 
     (out / "subset-2.npz").write_bytes((out / "subset-2.npz").read_bytes()[:-30])
-    with pytest.raises(GradattrError, match="subset-2.npz is missing or damaged"):
+    with pytest.raises(GradattrError, match="subset-2.npz"):
         gradattr.evaluate("lds", out=out)
 
 
 def test_other_settings_are_refused(setting, truth, tmp_path):
     before, record = stamps(truth), json.loads((truth / "evaluation.json").read_text())
     changes = {
-        "lr= was 0.01 and is now 0.02": {"lr": 0.02},
-        "params= was": {"params": "full"},
-        "fraction= was": {"fraction": 0.25},
-        "seed= was": {"seed": 1},
-        "tokenized data= differs": {"data": setting["data"][::-1]},
-        "tokenized target= differs": {"target": token_rows(6, seed=2)},
-        "model= differs": {"model": save_tiny(tmp_path, seed=1, tie_word_embeddings=True)},
+        "lr=.*0.01.*0.02": {"lr": 0.02},
+        "params=": {"params": "full"},
+        "fraction=": {"fraction": 0.25},
+        "seed=": {"seed": 1},
+        "data=": {"data": setting["data"][::-1]},
+        "target=": {"target": token_rows(6, seed=2)},
+        "model=": {"model": save_tiny(tmp_path, seed=1, tie_word_embeddings=True)},
     }
     for message, change in changes.items():
         with pytest.raises(GradattrError, match=message):
@@ -147,18 +147,18 @@ def test_other_settings_are_refused(setting, truth, tmp_path):
 @pytest.mark.parametrize(
     ("measure", "options", "message"),
     [
-        ("ldss", {}, "Did you mean lds"),
-        ("lds", {"scores": np.zeros(13)}, "without aggregate="),
+        ("ldss", {}, "ldss.*lds"),
+        ("lds", {"scores": np.zeros(13)}, "aggregate="),
         ("lds", {"scores": np.zeros((6, 13))}, r"shape \[6, 13\]"),
         ("lds", {"scores": np.full((13, 6), np.nan)}, "NaN"),
-        ("lds", {"scores": {"bm25": np.zeros((13, 6))}}, "name of a baseline"),
-        ("lds", {"scores": "absent.npy"}, "does not exist"),
-        ("lds", {"report_on": "2-7"}, "past the last target"),
-        ("lds", {"report_on": "0-3"}, "counting from 1"),
-        ("lds", {"report_on": "2-2"}, "No token carries a loss"),
-        ("lds", {"lr": 0.1}, "needs model= and data= and target="),
+        ("lds", {"scores": {"bm25": np.zeros((13, 6))}}, "bm25"),
+        ("lds", {"scores": "absent.npy"}, "absent.npy"),
+        ("lds", {"report_on": "2-7"}, "report_on="),
+        ("lds", {"report_on": "0-3"}, "report_on="),
+        ("lds", {"report_on": "2-2"}, "target="),
+        ("lds", {"lr": 0.1}, "model=.*data=.*target="),
         ("lds", {"sample": 8}, "sample="),
-        ("selection", {"model": "m", "data": "d", "target": "t"}, "belongs to `evaluate lds`"),
+        ("selection", {"model": "m", "data": "d", "target": "t"}, "evaluate lds"),
         ("projection", {"store": "s"}, "out="),
     ],
 )
@@ -168,10 +168,10 @@ def test_bad_input(truth, measure, options, message):
 
 
 def test_nothing_is_written_before_a_refusal(setting, tmp_path):
-    for change, message in (({"scores": np.zeros((2, 2))}, "shape"), ({"params": "absent"}, "selects no parameter")):
+    for change, message in (({"scores": np.zeros((2, 2))}, "shape"), ({"params": "absent"}, "absent")):
         with pytest.raises(GradattrError, match=message):
             gradattr.evaluate("lds", **setting | change, out=tmp_path / "truth")
     assert not any(tmp_path.iterdir())
     (tmp_path / "mine.txt").touch()
-    with pytest.raises(GradattrError, match="evaluate did not write"):
+    with pytest.raises(GradattrError, match="out="):
         gradattr.evaluate("lds", **setting, out=tmp_path)

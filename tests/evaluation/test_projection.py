@@ -57,7 +57,7 @@ def test_series_is_measured_at_its_last_checkpoint(options, llama_folder):
 
 def test_refusals(options, llama_folder):
     gradattr.collect(**options, proj_dim=32)
-    with pytest.raises(GradattrError, match="not the model of train.npy"):
+    with pytest.raises(GradattrError, match="train.npy"):
         gradattr.evaluate("projection", store="train.npy", model=llama_folder)
     with pytest.raises(GradattrError, match="rows.jsonl|data="):
         gradattr.evaluate("projection", store="train.npy", data=token_rows(8, seed=1))

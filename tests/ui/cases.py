@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.attribution.support import reference, write_rows
+from gradattr.data import RowFlag
+from tests.attribution.support import data_record, reference, write_rows
 from tests.store.making import make_header, series_of
-from tests.ui.seams import RowFlag, data_record
 
 DIM = 256
 SOURCES = ("maths", "code", "chat")

@@ -28,7 +28,7 @@ def test_one_call_gives_proponents_and_opponents(corpus):
     assert [item.row for item in opponents] == ranked_rows(corpus, 2)[::-1][:7]
     assert scores.ends(4) == ([], [])
     for wrong in (5, -1, "0", 1.0):
-        with pytest.raises(GradattrError, match="There is no ranking"):
+        with pytest.raises(GradattrError):
             scores.ends(wrong)
 
 

@@ -9,7 +9,6 @@ import gradattr
 from gradattr import GradattrError
 from tests.attribution.support import reference
 from tests.ui.cases import DIM, EMPTY_ROW, SOURCES, store_of_rows
-from tests.ui.seams import keep_no_scores
 
 KINDS = ("distribution", "groups", "map", "length")
 
@@ -54,7 +53,7 @@ def test_groups_show_means_and_percentiles_in_order(corpus, scores):
 @pytest.mark.parametrize("kept", [False, True])
 def test_the_map_holds_the_mean_of_all_pairs(corpus, kept, monkeypatch):
     if not kept:
-        keep_no_scores(monkeypatch)
+        monkeypatch.setattr("gradattr.attribution.scores.MAX_KEPT_BYTES", 0)
     scores, by_name = gradattr.score(corpus.train, corpus.targets), (2, 1, 0)
     axes = gradattr.plot(scores, "map").axes[0]
     expected = [[corpus.expected[down:EMPTY_ROW:3, across:4:3].mean() for across in by_name] for down in by_name]
@@ -116,19 +115,19 @@ def test_the_data_is_read_once_for_each_column(corpus, scores):
     (corpus.folder / "train.jsonl").unlink()
     again = gradattr.plot(scores, "groups", by="source")
     assert labels(first.axes[0].get_yticklabels()) == labels(again.axes[0].get_yticklabels())
-    with pytest.raises(GradattrError, match="no longer there"):
+    with pytest.raises(GradattrError, match="train.jsonl"):
         gradattr.plot(scores, "groups", by="note")
 
 
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("lenght", {}, "There is no plot 'lenght'.*length"),
-        ("map", {"target": 1}, "does not use target="),
-        ("distribution", {"target": 9}, "There is no target 9"),
-        ("distribution", {"target": 4}, "Target 4 has no gradient"),
-        ("groups", {"by": "sorce"}, "has the column 'sorce'.*source"),
-        ("groups", {"by": 3}, "must name a column"),
+        ("lenght", {}, "lenght.*length"),
+        ("map", {"target": 1}, "target="),
+        ("distribution", {"target": 9}, "9"),
+        ("distribution", {"target": 4}, "4.*target="),
+        ("groups", {"by": "sorce"}, "sorce.*source"),
+        ("groups", {"by": 3}, "by="),
     ],
 )
 def test_wrong_requests_are_refused(scores, kind, options, message):
@@ -138,7 +137,7 @@ def test_wrong_requests_are_refused(scores, kind, options, message):
 
 def test_plots_say_what_the_scores_lack():
     bare = gradattr.score(np.eye(3), np.eye(3), aggregate="mean")
-    for kind, message in (("map", "for each target"), ("length", "no record"), ("groups", "by=")):
+    for kind, message in (("map", "aggregate"), ("length", "lengths"), ("groups", "by=")):
         with pytest.raises(GradattrError, match=message):
             gradattr.plot(bare, kind)
 

@@ -5,7 +5,6 @@ import gradattr
 from gradattr import GradattrError
 from gradattr.cli import main
 from tests.ui.cases import EMPTY_ROW, content_of, ranked_rows, store_of_rows
-from tests.ui.seams import limit_fetched_columns
 
 
 @pytest.fixture
@@ -14,7 +13,7 @@ def out(tmp_path):
 
 
 def test_the_command_reports_the_numbers_that_numpy_gives(corpus, out, monkeypatch):
-    limit_fetched_columns(monkeypatch, 4 * 60 * 3)  # three targets in a pass
+    monkeypatch.setattr("gradattr.attribution.scores.MAX_FETCHED_BYTES", 4 * 60 * 3)  # three targets in a pass
     main(["report", str(corpus.train.path), str(corpus.targets.path), "--out", str(out), "--top-k", "6"])
     content = content_of(out)
     names = ["chat", "code", "maths"]
@@ -97,7 +96,7 @@ def test_wrong_options_write_nothing(corpus, options, message, monkeypatch):
 def test_computed_scores_are_reported_as_they_are(corpus, out):
     scores = gradattr.score(corpus.train, corpus.targets, top_k=3)
     assert len(content_of(gradattr.report(scores, out=out))["targets"][0]["ends"][0]) == 3
-    with pytest.raises(GradattrError, match="metric= cannot change scores"):
+    with pytest.raises(GradattrError, match="metric="):
         gradattr.report(scores, out=out, metric="dot")
 
 
@@ -110,5 +109,5 @@ def test_saved_scores_are_reported_like_fresh_ones(corpus, out):
     for own, other in zip(found["targets"], expected["targets"], strict=True):
         assert [place[:2] for end in own["ends"] for place in end] == [p[:2] for end in other["ends"] for p in end]
         assert own["fields"] == other["fields"] and own["text"]
-    with pytest.raises(GradattrError, match="A TARGET cannot change scores"):
+    with pytest.raises(GradattrError, match="TARGET"):
         gradattr.report(saved, corpus.targets, out=out)

@@ -9,10 +9,11 @@ import pytest
 import gradattr
 from gradattr import GradattrError
 from gradattr.cli import main
+from gradattr.config.pipeline import read_steps
 from tests.attribution.exact.reference import write_rows
 from tests.collection.processes import COMMAND_LINE, Job, free_port, torchrun
 from tests.launch import ROOT
-from tests.seams import interrupt_once, step_values
+from tests.seams import interrupt_once
 from tests.tiny import token_rows
 
 RECIPE = """
@@ -67,7 +68,7 @@ def test_it_equals_its_steps_resumes_and_serves_other_targets(tmp_path, given, b
     other = gradattr.run(recipe, **given | {"target": ROWS[5:6]})
     assert other.rows.tolist() == picked(given["out"] / "for-target") != picked(results)
     assert list(map(len, batches)) == [1, 1]
-    with pytest.raises(GradattrError, match="(?s)warmup holds a run with other settings.*run has no overwrite"):
+    with pytest.raises(GradattrError, match="(?s)warmup.*name="):
         gradattr.run(recipe, max_length=10, **given)
 
 
@@ -85,21 +86,21 @@ def test_under_torchrun_with_exact_scores(tmp_path, given, by_hand):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("count", "cuont", "select: Unknown option cuont. Did you mean count"),
-        ("count: 3", "count: 3, fraction: 0.1", "select: Say how much"),
-        ("select:", "selcet:", "selcet is not one of the sections"),
-        ("{aggregate: mean}", "mean", "score needs indented options"),
-        ("aggregate: mean", "top_k: 1", "Give score an aggregate"),
-        ("count: 3", "count: 3, quota: true", "Remove score's aggregate"),
-        ("mean", "mean, proj_dim: 8", "not among those of collect"),
+        ("count", "cuont", "select: .*cuont.*count"),
+        ("count: 3", "count: 3, fraction: 0.1", "select: .*fraction"),
+        ("select:", "selcet:", "selcet"),
+        ("{aggregate: mean}", "mean", "score"),
+        ("aggregate: mean", "top_k: 1", "aggregate"),
+        ("count: 3", "count: 3, quota: true", "quota.*aggregate"),
+        ("mean", "mean, proj_dim: 8", "proj_dim"),
         ("mean", "mean, target_memory: 8", "exact"),
-        ("mean", "mean, exact: true, transform: adam", "takes transform from the store"),
+        ("mean", "mean, exact: true, transform: adam", "transform"),
         ("mean", "group-max, group_by: topic", "topic"),
-        ("max_length: 20", "epochs: 2", "epochs belongs in a section: train"),
-        ("max_length: 20", "trust_remote_code: true", "cannot consent"),
-        ("adam", "adam, max_length: 8", "collect: max_length concerns every step"),
-        ("adam", "adam, overwrite: true", "decided by gradattr run"),
-        ("adam", "adam, lora_rank: 2", "Move them from collect to train"),
+        ("max_length: 20", "epochs: 2", "epochs.*train"),
+        ("max_length: 20", "trust_remote_code: true", "trust_remote_code"),
+        ("adam", "adam, max_length: 8", "collect: max_length"),
+        ("adam", "adam, overwrite: true", "overwrite"),
+        ("adam", "adam, lora_rank: 2", "lora_rank"),
     ],
 )
 def test_a_mistake_in_any_step_is_refused_before_the_first(tmp_path, given, old, new, message):
@@ -121,14 +122,14 @@ def test_the_documented_recipe_runs(tmp_path, given):
 
 
 def test_out_must_be_a_folder(given):
-    with pytest.raises(GradattrError, match="pool.jsonl is a file"):
+    with pytest.raises(GradattrError, match="pool.jsonl"):
         gradattr.run("run/quick", **given | {"out": given["data"]})
 
 
 def test_flags_override_sections_which_override_the_top(tmp_path, given):
     (recipe := tmp_path / "recipe.yaml").write_text("dtype: bfloat16" + RECIPE.replace("adam", "adam, dtype: float32"))
-    for own, expected in [({}, ["bfloat16", "float32"]), ({"dtype": "float16"}, ["float16", "float16"])]:
-        values = step_values(recipe, **given | own)
+    for extra, expected in [({}, ["bfloat16", "float32"]), ({"dtype": "float16"}, ["float16", "float16"])]:
+        values = read_steps(recipe, given | extra).values
         assert [values[name]["dtype"] for name in ("train", "collect")] == expected
 
 

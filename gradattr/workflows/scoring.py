@@ -1,0 +1,63 @@
+"""Chooses how `gradattr score` computes its scores: from stores, exactly with the model, or by matching words."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from gradattr.attribution.comparison import compare
+from gradattr.attribution.inputs import holds_gradients, open_inputs
+from gradattr.attribution.losses import stored_losses, with_one_score
+from gradattr.attribution.scores import Scores, compute_scores
+from gradattr.attribution.source import ScoreSource
+from gradattr.config.declare import parse
+from gradattr.config.score import ScoreOptions
+from gradattr.errors import GradattrError
+from gradattr.store.paths import PathKind, as_path, kind_of
+
+
+def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any]) -> Scores:
+    """Score `train` against `targets`. `keywords` holds only the options that the user set."""
+    options = parse(ScoreOptions, keywords)
+    if not options.has_targets:
+        if not all(_is_same_input(target, train) for target in targets):
+            raise GradattrError(f"{options.metric.capitalize()} scores TRAIN by itself, so it takes no other TARGET.")
+        targets = ()
+    elif not targets:
+        raise GradattrError("There is nothing to score against. Give one TARGET or more after the training rows.")
+
+    if options.exact:
+        from gradattr.attribution.exact.scoring import score_exactly  # imports torch, which is slow
+
+        return score_exactly(train, targets, options, keywords)
+    if options.metric == "bm25":
+        source = _match_words(train, targets, options)
+    else:
+        source = _compare_stores(train, targets, options)
+    return compute_scores(source, options.top_k, as_path(options.out) if options.out else None, options.overwrite)
+
+
+def _match_words(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
+    from gradattr.attribution.bm25 import match_words  # imports scipy, which is slow
+
+    for item in (train, *targets):
+        if holds_gradients(item):
+            name = item if isinstance(item, (str, os.PathLike)) else "One of these"
+            raise GradattrError(f"{name} is not data, and --metric bm25 matches words. Name the data files.")
+    return match_words(train, targets, options)
+
+
+def _compare_stores(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
+    for item in (train, *targets):
+        if isinstance(item, (str, os.PathLike)) and kind_of(item) is PathKind.DATA:
+            alternative = ", or pass --exact and --model" if options.has_targets else ""
+            raise GradattrError(f"{item} is data, not gradients. Collect it first{alternative}.")
+    inputs = open_inputs(train, targets, options.proj_dim, options.checkpoint_weights)
+    if options.metric == "loss":
+        return with_one_score(inputs, "loss", *stored_losses(inputs))
+    return compare(inputs, options)
+
+
+def _is_same_input(target: Any, train: Any) -> bool:
+    if isinstance(target, (str, os.PathLike)) and isinstance(train, (str, os.PathLike)):
+        return os.path.realpath(as_path(target)) == os.path.realpath(as_path(train))
+    return target is train
