@@ -119,7 +119,7 @@ def _apply_training_settings(
 ) -> tuple[Request, list[GradientSpec], list[Rows]]:
     """Use the settings that were saved with the model in place of options that the user did not give."""
     job = request.jobs[0]
-    first_spec, rows, token_defaults = with_saved_settings(specs[0], job.data, sets[0], row_tokenizer)
+    first_spec, rows, token_defaults = with_saved_settings(specs[0], sets[0], row_tokenizer)
     token_defaults |= trained_token_options(first_spec)
     options = replace(
         request.options,

@@ -223,7 +223,7 @@ def shares(folder, out):
 
         def measure(collector, _, held=held):
             of_weights = bytes_held(collector.model.module)
-            of_state = sum(values.nbytes for values, _ in collector.transform.state._kept.values())
+            of_state = sum(values.nbytes for values, _ in collector.transform.state._tensors.values())
             held.append(((of_weights - embedding) / whole, of_state / (2 * whole)))
 
         with pytest.MonkeyPatch.context() as patch:

@@ -17,7 +17,7 @@ from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import ObjectiveOptions
 from gradattr.config.data import RowOptions, TokenOptions, is_jinja
 from gradattr.config.declare import as_flags, keys, non_default_options, parse_subset
-from gradattr.data import IGNORED, RowFlag, Rows, is_missing, open_rows
+from gradattr.data import IGNORED, RowFlag, Rows, is_missing
 from gradattr.data.chat_templates import ChatTemplate
 from gradattr.data.messages import holds_messages
 from gradattr.data.schema import EXCHANGE, IDS, MESSAGES, PAIR, SYSTEMS, TEXT
@@ -80,11 +80,11 @@ class Settings:
 
 
 def with_saved_settings(
-    spec: GradientSpec, data: Any, rows: Rows, row_tokenizer: ModelTokenizer
+    spec: GradientSpec, rows: Rows, row_tokenizer: ModelTokenizer
 ) -> tuple[GradientSpec, Rows, dict[str, Any]]:
     """Apply a Trainer's saved settings when --follow names a run without a record. Otherwise nothing changes.
 
-    Returns the spec with the trainer's objective, the rows of `data` read with its columns, and its token options.
+    Returns the spec with the trainer's objective, the rows read with its columns, and its token options.
     """
     if not spec.follow or spec.record or spec.like is not None:
         return spec, rows, {}
@@ -95,7 +95,8 @@ def with_saved_settings(
     first_row = next((row.values for row in rows if not row.fault), {})
     columns = saved.default_columns(first_row, spec.given)
     if columns:
-        rows = open_rows(data, replace(rows.options, **columns))
+        rows = Rows(rows.readers, replace(rows.options, **columns), prefix="")
+        rows.check()
     settings = saved.settings(rows, first_row, row_tokenizer, is_adapter=spec.loading.adapter is not None)
     user_options = spec.given | {"objective"} if spec.loss_fn else spec.given
     objective = spec.objective.objective if "objective" in user_options else None
