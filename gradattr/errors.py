@@ -1,13 +1,20 @@
-"""The exceptions that stand for a mistake in the input."""
+"""The exceptions that gradattr raises for bad input. The command line prints them without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class GradattrError(ValueError):
-    """Bad input or a refused request. The message names the cause and, where there is one, the remedy.
+    """The input is invalid, or the request would lose data. The message says what happened and what to do.
 
-    Write options as flags. For a caller in Python they become keywords on the way out, and `message` keeps the flags.
+    Messages name options as flags, such as --proj-dim. The Python functions rewrite them as keywords before the
+    exception reaches their caller, and `message` keeps the original text.
+
+    Example:
+        try:
+            gradattr.open_store("train")
+        except gradattr.GradattrError as error:
+            print(error)
     """
 
     def __init__(self, message: str) -> None:
@@ -16,10 +23,10 @@ class GradattrError(ValueError):
 
 
 class OutputExists(GradattrError):
-    """Something else is in the output's place, and --overwrite would replace it."""
+    """The output path already holds something else."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest known word; empty if none is near."""
+    """Return " Did you mean X?" for the closest known word, or an empty string if none is close."""
     nearest = get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

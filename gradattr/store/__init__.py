@@ -1,8 +1,11 @@
-"""Where projected gradients are kept. docs/formats.md describes the format. Nothing here imports torch."""
+"""Stores, which keep one projected gradient for each row of the data. docs/formats.md describes their files.
+
+Start with reader.py and writer.py. Both rest on directory.py (a store's folder), array_record.py (a store as a .npy
+file), shard.py and formats.py. Importing this package does not import torch.
+"""
 
 from gradattr.store.array_record import (
     Record,
-    attachments_digest,
     checkpoint_path,
     is_npy,
     is_unchanged_array,
@@ -10,6 +13,7 @@ from gradattr.store.array_record import (
     write_array,
 )
 from gradattr.store.arrays import BareRows, bare_file, numbered_paths
+from gradattr.store.attachments import attachments_digest
 from gradattr.store.compare import (
     ALIASES,
     NotComparable,
@@ -21,7 +25,7 @@ from gradattr.store.compare import (
     resume_key,
 )
 from gradattr.store.export import export_dimension, prepare_output, row_tensors
-from gradattr.store.fit import read_fit
+from gradattr.store.fit import earlier_fit, read_fit
 from gradattr.store.formats import (
     NUMBER_FORMATS,
     STRETCH,
@@ -57,10 +61,10 @@ from gradattr.store.reader import (
     shard_rows_of,
     with_dimension,
 )
-from gradattr.store.resume import bytes_needed, earlier_fit
 from gradattr.store.serialization import TensorFile, array_digest, bytes_of, digest, parsing, write_tensors
 from gradattr.store.shard import FACT_TYPES, RowFacts, ShardRows, spans, unpack_texts
 from gradattr.store.summary import Description, describe
+from gradattr.store.write_plan import bytes_needed
 from gradattr.store.writer import Writer, open_writer
 
 __all__ = [

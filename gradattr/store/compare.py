@@ -1,4 +1,7 @@
-"""When two stores can be scored against each other, and when a run may continue a store."""
+"""Compares headers, to decide whether two stores can be scored against each other, and whether a run may resume one.
+
+The functions that end in `differences` return lines for an error message. No lines means that nothing differs.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,126 +18,64 @@ from gradattr.utils.console import format_count
 from gradattr.utils.text import shown_value
 
 # The first release hashed some weights after rounding them, and missed the RoPE settings in a multimodal model's
-# `text_config`. Where that makes a difference, this key of a header's settings maps each fingerprint, and "variant",
-# to what it would have recorded, so that its stores go on matching the same model.
+# `text_config`. For such models, `header.settings[ALIASES]` maps each fingerprint, and the key "variant", to what that
+# release would have recorded, so that its stores still match the same model.
 ALIASES = "aliases"
 
 
 class NotComparable(GradattrError):
-    def __init__(self, train_name: str, target_name: str, lines: list[str], remedy: str) -> None:
+    """Inner products between two stores would mean nothing. `differences` is the message without the remedy."""
+
+    def __init__(self, train_name: str, target_name: str, lines: list[str], hint: str = "") -> None:
         self.differences = "\n".join([f"{train_name} and {target_name} cannot be compared:", *lines])
-        super().__init__(f"{self.differences}\n{remedy}")
+        remedy = f"Collect matching targets with: gradattr collect --like {train_name} --data TARGETS --out NEW.npy"
+        super().__init__(f"{self.differences}\n{hint}{remedy}")
 
 
-def require_comparable(train_header: Header, target_header: Header, train_name: str, target_name: str) -> list[int]:
-    """Refuse two stores whose inner products would mean nothing.
+def require_comparable(train: Header, target: Header, train_name: str, target_name: str) -> list[int]:
+    """Raise `NotComparable` unless the two stores' vectors are in the same space.
 
-    Gives, for each checkpoint of the training rows, the index of the same checkpoint among the target's.
+    Returns, for each checkpoint of the training store, the index of the same checkpoint in the target store.
     """
-    train_header, target_header = reconciled(train_header, target_header)
-    partners = _partners(train_header, target_header, train_name, target_name)
-    for checkpoint, partner in zip(train_header.checkpoints, partners, strict=True):
-        train = replace(train_header, checkpoints=(checkpoint,))
-        target = replace(target_header, checkpoints=(target_header.checkpoints[partner],))
-        _require_same_space(train, target, train_name, target_name)
-    if line := _vocabulary_difference(train_header.tokenizer or {}, target_header.tokenizer or {}):
-        raise NotComparable(train_name, target_name, [f"  --tokenizer: {line}"], _like(train_name))
-    return partners
+    train = _with_fingerprints_of(train, target)
+    target = _with_fingerprints_of(target, train)
+    target_indices = _pair_checkpoints(train, target, train_name, target_name)
+    for checkpoint, target_index in zip(train.checkpoints, target_indices, strict=True):
+        single_train = replace(train, checkpoints=(checkpoint,))
+        single_target = replace(target, checkpoints=(target.checkpoints[target_index],))
+        _check_same_space(single_train, single_target, train_name, target_name)
+    if lines := _vocabulary_differences(train.tokenizer or {}, target.tokenizer or {}):
+        raise NotComparable(train_name, target_name, lines)
+    return target_indices
 
 
 def comparison_notes(train: Header, target: Header, train_name: str, target_name: str) -> list[str]:
-    """What differs between two stores that can be compared, and may not be meant to."""
-    notes = []
-    formats = [header.data.get("token_options", {}).get("chat_format") for header in (train, target)]
-    if train.tokenizer and target.tokenizer:
-        if train.tokenizer["fingerprint"] != target.tokenizer["fingerprint"]:
-            notes.append(f"{target_name} was made with another chat template or tokenizer than {train_name}.")
-        elif formats[0] != formats[1]:
-            notes.append(f"{target_name} was made with another chat template (--chat-format) than {train_name}.")
-    return notes
-
-
-def _vocabulary_difference(train: Mapping[str, Any], target: Mapping[str, Any]) -> str | None:
-    """Tokens that only one side has added, as for padding, change no other's id."""
-    if "vocabulary" not in train or "vocabulary" not in target:
-        return None
-    if train["vocabulary"] != target["vocabulary"]:
-        return "their vocabularies differ, so the same text has other token ids"
-    for token, number in train["added"].items():
-        if target["added"].get(token, number) != number:
-            return f"the token {token!r:.80} has the id {number} in one vocabulary, but {target['added'][token]}"
-    return None
-
-
-def _partners(train: Header, target: Header, train_name: str, target_name: str) -> list[int]:
-    if len(train.checkpoints) == len(target.checkpoints) == 1:
-        return [0]
-    scaled = train.transform == target.transform and train.transform in LINEAR_TRANSFORMS
-
-    def identity(checkpoint: Checkpoint) -> tuple[str | None, ...]:
-        return checkpoint.weights, checkpoint.adapter, checkpoint.optimizer if scaled else None
-
-    held = [list(map(identity, header.checkpoints)) for header in (train, target)]
-    sides = ((train, held[1], train_name, target_name), (target, held[0], target_name, train_name))
-    lines = [
-        f"  checkpoint {item.name} ({', '.join(filter(None, identity(item)))}) is in {name}, but not in {other_name}"
-        for header, others, name, other_name in sides
-        for item in header.checkpoints
-        if identity(item) not in others
-    ]
-    if lines:
-        raise NotComparable(train_name, target_name, lines, _like(train_name))
-    return [held[1].index(item) for item in held[0]]
-
-
-def _like(train_name: str) -> str:
-    return f"Collect targets that fit with: gradattr collect --like {train_name} --data TARGETS --out NEW.npy"
-
-
-def _require_same_space(train_header: Header, target_header: Header, train_name: str, target_name: str) -> None:
-    train, target = _comparable_key(train_header), _comparable_key(target_header)
-    layouts = [dict(zip(h.projection.dims, h.projection.layouts, strict=True)) for h in (train_header, target_header)]
-    shared = layouts[0].keys() & layouts[1].keys()
-    for key, header, layout in zip((train, target), (train_header, target_header), layouts, strict=True):
-        if not shared:
-            key["--proj-dim"] = list(layout)
-        key |= {f"layout of dimension {dim}": layout[dim] for dim in sorted(shared)}
-        if (
-            train_header.transform not in TRANSFORMS
-            or target_transform(train_header.transform) != target_header.transform
-        ):
-            key["--transform"] = header.transform
-        elif header.transform in LINEAR_TRANSFORMS:
-            key["optimizer state"] = header.checkpoints[0].optimizer
-
-    lines = differences(train, target, train_name, target_name, (train_header, target_header))
-    if train_header.transform == target_header.transform and "--transform" in train:
-        lines.append(f"  --transform: {train_header.transform} in {train_name}, and also in {target_name}")
-    lines = lines or logit_differences(train_header, target_header, train_name, target_name)
-    if not lines:
-        return
-    remedy = _like(train_name)
-    if "--transform" in train:
-        remedy = (
-            f"Training rows come first. Those of a linear transform ({', '.join(LINEAR_TRANSFORMS)}) take targets "
-            f"of the same, and all others take plain targets.\n{remedy}"
-        )
-    raise NotComparable(train_name, target_name, lines, remedy)
+    """Return warnings about differences that allow a comparison, but that the user may not intend."""
+    if not (train.tokenizer and target.tokenizer):
+        return []
+    if train.tokenizer["fingerprint"] != target.tokenizer["fingerprint"]:
+        return [f"{target_name} was made with another chat template or tokenizer than {train_name}."]
+    train_format, target_format = (
+        header.data.get("token_options", {}).get("chat_format") for header in (train, target)
+    )
+    if train_format != target_format:
+        return [f"{target_name} was made with another chat template (--chat-format) than {train_name}."]
+    return []
 
 
 def resume_key(header: Header) -> dict[str, Any]:
-    """Everything but the rows themselves that must stay the same within one store.
+    """Return all the settings that must stay the same within one store.
 
-    Shards carry a digest of this, so its names are part of the format.
+    Shards carry a digest of the result, so its keys are part of the file format and must not be renamed.
     """
-    later = {
-        f"checkpoint {at}": [item.weights, item.adapter, item.optimizer, item.variant]
-        for at, item in enumerate(header.checkpoints[1:], 1)
+    later_checkpoints = {
+        f"checkpoint {index}": [checkpoint.weights, checkpoint.adapter, checkpoint.optimizer, checkpoint.variant]
+        for index, checkpoint in enumerate(header.checkpoints[1:], 1)
     }
     return {
-        **later,
+        **later_checkpoints,
         **header.fixed,
-        **_comparable_key(header),
+        **_comparison_key(header),
         "--proj-dim": list(header.projection.dims),
         "projection layouts": list(header.projection.layouts),
         "--transform": header.transform,
@@ -144,28 +85,29 @@ def resume_key(header: Header) -> dict[str, Any]:
     }
 
 
-def resume_digest(header: Header, attachments: str | None) -> str:
+def resume_digest(header: Header, attachments_digest: str | None) -> str:
     # Unset values are left out, so that an option added later does not change the digest of older stores.
-    return digest([{name: value for name, value in resume_key(header).items() if value is not None}, attachments])
+    settings = {name: value for name, value in resume_key(header).items() if value is not None}
+    return digest([settings, attachments_digest])
 
 
-def resume_differences(stored: Manifest, wanted: Manifest, name: str) -> list[str]:
-    """The settings that keep a run from going on with the result that is stored under this name."""
-    keys = [resume_key(item.header) | {"attachments": item.attachments} for item in (stored, wanted)]
-    headers = stored.header, wanted.header
-    if lines := differences(keys[0], keys[1], name, "this run", headers):
+def resume_differences(stored: Manifest, current: Manifest, store_name: str) -> list[str]:
+    """List the settings that keep the current run from resuming a store."""
+    stored_key = resume_key(stored.header) | {"attachments": stored.attachments}
+    current_key = resume_key(current.header) | {"attachments": current.attachments}
+    if lines := differences(stored_key, current_key, store_name, "this run", (stored.header, current.header)):
         return lines
-    loss_fn = bool(wanted.header.fixed.get("loss_fn"))
-    for before, now in zip(stored.header.checkpoints, wanted.header.checkpoints, strict=True):
-        if lines := resume_probe_differences(before.probe, now.probe, name, loss_fn=loss_fn):
+    has_loss_fn = bool(current.header.fixed.get("loss_fn"))
+    for before, now in zip(stored.header.checkpoints, current.header.checkpoints, strict=True):
+        if lines := resume_probe_differences(before.probe, now.probe, store_name, loss_fn=has_loss_fn):
             return lines
     return []
 
 
 def logit_differences(left: Header, right: Header, left_name: str, right_name: str) -> list[str]:
-    """For headers with the same weights. Of a series, the first checkpoint that differs is enough."""
-    for ours, theirs in zip(left.checkpoints, right.checkpoints, strict=True):
-        if lines := probe_differences(ours.probe, theirs.probe, left_name, right_name):
+    """Compare the probes of two headers that have the same weights, up to the first checkpoint that differs."""
+    for left_checkpoint, right_checkpoint in zip(left.checkpoints, right.checkpoints, strict=True):
+        if lines := probe_differences(left_checkpoint.probe, right_checkpoint.probe, left_name, right_name):
             return lines
     return []
 
@@ -173,25 +115,100 @@ def logit_differences(left: Header, right: Header, left_name: str, right_name: s
 def differences(
     left: dict[str, Any], right: dict[str, Any], left_name: str, right_name: str, headers: tuple[Header, Header]
 ) -> list[str]:
-    """One line, with both values, for each key that differs."""
+    """Return a line with both values for each setting that differs. `headers` are those that the settings came from."""
     keys = [key for key in left | right if left.get(key) != right.get(key)]
     if {"parameters", "--proj-dim", "--projector"} & set(keys):
-        keys = [key for key in keys if "layout" not in key]  # layouts only follow from those
-    fitted = [header.transform for header in headers if header.transform in FITTED_TRANSFORMS]
+        keys = [key for key in keys if "layout" not in key]  # a different layout is then only a consequence
+    fitted_transforms = [header.transform for header in headers if header.transform in FITTED_TRANSFORMS]
     lines = []
     for key in keys:
-        shown = [shown_value(left.get(key)), shown_value(right.get(key))]
+        left_text, right_text = shown_value(left.get(key)), shown_value(right.get(key))
         if key == "parameters":
-            shown = _parameter_difference(*headers)
+            left_text, right_text = _describe_parameters(*headers)
         elif key == "weights":
-            shown = [f"{value} ({header.checkpoints[0].name})" for value, header in zip(shown, headers, strict=True)]
-        elif key == "optimizer state" and fitted:
-            key = f"fit of {fitted[0]}"  # which is kept in that place
-        lines.append(f"  {key}: {shown[0]} in {left_name}, but {shown[1]} in {right_name}")
+            left_text += f" ({headers[0].checkpoints[0].name})"
+            right_text += f" ({headers[1].checkpoints[0].name})"
+        elif key == "optimizer state" and fitted_transforms:
+            key = f"fit of {fitted_transforms[0]}"  # a fit's digest is stored in the optimizer's field
+        lines.append(f"  {key}: {left_text} in {left_name}, but {right_text} in {right_name}")
     return lines
 
 
-def _comparable_key(header: Header) -> dict[str, Any]:
+def as_recorded(checkpoint: Checkpoint, aliases: Mapping[str, Any], headers: Sequence[Header]) -> Checkpoint:
+    """Replace each of the checkpoint's fingerprints by its alias (see `ALIASES`), if that is what the headers use."""
+    changes = {}
+    for field in ("weights", "adapter", "variant"):
+        value = getattr(checkpoint, field)
+        alias = aliases.get("variant" if field == "variant" else value, value)
+        for header in headers:
+            recorded = [getattr(other, field) for other in header.checkpoints]
+            if value in recorded:
+                break
+            if alias in recorded:
+                changes[field] = alias
+                break
+    return replace(checkpoint, **changes)
+
+
+def _with_fingerprints_of(header: Header, other: Header) -> Header:
+    aliases = header.settings.get(ALIASES, {})
+    checkpoints = tuple(as_recorded(checkpoint, aliases, [other]) for checkpoint in header.checkpoints)
+    return replace(header, checkpoints=checkpoints)
+
+
+def _pair_checkpoints(train: Header, target: Header, train_name: str, target_name: str) -> list[int]:
+    if len(train.checkpoints) == len(target.checkpoints) == 1:
+        return [0]
+    uses_optimizer = train.transform == target.transform and train.transform in LINEAR_TRANSFORMS
+
+    def identity(checkpoint: Checkpoint) -> tuple[str | None, ...]:
+        return checkpoint.weights, checkpoint.adapter, checkpoint.optimizer if uses_optimizer else None
+
+    lines = []
+    for header, name, other, other_name in [
+        (train, train_name, target, target_name),
+        (target, target_name, train, train_name),
+    ]:
+        for checkpoint in header.checkpoints:
+            if identity(checkpoint) not in map(identity, other.checkpoints):
+                fingerprints = ", ".join(filter(None, identity(checkpoint)))
+                lines.append(f"  checkpoint {checkpoint.name} ({fingerprints}) is in {name}, but not in {other_name}")
+    if lines:
+        raise NotComparable(train_name, target_name, lines)
+    target_identities = [identity(checkpoint) for checkpoint in target.checkpoints]
+    return [target_identities.index(identity(checkpoint)) for checkpoint in train.checkpoints]
+
+
+def _check_same_space(train: Header, target: Header, train_name: str, target_name: str) -> None:
+    """Compare two headers that have one checkpoint each."""
+    shared_dims = sorted(set(train.projection.dims) & set(target.projection.dims))
+    transforms_match = train.transform in TRANSFORMS and target_transform(train.transform) == target.transform
+
+    def settings(header: Header) -> dict[str, Any]:
+        key = _comparison_key(header)
+        if not shared_dims:
+            key["--proj-dim"] = list(header.projection.dims)
+        for dim in shared_dims:
+            key[f"layout of dimension {dim}"] = header.projection.layouts[header.projection.dims.index(dim)]
+        if transforms_match and header.transform in LINEAR_TRANSFORMS:
+            key["optimizer state"] = header.checkpoints[0].optimizer
+        return key
+
+    lines = differences(settings(train), settings(target), train_name, target_name, (train, target))
+    if not transforms_match:
+        lines.append(f"  --transform: {train.transform} in {train_name}, and {target.transform} in {target_name}")
+        hint = (
+            f"Name the training store first. If its transform is linear ({', '.join(LINEAR_TRANSFORMS)}), the targets "
+            "need the same transform, and otherwise they need none.\n"
+        )
+        raise NotComparable(train_name, target_name, lines, hint)
+    lines = lines or logit_differences(train, target, train_name, target_name)
+    if lines:
+        raise NotComparable(train_name, target_name, lines)
+
+
+def _comparison_key(header: Header) -> dict[str, Any]:
+    """Return the settings that must be equal both to compare two stores and to resume one."""
     checkpoint, projection = header.checkpoints[0], header.projection
     return {
         "--features": header.features,
@@ -205,29 +222,26 @@ def _comparable_key(header: Header) -> dict[str, Any]:
     }
 
 
-def _parameter_difference(left: Header, right: Header) -> list[str]:
-    first = next(pair for pair in zip_longest(left.parameters, right.parameters) if pair[0] != pair[1])
-    return [
-        format_count(len(header.parameters), "tensor") + (f" (with {item[0]} {list(item[1])})" if item else "")
-        for header, item in zip((left, right), first, strict=True)
-    ]
+def _vocabulary_differences(train: Mapping[str, Any], target: Mapping[str, Any]) -> list[str]:
+    """Compare two tokenizers. A token that only one has added, as for padding, changes no other id and is allowed."""
+    if "vocabulary" not in train or "vocabulary" not in target:
+        return []
+    if train["vocabulary"] != target["vocabulary"]:
+        return ["  --tokenizer: their vocabularies differ, so the same text has other token ids"]
+    for token, train_id in train["added"].items():
+        target_id = target["added"].get(token, train_id)
+        if target_id != train_id:
+            return [
+                f"  --tokenizer: the token {token!r:.80} has the id {train_id} in one, but {target_id} in the other"
+            ]
+    return []
 
 
-def as_recorded(checkpoint: Checkpoint, aliases: Mapping[str, Any], headers: Sequence[Header]) -> Checkpoint:
-    """The checkpoint under whichever of its fingerprints the first header that has one of them uses."""
-    chosen = {}
-    for key in ("weights", "adapter", "variant"):
-        own = getattr(checkpoint, key)
-        alias = aliases.get("variant" if key == "variant" else own, own)
-        held = ([getattr(item, key) for item in header.checkpoints] for header in headers)
-        chosen[key] = next((value for values in held for value in (own, alias) if value in values), own)
-    return replace(checkpoint, **chosen)
-
-
-def reconciled(left: Header, right: Header) -> tuple[Header, Header]:
-    def as_in(header: Header, other: Header) -> Header:
-        aliases = header.settings.get(ALIASES, {})
-        return replace(header, checkpoints=tuple(as_recorded(item, aliases, [other]) for item in header.checkpoints))
-
-    left = as_in(left, right)
-    return left, as_in(right, left)
+def _describe_parameters(left: Header, right: Header) -> list[str]:
+    """Describe each header's parameters by their number, and the first one that differs."""
+    first_difference = next(pair for pair in zip_longest(left.parameters, right.parameters) if pair[0] != pair[1])
+    texts = []
+    for header, parameter in zip((left, right), first_difference, strict=True):
+        example = f" (with {parameter[0]} {list(parameter[1])})" if parameter else ""
+        texts.append(format_count(len(header.parameters), "tensor") + example)
+    return texts

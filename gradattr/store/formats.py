@@ -1,10 +1,12 @@
-"""Number formats. A row is stored as values times a scale, so that neither tiny nor huge rows are lost.
+"""The number formats in which a store can hold its vectors, one for each choice of --store-dtype.
 
-A new format is a class here, its entry in `NUMBER_FORMATS`, and its name among the choices of --store-dtype.
+A row is stored as values and a scale, so that neither tiny nor huge rows lose precision. To add a format, subclass
+`NumberFormat`, list it in `NUMBER_FORMATS`, and add its name to the choices of --store-dtype. Quantization runs on the
+device that holds the gradients, so an argument named `xp` is the array library to use: numpy or torch.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -12,20 +14,20 @@ import numpy as np
 
 from gradattr.errors import GradattrError
 
-# Sums in float32 stay accurate over this many terms; longer rows are summed in stretches, in float64.
+# A float32 sum stays accurate over this many terms. Longer rows are summed in pieces, which are added in float64.
 STRETCH = 1 << 16
-# A row's largest value goes just under 2^15, which leaves half precision its whole range below.
+# A row is scaled so that its largest value is just under 2^15, which uses the whole range of float16.
 _TOP_EXPONENT = 15
-# Within these norms, float32 products with a unit vector neither overflow nor lose digits.
+# For norms in this range, float32 products with a unit vector neither overflow nor lose digits.
 _SAFE_NORMS = (1e-12, 1e12)
-# Rows are widened to float64 so many numbers at a time: a CPU keeps them in its cache, and a GPU wants few kernels.
-_AT_ONCE_ON_CPU, _AT_ONCE_ON_GPU = 1 << 17, 1 << 24
+# How many numbers are quantized at a time. They should fit in a CPU's cache, whereas a GPU prefers few kernel launches.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 24
 
 
 class RowBlock(NamedTuple):
-    """Consecutive rows. Row i is `values[i] * scales[i]`, and has length `norms[i]`.
+    """Rows read from a store. Row i is `values[i] * scales[i]`, and its norm is `norms[i]`.
 
-    Rows from codes are longer by their rounding error: `norms` are the lengths that they had before.
+    For quantized rows, `norms` are the norms from before quantization.
     """
 
     values: np.ndarray  # float32 [n, k]
@@ -33,79 +35,71 @@ class RowBlock(NamedTuple):
     norms: np.ndarray  # float64 [n]
 
     def plain(self) -> np.ndarray:
+        """Return the rows as one float32 array, with the scales multiplied in."""
         if (self.scales == 1).all():
             return self.values
         return np.multiply(self.values, self.scales[:, None], out=np.empty_like(self.values), casting="same_kind")
 
 
-class Coded(NamedTuple):
-    """Rows that a low-bit format has rounded."""
+class Quantized(NamedTuple):
+    """Rows that a `LowBit` format has quantized."""
 
     codes: np.ndarray  # uint8 [n, bytes]; in a byte, the earlier number has the lower bits
     scales: np.ndarray
-    norms: np.ndarray  # of the rows as they were given
-    roundings: np.ndarray  # the length of each row's error, over its norm
+    norms: np.ndarray  # from before quantization
+    roundings: np.ndarray  # the norm of each row's quantization error, divided by the row's norm
 
 
-Vectors = np.ndarray | Coded  # what a writer takes: float32 [n, dim], or rows already rounded to its format
+Vectors = np.ndarray | Quantized  # what a writer takes: float32 [n, dim], or rows already quantized
 Columns = dict[str, np.ndarray]  # one float64 for each row, by name
 
 
 class NumberFormat(ABC):
-    """How a shard holds a row's numbers. The defaults suit floats, whose rounding is too small to count."""
+    """Encodes and decodes the rows of a shard. The default methods suit floating-point formats."""
 
     name: str
     dtype: np.dtype  # of the stored values
-    low_bit = False  # whether the rounding counts in a score's error
-    columns: tuple[str, ...] = ("scale", "norm")  # those that `encode` gives
-    # What the record of a float32 export keeps for `errors` and `restored`, and the column that each is copied from.
+    columns: tuple[str, ...] = ("scale", "norm")  # the columns that `encode` returns
+    # Extra columns in the record of a float32 export, each with the name of the shard column that it copies.
     record_columns: Mapping[str, str] = {}
 
     @abstractmethod
     def encode(self, vectors: Any) -> tuple[np.ndarray, Columns]:
-        """The values to store and their columns, sharing no memory with the caller's."""
+        """Return the values to store and their columns. The result shares no memory with `vectors`."""
 
     def decode(self, values: np.ndarray, dim: int) -> np.ndarray:
-        """float32 [n, dim], which times the scales are the rows."""
+        """Return float32 [n, dim]. Multiplying it by the scales gives the rows."""
         return values.astype(np.float32, copy=False)
 
     def width(self, dim: int) -> int:
-        """How many stored values a row takes."""
+        """Return the number of stored values in a row."""
         return dim
 
     def row_bytes(self, dim: int) -> int:
         return self.width(dim) * self.dtype.itemsize
 
-    def errors(self, column: Callable[[str], np.ndarray], count: int) -> np.ndarray:
-        """The length of each row's rounding error, over its norm. `column` reads a stored column."""
-        return np.zeros(count)
-
     def on_device(self, rows: Any, xp: ModuleType) -> Sequence[Any]:
-        """The arrays to download for these float32 rows of numpy or torch. Never waits for their device."""
+        """Return the arrays to copy to the CPU for these float32 rows, without synchronizing their device."""
         return [rows]
 
     def downloaded(self, arrays: Sequence[np.ndarray]) -> Vectors:
-        """What `Writer.add` takes, from the arrays of `on_device`."""
+        """Turn CPU copies of the arrays from `on_device` into what `Writer.add` takes."""
         return arrays[0]
 
     def transfer_bytes(self, dim: int) -> int:
-        """What one row takes to download."""
+        """Return the number of bytes that are copied to the CPU for each row."""
         return 4 * dim
 
-    def fits(self, vectors: Vectors, count: int, dim: int) -> bool:
-        return not isinstance(vectors, Coded) and np.shape(vectors) == (count, dim)
+    def has_shape(self, vectors: Vectors, count: int, dim: int) -> bool:
+        return not isinstance(vectors, Quantized) and np.shape(vectors) == (count, dim)
 
-    def zeroed(self, vectors: Any, mask: np.ndarray, dim: int) -> Vectors:
-        """A copy in which the rows of the mask are zeros."""
+    def zero_rows(self, vectors: Any, mask: np.ndarray, dim: int) -> Vectors:
+        """Return a copy in which the rows in the mask are zero."""
         return np.where(mask[:, None], np.float32(0), vectors)
 
-    def restored(self, block: RowBlock, columns: Columns) -> Vectors:
-        """Exported rows with their `record_columns`, in the form that gives the same shard as before."""
+    def from_export(self, block: RowBlock, columns: Columns) -> Vectors:
+        """Turn exported rows and their `record_columns` into vectors that encode to the original shard."""
         return block.plain()
-
-    def require_projector(self, projector: str) -> None:
-        """Refuse a projector whose rows this format would spoil."""
-        return
 
 
 class Float32(NumberFormat):
@@ -117,12 +111,12 @@ class Float32(NumberFormat):
 
 
 class Float16(NumberFormat):
-    """Scales are powers of two, and so add no rounding."""
+    """Half precision. The scales are powers of two, so they add no rounding error."""
 
     name, dtype = "float16", np.dtype("<f2")
 
     def encode(self, vectors: np.ndarray) -> tuple[np.ndarray, Columns]:
-        values, scales = rescaled(vectors, self.dtype)
+        values, scales = rescale_rows(vectors, self.dtype)
         # Rounding up must not carry a row past the largest float32.
         at_limit = scales * 2.0**_TOP_EXPONENT > float(np.finfo(np.float32).max)
         below_top = np.nextafter(np.float16(2**_TOP_EXPONENT), np.float16(0))
@@ -131,98 +125,89 @@ class Float16(NumberFormat):
 
 
 class LowBit(NumberFormat):
-    """Codes of a few bits a number, for rows that a projection has made close to Gaussian.
+    """Integer codes of a few bits, for rows whose numbers a projection has made close to Gaussian.
 
     A code `c` of `b` bits stands for the level `c - (2^b - 1) / 2`. A row `x` with levels `v` gets the scale
-    `|x|^2 / <v, x>`, which puts its whole rounding error at a right angle to `x`. So no product shrinks, and that with
-    `x` itself is exact.
+    `|x|^2 / <v, x>`, which makes the quantization error orthogonal to `x`. So inner products are not biased towards
+    zero, and the product with `x` itself is exact.
     """
 
-    dtype, low_bit = np.dtype(np.uint8), True
+    dtype = np.dtype(np.uint8)
     columns = ("rounding", "scale", "norm")
     record_columns = {"rounding": "rounding", "step": "scale"}
     bits: int
-    reach = np.inf  # how many root mean squares the levels span on each side, if the row reaches that far
+    clip_rms = np.inf  # numbers beyond this many times the row's root mean square are clipped
 
     def encode(self, vectors: Vectors) -> tuple[np.ndarray, Columns]:
-        coded = vectors if isinstance(vectors, Coded) else self.on_device(vectors, np)
-        codes, scales, norms, roundings = map(np.array, coded)
+        quantized = vectors if isinstance(vectors, Quantized) else self.on_device(vectors, np)
+        codes, scales, norms, roundings = map(np.array, quantized)
         return codes, {"rounding": roundings, "scale": scales, "norm": norms}
 
     def decode(self, values: np.ndarray, dim: int) -> np.ndarray:
-        return np.subtract(self._unpacked(values)[:, :dim], (2**self.bits - 1) / 2, dtype=np.float32)
+        return np.subtract(self._unpack(values)[:, :dim], (2**self.bits - 1) / 2, dtype=np.float32)
 
     def width(self, dim: int) -> int:
         return -(-dim * self.bits // 8)
 
-    def errors(self, column: Callable[[str], np.ndarray], count: int) -> np.ndarray:
-        return column("rounding")
-
-    def on_device(self, rows: Any, xp: ModuleType) -> Coded:
-        """A row of zeros gets the scale 0. One that is not finite gets such a norm, and codes that mean nothing."""
+    def on_device(self, rows: Any, xp: ModuleType) -> Quantized:
+        """Quantize rows. A row of zeros gets the scale 0, and a row that is not finite gets such a norm."""
         (count, dim), device = rows.shape, rows.device
         codes = xp.empty((count, self.width(dim)), dtype=xp.uint8, device=device)
         sums = xp.empty((3, count), dtype=xp.float64, device=device)
-        step = max(1, (_AT_ONCE_ON_CPU if str(device) == "cpu" else _AT_ONCE_ON_GPU) // dim)
+        step = max(1, (_CPU_CHUNK if str(device) == "cpu" else _GPU_CHUNK) // dim)
         for start in range(0, count, step):
-            some = slice(start, start + step)
-            wide = xp.asarray(rows[some], dtype=xp.float64, device=device, copy=True)  # holds any float32's square
-            sums[0, some] = _row_products(wide, wide, xp)
-            unpacked, sums[1, some], sums[2, some] = self._rounded(rows[some], wide, sums[0, some], xp)
-            codes[some] = self._packed(unpacked, xp)
+            chunk = slice(start, start + step)
+            rows64 = xp.asarray(rows[chunk], dtype=xp.float64, device=device, copy=True)  # squares cannot overflow
+            sums[0, chunk] = _row_products(rows64, rows64, xp)
+            unpacked, sums[1, chunk], sums[2, chunk] = self._quantize(rows[chunk], rows64, sums[0, chunk], xp)
+            codes[chunk] = self._pack(unpacked, xp)
         squares, products, level_squares = sums
         products = xp.where(squares > 0, products, 1.0)
         scales = squares / products
-        # The error is at a right angle to the row, so Pythagoras gives its length.
-        return Coded(codes, scales, xp.sqrt(squares), xp.sqrt((scales * level_squares / products - 1).clip(0, None)))
+        # The error is orthogonal to the row, so its squared norm is the quantized row's minus the original's.
+        relative_errors = xp.sqrt((scales * level_squares / products - 1).clip(0, None))
+        return Quantized(codes, scales, xp.sqrt(squares), relative_errors)
 
-    def downloaded(self, arrays: Sequence[np.ndarray]) -> Coded:
-        return Coded(*arrays)
+    def downloaded(self, arrays: Sequence[np.ndarray]) -> Quantized:
+        return Quantized(*arrays)
 
     def transfer_bytes(self, dim: int) -> int:
         return self.row_bytes(dim)
 
-    def fits(self, vectors: Vectors, count: int, dim: int) -> bool:
-        if isinstance(vectors, Coded):
+    def has_shape(self, vectors: Vectors, count: int, dim: int) -> bool:
+        if isinstance(vectors, Quantized):
             return np.shape(vectors.codes) == (count, self.width(dim))
-        return super().fits(vectors, count, dim)
+        return super().has_shape(vectors, count, dim)
 
-    def zeroed(self, vectors: Vectors, mask: np.ndarray, dim: int) -> Vectors:
-        if not isinstance(vectors, Coded):
-            return super().zeroed(vectors, mask, dim)
-        copy = Coded(*map(np.array, vectors))
+    def zero_rows(self, vectors: Vectors, mask: np.ndarray, dim: int) -> Vectors:
+        if not isinstance(vectors, Quantized):
+            return super().zero_rows(vectors, mask, dim)
+        copy = Quantized(*map(np.array, vectors))
         for column, zero in zip(copy, self.on_device(np.zeros((1, dim), np.float32), np), strict=True):
             column[mask] = zero
         return copy
 
-    def restored(self, block: RowBlock, columns: Columns) -> Coded:
-        # Rounding the rows a second time would give other codes.
+    def from_export(self, block: RowBlock, columns: Columns) -> Quantized:
+        # Quantizing the rows a second time would give different codes, so divide by the original scales.
         rows, steps, half = block.plain(), columns["step"], 2 ** (self.bits - 1)
         levels = np.divide(rows, steps[:, None], out=np.zeros(rows.shape), where=steps[:, None] > 0)
-        codes = self._packed((np.floor(levels) + half).clip(0, 2 * half - 1), np).astype(np.uint8)
-        return Coded(codes, steps, block.norms, columns["rounding"])
+        codes = self._pack((np.floor(levels) + half).clip(0, 2 * half - 1), np).astype(np.uint8)
+        return Quantized(codes, steps, block.norms, columns["rounding"])
 
-    def require_projector(self, projector: str) -> None:
-        if projector == "none":
-            raise GradattrError(
-                f"--store-dtype {self.name} needs the evenly spread numbers that a projection gives, and "
-                "--projector none leaves a few huge ones. Use --store-dtype float16, or --projector sketch."
-            )
-
-    def _rounded(self, rows: Any, wide: Any, squares: Any, xp: ModuleType) -> tuple[Any, Any, Any]:
-        """A code for each number, and for each row <v, x> and |v|^2. `wide` is a float64 copy that may be changed."""
+    def _quantize(self, rows: Any, rows64: Any, squares: Any, xp: ModuleType) -> tuple[Any, Any, Any]:
+        """Return the codes, and <v, x> and |v|^2 for each row. `rows64` is a float64 copy that may be overwritten."""
         dim, half = rows.shape[1], 2 ** (self.bits - 1)
         squares_or_one = xp.where(squares > 0, squares, 1.0)
-        reach = xp.minimum(xp.amax(abs(rows), 1), self.reach * xp.sqrt(squares_or_one / dim))
-        levels = wide / xp.where(reach > 0, reach / half, 1.0)[:, None]
+        limit = xp.minimum(xp.amax(abs(rows), 1), self.clip_rms * xp.sqrt(squares_or_one / dim))
+        levels = rows64 / xp.where(limit > 0, limit / half, 1.0)[:, None]
         xp.clip(xp.floor(levels, out=levels), -half, half - 1, out=levels)
         levels += 0.5
-        products, level_squares = _row_products(levels, wide, xp), _row_products(levels, levels, xp)
+        products, level_squares = _row_products(levels, rows64, xp), _row_products(levels, levels, xp)
         levels += half - 0.5
         return levels, products, level_squares
 
-    def _packed(self, codes: Any, xp: ModuleType) -> Any:
-        """The codes that share a byte are read as one word, and shifted down into its first byte."""
+    def _pack(self, codes: Any, xp: ModuleType) -> Any:
+        """Pack codes into bytes. Those that share a byte are viewed as one word, and shifted into its first byte."""
         (count, dim), per_byte = codes.shape, 8 // self.bits
         padded = xp.zeros((count, self.width(dim) * per_byte), dtype=xp.uint8, device=codes.device)
         padded[:, :dim] = codes
@@ -234,26 +219,26 @@ class LowBit(NumberFormat):
         return words & 0xFF
 
     @abstractmethod
-    def _unpacked(self, codes: np.ndarray) -> np.ndarray:
-        """One byte for each code."""
+    def _unpack(self, codes: np.ndarray) -> np.ndarray:
+        """Return one byte for each code."""
 
 
 class Int8(LowBit):
     name, bits = "int8", 8
 
-    def _unpacked(self, codes: np.ndarray) -> np.ndarray:
+    def _unpack(self, codes: np.ndarray) -> np.ndarray:
         return codes
 
 
 class Int4(LowBit):
     name, bits = "int4", 4
-    reach = 2.68  # which gives Gaussian numbers the least squared error
+    clip_rms = 2.68  # minimizes the squared error for Gaussian numbers
 
-    def _unpacked(self, codes: np.ndarray) -> np.ndarray:
-        wide = codes.astype("<u2")
-        wide |= wide << 4
-        wide &= 0x0F0F
-        return wide.view(np.uint8)
+    def _unpack(self, codes: np.ndarray) -> np.ndarray:
+        pairs = codes.astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        return pairs.view(np.uint8)
 
 
 class Int1(LowBit):
@@ -261,10 +246,10 @@ class Int1(LowBit):
 
     name, bits = "int1", 1
 
-    def _rounded(self, rows: Any, wide: Any, squares: Any, xp: ModuleType) -> tuple[Any, Any, Any]:
-        return rows >= 0, xp.abs(wide, out=wide).sum(1) / 2, xp.full_like(squares, rows.shape[1] / 4)
+    def _quantize(self, rows: Any, rows64: Any, squares: Any, xp: ModuleType) -> tuple[Any, Any, Any]:
+        return rows >= 0, xp.abs(rows64, out=rows64).sum(1) / 2, xp.full_like(squares, rows.shape[1] / 4)
 
-    def _unpacked(self, codes: np.ndarray) -> np.ndarray:
+    def _unpack(self, codes: np.ndarray) -> np.ndarray:
         return np.unpackbits(codes, axis=1, bitorder="little")
 
 
@@ -272,25 +257,31 @@ NUMBER_FORMATS: dict[str, NumberFormat] = {kind.name: kind() for kind in (Float1
 
 
 def _row_products(left: Any, right: Any, xp: ModuleType) -> Any:
-    """numpy's vecdot would wake BLAS's threads, which is a hundred times slower when the cores are taken."""
+    """Return each row's inner product. numpy's vecdot wakes BLAS threads, which is very slow on a busy machine."""
     return xp.einsum("ij,ij->i", left, right)
 
 
 def finite_rows(vectors: Vectors) -> np.ndarray:
-    if isinstance(vectors, Coded):
+    if isinstance(vectors, Quantized):
         return np.isfinite(vectors.norms)
     return np.asarray(np.isfinite(vectors).all(axis=1))
 
 
-def sliced(vectors: Vectors, rows: slice) -> Vectors:
-    return Coded(*(column[rows] for column in vectors)) if isinstance(vectors, Coded) else vectors[rows]
+def slice_vectors(vectors: Vectors, rows: slice) -> Vectors:
+    return Quantized(*(column[rows] for column in vectors)) if isinstance(vectors, Quantized) else vectors[rows]
 
 
 def require_storable(number_format: str, projector: str) -> None:
-    NUMBER_FORMATS[number_format].require_projector(projector)
+    """Refuse to quantize unprojected gradients, whose few huge values would leave no precision for the rest."""
+    if isinstance(NUMBER_FORMATS[number_format], LowBit) and projector == "none":
+        raise GradattrError(
+            f"--store-dtype {number_format} needs the evenly spread numbers that a projection gives, and "
+            "--projector none leaves a few huge ones. Use --store-dtype float16, or --projector sketch."
+        )
 
 
-def rescaled(rows: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+def rescale_rows(rows: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Convert rows to `dtype`, each divided by a power of two to fit its range. Returns the values and scales."""
     largest = np.maximum(rows.max(axis=1), -rows.min(axis=1))
     exponents = np.maximum(np.frexp(largest)[1] - _TOP_EXPONENT, -1074)
     values = np.ldexp(rows, -exponents[:, None], out=np.empty(rows.shape, dtype), casting="same_kind")
@@ -298,21 +289,21 @@ def rescaled(rows: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]
 
 
 def row_norms(values: np.ndarray) -> np.ndarray:
-    """Lengths as float64, for values of float32 or less, whose squares float32 itself cannot always hold."""
+    """Return the rows' norms, computed in float64 because squares can overflow float32."""
     squares = np.zeros(len(values))
     for start in range(0, values.shape[1], STRETCH):
-        stretch = values[:, start : start + STRETCH]
-        squares += np.einsum("nk,nk->n", stretch, stretch, dtype=np.float64)
+        piece = values[:, start : start + STRETCH]
+        squares += np.einsum("nk,nk->n", piece, piece, dtype=np.float64)
     return np.sqrt(squares)
 
 
 def safe_for_products(block: RowBlock) -> RowBlock:
-    """The same rows, with values of a size that float32 arithmetic handles."""
+    """Rescale any row whose values are too large or too small for float32 arithmetic."""
     sizes = np.divide(block.norms, block.scales, out=np.zeros(len(block.norms)), where=block.norms > 0)
     extreme = (sizes > 0) & ((sizes < _SAFE_NORMS[0]) | (sizes > _SAFE_NORMS[1]))
     if not extreme.any():
         return block
     values, scales = block.values.copy(), block.scales.copy()
-    values[extreme], factors = rescaled(values[extreme], values.dtype)
+    values[extreme], factors = rescale_rows(values[extreme], values.dtype)
     scales[extreme] *= factors
     return RowBlock(values, scales, block.norms)

@@ -1,4 +1,8 @@
-"""Locks that let several parts fill one store side by side, and keep two writers off the same rows."""
+"""File locks that let several processes (--part 1/4, 2/4 and so on) fill one store at the same time.
+
+A writer holds its part's lock while it runs, which keeps other writers off the same rows. It also takes the folder's
+lock briefly when it starts and when it finishes.
+"""
 
 import math
 import re
@@ -13,12 +17,12 @@ from gradattr.store.directory import LOCKS, files_in
 from gradattr.utils.files import try_lock
 
 _FOLDER_LOCK = "gate"
-_PART_LOCK = re.compile(r"([1-9][0-9]*)-of-([1-9][0-9]*)")
+_PART_LOCK = re.compile(r"[1-9][0-9]*-of-[1-9][0-9]*")
 
 
 @contextmanager
 def folder_lock(root: Path) -> Iterator[None]:
-    """Held while a writer joins or completes a folder, which it creates if needed. Shards are written without it."""
+    """Hold the lock of a store folder, creating the folder if needed. Writing a shard does not need this lock."""
     try:
         lock = _wait_for(root / LOCKS / _FOLDER_LOCK)
     except OSError:  # the last holder may have finished the work, and removed the folder while we waited
@@ -29,30 +33,30 @@ def folder_lock(root: Path) -> Iterator[None]:
         lock.release()
 
 
-def lock_part(root: Path, part: tuple[int, int], shown: Path) -> tuple[BaseFileLock, bool]:
-    """Under the folder's lock, lock a part. Returns the lock, and whether other writers are running."""
-    others = [other for path in files_in(root / LOCKS) if (other := _running_part(path))]
-    for index, count in others:
-        # Part i of n has the rows that leave i - 1 when divided by n.
+def lock_part(root: Path, part: tuple[int, int], out: Path) -> tuple[BaseFileLock, bool]:
+    """Lock a part of the store `out`. Returns the lock, and whether other writers run. Needs the folder's lock."""
+    running_parts = [path.name for path in files_in(root / LOCKS, _PART_LOCK) if _is_locked(path)]
+    for name in running_parts:
+        index, count = map(int, name.split("-of-"))
+        # Part i of n has the rows r with r % n == i - 1, so this tests whether two parts share a row.
         if (index - part[0]) % math.gcd(count, part[1]) == 0:
             what = "it" if count == 1 else f"part {index}/{count} of it"
             raise GradattrError(
-                f"{shown} is in use: another process is collecting {what}, which has rows in common with this run. "
+                f"{out} is in use: another process is collecting {what}, which has rows in common with this run. "
                 "Wait for that process or stop it, or choose another --out."
             )
-    return _wait_for(root / LOCKS / f"{part[0]}-of-{part[1]}"), bool(others)
+    return _wait_for(root / LOCKS / f"{part[0]}-of-{part[1]}"), bool(running_parts)
 
 
 def remove_locks(root: Path) -> None:
-    """Under the folder's lock, once its work is done. `remove_if_empty` follows."""
-    for path in files_in(root / LOCKS):
-        if _PART_LOCK.fullmatch(path.name):
-            path.unlink()
+    """Delete the lock files of a finished work folder. Needs the folder's lock."""
+    for path in files_in(root / LOCKS, _PART_LOCK):
+        path.unlink()
     (root / LOCKS / _FOLDER_LOCK).unlink(missing_ok=True)
 
 
 def remove_if_empty(root: Path) -> None:
-    """Only once the locks are released, because NFS keeps a deleted file for as long as it is open."""
+    """Delete an empty work folder. Release the locks first, because NFS keeps a deleted file while it is open."""
     with suppress(OSError):  # it is in use, or the user has put something there
         (root / LOCKS).rmdir()
         root.rmdir()
@@ -64,10 +68,8 @@ def _wait_for(path: Path) -> BaseFileLock:
     return lock
 
 
-def _running_part(path: Path) -> tuple[int, int] | None:
-    if not (match := _PART_LOCK.fullmatch(path.name)):
-        return None
-    if lock := try_lock(path):
+def _is_locked(path: Path) -> bool:
+    lock = try_lock(path)
+    if lock is not None:
         lock.release()
-        return None
-    return int(match[1]), int(match[2])
+    return lock is None

@@ -1,4 +1,4 @@
-"""What a path holds. Every verb asks here before it opens one."""
+"""Works out what kind of thing is at a path. Commands use this to decide how to open their arguments."""
 
 import os
 from contextlib import suppress
@@ -9,16 +9,16 @@ from typing import Any
 from gradattr.config.score import TABLE_SUFFIXES
 from gradattr.errors import GradattrError
 from gradattr.store.array_record import Record, array_paths, is_npy, record_path, work_folder
-from gradattr.store.arrays import features_in, is_foreign_folder
 from gradattr.store.directory import (
     HEADER,
     NEXT_HEADER,
     files_in,
-    generation_folders,
-    holds_rows,
-    is_ours,
-    manifest_from_json,
+    has_shards,
+    is_store_folder,
+    shard_folders,
+    shard_paths,
 )
+from gradattr.store.less_and_trak import find_features_file, is_foreign_folder
 
 
 class PathKind(Enum):
@@ -34,12 +34,12 @@ class PathKind(Enum):
 
 
 def kind_of(path: str | os.PathLike[str]) -> PathKind:
-    """Goes by names and records, and reads no rows. A record that cannot be read is refused, as it could be either."""
+    """Classify a path by its name and record, without reading any rows. A damaged record raises an error."""
     path = as_path(path)
     if not path.exists():
         return PathKind.UNFINISHED_ARRAY if work_folder(path).is_dir() else PathKind.MISSING
     if path.is_dir():
-        if is_ours(path):
+        if is_store_folder(path):
             return PathKind.STORE
         return PathKind.FOREIGN if is_foreign_folder(path) else PathKind.OTHER
     if not path.is_file():
@@ -54,37 +54,38 @@ def kind_of(path: str | os.PathLike[str]) -> PathKind:
 
 
 def files_of(path: Path) -> list[Path]:
-    """All that a store's name stands for, without what the user keeps in its folder. Any other path as it is."""
+    """List the files that make up a store, without the user's files in its folder. Any other path lists itself."""
     with suppress(GradattrError, OSError):
         kind = kind_of(path)
         if kind is PathKind.STORE:
-            inner = (file for folder in generation_folders(path) for file in files_in(folder))
-            return [path / HEADER, path / NEXT_HEADER, *inner]
+            shard_files = [file for folder in shard_folders(path) for file in files_in(folder)]
+            return [path / HEADER, path / NEXT_HEADER, *shard_files]
         if kind is PathKind.RECORDED_ARRAY:
-            tensors = Record(path).tensors
-            header = manifest_from_json(tensors.content, tensors.path).header
-            whole = tensors.content.get("series") or len(header.checkpoints) == 1
-            first = tensors.content["shape"][1] == header.projection.dims[0]
-            arrays = array_paths(path, header).values() if whole and first else [path]
+            record = Record(path)
+            header = record.manifest().header
+            has_all_checkpoints = record.tensors.content.get("series") or len(header.checkpoints) == 1
+            is_main_file = has_all_checkpoints and record.width == header.projection.dims[0]
+            arrays = array_paths(path, header).values() if is_main_file else [path]
             return [*arrays, *map(record_path, arrays)]
     return [path]
 
 
 def as_path(path: Any) -> Path:
+    """Check that a user's argument is a path, and expand ~ in it."""
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path) or "\0" in str(path):
         raise GradattrError(f"Expected the path of a store, not {path!r:.80}.")
     return Path(os.path.expanduser(path))
 
 
 def features_path(path: Path) -> Path:
-    """The file that another tool's folder stands for, and any other path as it is."""
+    """Return the file of features if the path is a folder of LESS, and otherwise the path itself."""
     if path.is_dir() and kind_of(path) is PathKind.FOREIGN:
-        return features_in(path) or path
+        return find_features_file(path) or path
     return path
 
 
 def has_replacement(path: Path) -> bool:
-    """Whether an unfinished run with --overwrite has rows that will replace this result."""
+    """Return whether an unfinished run has already stored rows that will replace this store."""
     if path.is_dir():
-        return (path / NEXT_HEADER).exists() and holds_rows(generation_folders(path)[1:])
-    return holds_rows(generation_folders(work_folder(path)))
+        return (path / NEXT_HEADER).exists() and any(map(shard_paths, shard_folders(path)[1:]))
+    return has_shards(work_folder(path))

@@ -1,7 +1,8 @@
-"""The rule that says whether two models with the same weights are the same model.
+"""Decides whether two models with the same weights are really the same model, for comparing and resuming stores.
 
-A model that is loaded from files is identified by their content. A live model can change while its weights and config
-stay the same, so it must also give the same numbers as before on a probe. `collection/probe.py` takes the probe.
+A model that is loaded from files is identified by their content. A live model, which is passed as a Python object, can
+change while its weights and config stay the same. So a store also records a probe, which is the model's results on a
+few fixed inputs. The collection package runs the probe, and this module compares two of them.
 """
 
 from dataclasses import dataclass, field
@@ -13,8 +14,8 @@ from numpy.typing import ArrayLike
 from gradattr.utils.text import shown_value
 
 # The last digits of a float32 result depend on the number of threads. One rounding step in half precision is far more.
-_LAST_DIGITS = 3e-5
-_MOST_SHOWN = 5
+_RELATIVE_TOLERANCE = 3e-5
+_MAX_LISTED_SETTINGS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,75 +31,90 @@ class Probe:
     gradient: list[float] | None = field(default=None, repr=False)  # for fixed tokens, if the model has hooks
     # By row number, the loss and a small projection of the gradient, for a live model or a loss_fn.
     rows: dict[str, list[float]] | None = field(default=None, repr=False)
+    reference_config: dict[str, Any] | None = field(default=None, repr=False)  # of the --reference model, if any
 
 
 def probe_differences(left: Probe | None, right: Probe | None, left_name: str, right_name: str) -> list[str]:
-    """Lines for an error if gradients from the two models cannot be compared. Stores of release 0.1.0 have no probe."""
+    """Return lines for an error if gradients of the two models cannot be compared. Old stores have no probe."""
     if left is None or right is None:
         return []
-    if lines := _changed_settings(left, right, left_name, right_name):
+    if lines := _setting_differences(left, right, left_name, right_name):
         return lines
-    # Stores from other devices and precisions can be compared, although their numbers never match. Only hooks leave
-    # no trace in the weights and config.
+    # Results from different devices or precisions never match exactly, so weights and config have to be enough there.
+    # Hooks are the exception, because only the results show what they do.
     if (left.environment == right.environment or left.config["hooks"]) and not _same_fixed_results(left, right):
-        return [_changed_results(left, right, left_name, right_name)]
+        return [_results_differ_line(left, right, left_name, right_name)]
     return []
 
 
 def resume_probe_differences(stored: Probe | None, now: Probe | None, name: str, *, loss_fn: bool) -> list[str]:
-    """Lines for an error if this run's model may not add rows to the store `name`."""
+    """Return lines for an error if this run's model may not add rows to the store called `name`."""
     if now is None:
         return []
     if now.rows and not (stored and stored.rows) and (loss_fn or now.config["hooks"]):
         return [f"  model's probe: {name} has no record of what the model's hooks or the loss_fn computed"]
     if stored is None:
         return []
-    # A hook that only watches may come and go, if the rows show that it changes nothing.
+    before, after = stored.reference_config or {}, now.reference_config or {}
+    if lines := _difference_lines("reference model", before, after, before.keys() & after.keys(), name, "this run"):
+        return lines
+    # Hooks may be added or removed, as long as the probed rows show that the results are the same.
     ignored = "hooks" if stored.rows and now.rows else None
-    if lines := _changed_settings(stored, now, name, "this run", ignored):
+    if lines := _setting_differences(stored, now, name, "this run", ignored):
         return lines
     if not (_same_fixed_results(stored, now) and _same_rows(stored, now)):
-        return [_changed_results(stored, now, name, "this run")]
+        return [_results_differ_line(stored, now, name, "this run")]
     return []
 
 
-def _changed_settings(
+def _setting_differences(
     left: Probe, right: Probe, left_name: str, right_name: str, ignored: str | None = None
 ) -> list[str]:
     before, after = (probe.config | {"pad_token_id": probe.padding} for probe in (left, right))
-    keys = before.keys() | after.keys() if left.transformers == right.transformers else before.keys() & after.keys()
-    changed = sorted(key for key in keys - {ignored} if before.get(key) != after.get(key))
+    keys = before.keys() | after.keys()
+    if left.transformers != right.transformers:  # a later version may have added settings
+        keys = before.keys() & after.keys()
+    return _difference_lines("model", before, after, keys - {ignored}, left_name, right_name)
+
+
+def _difference_lines(
+    subject: str, left: dict[str, Any], right: dict[str, Any], keys: set[str], left_name: str, right_name: str
+) -> list[str]:
+    changed = sorted(key for key in keys if left.get(key) != right.get(key))
     return [
-        f"  model's {key}: {shown_value(before.get(key))} in {left_name}, "
-        f"but {shown_value(after.get(key))} in {right_name}"
-        for key in changed[:_MOST_SHOWN]
+        f"  {subject}'s {key}: {shown_value(left.get(key))} in {left_name}, "
+        f"but {shown_value(right.get(key))} in {right_name}"
+        for key in changed[:_MAX_LISTED_SETTINGS]
     ]
 
 
 def _same_fixed_results(left: Probe, right: Probe) -> bool:
     if not (left.live or right.live):
         return True
-    if left.gradient and right.gradient and not _match(left.gradient, right.gradient):
+    if left.gradient and right.gradient and not _is_close(left.gradient, right.gradient):
         return False
-    return all(map(_match, left.logits, right.logits))
+    return all(map(_is_close, left.logits, right.logits))
 
 
 def _same_rows(left: Probe, right: Probe) -> bool:
     if not (left.rows and right.rows):
         return True
-    return left.rows.keys() == right.rows.keys() and all(
-        _match(values[:1], right.rows[row][:1]) and _match(values[1:], right.rows[row][1:])
-        for row, values in left.rows.items()
-    )
+    if left.rows.keys() != right.rows.keys():
+        return False
+    for row, (left_loss, *left_gradient) in left.rows.items():
+        right_loss, *right_gradient = right.rows[row]
+        if not (_is_close(left_loss, right_loss) and _is_close(left_gradient, right_gradient)):
+            return False
+    return True
 
 
-def _match(left: ArrayLike, right: ArrayLike) -> bool:
+def _is_close(left: ArrayLike, right: ArrayLike) -> bool:
     if np.shape(left) != np.shape(right):
         return False
-    return bool(np.linalg.norm(np.subtract(left, right)) <= _LAST_DIGITS * np.linalg.norm(np.asarray(left)))
+    return bool(np.linalg.norm(np.subtract(left, right)) <= _RELATIVE_TOLERANCE * np.linalg.norm(np.asarray(left)))
 
 
-def _changed_results(left: Probe, right: Probe, left_name: str, right_name: str) -> str:
+def _results_differ_line(left: Probe, right: Probe, left_name: str, right_name: str) -> str:
     cause = "A hook, a module, the attention kernel or a loss_fn has changed"
     if left.environment and right.environment and left.environment != right.environment:
         cause = f"One ran in {left.environment}, and the other in {right.environment}"

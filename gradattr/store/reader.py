@@ -1,4 +1,7 @@
-"""Opening a finished store, in any of its forms, and reading it in row order."""
+"""Opens a finished store and reads it in row order.
+
+`Store` and `open_store` are public. The functions after them give gradattr's other packages lower-level access.
+"""
 
 import operator
 import os
@@ -17,69 +20,73 @@ from gradattr.store.array_record import (
     checkpoint_path,
     dimension_paths,
     is_npy,
-    read_attachments,
     record_path,
     shards_root,
     work_folder,
 )
 from gradattr.store.arrays import BareRows, bare_file
-from gradattr.store.directory import (
-    FolderState,
-    Manifest,
-    generation_of,
-    manifest_from_json,
-    read_generation,
-    scan_folder,
-    shard_paths,
-)
-from gradattr.store.formats import NUMBER_FORMATS, RowBlock
+from gradattr.store.attachments import read_attachments
+from gradattr.store.directory import Manifest, ShardFolder, current_shard_folder, read_header_file, shard_paths
+from gradattr.store.formats import NUMBER_FORMATS, LowBit, RowBlock
+from gradattr.store.frames import rows_frame, store_html
 from gradattr.store.header import Header
 from gradattr.store.paths import PathKind, as_path, features_path, has_replacement, kind_of
-from gradattr.store.serialization import Damaged, array_digest, parsing
-from gradattr.store.shard import RowFacts, Shard, ShardRows, misfit, spans
+from gradattr.store.serialization import array_digest
+from gradattr.store.shard import RowFacts, ShardRows, record_mismatch_error, spans
+from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import format_count, note
 
 if TYPE_CHECKING:
     import pandas
 
-RESUME = "Rerun the collect command that started it, which keeps what is there."
+RESUME_ADVICE = "Rerun the collect command that started it, which keeps the rows that are already stored."
 
 
 class CheckpointRows(NamedTuple):
-    """The rows of one checkpoint, and the file of its attachments."""
+    """The rows of one checkpoint, and the file that holds its attachments."""
 
     rows: ShardRows | BareRows
-    attached: Path | None = None
+    attachments_path: Path | None = None
 
 
 class Store:
-    """One vector for each row of the data, in the data's order. `np.asarray(store)` loads the first dimension.
+    """One vector for each row of the data, in the data's order. `gradattr.collect` and `open_store` return one.
 
-    `header` says how the vectors were made, and is None for a bare array. `dims` are the dimensions held.
-    Rows of 8, 4 or 1 bits read as floats, scaled so that their products with other vectors are unbiased.
-    A series of checkpoints reads as its last one; `checkpoint` gives the others.
+    Vectors stay on disk until you read them. Rows stored in 8, 4 or 1 bits are read as floats, scaled so that their
+    inner products are unbiased. A store with several checkpoints reads as its last one.
+
+    Attributes:
+        path: Where the store is.
+        dims: The projection dimensions that it holds.
+        header: How the vectors were made, or None for a bare array.
+
+    Example:
+        store = gradattr.open_store("train.npy")
+        vectors = np.asarray(store)  # float32 [len(store), store.dims[0]]
     """
 
     def __init__(
-        self, path: Path, held: Sequence[CheckpointRows], manifest: Manifest | None = None, series: bool = False
+        self, path: Path, checkpoints: Sequence[CheckpointRows], manifest: Manifest | None = None, series: bool = False
     ):
-        # A folder's series holds every checkpoint. That of a .npy file finds the earlier ones in files beside it.
-        rows, attached = held[-1]
-        self.path, self._held = path, held
+        # `series` says that the store stands for all checkpoints in the manifest. A folder passes them all. A .npy
+        # file passes only the last, and `checkpoint` finds the earlier ones in the files beside it.
+        self.path, self._checkpoints, self._manifest = path, checkpoints, manifest
+        self._rows, self._attachments_path = checkpoints[-1]
         self.header: Header | None = manifest.header if manifest else None
-        if self.header and isinstance(rows, ShardRows) and not series:
-            self.header = replace(self.header, checkpoints=(self.header.checkpoints[rows.shards[0].checkpoint],))
-        self.dims: tuple[int, ...] = (rows.dim,) if isinstance(rows, BareRows) else tuple(rows.shards[0].vectors)
-        self._rows, self._manifest, self._attached = rows, manifest, attached
+        if isinstance(self._rows, BareRows):
+            self.dims: tuple[int, ...] = (self._rows.dim,)
+        else:
+            self.dims = tuple(self._rows.shards[0].vectors)
+            if self.header and not series:
+                self.header = replace(self.header, checkpoints=(self.header.checkpoints[self._rows.checkpoint],))
 
     def __len__(self) -> int:
         return self._rows.count
 
     def __repr__(self) -> str:
+        shape = f"{format_count(len(self), 'row')} x {', '.join(map(str, self.dims))}"
         series = f", at {checkpoint_count(self)} checkpoints" if checkpoint_count(self) > 1 else ""
-        return (
-            f"<Store {str(self.path)!r}: {format_count(len(self), 'row')} x {', '.join(map(str, self.dims))}{series}>"
-        )
+        return f"<Store {str(self.path)!r}: {shape}{series}>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -91,73 +98,125 @@ class Store:
 
     @flags_as_keywords
     def blocks(self, dim: int | None = None) -> Iterator[np.ndarray]:
-        """Every row in order, as float32 arrays of about 32 MB, each checked against its checksums."""
+        """Read the vectors in order, about 32 MB at a time, and check them against their checksums.
+
+        Args:
+            dim: The projection dimension to read. The default is the first of `dims`.
+
+        Returns:
+            An iterator over float32 arrays of shape [rows, dim].
+
+        Example:
+            total = sum(block.sum(axis=0) for block in store.blocks())
+        """
         dim = dim or self.dims[0]
         store = with_dimension(self, dim)
         return (read_block(store, dim, start, stop).plain() for start, stop in spans(len(self), dim))
 
     def facts(self, rows: Sequence[int] | np.ndarray | None = None) -> RowFacts:
-        """Loss, token counts, flags, place in the data and text, of every row or of the given ones."""
+        """Read what was recorded about the rows besides their vectors.
+
+        Args:
+            rows: Row numbers, counted from 0. The default is every row.
+
+        Returns:
+            The columns `loss`, `tokens`, `labelled`, `flags`, `source`, `line`, `origin` and `preview`.
+
+        Example:
+            hardest_row = store.facts().loss.argmax()
+        """
         if isinstance(self._rows, BareRows):
             raise GradattrError(f"{self.path} is a bare array, so nothing is known about its rows.")
-        wanted = np.arange(len(self)) if rows is None else np.asarray(rows).reshape(-1)
-        if len(wanted) and (wanted.dtype.kind not in "iu" or wanted.min() < 0 or wanted.max() >= len(self)):
+        rows = np.arange(len(self)) if rows is None else np.asarray(rows).reshape(-1)
+        if len(rows) and (rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= len(self)):
             raise GradattrError(f"The rows of {self.path} are numbered 0 to {len(self) - 1}.")
-        return self._rows.facts(wanted)
+        return self._rows.facts(rows)
 
     @flags_as_keywords
     def to_pandas(self, data: Any = None) -> "pandas.DataFrame":
-        """Each row's text, facts and original columns. `data` says where the data is, if it has moved."""
-        from gradattr.store.frames import store_frame
+        """Describe every row in a DataFrame.
 
-        return store_frame(self, data)
+        Args:
+            data: The data that the store was collected from, if it has moved or was passed as Python objects.
 
-    def _repr_html_(self) -> str:
-        from gradattr.store.frames import store_html
+        Returns:
+            A frame, indexed by row number, with each row's text, loss, token counts and original columns.
 
-        return store_html(self)
+        Example:
+            store.to_pandas().nlargest(10, "loss")
+        """
+        return rows_frame(self._row_set(), np.arange(len(self)), {}, data)
 
     @property
     def attachments(self) -> dict[str, np.ndarray]:
-        """What the transform needs for later targets. Read from disk on each use."""
-        if not (self._attached and self._manifest and isinstance(self._rows, ShardRows)):
+        """The named arrays that the store's transform needs for later targets. Each use reads them from disk."""
+        if not (self._attachments_path and self._manifest and isinstance(self._rows, ShardRows)):
             return {}
-        return read_attachments(self._attached, self._manifest.attached_to(self._rows.shards[0].tensors))
+        expected_digest = self._manifest.attachments_digest_for(self._rows.shards[0].tensors)
+        return read_attachments(self._attachments_path, expected_digest)
 
     def checkpoint(self, index: int) -> "Store":
-        """The rows at `header.checkpoints[index]`, as a store of that checkpoint alone."""
+        """Select one of the store's checkpoints.
+
+        Args:
+            index: An index into `header.checkpoints`. Negative numbers count from the end.
+
+        Returns:
+            A store with only that checkpoint's vectors.
+
+        Example:
+            earliest = np.asarray(store.checkpoint(0))
+        """
         count = checkpoint_count(self)
         if not -count <= operator.index(index) < count:
             raise GradattrError(f"The checkpoints of {self.path} are numbered 0 to {count - 1}.")
         index %= count
-        if index >= count - len(self._held):
-            return Store(self.path, [self._held[index - count]], self._manifest)
+        if index >= count - len(self._checkpoints):
+            return Store(self.path, [self._checkpoints[index - count]], self._manifest)
         path = checkpoint_path(self.path, index, count)
         if not path.is_file():
-            raise GradattrError(f"{path}, a checkpoint of {self.path}, is missing. Put it back. Or: {RESUME}")
-        beside = open_store(path)
-        rows = shard_rows_of(beside)
-        if beside._manifest != self._manifest or beside.dims != self.dims or not rows or rows.checkpoint != index:
+            raise GradattrError(f"{path}, a checkpoint of {self.path}, is missing. Put it back, or rerun collect.")
+        sibling = open_store(path)
+        rows = shard_rows_of(sibling)
+        if sibling._manifest != self._manifest or sibling.dims != self.dims or not rows or rows.checkpoint != index:
             raise GradattrError(f"{path} was not collected together with {self.path}. Collect both again.")
-        return beside
+        return sibling
+
+    def _repr_html_(self) -> str:
+        return store_html(self._row_set(), self.dims, self.header)
+
+    def _row_set(self) -> RowSet:
+        if self.header is None:
+            return RowSet(str(self.path), len(self))
+        return RowSet(str(self.path), len(self), self.header.data, self.facts)
 
 
 @flags_as_keywords
 def open_store(path: str | os.PathLike[str] | Store) -> Store:
-    """Open a store's folder, a .npy file with its record, a bare .npy file, or features of LESS or TRAK."""
+    """Open a finished store without loading its vectors.
+
+    Args:
+        path: A store's folder, a .npy file with or without a record, or features that LESS or TRAK saved.
+
+    Returns:
+        The store. An unfinished or damaged one raises `GradattrError`.
+
+    Example:
+        vectors = np.asarray(gradattr.open_store("train"))
+    """
     if isinstance(path, Store):
         return path
     path = features_path(as_path(path))
     kind = kind_of(path)
     if kind is PathKind.UNFINISHED_ARRAY:
-        raise GradattrError(f"{path} is unfinished: its rows so far are in {work_folder(path)}. {RESUME}")
+        raise GradattrError(f"{path} is unfinished: its rows so far are in {work_folder(path)}. {RESUME_ADVICE}")
     if kind is PathKind.SCORES:
         raise GradattrError(f"{path} holds scores, not gradients. Name what `gradattr collect` wrote.")
     if kind is PathKind.RECORDED_ARRAY:
-        store = _open_recorded(path)
+        store = _store_from_record(Record(path))
     elif path.is_dir():
-        store = open_folder(path, scan_folder(generation_of(path)))
-    elif path.is_file():  # whatever it is called, its content may be an array
+        store = store_from_shards(path, current_shard_folder(path).open_shards())
+    elif path.is_file():  # it may hold an array, whatever its suffix
         store = Store(path, [CheckpointRows(bare_file(path))])
     else:
         raise GradattrError(f"{path} does not exist. Make it with `gradattr collect`, or check the path.")
@@ -166,14 +225,52 @@ def open_store(path: str | os.PathLike[str] | Store) -> Store:
     return store
 
 
+def store_from_shards(path: Path, folder: ShardFolder) -> Store:
+    """Make a store from a folder whose shards are open, or raise an error that says what is missing."""
+    manifest = folder.manifest
+    if folder.damaged:
+        raise folder.damaged[0]
+    if not folder.is_complete:
+        cause = "a file is missing"
+        row_counts = folder.stored_mask(folder.row_count).sum(axis=1)
+        for checkpoint, row_count in zip(manifest.header.checkpoints, row_counts, strict=True):
+            if row_count < folder.row_count:
+                where = f" of checkpoint {checkpoint.name}" if len(row_counts) > 1 else ""
+                cause = f"it holds {row_count:,} of {format_count(folder.row_count, 'row')}{where}"
+                break
+        raise GradattrError(f"{path} is unfinished: {cause}. {RESUME_ADVICE}")
+    checkpoints = []
+    for index in manifest.checkpoints:
+        rows = ShardRows(folder.shards_of(index), manifest.rows)
+        if array_digest(rows.column("hash")) != manifest.rows_digest:
+            raise GradattrError(
+                f"{path} holds shards that were made from other data. Collect it again with --overwrite."
+            )
+        checkpoints.append(CheckpointRows(rows, folder.attachments_path(index).absolute()))
+    return Store(path, checkpoints, manifest, series=True)
+
+
+def _store_from_record(record: Record) -> Store:
+    if not record.has_recorded_layout():
+        cause = f"it is not a whole float32 array of {list(record.shape)}"
+        raise record_mismatch_error(record.array, record.tensors.path, cause)
+    checkpoint = CheckpointRows(record.shard_rows(), record.tensors.path.absolute())
+    return Store(record.array, [checkpoint], record.manifest(), record.tensors.content.get("series", False))
+
+
+def array_store(array: Any, name: str) -> Store:
+    """Wrap an array that is in memory as a store. `name` stands for it in messages."""
+    return Store(Path(name), [CheckpointRows(BareRows(array, name))])
+
+
 def read_header(path: str | os.PathLike[str] | Store) -> Header:
-    """How a store, finished or not, was made."""
+    """Return the header of a store, which may be unfinished."""
     if not isinstance(path, Store):
         path = as_path(path)
         if path.is_dir():
-            return generation_of(path).manifest.header
+            return current_shard_folder(path).manifest.header
         if kind_of(path) is PathKind.UNFINISHED_ARRAY:
-            return generation_of(work_folder(path)).manifest.header
+            return current_shard_folder(work_folder(path)).manifest.header
     store = open_store(path)
     if store.header is None:
         name = record_path(store.path).name
@@ -182,80 +279,27 @@ def read_header(path: str | os.PathLike[str] | Store) -> Header:
 
 
 def read_existing_header(out: str | os.PathLike[str]) -> Header | None:
-    """The header of a store that has rows. Whatever else is at `out` is for the writer to explain."""
+    """Return the header at `out` if a store with some rows is there. The writer reports any problem later."""
     with suppress(GradattrError, OSError):
         path = as_path(out)
         if is_npy(path) and path.is_file():
             return read_header(path)
-        generation = read_generation(shards_root(path))
-        if generation and shard_paths(generation.folder):
-            return generation.manifest.header
+        folder = read_header_file(shards_root(path))
+        if folder and shard_paths(folder.path):
+            return folder.manifest.header
     return None
 
 
 def finished_hashes(out: str | os.PathLike[str]) -> tuple[Header, np.ndarray] | None:
-    """The header and row hashes of a finished store that no run is replacing."""
-    with suppress(GradattrError, OSError, ValueError):  # the writer will mend it, or say what is wrong
+    """Return the header and row hashes at `out`, if a finished store is there and no run is replacing it."""
+    with suppress(GradattrError, OSError, ValueError):  # the writer repairs or reports any problem later
         path = as_path(out)
         if kind_of(path) in (PathKind.STORE, PathKind.RECORDED_ARRAY) and not has_replacement(path):
             store = open_store(path)
-            if store.header and (rows := shard_rows_of(store)):
+            rows = shard_rows_of(store)
+            if store.header and rows:
                 return store.header, rows.column("hash")
     return None
-
-
-def open_folder(path: Path, found: FolderState) -> Store:
-    manifest = found.generation.manifest
-    if found.damaged:
-        raise found.damaged[0]
-    if not found.complete:
-        counts = found.covered(found.rows).sum(axis=1)
-        at = int(np.argmax(counts < found.rows))
-        cause = f"it holds {counts[at]:,} of {format_count(found.rows, 'row')}"
-        if counts[at] == found.rows:
-            cause = "a file is missing"
-        elif len(counts) > 1:
-            cause += f" of checkpoint {manifest.header.checkpoints[at].name}"
-        raise GradattrError(f"{path} is unfinished: {cause}. {RESUME}")
-    held = []
-    for checkpoint in manifest.checkpoints:
-        rows = ShardRows(found.shards_of(checkpoint), manifest.rows)
-        if array_digest(rows.column("hash")) != manifest.rows_digest:
-            raise GradattrError(f"{path} holds shards of other data than its own. Collect it again with --overwrite.")
-        held.append(CheckpointRows(rows, found.generation.attachments_path(checkpoint).absolute()))
-    return Store(path, held, manifest, series=True)
-
-
-def recorded_rows(record: Record) -> tuple[Manifest, ShardRows]:
-    with parsing(record.tensors.path):
-        manifest = manifest_from_json(record.tensors.content, record.tensors.path)
-        more_columns = NUMBER_FORMATS[manifest.header.number_format].record_columns
-        shard = Shard(record.tensors, {record.width: record.vectors()}, more_columns)
-        if not len(shard.rows) == shard.rows[-1] + 1 == manifest.rows == record.shape[0]:
-            raise Damaged(record.tensors.path, "it does not cover its rows")
-        if shard.checkpoint not in manifest.checkpoints:
-            raise Damaged(record.tensors.path, "its checkpoint is not in its header")
-    return manifest, ShardRows([shard], manifest.rows)
-
-
-def _open_recorded(path: Path) -> Store:
-    record = Record(path)
-    if not record.has_recorded_layout():
-        raise misfit(path, record.tensors.path, f"it is not a whole float32 array of {list(record.shape)}")
-    manifest, rows = recorded_rows(record)
-    return Store(
-        path,
-        [CheckpointRows(rows, record.tensors.path.absolute())],
-        manifest,
-        record.tensors.content.get("series", False),
-    )
-
-
-# The rest is for gradattr's own packages, and is kept off Store so that its public face stays small.
-
-
-def array_store(array: Any, name: str) -> Store:
-    return Store(Path(name), [CheckpointRows(BareRows(array, name))])
 
 
 def manifest_of(store: Store) -> Manifest | None:
@@ -267,12 +311,24 @@ def checkpoint_count(store: Store) -> int:
 
 
 def member_of(store: Store, checkpoint: int) -> Store:
-    """What the .npy file of this checkpoint is written from: the last one stands for the series."""
+    """Return the store to export for a checkpoint. The last checkpoint's file stands for the whole store."""
     return store if checkpoint == checkpoint_count(store) - 1 else store.checkpoint(checkpoint)
 
 
 def shard_rows_of(store: Store) -> ShardRows | None:
+    """Return the store's shards, or None for a bare array."""
     return store._rows if isinstance(store._rows, ShardRows) else None
+
+
+def is_on_disk(store: Store) -> bool:
+    return not isinstance(store._rows, BareRows) or store._rows.on_disk
+
+
+def coded_format(store: Store) -> str | None:
+    """Return the store's number format if it is a quantized one. An export keeps the format of its source."""
+    if store.header and isinstance(NUMBER_FORMATS[store.header.number_format], LowBit):
+        return store.header.number_format
+    return None
 
 
 def read_block(store: Store, dim: int, start: int, stop: int) -> RowBlock:
@@ -281,6 +337,7 @@ def read_block(store: Store, dim: int, start: int, stop: int) -> RowBlock:
 
 
 def read_rows(store: Store, dim: int, rows: np.ndarray) -> RowBlock:
+    """Read the rows with these numbers, with one read for each run of consecutive numbers."""
     runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
     blocks = [read_block(store, dim, int(run[0]), int(run[-1]) + 1) for run in runs]
     return RowBlock(*map(np.concatenate, zip(*blocks, strict=True)))
@@ -292,44 +349,31 @@ def read_norms(store: Store, dim: int) -> np.ndarray:
     return np.concatenate([read_block(store, dim, start, stop).norms for start, stop in spans(len(store), dim)])
 
 
-def coded_format(store: Store) -> str | None:
-    """The number format, if the rows were rounded to codes. An export holds floats, but of those codes."""
-    if store.header and NUMBER_FORMATS[store.header.number_format].low_bit:
-        return store.header.number_format
-    return None
-
-
 def read_roundings(store: Store, dim: int) -> np.ndarray:
-    """The length of each row's rounding error, over its norm. That of floats counts as 0."""
+    """Return each row's relative quantization error. It counts as 0 for rows that are stored as floats."""
     rows = shard_rows_of(store)
-    if not (rows and store.header):
-        return np.zeros(len(store))
-    return NUMBER_FORMATS[store.header.number_format].errors(lambda name: rows.column(f"{name}.{dim}"), len(store))
-
-
-def is_on_disk(store: Store) -> bool:
-    return not isinstance(store._rows, BareRows) or store._rows.on_disk
+    return rows.column(f"rounding.{dim}") if rows and coded_format(store) else np.zeros(len(store))
 
 
 def offered_dims(store: Store) -> dict[int, Path]:
-    """The store's dimensions, and those that were collected with it and lie in .npy files beside it."""
-    offered = dict.fromkeys(store.dims, store.path)
-    whole = store._manifest and store.header == store._manifest.header  # not one checkpoint out of a series
-    if whole and store.header and store.dims == store.header.projection.dims[:1]:
-        beside = dimension_paths(store.path, store.header.projection.dims)
-        offered |= {dim: path for dim, path in beside.items() if path.is_file()}
-    return offered
+    """Return the path of each available dimension: those in the store, and those in .npy files beside it."""
+    paths = dict.fromkeys(store.dims, store.path)
+    has_all_checkpoints = store._manifest and store.header == store._manifest.header
+    if has_all_checkpoints and store.header and store.dims == store.header.projection.dims[:1]:
+        siblings = dimension_paths(store.path, store.header.projection.dims)
+        paths |= {dim: path for dim, path in siblings.items() if path.is_file()}
+    return paths
 
 
 def with_dimension(store: Store, dim: int) -> Store:
-    """The store, or the file beside it, that holds this dimension."""
-    offered = offered_dims(store)
-    if dim not in offered:
-        held = ", ".join(map(str, offered))
-        raise GradattrError(f"{store.path} has dimension {held}, not {dim}. Use --proj-dim {store.dims[0]}.")
+    """Return the store itself if it holds this dimension, and otherwise open the file beside it that does."""
     if dim in store.dims:
         return store
-    beside = open_store(offered[dim])
-    if (beside._manifest, beside.header) != (store._manifest, store.header) or dim not in beside.dims:
-        raise GradattrError(f"{beside.path} was not collected together with {store.path}. Name it directly.")
-    return beside
+    paths = offered_dims(store)
+    if dim not in paths:
+        available = ", ".join(map(str, paths))
+        raise GradattrError(f"{store.path} has dimension {available}, not {dim}. Use --proj-dim {store.dims[0]}.")
+    sibling = open_store(paths[dim])
+    if sibling._manifest != store._manifest or sibling.header != store.header or dim not in sibling.dims:
+        raise GradattrError(f"{sibling.path} was not collected together with {store.path}. Name it directly.")
+    return sibling

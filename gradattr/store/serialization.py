@@ -1,6 +1,8 @@
-"""The two kinds of file in a store: versioned JSON with a checksum, and safetensors files that carry such JSON.
+"""The two file formats that stores use: JSON documents with a version and a checksum, and safetensors files that
+carry such a document as their metadata.
 
-Safetensors is read and written here because the library can do neither in pieces without mapping the whole file.
+This module reads and writes safetensors itself, because the library can neither write a tensor in pieces nor read one
+without memory-mapping the whole file.
 """
 
 import json
@@ -28,7 +30,7 @@ _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
 class Damaged(GradattrError):
-    """A file's content is not what was written. Never raised for a file that merely could not be read."""
+    """A file's content is not what was written. This is never raised for an I/O error."""
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"{path} is damaged: {cause}. Rerun the command that made it, which redoes only what is lost.")
@@ -38,13 +40,13 @@ class Damaged(GradattrError):
         return Damaged, (self.path, self.cause)
 
 
-def too_new(path: Path, what: str) -> GradattrError:
+def unsupported_version_error(path: Path, what: str) -> GradattrError:
     return GradattrError(f"{path} uses {what}, which this version of gradattr cannot read. Upgrade gradattr.")
 
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Turn the errors of reading an unexpected structure into one about the file."""
+    """Raise `Damaged` for the exceptions that come from reading JSON with an unexpected structure."""
     try:
         yield
     except GradattrError:
@@ -54,6 +56,7 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 def digest(value: Any) -> str:
+    """Hash any JSON value."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
@@ -65,11 +68,12 @@ def bytes_of(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def seal(kind: str, content: dict[str, Any]) -> str:
+def encode_document(kind: str, content: dict[str, Any]) -> str:
+    """Wrap `content` in a JSON document that states its kind, version and checksum."""
     document = {"format": f"gradattr-{kind}", "version": VERSION, "checksum": digest(content), "content": content}
     text = json.dumps(document)
     # Half the limit, since a safetensors file escapes this text once more.
-    if len(text) > MAX_DOCUMENT_BYTES // 2 or _too_deep(document):
+    if len(text) > MAX_DOCUMENT_BYTES // 2 or _is_too_deep(document):
         raise GradattrError(
             f"A store's description may take {MAX_DOCUMENT_BYTES // 2:,} bytes and nest {MAX_NESTING} deep, "
             "and this one is past that. Select fewer parameters or data files."
@@ -77,14 +81,14 @@ def seal(kind: str, content: dict[str, Any]) -> str:
     return text
 
 
-def unseal(text: str | bytes, path: Path, *kinds: str) -> tuple[str, dict[str, Any]]:
-    """The kind and content of a document, which must be of one of these kinds."""
+def decode_document(text: str | bytes, path: Path, *kinds: str) -> tuple[str, dict[str, Any]]:
+    """Check a document that was read from `path` and must be of one of `kinds`. Returns its kind and content."""
     with parsing(path):
         document = json.loads(text)
         kind = {f"gradattr-{kind}": kind for kind in kinds}[document["format"]]
         if document["version"] > VERSION:
-            raise too_new(path, f"format version {document['version']}")
-        if _too_deep(document):
+            raise unsupported_version_error(path, f"format version {document['version']}")
+        if _is_too_deep(document):
             raise Damaged(path, f"its description nests more than {MAX_NESTING} deep")
         if document["version"] != VERSION or digest(document["content"]) != document["checksum"]:
             raise Damaged(path, "its description fails its checksum")
@@ -96,10 +100,10 @@ def read_document(path: Path, kind: str) -> dict[str, Any]:
         raise Damaged(path, "it is a folder")
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise Damaged(path, f"it is larger than the limit of {MAX_DOCUMENT_BYTES:,} bytes")
-    return unseal(path.read_bytes(), path, kind)[1]
+    return decode_document(path.read_bytes(), path, kind)[1]
 
 
-def _too_deep(document: Any) -> bool:
+def _is_too_deep(document: Any) -> bool:
     level = [document]
     for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
@@ -108,29 +112,41 @@ def _too_deep(document: Any) -> bool:
 
 
 class TensorEntry(NamedTuple):
+    """Describes one tensor of a file. `offset` counts from the start of the file."""
+
     dtype: np.dtype
     shape: tuple[int, ...]
     offset: int
     checksum: str | None
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 def write_tensors(
     file: BinaryIO, kind: str, content: dict[str, Any], tensors: Mapping[str, np.ndarray | Sequence[np.ndarray]]
 ) -> None:
-    """A tensor given as a list of rows is never joined in memory, and gets no checksum of its own."""
+    """Write a safetensors file whose metadata holds `content` and a checksum of each tensor.
+
+    A tensor may be a list of rows. These are written without being stacked in memory, and get no checksum here.
+    """
     table: dict[str, Any] = {}
-    listed = {}
+    checked_table = {}  # a copy of the table that goes inside the checksummed document
     pieces = {name: [tensor] if isinstance(tensor, np.ndarray) else tensor for name, tensor in tensors.items()}
-    names = sorted(tensors, key=lambda name: -pieces[name][0].itemsize)  # widest first keeps all aligned
+    names = sorted(tensors, key=lambda name: -pieces[name][0].itemsize)  # widest type first, to keep all aligned
     offset = 0
     for name in names:
         tensor, first = tensors[name], pieces[name][0]
         shape = list(first.shape) if isinstance(tensor, np.ndarray) else [len(tensor), *first.shape]
         end = offset + math.prod(shape) * first.itemsize
         table[name] = {"dtype": _TYPE_NAMES[first.dtype], "shape": shape, "data_offsets": [offset, end]}
-        listed[name] = table[name] | {"checksum": array_digest(tensor) if isinstance(tensor, np.ndarray) else None}
+        checked_table[name] = table[name] | {
+            "checksum": array_digest(tensor) if isinstance(tensor, np.ndarray) else None
+        }
         offset = end
-    head = json.dumps({"__metadata__": {"gradattr": seal(kind, content | {"tensors": listed})}, **table}).encode()
+    document = encode_document(kind, content | {"tensors": checked_table})
+    head = json.dumps({"__metadata__": {"gradattr": document}, **table}).encode()
     head += b" " * (-len(head) % 8)
     file.write(len(head).to_bytes(8, "little") + head)
     for name in names:
@@ -139,6 +155,8 @@ def write_tensors(
 
 
 class TensorFile:
+    """A file from `write_tensors`, of one of `kinds`. Opening it reads and checks `kind`, `content` and `entries`."""
+
     def __init__(self, path: Path, *kinds: str) -> None:
         if path.is_dir():
             raise Damaged(path, "it is a folder")
@@ -152,12 +170,12 @@ class TensorFile:
             head = file.read(length)
         with parsing(path):
             table = json.loads(head)
-            self.kind, self.content = unseal(table.pop("__metadata__")["gradattr"], path, *kinds)
+            self.kind, self.content = decode_document(table.pop("__metadata__")["gradattr"], path, *kinds)
             self.entries: dict[str, TensorEntry] = {}
             end = 8 + length
             for name, item in sorted(self.content.pop("tensors").items(), key=lambda pair: pair[1]["data_offsets"]):
                 entry = TensorEntry(_TYPES[item["dtype"]], tuple(item["shape"]), end, item.pop("checksum"))
-                end += math.prod(entry.shape) * entry.dtype.itemsize
+                end += entry.nbytes
                 offsets = [entry.offset - 8 - length, end - 8 - length]
                 if table.pop(name) != item or item["data_offsets"] != offsets or min(entry.shape, default=0) < 0:
                     raise Damaged(path, f"its entry for {name} was altered")
@@ -166,7 +184,7 @@ class TensorFile:
             raise Damaged(path, f"it has {self.file.size:,} bytes, not {end:,}")
 
     def read(self, name: str) -> np.ndarray:
-        """A whole tensor, checked against its checksum."""
+        """Read a whole tensor, and check it against its checksum."""
         entry = self.entries[name]
         with self.file.open() as file:
             array = read_array(file, entry.offset, entry.shape, entry.dtype)
@@ -175,7 +193,7 @@ class TensorFile:
         return array
 
     def read_spans(self, names: Sequence[str], start: int, stop: int) -> list[np.ndarray]:
-        """The same span of several columns that were checked before."""
+        """Read the same slice of several one-dimensional tensors, without checking it."""
         with self.file.open() as file:
             return [
                 read_array(file, entry.offset + start * entry.dtype.itemsize, (stop - start,), entry.dtype)

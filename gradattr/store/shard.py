@@ -1,4 +1,7 @@
-"""Some rows of a store: their numbers, hashes, facts and vectors, in one file that describes itself."""
+"""Reads and writes shards. A shard is a safetensors file with the vectors and metadata of some of a store's rows.
+
+Rows arrive in any order, so a shard lists its row numbers. `ShardRows` reads a set of shards in row order.
+"""
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,31 +32,39 @@ FACT_TYPES = {
 
 @dataclass(frozen=True)
 class RowFacts:
-    """What is known about each row beside its vector, as columns of equal length."""
+    """What a store records about each row besides its vector, as columns of equal length.
+
+    `Store.facts()` returns one.
+    """
 
     loss: np.ndarray
     tokens: np.ndarray
     labelled: np.ndarray  # how many of the tokens carry a loss
     flags: np.ndarray  # bits of RowFlag
     source: np.ndarray  # index into the header's data["sources"]
-    line: np.ndarray  # where in that source the row stands
-    origin: np.ndarray  # the input record that the row came from
-    preview: list[str]
+    line: np.ndarray  # the row's line in that source
+    origin: np.ndarray  # the index of the input record that the row came from
+    preview: list[str]  # the start of the row's text
+
+
+def slice_facts(facts: RowFacts, rows: slice) -> RowFacts:
+    return RowFacts(**{name: column[rows] for name, column in vars(facts).items()})
 
 
 def pack_texts(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """UTF-8 bytes end to end, and where each text ends."""
+    """Return the texts as concatenated UTF-8 bytes, and the offset at which each one ends."""
     encoded = [text[:MAX_PREVIEW_CHARACTERS].encode("utf-8", "backslashreplace") for text in texts]
     return np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([len(text) for text in encoded], dtype="<i8")
 
 
-def unpack_texts(data: np.ndarray, ends: np.ndarray, wanted: np.ndarray) -> list[str]:
+def unpack_texts(data: np.ndarray, ends: np.ndarray, indices: np.ndarray) -> list[str]:
+    """Decode the texts at these indices from the result of `pack_texts`."""
     starts = np.concatenate([[0], ends[:-1]])
-    return [data[starts[at] : ends[at]].tobytes().decode("utf-8", "replace") for at in wanted]
+    return [data[starts[index] : ends[index]].tobytes().decode("utf-8", "replace") for index in indices]
 
 
 class VectorLocation(NamedTuple):
-    """Where a shard's values of one dimension lie: in the shard itself, or in the .npy file beside a record."""
+    """Where a shard's vectors of one dimension are: in the shard itself, or in the .npy file beside a record."""
 
     file: UnchangedFile
     offset: int
@@ -61,17 +72,17 @@ class VectorLocation(NamedTuple):
 
 
 class Shard:
-    """A shard or a record whose columns have been checked. Vectors are checked row by row as they are read."""
+    """An open shard or record. Its columns are checked now, and its vectors row by row when they are read."""
 
     def __init__(
-        self, tensors: TensorFile, vectors: Mapping[int, VectorLocation], more_columns: Iterable[str] = ()
+        self, tensors: TensorFile, vectors: Mapping[int, VectorLocation], extra_columns: Iterable[str] = ()
     ) -> None:
         self.tensors, self.vectors = tensors, vectors
         self.checkpoint: int = tensors.content.get("checkpoint", 0)
         types = {"row": "<i8", "hash": "<u8", "preview_end": "<i8", **FACT_TYPES}
-        for dim, place in vectors.items():
+        for dim, location in vectors.items():
             types[f"checksum.{dim}"] = "<u8"
-            types |= {f"{name}.{dim}": "<f8" for name in (*place.number_format.columns, *more_columns)}
+            types |= {f"{name}.{dim}": "<f8" for name in (*location.number_format.columns, *extra_columns)}
         self.rows = tensors.read("row")
         if self.rows.ndim != 1 or not len(self.rows) or self.rows[0] < 0 or (np.diff(self.rows) <= 0).any():
             raise Damaged(tensors.path, "its row numbers do not ascend")
@@ -81,24 +92,21 @@ class Shard:
                 raise Damaged(tensors.path, f"its column {name} has the wrong shape or type")
         tensors.read("preview")
 
-    def span(self, start: int, stop: int) -> tuple[int, int]:
-        """The positions in this shard of the store's rows from `start` up to `stop`."""
-        first, last = self.rows.searchsorted((start, stop))
-        return int(first), int(last)
-
     def read(self, dim: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Stored values, scales and norms at these positions."""
-        place = self.vectors[dim]
-        number_format = place.number_format
-        with place.file.open() as file:
-            offset = place.offset + start * number_format.row_bytes(dim)
+        """Return the stored values, scales and norms from position `start` to `stop` within this shard."""
+        location = self.vectors[dim]
+        number_format = location.number_format
+        with location.file.open() as file:
+            offset = location.offset + start * number_format.row_bytes(dim)
             values = read_array(file, offset, (stop - start, number_format.width(dim)), number_format.dtype)
-        scales, norms, sums = self.tensors.read_spans([f"scale.{dim}", f"norm.{dim}", f"checksum.{dim}"], start, stop)
-        wrong = np.flatnonzero(row_checksums(values) != sums)
+        scales, norms, checksums = self.tensors.read_spans(
+            [f"scale.{dim}", f"norm.{dim}", f"checksum.{dim}"], start, stop
+        )
+        wrong = np.flatnonzero(row_checksums(values) != checksums)
         if len(wrong):
-            path, row = place.file.path, self.rows[start + wrong[0]]
+            path, row = location.file.path, self.rows[start + wrong[0]]
             if path != self.tensors.path:
-                raise misfit(path, self.tensors.path, f"row {row} has changed")
+                raise record_mismatch_error(path, self.tensors.path, f"row {row} has changed")
             raise Damaged(path, f"row {row} fails its checksum")
         return values, scales, norms
 
@@ -108,7 +116,7 @@ class Shard:
                 self.read(dim, start, stop)
 
 
-def misfit(array: Path, record: Path, cause: str) -> GradattrError:
+def record_mismatch_error(array: Path, record: Path, cause: str) -> GradattrError:
     return GradattrError(
         f"{array} no longer fits its record: {cause}. Rerun the command that made it, which redoes only what is "
         f"lost. If you changed the file on purpose, delete {record} to use it as a bare array."
@@ -127,7 +135,7 @@ def open_shard(tensors: TensorFile) -> Shard:
 
 
 class EncodedRows(NamedTuple):
-    """Rows ready for a shard, sharing no memory with the caller's."""
+    """A batch of rows that is ready for `write_shard`."""
 
     columns: dict[str, np.ndarray]
     values: dict[int, np.ndarray]
@@ -135,72 +143,77 @@ class EncodedRows(NamedTuple):
 
 
 def encode_rows(
-    rows: np.ndarray, hashes: np.ndarray, vectors: Mapping[int, Vectors], facts: RowFacts, number_format: NumberFormat
+    rows: np.ndarray,
+    all_hashes: np.ndarray,
+    vectors: Mapping[int, Vectors],
+    facts: RowFacts,
+    number_format: NumberFormat,
 ) -> EncodedRows:
+    """Encode a copy of the rows with these numbers. `all_hashes` has the hash of every row of the store."""
     columns = {name: np.array(getattr(facts, name), dtype) for name, dtype in FACT_TYPES.items()}
-    columns |= {"row": np.array(rows, "<i8"), "hash": np.array(hashes, "<u8")}
+    columns |= {"row": np.array(rows, "<i8"), "hash": all_hashes[rows]}
     stored = {}
     for dim, vector in vectors.items():
-        stored[dim], own = number_format.encode(vector)
-        columns |= {f"{name}.{dim}": column for name, column in own.items()}
+        stored[dim], format_columns = number_format.encode(vector)
+        columns |= {f"{name}.{dim}": column for name, column in format_columns.items()}
         columns[f"checksum.{dim}"] = row_checksums(stored[dim])
     return EncodedRows(columns, stored, list(facts.preview))
 
 
-def write_shard(folder: Path, label: dict[str, Any], batches: Sequence[EncodedRows]) -> None:
+def write_shard(folder: Path, metadata: dict[str, Any], batches: Sequence[EncodedRows]) -> None:
+    """Write the batches to a new shard in `folder`, sorted by row number."""
     columns = {name: np.concatenate([batch.columns[name] for batch in batches]) for name in batches[0].columns}
     order = np.argsort(columns["row"])
     tensors: dict[str, Any] = {name: column[order] for name, column in columns.items()}
     previews = [text for batch in batches for text in batch.previews]
-    tensors["preview"], tensors["preview_end"] = pack_texts([previews[at] for at in order])
+    tensors["preview"], tensors["preview_end"] = pack_texts([previews[index] for index in order])
     for dim in batches[0].values:
         rows = [row for batch in batches for row in batch.values[dim]]
-        tensors[f"values.{dim}"] = [rows[at] for at in order]
-    content = label | {"dims": list(batches[0].values)}
-    # The random part means that removing a damaged shard can never hit its replacement.
+        tensors[f"values.{dim}"] = [rows[index] for index in order]
+    content = metadata | {"dims": list(batches[0].values)}
+    # The name has a random part, so that a writer that deletes a damaged shard can never delete its replacement.
     with atomic_write(folder / f"shard-{tensors['row'][0]:010d}-{secrets.token_hex(4)}.safetensors") as file:
         write_tensors(file, "shard", content, tensors)
 
 
 def row_checksums(values: np.ndarray) -> np.ndarray:
     data, size = bytes_of(values), values[:1].nbytes
-    sums = (xxhash.xxh3_64_intdigest(data[at * size : (at + 1) * size]) for at in range(len(values)))
-    return np.fromiter(sums, "<u8", len(values))
+    checksums = (xxhash.xxh3_64_intdigest(data[index * size : (index + 1) * size]) for index in range(len(values)))
+    return np.fromiter(checksums, "<u8", len(values))
 
 
 def spans(rows: int, width: int) -> Iterator[tuple[int, int]]:
-    """Ranges of rows that take about BLOCK_BYTES as float32, or one row where a row is larger."""
+    """Split rows into (start, stop) ranges of about `BLOCK_BYTES` in float32, with at least one row in each."""
     step = max(1, BLOCK_BYTES // (4 * width))
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 class ShardRows:
-    """Shards, in whatever order they were written, read as one run of rows.
-
-    They must cover all `count` rows. Where two hold a row, the later one is read.
-    """
+    """Reads shards in row order. Together they must hold all `count` rows, and a row may be in several."""
 
     def __init__(self, shards: Sequence[Shard], count: int) -> None:
         self.shards, self.count, self.checkpoint = shards, count, shards[0].checkpoint
-        self._first = np.array([shard.rows[0] for shard in shards])
-        self._last = np.array([shard.rows[-1] for shard in shards])
+        self._first_rows = np.array([shard.rows[0] for shard in shards])
+        self._last_rows = np.array([shard.rows[-1] for shard in shards])
 
     def block(self, dim: int, start: int, stop: int) -> RowBlock:
         block = RowBlock(np.empty((stop - start, dim), np.float32), np.empty(stop - start), np.empty(stop - start))
-        near = np.flatnonzero((self._first < stop) & (self._last >= start))
-        for shard in (self.shards[at] for at in near.tolist()):
-            first, last = shard.span(start, stop)
+        overlapping = np.flatnonzero((self._first_rows < stop) & (self._last_rows >= start))
+        for index in overlapping.tolist():
+            shard = self.shards[index]
+            first, last = shard.rows.searchsorted((start, stop)).tolist()
             if first == last:
                 continue
             values, scales, norms = shard.read(dim, first, last)
             values = shard.vectors[dim].number_format.decode(values, dim)
-            if len(near) == 1:
+            if len(overlapping) == 1:  # no copy is needed
                 return RowBlock(values, scales, norms)
-            places = shard.rows[first:last] - start
-            block.values[places], block.scales[places], block.norms[places] = values, scales, norms
+            positions = shard.rows[first:last] - start
+            block.values[positions], block.scales[positions], block.norms[positions] = values, scales, norms
         return block
 
     def column(self, name: str) -> np.ndarray:
+        """Read one column, such as "loss", for every row."""
         result = np.empty(self.count, self.shards[0].tensors.entries[name].dtype)
         for shard in self.shards:
             result[shard.rows] = shard.tensors.read(name)
@@ -211,10 +224,12 @@ class ShardRows:
         previews = np.empty(len(rows), object)
         for shard in self.shards:
             positions = np.minimum(shard.rows.searchsorted(rows), len(shard.rows) - 1)
-            held = shard.rows[positions] == rows
-            if held.any():
+            in_shard = shard.rows[positions] == rows
+            if in_shard.any():
                 read = shard.tensors.read
                 for name, column in columns.items():
-                    column[held] = read(name)[positions[held]]
-                previews[held] = np.array(unpack_texts(read("preview"), read("preview_end"), positions[held]), object)
+                    column[in_shard] = read(name)[positions[in_shard]]
+                previews[in_shard] = np.array(
+                    unpack_texts(read("preview"), read("preview_end"), positions[in_shard]), object
+                )
         return RowFacts(**columns, preview=previews.tolist())

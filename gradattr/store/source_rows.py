@@ -1,4 +1,8 @@
-"""The rows behind a store or scores: what was recorded of them, and their data, read again and checked."""
+"""Connects a store, or saved scores, to the data that it was made from.
+
+Selection, reports and explanations use `RowSet` for what was recorded about the rows, and `SourceRows` to read the
+original data again and check that it has not changed.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +16,7 @@ from gradattr.config.data import RowOptions
 from gradattr.config.declare import declared_options, parse
 from gradattr.data import BadRow, Row, reopen_rows
 from gradattr.errors import GradattrError
+from gradattr.store.header import first_few
 from gradattr.store.shard import RowFacts
 from gradattr.utils.console import format_count, note
 from gradattr.utils.text import short_names
@@ -21,24 +26,24 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RowSet:
-    """The training rows, or one TARGET. Of a bare array, only the name and the count are known."""
+    """What is known about the training rows, or about one set of targets. A bare array has only a name and a count."""
 
     name: str
     count: int
-    data: dict[str, Any] | None = None  # the record of the data, as in a header
-    facts: Callable[[np.ndarray], RowFacts] | None = None
-    hashes: Callable[[], np.ndarray] | None = None
-    made_by: dict[str, Any] | None = None  # its store's identity, for records and reports
-    read_fact: Callable[[str], np.ndarray | None] | None = None  # for `fact`, which then need not decode every text
-    previews: Sequence[str] | None = None  # of rows that were never tokenized, and so have no facts
+    data: dict[str, Any] | None = None  # the data's sources and options, as in `Header.data`
+    facts: Callable[[np.ndarray], RowFacts] | None = None  # reads the facts of the rows with these numbers
+    hashes: Callable[[], np.ndarray] | None = None  # reads every row's hash of its tokens and labels
+    made_by: dict[str, Any] | None = None  # the store's manifest as JSON, for records and reports
+    read_fact: Callable[[str], np.ndarray | None] | None = None  # reads one column, without decoding the texts
+    previews: Sequence[str] | None = None  # the texts of rows that were never tokenized, and so have no facts
 
     @property
     def original_rows(self) -> int:
-        """How many rows of the data were read. Chunks, and recorded sequences that match no row, add to `count`."""
+        """The number of rows in the data. `count` also includes chunks, and recorded sequences that match no row."""
         return (self.data or {}).get("original_rows", self.count)
 
     def fact(self, name: str, rows: np.ndarray | None = None) -> np.ndarray | None:
-        """One of the numbers of `RowFacts`, for every row or for these, if it is known."""
+        """Return one numeric column of `RowFacts`, for all rows or for these, or None if it is unknown."""
         rows = np.arange(self.count) if rows is None else rows
         if self.read_fact:
             column = self.read_fact(name)
@@ -51,9 +56,9 @@ class RowSet:
         return self.facts(rows).preview if self.facts else [""] * len(rows)
 
     def origins(self, rows: np.ndarray | None = None) -> np.ndarray:
-        """Which record of the data each row, or each of these, came from. The chunks of a document share one.
+        """Return the index in the data of each row, or of these. The chunks of one document have the same index.
 
-        A sequence of a followed run that matches no record has an origin past the last record.
+        A recorded sequence that matches no row of the data has an index past the data's end.
         """
         rows = np.arange(self.count) if rows is None else rows
         origins = self.fact("origin", rows)
@@ -61,73 +66,88 @@ class RowSet:
 
 
 def data_name(data: dict[str, Any]) -> str:
-    names = [str(source["name"]) for source in data["sources"]]
-    return ", ".join(names if len(names) <= 3 else [*names[:3], "..."])
+    """Name the sources in a `Header.data`, for a message."""
+    return first_few([str(source["name"]) for source in data["sources"]], 3)
 
 
 def source_names(data: dict[str, Any] | None) -> list[str]:
-    """Short names of the files in a record of data."""
+    """Return the shortest distinct names of the sources in a `Header.data`."""
     return short_names([str(source["name"]) for source in (data or {}).get("sources", ())])
 
 
 class SourceRows:
-    """`place` is what the user gave under `flag`; without it, the data is sought where it was collected."""
+    """The original rows of a `RowSet`, read again with the options that they were collected with.
 
-    def __init__(self, side: RowSet, place: Any, flag: str) -> None:
-        self._side, self._flag, self._record = side, flag, side.data or {}
-        known = {item.key for item in declared_options(RowOptions)} - {"data_revision"}  # `place` may be a local copy
-        options = parse(RowOptions, {k: v for k, v in self._record.get("row_options", {}).items() if k in known})
-        self.rows = reopen_rows(self._recorded_place() if place is None else place, options, self._record)
-        self.count = side.original_rows
-        self.used_columns = {column for shape in self._record.get("shapes", ()) for column in shape["columns"]}
+    `location` is where the user says that the data is, or None to use the recorded paths. `flag` is the option that
+    gives the location, for error messages.
+    """
+
+    def __init__(self, row_set: RowSet, location: Any, flag: str) -> None:
+        self._name, self._flag, self._recorded = row_set.name, flag, row_set.data or {}
+        # The revision is left out, because `location` may be a local copy of a dataset from the hub.
+        known_keys = {option.key for option in declared_options(RowOptions)} - {"data_revision"}
+        options = {key: value for key, value in self._recorded.get("row_options", {}).items() if key in known_keys}
+        if location is None:
+            location = self._recorded_locations()
+        self.rows = reopen_rows(location, parse(RowOptions, options), self._recorded)
+        self.count = row_set.original_rows
+        self.used_columns = {column for shape in self._recorded.get("shapes", ()) for column in shape["columns"]}
         self.files: list[str] = [source["path"] for source in self.rows.sources if source["path"]]
 
     def __iter__(self) -> Iterator[Row]:
-        """Refuses at the end, so nothing may be acted on before."""
+        """Yield the rows. Changed data raises an error only after the last row, so read them all before using any."""
         digest, count = xxhash.xxh3_128(), 0
         for count, row in enumerate(self.rows, 1):
             try:
                 digest.update(row.content())
             except BadRow:
                 digest.update(b"{}")
-            if row.fault and not self._record:
+            if row.fault and not self._recorded:
                 raise self.rows.refusal(row, BadRow(row.fault))
             if count <= self.count:
                 yield row
-        expected = self._record.get("fingerprint")
-        if count != self.count or expected not in (None, digest.hexdigest()):
-            found = ", ".join(str(source["name"]) for source in self.rows.sources[:3])
+        actual, expected = digest.hexdigest(), self._recorded.get("fingerprint")
+        if count != self.count or expected not in (None, actual):
+            sources = ", ".join(str(source["name"]) for source in self.rows.sources[:3])
+            expected_content = f" (content {expected[:12]})" if expected else ""
             raise GradattrError(
-                f"{found} is not the data that {self._side.name} was collected from: it has "
-                f"{format_count(count, 'row')} (content {digest.hexdigest()[:12]}), not {self.count:,}"
-                + (f" (content {expected[:12]})" if expected else "")
-                + f". Name that data with {self._flag}, with the same rows and columns in the same order."
+                f"{sources} is not the data that {self._name} was collected from: it has "
+                f"{format_count(count, 'row')} (content {actual[:12]}), not {self.count:,}{expected_content}. "
+                f"Name that data with {self._flag}, with the same rows and columns in the same order."
             )
 
-    def _recorded_place(self) -> list[str]:
-        # A source with no path is a hub name, or rows that were passed in Python.
-        places = [source["path"] or source["name"] for source in self._record.get("sources", ())]
-        for source in self._record.get("sources", ()):
+    def _recorded_locations(self) -> list[str]:
+        sources = self._recorded.get("sources", ())
+        for source in sources:
             if source["path"] and not os.path.exists(source["path"]):
                 raise GradattrError(
-                    f"{self._side.name} was collected from {source['path']}, which is no longer there. "
+                    f"{self._name} was collected from {source['path']}, which is no longer there. "
                     f"Say where it is now with {self._flag}."
                 )
-            if not source["path"] and ("/" not in source["name"] or " " in source["name"]):
-                places = []
-        if not places:
-            raise GradattrError(f"No record says which file {self._side.name} came from. Name it with {self._flag}.")
-        return places
+        # A source without a path is either a dataset on the hub, or rows that were passed as Python objects.
+        if not sources or not all(source["path"] or _is_hub_name(source["name"]) for source in sources):
+            raise GradattrError(f"No record says which file {self._name} came from. Name it with {self._flag}.")
+        return [source["path"] or source["name"] for source in sources]
 
 
-def from_data(side: RowSet, place: Any, flag: str, read: Callable[[SourceRows], T], needed: bool = False) -> T | None:
-    """What `read` makes of the data. Data that nobody asked for may be missing or changed, which is only noted."""
-    if place is None and not needed and not side.data:
+def from_data(
+    row_set: RowSet, location: Any, flag: str, read: Callable[[SourceRows], T], needed: bool = False
+) -> T | None:
+    """Call `read` on the original rows, and return its result.
+
+    Missing or changed data is an error if it is `needed` or the user gave its `location`. Otherwise the result is None.
+    """
+    is_optional = location is None and not needed
+    if is_optional and not row_set.data:
         return None
     try:
-        return read(SourceRows(side, place, flag))
+        return read(SourceRows(row_set, location, flag))
     except GradattrError as error:
-        if place is not None or needed:
+        if not is_optional:
             raise
         note(f"Going without the original columns. {error}")
         return None
+
+
+def _is_hub_name(name: str) -> bool:
+    return "/" in name and " " not in name

@@ -1,33 +1,33 @@
-"""What `gradattr info` says about a store, a bare array or a file of scores."""
+"""Builds the text that `gradattr info` prints about a store, a bare array or saved scores."""
 
 import math
 from collections.abc import Sequence
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
-from gradattr.store.array_record import ATTACHMENT_PREFIX, Record, read_attachments, work_folder
-from gradattr.store.directory import generation_of, scan_folder
-from gradattr.store.header import MAX_LISTED, Header, first_few, header_lines
+from gradattr.store.array_record import Record, work_folder
+from gradattr.store.attachments import ATTACHMENT_PREFIX, read_attachments
+from gradattr.store.directory import ShardFolder, current_shard_folder
+from gradattr.store.header import MAX_LISTED, first_few, header_lines
 from gradattr.store.paths import PathKind, features_path, has_replacement, kind_of
 from gradattr.store.reader import (
-    RESUME,
+    RESUME_ADVICE,
     checkpoint_count,
     coded_format,
     offered_dims,
-    open_folder,
     open_store,
     shard_rows_of,
+    store_from_shards,
     with_dimension,
 )
 from gradattr.store.serialization import Damaged, parsing
 from gradattr.store.shard import Shard
 from gradattr.utils.console import format_bytes, format_count, printable
 
-_FLAG_WORDS = {
+_FLAG_LABELS = {
     RowFlag.TRUNCATED: "truncated",
     RowFlag.NO_LABELS: "without labels",
     RowFlag.BAD_INPUT: "unreadable",
@@ -35,17 +35,18 @@ _FLAG_WORDS = {
     RowFlag.NOT_TRAINED: "not seen by the run",
 }
 
-Lines = list[tuple[str, str]]
+Lines = list[tuple[str, str]]  # a label and a text for each line
 
 
 class Description(str):
-    """Text that a notebook or a prompt shows without quotes."""
+    """A string that a notebook or the Python prompt shows without quotes."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 def describe(path: Path, verify: bool) -> Description:
+    """Describe what is at `path`. With `verify`, read every row, and raise an error if any is missing or damaged."""
     path = features_path(path)
     kind = kind_of(path)
     if path.is_dir():
@@ -58,74 +59,89 @@ def describe(path: Path, verify: bool) -> Description:
         lines = _array_lines(path, verify)
     if path.exists() and has_replacement(path):
         lines.append(("note", "This is an earlier result: the run that will replace it is unfinished."))
-    return Description("\n".join([printable(str(path)), *(printable(f"  {name:12}{text}") for name, text in lines)]))
+    texts = [str(path), *(f"  {label:12}{text}" for label, text in lines)]
+    return Description("\n".join(map(printable, texts)))
 
 
 def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
-    found = scan_folder(generation_of(root))
-    manifest = found.generation.manifest
+    """Describe the shards in `root`, which is either `path` or the work folder of an unfinished .npy file."""
+    folder = current_shard_folder(root).open_shards()
+    manifest, header = folder.manifest, folder.manifest.header
     if verify:
-        found.verify()
+        folder.verify()
         for checkpoint in manifest.checkpoints:
             try:
-                read_attachments(found.generation.attachments_path(checkpoint), found.attached(checkpoint))
+                read_attachments(folder.attachments_path(checkpoint), folder.attachments_digest(checkpoint))
             except Damaged as error:
-                found.damaged.append(error)
-    covered = found.covered(found.rows)
-    faults = [("damaged", f"{error.path}: {error.cause}") for error in found.damaged]
-    if not covered.all():
-        for checkpoint in np.flatnonzero(~covered.all(axis=1)).tolist():
-            missing = np.flatnonzero(~covered[checkpoint])
-            where = f" of checkpoint {checkpoint}" if len(covered) > 1 else ""
-            faults.append(
-                ("missing", f"{len(missing):,} of {format_count(found.rows, 'row')}{where}: {_ranges(missing)}")
-            )
-    elif found.rows > manifest.rows:
-        faults.append(("missing", "the file that records the appended rows"))
-    elif root != path:
-        faults.append(("missing", "only the export"))
-    if not faults:
-        open_folder(path, found)
+                folder.damaged.append(error)
+
+    problems = [("damaged", f"{error.path}: {error.cause}") for error in folder.damaged]
+    problems += [("missing", text) for text in _missing_parts(folder, needs_export=root != path)]
+    if not problems:
+        store_from_shards(path, folder)  # checks that the shards are of the header's data
+        state = _complete_state(verify)
     elif verify:
-        listed = (f"  {name}: {text}" for name, text in faults)
-        raise GradattrError("\n".join([f"{path} is not whole:", *listed, RESUME]))
-    state = f"{'damaged' if found.damaged else 'unfinished'}. {RESUME}" if faults else _complete(verify)
-    size = format_bytes(sum(shard.tensors.file.size for shard in found.shards))
-    held = f"{manifest.header.number_format}, {size} in {format_count(len(found.shards), 'shard')}"
-    attached = map(found.generation.attachments_path, manifest.checkpoints)
-    held += _attached(sum(place.stat().st_size for place in attached if place.exists()))
-    latest = found.shards_of(max((shard.checkpoint for shard in found.shards), default=0))
-    described = _store_lines(manifest.header, manifest.rows, manifest.header.projection.dims, latest, held)
-    return [("state", state), *faults, *described]
+        problem_lines = [f"  {label}: {text}" for label, text in problems]
+        raise GradattrError("\n".join([f"{path} is incomplete:", *problem_lines, RESUME_ADVICE]))
+    else:
+        state = f"{'damaged' if folder.damaged else 'unfinished'}. {RESUME_ADVICE}"
+
+    size = format_bytes(sum(shard.tensors.file.size for shard in folder.shards))
+    storage = f"{header.number_format}, {size} in {format_count(len(folder.shards), 'shard')}"
+    attachment_paths = map(folder.attachments_path, manifest.checkpoints)
+    attachment_bytes = sum(file.stat().st_size for file in attachment_paths if file.exists())
+    last_checkpoint = max((shard.checkpoint for shard in folder.shards), default=0)
+    return [
+        ("state", state),
+        *problems,
+        _size_line(manifest.rows, header.projection.dims, storage, attachment_bytes),
+        *header_lines(header),
+        *_statistics_lines(folder.shards_of(last_checkpoint)),
+    ]
+
+
+def _missing_parts(folder: ShardFolder, needs_export: bool) -> list[str]:
+    texts = []
+    stored_mask = folder.stored_mask(folder.row_count)
+    for checkpoint, stored in enumerate(stored_mask):
+        missing = np.flatnonzero(~stored)
+        if len(missing):
+            where = f" of checkpoint {checkpoint}" if len(stored_mask) > 1 else ""
+            texts.append(f"{len(missing):,} of {format_count(len(stored), 'row')}{where}: {_format_ranges(missing)}")
+    if not texts and folder.row_count > folder.manifest.rows:
+        return ["the file that records the appended rows"]
+    if not texts and needs_export:
+        return ["only the export"]
+    return texts
 
 
 def _array_lines(path: Path, verify: bool) -> Lines:
     store = open_store(path)
-    dims = offered_dims(store)
-    members = [store.checkpoint(at) for at in range(checkpoint_count(store))]
-    if verify:
-        for dim, at in product(dims, range(len(members))):
-            for _ in with_dimension(store, dim).checkpoint(at).blocks(dim):
-                pass
+    dim_paths = offered_dims(store)
+    checkpoints = [store.checkpoint(index) for index in range(checkpoint_count(store))]
+    if verify:  # reading checks the checksums
+        for index, checkpoint in enumerate(checkpoints):
+            _ = checkpoint.attachments
+            for dim in dim_paths:
+                for _block in with_dimension(store, dim).checkpoint(index).blocks(dim):
+                    pass
     rows = shard_rows_of(store)
     size = format_bytes(path.stat().st_size)
     if not store.header or not rows:
         state = "a bare array, with no record of how it was made" + ("; every number is finite" if verify else "")
         return [("state", state), ("rows", f"{len(store):,} x {store.dims[0]}, {size}")]
-    for member in members if verify else ():
-        _ = member.attachments
-    beside = [("beside it", f"dimension {dim} in {place.name}") for dim, place in dims.items() if place != path]
-    beside += [("beside it", f"checkpoint {at} in {member.path.name}") for at, member in enumerate(members[:-1])]
-    held = "float32" + (f" from {coded}" if (coded := coded_format(store)) else "")
-    entries = [entry for name, entry in rows.shards[0].tensors.entries.items() if name.startswith(ATTACHMENT_PREFIX)]
-    held += f", {size}" + _attached(sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in entries))
-    described = _store_lines(store.header, len(store), store.dims, rows.shards, held)
-    return [("state", _complete(verify)), *described, *beside]
 
-
-def _attached(size: int) -> str:
-    """What a transform keeps for later targets can be far larger than the rows."""
-    return f", and {format_bytes(size)} for the transform" if size else ""
+    storage = f"float32 from {coded_format(store)}, {size}" if coded_format(store) else f"float32, {size}"
+    entries = rows.shards[0].tensors.entries
+    attachment_bytes = sum(entry.nbytes for name, entry in entries.items() if name.startswith(ATTACHMENT_PREFIX))
+    return [
+        ("state", _complete_state(verify)),
+        _size_line(len(store), store.dims, storage, attachment_bytes),
+        *header_lines(store.header),
+        *_statistics_lines(rows.shards),
+        *(("beside it", f"dimension {dim} in {file.name}") for dim, file in dim_paths.items() if file != path),
+        *(("beside it", f"checkpoint {index} in {item.path.name}") for index, item in enumerate(checkpoints[:-1])),
+    ]
 
 
 def _scores_lines(record: Record, verify: bool) -> Lines:
@@ -140,49 +156,48 @@ def _scores_lines(record: Record, verify: bool) -> Lines:
             method += f", over {len(content['checkpoint_weights'])} checkpoints"
         if content["dim"]:
             method += f", at dimension {content['dim']}"
-        return [
-            ("state", _complete(verify)),
-            ("scores", f"float32 {list(record.shape)}: {method}"),
-            *_exact_lines(record),
-            ("train", content["train"]["name"]),
-            *(("targets", f"{item['name']}, {format_count(item['rows'], 'row')}") for item in content["targets"]),
-        ]
+        lines = [("state", _complete_state(verify)), ("scores", f"float32 {list(record.shape)}: {method}")]
+        if content.get("all_exact"):
+            lines.append(("exact", "every score"))
+        elif "exact" in record.tensors.entries:
+            exact_count = record.tensors.entries["exact"].shape[0]
+            lines.append(("exact", f"{exact_count:,} of {format_count(math.prod(record.shape), 'score')}"))
+        lines.append(("train", content["train"]["name"]))
+        for targets in content["targets"]:
+            lines.append(("targets", f"{targets['name']}, {format_count(targets['rows'], 'row')}"))
+    return lines
 
 
-def _exact_lines(record: Record) -> Lines:
-    if record.tensors.content.get("all_exact"):
-        return [("exact", "every score")]
-    cells = record.tensors.entries.get("exact")
-    return [("exact", f"{cells.shape[0]:,} of {format_count(math.prod(record.shape), 'score')}")] if cells else []
-
-
-def _complete(verified: bool) -> str:
+def _complete_state(verified: bool) -> str:
     return "complete; every row fits its checksum" if verified else "complete (--verify checks every row)"
 
 
-def _store_lines(header: Header, rows: int, dims: Sequence[int], shards: Sequence[Shard], held: str) -> Lines:
-    shape = f"{rows:,} x {', '.join(map(str, dims))}"
-    return [("rows", f"{shape}, {held}"), *header_lines(header), *_fact_lines(shards)]
+def _size_line(rows: int, dims: Sequence[int], storage: str, attachment_bytes: int) -> tuple[str, str]:
+    text = f"{rows:,} x {', '.join(map(str, dims))}, {storage}"
+    if attachment_bytes:  # these can be far larger than the rows
+        text += f", and {format_bytes(attachment_bytes)} for the transform"
+    return "rows", text
 
 
-def _fact_lines(shards: Sequence[Shard]) -> Lines:
+def _statistics_lines(shards: Sequence[Shard]) -> Lines:
     if not shards:
         return []
-    once = np.unique(np.concatenate([shard.rows for shard in shards]), return_index=True)[1]
-    tokens, labelled, loss, flags = (
-        np.concatenate([shard.tensors.read(name) for shard in shards])[once]
-        for name in ("tokens", "labelled", "loss", "flags")
-    )
-    lines = [("tokens", f"{tokens.sum():,}, of which {labelled.sum():,} are labelled")]
-    losses = loss[((flags & int(EMPTY)) == 0) & np.isfinite(loss)]
+    _, first_copies = np.unique(np.concatenate([shard.rows for shard in shards]), return_index=True)
+
+    def column(name: str) -> np.ndarray:
+        return np.concatenate([shard.tensors.read(name) for shard in shards])[first_copies]
+
+    lines = [("tokens", f"{column('tokens').sum():,}, of which {column('labelled').sum():,} are labelled")]
+    losses, flags = column("loss"), column("flags")
+    losses = losses[((flags & int(EMPTY)) == 0) & np.isfinite(losses)]
     if len(losses):
         lines.append(("mean loss", f"{losses.mean(dtype=np.float64):.4g}"))
-    counts = {word: np.count_nonzero(flags & int(flag)) for flag, word in _FLAG_WORDS.items()}
-    return [*lines, ("flagged", ", ".join(f"{count:,} {word}" for word, count in counts.items() if count) or "none")]
+    counts = {label: np.count_nonzero(flags & int(flag)) for flag, label in _FLAG_LABELS.items()}
+    lines.append(("flagged", ", ".join(f"{count:,} {label}" for label, count in counts.items() if count) or "none"))
+    return lines
 
 
-def _ranges(rows: np.ndarray) -> str:
-    breaks = np.flatnonzero(np.diff(rows) > 1)
-    firsts, lasts = rows[np.r_[0, breaks + 1]], rows[np.r_[breaks, -1]]
-    runs = zip(firsts[: MAX_LISTED + 1], lasts, strict=False)
-    return first_few([f"{first}-{last}" if last > first else f"{first}" for first, last in runs], MAX_LISTED)
+def _format_ranges(rows: np.ndarray) -> str:
+    """Format ascending row numbers like "2-4, 6, 8-9"."""
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1)[: MAX_LISTED + 1] + 1)
+    return first_few([f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs], MAX_LISTED)

@@ -1,4 +1,4 @@
-"""Taking rows in any order and committing them as shards."""
+"""Writes a store. Collection adds rows in any order, and the writer saves them as shards."""
 
 import os
 import time
@@ -12,37 +12,36 @@ from filelock import BaseFileLock
 from gradattr.config.collect import OPTIMIZER_TRANSFORMS
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
-from gradattr.store.array_record import attachments_digest, is_npy, shards_root
+from gradattr.store.array_record import is_npy, shards_root
+from gradattr.store.attachments import attachments_digest
 from gradattr.store.compare import resume_digest
 from gradattr.store.directory import (
     HEADER,
     MAX_ROWS,
     NEXT_HEADER,
-    Generation,
     Manifest,
-    generation_folders,
-    readable_generation,
-    scan_folder,
+    ShardFolder,
+    shard_folders,
+    try_header_file,
 )
-from gradattr.store.export import existing_arrays, export_work_folder, reuse_rows
-from gradattr.store.formats import NUMBER_FORMATS, Coded, Vectors, finite_rows, require_storable, sliced
+from gradattr.store.fit import prefer_stored_attachments
+from gradattr.store.formats import NUMBER_FORMATS, Quantized, Vectors, finite_rows, require_storable, slice_vectors
 from gradattr.store.header import Header
 from gradattr.store.locks import folder_lock, lock_part, remove_if_empty, remove_locks
+from gradattr.store.npy_output import copy_reusable_rows, export_work_folder, inspect_arrays
 from gradattr.store.paths import as_path
-from gradattr.store.reader import Store, open_folder, open_store
+from gradattr.store.reader import Store, open_store, store_from_shards
 from gradattr.store.resume import (
-    WritePlan,
-    drop_damaged,
-    earlier_rounding,
+    check_store_or_absent,
+    delete_damaged_files,
     has_attachments,
     is_finished,
-    join_folder,
-    promote,
-    require_ours,
-    shard_row_bytes,
+    make_current,
+    prepare_shard_folder,
 )
 from gradattr.store.serialization import array_digest
-from gradattr.store.shard import FACT_TYPES, EncodedRows, RowFacts, encode_rows, write_shard
+from gradattr.store.shard import FACT_TYPES, EncodedRows, RowFacts, encode_rows, slice_facts, write_shard
+from gradattr.store.write_plan import WritePlan, shard_row_bytes
 from gradattr.utils.console import note
 from gradattr.utils.files import wrap_os_errors
 
@@ -61,41 +60,35 @@ def open_writer(
     attachments: Mapping[str, np.ndarray] | None = None,
     checkpoint: int = 0,
 ) -> "Writer":
-    """Create, resume or append to the store at `out`, or refuse. `hashes` has one content hash for each row.
+    """Create, resume or append to the store at `out`. Only one writer of each `part` may be open at a time.
 
-    A series is filled one checkpoint at a time, with the same header, which lists them all, and the same hashes,
-    `overwrite` and `part`. `attachments` are those of `checkpoint`, an index into `header.checkpoints`:
+    `hashes` has a content hash for every row of the data. `checkpoint` is an index into `header.checkpoints`, and
+    `attachments` are the transform's tensors at that checkpoint. Several checkpoints are filled one after another:
 
         for index in range(len(header.checkpoints)):
             with open_writer(out, header, checkpoint=index, ...) as writer:
-                ...  # load that model, unless nothing is pending, and add the pending rows
-                if (store := writer.finish()) is not None:
-                    break  # the whole series is complete; under `overwrite`, another writer would start it afresh
-
-    `finish` gives None until then. Only one writer of the same `out` and `part` may be open at a time.
+                ...  # compute the rows in writer.pending(), and pass them to writer.add()
+                if writer.finish() is not None:
+                    break  # all checkpoints are complete; with `overwrite`, another writer would start over
     """
-    hashes = np.array(hashes, "<u8")
+    out, hashes = as_path(out), np.array(hashes, "<u8")
     if hashes.ndim != 1 or not 0 < len(hashes) <= MAX_ROWS:
         raise GradattrError(f"A store holds between 1 and {MAX_ROWS:,} rows, and the data has {hashes.size:,}.")
     if part and not 1 <= part[0] <= part[1]:
         raise GradattrError(f"There is no part {part[0]}/{part[1]}: parts are numbered from 1 up to their count.")
-    if not 0 <= checkpoint < len(header.checkpoints):
-        raise ValueError(f"The header lists no checkpoint {checkpoint}.")
     require_storable(header.number_format, header.projection.kind)
-    attached = {name: np.asarray(array) for name, array in (attachments or {}).items()}
-    if attached and header.transform in OPTIMIZER_TRANSFORMS:
-        attached = earlier_rounding(as_path(out), header, checkpoint, attached) or attached
-    own_digest = attachments_digest(attached)
-    attached_digest = own_digest if len(header.checkpoints) == 1 else None
-    manifest = Manifest(
-        header, resume_digest(header, attached_digest), len(hashes), array_digest(hashes), attached_digest
-    )
-    plan = WritePlan(as_path(out), manifest, hashes, attached, overwrite, part or (1, 1), checkpoint, own_digest)
+    tensors = {name: np.asarray(array) for name, array in (attachments or {}).items()}
+    if tensors and header.transform in OPTIMIZER_TRANSFORMS:
+        tensors = prefer_stored_attachments(out, header, checkpoint, tensors)
+    tensors_digest = attachments_digest(tensors)
+    store_digest = tensors_digest if len(header.checkpoints) == 1 else None
+    manifest = Manifest(header, resume_digest(header, store_digest), len(hashes), array_digest(hashes), store_digest)
+    plan = WritePlan(out, manifest, hashes, overwrite, tensors, tensors_digest, part or (1, 1), checkpoint)
     return Writer(plan, shard_rows)
 
 
 class Writer:
-    """A context manager. However it is left, the rows that it was given are committed."""
+    """Buffers rows and writes them as shards. As a context manager, it saves the buffer even after an exception."""
 
     def __init__(self, plan: WritePlan, shard_rows: int | None) -> None:
         self._plan, self._header = plan, plan.manifest.header
@@ -105,16 +98,16 @@ class Writer:
         self._buffer: list[EncodedRows] = []
         self._buffered_rows = 0
         self._pending = np.zeros(len(plan.hashes), bool)
-        self._generation: Generation | None = None  # None when the store is finished
+        self._folder: ShardFolder | None = None  # None when the store is finished
         self._lock: BaseFileLock | None = None
         try:
             with wrap_os_errors(plan.out):
                 if not self._is_finished():
-                    self._join()
+                    self._open_folder()
         except BaseException:
-            self._release()
+            self._release_lock()
             raise
-        self._committed_at = time.monotonic()
+        self._last_commit = time.monotonic()
 
     def __enter__(self) -> "Writer":
         return self
@@ -122,130 +115,128 @@ class Writer:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
             self.commit()
-        except GradattrError as failure:
+        except GradattrError as commit_error:
             if error is None:
                 raise
-            if str(failure) != str(error):
-                note(str(failure))
+            if str(commit_error) != str(error):  # report it without hiding the original exception
+                note(str(commit_error))
         finally:
-            self._release()
+            self._release_lock()
 
     def pending(self) -> np.ndarray:
-        """The numbers of the rows that this writer has yet to be given."""
+        """Return the numbers of the rows that still have to be added."""
         return np.flatnonzero(self._pending)
 
     def add(self, rows: np.ndarray, vectors: Mapping[int, Vectors], facts: RowFacts) -> None:
-        """Take pending rows, with float32 [rows, k] for each dimension k, or with their codes in the store's format."""
+        """Add pending rows. `vectors` maps each dimension to float32 [rows, dim], or to rows already quantized."""
         rows = np.asarray(rows, np.int64)
-        self._require_valid(rows, vectors, facts)
-        vectors, facts = self._without_bad_rows(vectors, facts)
+        self._check_batch(rows, vectors, facts)
+        vectors, facts = self._zero_bad_rows(vectors, facts)
         start = 0
         while start < len(rows):
-            taken = slice(start, start + max(1, self._shard_rows - self._buffered_rows))
-            encoded = encode_rows(
-                rows[taken],
-                self._plan.hashes[rows[taken]],
-                {dim: sliced(vector, taken) for dim, vector in vectors.items()},
-                RowFacts(**{name: column[taken] for name, column in vars(facts).items()}),
-                self._format,
-            )
-            self._buffer.append(encoded)
-            self._pending[rows[taken]] = False
-            self._buffered_rows += len(encoded.previews)
-            start = taken.stop
+            piece = slice(start, start + max(1, self._shard_rows - self._buffered_rows))
+            piece_vectors = {dim: slice_vectors(batch, piece) for dim, batch in vectors.items()}
+            piece_facts = slice_facts(facts, piece)
+            self._buffer.append(encode_rows(rows[piece], self._plan.hashes, piece_vectors, piece_facts, self._format))
+            self._pending[rows[piece]] = False
+            self._buffered_rows += len(rows[piece])
+            start = piece.stop
             if self._buffered_rows >= self._shard_rows:
                 self.commit()
-        if time.monotonic() - self._committed_at >= COMMIT_SECONDS:
+        if time.monotonic() - self._last_commit >= COMMIT_SECONDS:
             self.commit()
 
     def commit(self) -> None:
-        if self._buffer and self._generation:
+        """Write the buffered rows as a shard."""
+        if self._buffer and self._folder:
             with wrap_os_errors(self._plan.out):
-                place, key = self._generation.folder, self._generation.manifest.key
-                write_shard(place, self._plan.shard_label(key), self._buffer)
+                write_shard(self._folder.path, self._plan.shard_metadata(self._folder.manifest.key), self._buffer)
             self._buffer, self._buffered_rows = [], 0
-            self._committed_at = time.monotonic()
+            self._last_commit = time.monotonic()
 
     def finish(self) -> Store | None:
-        """The complete store, or None while other parts or checkpoints are unfinished."""
+        """Return the complete store, or None while other parts or checkpoints are unfinished."""
         self.commit()
-        if self._generation:
+        if self._folder:
             with wrap_os_errors(self._plan.out), folder_lock(self._root):
-                if not self._complete(self._generation):
+                if not self._try_to_complete(self._folder):
                     return None
-            self._generation = None
-            self._release()
+            self._folder = None
+            self._release_lock()
         return open_store(self._plan.out)
 
     def _is_finished(self) -> bool:
-        require_ours(self._root)
+        check_store_or_absent(self._root)
         if is_npy(self._plan.out):
-            return existing_arrays(self._plan).finished
+            return inspect_arrays(self._plan).finished
         return not self._plan.overwrite and is_finished(self._root, self._plan)
 
-    def _join(self) -> None:
+    def _open_folder(self) -> None:
+        """Lock this writer's part, prepare the folder of shards, and find the pending rows."""
         plan = self._plan
         if not self._root.exists():
-            plan.require_space()
+            plan.check_disk_space()
         with folder_lock(self._root):
-            self._lock, others_alive = lock_part(self._root, plan.part, plan.out)
-            # Looked at again, since another part may have exported before this one got the lock.
-            existing = existing_arrays(plan) if is_npy(plan.out) else None
-            found = join_folder(self._root, plan, others_alive)
-            if existing and reuse_rows(plan, existing, found):
-                found.shards = scan_folder(found.generation).shards
-        # Without the folder's lock, so that parts check their shards side by side.
-        found.verify(plan.rows_from_objects(), plan.checkpoint)  # earlier checkpoints had their turn
-        drop_damaged(found)
-        self._generation = found.generation
-        self._pending = plan.rows_from_objects() & ~found.covered(len(plan.hashes))[plan.checkpoint]
+            self._lock, other_writers = lock_part(self._root, plan.part, plan.out)
+            # Inspect the arrays again, because another part may have exported them before we got the lock.
+            existing = inspect_arrays(plan) if is_npy(plan.out) else None
+            folder = prepare_shard_folder(self._root, plan, other_writers)
+            if existing:
+                copy_reusable_rows(plan, existing, folder)
+        # This runs without the folder's lock, so that parts verify their shards in parallel.
+        folder.verify(plan.part_mask(), first_checkpoint=plan.checkpoint)
+        delete_damaged_files(folder)
+        self._folder = ShardFolder(folder.path, folder.manifest)
+        self._pending = plan.part_mask() & ~folder.stored_mask(len(plan.hashes))[plan.checkpoint]
 
-    def _complete(self, own: Generation) -> bool:
-        if is_npy(self._plan.out) and not (own.folder.exists() or (self._root / HEADER).exists()):
-            # Another part has exported it, and taking the lock has made the folder again.
-            if not generation_folders(self._root):
+    def _try_to_complete(self, folder: ShardFolder) -> bool:
+        """Publish the store if all its rows are there, and return whether they are. Needs the folder's lock."""
+        if is_npy(self._plan.out) and not (folder.path.exists() or (self._root / HEADER).exists()):
+            # Another part has exported the store, and taking the lock has created the work folder again.
+            if not shard_folders(self._root):
                 remove_locks(self._root)
             return True
-        named = (readable_generation(self._root, name) for name in (HEADER, NEXT_HEADER))
-        # Read again, since another writer may have appended rows.
-        generation = next((item for item in named if item and item.folder == own.folder), own)
-        found = scan_folder(generation)
-        if not found.complete and self._plan.part != (1, 1):
+        for name in (NEXT_HEADER, HEADER):  # read the manifest again, because another writer may have appended rows
+            latest = try_header_file(self._root, name)
+            if latest and latest.path == folder.path:
+                folder = latest
+        folder.open_shards()
+        if not folder.is_complete and self._plan.part != (1, 1):
             return False
-        series = len(generation.manifest.checkpoints) > 1
-        if series and not self._pending.any() and not (found.complete and has_attachments(found)):
+        is_series = len(folder.manifest.checkpoints) > 1
+        if is_series and not self._pending.any() and not (folder.is_complete and has_attachments(folder)):
             return False
-        store = open_folder(self._plan.out, found)  # refuses unless it is whole
-        promote(self._root, generation)
+        store = store_from_shards(self._plan.out, folder)  # raises an error if rows are missing
+        make_current(self._root, folder)
         if is_npy(self._plan.out):
-            existing_arrays(self._plan)  # refuses a file that was saved or edited while the rows were computed
-            export_work_folder(store, generation)
+            inspect_arrays(self._plan)  # refuses a file that was saved or edited while the rows were computed
+            export_work_folder(store, folder.manifest)
         return True
 
-    def _require_valid(self, rows: np.ndarray, vectors: Mapping[int, Vectors], facts: RowFacts) -> None:
-        inside = rows.ndim == 1 and ((rows >= 0) & (rows < len(self._pending))).all()
-        if not inside or not self._pending[rows].all() or len(np.unique(rows)) != len(rows):
-            raise ValueError(f"Rows {rows} are not all pending, once each.")
+    def _check_batch(self, rows: np.ndarray, vectors: Mapping[int, Vectors], facts: RowFacts) -> None:
+        in_range = rows.ndim == 1 and ((rows >= 0) & (rows < len(self._pending))).all()
+        if not in_range or not self._pending[rows].all() or len(np.unique(rows)) != len(rows):
+            raise ValueError(f"Rows {rows} are not all pending, or one is repeated.")
         dims = self._header.projection.dims
-        if set(vectors) != set(dims) or not all(self._format.fits(vectors[dim], len(rows), dim) for dim in dims):
+        if set(vectors) != set(dims) or not all(self._format.has_shape(vectors[dim], len(rows), dim) for dim in dims):
             raise ValueError(f"The vectors do not fit {len(rows)} rows of {dims} in {self._format.name}.")
-        if any(len(getattr(facts, name)) != len(rows) for name in (*FACT_TYPES, "preview")):
+        if any(len(column) != len(rows) for column in vars(facts).values()):
             raise ValueError(f"Every column of facts must have {len(rows)} entries.")
 
-    def _without_bad_rows(self, given: Mapping[int, Vectors], facts: RowFacts) -> tuple[dict[int, Vectors], RowFacts]:
-        """Flag rows that are not finite, and zero every row whose flags say that it is empty."""
+    def _zero_bad_rows(self, vectors: Mapping[int, Vectors], facts: RowFacts) -> tuple[dict[int, Vectors], RowFacts]:
+        """Flag the rows that are not finite, and set to zero every row whose flags say that it has no gradient."""
         flags = np.array(facts.flags, FACT_TYPES["flags"])
-        vectors: dict[int, Vectors] = {}
+        cleaned: dict[int, Vectors] = {}
         for dim in self._header.projection.dims:
-            own = given[dim]
-            vectors[dim] = own if isinstance(own, Coded) else np.asarray(own, np.float32)
-            flags[~finite_rows(vectors[dim])] |= int(RowFlag.NON_FINITE)
-        empty = (flags & int(EMPTY)) != 0
-        if empty.any():
-            vectors = {dim: self._format.zeroed(own, empty, dim) for dim, own in vectors.items()}
-        return vectors, replace(facts, flags=flags)
+            batch = vectors[dim]
+            cleaned[dim] = batch if isinstance(batch, Quantized) else np.asarray(batch, np.float32)
+            flags[~finite_rows(cleaned[dim])] |= int(RowFlag.NON_FINITE)
+        is_empty = (flags & int(EMPTY)) != 0
+        if is_empty.any():
+            cleaned = {dim: self._format.zero_rows(batch, is_empty, dim) for dim, batch in cleaned.items()}
+        return cleaned, replace(facts, flags=flags)
 
-    def _release(self) -> None:
+    def _release_lock(self) -> None:
         if self._lock is not None:
             self._lock.release()
             self._lock = None

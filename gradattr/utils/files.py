@@ -1,4 +1,7 @@
-"""Files that survive crashes and second runs: atomic writes, locks and JSON records."""
+"""Low-level file operations that are safe against crashes and concurrent runs: atomic writes, locks and versioned JSON.
+
+These do not check whether a file may be replaced. To write a command's result, use outputs.py, which does.
+"""
 
 import errno
 import fcntl
@@ -23,45 +26,47 @@ TEMPORARY = re.compile(r"gradattr-[0-9a-f]{16}\.tmp")
 RECORD_VERSION = 1
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
-Fields = Mapping[str, Callable[[Any], object]]  # dotted keys of a record, each with a test of its value
+Fields = Mapping[str, Callable[[Any], object]]  # maps a dotted key, such as "settings.lr", to a test of its value
 
 
 @contextmanager
 def wrap_os_errors(path: Path) -> Iterator[None]:
-    """Give a failure to write under `path` its cause and remedy."""
+    """Turn an OSError from writing under `path` into a GradattrError that says what to do."""
     try:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            remedy = "Free some space and rerun the command; what was already saved is whole."
+            remedy = "Free some space and rerun the command."
         else:
-            remedy = "Make that place writable or choose another --out; what was already saved is whole."
-        raise GradattrError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
+            remedy = "Make that location writable, or choose another --out."
+        raise GradattrError(f"Cannot write {path}: {error.strerror or error}. {remedy} Saved work is kept.") from None
 
 
 @contextmanager
 def atomic_write(path: Path, scratch: Path | None = None, *, new: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes its name only once it is whole and on disk. Until then it lies in `scratch`.
+    """Yield a temporary file in `scratch` or beside `path`, and rename it to `path` once it is complete and synced.
 
-    With `new`, a name that is taken raises FileExistsError. On NFS the server decides that, and no client's cache.
+    With `new`, an existing `path` raises FileExistsError, even if this machine's NFS cache does not show it yet.
     """
     temporary = (scratch or path.parent) / f"gradattr-{secrets.token_hex(8)}.tmp"
     try:
         with open(temporary, "xb") as file:
-            with suppress(
-                OSError
-            ):  # the lock only keeps `remove_temporary_files` away, and not every file system has locks
+            # The lock tells `remove_temporary_files` that the file is in use. Not every file system has locks.
+            with suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield file
             sync(file)
-            (_name_new if new else os.replace)(temporary, path)
+            if new:
+                _link_new(temporary, path)
+            else:
+                os.replace(temporary, path)
     finally:
         with suppress(OSError):
             temporary.unlink()
     sync_folder(path.parent)
 
 
-def _name_new(temporary: Path, path: Path) -> None:
+def _link_new(temporary: Path, path: Path) -> None:
     try:
         os.link(temporary, path)
     except FileExistsError:
@@ -72,19 +77,19 @@ def _name_new(temporary: Path, path: Path) -> None:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes its name only once it is whole and on disk.
+    """Yield an empty folder to fill, and rename it to `path` once it is complete and synced.
 
-    It is `draft_folder(path)`, so other processes can help to fill it. The next attempt removes one that failed.
+    The folder is always `draft_folder(path)`, so other ranks can write to it. The next attempt clears it.
     """
     draft = draft_folder(path)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     yield draft
-    for inner in (*draft.rglob("*"), draft):
-        if inner.is_dir():
-            sync_folder(inner)
+    for entry in (*draft.rglob("*"), draft):
+        if entry.is_dir():
+            sync_folder(entry)
         else:
-            with open(inner, "rb") as file:
+            with open(entry, "rb") as file:
                 os.fsync(file.fileno())
     draft.rename(path)
     sync_folder(path.parent)
@@ -95,10 +100,10 @@ def draft_folder(path: Path) -> Path:
 
 
 def remove_folder(path: Path) -> None:
-    """Renames it first, so that half of it is never taken for the whole."""
-    doomed = draft_folder(path)
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(path.rename(doomed))
+    """Delete a folder. It is renamed first, so that a crash never leaves half of it under its name."""
+    draft = draft_folder(path)
+    shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(path.rename(draft))
 
 
 def sync(file: BinaryIO) -> None:
@@ -116,9 +121,9 @@ def sync_folder(folder: Path) -> None:
 
 
 def remove_temporary_files(folder: Path, *, alone: bool = False) -> None:
-    """Remove the temporary files of killed writers."""
+    """Delete the temporary files that killed writers left. `alone` says that no other writer is running."""
     for path in folder.glob("gradattr-*.tmp"):
-        # An empty one may belong to a writer that has yet to lock it.
+        # An empty file may belong to a live writer that has not locked it yet.
         with suppress(OSError):
             if TEMPORARY.fullmatch(path.name) and (alone or path.stat().st_size):
                 with open(path, "r+b") as file:
@@ -127,7 +132,9 @@ def remove_temporary_files(folder: Path, *, alone: bool = False) -> None:
 
 
 def require_space(path: Path, needed: int, remedy: str) -> None:
-    free = shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.is_dir())).free
+    """Raise an error, ending in `remedy`, unless the disk that `path` will be on has `needed` bytes free."""
+    existing_folder = next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
+    free = shutil.disk_usage(existing_folder).free
     if needed > free:
         raise GradattrError(
             f"{path} needs {format_bytes(needed)} of disk, and only {format_bytes(free)} is free. {remedy}"
@@ -135,7 +142,7 @@ def require_space(path: Path, needed: int, remedy: str) -> None:
 
 
 def read_first_bytes(path: Path, size: int) -> bytes:
-    """The first bytes of a regular file, and none of anything else."""
+    """Read the start of a file. A path that is missing or is not a regular file gives no bytes."""
     if not path.is_file():
         return b""
     with open(path, "rb") as file:
@@ -143,7 +150,7 @@ def read_first_bytes(path: Path, size: int) -> bytes:
 
 
 class UnchangedFile:
-    """A file that is read in many visits, and must be the same one on each."""
+    """A file that is opened many times. Opening it raises an error if its size or modification time has changed."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._absolute = path, path.absolute()
@@ -160,11 +167,12 @@ class UnchangedFile:
 
 
 def read_record(path: Path) -> dict[str, Any]:
+    """Read a JSON file that `write_record` wrote, and check its version."""
     try:
         record = json.loads(path.read_bytes())
         version = record["version"]
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        raise _unreadable(path, "") from None
+        raise _invalid_record_error(path, "") from None
     require_fields(path, record, {"version": lambda version: type(version) is int and version > 0})
     if version != RECORD_VERSION:
         raise GradattrError(f"{path} is of version {version}, and this gradattr reads {RECORD_VERSION}. Upgrade it.")
@@ -172,26 +180,33 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def require_fields(path: Path, record: dict[str, Any], fields: Fields) -> None:
-    for key, is_right in fields.items():
-        with suppress(LookupError, TypeError, AttributeError):
-            if is_right(reduce(getitem, key.split("."), record)):
-                continue
-        raise _unreadable(path, f": it has no valid {key}")
+    """Raise an error that names `path` if one of the fields is missing from its record, or fails its test."""
+    for key, is_valid in fields.items():
+        try:
+            passes = is_valid(reduce(getitem, key.split("."), record))
+        except (LookupError, TypeError, AttributeError):
+            passes = False
+        if not passes:
+            raise _invalid_record_error(path, f": it has no valid {key}")
 
 
-def _unreadable(path: Path, cause: str) -> GradattrError:
+def _invalid_record_error(path: Path, cause: str) -> GradattrError:
     return GradattrError(
         f"{path} is missing or damaged, or is another program's{cause}. Move {path.parent} away, or give another --out."
     )
 
 
+def encode_record(record: Mapping[str, Any]) -> bytes:
+    return json.dumps({"version": RECORD_VERSION, **record}, indent=1).encode() + b"\n"
+
+
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
     with atomic_write(path) as file:
-        file.write(json.dumps({"version": RECORD_VERSION, **record}, indent=1).encode() + b"\n")
+        file.write(encode_record(record))
 
 
 def try_lock(path: Path, *, wait: bool = False) -> BaseFileLock | None:
-    """Lock a file until `release()` or the end of this process. Returns None if another holds it."""
+    """Lock a file until `release()` or the end of this process. Returns None if another process holds the lock."""
     # A soft lock would outlive a killed run, so on a file system without locks we go on without one.
     lock = FileLock(path, thread_local=False, fallback_to_soft=False)
     try:

@@ -1,8 +1,9 @@
-"""The rule for replacing and deleting files, which every command follows.
+"""Writes commands' results without ever destroying the user's files.
 
-A command touches a file only if gradattr wrote it, it is unchanged, and it is not one of the command's inputs.
-`--overwrite` makes one exception, for the file that `--out` names. A folder lists what was written to it in a
-manifest, and a report or an array of scores holds its own checksum. Rewriting a file with the same bytes is allowed.
+The rule is that a command replaces or deletes a file only if gradattr wrote it, it is unchanged, and it is not one of
+the command's inputs. `--overwrite` makes one exception, for the file that `--out` names. Writing the same bytes again
+is always allowed. Use `output_file` for a single file, which can show that it is unchanged with a checksum inside it,
+and `OutputFolder` for a folder, which lists its files' checksums in a manifest.
 """
 
 import filecmp
@@ -33,7 +34,7 @@ _inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
 
 @contextmanager
 def protect_inputs(paths: Iterable[str | Path]) -> Iterator[None]:
-    """Treat these files and folders as inputs, along with those of a command that runs this one as a step."""
+    """Mark these files and folders as inputs inside the block. Nested blocks add to the enclosing command's inputs."""
     token = _inputs.set((*_inputs.get(), *(Path(path).absolute() for path in paths if os.path.exists(path))))
     try:
         yield
@@ -42,12 +43,12 @@ def protect_inputs(paths: Iterable[str | Path]) -> Iterator[None]:
 
 
 def is_input(path: Path, *, ours: bool = True) -> bool:
-    """Whether the path is an input or holds one. Files are compared by inode, so links and spelling do not matter.
+    """Return whether the path is an input or contains one. Files are compared by inode, so links do not matter.
 
-    Everything in an input folder, such as a model's, is an input too, unless it is `ours`: an earlier result.
+    `ours` says that gradattr wrote the path. If it did not, being inside an input folder also makes it an input.
     """
-    found = _inodes(path, deep=True)
-    return bool(found) and any(found & _inodes(source, deep=not ours) for source in _inputs.get())
+    inodes = _inodes(path, recursive=True)
+    return bool(inodes) and any(inodes & _inodes(source, recursive=not ours) for source in _inputs.get())
 
 
 def check_not_input(path: Path, *, ours: bool = True) -> None:
@@ -63,7 +64,7 @@ def not_owned_error(path: Path) -> GradattrError:
 
 
 def check_output(path: Path, *, overwrite: bool = False) -> None:
-    """Refuse, before any work, an --out file that may not be replaced."""
+    """Raise an error if the --out file exists and may not be replaced. Call this before doing any work."""
     with wrap_os_errors(path):
         if path.is_dir():
             raise GradattrError(f"{path} is a folder. --out must name a file.")
@@ -88,26 +89,27 @@ def output_file(path: Path, *, overwrite: bool = False, checksum: bool = False) 
 
 
 def fill_checksum(file: BinaryIO) -> None:
+    """Replace the `CHECKSUM` placeholder in a finished file by the checksum of the rest of the file."""
     file.flush()
     path = Path(file.name)
     match = _CHECKSUM.search(read_first_bytes(path, _HEAD_BYTES))
     assert match, "the file has no place for its checksum"
     file.seek(match.start(1))
-    file.write(_digest(path, skip=match.span(1)).encode())
+    file.write(_hash_file(path, skip=match.span(1)).encode())
 
 
 def matches_checksum(path: Path) -> bool:
-    """Whether the file holds a checksum of itself that is still right."""
+    """Return whether the file contains a checksum of itself that is still correct."""
     match = _CHECKSUM.search(read_first_bytes(path, _HEAD_BYTES))
-    return match is not None and match[1].decode() == _digest(path, skip=match.span(1))
+    return match is not None and match[1].decode() == _hash_file(path, skip=match.span(1))
 
 
 class OutputFolder:
     """A folder in which a command writes several files. Names are relative to it, and may have subfolders.
 
-    The manifest has a line for each file written. It is added before the file takes its name, so a killed run leaves
-    nothing that the next run would refuse. Folders of earlier releases have no manifest, so for a file that is not
-    listed, `recognize(path)` decides whether gradattr wrote it.
+    The manifest has a line for each file written. The line is added before the file is renamed, so a killed run
+    leaves nothing that the next run would refuse. Folders of earlier releases have no manifest, so for a file that is
+    not listed, `recognize(path)` decides whether gradattr wrote it.
     """
 
     def __init__(self, folder: Path, recognize: Callable[[Path], bool] = lambda path: False) -> None:
@@ -115,14 +117,14 @@ class OutputFolder:
         self._recognize = recognize
 
     def check(self, *names: str) -> None:
-        """Refuse, before any work, unless each of these files or subfolders is absent or may be replaced."""
+        """Raise an error unless each of these files or subfolders is absent or may be replaced."""
         for name in names:
             check_not_input(self.folder / name)
             if changed := self.first_changed(name):
                 raise not_owned_error(changed)
 
     def first_changed(self, name: str) -> Path | None:
-        """The file, or the first file in the subfolder, that was edited or that gradattr did not write."""
+        """Return the file, or the first file in the subfolder, that was edited or that gradattr did not write."""
         path = self.folder / name
         if not os.path.lexists(path):
             return None
@@ -149,11 +151,11 @@ class OutputFolder:
                 check_not_input(path)
                 if not (overwrite or _has_same_bytes(file, path)):
                     self.check(name)
-                self._append([_entry(name, Path(file.name))])
+                self._append([_manifest_entry(name, Path(file.name))])
 
     @contextmanager
     def write_folder(self, name: str) -> Iterator[Path]:
-        """Yield `draft_folder(folder / name)` to fill. It then takes the name in one move, with its own manifest."""
+        """Yield a draft folder to fill, give it a manifest, and rename it to `name`."""
         self.check(name)
         path = self.folder / name
         with wrap_os_errors(path):
@@ -164,12 +166,12 @@ class OutputFolder:
                 OutputFolder(draft).add(*(file.relative_to(draft).as_posix() for file in _files_in(draft)))
 
     def add(self, *names: str) -> None:
-        """List files that other code has just written here."""
+        """Add files that other code has just written to the manifest."""
         with wrap_os_errors(self.folder):
-            self._append([_entry(name, self.folder / name) for name in names])
+            self._append([_manifest_entry(name, self.folder / name) for name in names])
 
     def forget(self, name: str) -> None:
-        """Stop listing a file that is about to grow, such as a log. `recognize` decides until it is added again."""
+        """Remove from the manifest a file that is about to grow, such as a log, until `add` lists it again."""
         self._append([{"name": name}])
 
     def remove(self, name: str) -> bool:
@@ -185,10 +187,12 @@ class OutputFolder:
         return True
 
     def listed(self) -> dict[str, list[dict[str, Any]]]:
-        """For each name in the manifest, every version of it that was written."""
+        """Read the manifest. Each name maps to the entries of every version of that file that was written."""
         versions: dict[str, list[dict[str, Any]]] = {}
         manifest = self.folder / MANIFEST
-        for line in manifest.read_bytes().splitlines() if manifest.is_file() else ():
+        if not manifest.is_file():
+            return versions
+        for line in manifest.read_bytes().splitlines():
             with suppress(ValueError, LookupError, AttributeError, TypeError, RecursionError):  # cut short by a crash
                 entry = json.loads(line)
                 if entry.keys() >= {"size", "mtime_ns", "xxh3"}:
@@ -200,13 +204,14 @@ class OutputFolder:
     def _is_unchanged(self, path: Path, listed: dict[str, list[dict[str, Any]]]) -> bool:
         if not path.is_file():
             return False
-        if not (versions := listed.get(path.relative_to(self.folder).as_posix())):
+        versions = listed.get(path.relative_to(self.folder).as_posix())
+        if not versions:
             return self._recognize(path)
         status = path.stat()
         versions = [entry for entry in versions if entry["size"] == status.st_size]
         if status.st_size > _ALWAYS_HASHED_BYTES and any(entry["mtime_ns"] == status.st_mtime_ns for entry in versions):
             return True
-        return bool(versions) and _digest(path) in [entry["xxh3"] for entry in versions]
+        return bool(versions) and _hash_file(path) in [entry["xxh3"] for entry in versions]
 
     def _append(self, entries: list[dict[str, Any]]) -> None:
         with open(self.folder / MANIFEST, "ab") as manifest:
@@ -215,20 +220,25 @@ class OutputFolder:
             sync(manifest)
 
 
-def _inodes(path: Path, *, deep: bool) -> set[tuple[int, int]]:
+def _inodes(path: Path, *, recursive: bool) -> set[tuple[int, int]]:
+    paths = [path]
+    if recursive and os.path.isdir(path):
+        paths += path.rglob("*")
     inodes = set()
-    for inner in (path, *path.rglob("*")) if deep and os.path.isdir(path) else (path,):
+    for entry in paths:
         with suppress(OSError):
-            inodes.add(((status := inner.stat()).st_dev, status.st_ino))
+            status = entry.stat()
+            inodes.add((status.st_dev, status.st_ino))
     return inodes
 
 
-def _entry(name: str, path: Path) -> dict[str, Any]:
+def _manifest_entry(name: str, path: Path) -> dict[str, Any]:
     status = path.stat()
-    return {"name": name, "size": status.st_size, "mtime_ns": status.st_mtime_ns, "xxh3": _digest(path)}
+    return {"name": name, "size": status.st_size, "mtime_ns": status.st_mtime_ns, "xxh3": _hash_file(path)}
 
 
-def _digest(path: Path, skip: tuple[int, int] = (0, 0)) -> str:
+def _hash_file(path: Path, skip: tuple[int, int] = (0, 0)) -> str:
+    """Hash a file, leaving out the bytes in the range `skip`."""
     with open(path, "rb") as file:
         digest = xxhash.xxh3_64(file.read(skip[0]))
         file.seek(skip[1])

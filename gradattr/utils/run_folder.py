@@ -1,4 +1,7 @@
-"""The --out of a command that resumes: a record of its settings, and a lock that keeps a second run out."""
+"""The base class of the --out folders of `train`, `trace` and `evaluate`, which resume when they are run again.
+
+It adds two things to an `OutputFolder`: a JSON file with the run's settings, and a lock that keeps a second run out.
+"""
 
 import json
 import os
@@ -12,6 +15,7 @@ from gradattr.errors import GradattrError
 from gradattr.utils.files import (
     RECORD_VERSION,
     Fields,
+    encode_record,
     read_record,
     remove_temporary_files,
     require_fields,
@@ -24,14 +28,15 @@ _LOCK = ".gradattr-lock"
 
 
 class RunFolder:
-    """Opening it refuses another program's folder, and changes nothing. `record` is empty until a run has begun.
+    """A folder that holds one run. Creating the object changes nothing, and refuses another program's folder.
 
-    Everything in it is written and deleted through `files`.
+    `record` is the content of the settings file, and is empty until a run has begun. Write and delete everything else
+    through `files`. A subclass sets the three constants, and may override the methods that return a default.
     """
 
-    VERB: str
-    RECORD: str  # the record's file name
-    FIELDS: ClassVar[Fields]  # what that record has, and another program's file of the same name has not
+    VERB: str  # the command that writes the folder
+    RECORD: str  # the name of the settings file
+    FIELDS: ClassVar[Fields]  # the fields that tell that file from another program's file of the same name
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -40,14 +45,15 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against a second run. It is removed again if it was made for a run that did not start."""
-        made = not self.folder.exists()
+        """Lock the folder, creating it if needed. A new folder that is still empty at the end is removed again."""
+        is_new = not self.folder.exists()
         with wrap_os_errors(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-            if not (lock := try_lock(self.folder / _LOCK)):
-                raise GradattrError(f"Another run is writing to {self.folder}. Wait for it, or give another --out.")
+            lock = try_lock(self.folder / _LOCK)
+        if lock is None:
+            raise GradattrError(f"Another run is writing to {self.folder}. Wait for it, or give another --out.")
         try:
-            self.record = self._read_record()  # another run may have begun it before we had the lock
+            self.record = self._read_record()  # another run may have started before we had the lock
             remove_temporary_files(self.folder, alone=True)
             yield
         finally:
@@ -55,58 +61,62 @@ class RunFolder:
                 (self.folder / _LOCK).unlink(missing_ok=True)
             finally:
                 lock.release()
-            if made and not any(self.folder.iterdir()):
+            if is_new and not any(self.folder.iterdir()):
                 self.folder.rmdir()
 
     def write_record(self, record: Mapping[str, Any], name: str | None = None) -> None:
-        """Write the folder's record, or another JSON file with a version."""
-        record = {"version": RECORD_VERSION, **record}
+        """Write the settings file or, with `name`, another versioned JSON file."""
         with self.files.write(name or self.RECORD) as file:
-            file.write(json.dumps(record, indent=1).encode() + b"\n")
+            file.write(encode_record(record))
         if name is None:
-            self.record = record
+            self.record = {"version": RECORD_VERSION, **record}
 
     def require_settings(self, saved: Mapping[str, Any], settings: Mapping[str, Any], path: Path | None = None) -> None:
-        """Refuse the first setting that differs from what was saved, in the folder's record or in `path`.
+        """Raise an error for the first setting that differs from those saved in `path`, by default the settings file.
 
-        `identity` holds fingerprints of what paths lead to. Earlier releases saved fewer, so only shared ones count.
+        The setting `identity` holds fingerprints of the inputs. Earlier releases saved fewer, so a missing one matches.
         """
         for key, value in settings.items():
             if key != "identity" and saved.get(key) != value:
-                cause = self._describe_change(key, saved.get(key), value)
-                where = path or self.folder / self.RECORD
-                raise self._refusal(f"{self.folder} holds a run with other settings: {cause} (see {where}).")
+                change = self._describe_change(key, saved.get(key), value)
+                source = path or self.folder / self.RECORD
+                raise self._refusal(f"{self.folder} holds a run with other settings: {change} (see {source}).")
         for key, value in settings.get("identity", {}).items():
-            if (before := saved.get("identity", {}).get(key, value)) != value:
+            before = saved.get("identity", {}).get(key, value)
+            if before != value:
                 raise self._refusal(
                     f"Since the run in {self.folder} began, the content of the {key} has changed from {before!s:.200} "
                     f"to {value!s:.200}, although the path is the same."
                 )
 
     def other_settings_need(self) -> str | None:
-        """What a run with other settings must be given, in words, or None while the folder would take one."""
+        """Say what the user must pass to rerun with other settings, such as "another --out", or None if nothing."""
         return None
 
     def _clashes(self) -> list[Path]:
-        """In a folder without our record, what keeps a run from starting there."""
+        """List the existing files that keep a run from starting in a folder that has no settings file."""
         return []
 
     def _recognize(self, path: Path) -> bool:
-        """Whether gradattr wrote this file, which the manifest does not list."""
+        """Return whether gradattr wrote a file that the manifest does not list, as in an earlier release's folder."""
         return False
 
     def _describe_change(self, key: str, before: Any, now: Any) -> str:
         return f"{flag(key)} was {json.dumps(before)} and is now {json.dumps(now)}"
 
     def _refusal(self, message: str) -> GradattrError:
+        """Make the error for changed settings, with this command's remedy."""
         return GradattrError(f"{message} Give another --out.")
 
     def _read_record(self) -> dict[str, Any]:
         if self.folder.exists() and not self.folder.is_dir():
             raise GradattrError(f"--out {self.folder} is a file. Name a folder.")
-        clashes = self._clashes()  # listed first: a run that starts meanwhile writes its record before the rest
-        if os.path.lexists(path := self.folder / self.RECORD):
-            require_fields(path, record := read_record(path), self.FIELDS)
+        # List the files first. A run that starts meanwhile writes its settings file before any other.
+        clashes = self._clashes()
+        path = self.folder / self.RECORD
+        if os.path.lexists(path):
+            record = read_record(path)
+            require_fields(path, record, self.FIELDS)
             return record
         if clashes:
             raise GradattrError(
