@@ -27,7 +27,7 @@ CHECKSUM = "gradattr:0000000000000000"
 _CHECKSUM = re.compile(rb"gradattr:([0-9a-f]{16})")
 _HEAD_BYTES = 256
 # A larger file is not read again while it keeps its size and modification time.
-_ALWAYS_HASHED_BYTES = 64_000_000
+ALWAYS_HASHED_BYTES = 64_000_000
 
 _inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
 
@@ -209,7 +209,7 @@ class OutputFolder:
             return self._recognize(path)
         status = path.stat()
         versions = [entry for entry in versions if entry["size"] == status.st_size]
-        if status.st_size > _ALWAYS_HASHED_BYTES and any(entry["mtime_ns"] == status.st_mtime_ns for entry in versions):
+        if status.st_size > ALWAYS_HASHED_BYTES and any(entry["mtime_ns"] == status.st_mtime_ns for entry in versions):
             return True
         return bool(versions) and _hash_file(path) in [entry["xxh3"] for entry in versions]
 

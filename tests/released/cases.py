@@ -1,8 +1,7 @@
-"""The calls that release 0.1.0 answered in make.py, and that today's code answers again. They run inside files/."""
+"""The calls whose results from release 0.1.0 are in files/expected.json. They run inside a copy of files/."""
 
 import contextlib
 import dataclasses
-import inspect
 import io
 import re
 from pathlib import Path
@@ -116,29 +115,29 @@ def store_options(name):
     return {key: value for key, value in options.items() if value is not None}
 
 
-def places(name):
-    """Where the models of a store are now."""
+def model_options(name):
+    """Return the options that say where a store's models are now."""
     return {key: value for key, value in store_options(name).items() if key in ("model", "adapter", "checkpoints")}
 
 
 def collect_targets(name, out):
-    return gradattr.collect(like=f"stores/{name}", data="target.jsonl", out=out, **places(name))
+    return gradattr.collect(like=f"stores/{name}", data="target.jsonl", out=out, **model_options(name))
 
 
 def stored_hashes(path):
     """(row, hash) of every row in every shard, by the format in docs/formats.md."""
-    found = []
+    result = []
     for file in Path(path).glob("shards-*/shard-*.safetensors") if Path(path).is_dir() else [f"{path}.record"]:
         with safe_open(file, "np") as shard:
-            found += zip(shard.get_tensor("row").tolist(), shard.get_tensor("hash").tolist(), strict=True)
-    return [f"{row} {digest:016x}" for row, digest in sorted(found)]
+            result += zip(shard.get_tensor("row").tolist(), shard.get_tensor("hash").tolist(), strict=True)
+    return [f"{row} {digest:016x}" for row, digest in sorted(result)]
 
 
 def rows_of(store):
     header, facts = store.header, store.facts()
     members = [store.checkpoint(index) for index in range(len(header.checkpoints))]
     return {
-        "vectors": [{dim: np.vstack(list(own.blocks(dim))) for dim in header.projection.dims} for own in members],
+        "vectors": [{dim: np.vstack(list(item.blocks(dim))) for dim in header.projection.dims} for item in members],
         "facts": {name: getattr(facts, name) for name in FACTS},
         "hashes": stored_hashes(store.path),
         "data": header.data["fingerprint"],
@@ -151,17 +150,17 @@ def rows_of(store):
 def reading(options, model, tokenizer):
     store = gradattr.collect(model, tokenizer=tokenizer, features="hidden", out="read.npy", overwrite=True, **options)
     facts = store.facts()
-    found = {name: getattr(facts, name) for name in FACTS if name != "loss"}
-    return found | {"hashes": stored_hashes(store.path), "fingerprint": store.header.data["fingerprint"]}
+    result = {name: getattr(facts, name) for name in FACTS if name != "loss"}
+    return result | {"hashes": stored_hashes(store.path), "fingerprint": store.header.data["fingerprint"]}
 
 
 def scores_of(scores):
-    found = {"shape": scores.shape, "ends": [[item.row for item in end] for end in scores.ends()]}
-    found |= {"top": [item.score for item in scores.top()], "texts": [item.text for item in scores.top()]}
-    found["scores"] = np.asarray(scores)
+    result = {"shape": scores.shape, "ends": [[item.row for item in end] for end in scores.ends()]}
+    result |= {"top": [item.score for item in scores.top()], "texts": [item.text for item in scores.top()]}
+    result["scores"] = np.asarray(scores)
     with contextlib.suppress(gradattr.GradattrError):  # influence has none
-        found["errors"] = scores.errors()
-    return found
+        result["errors"] = scores.errors()
+    return result
 
 
 def score(name, **more):
@@ -176,16 +175,16 @@ def selection(name):
 
 
 def session_answers(name):
-    with gradattr.session(f"stores/{name}", data="train.jsonl", **places(name)) as session:
+    with gradattr.session(f"stores/{name}", data="train.jsonl", **model_options(name)) as session:
         scores = session.score(prompt="Two and two?", reply="Four.")
         why = session.explain(2, prompt="Two and two?", reply="Four.")
-    found = {"scores": scores_of(scores), "totals": [why.score, why.token_score, why.unplaced]}
-    return found | {name: getattr(why, name).reset_index().to_dict("list") for name in ("tokens", "layers", "modules")}
+    result = {"scores": scores_of(scores), "totals": [why.score, why.token_score, why.unplaced]}
+    return result | {name: getattr(why, name).reset_index().to_dict("list") for name in ("tokens", "layers", "modules")}
 
 
 def projection_accuracy():
-    found = gradattr.evaluate("projection", store="stores/plain", sample=6, **SETS)
-    return {name: getattr(found, name) for name in ("estimates", "largest", "correlations", "spread")}
+    result = gradattr.evaluate("projection", store="stores/plain", sample=6, **SETS)
+    return {name: getattr(result, name) for name in ("estimates", "largest", "correlations", "spread")}
 
 
 def projected(name):
@@ -202,51 +201,10 @@ def projected(name):
     return projector.finish(buffer)
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return {
-        "positional": [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)],
-        "defaults": {p.name: "required" if p.default is p.empty else repr(p.default) for p in parameters},
-    }
-
-
-def flags(verb):
-    """Each flag in a verb's help, with its choices."""
+def flags(command):
+    """Each flag in a command's help, with its choices."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        main([verb, "--help-all"])
+        main([command, "--help-all"])
     listed = "\n".join(line for line in output.getvalue().splitlines() if re.match(r" {2}--", line))
-    choices = {name: own.split("|") for name, own in re.findall(r"(--[\w-]+) (\S+\|\S+)", listed)}
+    choices = {name: item.split("|") for name, item in re.findall(r"(--[\w-]+) (\S+\|\S+)", listed)}
     return {name: choices.get(name, []) for name in re.findall(r"--[\w-]+", listed)}
-
-
-def members():
-    """The documented members of what the verbs return: a method's signature, or None for an attribute."""
-    store, scores = gradattr.open_store("stores/plain"), score("cosine")
-    lds = gradattr.evaluate("lds", out="lds")
-    with gradattr.session(store, **SETS) as session:
-        explanation = session.explain(0, prompt="a", reply="b")
-    mapping = "zeros add_dense add_factors add_lookup finish"
-    documented = {
-        "store": (store, "dims path header attachments checkpoint blocks facts to_pandas __len__ _repr_html_"),
-        "header": (store.header, "features checkpoints parameters projection transform number_format tokenizer"),
-        "header, as given": (store.header, "fixed data settings"),
-        "checkpoint": (store.header.checkpoints[0], "weights adapter optimizer variant name learning_rate"),
-        "scores": (scores, "shape top bottom ends errors to_pandas _repr_html_"),
-        "ranking": (scores.top()[:2], "to_pandas _repr_html_"),
-        "ranked row": (scores.top()[0], "row score text error by_set"),
-        "ends": (scores.ends(), "proponents opponents _repr_html_"),
-        "selection": (gradattr.select("scores/mean.npy", "train.jsonl", count=1), "rows scores records __len__"),
-        "session": (session, "score explain close __enter__"),
-        "explanation": (explanation, "row metric score token_score unplaced tokens layers modules _repr_html_"),
-        "evaluation": (lds, "estimates difference ratio"),
-        "estimate": (lds.estimates["bm25"], "value low high"),
-        "sketch": (projectors.Sketch({"w": (4, 4)}, 4, 0), mapping),
-        "rademacher": (projectors.Rademacher({"w": (4, 4)}, 4, 0), mapping),
-        "whole": (projectors.Whole({"w": (4, 4)}), mapping),
-    }
-    found = {}
-    for title, (owner, names) in documented.items():
-        for name in names.split():
-            member = getattr(owner, name)
-            found[f"{title}.{name}"] = signature(member) if callable(member) else None
-    return found

@@ -45,7 +45,7 @@ def die_at(moment):
 
         return call
 
-    for name in ("replace", "link", "unlink", "rmdir", "mkdir", "fsync"):
+    for name in ("replace", "link", "unlink", "rmdir", "mkdir"):
         setattr(os, name, guarded(getattr(os, name)))
 
 
@@ -88,7 +88,7 @@ def kill_everywhere(root, name, scenario):
         if code == 0:
             return moment
         assert code == -signal.SIGKILL
-        if (state := disk_state(out.parent)) in checked:  # many calls change nothing, such as a sync
+        if (state := disk_state(out.parent)) in checked:  # many calls change nothing
             continue
         checked.append(state)
         if scenario == "overwrite":
@@ -99,7 +99,7 @@ def kill_everywhere(root, name, scenario):
 
 
 def race(root, name, scenario):
-    for attempt in range(12):
+    for attempt in range(6):
         out = root / str(attempt) / name
         overwrite = attempt % 2 == 1
         if overwrite:

@@ -90,9 +90,11 @@ def series_of(out, arrays, header, *, flags=None, facts=None):
     for index, array in enumerate(arrays):
         with writer_for(out, count, header, shard_rows=None, checkpoint=index) as writer:
             for rows in np.split(random.permutation(count), np.sort(random.integers(0, count, 2))):
-                own = facts_for(rows, None if flags is None else flags[index])
-                own = replace(own, **{name: np.asarray(column)[rows] for name, column in (facts or {}).items()})
-                writer.add(rows, {array.shape[1]: array[rows]}, own)
+                batch_facts = facts_for(rows, None if flags is None else flags[index])
+                batch_facts = replace(
+                    batch_facts, **{name: np.asarray(column)[rows] for name, column in (facts or {}).items()}
+                )
+                writer.add(rows, {array.shape[1]: array[rows]}, batch_facts)
                 writer.commit()
             store = writer.finish()
     return store

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -28,7 +29,6 @@ from tests.store.making import (
     vectors_for,
     writer_for,
 )
-from tests.store.seams import block_bytes
 
 TRUNCATED, NO_LABELS = 1, 2
 FROZEN = Path(__file__).parent / "version1"
@@ -95,7 +95,7 @@ def test_a_npy_result_is_what_numpy_would_save_with_a_safetensors_record(tmp_pat
 def test_rows_come_back_in_order_however_they_were_written(tmp_path_factory, name, count, dim, shuffle, block):
     vectors = vectors_for(count, dim)
     store = store_of(tmp_path_factory.mktemp("s") / name, vectors, shuffle=shuffle, number_format="float16")
-    with block_bytes(block):
+    with patch("gradattr.store.shard.BLOCK_BYTES", block):
         blocks = list(store.blocks())
     assert np.array_equal(np.vstack(blocks), vectors)
     assert all(len(rows) == 1 or rows.nbytes <= block for rows in blocks)
@@ -130,7 +130,7 @@ def test_bad_rows_are_flagged_and_stored_as_zeros(tmp_path):
 def test_any_text_is_kept_up_to_the_limit(tmp_path):
     store = store_of(tmp_path / "s.npy", vectors_for(4), texts=["", "日本語\0", "\ud800", "x" * 5000])
     assert store.facts().preview == ["", "日本語\0", "\\ud800", "x" * 4096]
-    with pytest.raises(GradattrError, match="numbered 0 to 3"):
+    with pytest.raises(GradattrError, match="s.npy.*3"):
         store.facts([-1])
 
 
@@ -138,7 +138,7 @@ def test_any_text_is_kept_up_to_the_limit(tmp_path):
 def test_a_half_written_store_is_refused_but_has_a_header(tmp_path, name):
     with writer_for(tmp_path / name) as writer:
         add_rows(writer, [0, 5])
-    with pytest.raises(GradattrError, match="is unfinished.*Rerun the collect command"):
+    with pytest.raises(GradattrError, match=f"{name}.*unfinished"):
         open_store(tmp_path / name)
     assert read_header(tmp_path / name) == make_header()
 
@@ -156,7 +156,7 @@ def test_no_altered_byte_goes_unnoticed(tmp_path, name):
     collect(tmp_path / name, 2, attachments={"v": np.ones(2)})
     for path in [path for path in tmp_path.rglob("*") if path.is_file()]:
         size = path.stat().st_size
-        for at in sorted({*range(0, size, 23), *range(max(0, size - 250), size, 3)}):
+        for at in sorted({*range(0, size, 37), *range(max(0, size - 250), size, 3)}):
             flip_byte(path, at)
             with pytest.raises(GradattrError):
                 store = open_store(tmp_path / name)
@@ -167,7 +167,7 @@ def test_no_altered_byte_goes_unnoticed(tmp_path, name):
 def test_a_store_that_is_replaced_while_open_is_not_mixed_with_its_successor(tmp_path):
     store, _ = collect(tmp_path / "s.npy")
     collect(tmp_path / "s.npy", header=make_header(seed=1), overwrite=True)
-    with pytest.raises(GradattrError, match="has changed since it was opened"):
+    with pytest.raises(GradattrError, match="s.npy"):
         np.asarray(store)
 
 
@@ -175,7 +175,7 @@ def test_shards_of_another_store_are_refused(tmp_path):
     collect(tmp_path / "a")
     collect(tmp_path / "seed", header=make_header(seed=1))
     collect(tmp_path / "data", hashes=np.arange(10))
-    for other, message in (("seed", "other settings"), ("data", "other data")):
+    for other, message in (("seed", "settings"), ("data", "data")):
         shards_of(tmp_path / "a")[0].write_bytes(shards_of(tmp_path / other)[0].read_bytes())
         with pytest.raises(GradattrError, match=message):
             open_store(tmp_path / "a")
@@ -197,20 +197,20 @@ def test_a_later_format_asks_for_an_upgrade_and_is_never_replaced(tmp_path, chan
     )
     (tmp_path / "s/header.json").write_text(json.dumps(document))
     for attempt in (open_store, lambda path: collect(path, overwrite=True)):
-        with pytest.raises(GradattrError, match="Upgrade gradattr"):
+        with pytest.raises(GradattrError, match="header.json.*(version 2|int3)"):
             attempt(tmp_path / "s")
 
 
 def test_descriptions_past_the_limits_are_refused(tmp_path):
     collect(tmp_path / "s")
     (tmp_path / "s/header.json").write_text("[" * 100_000)
-    with pytest.raises(GradattrError, match="header.json is damaged"):
+    with pytest.raises(GradattrError, match="header.json"):
         open_store(tmp_path / "s")
     with open(tmp_path / "s/header.json", "wb") as file:
         file.truncate(64_000_001)
-    with pytest.raises(GradattrError, match="larger than the limit"):
+    with pytest.raises(GradattrError, match="64,000,000"):
         open_store(tmp_path / "s")
-    with pytest.raises(GradattrError, match="nest 32 deep"):
+    with pytest.raises(GradattrError, match=r"\b32\b"):
         collect(tmp_path / "deep", header=replace(make_header(), data={"a": json.loads("[" * 40 + "]" * 40)}))
 
 

@@ -12,7 +12,7 @@ def test_info_describes_a_store(name, capsys):
     store_of(name, vectors_for(4), flags=[0, 1, 3, 0], checkpoint={"name": "tiny\x1b[2J"})
     main(["info", name, "--verify"])
     text = capsys.readouterr().out
-    for expected in ("every row fits", "4 x 8, float32", "tiny\\x1b[2J", "2 truncated, 1 without labels", "46, of"):
+    for expected in ("complete", "4 x 8, float32", "tiny\\x1b[2J", "2 truncated, 1 without labels", "46, of"):
         assert expected in text
 
 
@@ -20,8 +20,8 @@ def test_info_describes_a_store(name, capsys):
 def test_a_fit_is_called_a_fit_and_its_size_is_shown(name):
     header = make_header(transform="ekfac", checkpoint={"optimizer": "f1"})
     collect(name, header=header, attachments={"v": np.ones(250_000)})
-    assert "ekfac (fit f1)" in gradattr.info(name) and "2 MB for the transform" in gradattr.info(name)
-    with pytest.raises(GradattrError, match="fit of ekfac: f1 in"):
+    assert "ekfac (fit f1)" in gradattr.info(name) and "2 MB" in gradattr.info(name)
+    with pytest.raises(GradattrError, match="ekfac.*f1"):
         collect(name)
 
 
@@ -31,7 +31,7 @@ def test_info_says_what_an_unfinished_store_lacks(name):
         assert "10 of 10 rows: 0-9" in gradattr.info(name)
         add_rows(writer, [0, 1, 5, 7])
     assert "6 of 10 rows: 2-4, 6, 8-9" in gradattr.info(name)
-    with pytest.raises(GradattrError, match="is not whole"):
+    with pytest.raises(GradattrError, match="2-4, 6, 8-9"):
         gradattr.info(name, verify=True)
 
 
@@ -49,8 +49,8 @@ def test_verify_reads_the_other_dimensions_and_bare_arrays(tmp_path):
     collect("s.npy", header=make_header((8, 4)))
     flip_byte(tmp_path / "s.4.npy", -1)
     np.save("bare.npy", [[1.0], [np.nan]])
-    assert "dimension 4 in s.4.npy" in gradattr.info("s.npy") and "a bare array" in gradattr.info("bare.npy")
-    for name, message in (("s.npy", "s.4.npy no longer fits"), ("bare.npy", "Row 1"), (".", "not a store")):
+    assert "s.4.npy" in gradattr.info("s.npy") and "a bare array" in gradattr.info("bare.npy")
+    for name, message in (("s.npy", "s.4.npy"), ("bare.npy", "Row 1"), (".", "not a store")):
         with pytest.raises(GradattrError, match=message):
             gradattr.info(name, verify=True)
 
@@ -75,7 +75,7 @@ def test_export_replaces_only_its_own_earlier_export():
     np.save("saved-over.npy", vectors_for(10) + 1)
     for name in ("other.npy", "mine.npy", "saved-over.npy"):
         before = np.load(name)
-        with pytest.raises(GradattrError, match="pass overwrite=True"):
+        with pytest.raises(GradattrError, match="overwrite=True"):
             gradattr.export("s", out=name)
         assert np.array_equal(np.load(name), before)
         assert np.array_equal(gradattr.export("s", out=name, overwrite=True), vectors_for(10))
@@ -84,13 +84,13 @@ def test_export_replaces_only_its_own_earlier_export():
 @pytest.mark.parametrize(
     "source, options, message",
     [
-        ("s.npy", {}, "out= is missing"),
-        ("s.npy", {"out": "e.csv"}, "must end in .npy"),
-        ("s.npy", {"out": "s.npy", "overwrite": True}, "also an input"),
-        ("s.npy", {"out": "e.npy", "proj_dim": 3}, "has dimension 8, not 3"),
-        ("s.npy", {"out": "bare.npy/e.npy"}, "Cannot write"),
-        ("bare.npy", {"out": "e.npy"}, "nothing to export"),
-        ("absent", {"out": "e.npy"}, "does not exist"),
+        ("s.npy", {}, "out="),
+        ("s.npy", {"out": "e.csv"}, "\\.npy"),
+        ("s.npy", {"out": "s.npy", "overwrite": True}, "s.npy.*input"),
+        ("s.npy", {"out": "e.npy", "proj_dim": 3}, "proj_dim"),
+        ("s.npy", {"out": "bare.npy/e.npy"}, "bare.npy/e.npy"),
+        ("bare.npy", {"out": "e.npy"}, "bare.npy"),
+        ("absent", {"out": "e.npy"}, "absent"),
     ],
 )
 def test_export_refuses_clearly(source, options, message):

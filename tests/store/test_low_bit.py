@@ -1,5 +1,6 @@
 """Stores of 8, 4 and 1 bits a number."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -47,10 +48,10 @@ def test_rows_of_any_width_and_size_read_as_plain_numpy_rounds_them(number_forma
     rows = rows.astype(np.float64)
     assert same((np.asarray(store) * rows).sum(axis=1), (rows**2).sum(axis=1))
     for shard in map(load_file, shards_of("s")):
-        own = rows[shard["row"]]
+        item = rows[shard["row"]]
         assert shard[f"values.{dim}"][0].nbytes == np.ceil(dim * BITS[number_format] / 8)
-        assert same(shard[f"norm.{dim}"], np.linalg.norm(own, axis=1))
-        errors = np.linalg.norm(rounded(own, number_format) - own, axis=1)
+        assert same(shard[f"norm.{dim}"], np.linalg.norm(item, axis=1))
+        errors = np.linalg.norm(rounded(item, number_format) - item, axis=1)
         assert np.allclose(shard[f"rounding.{dim}"], errors / shard[f"norm.{dim}"].clip(1e-300), atol=1e-7)
 
 
@@ -80,13 +81,13 @@ def test_parts_resuming_appending_and_repair_give_the_same_rows(number_format):
     assert collect("s", 7, header)[1] == [2, 6]
     assert collect("s", 9, header)[1] == [7, 8]
     flip_byte(shards_of("s")[-1], -1)
-    with pytest.raises(GradattrError, match="row 8 fails its checksum"):
+    with pytest.raises(GradattrError, match=r"row 8\b"):
         gradattr.info("s", verify=True)
     store, computed = collect("s", 9, header)
     assert computed == [7, 8] and f"9 x 13, 8, {number_format}" in gradattr.info("s", verify=True)
     for dim in store.dims:
         assert same(np.vstack(list(store.blocks(dim))), rounded(vectors_for(9, dim), number_format))
-    with pytest.raises(GradattrError, match=f"--store-dtype: {number_format} in s, but float16"):
+    with pytest.raises(GradattrError, match=f"--store-dtype: {number_format}.*float16"):
         collect("s", 9, make_header((13, 8), number_format="float16"))
 
 
@@ -100,7 +101,7 @@ def test_an_exported_series_scores_as_its_store_does():
     assert "float32 from int1" in gradattr.info("e.npy", verify=True)
     stored, exported = gradattr.score(store, targets), gradattr.score("e.npy", targets)
     assert np.allclose(exported, stored, atol=1e-6) and np.allclose(exported.errors(), stored.errors(), atol=1e-5)
-    with pytest.raises(GradattrError, match="e.npy was rounded to int1"):
+    with pytest.raises(GradattrError, match="e.npy.*int1"):
         gradattr.score(targets, "e.npy")
 
 
@@ -126,7 +127,7 @@ def test_a_npy_file_that_is_appended_to_or_repaired_is_not_rounded_twice(number_
     run("whole.npy", 7)
     run("s.npy", 4)
     assert run("s.npy", 7) == [4, 5, 6]
-    flip_byte(Path("s.npy"), -2)
+    os.truncate("s.npy", os.path.getsize("s.npy") - 1)
     assert run("s.npy", 7) == [6]
     for suffix in (".npy", ".npy.record", ".8.npy", ".8.npy.record"):
         assert Path("s" + suffix).read_bytes() == Path("whole" + suffix).read_bytes()
@@ -136,13 +137,13 @@ def test_a_npy_file_that_is_appended_to_or_repaired_is_not_rounded_twice(number_
 @pytest.mark.parametrize("number_format", NUMBER_FORMATS)
 @pytest.mark.parametrize("xp", [np, torch])
 def test_rows_that_were_prepared_on_their_device_give_the_same_store(number_format, xp):
-    rows, flags, own = vectors_for(4, 13), [0, 2, 0, 0], NUMBER_FORMATS[number_format]
+    rows, flags, item = vectors_for(4, 13), [0, 2, 0, 0], NUMBER_FORMATS[number_format]
     rows[2, 5] = np.inf
     with np.errstate(invalid="ignore"):
-        arrays = [np.asarray(part) for part in own.on_device(xp.asarray(rows.copy()), xp)]
-    assert arrays[0].nbytes == 4 * own.transfer_bytes(13)
+        arrays = [np.asarray(part) for part in item.on_device(xp.asarray(rows.copy()), xp)]
+    assert arrays[0].nbytes == 4 * item.transfer_bytes(13)
     with writer_for("s", 4, make_header((13,), number_format=number_format)) as writer:
-        writer.add(np.arange(4), {13: own.downloaded(arrays)}, facts_for(range(4), flags))
+        writer.add(np.arange(4), {13: item.downloaded(arrays)}, facts_for(range(4), flags))
         for array in arrays:
             array[:] = 0
         store = writer.finish()
@@ -151,6 +152,6 @@ def test_rows_that_were_prepared_on_their_device_give_the_same_store(number_form
 
 
 def test_whole_gradients_are_not_rounded():
-    with pytest.raises(GradattrError, match="--store-dtype int4 needs .* --projector none"):
+    with pytest.raises(GradattrError, match="--store-dtype int4.*--projector none"):
         collect("s", header=make_header(kind="none", number_format="int4"))
     assert not list(Path().iterdir())

@@ -34,7 +34,7 @@ def test_every_kind_of_path_is_told_apart():
     for kind in PathKind:
         assert [kind_of(name) for name in expected[kind]] == [kind] * len(expected[kind])
     Path("scores.npy.record").write_bytes(b"")
-    with pytest.raises(GradattrError, match="scores.npy.record is damaged"):
+    with pytest.raises(GradattrError, match="scores.npy.record"):
         kind_of("scores.npy")
 
 

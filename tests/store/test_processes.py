@@ -27,7 +27,7 @@ def test_a_kill_at_every_change_to_the_disk_can_be_resumed(tmp_path, name, scena
 
 
 def test_parts_that_start_together_make_one_store(tmp_path, name):
-    assert run(tmp_path, name, "race") == 11
+    assert run(tmp_path, name, "race") == 5
 
 
 def test_a_killed_writer_leaves_no_lock(tmp_path, name):

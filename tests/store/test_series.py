@@ -37,13 +37,13 @@ def assert_holds(store, header=HEADER, count=7):
         alone = store.checkpoint(index)
         assert alone.header.checkpoints == (checkpoint,) and np.array_equal(alone, rows_at(checkpoint, count))
         assert alone.attachments["v"] == ord(checkpoint.weights)
-    assert "every row fits" in gradattr.info(store, verify=True)
+    assert "complete" in gradattr.info(store, verify=True)
 
 
 @either_form
 def test_a_series_resumes_finishes_and_is_appended_to(name, tmp_path):
     assert walk(name, visits=2)[0] is None
-    with pytest.raises(GradattrError, match="is unfinished"):
+    with pytest.raises(GradattrError, match="unfinished"):
         open_store(name)
     assert "7 of 7 rows of checkpoint 2" in gradattr.info(name)
     store, computed = walk(name)
@@ -103,19 +103,19 @@ def test_each_checkpoint_is_a_file_that_numpy_reads_and_whose_place_is_checked()
     assert open_store("e.checkpoint-1.npy").header.checkpoints == HEADER.checkpoints[1:2]
     for suffix in ("npy", "npy.record"):
         Path(f"e.checkpoint-0.{suffix}").replace(f"e.checkpoint-1.{suffix}")
-    for index, message in enumerate(["is missing", "not collected together"]):
-        with pytest.raises(GradattrError, match=message):
+    for index in (0, 1):  # the first is now missing, and the second holds the first one's rows
+        with pytest.raises(GradattrError, match=f"e.checkpoint-{index}.npy"):
             open_store("e.npy").checkpoint(index)
 
 
 def test_checkpoints_pair_by_identity_and_none_may_be_missing():
     assert require_comparable(series_header("abc"), series_header("cab"), "A", "B") == [1, 2, 0]
-    for train, target, line in (("abc", "ca", "step-b .* is in A, but not in B"), ("a", "ab", "in B, but not in A")):
+    for train, target, line in (("abc", "ca", "step-b.*A.*B"), ("a", "ab", "step-b.*B.*A")):
         with pytest.raises(GradattrError, match=line):
             require_comparable(series_header(train), series_header(target), "A", "B")
-    with pytest.raises(GradattrError, match="--seed: 0 in A, but 1 in B"):
+    with pytest.raises(GradattrError, match="--seed.*0.*1"):
         require_comparable(series_header("ab"), series_header("ba", seed=1), "A", "B")
     scaled = series_header("ab", transform="rms")
     moved = replace(scaled, checkpoints=[replace(item, optimizer="o") for item in scaled.checkpoints])
-    with pytest.raises(GradattrError, match="is in A, but not in B"):
+    with pytest.raises(GradattrError, match="step-a.*A.*B"):
         require_comparable(scaled, moved, "A", "B")

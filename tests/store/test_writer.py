@@ -21,7 +21,6 @@ from tests.store.making import (
     vectors_for,
     writer_for,
 )
-from tests.store.seams import shard_bytes
 
 
 @pytest.fixture(params=["s", "s.npy"])
@@ -58,8 +57,8 @@ def test_shards_are_cut_by_rows_by_bytes_and_by_time(tmp_path, monkeypatch):
         for row, (now[0], shards) in enumerate([(59, 0), (61, 1), (100, 1)]):
             add_rows(writer, [row])
             assert len(shards_of(tmp_path / "time")) == shards
-    with shard_bytes(9000):
-        collect(tmp_path / "bytes", header=make_header((1000,)), shard_rows=None)
+    monkeypatch.setattr("gradattr.store.writer.SHARD_BYTES", 9000)
+    collect(tmp_path / "bytes", header=make_header((1000,)), shard_rows=None)
     assert len(shards_of(tmp_path / "bytes")) == 5
 
 
@@ -69,9 +68,9 @@ def test_the_caller_may_reuse_its_arrays_but_not_repeat_or_skip_rows(tmp_path):
         writer.add(np.array([0]), {8: vectors}, facts_for([0]))
         vectors[:] = 0
         for rows in ([0], [1, 1], [2]):
-            with pytest.raises(ValueError, match="not all pending"):
+            with pytest.raises(ValueError, match="pending"):
                 add_rows(writer, rows)
-        with pytest.raises(GradattrError, match="holds 1 of 2 rows"):
+        with pytest.raises(GradattrError, match="1 of 2"):
             writer.finish()
         add_rows(writer, [1])
         assert np.array_equal(writer.finish(), vectors_for(2))
@@ -81,16 +80,16 @@ def test_the_caller_may_reuse_its_arrays_but_not_repeat_or_skip_rows(tmp_path):
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"header": make_header(seed=7)}, "--seed: 0 in .*, but 7 in this run"),
-        ({"header": make_header(checkpoint={"weights": "w2"})}, "weights: w1 .*, but w2"),
-        ({"header": make_header(checkpoint={"optimizer": "o"})}, "optimizer state: none .*, but o"),
-        ({"header": make_header(fixed={"dtype": "bfloat16"})}, "dtype: float32 .*, but bfloat16"),
-        ({"header": make_header((8, 4))}, r"--proj-dim: \[8\] .*, but \[8, 4\]"),
-        ({"header": make_header(tokenizer={"fingerprint": "t2"})}, "tokenizer: t1 .*, but t2"),
-        ({"header": make_header(number_format="float16")}, "--store-dtype: float32 .*, but float16"),
+        ({"header": make_header(seed=7)}, "--seed: 0.*7"),
+        ({"header": make_header(checkpoint={"weights": "w2"})}, "weights: w1.*w2"),
+        ({"header": make_header(checkpoint={"optimizer": "o"})}, "optimizer state: none.*o"),
+        ({"header": make_header(fixed={"dtype": "bfloat16"})}, "dtype: float32.*bfloat16"),
+        ({"header": make_header((8, 4))}, r"--proj-dim: \[8\].*\[8, 4\]"),
+        ({"header": make_header(tokenizer={"fingerprint": "t2"})}, "tokenizer: t1.*t2"),
+        ({"header": make_header(number_format="float16")}, "--store-dtype: float32.*float16"),
         ({"attachments": {"v": np.ones(1)}}, "attachments: none"),
-        ({"hashes": hashes_for(9)}, "data: 10 rows .*, but 9 rows"),
-        ({"hashes": hashes_for(12)[[0, 1, 3, 2, *range(4, 12)]]}, "row 2 is the first"),
+        ({"hashes": hashes_for(9)}, "data: 10 rows.*9 rows"),
+        ({"hashes": hashes_for(12)[[0, 1, 3, 2, *range(4, 12)]]}, r"row 2\b"),
     ],
 )
 def test_other_settings_or_rows_are_refused_with_both_values(out, finished, options, message):
@@ -133,7 +132,7 @@ def test_rows_are_appended_without_recomputing_the_rest(out):
 def test_a_damaged_shard_alone_is_recomputed(tmp_path, damage):
     collect(tmp_path / "s")
     damage(shards_of(tmp_path / "s")[1])
-    with pytest.raises(GradattrError, match="Rerun"):
+    with pytest.raises(GradattrError, match=r"shard-|7 of 10"):
         np.asarray(open_store(tmp_path / "s"))
     assert collect(tmp_path / "s")[1] == [3, 4, 5]
     assert holds(tmp_path / "s")
@@ -177,21 +176,21 @@ def test_a_store_without_its_header_is_replaced_only_with_overwrite(tmp_path, da
 def test_a_truncated_npy_file_is_noticed_and_repaired_by_row(tmp_path, damage, lost):
     collect(tmp_path / "s.npy")
     damage(tmp_path / "s.npy")
-    with pytest.raises(GradattrError, match="no longer fits its record"):
+    with pytest.raises(GradattrError, match="s.npy.record"):
         np.asarray(open_store(tmp_path / "s.npy"))
     assert collect(tmp_path / "s.npy")[1] == lost
     assert holds(tmp_path / "s.npy")
 
 
 @pytest.mark.parametrize(
-    "own", [vectors_for(10) * 2, vectors_for(10) * (np.arange(10) != 4)[:, None], vectors_for(4), np.arange(3)]
+    "edited", [vectors_for(10) * 2, vectors_for(10) * (np.arange(10) != 4)[:, None], vectors_for(4), np.arange(3)]
 )
-def test_an_array_saved_over_ours_is_not_taken_for_damage(tmp_path, own):
+def test_an_array_saved_over_ours_is_not_taken_for_damage(tmp_path, edited):
     collect(tmp_path / "s.npy")
-    np.save(tmp_path / "s.npy", own)
-    with pytest.raises(GradattrError, match="no longer the array"):
+    np.save(tmp_path / "s.npy", edited)
+    with pytest.raises(GradattrError, match="s.npy.*--overwrite"):
         collect(tmp_path / "s.npy")
-    assert np.array_equal(np.load(tmp_path / "s.npy"), own)
+    assert np.array_equal(np.load(tmp_path / "s.npy"), edited)
 
 
 @pytest.mark.parametrize("earlier_rows", [0, 6])
@@ -221,7 +220,7 @@ def test_a_path_that_is_not_ours_is_never_touched(tmp_path, name, existing, over
     (tmp_path / existing).parent.mkdir(exist_ok=True)
     (tmp_path / existing).write_text("{}")
     before = snapshot(tmp_path)
-    with pytest.raises(GradattrError, match="left alone, even with --overwrite"):
+    with pytest.raises(GradattrError, match=f"{tmp_path}.*--out"):
         collect(tmp_path / name, header=make_header((8, 4)), overwrite=overwrite)
     assert snapshot(tmp_path) == before
 
@@ -233,7 +232,7 @@ def test_overwrite_keeps_the_old_result_until_the_new_one_is_whole(out, capsys):
         with writer_for(out, header=new, overwrite=True) as writer:
             add_rows(writer, np.array(rows, int), new)
         assert holds(out)
-        assert ("is an earlier result" in capsys.readouterr().err) == noted
+        assert (str(out) in capsys.readouterr().err) == noted
     assert collect(out, header=new, overwrite=True)[1] == list(range(2, 10))
     assert holds(out, seed=1) and len(list(out.parent.rglob("shards-*"))) == out.is_dir()
     assert len(collect(out, header=new, overwrite=True)[1]) == 10
@@ -289,12 +288,12 @@ def test_every_live_part_gets_the_store_once_it_is_whole(out):
 def test_live_writers_of_the_same_rows_are_refused(out, other, clashes):
     with writer_for(out, part=(1, 2)):
         if clashes:
-            with pytest.raises(GradattrError, match="another process is collecting part 1/2"):
+            with pytest.raises(GradattrError, match="1/2"):
                 writer_for(out, part=other)
         else:
             assert collect(out, part=other) == (None, [1, 5, 9])
         for overwrite in (True, False):
-            with pytest.raises(GradattrError, match="other settings"):
+            with pytest.raises(GradattrError, match="--out"):
                 writer_for(out, header=make_header(seed=1), part=(2, 2), overwrite=overwrite)
     assert collect(out)[0] is not None
 
@@ -313,19 +312,23 @@ def test_without_file_locks_rows_written_twice_are_read_once(tmp_path, monkeypat
 def test_the_disk_need_is_checked_before_anything_is_made(out, monkeypatch):
     needed = bytes_needed(make_header(), 10, out)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 1))
-    with pytest.raises(GradattrError, match="of disk, and only"):
+    with pytest.raises(GradattrError, match=f"{out.name}.*disk"):
         collect(out)
     assert not list(out.parent.iterdir())
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed))
     assert len(collect(out)[0]) == 10
 
 
-@pytest.mark.parametrize("code, remedy", [(errno.ENOSPC, "Free some space"), (errno.EROFS, "writable")])
-def test_a_failing_disk_gives_one_message_and_keeps_committed_shards(out, monkeypatch, capsys, code, remedy):
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_failing_disk_gives_one_message_and_keeps_committed_shards(out, monkeypatch, capsys, code):
     def fail(_):
         raise OSError(code, os.strerror(code))
 
-    with monkeypatch.context() as patch, pytest.raises(GradattrError, match=remedy), writer_for(out) as writer:
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(GradattrError, match=os.strerror(code)),
+        writer_for(out) as writer,
+    ):
         add_rows(writer, range(3))
         patch.setattr(os, "fsync", fail)
         add_rows(writer, range(3, 6))

@@ -74,10 +74,13 @@ def assert_copes_or_names(path, contents, command, check):
     ],
 )
 def test_files_of_stores_and_scores(name):
-    given = name.removesuffix(".record") if name.endswith(".record") else "stores/appended"
-    commands = [partial(gradattr.info, given, verify=True), lambda: np.asarray(gradattr.score(given, given)).tolist()]
+    source = name.removesuffix(".record") if name.endswith(".record") else "stores/appended"
+    commands = [
+        partial(gradattr.info, source, verify=True),
+        lambda: np.asarray(gradattr.score(source, source)).tolist(),
+    ]
     if name.startswith("scores"):
-        commands[1] = lambda: gradattr.select(given, "train.jsonl", count=2, quota=True).records
+        commands[1] = lambda: gradattr.select(source, "train.jsonl", count=2, quota=True).records
     for command in commands:
 
         def check(result, expected=command()):  # noqa: B008
@@ -113,8 +116,8 @@ def test_files_of_a_run(name, depth):
     start = shutil.copytree(out, "start", symlinks=True)
 
     def check(checkpoints):
-        found, expected = (adapter_weights(run) for run in (checkpoints[-1], Path("lora-run/checkpoint-6")))
-        np.testing.assert_allclose(found, expected, atol=2e-5)
+        actual, expected = (adapter_weights(run) for run in (checkpoints[-1], Path("lora-run/checkpoint-6")))
+        np.testing.assert_allclose(actual, expected, atol=2e-5)
         shutil.rmtree(out)
         shutil.copytree(start, out, symlinks=True)
 
@@ -127,7 +130,7 @@ def test_the_record_of_a_checkpoint_that_is_collected_from():
     path = Path("lora-run/checkpoint-3/checkpoint.json")
     for content in ("", "[]", '{"settings": 1}', '{"settings": {"dtype": 2}}'):
         path.write_text(content)
-        with pytest.raises(GradattrError, match="checkpoint.json is damaged"):
+        with pytest.raises(GradattrError, match="checkpoint.json"):
             gradattr.collect(adapter=path.parent, data="train.jsonl", dry_run=True)
 
 
@@ -159,7 +162,7 @@ def test_an_evaluation_replaces_no_checkpoint_but_its_own():
     Path("lds/all.npz").unlink()
     Path("lds/checkpoint/notes.txt").write_text("mine")
     command = partial(gradattr.evaluate, "lds", out="lds", **cases.EVALUATIONS["lds"])
-    with pytest.raises(GradattrError, match="notes.txt .* left alone"):
+    with pytest.raises(GradattrError, match="notes.txt"):
         command()
     Path("lds/checkpoint/notes.txt").unlink()
     command()

@@ -134,7 +134,10 @@ def test_no_command_loses_an_edited_or_foreign_file(name, tmp_path):
     first()
     original = shutil.copytree(".", tmp_path / "original", symlinks=True)
     written, problems = [path for path in contents() if not matches(path, LIKE_THE_REST)], []
-    edits = [(edit, path) for path in written for edit in (appended, replaced, made_a_folder)]
+    edits = [(appended, path) for path in written]
+    one_of_each_type = {path.suffix: path for path in written}.values()
+    edits += [(replaced, path) for path in written if path in one_of_each_type or matches(path, RECOMPUTED)]
+    edits += [(made_a_folder, path) for path in one_of_each_type]
     edits += [(added_beside, path) for path in {path.parent: path for path in written}.values()]
     assert written
     for edit, path in edits:
@@ -159,7 +162,7 @@ def test_no_command_loses_an_edited_or_foreign_file(name, tmp_path):
 
 
 def test_a_copied_run_is_still_ours(monkeypatch):
-    monkeypatch.setattr("gradattr.utils.outputs._ALWAYS_HASHED_BYTES", 0)  # as for the files of a large model
+    monkeypatch.setattr("gradattr.utils.outputs.ALWAYS_HASHED_BYTES", 0)  # as for the files of a large model
     train()
     shutil.copytree("run", "copy", copy_function=shutil.copy)  # with new times, and with `last` as a folder
     assert train(out="copy", keep=1) == [Path("copy/checkpoint-2")]

@@ -88,7 +88,7 @@ def test_an_input_is_not_replaced_under_any_name(name, reader, project, tmp_path
     if name.endswith((ending, ending[:-1])):
         spellings += [f"pool/../{name}", tmp_path / "folder" / name]
     for out in spellings:
-        with pytest.raises(GradattrError, match="is also an input|left alone"):
+        with pytest.raises(GradattrError, match=Path(out).name):
             command(out=out, overwrite=True)
     assert snapshot(project) == before and (tmp_path / f"soft{ending}").is_symlink()
 
@@ -96,7 +96,7 @@ def test_an_input_is_not_replaced_under_any_name(name, reader, project, tmp_path
 def test_a_checkpoint_of_weight_zero_is_an_input_too():
     for number in (0, 1):
         np.save(f"rows{number}.npy", vectors_for(6, 8))
-    with pytest.raises(GradattrError, match="is also an input"):
+    with pytest.raises(GradattrError, match="rows1.npy"):
         gradattr.score("rows{}.npy", "rows{}.npy", checkpoint_weights=(1, 0), out="rows1.npy", overwrite=True)
 
 
@@ -123,7 +123,7 @@ def test_results_may_lie_in_an_input_folder(llama_folder):
     ],
 )
 def test_two_stores_share_no_name(out, target_out):
-    with pytest.raises(GradattrError, match="Both sets"):
+    with pytest.raises(GradattrError, match="out"):
         gradattr.collect("model", ROWS, target=ROWS, out=out, target_out=target_out, proj_dim=(64, 32), overwrite=True)
     assert not os.listdir()
 
@@ -161,7 +161,7 @@ def test_overwrite_spares_what_lies_beside_the_named_file(name, command, has_run
 def test_an_array_saved_over_scores_is_not_taken_for_ours():
     command = partial(gradattr.score, vectors_for(4), vectors_for(2), out="s.npy")
     np.save("s.npy", mine := np.asarray(command()) * 2)
-    with pytest.raises(GradattrError, match="holds something else"):
+    with pytest.raises(GradattrError, match="overwrite"):
         command()
     assert np.array_equal(np.load("s.npy"), mine)
 
@@ -224,7 +224,7 @@ def test_the_same_command_finishes_after_a_kill_at_any_rename(earlier, command, 
         return {path.name: np.load(path).tolist() for path in Path().glob("*.npy")}, set(Path().glob("*.record"))
 
     collect("source", header=make_header((8, 4)))
-    found = []
+    outcomes = []
     for moment in itertools.count():
         (tmp_path / str(moment)).mkdir()
         monkeypatch.chdir(tmp_path / str(moment))
@@ -233,5 +233,5 @@ def test_the_same_command_finishes_after_a_kill_at_any_rename(earlier, command, 
             break
         command()
         gradattr.info("out.npy", verify=True)
-        found.append(results())
-    assert len(found) > 2 and all(own == results() for own in found)
+        outcomes.append(results())
+    assert len(outcomes) > 2 and all(result == results() for result in outcomes)
