@@ -1,4 +1,7 @@
-"""The settings in a model's config, and the hooks on it, that may change what it computes."""
+"""Lists what can change a model's outputs other than its weights: the settings in its config, and users' hooks.
+
+Collection and training record these, so that they can say what changed when a run is resumed.
+"""
 
 import dataclasses
 import json
@@ -13,7 +16,7 @@ from torch import nn
 from gradattr.models.names import canonical_name
 from gradattr.models.state import all_hooks
 
-# This list only saves asking: in a store, any other setting may change too if the logits stay the same.
+# Settings that never change a gradient. A store accepts a change of any other setting only if the logits stay the same.
 _HARMLESS = re.compile(
     r"_.*|.*_version|architectures|auto_map|(torch_)?dtype|use_cache|return_dict|output_.*|id2label|label2id|"
     r"problem_type|unsloth_.*|gradient_checkpointing|pretraining_tp|.*_token_(id|index)|quantization_config|"
@@ -21,33 +24,34 @@ _HARMLESS = re.compile(
 )
 _ONLY_IN_TRAINING = re.compile(r".*(dropout|pdrop|layerdrop|jitter).*|pad_token_id|initializer_range")
 _SCALED_BY_CONTEXT = re.compile(r'"(yarn|dynamic|longrope)"')
-_ENGINES = ("torch", "transformers", "peft", "accelerate", "deepspeed", "gradattr")
+_KNOWN_PACKAGES = ("torch", "transformers", "peft", "accelerate", "deepspeed", "gradattr")
 
 
 def config_settings(config: Any, *, training: bool = False) -> dict[str, Any]:
-    """Those of the text model, as JSON holds them."""
+    """Return the settings that can affect gradients, as JSON values. `training` adds dropout and the like."""
     if not hasattr(config, "to_dict"):
         return {}
     declared = {item.name for item in dataclasses.fields(config)} if dataclasses.is_dataclass(config) else set()
     settings = json.loads(json.dumps(config.to_dict(), default=str))
 
-    def matters(key: str, value: Any) -> bool:
+    def affects_gradients(key: str, value: Any) -> bool:
         if _ONLY_IN_TRAINING.fullmatch(key):
             return training
         if key == "max_position_embeddings" and _SCALED_BY_CONTEXT.search(json.dumps(settings.get("rope_parameters"))):
             return True
-        is_remark = isinstance(value, str) and key not in declared and not has_own_code(config)
-        return not is_remark and not _HARMLESS.fullmatch(key)
+        is_free_text = isinstance(value, str) and key not in declared and not has_own_code(config)
+        return not is_free_text and not _HARMLESS.fullmatch(key)
 
-    return {key: value for key, value in settings.items() if matters(key, value)}
+    return {key: value for key, value in settings.items() if affects_gradients(key, value)}
 
 
 def has_own_code(config: Any) -> bool:
-    """As remote code has. It may read any setting, declared or not."""
+    """Return whether the config's class comes from outside transformers. Such code may read undeclared settings."""
     return not type(config).__module__.startswith("transformers.")
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the items of nested dicts, with keys joined by dots."""
     for key, value in settings.items():
         if isinstance(value, dict) and value:
             yield from flattened(value, f"{prefix}{key}.")
@@ -56,11 +60,11 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def foreign_hooks(model: nn.Module) -> list[str]:
-    """The modules that have hooks of the caller's, each with their number."""
+    """Describe the hooks that the user registered on the model, such as "2 on model.norm"."""
     counts: Counter[str] = Counter()
     for name, module in model.named_modules():
         for hook in all_hooks(module):
             function = hook.func if isinstance(hook, partial) else hook
-            if str(getattr(function, "__module__", "")).partition(".")[0] not in _ENGINES:
+            if str(getattr(function, "__module__", "")).partition(".")[0] not in _KNOWN_PACKAGES:
                 counts[canonical_name(name) or "the model"] += 1
     return [f"{count} on {name}" for name, count in counts.items()]

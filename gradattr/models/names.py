@@ -1,4 +1,7 @@
-"""Parameter names that are the same however the model is wrapped, and the choice of parameters by name."""
+"""Gives each parameter a canonical name, which stays the same under peft, DDP, FSDP and torch.compile.
+
+Stores, --params and optimizer state all refer to parameters by these names.
+"""
 
 import re
 from collections.abc import Iterator
@@ -22,13 +25,13 @@ _SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 
 
 def canonical_name(name: str) -> str:
-    """The name without wrappers or the adapter's name: `model.layers.0.self_attn.q_proj.lora_A.weight`."""
+    """Remove wrappers and the adapter's name, leaving a name like `model.layers.0.self_attn.q_proj.lora_A.weight`."""
     name = _BASE_LAYER.sub("", ".".join(part for part in name.split(".") if part not in _WRAPPERS))
     return _SAVED_COPY.sub("", _ADAPTER_NAME.sub(r".\1", _OUTER_PREFIX.sub("", name)))
 
 
 def language_model(model: nn.Module) -> Any:
-    """The transformers model inside peft's and the engines' wrappers."""
+    """Return the transformers model inside any peft, DDP, FSDP, DeepSpeed or torch.compile wrappers."""
     while True:
         inner = model._modules.keys() & {"module", "_orig_mod", "_fsdp_wrapped_module"}
         if inner:
@@ -40,11 +43,13 @@ def language_model(model: nn.Module) -> Any:
 
 
 def text_config(model: nn.Module) -> Any:
+    """Return the model's config or, for a multimodal model, the config of its language model."""
     config: Any = getattr(language_model(model), "config", None)
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
 def input_embedding(model: nn.Module) -> Any:
+    """Return the token embedding layer, without any wrappers."""
     embedding = language_model(model).get_input_embeddings()
     embedding = getattr(embedding, "_fsdp_wrapped_module", embedding)
     embedding = getattr(embedding, "token_adapter", embedding)
@@ -52,10 +57,10 @@ def input_embedding(model: nn.Module) -> Any:
 
 
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters in use by canonical name, in the model's order. A tied weight appears once."""
+    """Return the parameters in use by canonical name, in the model's order. A tied weight appears once."""
     weights: dict[str, nn.Parameter] = {}
     seen: set[nn.Parameter] = set()
-    for name, parameter in _all_names(model):
+    for name, parameter in _parameters_in_use(model):
         if parameter not in seen and weights.setdefault(name, parameter) is not parameter:
             raise GradattrError(f"Several adapters are active on {name}. Activate one, or combine them into one.")
         seen.add(parameter)
@@ -63,30 +68,36 @@ def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def adapter_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """What training the active adapter changes: its matrices, its `modules_to_save` and any biases it trains."""
-    own = {parameter for _, parameter, active in _adapter_parts(model) if active}
+    """Return the parameters that the active adapter trains: its matrices, its `modules_to_save` and any biases."""
+    trained = {parameter for _, parameter, active in _adapter_parameters(model) if active}
     configs = getattr(language_model(model), "peft_config", {})
     for layer in model.modules():
         if isinstance(layer, BaseTunerLayer):
             biases = {getattr(configs.get(name), "bias", "none") for name in layer.active_adapters}
             if "all" in biases:
-                own.update(parameter for name, parameter in model.named_parameters() if name.endswith("bias"))
+                trained.update(parameter for name, parameter in model.named_parameters() if name.endswith("bias"))
                 break
             if biases != {"none"} and getattr(layer.get_base_layer(), "bias", None) is not None:
-                own.add(layer.get_base_layer().bias)
-    return {name: parameter for name, parameter in named_weights(model).items() if parameter in own}
+                trained.add(layer.get_base_layer().bias)
+    return {name: parameter for name, parameter in named_weights(model).items() if parameter in trained}
+
+
+def base_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that are not the active adapter's, by canonical name."""
+    adapter = adapter_weights(model)
+    return {name: weight for name, weight in named_weights(model).items() if name not in adapter}
 
 
 def select_parameters(model: nn.Module, params: str) -> dict[str, nn.Parameter]:
-    """The parameters that `--params` names: `full`, `lora`, or those in whose name a regular expression is found."""
+    """Return the parameters that --params selects. It is `full`, `lora`, or a regular expression to search names for."""
     weights = named_weights(model)
     if params == "full":
         selected = weights
     elif params == "lora":
         selected = adapter_weights(model)
     else:
-        # A tied weight answers to each of its names.
-        matched = {parameter for name, parameter in _all_names(model) if re.search(params, name)}
+        # A tied weight is selected if any of its names matches.
+        matched = {parameter for name, parameter in _parameters_in_use(model) if re.search(params, name)}
         selected = {name: parameter for name, parameter in weights.items() if parameter in matched}
     if not selected:
         examples = ", ".join(list(weights)[:: max(1, len(weights) // 3)][:3])
@@ -97,23 +108,24 @@ def select_parameters(model: nn.Module, params: str) -> dict[str, nn.Parameter]:
     return selected
 
 
-def _all_names(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    unused = {name for name, _, active in _adapter_parts(model) if not active}
+def _parameters_in_use(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield each parameter under all its canonical names, except inactive adapters and layers that a copy replaces."""
+    unused = {name for name, _, active in _adapter_parameters(model) if not active}
     for path, layer in model.named_modules():
-        if isinstance(layer, AuxiliaryTrainingWrapper) and set(layer.active_adapters) & set(
-            getattr(layer, "modules_to_save", ())
-        ):
+        if not isinstance(layer, AuxiliaryTrainingWrapper):
+            continue
+        if any(adapter in getattr(layer, "modules_to_save", ()) for adapter in layer.active_adapters):
             unused.update(name for name, _ in layer.original_module.named_parameters(f"{path}.original_module"))
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name not in unused:
             yield canonical_name(name), parameter
 
 
-def _adapter_parts(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, bool]]:
-    """Each adapter parameter with its full name, and whether its adapter is active."""
+def _adapter_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, bool]]:
+    """Yield each adapter parameter with its full name and whether its adapter is active."""
     for path, layer in model.named_modules():
         if isinstance(layer, (BaseTunerLayer, AuxiliaryTrainingWrapper)):
             for name, parameter in layer.named_parameters(remove_duplicate=False):
-                holder, _, rest = name.partition(".")
-                if holder in layer.adapter_layer_names:
+                attribute, _, rest = name.partition(".")
+                if attribute in layer.adapter_layer_names:
                     yield f"{path}.{name}", parameter, rest.partition(".")[0] in layer.active_adapters

@@ -1,4 +1,4 @@
-"""Spreading an unchanged model over the ranks that torchrun started."""
+"""Wraps a model in DDP, FSDP2 or tensor parallelism for `gradattr train`, and finds the blocks to shard."""
 
 from collections.abc import Container
 
@@ -18,42 +18,46 @@ from gradattr.models.zero import import_deepspeed
 
 
 def parallelize(model: nn.Module, ranks: Ranks, dtype: torch.dtype | None = None) -> nn.Module:
-    """The module to call under torch's own engines. FSDP2 and tensor parallelism replace the model's parameters.
+    """Apply the parallelism that `ranks.mode` names, and return the module to call. ZeRO is set up elsewhere.
 
-    Those two take a model on the CPU, move only this rank's share to its device, and cast it to `dtype` on the way.
+    FSDP2 and tensor parallelism replace the model's parameters. They take a model on the CPU, cast it to `dtype`,
+    and move only this rank's shards to its device.
     """
     if ranks.mode == "fsdp":
         mesh = ranks.mesh()
         for block in blocks_of(model):
             fully_shard(cast_unsharded(block, dtype), mesh=mesh)
-        # The root takes what is left, so tied weights stay in one group.
+        # The root gets all remaining weights, so that tied weights stay in one group.
         fully_shard(cast_unsharded(model, dtype), mesh=mesh, reshard_after_forward=True)
     elif ranks.mode == "tp":
         split_layers(language_model(model), ranks.mesh())
         model.to(ranks.device, dtype)
     elif ranks.mode == "ddp" and any(weight.requires_grad for weight in model.parameters()):
-        has_towers = bool(other_towers(language_model(model)))  # which text never reaches
+        has_towers = bool(other_towers(language_model(model)))  # they get no gradient from text
         return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=has_towers)
     return model
 
 
 def cast_unsharded(module: nn.Module, dtype: torch.dtype | None, kept: Container[Tensor] = frozenset()) -> nn.Module:
-    for weight in module.parameters() if dtype else ():
+    """Cast the module's weights in place, except those that are already sharded or are in `kept`."""
+    if dtype is None:
+        return module
+    for weight in module.parameters():
         if weight not in kept and not isinstance(weight, DTensor) and not hasattr(weight, "ds_id"):
             weight.data = weight.data.to(dtype)
     return module
 
 
 def blocks_of(model: nn.Module, *, required: bool = True) -> list[nn.Module]:
-    """The transformer blocks, from the first to the last."""
+    """Return the model's transformer blocks, in order."""
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if blocks:
         return list(blocks)
     names = getattr(language_model(model), "_no_split_modules", None) or ()
-    found = [module for module in model.modules() if type(module).__name__ in names]
-    if required and not found:
+    unsplittable = [module for module in model.modules() if type(module).__name__ in names]
+    if required and not unsplittable:
         raise GradattrError("This model does not mark its blocks, which FSDP, --compile and --residual-dropout need.")
-    return found
+    return unsplittable
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
@@ -67,7 +71,7 @@ def full_tensor(tensor: Tensor) -> Tensor:
 
 
 def bytes_held(model: nn.Module) -> int:
-    """The size of the weights that this rank holds just now."""
+    """Return the number of bytes of weights that this rank currently holds."""
     parts = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in model.parameters()]
     parts += [part.ds_tensor for part in parts if hasattr(part, "ds_tensor")]
     return sum(part.nbytes for part in parts)

@@ -1,4 +1,8 @@
-"""Quantized weights. A gradient must pass through every layer, and many quantized kernels pass none."""
+"""Makes sure that a quantized model gives exact gradients, for the code that loads models.
+
+A gradient must pass backward through every layer, and many quantized kernels have no backward pass. So a checkpoint
+is dequantized where transformers can do that, and refused if its kernels would block the gradient.
+"""
 
 import importlib.util
 from typing import Any
@@ -15,6 +19,7 @@ _REMEDY = "Use the checkpoint from which it was quantized, with --quantize nf4 i
 
 
 def bitsandbytes_config(kind: str, dtype: torch.dtype) -> Any:
+    """Return the `quantization_config` for --quantize."""
     if importlib.util.find_spec("bitsandbytes") is None:
         raise GradattrError("--quantize needs bitsandbytes: pip install bitsandbytes")
     if kind == "int8":
@@ -23,18 +28,19 @@ def bitsandbytes_config(kind: str, dtype: torch.dtype) -> Any:
 
 
 def is_dequantized(config: Any) -> bool:
-    """Whether a checkpoint with this configuration is quantized on disk, and loads as plain weights."""
-    return saved_quantization(config).get("quant_method") in _DEQUANTIZED
+    """Return whether a checkpoint with this config is quantized on disk and is loaded as plain weights."""
+    return _saved_quantization(config).get("quant_method") in _DEQUANTIZED
 
 
-def saved_quantization(config: Any) -> dict[str, Any]:
-    own = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
-    return next(filter(None, own), {})
+def _saved_quantization(config: Any) -> dict[str, Any]:
+    """Return the checkpoint's quantization settings, which a multimodal model may keep in its text config."""
+    candidates = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
+    return next(filter(None, candidates), {})
 
 
-def ask_for_gradients(config: Any, name: str, quantize: str | None) -> None:
-    """Edit a quantized checkpoint's configuration so that it is dequantized where it can be."""
-    settings = saved_quantization(config)
+def request_dequantization(config: Any, name: str, quantize: str | None) -> None:
+    """Edit the config so that the checkpoint is dequantized if possible. Raise if it cannot give exact gradients."""
+    settings = _saved_quantization(config)
     method = settings.get("quant_method")
     if settings and not AutoHfQuantizer.supports_quant_method(settings):
         # transformers would load the rounded weights without their scales.
@@ -43,15 +49,17 @@ def ask_for_gradients(config: Any, name: str, quantize: str | None) -> None:
         raise GradattrError(f"{name} is already quantized by {method}. Leave out --quantize.")
     if method == "compressed-tensors":
         groups = (settings.get("config_groups") or {}).values()
-        rounded = any(group.get("input_activations") or group.get("output_activations") for group in groups)
-        if rounded or settings.get("kv_cache_scheme"):
+        quantizes_activations = any(
+            group.get("input_activations") or group.get("output_activations") for group in groups
+        )
+        if quantizes_activations or settings.get("kv_cache_scheme"):
             raise GradattrError(f"{name} quantizes its activations, so it has no exact gradient. {_REMEDY}")
     if method in _DEQUANTIZED:
         settings["dequantize"] = True
 
 
 def require_gradients(model: Any, name: str) -> None:
-    """For a loaded model, the caller's too."""
+    """Raise if a loaded model runs quantized kernels that do not pass exact gradients."""
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is None or getattr(quantizer.quantization_config, "dequantize", False):
         return

@@ -1,4 +1,8 @@
-"""Models whose weights are spread over ranks: making one for collection, and seeing through the caller's."""
+"""Works with models whose weights are sharded over ranks by FSDP1, FSDP2 or DeepSpeed's ZeRO-3.
+
+Collection uses this module to shard a model that it loads, and to read and set the weights of any sharded model,
+including one that the user sharded. A ZeRO-3 weight is recognized by its `ds_*` attributes.
+"""
 
 import ctypes
 import dataclasses
@@ -19,15 +23,16 @@ from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
 from gradattr.models.load import load_config, load_model, model_class
 from gradattr.models.names import adapter_weights, language_model
-from gradattr.models.parallel import blocks_of, cast_unsharded, full_tensor
+from gradattr.models.parallel import blocks_of, cast_unsharded
 from gradattr.models.ranks import Ranks
+from gradattr.models.saved_weights import compute_dtype
 from gradattr.models.zero import check_zero, import_deepspeed, restore_after_deepspeed, zero_engine
 
 _M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 def engine_of(model: Any) -> str | None:
-    """`ddp`, `fsdp` or `zero` for a model that is already spread over ranks. ZeRO-1 and 2 keep replicas."""
+    """Return `ddp`, `fsdp` or `zero` if the model is already distributed, else None. ZeRO-1 and 2 count as `ddp`."""
     if not isinstance(model, nn.Module):
         return None
     if any(isinstance(module, (FSDPModule, FullyShardedDataParallel)) for module in model.modules()):
@@ -38,7 +43,7 @@ def engine_of(model: Any) -> str | None:
 
 
 def callable_root(model: Any) -> nn.Module:
-    """What to call: the model without wrappers that only average gradients or compile, which hooks cannot use."""
+    """Strip DDP, DeepSpeed engine and torch.compile wrappers, and refuse setups that collection cannot handle."""
     while _is_replica_wrapper(model) or "_orig_mod" in model._modules:
         model = model._modules.get("_orig_mod") or model.module
     for name, parameter in model.named_parameters():
@@ -57,28 +62,28 @@ def callable_root(model: Any) -> nn.Module:
 
 
 def load_mapped(options: ModelOptions) -> nn.Module:
-    """The model as saved. Its weights are views of the checkpoint's files, so they take no memory of this rank's."""
+    """Load the model on the CPU with its weights memory-mapped from the checkpoint, so that ranks share the memory."""
     if options.quantize:
         raise GradattrError("--quantize cannot be sharded. Use --parallel ddp, which gives each rank a quantized copy.")
     return load_model(dataclasses.replace(options, device="cpu"), as_saved=True)
 
 
 def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitStack) -> None:
-    """Cast and split a mapped model a block at a time, so that at most one block is ever whole."""
+    """Cast and shard a model from `load_mapped`, one block at a time, so that at most one full block is in memory."""
     if ranks.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Left to raise this limit, malloc keeps the freed copies of gathered blocks, until a rank outgrows a replica.
+        # malloc raises this threshold by itself, and then keeps freed blocks until a rank uses more than the full model.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
-    dtype = getattr(torch, options.dtype or "float32")
+    dtype = compute_dtype(options)
     rebuild_buffers(model, options, dtype)
     model.requires_grad_(False)
-    # peft keeps an adapter's matrices in float32, but not the layers that it saves whole.
+    # Like peft, keep LoRA matrices in float32, but cast the layers in `modules_to_save`.
     kept = {weight for name, weight in adapter_weights(model).items() if "lora_" in name}
     config = _zero_config(model)
     if ranks.mode == "zero":
         cleanup.enter_context(restore_after_deepspeed())
         check_zero(config, ranks.device)
     mesh = ranks.mesh() if ranks.mode == "fsdp" else None
-    # The root takes what is left, so tied weights stay in one group.
+    # The root gets all remaining weights, so that tied weights stay in one group.
     for unit in [*blocks_of(model), model]:
         cast_unsharded(unit, dtype, kept)
         if mesh is not None:
@@ -86,13 +91,13 @@ def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitSt
         else:
             import_deepspeed().zero.Init(module=unit, config_dict_or_path=config, mem_efficient_linear=False)
     if ranks.mode == "zero":
-        # Gathered whole, as under FSDP: that takes fewer calls, and leaves no hooks inside a block.
+        # Gather a block at a time, as FSDP does. That needs fewer collectives, and no hooks inside a block.
         import_deepspeed().utils.set_z3_leaf_modules(model, list({type(block) for block in blocks_of(model)}))
         zero_engine(model.to(ranks.device), config, cleanup)
 
 
 def _zero_config(model: nn.Module) -> dict[str, Any]:
-    """By default DeepSpeed keeps up to a billion weights gathered. Here it looks one block ahead."""
+    """Return a ZeRO-3 config that prefetches one block. By default DeepSpeed keeps a billion weights gathered."""
     block = sum(weight.numel() for weight in blocks_of(model)[0].parameters())
     limits = {"prefetch_bucket_size": block, "max_reuse_distance": 0, "param_persistence_threshold": 0}
     zero = {"stage": 3} | {f"stage3_{key}": value for key, value in limits.items()}
@@ -100,7 +105,7 @@ def _zero_config(model: nn.Module) -> dict[str, Any]:
 
 
 def reshard(model: nn.Module) -> None:
-    """Free the weights that FSDP leaves gathered after a forward pass with no backward one."""
+    """Free the full weights that FSDP keeps after a forward pass that had no backward pass."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -112,31 +117,41 @@ def reshard(model: nn.Module) -> None:
 
 
 def fsdp1_units(model: nn.Module) -> list[Any]:
+    """Return the FSDP1 wrappers in the model that manage parameters."""
     return [unit for unit in model.modules() if isinstance(unit, FullyShardedDataParallel) and unit._handle]
 
 
 def shape_of(weight: Tensor) -> tuple[int, ...]:
+    """Return a weight's full shape. A partitioned ZeRO-3 weight's own `shape` is empty."""
     return tuple(getattr(weight, "ds_shape", weight.shape))
 
 
-def gather_weight(weight: Tensor) -> Tensor:
-    """A weight's values. Every rank must ask for the same weights in the same order."""
-    if hasattr(weight, "ds_status") and weight.ds_status.name == "AVAILABLE":
-        # ZeRO-3 keeps small weights whole, and may refuse to split them again after a gather of ours.
-        return weight.detach()
-    return weight.gather_from_fsdp1() if hasattr(weight, "gather_from_fsdp1") else full_tensor(weight)
+def gather_weight(weight: Any) -> Tensor:
+    """Return the full value of a weight or other tensor, however it is sharded. The result may be a view of it.
+
+    This is a collective operation: every rank must ask for the same tensors in the same order.
+    """
+    if isinstance(weight, DTensor):
+        return weight.full_tensor().detach()
+    if hasattr(weight, "gather_from_fsdp1"):
+        return weight.gather_from_fsdp1()
+    # ZeRO-3 keeps small weights gathered, and may refuse to partition one again if it is gathered a second time.
+    if hasattr(weight, "ds_id") and weight.ds_status.name != "AVAILABLE":
+        with import_deepspeed().zero.GatheredParameters(weight):
+            return weight.detach().clone()
+    return weight.detach()
 
 
 @torch.no_grad()
 def set_weight(weight: Any, value: Tensor) -> None:
-    """Each rank takes its share of the whole `value`. Under FSDP2, `reshard` the model first."""
+    """Set a weight from its full `value`, of which each rank keeps its shard. Under FSDP2, call `reshard` first."""
     if isinstance(weight, DTensor):
         value = value.to(weight.device, weight.dtype)
         weight.copy_(distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None))
     elif hasattr(weight, "ds_id"):
         size, rank = weight.ds_tensor.numel(), torch.distributed.get_rank(weight.ds_process_group)
-        own = value.flatten()[rank * size :][:size]
-        weight.ds_tensor[: len(own)] = own
+        local = value.flatten()[rank * size :][:size]
+        weight.ds_tensor[: len(local)] = local
         if weight.ds_status.name == "AVAILABLE":
             weight.data.copy_(value)
     else:
@@ -145,38 +160,41 @@ def set_weight(weight: Any, value: Tensor) -> None:
 
 @contextmanager
 def with_plain_parameters(model: nn.Module) -> Iterator[None]:
-    """Show FSDP1's flattened weights under their own names and shapes, as stand-ins that `gather_weight` can read."""
+    """Temporarily replace FSDP1's flat parameters by placeholders with the original names and shapes.
+
+    The placeholders hold no data, but `gather_weight` can read their values.
+    """
     units = fsdp1_units(model)
     saved = [(module, module._parameters) for module in model.modules()] if units else []
     for module, parameters in saved:
         module._parameters = {key: value for key, value in parameters.items() if key != "_flat_param"}
     try:
         for unit in units:
-            _add_stand_ins(unit)
+            _add_placeholders(unit)
         yield
     finally:
         for module, parameters in saved:
             module._parameters = parameters
 
 
-def _add_stand_ins(unit: Any) -> None:
+def _add_placeholders(unit: Any) -> None:
     flat, offset = unit._handle.flat_param, 0
-    described = iter(zip(flat._param_infos, flat._shapes, strict=True))
+    infos_and_shapes = iter(zip(flat._param_infos, flat._shapes, strict=True))
     for size, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
         if not is_padding:
-            info, shape = next(described)
-            stand_in: Any = nn.Parameter(torch.empty(shape, dtype=flat.dtype, device="meta"))
-            stand_in.gather_from_fsdp1 = lambda start=offset, shape=shape: _slice_of(unit, start, shape)
-            info.module._parameters[info.param_name] = stand_in
+            info, shape = next(infos_and_shapes)
+            placeholder: Any = nn.Parameter(torch.empty(shape, dtype=flat.dtype, device="meta"))
+            placeholder.gather_from_fsdp1 = lambda start=offset, shape=shape: _gather_flat_slice(unit, start, shape)
+            info.module._parameters[info.param_name] = placeholder
         offset += size
     for info in flat._shared_param_infos:
         info.module._parameters[info.param_name] = info.prim_module._parameters[info.prim_param_name]
 
 
-def _slice_of(unit: Any, start: int, shape: torch.Size) -> Tensor:
-    """Each rank fills in what it holds of the weight, and a sum joins the parts."""
+def _gather_flat_slice(unit: Any, start: int, shape: torch.Size) -> Tensor:
+    """Gather one weight from an FSDP1 flat parameter. Each rank fills in its part, and an all-reduce joins them."""
     flat, size = unit._handle.flat_param, shape.numel()
-    local = getattr(flat, "_local_shard", flat.data)  # the former is set by the first forward pass
+    local = getattr(flat, "_local_shard", flat.data)  # `_local_shard` exists after the first forward pass
     if not unit._handle.uses_sharded_strategy:
         return local[start : start + size].view(shape)
     values = torch.zeros(size, dtype=local.dtype, device=unit.compute_device)
@@ -190,18 +208,19 @@ def _slice_of(unit: Any, start: int, shape: torch.Size) -> Tensor:
 
 def _is_replica_wrapper(model: nn.Module) -> bool:
     return isinstance(model, DistributedDataParallel) or any(
-        c.__name__ == "DeepSpeedEngine" for c in type(model).__mro__
+        cls.__name__ == "DeepSpeedEngine" for cls in type(model).__mro__
     )
 
 
 def rebuild_buffers(model: nn.Module, options: ModelOptions, dtype: torch.dtype) -> None:
-    """Constants such as Gemma's embedding scale were rounded to the checkpoint's precision, not the run's."""
+    """Recompute buffers, such as Gemma's embedding scale, that `load_mapped` rounded to the checkpoint's dtype."""
     config = load_config(options)
     with init_empty_weights(include_buffers=False):
-        twin = model_class(options, config).from_config(
+        empty_model = model_class(options, config).from_config(
             config, dtype=dtype, trust_remote_code=options.trust_remote_code
         )
-    computed = {name: value for name, value in twin.named_buffers() if name not in twin.state_dict()}
+    computed = {name: value for name, value in empty_model.named_buffers() if name not in empty_model.state_dict()}
     for name, buffer in language_model(model).named_buffers():
-        if (plain := name.replace(".base_layer", "").replace(".original_module", "")) in computed:
+        plain = name.replace(".base_layer", "").replace(".original_module", "")
+        if plain in computed:
             buffer.data = computed[plain]

@@ -1,4 +1,4 @@
-"""Running DeepSpeed, and leaving the process as it was."""
+"""Starts DeepSpeed for --parallel zero, and undoes the global changes that it makes to the process."""
 
 import copy
 import importlib.util
@@ -13,6 +13,7 @@ from gradattr.errors import GradattrError
 
 
 def import_deepspeed() -> Any:
+    """Import DeepSpeed, which is optional and slow to import."""
     if importlib.util.find_spec("deepspeed") is None:
         raise GradattrError("--parallel zero needs DeepSpeed: pip install deepspeed")
     import deepspeed
@@ -23,7 +24,7 @@ def import_deepspeed() -> Any:
 
 
 def check_zero(config: dict[str, Any], device: torch.device) -> None:
-    """Have DeepSpeed read its configuration, which needs no model."""
+    """Raise if DeepSpeed cannot run this config on this device. No model is needed, so this can fail early."""
     deepspeed = import_deepspeed()
     accelerator = deepspeed.get_accelerator()
     if accelerator.device_name() != device.type:
@@ -34,13 +35,13 @@ def check_zero(config: dict[str, Any], device: torch.device) -> None:
     try:
         deepspeed.DeepSpeedConfig(copy.deepcopy(config))
     except (AssertionError, TypeError, ValueError, deepspeed.DeepSpeedConfigError) as error:
-        raise GradattrError(f"DeepSpeed refuses its configuration: {' '.join(str(error).split()):.400}") from error
+        raise GradattrError(f"The DeepSpeed config is invalid: {' '.join(str(error).split()):.400}") from error
 
 
 def zero_engine(
     model: nn.Module, config: dict[str, Any], cleanup: ExitStack, optimizer: torch.optim.Optimizer | None = None
 ) -> Any:
-    """DeepSpeed's engine, for a configuration that passed `check_zero`."""
+    """Create a DeepSpeed engine from a config that passed `check_zero`. `cleanup` destroys it."""
     engine = import_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
     cleanup.callback(engine.destroy)  # or DeepSpeed would keep the model alive
     return engine
@@ -48,46 +49,49 @@ def zero_engine(
 
 @contextmanager
 def restore_after_deepspeed() -> Iterator[None]:
-    """Afterwards the process is as it was. DeepSpeed replaces torch's `linear` and keeps process groups for good."""
+    """On exit, restore torch's `linear`, which DeepSpeed replaces, and release DeepSpeed's process groups."""
     deepspeed = import_deepspeed()
-    places = [(nn.functional, "linear"), (deepspeed.comm.comm, "cdb"), (deepspeed.utils.groups, "_WORLD_GROUP")]
-    before = [getattr(*place) for place in places]
+    attributes = [(nn.functional, "linear"), (deepspeed.comm.comm, "cdb"), (deepspeed.utils.groups, "_WORLD_GROUP")]
+    originals = [getattr(*attribute) for attribute in attributes]
     try:
         yield
         # Not after an error: that would wait for ranks that are inside a collective.
-        if (group := deepspeed.utils.groups._WORLD_GROUP) is not before[-1]:
+        if (group := deepspeed.utils.groups._WORLD_GROUP) is not originals[-1]:
             torch.distributed.destroy_process_group(group)
     finally:
-        for place, value in zip(places, before, strict=True):
-            setattr(*place, value)
+        for attribute, value in zip(attributes, originals, strict=True):
+            setattr(*attribute, value)
 
 
 @contextmanager
 def zero_for_collection(model: nn.Module) -> Iterator[None]:
-    """Keep ZeRO-3 to fetching weights. An engine of the caller's leaves its `linear` in place for other models too."""
+    """Let ZeRO-3 gather weights, but stop it from reducing gradients or rejecting tensors that are not parameters.
+
+    This can apply to an unsharded model too, since a user's engine replaces torch's `linear` for the whole process.
+    """
     replaced = (nn.functional.linear.__module__ or "").startswith("deepspeed")
     if not replaced and not any(hasattr(weight, "ds_id") for weight in model.parameters()):
         yield
         return
     # On a block of experts, a training engine reduces gradients after any backward pass, and makes up missing ones.
-    reducing = [
+    reduce_hooks = [
         (module._backward_hooks, key, hook)
         for module in model.modules()
         for key, hook in module._backward_hooks.items()
         if getattr(hook, "__name__", None) == "reduce_leaf_module_grads"
     ]
-    of_zero = nn.functional.linear
+    deepspeed_linear = nn.functional.linear
 
     def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        # DeepSpeed's lets a weight be freed until the backward pass, but cannot take a stand-in for one.
-        return (of_zero if type(weight) is nn.Parameter else torch._C._nn.linear)(input, weight, bias)
+        # DeepSpeed's version lets a weight be freed until the backward pass, but accepts only real parameters.
+        return (deepspeed_linear if type(weight) is nn.Parameter else torch._C._nn.linear)(input, weight, bias)
 
     nn.functional.linear = linear
-    for hooks, key, _ in reducing:
+    for hooks, key, _ in reduce_hooks:
         del hooks[key]
     try:
         yield
     finally:
-        nn.functional.linear = of_zero
-        for hooks, key, hook in reducing:
+        nn.functional.linear = deepspeed_linear
+        for hooks, key, hook in reduce_hooks:
             hooks[key] = hook

@@ -1,101 +1,118 @@
-"""Which places the entries of several groups can have in one sequence, if each group keeps its order.
+"""Works out which parameter each entry of a numbered optimizer state can belong to, for `numbered.py`.
 
-A set of places is an int with a bit for each. No two entries share a place, and places may stay empty.
+The model's parameters have positions 0, 1, 2 and so on. The optimizer has groups of entries, and each entry has a set
+of candidate positions (those of the right shape). A valid assignment gives every entry a different position, in
+increasing order within each group. Positions may stay unused, since some parameters are frozen.
+
+A set of positions is an int in which bit `p` stands for position `p`.
 """
 
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from operator import or_
 
-# The search is exponential in the number of groups at worst. Real layouts that can be settled need far fewer states.
-_MOST_STATES = 200_000
+# At worst the search is exponential in the number of groups. Real layouts with one answer need far fewer states.
+_MAX_STATES = 200_000
 
-Groups = list[list[int]]
+Candidates = list[list[int]]  # for each group, for each of its entries, a set of positions
+State = tuple[int, ...]  # for each group, how many of its entries have been given a position
 
 
-def narrowed(groups: Groups) -> Groups | None:
-    """Of each entry's places, those that some assignment of all entries gives it. None if there is no assignment.
+def narrow_candidates(groups: Candidates) -> Candidates | None:
+    """Keep only the positions that an entry has in some valid assignment. Return None if there is no assignment.
 
-    Where the search would be too large, more places are left, but never fewer.
+    If the search would be too large, some impossible positions are kept too. A possible one is never removed.
     """
-    alone = []
+    # Each group alone is cheap to search, and often leaves few groups that compete for the same positions.
+    narrowed = []
     for group in groups:
-        if (own := _search([group])) is None:
+        result = _search([group])
+        if result is None:
             return None
-        alone += own
-    for members in _rivals(alone):
-        if (found := _search([alone[number] for number in members])) is None:
+        narrowed += result
+    for indices in _competing_groups(narrowed):
+        result = _search([narrowed[index] for index in indices])
+        if result is None:
             return None
-        for number, group in zip(members, found, strict=True):
-            alone[number] = group
-    return alone
+        for index, group in zip(indices, result, strict=True):
+            narrowed[index] = group
+    return narrowed
 
 
-def _union(places: list[int]) -> int:
-    return reduce(or_, places, 0)
+def _competing_groups(groups: Candidates) -> list[list[int]]:
+    """Return the indices of each cluster of groups that are connected by shared candidate positions."""
+    clusters: list[tuple[int, list[int]]] = []
+    for index, group in enumerate(groups):
+        positions, members, separate = _union(group), [], []
+        for other_positions, other_members in clusters:
+            if other_positions & positions:
+                positions |= other_positions
+                members += other_members
+            else:
+                separate.append((other_positions, other_members))
+        clusters = [*separate, (positions, [*members, index])]
+    return [members for _, members in clusters if len(members) > 1]
 
 
-def _rivals(groups: Groups) -> list[list[int]]:
-    """The sets of groups that compete for places, by number."""
-    sets: list[tuple[int, list[int]]] = []
-    for number, group in enumerate(groups):
-        own = _union(group)
-        met = [other for other in sets if other[0] & own]
-        sets = [other for other in sets if not other[0] & own]
-        sets.append((_union([own, *(places for places, _ in met)]), [n for _, ns in met for n in ns] + [number]))
-    return [members for _, members in sets if len(members) > 1]
+def _search(groups: Candidates) -> Candidates | None:
+    """Narrow the groups together, by dynamic programming over states, assigning positions from left to right."""
+    all_positions = _union(map(_union, groups))
+    entry_count = sum(map(len, groups))
+    spare = all_positions.bit_count() - entry_count  # how many positions an assignment leaves unused
+    # Identical groups are interchangeable, so only states in which the earlier one is not behind are searched.
+    previous_twins = [
+        max((other for other in range(index) if groups[other] == group), default=None)
+        for index, group in enumerate(groups)
+    ]
 
+    def moves(state: State) -> Iterator[tuple[int, int, State]]:
+        """Yield each group whose next entry can be assigned, that entry's candidates, and the state afterwards."""
+        for index, (group, done, twin) in enumerate(zip(groups, state, previous_twins, strict=True)):
+            if done < len(group) and (twin is None or state[twin] > done):
+                yield index, group[done], (*state[:index], done + 1, *state[index + 1 :])
 
-def _search(groups: Groups) -> Groups | None:
-    """A state counts the entries of each group that have been placed, going through the places from the first."""
-    used = _union([_union(group) for group in groups])
-    total = sum(map(len, groups))
-    spare = used.bit_count() - total
-    # Equal groups can swap at any point, so it is enough to try the orders in which the earlier one leads.
-    twins = [next((n for n in reversed(range(at)) if groups[n] == group), None) for at, group in enumerate(groups)]
-
-    def moves(state: tuple[int, ...]) -> list[tuple[int, int, tuple[int, ...]]]:
-        return [
-            (at, group[done], (*state[:at], done + 1, *state[at + 1 :]))
-            for at, (group, done, twin) in enumerate(zip(groups, state, twins, strict=True))
-            if done < len(group) and (twin is None or state[twin] > done)
-        ]
-
-    # For each number of entries placed, the states and the first place that each can leave free.
+    # Forward pass: levels[n] maps each reachable state with n assigned entries to its earliest next free position.
     levels = [{(0,) * len(groups): 0}]
-    states = 0
-    for placed in range(1, total + 1):
-        level: dict[tuple[int, ...], int] = {}
+    state_count = 0
+    for assigned in range(1, entry_count + 1):
+        level: dict[State, int] = {}
         for state, start in levels[-1].items():
-            for _, places, after in moves(state):
-                free = places >> start << start
-                end = (free & -free).bit_length()
-                if free and (used & _below(end)).bit_count() - placed <= spare:
-                    level[after] = min(end, level.get(after, end))
-            if states + len(level) > _MOST_STATES:
+            for _, candidates, next_state in moves(state):
+                free = candidates & ~_below(start)
+                end = (free & -free).bit_length()  # one past the first free candidate
+                if free and (all_positions & _below(end)).bit_count() - assigned <= spare:
+                    level[next_state] = min(end, level.get(next_state, end))
+            if state_count + len(level) > _MAX_STATES:
                 return groups
         if not level:
             return None
-        states += len(level)
+        state_count += len(level)
         levels.append(level)
 
-    found = [[0] * len(group) for group in groups]
-    # The last place from which all that a state has left can still be placed.
-    latest = dict.fromkeys(levels.pop(), used.bit_length())
+    # Backward pass: `latest` maps each state to the last position from which its remaining entries still fit.
+    possible = [[0] * len(group) for group in groups]
+    latest = dict.fromkeys(levels.pop(), all_positions.bit_length())
     for level in reversed(levels):
-        later, latest = latest, {}
+        next_latest, latest = latest, {}
         for state, start in level.items():
-            for at, places, after in moves(state):
-                if free := (places & _below(later.get(after, 0))) >> start << start:
-                    found[at][state[at]] |= free
+            for index, candidates, next_state in moves(state):
+                free = candidates & ~_below(start) & _below(next_latest.get(next_state, 0))
+                if free:
+                    possible[index][state[index]] |= free
                     latest[state] = max(free.bit_length() - 1, latest.get(state, 0))
-    return [
-        [
-            _union(list(places))
-            for places in zip(*(f for f, g in zip(found, groups, strict=True) if g == group), strict=True)
-        ]
-        for group in groups
-    ]
+
+    # Whatever is possible for one group is possible for each identical group.
+    result = []
+    for group in groups:
+        twins = [positions for positions, other in zip(possible, groups, strict=True) if other == group]
+        result.append([_union(positions) for positions in zip(*twins, strict=True)])
+    return result
+
+
+def _union(sets: Iterable[int]) -> int:
+    return reduce(or_, sets, 0)
 
 
 def _below(end: int) -> int:
+    """Return the set of all positions before `end`."""
     return (1 << end) - 1

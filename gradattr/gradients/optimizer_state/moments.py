@@ -1,4 +1,8 @@
-"""One parameter's state as an optimizer keeps it, and how it becomes Adam's moments."""
+"""Checks one parameter's optimizer state (an `Entry`) and converts it to Adam's `Moments` in float32.
+
+torch calls the moments `exp_avg` and `exp_avg_sq`. bitsandbytes calls them `state1` and `state2`, and may store them
+as 8-bit codes, with a lookup table (`qmap`) and a scale for each block (`absmax`).
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,6 +12,7 @@ from typing import Any
 import torch
 
 from gradattr.errors import GradattrError
+from gradattr.models.sharded import gather_weight
 
 _NESTED_8BIT = "__bnb_optimizer_quant_state__"
 _BLOCK_8BIT = 256
@@ -25,12 +30,12 @@ class Moments:
     eps: float
 
     def denominator(self) -> torch.Tensor:
-        """What Adam divided its last step by."""
+        """Return the tensor by which Adam divided its last update."""
         return (self.second / (1 - self.betas[1] ** self.step)).sqrt() + self.eps
 
 
 @dataclass(frozen=True)
-class Unread:
+class LazyTensor:
     """A tensor that is still on disk."""
 
     shape: tuple[int, ...]
@@ -43,55 +48,63 @@ class Entry:
 
     state: Mapping[str, Any]
     group: Mapping[str, Any]
-    rows: torch.Tensor | None = None  # where the trainer kept each of the parameter's rows, if in another order
+    rows: torch.Tensor | None = None  # if the trainer reordered the parameter's rows, each row's index in the moments
 
     @classmethod
     def of(cls, state: Mapping[str, Any], group: Mapping[str, Any]) -> "Entry":
-        return cls(
-            {key: value for key, value in state.items() if key != _NESTED_8BIT} | state.get(_NESTED_8BIT, {}), group
-        )
+        """Build an entry, flattening the nested dict in which bitsandbytes saves its state."""
+        flat = {key: value for key, value in state.items() if key != _NESTED_8BIT}
+        return cls(flat | state.get(_NESTED_8BIT, {}), group)
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        """None for a parameter that never had a gradient."""
+        """The shape of the moments, or None for a parameter that never had a gradient."""
         first = self.state.get("exp_avg", self.state.get("state1"))
         return None if first is None else tuple(first.shape)
 
 
 def tensor_of(value: Any) -> torch.Tensor:
-    if isinstance(value, Unread):
+    """Return a state value as a full tensor, reading it from disk or gathering it from other ranks if needed."""
+    if isinstance(value, LazyTensor):
         return value.read()
-    return value.full_tensor() if hasattr(value, "full_tensor") else torch.as_tensor(value)
+    return gather_weight(torch.as_tensor(value))
 
 
-def require_adam(entry: Entry) -> None:
+def check_adam(entry: Entry) -> None:
+    """Raise unless the entry comes from plain Adam or AdamW."""
     state, group = entry.state, entry.group
     for setting in ("amsgrad", "maximize"):
         if group.get(setting):
             raise GradattrError(f"the optimizer ran with {setting}=True, so its step is not the one Adam would take.")
-    paired = not state or {"exp_avg", "exp_avg_sq"} <= state.keys() or {"state1", "state2"} <= state.keys()
+    has_both_moments = not state or {"exp_avg", "exp_avg_sq"} <= state.keys() or {"state1", "state2"} <= state.keys()
     # RAdam and LAMB keep the same tensors as Adam, and differ only in their settings.
-    lookalike = ("capturable" in group and "amsgrad" not in group) or "max_coeff" in group
-    if not paired or lookalike or state.keys() - _KNOWN_KEYS or len(group.get("betas", ())) != 2 or "eps" not in group:
+    is_other_optimizer = ("capturable" in group and "amsgrad" not in group) or "max_coeff" in group
+    if (
+        not has_both_moments
+        or is_other_optimizer
+        or state.keys() - _KNOWN_KEYS
+        or len(group.get("betas", ())) != 2
+        or "eps" not in group
+    ):
         settings = ", ".join(sorted(group.keys() - {"params", "param_names"}))
         raise GradattrError(
-            f"this is not the state of Adam or AdamW (it keeps: {', '.join(sorted(state)) or 'nothing'}; "
+            f"this is not the state of Adam or AdamW (its state has: {', '.join(sorted(state)) or 'nothing'}; "
             f"its settings: {settings or 'none'}). Warm up with `gradattr train`, or use another --transform."
         )
 
 
 def is_adam(entry: Entry) -> bool:
     try:
-        require_adam(entry)
+        check_adam(entry)
     except GradattrError:
         return False
     return True
 
 
 def check_entry(name: str, entry: Entry, shape: tuple[int, ...]) -> None:
-    """Everything that can be checked without reading the moments."""
-    require_adam(entry)
-    if entry.shape is None or _step(name, entry) < 1:
+    """Check everything that does not require reading the moments. `shape` is the parameter's shape in the model."""
+    check_adam(entry)
+    if entry.shape is None or _step_count(name, entry) < 1:
         raise GradattrError(f"{name} has no moments, as the optimizer never took a step on it.")
     for key in entry.state.keys() & {"exp_avg", "exp_avg_sq", "state1", "state2"}:
         if tuple(entry.state[key].shape) != shape:
@@ -107,7 +120,8 @@ def check_entry(name: str, entry: Entry, shape: tuple[int, ...]) -> None:
 
 
 def read_moments(name: str, entry: Entry) -> Moments:
-    first, second = _moment(name, entry, "exp_avg", "1"), _moment(name, entry, "exp_avg_sq", "2")
+    """Return copies of the entry's moments on the CPU, after checking that they are finite."""
+    first, second = _read_moment(name, entry, "exp_avg", "1"), _read_moment(name, entry, "exp_avg_sq", "2")
     extremes = torch.stack([*first.aminmax(), *second.aminmax()]) if first.numel() else torch.zeros(4)
     if not extremes.isfinite().all() or extremes[2] < 0:
         raise GradattrError(
@@ -116,25 +130,26 @@ def read_moments(name: str, entry: Entry) -> Moments:
     if entry.rows is not None:
         first, second = first[entry.rows], second[entry.rows]
     beta1, beta2 = entry.group["betas"]
-    return Moments(first, second, _step(name, entry), (float(beta1), float(beta2)), float(entry.group["eps"]))
+    return Moments(first, second, _step_count(name, entry), (float(beta1), float(beta2)), float(entry.group["eps"]))
 
 
-def _step(name: str, entry: Entry) -> int:
+def _step_count(name: str, entry: Entry) -> int:
     step = entry.state.get("step", entry.group.get("step"))  # fused optimizers count for the whole group
     if step is None:
         raise GradattrError(f"the state of {name} does not say how many steps were taken.")
     return int(tensor_of(step))
 
 
-def _moment(name: str, entry: Entry, plain_key: str, number: str) -> torch.Tensor:
+def _read_moment(name: str, entry: Entry, plain_key: str, suffix: str) -> torch.Tensor:
+    """Read one moment, which is under torch's `plain_key` or under the bitsandbytes keys that end in `suffix`."""
     state = entry.state
-    stored = tensor_of(state[plain_key] if plain_key in state else state["state" + number]).detach()
+    stored = tensor_of(state[plain_key] if plain_key in state else state["state" + suffix])
     if stored.is_floating_point() and type(stored) is torch.Tensor:
         return stored.to("cpu", torch.float32, copy=True)
-    if stored.dtype != torch.uint8 or not {"qmap" + number, "absmax" + number} <= state.keys():
+    if stored.dtype != torch.uint8 or not {"qmap" + suffix, "absmax" + suffix} <= state.keys():
         raise GradattrError(
             f"the moments of {name} are in an unknown number format ({type(stored).__name__}, {stored.dtype})."
         )
-    levels, scales = (tensor_of(state[key + number]).to("cpu", torch.float32) for key in ("qmap", "absmax"))
+    levels, scales = (tensor_of(state[key + suffix]).to("cpu", torch.float32) for key in ("qmap", "absmax"))
     values = levels[stored.cpu().flatten().int()]
     return values.mul_(scales.repeat_interleave(_BLOCK_8BIT)[: len(values)]).view(stored.shape)

@@ -1,15 +1,20 @@
-"""Names for a state dict that only numbers its parameters, as the optimizer.pt of transformers' Trainer does."""
+"""Infers parameter names for an optimizer state that only numbers its parameters, as Trainer's optimizer.pt does.
+
+Each parameter group is assumed to follow the model's order, though it may skip parameters. An entry is named only if
+order and shapes leave exactly one possibility, because the wrong moments would silently give wrong scores.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from safetensors import safe_open
 from torch import nn
 
 from gradattr.errors import GradattrError
-from gradattr.gradients.optimizer_state.matching import narrowed
+from gradattr.gradients.optimizer_state.matching import narrow_candidates
 from gradattr.gradients.optimizer_state.moments import Entry
 from gradattr.models import adapter_weights, canonical_name, language_model, named_weights
 from gradattr.models.multimodal import other_towers, portable_name
@@ -20,79 +25,92 @@ _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(?:^|\.)norm(?:$|\.)|_norm(?:$|
 _REMEDY = "Pass the live optimizer, or build it from `named_parameters()`."
 
 Shapes = dict[str, tuple[int, ...]]
-Layout = Callable[[int, str], bool]  # whether the group of that number may hold that name
+GroupingRule = Callable[[int, str], bool]  # whether the group with this index may contain the parameter with this name
 
 
 def short_name(name: str) -> str:
-    """The same under a training module's wrapper, and on the multimodal and the text class of a checkpoint."""
+    """Return a form of the name that is the same under training wrappers and in multimodal and text-only classes."""
     return portable_name(canonical_name(name)).removeprefix("base_model.")
 
 
 def undecayed_names(model: nn.Module) -> set[str]:
-    """Biases and norms, by the rule that Trainer uses."""
-    norms = {id(p) for module in model.modules() if isinstance(module, nn.LayerNorm) for p in module.parameters()}
-    return {name for name, p in named_weights(model).items() if id(p) in norms or _UNDECAYED.search(name.lower())}
+    """Return the names of the biases and norm weights, to which Trainer applies no weight decay."""
+    norms = {
+        id(weight) for module in model.modules() if isinstance(module, nn.LayerNorm) for weight in module.parameters()
+    }
+    return {
+        name for name, weight in named_weights(model).items() if id(weight) in norms or _UNDECAYED.search(name.lower())
+    }
 
 
 def tower_names(model: nn.Module) -> set[str]:
-    """The parameters of a multimodal model outside its language model and head."""
+    """Return the names of a multimodal model's parameters outside its language model and head."""
     inner = language_model(model)
-    own = {weight for path in other_towers(inner) for weight in inner.get_submodule(path).parameters()}
-    return {name for name, weight in named_weights(model).items() if weight in own}
+    in_towers = {weight for path in other_towers(inner) for weight in inner.get_submodule(path).parameters()}
+    return {name for name, weight in named_weights(model).items() if weight in in_towers}
 
 
 def name_entries(groups: list[list[Entry]], model: nn.Module, folder: Path, wanted: Sequence[str]) -> dict[str, Entry]:
-    """Each group is in the model's order, but may skip parameters: a name counts only if its place is forced."""
+    """Name the entries of the state in `folder`, under the first assumption about the trainer that fits them."""
     if not (folder / "trainer_state.json").is_file():
-        note("The optimizer state only numbers its parameters, so each group is taken to be in the model's order.")
-    # Entries without moments hold places too, unless they are of towers, which this class of the model may lack.
-    stepped = [[entry for entry in group if entry.shape is not None] for group in groups]
-    text_alone = sum(map(len, stepped)) == len(named_weights(model)) - len(tower_names(model))
-    for own in (stepped, groups) if text_alone else (groups, stepped):
-        for pool in _pools(model, folder, sum(map(len, own))):
-            for layout in _layouts(own, model, pool):
-                if (named := forced_names(own, pool, wanted, layout)) is not None:
+        note("The optimizer state has no parameter names, so each group is assumed to be in the model's order.")
+    # Entries without moments normally count. But they may be a vision tower's, which a text-only class lacks.
+    with_moments = [[entry for entry in group if entry.shape is not None] for group in groups]
+    attempts = [groups, with_moments]
+    if sum(map(len, with_moments)) == len(named_weights(model)) - len(tower_names(model)):
+        attempts.reverse()
+    for attempt in attempts:
+        for shapes in _trained_parameter_sets(model, folder, sum(map(len, attempt))):
+            for rule in _grouping_rules(attempt, model, shapes):
+                named = forced_names(attempt, shapes, wanted, rule)
+                if named is not None:
                     return named
+    count = format_count(sum(map(len, groups)), "numbered parameter")
     raise GradattrError(
-        f"its {format_count(sum(map(len, groups)), 'numbered parameter')} in {format_count(len(groups), 'group')} do not fit "
-        f"the model's order and shapes, so the state of {wanted[0]} cannot be told. Use the model or adapter that "
-        f"was saved with this state. If it is that one, the groups have an order of their own. {_REMEDY}"
+        f"its {count} in {format_count(len(groups), 'group')} do not fit the model's order and shapes, so the state of "
+        f"{wanted[0]} cannot be identified. Use the model or adapter that was saved with this state. If you did, "
+        f"the training loop reordered the parameters. {_REMEDY}"
     )
 
 
 def forced_names(
-    groups: list[list[Entry]], pool: Shapes, wanted: Sequence[str], layout: Layout = lambda number, name: True
+    groups: list[list[Entry]], shapes: Shapes, wanted: Sequence[str], rule: GroupingRule = lambda group, name: True
 ) -> dict[str, Entry] | None:
-    """None if the groups do not fit the pool. A wanted name that they leave open is refused."""
-    names = list(pool)
-    fitting = []
-    for number, group in enumerate(groups):
+    """Name each entry that can belong to only one of the parameters in `shapes`, or return None if they do not fit.
+
+    Raises if an entry might belong either to a `wanted` parameter or to another one.
+    """
+    names = list(shapes)
+    candidates = []
+    for index, group in enumerate(groups):
+        # Sets of positions in `names`, as bit masks. An entry without moments has no shape, and fits any position.
         by_shape: dict[tuple[int, ...] | None, int] = defaultdict(int)
-        for place, name in enumerate(names):
-            if layout(number, name):
-                by_shape[pool[name]] |= 1 << place
-                by_shape[None] |= 1 << place
-        fitting.append([by_shape[entry.shape] for entry in group])
-    if (possible := narrowed(fitting)) is None:
+        for position, name in enumerate(names):
+            if rule(index, name):
+                by_shape[shapes[name]] |= 1 << position
+                by_shape[None] |= 1 << position
+        candidates.append([by_shape[entry.shape] for entry in group])
+    possible = narrow_candidates(candidates)
+    if possible is None:
         return None
-    named, asked = {}, set(wanted)
-    for group, of_group in zip(groups, possible, strict=True):
-        for entry, places in zip(group, of_group, strict=True):
-            if places.bit_count() == 1:
-                named[names[places.bit_length() - 1]] = entry
-            elif entry.shape is not None:
-                fits = [name for place, name in enumerate(names) if places >> place & 1]
-                if unsure := next((name for name in fits if name in asked), None):
-                    other = next(name for name in fits if name != unsure)
+    named, wanted_names = {}, set(wanted)
+    for entry, positions in zip(chain(*groups), chain(*possible), strict=True):
+        if positions.bit_count() == 1:
+            named[names[positions.bit_length() - 1]] = entry
+        elif entry.shape is not None:
+            owners = [name for position, name in enumerate(names) if positions & (1 << position)]
+            for name in owners:
+                if name in wanted_names:
+                    owners.remove(name)
                     raise GradattrError(
-                        f"the state of {unsure} is ambiguous: order and shapes let one numbered entry be its own or "
-                        f"that of {other}. {_REMEDY}"
+                        f"the state of {name} is ambiguous: by order and shape, one numbered entry could belong to it "
+                        f"or to {owners[0]}. {_REMEDY}"
                     )
     return named
 
 
-def _pools(model: nn.Module, folder: Path, count: int) -> Iterator[Shapes]:
-    """The parameters that may have been trained, the likeliest first."""
+def _trained_parameter_sets(model: nn.Module, folder: Path, count: int) -> Iterator[Shapes]:
+    """Yield the sets of parameters that an optimizer with `count` entries may have trained, the likeliest first."""
     shapes = {name: shape_of(weight) for name, weight in named_weights(model).items()}
     if count != len(shapes) and (folder / "adapter_model.safetensors").is_file():
         with safe_open(folder / "adapter_model.safetensors", "pt") as file:
@@ -105,18 +123,26 @@ def _pools(model: nn.Module, folder: Path, count: int) -> Iterator[Shapes]:
     yield shapes
 
 
-def _layouts(groups: list[list[Entry]], model: nn.Module, pool: Shapes) -> Iterator[Layout]:
-    """The rules of known trainers come first, since they tell neighbours of one shape apart. The last allows all."""
-    whole = sum(map(len, groups)) == len(pool)
+def _grouping_rules(groups: list[list[Entry]], model: nn.Module, shapes: Shapes) -> Iterator[GroupingRule]:
+    """Yield the rules of known trainers, which tell parameters of equal shape apart, and then one that allows all."""
+    has_all = sum(map(len, groups)) == len(shapes)
     if len(groups) == 2 and all(groups):
         undecayed = undecayed_names(model)
-        first, second = (bool(group[0].group.get("weight_decay")) for group in groups)
-        if not second:
-            yield lambda number, name: number == (name in undecayed)
-        if whole and not (first and second):
-            plain = 0 if second else 1
-            yield lambda number, name: (number == plain) == (name in undecayed)
-            yield lambda number, name: (number == plain) == ("bias" in name)
-    if whole and len(groups) == 4 and not any(entry.group.get("weight_decay") for entry in groups[3]):  # LoRA+
-        yield lambda number, name: not (".lora_A." in name and number != 0 or ".lora_B." in name and number != 2)
-    yield lambda number, name: True
+        first_decays, second_decays = (bool(group[0].group.get("weight_decay")) for group in groups)
+        if not second_decays:  # Trainer puts biases and norms in the second group
+            yield lambda group, name: (group == 1) == (name in undecayed)
+        if has_all and not (first_decays and second_decays):
+            no_decay_group = 0 if second_decays else 1
+            yield lambda group, name: (group == no_decay_group) == (name in undecayed)
+            yield lambda group, name: (group == no_decay_group) == ("bias" in name)
+    if has_all and len(groups) == 4 and not any(entry.group.get("weight_decay") for entry in groups[3]):
+        yield _lora_plus_rule
+    yield lambda group, name: True
+
+
+def _lora_plus_rule(group: int, name: str) -> bool:
+    if ".lora_A." in name:
+        return group == 0
+    if ".lora_B." in name:
+        return group == 2
+    return True

@@ -1,4 +1,8 @@
-"""Optimizer state that ranks saved in parts: torch's distributed checkpoints, and ZeRO's shards without DeepSpeed."""
+"""Reads optimizer state that several ranks saved in parts, in one process, for `load.py`.
+
+There are two formats: torch's distributed checkpoints (from FSDP), and DeepSpeed's ZeRO shards. Both are parsed
+here, because the libraries' readers unpickle arbitrary objects, and DeepSpeed may not be installed.
+"""
 
 import io
 import math
@@ -12,76 +16,81 @@ from typing import Any
 import torch
 
 from gradattr.errors import GradattrError
-from gradattr.gradients.optimizer_state.moments import Entry, Unread, require_adam
+from gradattr.gradients.optimizer_state.moments import Entry, LazyTensor, check_adam
 from gradattr.gradients.optimizer_state.unpickle import InertUnpickler, load_tensors
 
 METADATA = ".metadata"
 SHARDS = "*zero_pp_rank_*_optim_states.pt"
-_MOST_PADDING = 16  # numbers a rank, added to align the parts
+_MAX_PADDING = 16  # elements that ZeRO may add for each rank, to align the partitions
 
 Span = tuple[int, int]  # start and length in one rank's flat tensor
 
 
 def read_distributed(folder: Path) -> dict[str, Any]:
-    """The optimizer's state dict, with its tensors unread."""
+    """Return the optimizer state dict in a distributed checkpoint, with a `LazyTensor` for each tensor."""
     with (folder / METADATA).open("rb") as file:
         metadata = InertUnpickler(file).load()
-    paths = metadata.planner_data or {}  # each flat key's place in the nested dict that was saved
+    paths = metadata.planner_data or {}  # each flat key's path in the nested dict that was saved
     roots = {path[: path.index("param_groups")] for path in paths.values() if "param_groups" in path}
     if len(roots) != 1:
         raise GradattrError(
-            f"this distributed checkpoint holds {len(roots)} optimizer state dicts, where one is needed, "
-            "as `get_optimizer_state_dict` gives it without flattening."
+            f"this distributed checkpoint holds {len(roots)} optimizer state dicts. Save exactly one, "
+            "from `get_optimizer_state_dict`, without flattening it."
         )
     (root,) = roots
     chunks = defaultdict(list)
-    for index, place in metadata.storage_data.items():
-        chunks[index.fqn].append((getattr(index, "offset", None), place))
+    for index, location in metadata.storage_data.items():
+        chunks[index.fqn].append((getattr(index, "offset", None), location))
 
     saved: dict[str, Any] = {"state": {}}
     for key, path in paths.items():
         if path[: len(root)] != root or path[len(root)] not in ("state", "param_groups"):
             continue
-        for _, place in chunks[key]:
-            _check_present(folder, place)
+        for _, location in chunks[key]:
+            _check_chunk_file(folder, location)
         shape = getattr(metadata.state_dict_metadata[key], "size", None)
         parent = saved
         for part in path[len(root) : -1]:
             parent = parent.setdefault(part, {})
         if shape is None:
-            parent[path[-1]] = _load(folder, chunks[key][0][1])
+            parent[path[-1]] = _load_chunk(folder, chunks[key][0][1])
         else:
-            parent[path[-1]] = Unread(shape, partial(_assemble, folder, key, shape, chunks[key]))
+            parent[path[-1]] = LazyTensor(shape, partial(_join_chunks, folder, key, shape, chunks[key]))
     if isinstance(saved["param_groups"], dict):
         saved["param_groups"] = list(saved["param_groups"].values())
     return saved
 
 
-def _check_present(folder: Path, place: Any) -> None:
-    path = folder / Path(place.relative_path).name
-    if not path.is_file() or path.stat().st_size < place.offset + place.length:
-        raise GradattrError(f"{path.name} is missing or cut short. Copy every rank's file into this folder.")
-    if getattr(place, "transform_descriptors", None):
+def _check_chunk_file(folder: Path, location: Any) -> None:
+    path = folder / Path(location.relative_path).name
+    if not path.is_file() or path.stat().st_size < location.offset + location.length:
+        raise GradattrError(f"{path.name} is missing or truncated. Copy every rank's file into this folder.")
+    if getattr(location, "transform_descriptors", None):
         raise GradattrError("compressed distributed checkpoints cannot be read. Save it without extensions.")
 
 
-def _load(folder: Path, place: Any) -> Any:
-    with (folder / Path(place.relative_path).name).open("rb") as file:
-        file.seek(place.offset)
-        return torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+def _load_chunk(folder: Path, location: Any) -> Any:
+    with (folder / Path(location.relative_path).name).open("rb") as file:
+        file.seek(location.offset)
+        return torch.load(io.BytesIO(file.read(location.length)), map_location="cpu", weights_only=True)
 
 
-def _assemble(folder: Path, key: str, shape: tuple[int, ...], chunks: list[tuple[Any, Any]]) -> torch.Tensor:
-    pieces = [(offsets, _load(folder, place)) for offsets, place in chunks]
+def _join_chunks(folder: Path, key: str, shape: tuple[int, ...], chunks: list[tuple[Any, Any]]) -> torch.Tensor:
+    pieces = [(offsets, _load_chunk(folder, location)) for offsets, location in chunks]
     if sum(piece.numel() for _, piece in pieces) != math.prod(shape):
         raise GradattrError(f"the saved chunks of {key} do not cover it.")
-    whole = pieces[0][1].new_zeros(shape)
+    tensor = pieces[0][1].new_zeros(shape)
     for offsets, piece in pieces:
-        whole[tuple(slice(start, start + size) for start, size in zip(offsets, piece.shape, strict=True))] = piece
-    return whole
+        tensor[tuple(slice(start, start + size) for start, size in zip(offsets, piece.shape, strict=True))] = piece
+    return tensor
 
 
 def read_zero(folder: Path) -> dict[str, Entry]:
+    """Return the entries of a ZeRO checkpoint by parameter name.
+
+    Each rank saved one flat tensor for each parameter group and moment, so a parameter is a span of each rank's
+    tensor.
+    """
     shards = _load_shards(folder)
     model_files = sorted(folder.glob("*mp_rank_00_model_states.pt"))
     if not model_files:
@@ -93,26 +102,29 @@ def read_zero(folder: Path) -> dict[str, Entry]:
     ]
     if not isinstance(optimizers[0], dict) or shards[0].get("ds_zero_partition_groups"):
         raise GradattrError("elastic and expert-parallel ZeRO checkpoints cannot be read.")
-    flats = [(number, group) for group in optimizers[0]["param_groups"] for number in group["params"]]
-    if len(flats) != len(group_shapes):
-        raise GradattrError(f"the shards hold {len(flats)} groups, and the model file names {len(group_shapes)}.")
+    flat_tensors = [(number, group) for group in optimizers[0]["param_groups"] for number in group["params"]]
+    if len(flat_tensors) != len(group_shapes):
+        raise GradattrError(
+            f"the shards hold {len(flat_tensors)} groups, and the model file names {len(group_shapes)}."
+        )
 
     entries = {}
-    for position, ((number, group), shapes) in enumerate(zip(flats, group_shapes, strict=True)):
+    for position, ((number, group), shapes) in enumerate(zip(flat_tensors, group_shapes, strict=True)):
         states = [optimizer["state"].get(number, {}) for optimizer in optimizers]
-        require_adam(Entry(states[0], group))
+        check_adam(Entry(states[0], group))
         if not all("exp_avg" in state for state in states):
             raise GradattrError("the shards hold no moments: no step was taken, or they were offloaded to NVMe.")
         if len({int(state.get("step", 0)) for state in states}) > 1:
             raise GradattrError("the ranks' shards are from different steps. Copy them from one checkpoint.")
-        gaps = paddings[position] if (paddings := shards[0].get("param_alignment_paddings")) else [0] * len(shapes)
-        layout = _even_spans(shapes, states) if stage3 else _cut_spans(shapes, states, gaps)
+        paddings = shards[0].get("param_alignment_paddings")
+        gaps = paddings[position] if paddings else [0] * len(shapes)
+        layout = _stage_3_spans(shapes, states) if stage3 else _stage_1_2_spans(shapes, states, gaps)
         for name, spans in layout:
             shape = tuple(shapes[name])
             if sum(length for _, length in spans) != math.prod(shape):
                 raise GradattrError(f"the shards do not hold all of {name}.")
             moments = {
-                key: Unread(shape, partial(_join, [state[key] for state in states], spans, shape))
+                key: LazyTensor(shape, partial(_join_spans, [state[key] for state in states], spans, shape))
                 for key in ("exp_avg", "exp_avg_sq")
             }
             entries[name] = Entry(states[0] | moments, group)
@@ -120,6 +132,7 @@ def read_zero(folder: Path) -> dict[str, Entry]:
 
 
 def _load_shards(folder: Path) -> list[dict[str, Any]]:
+    """Load every rank's optimizer file, in rank order, and check that none is missing."""
     paths: dict[int, Path] = {}
     for path in folder.glob(SHARDS):
         match = re.search(r"zero_pp_rank_(\d+)_mp_rank_00_optim_states", path.name)
@@ -139,33 +152,37 @@ def _load_shards(folder: Path) -> list[dict[str, Any]]:
     return shards
 
 
-def _cut_spans(shapes: dict[str, Any], states: list[Any], gaps: list[int]) -> Iterator[tuple[str, list[Span]]]:
-    """Stages 1 and 2 join the parameters, in the order of `shapes`, and cut the result into equal parts.
+def _stage_1_2_spans(shapes: dict[str, Any], states: list[Any], gaps: list[int]) -> Iterator[tuple[str, list[Span]]]:
+    """Locate each parameter under stages 1 and 2, which concatenate the parameters and split the result equally.
 
-    Their own record of this, `param_slice_mappings`, is wrong when `round_robin_gradients` has reordered them.
+    DeepSpeed's record of this, `param_slice_mappings`, is wrong when `round_robin_gradients` has reordered them.
     """
     part = states[0]["exp_avg"].numel()
     start = 0
     for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
         end = start + math.prod(shape)
-        cuts = [[min(max(edge - rank * part, 0), part) for edge in (start, end)] for rank in range(len(states))]
-        yield name, [(low, high - low) for low, high in cuts]
+        spans = []
+        for rank in range(len(states)):
+            low = min(max(start - rank * part, 0), part)
+            high = min(max(end - rank * part, 0), part)
+            spans.append((low, high - low))
+        yield name, spans
         start = end + gap
-    if not 0 <= part * len(states) - start < _MOST_PADDING * len(states):
+    if not 0 <= part * len(states) - start < _MAX_PADDING * len(states):
         raise GradattrError("the shards' sizes do not fit the parameters that the model file names.")
 
 
-def _even_spans(shapes: dict[str, Any], states: list[Any]) -> Iterator[tuple[str, list[Span]]]:
-    """Stage 3 pads each parameter, and gives every rank an equal share of it."""
+def _stage_3_spans(shapes: dict[str, Any], states: list[Any]) -> Iterator[tuple[str, list[Span]]]:
+    """Locate each parameter under stage 3, which pads it and gives every rank an equal share."""
     start = 0
     for name, shape in shapes.items():
         size = math.prod(shape)
-        share = -(-size // len(states))
+        share = math.ceil(size / len(states))
         yield name, [(start, min(share, max(0, size - rank * share))) for rank in range(len(states))]
         start += share
     if any(state["exp_avg"].numel() != start for state in states):
         raise GradattrError("the shards' sizes do not fit the parameters that the model file names.")
 
 
-def _join(flats: list[torch.Tensor], spans: list[Span], shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.cat([flat.narrow(0, *span) for flat, span in zip(flats, spans, strict=True)]).view(shape)
+def _join_spans(flat_tensors: list[torch.Tensor], spans: list[Span], shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.cat([flat.narrow(0, *span) for flat, span in zip(flat_tensors, spans, strict=True)]).view(shape)

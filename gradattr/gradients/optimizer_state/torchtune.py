@@ -1,4 +1,8 @@
-"""torchtune's recipe_state.pt. Its models have their own names and order, and their own order of rotary pairs."""
+"""Names the entries of torchtune's recipe_state.pt, for `state_dict.py`.
+
+torchtune trains its own model classes and converts the weights to transformers' layout on export. It does not
+convert the optimizer state, so its names, its order of parameters and its order of rows are translated here.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,9 +19,11 @@ from gradattr.models.sharded import shape_of
 
 FILE = "recipe_state.pt"
 
-# The families in which it trains q and k with each rotary pair side by side, and parts the pairs on export.
+# In these families torchtune keeps each RoPE pair of q_proj's and k_proj's rows adjacent, and reorders them on export.
 _INTERLEAVED = ("llama", "mistral")
+# In these it does not reorder them.
 _AS_EXPORTED = ("qwen2",)
+# torchtune's word for each part of a transformers name.
 _PARTS = {
     "embed_tokens": "tok_embeddings",
     "self_attn": "attn",
@@ -35,13 +41,14 @@ _REMEDY = "Warm up with `gradattr train`, or use another --transform."
 
 
 def is_recipe_state(saved: Any) -> bool:
+    """Return whether a loaded checkpoint was saved by a torchtune recipe."""
     return isinstance(saved, dict) and {"epochs_run", "total_epochs"} <= saved.keys()
 
 
 def name_entries(
     groups: list[list[Entry]], keys: list[Any], model: nn.Module, wanted: Sequence[str]
 ) -> dict[str, Entry]:
-    """Its recipes for one device number the parameters, and the distributed ones name them."""
+    """Return the entries by canonical name. `keys` are names in distributed recipes, and numbers in the others."""
     config, adapter = language_model(model).config, adapter_weights(model)
     if any("magnitude" in name for name in adapter):
         raise GradattrError(f"torchtune's state for DoRA cannot be read. {_REMEDY}")
@@ -49,26 +56,28 @@ def name_entries(
         raise GradattrError(
             f"torchtune's state for all weights of a {config.model_type} model cannot be read. {_REMEDY}"
         )
-    pool = {name: shape_of(weight) for name, weight in (adapter or named_weights(model)).items()}
+    shapes = {name: shape_of(weight) for name, weight in (adapter or named_weights(model)).items()}
     if all(isinstance(key, str) for key in keys):
         saved = dict(zip(map(short_name, keys), (entry for group in groups for entry in group), strict=True))
-        named = {name: saved[own] for name in pool if (own := _own_name(name)) in saved}
+        named = {name: saved[_torchtune_name(name)] for name in shapes if _torchtune_name(name) in saved}
     else:
         # Its LoRA recipes give the optimizer the frozen weights too.
-        stepped = [[entry for entry in group if entry.shape is not None] for group in groups]
-        found = forced_names(stepped, {name: pool[name] for name in _own_order(list(pool))}, wanted)
-        if found is None:
+        with_moments = [[entry for entry in group if entry.shape is not None] for group in groups]
+        inferred = forced_names(with_moments, {name: shapes[name] for name in _torchtune_order(list(shapes))}, wanted)
+        if inferred is None:
             raise GradattrError(
                 "its numbered parameters do not fit the model's shapes in torchtune's order. "
                 "Use the model or adapter that was saved with this state."
             )
-        named = found
+        named = inferred
     for name in wanted:
         if name not in named or {"q_proj", "k_proj"}.isdisjoint(name.split(".")) or ".lora_A." in name:
             continue
         if config.model_type in _INTERLEAVED and name.endswith(".weight"):
-            width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-            named[name] = replace(named[name], rows=torch.arange(pool[name][0]).view(-1, width // 2, 2).mT.flatten())
+            head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+            named[name] = replace(
+                named[name], rows=torch.arange(shapes[name][0]).view(-1, head_dim // 2, 2).mT.flatten()
+            )
         elif adapter or config.model_type not in _AS_EXPORTED:
             raise GradattrError(
                 f"torchtune may reorder the rows of {name} on export, and for a {config.model_type} model gradattr "
@@ -77,14 +86,14 @@ def name_entries(
     return named
 
 
-def _own_name(name: str) -> str:
-    own = ".".join(_PARTS.get(part, part) for part in short_name(name).split("."))
-    return own.replace("norm.weight", "norm.scale")
+def _torchtune_name(name: str) -> str:
+    renamed = ".".join(_PARTS.get(part, part) for part in short_name(name).split("."))
+    return renamed.replace("norm.weight", "norm.scale")
 
 
-def _own_order(names: list[str]) -> list[str]:
-    """An MLP's layers come as gate, down, up."""
-    starts: dict[str, int] = {}
-    for place, name in enumerate(names):
-        starts.setdefault(name.partition(".mlp.")[0], place)
-    return sorted(names, key=lambda name: (starts[name.partition(".mlp.")[0]], ".mlp.up_proj." in name))
+def _torchtune_order(names: list[str]) -> list[str]:
+    """Sort the names into torchtune's order, in which an MLP's layers are gate, down, up."""
+    mlp_starts: dict[str, int] = {}
+    for position, name in enumerate(names):
+        mlp_starts.setdefault(name.partition(".mlp.")[0], position)
+    return sorted(names, key=lambda name: (mlp_starts[name.partition(".mlp.")[0]], ".mlp.up_proj." in name))

@@ -1,4 +1,7 @@
-"""Reading pickles without running any code that they name."""
+"""Reads pickled checkpoint files, such as optimizer.pt and training_args.bin, without running any code in them.
+
+Every class or function that a pickle names, other than tensors and plain data, is replaced by `Inert`.
+"""
 
 import pickle
 import zipfile
@@ -11,7 +14,7 @@ from gradattr.errors import GradattrError
 
 
 class Inert:
-    """Stands in for a pickled class or function. It keeps an object's arguments and fields, and does nothing."""
+    """A placeholder for any pickled class or function. It stores the object's arguments and attributes."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -22,24 +25,24 @@ class Inert:
 
 
 class InertUnpickler(pickle.Unpickler):
-    """Imports nothing: whatever the pickle names becomes `Inert`, and sizes become tuples."""
+    """An unpickler that imports nothing. `torch.Size` becomes a tuple, and everything else becomes `Inert`."""
 
     def find_class(self, module: str, name: str) -> Any:
         return tuple if (module, name) == ("torch", "Size") else Inert
 
 
 def load_tensors(path: Path) -> Any:
-    """A file from `torch.save`, memory-mapped. Objects other than tensors and plain data are made inert."""
+    """Load a file from `torch.save` with its tensors memory-mapped, and with `Inert` in place of other objects."""
     if not zipfile.is_zipfile(path):
-        raise GradattrError(f"{path.name} is cut short, or was not written by torch.save. Copy or save it again.")
-    foreign = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        raise GradattrError(f"{path.name} is truncated, or was not written by torch.save. Copy or save it again.")
+    unsafe_names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     try:
-        with torch.serialization.safe_globals([(Inert, name) for name in foreign]):
+        with torch.serialization.safe_globals([(Inert, name) for name in unsafe_names]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, TypeError, AttributeError, RuntimeError) as error:
-        if not foreign:
+        if not unsafe_names:
             raise
         raise GradattrError(
-            f"{path.name} holds Python objects ({', '.join(foreign[:3])}), and loading those could run code. "
+            f"{path.name} holds Python objects ({', '.join(unsafe_names[:3])}), and loading those could run code. "
             "Save plain tensors, as `optimizer.state_dict()` of torch's or bitsandbytes' Adam gives them."
         ) from error

@@ -1,1 +1,1 @@
-"""`gradattr audit`: what may be wrong with a store's rows, with no target."""
+"""This package implements `gradattr audit`, which looks for bad training rows without needing a target."""

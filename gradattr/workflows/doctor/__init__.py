@@ -1,1 +1,1 @@
-"""`gradattr doctor`: what this machine has, and whether the fast paths are right on it."""
+"""This package implements `gradattr doctor`, which checks that gradients are correct and fast on this machine."""

@@ -1,4 +1,4 @@
-"""The path, memory and speed of the user's own model, on random tokens."""
+"""Measures collection with the user's model on random tokens, for `gradattr doctor --model`."""
 
 import math
 import resource
@@ -22,12 +22,12 @@ from gradattr.gradients.reducers import Project
 from gradattr.models.parallel import bytes_held
 from gradattr.utils.console import format_bytes, format_count, printable
 
-_SECONDS = 10
-_MOST_BATCHES = 16
+_TARGET_SECONDS = 10
+_MAX_BATCHES = 16
 
 
 def time_model(settings: Mapping[str, Any], row_tokens: int) -> str:
-    """`settings` are options of `collect`."""
+    """Return a table of the gradient path, peak memory and speed that `collect` would have with these options."""
     options = parse(CollectOptions, settings)
     (spec,) = at_each_checkpoint(GradientSpec.from_options(options, settings))
     vocabulary, context = token_limits(spec.loading)
@@ -35,24 +35,24 @@ def time_model(settings: Mapping[str, Any], row_tokens: int) -> str:
     with open_collector(spec, options.work) as collector:
         model = collector.model
         batch_rows = 1 if collector.backend.one_row_at_a_time else max(1, collector.batch_tokens // length)
-        ids = np.random.default_rng(0).integers(vocabulary, size=(batch_rows * _MOST_BATCHES, length)).tolist()
+        ids = np.random.default_rng(0).integers(vocabulary, size=(batch_rows * _MAX_BATCHES, length)).tolist()
         rows = rows_from_objects(
-            [{"input_ids": own, "labels": [IGNORED] * (length // 2) + own[length // 2 :]} for own in ids]
+            [{"input_ids": tokens, "labels": [IGNORED] * (length // 2) + tokens[length // 2 :]} for tokens in ids]
         )
         with tokenize(rows, None, spec.tokens, vocabulary=vocabulary, context=context) as examples:
-            speed = _rows_a_second(collector, examples, batch_rows)
+            speed = _rows_per_second(collector, examples, batch_rows)
+        peak, weights = format_bytes(_peak_bytes(model.device)), format_bytes(bytes_held(model.module))
         lines = {
             "model": f"{model.checkpoint.name}, in {model.dtype} on {model.device}",
             "parameters": f"{model.params}: {format_count(len(model.selection.shapes), 'tensor')}",
-            "path": _path(collector.gradients),
-            "memory": f"{format_bytes(_peak_bytes(model.device))} at the peak, "
-            f"with {format_bytes(bytes_held(model.module))} of weights and batches of {collector.batch_tokens:,} tokens",
-            "speed": f"{speed:,.2f} rows a second, for rows of {length:,} tokens with the loss on the second half",
+            "path": _describe_path(collector.gradients),
+            "memory": f"{peak} at the peak, with {weights} of weights and batches of {collector.batch_tokens:,} tokens",
+            "speed": f"{speed:,.2f} rows per second, for rows of {length:,} tokens with the loss on the second half",
         }
     return "\n".join(f"{name:14}{printable(text)}" for name, text in lines.items())
 
 
-def _rows_a_second(collector: Collector, examples: Examples, batch_rows: int) -> float:
+def _rows_per_second(collector: Collector, examples: Examples, batch_rows: int) -> float:
     reducer = Project(collector.projectors)
 
     def seconds(batches: int) -> float:
@@ -60,22 +60,23 @@ def _rows_a_second(collector: Collector, examples: Examples, batch_rows: int) ->
         collector.compute(examples, np.arange(batches * batch_rows), None, reducer, "timing")
         return time.perf_counter() - start
 
-    # A CPU's two worker threads start only for enough tokens.
-    least = LEAST_THREADED_BATCHES * collector.batch_tokens / examples.tokens[:batch_rows].sum()
-    wanted = max(least, _SECONDS / seconds(1))  # the first batch warms up, and holds the self-check
-    batches = min(_MOST_BATCHES, 2 * math.ceil(wanted / 2))
+    # On a CPU, collection uses worker threads only when it has enough tokens, so time at least that many.
+    min_batches = LEAST_THREADED_BATCHES * collector.batch_tokens / examples.tokens[:batch_rows].sum()
+    wanted = max(min_batches, _TARGET_SECONDS / seconds(1))  # the first batch warms up, and includes the self-check
+    batches = min(_MAX_BATCHES, 2 * math.ceil(wanted / 2))
     return batches * batch_rows / seconds(batches)
 
 
-def _path(gradients: PerExampleGradients) -> str:
+def _describe_path(gradients: PerExampleGradients) -> str:
     layer_map, fused = gradients.layer_map, gradients.fused
     if layer_map.autograd_parameters:
-        return f"one row at a time, with plain autograd for {format_count(len(layer_map.autograd_parameters), 'parameter')}"
+        count = format_count(len(layer_map.autograd_parameters), "parameter")
+        return f"one row at a time, with plain autograd for {count}"
     parts = ["the fused Llama backward" if fused and not fused.verified.failure else "the model's own blocks"]
     if layer_map.experts:
         parts.append(f"the rule for fused experts in {format_count(len(layer_map.experts), 'layer')}")
     if layer_map.copies.weights:
-        parts.append(f"a copy for each row of {format_count(len(layer_map.copies.weights), 'small parameter')}")
+        parts.append(f"per-row copies of {format_count(len(layer_map.copies.weights), 'small parameter')}")
     return f"batched, with {' and '.join(parts)}"
 
 

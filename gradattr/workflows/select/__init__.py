@@ -1,1 +1,1 @@
-"""Choosing rows by their scores, and writing them out."""
+"""This package implements `gradattr select`, which chooses rows by their scores and writes them to a file."""

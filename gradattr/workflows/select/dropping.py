@@ -1,7 +1,7 @@
-"""The file that `select` writes: the chosen rows or, with --drop, all the others.
+"""Writes the output file of `gradattr select`: the chosen rows or, with --drop, all the others.
 
-Rows are copied by data/copying.py if the output's format allows. Otherwise they are converted, or refused if that would
-lose something.
+Rows are copied unchanged (by data/copying.py) if the output has the data's format. Otherwise they are converted, and
+a row that the conversion would alter is refused.
 """
 
 import io
@@ -21,69 +21,82 @@ from gradattr.data.standard_columns import in_standard_columns
 from gradattr.errors import GradattrError
 from gradattr.store.source_rows import SourceRows
 
+# The kinds of data file that --drop can copy without converting the rows.
 COPIED_KINDS = ("parquet", "json", "table", "text")
 
-# Each row to write, with the columns that are added to it. It may be called more than once.
+# A function that yields each row to write, with the columns to add to it. It may be called more than once.
 RowsToWrite = Callable[[], Iterable[tuple[Row, dict[str, Any]]]]
 
 
-def write_remaining(file: BinaryIO, out: Path, originals: SourceRows, dropped: set[int]) -> int:
+def write_remaining(file: BinaryIO, out: Path, data: SourceRows, dropped: set[int]) -> int:
     """Write every row of the data but the dropped ones, including those past --limit, and return their number."""
-    rows = originals.rows
-    if not dropped:  # otherwise, reading the dropped rows has already shown that this is the data that was scored
-        sum(1 for _ in originals)
+    rows = data.rows
+    if not dropped:
+        # Reading the data checks that it is what was scored. If rows were dropped, it has already been read.
+        sum(1 for _ in data)
 
     def remaining() -> Iterator[tuple[Row, dict[str, Any]]]:
         return ((row, {}) for number, row in enumerate(rows.unlimited()) if number not in dropped)
 
-    count = sum(1 for _ in remaining()) if rows.options.limit else originals.count - len(dropped)
+    count = sum(1 for _ in remaining()) if rows.options.limit else data.count - len(dropped)
     with compressing(file, out) as stream:
-        if not _files_differ(rows) and copying.can_copy_text(rows, out):
+        if not _has_mixed_column_options(rows) and copying.can_copy_text(rows, out):
             if rows.readers[0].kind == "table":
                 refuse_formulas(_table_cells(rows, (row for row, _ in remaining())), out)
             copying.copy_text(rows, dropped, stream)
-        elif not _files_differ(rows) and copying.can_copy_arrow(rows, out):
+        elif not _has_mixed_column_options(rows) and copying.can_copy_arrow(rows, out):
             copying.copy_arrow(rows, dropped, stream, out)
         else:
-            _convert(stream, out, rows, remaining)
+            _write_converted(stream, out, rows, remaining)
     return count
 
 
 def write_selected(
-    file: BinaryIO, out: Path, originals: SourceRows, numbers: Sequence[int], added: Mapping[str, list[Any]]
+    file: BinaryIO, out: Path, data: SourceRows, numbers: Sequence[int], added: Mapping[str, list[Any]]
 ) -> None:
     """Write these rows in this order. `added` has further columns, with one cell for each of them."""
-    rows, wanted = originals.rows, set(numbers)
-    found = {number: row for number, row in enumerate(islice(rows, max(wanted) + 1)) if number in wanted}
-    chosen = [(found[number], {name: cells[at] for name, cells in added.items()}) for at, number in enumerate(numbers)]
+    rows, wanted = data.rows, set(numbers)
+    by_number = {number: row for number, row in enumerate(islice(rows, max(wanted) + 1)) if number in wanted}
+    chosen = [
+        (by_number[number], {name: cells[index] for name, cells in added.items()})
+        for index, number in enumerate(numbers)
+    ]
     with compressing(file, out) as stream:
-        if not _files_differ(rows) and copying.can_copy_arrow(rows, out):
+        if not _has_mixed_column_options(rows) and copying.can_copy_arrow(rows, out):
             copying.copy_arrow_rows(rows, numbers, added, stream, out)
         else:
-            _convert(stream, out, rows, lambda: chosen)
+            _write_converted(stream, out, rows, lambda: chosen)
 
 
 def _table_cells(rows: Rows, kept: Iterable[Row]) -> Iterator[str]:
-    """Every cell that a copy will have, including those of the title, the header and unreadable rows."""
+    """Yield every cell that a copy of a CSV file will have, including those of its header and of unreadable rows."""
 
     def split(text: str) -> list[str]:
         return [cell.strip('"') for cell in re.split(r"[,;|\t\n]", text)]
 
     yield from split("".join(copying.header_lines(rows.readers[0])))
     for row in kept:
-        yield from split(row.text or "") if row.fault else row.values.values()
+        if row.fault:
+            yield from split(row.text or "")
+        else:
+            yield from row.values.values()
 
 
-def _files_differ(rows: Rows) -> bool:
-    """Whether --file-options reads the files' columns in different ways, which it cannot do for one joined file."""
+def _has_mixed_column_options(rows: Rows) -> bool:
+    """Return whether --file-options maps the files' columns differently. One output file then needs standard columns."""
     options = [rows.options.for_file(source.options) for source in rows.readers]
     return any(getattr(other, key) != getattr(options[0], key) for other in options for key in COLUMN_OPTIONS)
 
 
-def _convert(file: BinaryIO, out: Path, rows: Rows, to_write: RowsToWrite) -> None:
-    suffix, standardize = suffix_of(out), _files_differ(rows)
+def _write_converted(file: BinaryIO, out: Path, rows: Rows, to_write: RowsToWrite) -> None:
+    """Write the rows in the format that the suffix of `out` names."""
+    suffix, standardize = suffix_of(out), _has_mixed_column_options(rows)
     if suffix not in TABLE_SUFFIXES:
         raise GradattrError(f"These rows cannot be written as {out.name}. Give an --out that ends in .jsonl.")
+
+    def with_standard_columns(row: Row, values: dict[str, Any]) -> dict[str, Any]:
+        standard = in_standard_columns(rows, row) if standardize else None
+        return standard or values
 
     def record(row: Row, added: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -91,17 +104,19 @@ def _convert(file: BinaryIO, out: Path, rows: Rows, to_write: RowsToWrite) -> No
         except BadRow as fault:
             remedy = f" {out} cannot hold this row as it is. Correct it, or give an --out of the data's own file type."
             raise rows.refusal(row, fault, remedy) from None
-        return (standardize and in_standard_columns(rows, row) or values) | added
+        return with_standard_columns(row, values) | added
 
     def json_line(row: Row, added: dict[str, Any]) -> bytes:
-        values = standardize and in_standard_columns(rows, row) or row.values
+        values = with_standard_columns(row, row.values)
         is_unchanged = values is row.values or all(values.get(key) is cell for key, cell in row.values.items())
-        # A line of JSON Lines may be unreadable, but an array must be valid as a whole.
+        # Copy the original text if possible. A malformed row may stay in JSON Lines, but would break a JSON array.
         if is_unchanged and (suffix == ".jsonl" or not row.fault):
             new_columns = {key: cell for key, cell in values.items() if key not in row.values}
-            if line := copying.json_line(rows, row, new_columns | added):
+            line = copying.json_line(rows, row, new_columns | added)
+            if line:
                 return line
-        write_table(buffer := io.BytesIO(), without_compression(out).with_suffix(".jsonl"), [], [record(row, added)])
+        buffer = io.BytesIO()
+        write_table(buffer, without_compression(out).with_suffix(".jsonl"), [], [record(row, added)])
         return buffer.getvalue().removesuffix(b"\n")
 
     if suffix == ".jsonl":
@@ -109,8 +124,8 @@ def _convert(file: BinaryIO, out: Path, rows: Rows, to_write: RowsToWrite) -> No
             file.write(json_line(*item) + b"\n")
     elif suffix == ".json":
         file.write(b"[")
-        for at, item in enumerate(to_write()):
-            file.write((b",\n" if at else b"\n") + json_line(*item))
+        for index, item in enumerate(to_write()):
+            file.write((b",\n" if index else b"\n") + json_line(*item))
         file.write(b"\n]\n")
     else:
         names = dict.fromkeys(column for item in to_write() for column in record(*item))

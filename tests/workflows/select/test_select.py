@@ -64,7 +64,7 @@ def test_the_file_and_the_report(scores, capsys):
         "source selected all",
         "odd 80.0% 50.0%",
         "even 20.0% 50.0%",
-        "tokens a row selected all",
+        "tokens per row selected all",
         "mean 13 14",
         "shortest 10 10",
         "median 13 14",
