@@ -147,7 +147,8 @@ def _restore_full_precision(
         if change == "olora":  # the only one that peft applies to quantized weights
             return []
         raise GradattrError(
-            f"{options.adapter} was initialized by {change}, which cannot be repeated on a quantized base. {_CONVERT_ADVICE}"
+            f"{options.adapter} was initialized by {change}, which cannot be repeated on a quantized base. "
+            + _CONVERT_ADVICE
         )
     weights, originals = named_weights(model), original_values(model, options)
     widened = []

@@ -109,7 +109,7 @@ def is_within(path: str, root: str) -> bool:
 
 
 def _rename_targets(config: Any, old_paths: dict[str, str], model: nn.Module) -> Any:
-    """Copy a peft config, replacing each pattern by the new paths of the modules that it matched under their old ones."""
+    """Copy a peft config, replacing each pattern by the new paths of the modules whose old paths it matched."""
     parameters = {
         f"{new}.{name}": f"{old}.{name}"
         for new, old in old_paths.items()

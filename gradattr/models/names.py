@@ -89,7 +89,7 @@ def base_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def select_parameters(model: nn.Module, params: str) -> dict[str, nn.Parameter]:
-    """Return the parameters that --params selects. It is `full`, `lora`, or a regular expression to search names for."""
+    """Return the parameters that --params selects: `full`, `lora`, or those that match a regular expression."""
     weights = named_weights(model)
     if params == "full":
         selected = weights

@@ -71,7 +71,7 @@ def load_mapped(options: ModelOptions) -> nn.Module:
 def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitStack) -> None:
     """Cast and shard a model from `load_mapped`, one block at a time, so that at most one full block is in memory."""
     if ranks.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # malloc raises this threshold by itself, and then keeps freed blocks until a rank uses more than the full model.
+        # Otherwise malloc raises this threshold and keeps freed blocks, until a rank uses more than the full model.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
     dtype = compute_dtype(options)
     rebuild_buffers(model, options, dtype)

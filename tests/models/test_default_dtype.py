@@ -104,7 +104,7 @@ def exhaust_a_gpu(*args, **kwargs):
     raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
-@pytest.mark.parametrize(("fault", "place"), [(exhaust_the_cpu, "RAM"), (exhaust_a_gpu, "fsdp")])
+@pytest.mark.parametrize(("fault", "remedy"), [(exhaust_the_cpu, "RAM"), (exhaust_a_gpu, "fsdp")])
 def test_running_out_of_memory_while_loading(tmp_path, llama_folder, monkeypatch, fault, remedy):
     with monkeypatch.context() as patch:
         patch.setattr(LlamaForCausalLM, "post_init", fault)

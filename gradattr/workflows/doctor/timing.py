@@ -47,7 +47,7 @@ def time_model(settings: Mapping[str, Any], row_tokens: int) -> str:
             "parameters": f"{model.params}: {format_count(len(model.selection.shapes), 'tensor')}",
             "path": _describe_path(collector.gradients),
             "memory": f"{peak} at the peak, with {weights} of weights and batches of {collector.batch_tokens:,} tokens",
-            "speed": f"{speed:,.2f} rows per second, for rows of {length:,} tokens with the loss on the second half",
+            "speed": f"{speed:,.2f} rows a second, for rows of {length:,} tokens with the loss on the second half",
         }
     return "\n".join(f"{name:14}{printable(text)}" for name, text in lines.items())
 

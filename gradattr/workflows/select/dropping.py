@@ -83,7 +83,7 @@ def _table_cells(rows: Rows, kept: Iterable[Row]) -> Iterator[str]:
 
 
 def _has_mixed_column_options(rows: Rows) -> bool:
-    """Return whether --file-options maps the files' columns differently. One output file then needs standard columns."""
+    """Return whether --file-options maps the files' columns differently, so that the output needs standard ones."""
     options = [rows.options.for_file(source.options) for source in rows.readers]
     return any(getattr(other, key) != getattr(options[0], key) for other in options for key in COLUMN_OPTIONS)
 
