@@ -21,7 +21,7 @@ from gradattr.attribution.source import (
     introduction,
 )
 from gradattr.attribution.standard_errors import largest_of
-from gradattr.attribution.top_rows import TopRows
+from gradattr.attribution.top_rows import Candidates, TopRows
 from gradattr.errors import GradattrError
 from gradattr.store.frames import rows_frame
 from gradattr.utils.console import format_count, printable
@@ -62,11 +62,12 @@ class Rankings:
     def finish(self) -> None:
         """Read the listed rows' texts and errors now, so that the rankings still work if the stores are deleted."""
         columns = range(len(self.source.usable_columns))
-        kept = [end.best(column).rows for end in (self._highest, self._lowest) for column in columns]
-        listed = np.unique(np.concatenate(kept))
+        tops = [self._highest.best(column) for column in columns]
+        bottoms = [self._lowest.best(column) for column in columns]
+        listed = np.unique(np.concatenate([end.rows for end in tops + bottoms]))
         texts = dict(zip(listed.tolist(), self.source.train.texts(listed), strict=True))
-        self._tops = [self._ranked_rows(self._highest, column, texts) for column in columns]
-        self._bottoms = [self._ranked_rows(self._lowest, column, texts) for column in columns]
+        self._tops = [self._with_texts_and_errors(tops[column], column, texts) for column in columns]
+        self._bottoms = [self._with_texts_and_errors(bottoms[column], column, texts) for column in columns]
         self._titles = column_titles(self.source)
 
     def end(self, target: int, *, is_top: bool) -> "Ranking":
@@ -91,8 +92,8 @@ class Rankings:
                 lines += [f"  {sentence}" for sentence in _noise_warning(top, self.ranked_rows)]
         return printable("\n".join(lines), keep="\n")
 
-    def _ranked_rows(self, top_rows: TopRows, column: int, texts: dict[int, str]) -> list[RankedRow]:
-        rows, scores, by_sets = top_rows.best(column)
+    def _with_texts_and_errors(self, end: Candidates, column: int, texts: dict[int, str]) -> list[RankedRow]:
+        rows, scores, by_sets = end
         errors: Any = [None] * len(rows)
         if self.source.errors:
             errors = self.source.errors(rows, np.array([column]), scores[:, None])[:, 0].tolist()

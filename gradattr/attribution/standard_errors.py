@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.groups import Groups
+from gradattr.attribution.groups import Groups, one_group_per_target
 from gradattr.attribution.inputs import Inputs
 from gradattr.attribution.metrics import TargetSet, as_float64
 from gradattr.store import Store
@@ -74,17 +74,17 @@ class StandardErrors:
         for start, stop in spans(len(rows), 8 * width * len(self._checkpoints)):
             train_rows = [self._read_rows(index, rows[start:stop]) for index in range(len(self._checkpoints))]
             for index, column in enumerate(columns):
-                errors[start:stop, index] = (
-                    self._aggregate_errors(train_rows) if self._groups else self._column_errors(train_rows, column)
-                )
+                if self._groups:
+                    errors[start:stop, index] = self._aggregate_errors(train_rows)
+                else:
+                    errors[start:stop, index] = self._column_errors(train_rows, column)
         return errors
 
     @cached_property
     def _norms(self) -> tuple[np.ndarray, np.ndarray]:
         """The norms of all training rows and of all targets, at the first checkpoint."""
-        return read_norms(self._checkpoints[0].train, self._dim), np.concatenate(
-            [targets.norms for targets in self._target_sets[0]]
-        )
+        target_norms = np.concatenate([targets.norms for targets in self._target_sets[0]])
+        return read_norms(self._checkpoints[0].train, self._dim), target_norms
 
     @cached_property
     def _roundings(self) -> list[np.ndarray]:
@@ -109,9 +109,8 @@ class StandardErrors:
         errors = 1 - scores**2 if self._normalize else np.hypot(norms, scores)
         roundings = self._roundings[0][rows, None]
         if roundings.any():
-            errors = np.hypot(
-                errors, norms * roundings * np.sqrt(self._sine_squared(_divide_or_zero(scores, norms), roundings))
-            )
+            sines = np.sqrt(self._sine_squared(_divide_or_zero(scores, norms), roundings))
+            errors = np.hypot(errors, norms * roundings * sines)
         return errors / np.sqrt(self._dim)
 
     def _column_errors(self, train_rows: list[_TrainRows], column: int) -> np.ndarray:
@@ -121,15 +120,15 @@ class StandardErrors:
         targets = [
             partial(iter, [read_rows(checkpoint.targets[index], self._dim, row)]) for checkpoint in self._checkpoints
         ]
-        return _row_norms(self._error_terms(train_rows, targets, Groups([""], np.ones(1, bool)))[0])
+        terms, _ = self._error_terms(train_rows, targets, one_group_per_target(np.ones(1, bool)))
+        return _row_norms(terms)
 
     def _aggregate_errors(self, train_rows: list[_TrainRows]) -> np.ndarray:
         """Return the errors of scores that are aggregated over targets."""
         total, extra_variance = np.zeros(train_rows[0].vectors.shape), np.zeros(len(train_rows[0].vectors))
         for index, (groups, weight) in enumerate(zip(self._groups, self._weights, strict=True)):
-            terms, means = self._error_terms(
-                train_rows, [target_sets[index].blocks for target_sets in self._target_sets], groups
-            )
+            readers = [target_sets[index].blocks for target_sets in self._target_sets]
+            terms, means = self._error_terms(train_rows, readers, groups)
             total += weight * terms
             # The maximum of several noisy means is biased upwards, and the bias grows with the number of close ones.
             errors = _row_norms(terms)
@@ -141,7 +140,10 @@ class StandardErrors:
     def _error_terms(
         self, train_rows: list[_TrainRows], targets: Sequence[_BlockReader], groups: Groups
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return each coordinate's term in the error of the best group's mean, and the means of all groups."""
+        """Return each coordinate's term in the error of the best group's mean, and the means of all groups.
+
+        `train_rows` and `targets` have one entry for each checkpoint.
+        """
         by_checkpoint = [
             np.hstack([rows.vectors @ as_float64(block, self._normalize).T for block in blocks()])
             for rows, blocks in zip(train_rows, targets, strict=True)
@@ -150,13 +152,15 @@ class StandardErrors:
         target_weights = groups.mean_weights(means.argmax(axis=1))
         terms = np.zeros(train_rows[0].vectors.shape)
         for checkpoint, rows, blocks, scores in zip(self._checkpoints, train_rows, targets, by_checkpoint, strict=True):
-            start, weights, target = 0, checkpoint.weight * target_weights, np.zeros(terms.shape)
-            parts = weights * scores
+            weights = checkpoint.weight * target_weights
+            parts = weights * scores  # what each target adds to the row's score
+            target = np.zeros(terms.shape)  # for each row, the weighted sum of its targets
+            start = 0
             for block in blocks():
                 target_vectors, columns = as_float64(block, self._normalize), slice(start, start + len(block.norms))
                 start = columns.stop
                 target += weights[:, columns] @ target_vectors
-                if self._normalize:  # both lengths are projected too, which cancels part of the product's error
+                if self._normalize:  # both norms are projected too, which cancels part of the product's error
                     terms -= (parts[:, columns] / 2) @ target_vectors**2
             terms += rows.vectors * target
             score, row_vectors = parts.sum(axis=1, keepdims=True), rows.vectors
@@ -176,9 +180,8 @@ class StandardErrors:
         """
         direction = _divide_or_zero(target, np.linalg.norm(target, axis=1, keepdims=True))
         cosines = np.einsum("nk,nk->n", signs, direction)[:, None]
-        return np.copysign(
-            cosines * direction + np.sqrt(self._sine_squared(cosines, roundings)) * self._gaussian_draws, signs
-        )
+        sines = np.sqrt(self._sine_squared(cosines, roundings))
+        return np.copysign(cosines * direction + sines * self._gaussian_draws, signs)
 
 
 def _holds_only_signs(store: Store) -> bool:

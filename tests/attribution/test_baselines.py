@@ -17,7 +17,7 @@ def plain_bm25(documents, query):
     for words in documents:
         total = 0
         for word in query:
-            holding, count = sum(word in own for own in documents), words.count(word)
+            holding, count = sum(word in item for item in documents), words.count(word)
             rarity = math.log(1 + (len(documents) - holding + 0.5) / (holding + 0.5))
             total += rarity * count * 2.2 / (count + 1.2 * (0.25 + 0.75 * len(words) / mean))
         scores.append(total)
@@ -25,7 +25,7 @@ def plain_bm25(documents, query):
 
 
 def as_rows(documents, **columns):
-    return [{"prompt": " ".join(own[1:]).title() + "?", "completion": own[0], **columns} for own in documents]
+    return [{"prompt": " ".join(item[1:]).title() + "?", "completion": item[0], **columns} for item in documents]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -50,7 +50,7 @@ def test_bm25_scores_serve_select_and_report(tmp_path):
     assert "1 training row" in str(scores) and "green pears" in str(scores)
     assert gradattr.select(tmp_path / "bm25.npy", count=2, quota=True).rows.tolist() == [2, 1]
     content = content_of(gradattr.report(tmp_path / "bm25.npy", out=tmp_path / "report.html"))
-    assert [own["ends"][0][0][0] for own in content["targets"]] == [2, 1]
+    assert [item["ends"][0][0][0] for item in content["targets"]] == [2, 1]
     write_rows(train, [{"text": text} for text in texts[::-1]])
     with pytest.raises(gradattr.GradattrError, match="data="):
         gradattr.select(tmp_path / "bm25.npy", count=2, quota=True)
@@ -123,5 +123,5 @@ def test_a_selection_by_group_max_says_which_groups_it_serves(tmp_path, saved):
     scores = gradattr.score(train, targets, aggregate="group-max", group_by="task", out=tmp_path / "scores.npy")
     report = str(gradattr.select(tmp_path / "scores.npy" if saved else scores, count=4))
     lines = [line.split() for line in report.splitlines()]
-    assert all(own.split() in lines for own in ("sums 75.0% 60.0%", "code 25.0% 20.0%", "chat 0.0% 20.0%"))
+    assert all(item.split() in lines for item in ("sums 75.0% 60.0%", "code 25.0% 20.0%", "chat 0.0% 20.0%"))
     assert "1 group: chat" in report

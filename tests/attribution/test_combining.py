@@ -41,16 +41,16 @@ def test_a_series_against_sets_equals_numpy(tmp_path_factory, seed, metric, aggr
         result = gradattr.score(train, *sets, **options, group_by="task" if aggregate == "group-max" else None)
 
     by_set = [
-        np.average([reference(*pair, metric) for pair in zip(rows, own, strict=True)], 0, given_weights or (3, 2, 1))
-        for own in (first, second)
+        np.average([reference(*pair, metric) for pair in zip(rows, values, strict=True)], 0, given_weights or (3, 2, 1))
+        for values in (first, second)
     ]
     if aggregate == "group-max":
-        by_set = [np.max([own[:, np.equal(TASKS, task)].mean(1) for task in "abc"], 0) for own in by_set]
+        by_set = [np.max([values[:, np.equal(TASKS, task)].mean(1) for task in "abc"], 0) for values in by_set]
     elif aggregate:
-        by_set = [getattr(own, aggregate)(1) for own in by_set]
+        by_set = [getattr(values, aggregate)(1) for values in by_set]
     assert np.allclose(result, 2 * by_set[0] - by_set[1] if aggregate else np.hstack(by_set), rtol=1e-5, atol=1e-5)
     for best in (result.top()[0], result.bottom()[0]):
-        assert np.allclose(best.by_set, [own[best.row] for own in by_set] if aggregate else [], atol=1e-5)
+        assert np.allclose(best.by_set, [values[best.row] for values in by_set] if aggregate else [], atol=1e-5)
 
 
 def test_weights_are_equal_only_if_no_rate_is_known(capsys):
@@ -61,7 +61,7 @@ def test_weights_are_equal_only_if_no_rate_is_known(capsys):
         gradattr.score(partly_known, partly_known)
     assert gradattr.audit(partly_known).scores.shape == (4,)
     result = gradattr.score(store, store)
-    assert np.allclose(result, np.mean([reference(own, own) for own in rows], 0), atol=1e-6)
+    assert np.allclose(result, np.mean([reference(values, values) for values in rows], 0), atol=1e-6)
     assert "equal weights" in capsys.readouterr().err and "at 2 checkpoints (weights 0.5, 0.5)" in str(result)
 
 

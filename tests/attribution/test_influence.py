@@ -26,9 +26,9 @@ def test_influence_and_self_influence_equal_numpy(count, dim, size, damping, mon
     store, targets = store_of("s", rows, number_format="float16"), vectors_for(4, dim, seed=1) * size
     result = gradattr.score(store, targets, metric="influence", damping=damping)
     assert np.allclose(result, reference(store, targets, "influence", damping), rtol=1e-5, atol=0)
-    own = gradattr.score(store, metric="self-influence", damping=damping)
-    assert own.shape == (count,) and own.top()[0].error is None
-    assert np.allclose(own, left_out_influence(store, damping), rtol=1e-5, atol=0)
+    scores = gradattr.score(store, metric="self-influence", damping=damping)
+    assert scores.shape == (count,) and scores.top()[0].error is None
+    assert np.allclose(scores, left_out_influence(store, damping), rtol=1e-5, atol=0)
 
 
 def left_out_influence(rows, damping):

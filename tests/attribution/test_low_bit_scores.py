@@ -78,11 +78,11 @@ def misses(number_format, rates, seeds):
         projected = exact @ random.normal(size=(width, dim)) / dim**0.5
         train = plain_series(f"s{seed}", projected[:, :64], replace(header, number_format=number_format))
         targets = plain_series(f"t{seed}", projected[:, 64:], header)
-        for (metric, aggregate), own in found.items():
+        for (metric, aggregate), deviations in found.items():
             truth = np.average([reference(rows[:64], rows[64:], metric) for rows in exact], 0, rates)
             truth = getattr(truth, aggregate)(1) if aggregate else truth
             result = gradattr.score(train, targets, metric=metric, aggregate=aggregate, top_k=0)
-            own.append(np.sign(truth) * (np.asarray(result) - truth) / result.errors())
+            deviations.append(np.sign(truth) * (np.asarray(result) - truth) / result.errors())
     return found
 
 

@@ -46,7 +46,7 @@ def test_errors_hold_for_aggregates_of_correlated_targets_and_checkpoints(shared
         header = series_header("ab", [3, 1], dims=(dim,), kind="rademacher")
         train, *sets = (plain_series(f"{name}{seed}", projected[:, rows], header) for name, rows in parts.items())
         for metric, aggregate in cases:
-            truth = np.average([reference(own[:20], own[20:], metric) for own in exact], 0, [3, 1])
+            truth = np.average([reference(vectors[:20], vectors[20:], metric) for vectors in exact], 0, [3, 1])
             if aggregate:
                 result = gradattr.score(train, *sets, metric=metric, aggregate=aggregate, weights=(1, -0.5), top_k=1)
                 truth = getattr(truth[:, :20], aggregate)(1) - 0.5 * getattr(truth[:, 20:], aggregate)(1)

@@ -165,9 +165,8 @@ class ExactScorer:
             with ranks.all_or_none():
                 if ranks.first:
                     path = self._store_path(header, examples)
-                    if (
-                        checkpoint.probe and checkpoint.probe.config["hooks"]
-                    ):  # a hook may have changed, so never resume
+                    # Nothing shows whether a model's hooks have changed, so such work is never resumed.
+                    if checkpoint.probe and checkpoint.probe.config["hooks"]:
                         path = stack.enter_context(work_folder(None)) / path.name
                     writer = open_writer(path, header, hashes=examples.hashes, overwrite=False, shard_rows=None)
                     stack.enter_context(writer)
@@ -196,9 +195,7 @@ class ExactScorer:
         means: Sequence[Mean],
         sum_weights: Sequence[float],
     ) -> Header:
-        """Describe a pass's store. Each of its rows holds one product for each target vector, and
-        then the row's norm.
-        """
+        """Describe a pass's store, whose rows hold one product for each target vector and then the gradient norm."""
         objectives = [collector.objective(mean.objective).identity for mean in means]
         check_target_objectives(collector, means)
         vectors = 1 if sum_weights else len(means)
@@ -246,13 +243,13 @@ def _write_with_estimate(
     sample = np.sort(middle[:batch_rows])
     if len(sample):
         started = time.perf_counter()
-        collector.write(examples, collector.transform, products, writer, "timing", sample)
+        collector.write(examples, collector.transform, products, writer, "Timing", sample)
         seconds = (time.perf_counter() - started) * tokens / examples.tokens[sample].sum()
         message = f"This pass over {format_count(len(rows), 'row')} will take about {_format_duration(seconds)}."
         if passes_left:
             message += f" With the {passes_left:,} more to come, about {_format_duration(seconds * (1 + passes_left))}."
         note(message)
-    collector.write(examples, collector.transform, products, writer, "exact scores", np.setdiff1d(pending, sample))
+    collector.write(examples, collector.transform, products, writer, "Exact scores", np.setdiff1d(pending, sample))
 
 
 def _format_duration(seconds: float) -> str:

@@ -1,5 +1,4 @@
-"""Splits one training row's exact score into shares: by parameter, by the token that is read, and by the token that is
-predicted.
+"""Splits one training row's exact score into shares: by parameter, by token read, and by token predicted.
 
 `Session.explain` calls `split_score`. Tensor names end in their shape: P is parameters, S is sequences and T is
 positions.
@@ -58,7 +57,7 @@ def split_score(
     ) -> tuple[dict[str, float], float]:
         """Return each parameter's share of the score, and the factor that turns a product into a share."""
         reducer = _ProductsByParameter(selection, target_P, tokens)
-        computed = collector.compute(row, np.zeros(1, int), transform, reducer, "explaining")
+        computed = collector.compute(row, np.zeros(1, int), transform, reducer, "Explaining")
         products, squares = computed.vectors[reducer.width].reshape(-1, 2).T
         norm = math.sqrt(squares.sum())
         if not 0 < norm < math.inf:
@@ -103,7 +102,7 @@ def _split_over_snapshots(
     if metric == "cosine":
         norm_reducer = Products(collector.model.selection, target_P.new_zeros(0, len(target_P)))
         norm = (
-            float(collector.compute(row, row_numbers, following, norm_reducer, "explaining").vectors[1][0, 0])
+            float(collector.compute(row, row_numbers, following, norm_reducer, "Explaining").vectors[1][0, 0])
             or math.nan
         )
     pieces, parts = following.pieces, []

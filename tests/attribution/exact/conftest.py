@@ -18,8 +18,8 @@ def case(tmp_path_factory, llama_folder):
     return SimpleNamespace(
         model=llama_folder,
         rows=rows,
-        files={name: write_rows(folder / f"{name}.jsonl", own) for name, own in rows.items()},
-        gradients={name: gradients(model, own) for name, own in rows.items()},
+        files={name: write_rows(folder / f"{name}.jsonl", file_rows) for name, file_rows in rows.items()},
+        gradients={name: gradients(model, file_rows) for name, file_rows in rows.items()},
     )
 
 

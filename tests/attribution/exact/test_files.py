@@ -14,7 +14,7 @@ from gradattr import GradattrError
 from gradattr.cli import main
 from tests.attribution.exact.reference import gradients, products
 from tests.collection.processes import Job
-from tests.seams import interrupt_once, set_limit, watch_batches
+from tests.seams import interrupt_once, watch_batches
 
 
 def against(case, name, metric="cosine"):
@@ -72,8 +72,10 @@ def test_a_live_model_and_some_of_its_parameters(case, options):
     scores = gradattr.score(rows, case.rows["b"], model=model, exact=True, params="mlp|norm", **options)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("mlp" in name or "norm" in name)
-    own = gradients(model, rows)
-    expected = products(np.sign(own) if "transform" in options else own, gradients(model, case.rows["b"]))
+    train_gradients = gradients(model, rows)
+    expected = products(
+        np.sign(train_gradients) if "transform" in options else train_gradients, gradients(model, case.rows["b"])
+    )
     assert np.asarray(scores) == pytest.approx(expected, abs=1e-5)
 
 
@@ -161,11 +163,13 @@ def on_each_rank(model, out, files):
     options = {"exact": True, "aggregate": "mean", "weights": "1,-1", "batch_tokens": 24, "top_k": 1}
     for mode, memory in (("ddp", 4), ("fsdp", 0)):
         if not memory:
-            set_limit(pytest.MonkeyPatch(), "largest whole target", 0)
-        own = {"parallel": mode, "target_memory": memory, "out": out / f"{mode}.npy"}
-        scores = gradattr.score(*files, model=model, limit=21, **own, **options)
-        assert np.array_equal(scores, np.load(own["out"]))
-    stores = [gradattr.collect(model, file, out=out / f"store{at}", parallel="ddp") for at, file in enumerate(files)]
+            pytest.MonkeyPatch().setattr("gradattr.attribution.exact.targets.BUFFER_NUMBERS", 0)
+        mode_options = {"parallel": mode, "target_memory": memory, "out": out / f"{mode}.npy"}
+        scores = gradattr.score(*files, model=model, limit=21, **mode_options, **options)
+        assert np.array_equal(scores, np.load(mode_options["out"]))
+    stores = [
+        gradattr.collect(model, file, out=out / f"store{index}", parallel="ddp") for index, file in enumerate(files)
+    ]
     gradattr.score(*stores, parallel="ddp", out=out / "reranked.npy", **options)
     dist.destroy_process_group()
 

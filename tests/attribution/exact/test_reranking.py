@@ -54,7 +54,7 @@ def test_both_ends_become_the_true_ones(case, stores, metric, aggregate):
     expected = by_set[0] - by_set[1] / 2 if by_set else np.hstack([a, b])
     exact = assert_reranked(scores, gradattr.score(*stores, **options), expected)
     if by_set:
-        assert scores.top()[0].by_set == pytest.approx([own[expected.argmax()] for own in by_set], rel=1e-3, abs=1e-6)
+        assert scores.top()[0].by_set == pytest.approx([item[expected.argmax()] for item in by_set], rel=1e-3, abs=1e-6)
     assert aggregate != "mean" or not exact.all()
 
 
@@ -156,6 +156,6 @@ def test_what_cannot_be_computed_again_is_refused(case, stores, tmp_path):
     def loss(model, batch):
         return 2 * row_loss(model, {"input_ids": batch["input_ids"][0].tolist()})
 
-    own = gradattr.collect(data=case.files["b"], like=stores[0], out=tmp_path / "own", loss_fn=loss)
+    custom = gradattr.collect(data=case.files["b"], like=stores[0], out=tmp_path / "custom", loss_fn=loss)
     with pytest.raises(GradattrError, match="loss_fn"):
-        gradattr.score(stores[0], own, exact=True)
+        gradattr.score(stores[0], custom, exact=True)

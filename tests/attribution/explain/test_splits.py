@@ -43,7 +43,11 @@ def shares_by_position(model, row, vector):
             return None
         busy.append(layer)
         # Every such layer is affine in its own parameters, so this difference is the exact derivative.
-        moved = {key: own + directions[own] for key, own in layer.named_parameters(recurse=False) if own in directions}
+        moved = {
+            key: parameter + directions[parameter]
+            for key, parameter in layer.named_parameters(recurse=False)
+            if parameter in directions
+        }
         change = (functional_call(layer, moved, args, kwargs) - output).detach()
         busy.clear()
         if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
