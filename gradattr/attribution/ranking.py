@@ -175,9 +175,7 @@ def error_text(error: float | None, metric: str) -> str:
 
 
 def ranking_remarks(ranking: Ranking) -> list[str]:
-    """Return warnings about these rows: that their order is within the noise, or that their scores
-    have the wrong sign.
-    """
+    """Return warnings that the order of these rows is within the noise, or that their scores have the wrong sign."""
     context, remarks = ranking._context, []
     if context.is_top and (warning := _noise_warning(context.kept, context.ranked_rows)):
         remarks.append(" ".join(warning))
@@ -192,9 +190,7 @@ def ranking_remarks(ranking: Ranking) -> list[str]:
 
 
 def _noise_warning(top: Sequence[RankedRow], ranked_rows: int) -> list[str]:
-    """Return a warning if the projection's noise could explain the best score or its lead.
-    Otherwise return no lines.
-    """
+    """Return the lines of a warning, if the projection's noise could explain the best score or its lead."""
     if not top or top[0].error is None:
         return []
     first, error = top[0], top[0].error

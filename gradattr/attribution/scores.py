@@ -172,9 +172,7 @@ class Scores:
         return self._matrix
 
     def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield ranges of training rows with their [rows, columns] scores, recomputing them if they
-        are not in memory.
-        """
+        """Yield ranges of training rows with their [rows, columns] scores, recomputing any that are not in memory."""
         if self._matrix is None:
             for block in self.source.blocks():
                 yield block.rows, block.scores

@@ -17,6 +17,7 @@ from gradattr.attribution.score_files import require_free
 from gradattr.attribution.source import ScoreBlock, ScoreSource
 from gradattr.collection.checkpoints import at_each_checkpoint, trained_token_options, with_token_defaults
 from gradattr.collection.follow.row_weights import with_followed_rows
+from gradattr.collection.follow.saved_settings import with_saved_settings
 from gradattr.collection.loaded_model import optimizer_state_of
 from gradattr.collection.objective import require_objective
 from gradattr.collection.spec import GradientSpec
@@ -61,8 +62,9 @@ def score_data_files(
             for _, checkpoint in weighted_specs:
                 optimizer_state_of(checkpoint)  # raises if it is missing
 
-            first = specs[0]
-            tokenizer, defaults = ModelTokenizer(first.loading), trained_token_options(first)
+            tokenizer = ModelTokenizer(specs[0].loading)
+            first, train_rows, defaults = with_saved_settings(specs[0], train_rows, tokenizer)
+            defaults |= trained_token_options(first)
             target_tokens = with_token_defaults(options.recomputing.files.target_tokens, defaults, spec, "target_")
             target_sets = [stack.enter_context(tokenizer(rows, target_tokens)) for rows in target_rows]
             targets = _prepare_targets(first, target_sets, target_paths, options)

@@ -5,7 +5,6 @@ pass saves its results as it goes, so an interrupted run resumes.
 """
 
 import tempfile
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -29,7 +28,6 @@ from gradattr.collection.probe import take_probe, with_probed_rows
 from gradattr.collection.spec import GradientSpec, objective_identity
 from gradattr.config.collect import WorkOptions
 from gradattr.data import Examples
-from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 from gradattr.gradients.reducers import Products
 from gradattr.models.ranks import Ranks
@@ -49,8 +47,6 @@ from gradattr.store import (
 )
 from gradattr.store.probe import resume_probe_differences
 from gradattr.utils.console import format_bytes, format_count, note
-
-_TIMED_SHARE = 16  # the time estimate is based on at most one row in this many
 
 
 class ExactScores(NamedTuple):
@@ -100,14 +96,13 @@ class ExactScorer:
                 else:
                     used_weights, passes = (), self._plan_passes(parameters, budget, announce=index == 0)
 
-                for number, columns in enumerate(passes, 1):
+                for columns in passes:
                     needed = wanted[:, columns].any(axis=1)
                     scores[~needed, columns] = np.nan
                     if not needed.any():
                         continue
-                    passes_left = (len(self.specs) - index) * len(passes) - number
                     pass_scores, pass_losses, pass_flags = self._run_pass(
-                        collector, checkpoint, rows[needed], self.means[columns], used_weights, passes_left
+                        collector, checkpoint, rows[needed], self.means[columns], used_weights
                     )
                     scores[needed, columns] += weight * pass_scores
                     losses[needed] = pass_losses
@@ -150,7 +145,6 @@ class ExactScorer:
         rows: np.ndarray,
         means: Sequence[Mean],
         sum_weights: Sequence[float],
-        passes_left: int,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Score `rows` against `means` at one checkpoint, and return their scores, losses and flags.
 
@@ -173,7 +167,7 @@ class ExactScorer:
             if ranks.run_on_first(lambda: writer and len(writer.pending())):
                 vectors_DP = mean_gradients(collector, means, sum_weights, unit=self.unit)
                 products = Products(collector.model.selection, vectors_DP, exact_length=self.unit)
-                _write_with_estimate(collector, examples, products, writer, passes_left)
+                collector.write(examples, collector.transform, products, writer, "Exact scores")
             else:
                 note(f"The exact scores of {format_count(len(rows), 'row')} are already in {self.folder}.")
             return ranks.run_on_first(lambda: self._read_scores(writer))
@@ -227,37 +221,6 @@ def work_folder(out: Path | None) -> Iterator[Path]:
     else:
         with tempfile.TemporaryDirectory(prefix="gradattr-") as folder:
             yield Path(folder)
-
-
-def _write_with_estimate(
-    collector: Collector, examples: Examples, products: Products, writer: Writer | None, passes_left: int
-) -> None:
-    """Write the products of all pending rows. First time one batch of median rows, and print how long all will take."""
-    pending = collector.ranks.run_on_first(lambda: writer.pending() if writer else np.arange(0))
-    rows = pending[examples.flags[pending] & int(EMPTY) == 0]
-    rows = rows[np.argsort(examples.tokens[rows], kind="stable")]
-    tokens = int(examples.tokens[rows].sum())
-    middle = rows[len(rows) // 2 :][: max(1, len(rows) // _TIMED_SHARE)]
-    batch_tokens = collector.ranks.broadcast(collector.batch_tokens) * collector.ranks.count
-    batch_rows = max(1, examples.tokens[middle].cumsum().searchsorted(batch_tokens))
-    sample = np.sort(middle[:batch_rows])
-    if len(sample):
-        started = time.perf_counter()
-        collector.write(examples, collector.transform, products, writer, "Timing", sample)
-        seconds = (time.perf_counter() - started) * tokens / examples.tokens[sample].sum()
-        message = f"This pass over {format_count(len(rows), 'row')} will take about {_format_duration(seconds)}."
-        if passes_left:
-            message += f" With the {passes_left:,} more to come, about {_format_duration(seconds * (1 + passes_left))}."
-        note(message)
-    collector.write(examples, collector.transform, products, writer, "Exact scores", np.setdiff1d(pending, sample))
-
-
-def _format_duration(seconds: float) -> str:
-    if seconds < 100:
-        return format_count(max(1, round(seconds)), "second")
-    if seconds < 6000:
-        return format_count(round(seconds / 60), "minute")
-    return f"{seconds / 3600:,.1f} hours"
 
 
 def _can_resume(saved: Header | None, header: Header) -> bool:

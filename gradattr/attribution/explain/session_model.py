@@ -152,7 +152,8 @@ def _model_structure(model: LoadedModel) -> tuple[Any, ...]:
 
     For example, a fresh LoRA adapter gets new layers each time it is attached.
     """
-    return model.selection.places, list(map(id, model.selection.parameters.values())), model.device, model.dtype
+    parameter_ids = [id(parameter) for parameter in model.selection.parameters.values()]
+    return model.selection.locations, parameter_ids, model.device, model.dtype
 
 
 def _check_autograd_enabled() -> None:

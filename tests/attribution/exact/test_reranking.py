@@ -58,7 +58,7 @@ def test_both_ends_become_the_true_ones(case, stores, metric, aggregate):
     assert aggregate != "mean" or not exact.all()
 
 
-def test_a_budget_takes_the_likeliest_rows_and_says_what_is_left(case, stores, capsys):
+def test_a_budget_takes_the_likeliest_rows_and_says_what_is_left(case, stores):
     expected, options = (
         products(case.gradients["train"], case.gradients["a"]).mean(1),
         {"aggregate": "mean", "top_k": TOP},
@@ -70,7 +70,6 @@ def test_a_budget_takes_the_likeliest_rows_and_says_what_is_left(case, stores, c
         assert words in str(scores) and (exact.sum() == budget or budget == 80)
         assert exact[[np.argmax(projected), np.argmin(projected)]].all()
         np.testing.assert_allclose(np.asarray(scores)[exact], expected[exact], atol=1e-5)
-        assert "will take about" in capsys.readouterr().err
     assert_reranked(scores, projected, expected)
 
 
