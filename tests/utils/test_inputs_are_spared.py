@@ -17,7 +17,7 @@ from tests.attribution.support import write_rows
 from tests.store.making import collect, make_header, series_header, series_of, snapshot, vectors_for
 from tests.tiny import token_rows
 
-RELEASED = Path(__file__).parent / "released" / "files"
+RELEASED = Path(__file__).parents[1] / "released" / "files"
 ROWS = [row | {"task": "ab"[at % 2]} for at, row in enumerate(token_rows(6))]
 
 
