@@ -141,9 +141,8 @@ def write_tensors(
         shape = list(first.shape) if isinstance(tensor, np.ndarray) else [len(tensor), *first.shape]
         end = offset + math.prod(shape) * first.itemsize
         table[name] = {"dtype": _TYPE_NAMES[first.dtype], "shape": shape, "data_offsets": [offset, end]}
-        checked_table[name] = table[name] | {
-            "checksum": array_digest(tensor) if isinstance(tensor, np.ndarray) else None
-        }
+        checksum = array_digest(tensor) if isinstance(tensor, np.ndarray) else None
+        checked_table[name] = table[name] | {"checksum": checksum}
         offset = end
     document = encode_document(kind, content | {"tensors": checked_table})
     head = json.dumps({"__metadata__": {"gradattr": document}, **table}).encode()

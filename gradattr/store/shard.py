@@ -138,7 +138,7 @@ class EncodedRows(NamedTuple):
     """A batch of rows that is ready for `write_shard`."""
 
     columns: dict[str, np.ndarray]
-    values: dict[int, np.ndarray]
+    values: dict[int, np.ndarray]  # by dimension
     previews: list[str]
 
 
