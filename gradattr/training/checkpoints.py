@@ -1,4 +1,4 @@
-"""Writing checkpoints so that they appear whole or not at all, and checking them before they are used."""
+"""Lists the checkpoints of `gradattr train`, writes them atomically, and checks them before they are used."""
 
 import math
 import re
@@ -16,12 +16,12 @@ from gradattr.models.ranks import Ranks
 from gradattr.utils.files import draft_folder, read_record, require_fields, write_record
 from gradattr.utils.outputs import OutputFolder
 
-CHECKPOINT = "checkpoint.json"
+CHECKPOINT = "checkpoint.json"  # in each checkpoint: its step, the run's settings and the engine's state
 NUMBERED = re.compile(r"checkpoint-[0-9]+")
 _WEIGHT_FILE = re.compile(r"(adapter_)?(model.*\.safetensors(\.index\.json)?|config\.json)")
 _PEFT_MODEL_CARD = re.compile(r"---\n.*?\n---\n(.*)### Framework versions\s+- PEFT [0-9.]+(dev0)?\s*", re.DOTALL)
-# Release 0.1.0 did not list a checkpoint's files. These are what it had transformers, peft and DeepSpeed write.
-_USUAL_FILE = re.compile(
+# Checkpoints of release 0.1.0 do not list their files. These are the files that such a checkpoint can contain.
+_FILE_OF_UNLISTED_CHECKPOINT = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|moments(-\d+\.safetensors|\.json)|checkpoint\.json"
     r"|((adapter|generation|tokenizer|(video_|pre)*processor)_)?config\.json|(added_tokens|special_tokens_map)\.json"
     r"|(tokenizer|vocab|spiece|sentencepiece\.bpe)\.(json|txt|model)|merges\.txt|.*\.jinja"
@@ -30,14 +30,14 @@ _USUAL_FILE = re.compile(
 
 
 def checkpoints(out: Path) -> list[Path]:
-    """From the earliest to the latest."""
-    found = [path for path in out.glob("checkpoint-*") if NUMBERED.fullmatch(path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+    """Return the folder's checkpoints, from the earliest to the latest."""
+    paths = [path for path in out.glob("checkpoint-*") if NUMBERED.fullmatch(path.name)]
+    return sorted(paths, key=lambda path: int(path.name.removeprefix("checkpoint-")))
 
 
 @contextmanager
 def new_checkpoint(out: Path, step: int, ranks: Ranks) -> Iterator[Path]:
-    """A draft folder for all ranks to fill, which then takes its name in one move."""
+    """Yield a temporary folder for all ranks to fill, then rename it to `checkpoint-STEP`."""
     name = f"checkpoint-{step}"
     draft = draft_folder(out / name)
     with OutputFolder(out).write_folder(name) if ranks.first else nullcontext():
@@ -47,8 +47,8 @@ def new_checkpoint(out: Path, step: int, ranks: Ranks) -> Iterator[Path]:
             ranks.wait()
         except (OSError, SafetensorError) as error:
             raise GradattrError(
-                f"Cannot write the checkpoint of step {step} in {out}: {error}. Earlier ones are whole, "
-                "so make room and run the command again."
+                f"Cannot write the checkpoint of step {step} in {out}: {error}. Earlier checkpoints are intact, "
+                "so free some disk space and run the command again."
             ) from error
         if ranks.first:
             files = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
@@ -56,8 +56,9 @@ def new_checkpoint(out: Path, step: int, ranks: Ranks) -> Iterator[Path]:
 
 
 def read_checkpoint(folder: Path) -> dict[str, Any]:
-    """Its record, in which all that resuming reads is as it should be."""
-    record = read_record(path := folder / CHECKPOINT)
+    """Return the content of checkpoint.json, after validating the fields that resuming reads."""
+    path = folder / CHECKPOINT
+    record = read_record(path)
     require_fields(
         path,
         record,
@@ -77,7 +78,8 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
     return record
 
 
-def require_moments(checkpoint: Path) -> None:
+def check_optimizer_state(checkpoint: Path) -> None:
+    """Raise if the checkpoint's optimizer state is missing or damaged."""
     folder = checkpoint / native.FOLDER
     try:
         states = [entry.state for entry in native.read_native(folder).values()]
@@ -91,12 +93,12 @@ def require_moments(checkpoint: Path) -> None:
 
 
 def lost_weights(checkpoint: Path) -> Path | None:
-    """The first file of the checkpoint's model that is missing, or whose weights are not the ones that were saved."""
+    """Return the first of the checkpoint's model files that is missing or has changed since it was saved."""
     listed = _listed_files(checkpoint) or [path.name for path in checkpoint.glob("*")]
     names = [name for name in listed if _WEIGHT_FILE.fullmatch(name)]
     if not any(name.endswith(".safetensors") for name in names):
         return checkpoint / "*model.safetensors"
-    folder = OutputFolder(checkpoint, recognize=_opens)
+    folder = OutputFolder(checkpoint, recognize=_is_valid_safetensors)
     for name in names:
         if not (checkpoint / name).is_file() or (name.endswith(".safetensors") and folder.first_changed(name)):
             return checkpoint / name
@@ -104,34 +106,35 @@ def lost_weights(checkpoint: Path) -> Path | None:
 
 
 def is_checkpoint_file(path: Path) -> bool:
-    """Whether gradattr wrote this file, in a checkpoint from before checkpoints had a manifest."""
+    """Return whether gradattr wrote this file. This is asked only for checkpoints that have no manifest."""
     checkpoint = next((folder for folder in path.parents[:3] if (folder / CHECKPOINT).is_file()), None)
-    if checkpoint is None or not _record_of(checkpoint).keys() >= {"previous_step", "mean_lr", "engine"}:
+    if checkpoint is None or not _read_or_empty(checkpoint).keys() >= {"previous_step", "mean_lr", "engine"}:
         return False
     if path.name == "README.md" and not _is_blank_model_card(path):
         return False
     if listed := _listed_files(checkpoint):
         return path.relative_to(checkpoint).as_posix() in listed
-    return bool(_USUAL_FILE.fullmatch(path.name))
+    return bool(_FILE_OF_UNLISTED_CHECKPOINT.fullmatch(path.name))
 
 
 def _is_blank_model_card(path: Path) -> bool:
+    """Return whether this README is still the template that peft wrote."""
     match = _PEFT_MODEL_CARD.fullmatch(path.read_text("utf-8", "replace"))
     return match is not None and match[1].split() == ModelCard.from_template(ModelCardData()).text.split()
 
 
-def _record_of(checkpoint: Path) -> dict[str, Any]:
+def _read_or_empty(checkpoint: Path) -> dict[str, Any]:
     with suppress(GradattrError):
         return read_record(checkpoint / CHECKPOINT)
     return {}
 
 
 def _listed_files(checkpoint: Path) -> list[str]:
-    listed = _record_of(checkpoint).get("files")
+    listed = _read_or_empty(checkpoint).get("files")
     return list(map(str, listed)) if isinstance(listed, list) else []
 
 
-def _opens(weights: Path) -> bool:
+def _is_valid_safetensors(weights: Path) -> bool:
     with suppress(OSError, SafetensorError), safe_open(weights, "pt"):
         return True
     return False

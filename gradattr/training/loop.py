@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, shared by `gradattr train`, the retraining in `gradattr evaluate`, and replay."""
 
 import math
 import time
@@ -16,199 +16,200 @@ from torch import Tensor, nn
 from gradattr.config.collect import BETA
 from gradattr.config.declare import non_default_options
 from gradattr.config.train import TrainOptions
-from gradattr.data import IGNORED, Batch, Examples
+from gradattr.data import Batch
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.models.parallel import bytes_held
 from gradattr.models.ranks import Ranks
 from gradattr.training.checkpoints import CHECKPOINT, new_checkpoint
+from gradattr.training.losses import summed_dpo_loss, summed_loss
 from gradattr.training.metrics import FlopCounts, Metrics, peak_memory
-from gradattr.training.optimizer import TorchEngine, set_rates
-from gradattr.training.record.description import describe_optimizer
-from gradattr.training.record.recorder import RunRecorder, clipping_factor
-from gradattr.training.record.steps import RecordedBatch
-from gradattr.training.schedule import BatchSchedule, rate_schedule
+from gradattr.training.optimizer import TorchEngine, clipping_factor, set_learning_rates
+from gradattr.training.record.recorder import RunRecorder
+from gradattr.training.record.steps import RecordedBatch, row_as_inputs
+from gradattr.training.recording.description import describe_optimizer
+from gradattr.training.schedule import BatchSchedule, learning_rate_schedule
 from gradattr.training.train_folder import prune_checkpoints
-from gradattr.training.trainable_model import masks_logits, set_dropout, summed_dpo_loss, summed_loss
+from gradattr.training.trainable_model import masks_logits, set_dropout
 from gradattr.training.zero import ZeroEngine
 from gradattr.utils.files import write_record
 from gradattr.utils.run_folder import RunFolder
 
-_MOST_TRIES = 24  # each halves float16's loss scale
+_MAX_OVERFLOW_RETRIES = 24  # each retry of a step halves float16's loss scale
 
 
 @contextmanager
 def training_context(device: torch.device, folder: RunFolder) -> Iterator[None]:
-    """Leaves the caller's random state as it was, and gives running out of memory its remedy."""
+    """Restore the caller's random state afterwards, and turn running out of memory into an error with advice."""
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), cudnn_attention_disabled(device):
             yield
     except torch.OutOfMemoryError as error:
-        remedy = "Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
+        advice = "Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
         if needed := folder.other_settings_need():
-            remedy = (
+            advice = (
                 "Lower --micro-batch-size, or add --activation-checkpointing. "
                 f"A lower --max-length changes the data, and so needs {needed}."
             )
-        raise GradattrError(f"Out of memory. {remedy}") from error
+        raise GradattrError(f"Out of memory. {advice}") from error
 
 
 @dataclass(frozen=True)
 class Loop:
-    """Takes the steps of a plan, and saves checkpoints on the way."""
+    """Takes the optimizer steps of a schedule, and saves its checkpoints. Every rank runs one."""
 
     options: TrainOptions
-    settings: dict[str, Any]
-    plan: BatchSchedule
+    settings: dict[str, Any]  # stored in each checkpoint, to be compared on resuming
+    schedule: BatchSchedule
     model: nn.Module
     write_weights: Callable[[Path], None]
-    engine: TorchEngine | ZeroEngine
+    engine: TorchEngine | ZeroEngine  # runs the model and the optimizer under the chosen parallelism
     ranks: Ranks
-    work: FlopCounts
+    flops: FlopCounts
     recorder: RunRecorder | None = None
-    name_of: Callable[[int], str] = "checkpoint-{}".format  # a checkpoint, within the recorder's run
+    name_of: Callable[[int], str] = "checkpoint-{}".format  # the name under which the record lists a step's checkpoint
     tokenizer: Any = None  # saved with the record's starting weights
 
     def run(self, out: Path, done: int, report: Callable[[int, Metrics], None]) -> None:
-        saved = done
+        """Take the steps after the first `done`, save checkpoints in `out`, and call `report` after each step."""
+        last_saved = done
         if self.recorder:
-            self._describe(self.recorder)
-        for step in range(done + 1, self.plan.steps + 1):
+            self._describe_run(self.recorder)
+        for step in range(done + 1, self.schedule.steps + 1):
             if self.recorder:
                 self.recorder.before_step(step)
-            metrics = self._step(step)
-            saves = self.plan.saves_at(step)
-            if saves and len(self.plan.holdout):
+            metrics = self._take_step(step)
+            should_save = self.schedule.saves_at(step)
+            if should_save and len(self.schedule.holdout):
                 metrics["holdout_loss"] = self._holdout_loss()
             report(step, metrics)
             if self.recorder:
                 self._record_step(self.recorder, step, metrics["grad_norm"])
-            if saves:
-                self._save(out, saved, step)
-                saved = step
+            if should_save:
+                self._save_checkpoint(out, last_saved, step)
+                last_saved = step
 
-    def _describe(self, recorder: RunRecorder) -> None:
-        loss: dict[str, Any] = {"kind": "cross_entropy", "label_smoothing": 0.0, "average": "row"}
-        if self.options.objective == "dpo":
-            loss = {"kind": "dpo", "loss_type": ["sigmoid"], "loss_weights": [1.0], "label_smoothing": 0.0}
-            loss["beta"] = self.options.beta or BETA
-        arguments = self.settings | {"micro_batch_size": self.options.micro_batch_size}
-        arguments["activation_checkpointing"] = self.options.loading.activation_checkpointing
-        trainer = {"class": "gradattr", "arguments": arguments, "ranks": self.ranks.count, "steps": self.plan.steps}
-        optimizer = describe_optimizer(self.engine.optimizer, self.model)
-        recorder.describe(self.tokenizer, trainer=trainer, loss=loss, optimizer=optimizer)
-
-    def _record_step(self, recorder: RunRecorder, step: int, grad_norm: float) -> None:
-        """The first rank records all of the step's rows, each as a batch of its own, which needs no padding."""
-        rows = self.plan.rows_of(step) if self.ranks.first else ()
-        batches = [RecordedBatch(0, _row_inputs(self.plan.examples, row), len(rows)) for row in rows]
-        rates = [float(group["lr"]) for group in self.engine.optimizer.param_groups]
-        recorder.after_step(step, batches, rates, clip=clipping_factor(grad_norm, self.options.optim.max_grad_norm))
-
-    def _step(self, step: int) -> Metrics:
+    def _take_step(self, step: int) -> Metrics:
         started = time.perf_counter()
-        rows = self.plan.rows_of(step)
-        part, parts = self.ranks.data_part
-        passes = self.plan.passes(self.options.batch_size if self.ranks.mode == "zero" else len(rows), parts)
-        set_rates(self.engine.optimizer, self._rate_factor(step - 1))
-        total = torch.zeros((), device=self.ranks.device)
+        rows = self.schedule.rows_of(step)
+        data_rank, data_ranks = self.ranks.data_part
+        # DeepSpeed needs the same number of micro-batches in every step, even in an epoch's short last one.
+        passes = self.schedule.passes(self.options.batch_size if self.ranks.mode == "zero" else len(rows), data_ranks)
+        set_learning_rates(self.engine.optimizer, self._rate_factor(step - 1))
+        # Seeding each step means that resuming needs no saved random state, and that tensor-parallel ranks draw the
+        # same dropout masks.
+        seed = int(np.random.SeedSequence([self.options.seed, step, data_rank]).generate_state(1)[0])
+        local_loss = torch.zeros((), device=self.ranks.device)
 
-        def share_of_mean(batch: Batch) -> Tensor:
-            loss = self._loss(batch) / len(rows)
-            total.add_(loss.detach())
+        def micro_batch_loss(batch: Batch) -> Tensor:
+            loss = self._summed_loss(batch) / len(rows)
+            local_loss.add_(loss.detach())
             return loss
 
-        for _ in range(_MOST_TRIES):
-            total.zero_()
-            # Dropout needs no saved state, and ranks that split one row's work draw the same masks.
-            torch.manual_seed(int(np.random.SeedSequence([self.options.seed, step, part]).generate_state(1)[0]))
-            norm = self.engine.step([partial(share_of_mean, b) for b in self.plan.batches(rows, part, parts, passes)])
-            loss = self._over_ranks(total)
-            if norm is not None or not math.isfinite(loss):
+        for _ in range(_MAX_OVERFLOW_RETRIES):
+            local_loss.zero_()
+            torch.manual_seed(seed)
+            batches = self.schedule.batches(rows, data_rank, data_ranks, passes)
+            grad_norm = self.engine.step([partial(micro_batch_loss, batch) for batch in batches])
+            loss = self._sum_over_data_ranks(local_loss)
+            if grad_norm is not None or not math.isfinite(loss):
                 break
-        if norm is None or not math.isfinite(norm + loss):
-            remedy = "Lower --lr" + (", or use --dtype bfloat16" if self.options.loading.dtype == "float16" else "")
-            raise GradattrError(f"Training diverged at step {step}: the loss or its gradient is not finite. {remedy}.")
+        if grad_norm is None or not math.isfinite(grad_norm + loss):
+            advice = "Lower --lr, or use --dtype bfloat16" if self.options.loading.dtype == "float16" else "Lower --lr"
+            raise GradattrError(f"Training diverged at step {step}: the loss or its gradient is not finite. {advice}.")
 
-        lengths = self.plan.examples.lengths[rows].astype(np.float64)
-        labels = float(self.plan.examples.labelled[rows].sum())
-        work = self.work
-        operations = (
-            work.per_token * lengths.sum() + work.per_label * labels + work.per_token_pair * (lengths @ lengths)
-        )
         if self.ranks.device.type == "cuda":
             torch.cuda.synchronize(self.ranks.device)
         seconds = time.perf_counter() - started
+        lengths = self.schedule.examples.lengths[rows]
         return {
-            "epoch": step / self.plan.steps_per_epoch,
+            "epoch": step / self.schedule.steps_per_epoch,
             "loss": loss,
-            "lr": self._rate(step),
-            "grad_norm": norm,
+            "lr": self._learning_rate(step),
+            "grad_norm": grad_norm,
             "seconds": seconds,
             "tokens_per_second": float(lengths.sum()) / seconds,
-            "tflops": float(operations) / seconds / 1e12,
+            "tflops": self.flops.total(lengths, self.schedule.examples.labelled[rows]) / seconds / 1e12,
             "peak_memory": peak_memory(self.ranks.device),
             "weight_memory": bytes_held(self.model),
         }
 
     def _holdout_loss(self) -> float:
-        rows = self.plan.holdout
-        part, parts = self.ranks.data_part
-        total = torch.zeros((), device=self.ranks.device)
+        rows = self.schedule.holdout
+        data_rank, data_ranks = self.ranks.data_part
+        passes = self.schedule.passes(len(rows), data_ranks)
+        local_loss = torch.zeros((), device=self.ranks.device)
         set_dropout(self.model, False)
         with torch.no_grad():
-            for batch in self.plan.batches(rows, part, parts, self.plan.passes(len(rows), parts)):
-                total += self._loss(batch) / len(rows)
+            for batch in self.schedule.batches(rows, data_rank, data_ranks, passes):
+                local_loss += self._summed_loss(batch) / len(rows)
         set_dropout(self.model, True)
-        return self._over_ranks(total)
+        return self._sum_over_data_ranks(local_loss)
 
-    def _save(self, out: Path, previous: int, step: int) -> None:
-        rates = [self._rate(number) for number in range(previous + 1, step + 1)]
+    def _save_checkpoint(self, out: Path, previous_step: int, step: int) -> None:
+        rates = [self._learning_rate(number) for number in range(previous_step + 1, step + 1)]
         if self.recorder:
-            self.recorder.write_steps()
+            self.recorder.flush_steps()
         with new_checkpoint(out, step, self.ranks) as draft:
             self.write_weights(draft)
             self.ranks.wait()
-            engine = self.engine.save(draft)
+            engine_state = self.engine.save(draft)
             if self.ranks.first:
-                record = {"step": step, "previous_step": previous, "total_steps": self.plan.steps}
-                facts = {"epoch": step / self.plan.steps_per_epoch, "mean_lr": math.fsum(rates) / len(rates)}
-                how = {"settings": self.settings, "tokens": non_default_options(self.options.tokens), "engine": engine}
-                write_record(draft / CHECKPOINT, record | facts | how)
+                state = {
+                    "step": step,
+                    "previous_step": previous_step,
+                    "total_steps": self.schedule.steps,
+                    "epoch": step / self.schedule.steps_per_epoch,
+                    "mean_lr": math.fsum(rates) / len(rates),
+                    "settings": self.settings,
+                    "tokens": non_default_options(self.options.tokens),
+                    "engine": engine_state,
+                }
+                write_record(draft / CHECKPOINT, state)
             if self.recorder:
-                self.recorder.add_checkpoint(self.name_of(step), step, final=step == self.plan.steps, draft=draft)
+                self.recorder.add_checkpoint(self.name_of(step), step, final=step == self.schedule.steps, draft=draft)
         if self.ranks.first:
             prune_checkpoints(out, self.options.output.keep)
         self.ranks.wait()
 
-    def _loss(self, batch: Batch) -> Tensor:
-        device, masked = self.ranks.device, masks_logits(self.model)
+    def _describe_run(self, recorder: RunRecorder) -> None:
+        loss: dict[str, Any] = {"kind": "cross_entropy", "label_smoothing": 0.0, "average": "row"}
         if self.options.objective == "dpo":
-            return summed_dpo_loss(self.engine, self.model, batch, device, self.options.beta or BETA, masked=masked)
-        return summed_loss(self.engine, batch, device, masked=masked)
+            loss = {"kind": "dpo", "loss_type": ["sigmoid"], "loss_weights": [1.0], "label_smoothing": 0.0}
+            loss["beta"] = self.options.beta or BETA
+        arguments = self.settings | {
+            "micro_batch_size": self.options.micro_batch_size,
+            "activation_checkpointing": self.options.loading.activation_checkpointing,
+        }
+        trainer = {"class": "gradattr", "arguments": arguments, "ranks": self.ranks.count, "steps": self.schedule.steps}
+        optimizer = describe_optimizer(self.engine.optimizer, self.model)
+        recorder.describe(self.tokenizer, trainer=trainer, loss=loss, optimizer=optimizer)
 
-    def _over_ranks(self, total: Tensor) -> float:
-        return self.ranks.sum(total.clone()).item() * self.ranks.data_part[1] / self.ranks.count
+    def _record_step(self, recorder: RunRecorder, step: int, grad_norm: float) -> None:
+        batches = []
+        if self.ranks.first:
+            # The first rank records the rows of all ranks. Each row is a separate batch, which needs no padding.
+            rows = self.schedule.rows_of(step)
+            batches = [RecordedBatch(0, row_as_inputs(self.schedule.examples, row), len(rows)) for row in rows]
+        rates = [float(group["lr"]) for group in self.engine.optimizer.param_groups]
+        recorder.after_step(step, batches, rates, clip=clipping_factor(grad_norm, self.options.optim.max_grad_norm))
+
+    def _summed_loss(self, batch: Batch) -> Tensor:
+        device, mask_logits = self.ranks.device, masks_logits(self.model)
+        if self.options.objective == "dpo":
+            return summed_dpo_loss(self.engine, self.model, batch, device, self.options.beta or BETA, mask_logits)
+        return summed_loss(self.engine, batch, device, mask_logits)
+
+    def _sum_over_data_ranks(self, value: Tensor) -> float:
+        """Sum over the ranks that have different rows. Tensor-parallel ranks all hold the same value."""
+        _, data_ranks = self.ranks.data_part
+        return self.ranks.sum(value.clone()).item() * data_ranks / self.ranks.count
 
     @cached_property
     def _rate_factor(self) -> Callable[[int], float]:
-        return rate_schedule(self.options.optim, self.plan.steps)
+        return learning_rate_schedule(self.options.optim, self.schedule.steps)
 
-    def _rate(self, step: int) -> float:
+    def _learning_rate(self, step: int) -> float:
         optim = self.options.optim
-        return (optim.lr if optim.lora_lr is None else optim.lora_lr) * self._rate_factor(step - 1)
-
-
-def _row_inputs(examples: Examples, row: int) -> dict[str, np.ndarray]:
-    """One row in the form of a Trainer's batch, or for a pair a DPOTrainer's, with its number and its weight."""
-    sequences = examples.sequences(row)
-    width = max(len(sequence.ids) for sequence in sequences)
-    ids, mask = np.zeros((2, len(sequences), width), np.int64)
-    labels = np.full_like(ids, IGNORED)
-    for line, sequence in enumerate(sequences):
-        length = len(sequence.ids)
-        ids[line, :length], labels[line, :length], mask[line, :length] = sequence.ids, sequence.labels, 1
-    inputs = {"input_ids": ids, "attention_mask": mask, "rows": np.array([row])}
-    if len(sequences) == 2:
-        return inputs | {"completion_mask": labels != IGNORED, "weights": np.array([sequences[0].weight])}
-    return inputs | {"labels": labels, "weights": np.array([sequences[0].weight * examples.labelled[row]])}
+        peak = optim.lr if optim.lora_lr is None else optim.lora_lr
+        return peak * self._rate_factor(step - 1)

@@ -1,4 +1,8 @@
-"""Trains a recorded run again, on the same batches in the same order, with the labels of some tokens masked."""
+"""Trains a recorded run again, on the same batches in the same order, with the labels of some tokens masked.
+
+`gradattr evaluate removal --follow` uses it. A run of `gradattr train` is repeated by the same loop, here. A Trainer's
+run is repeated by a Trainer, in replay_trainer.py.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from gradattr.config.declare import parse_subset
 from gradattr.config.model import ModelOptions
@@ -28,15 +31,15 @@ from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.steps import RecordedStep
 from gradattr.training.schedule import BatchSchedule
 from gradattr.training.trainable_model import build_model, set_dropout
-from gradattr.utils.console import bars_hidden
+from gradattr.utils.console import progress
 
 
 class SequenceAddress(NamedTuple):
     """One appearance of a sequence in a run."""
 
-    step: int  # from 1
+    step: int  # counted from 1
     example: int  # its index in the step's examples
-    side: int = 0  # 1 for the rejected side of a pair
+    sequence: int = 0  # 1 for the rejected sequence of a preference pair
 
 
 # For each sequence, the positions in its ids whose labels are masked.
@@ -44,27 +47,28 @@ Masks = Mapping[SequenceAddress, np.ndarray | slice]
 
 
 def replay(record: RunRecord, last_step: int, masks: Masks, loading: ModelOptions) -> nn.Module:
-    """The model after `last_step` steps, in eval mode. `loading` gives the device and the consent to remote code.
+    """Return the model after `last_step` steps, in eval mode. `loading` gives the device and `trust_remote_code`.
 
     One process runs the batches of all ranks, which gives the same gradient. A step whose labels are all masked is
-    still taken, on a gradient of zeros. A pair that loses all labels of either side is masked whole: it has no
-    gradient, and still counts in its batch's mean.
+    still taken, on a gradient of zeros. A pair that loses all labels of either sequence is masked entirely: it has no
+    gradient, but still counts in its batch's mean.
     """
     check_replayable(record)
-    loading, device = recorded_loading(record, record.start, loading), choose_device(loading.device)
+    loading = recorded_loading(record, record.start, loading)
+    device = choose_device(loading.device)
     try:
         with (
             torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
             torch.enable_grad(),
             cudnn_attention_disabled(device),
-            tqdm(desc="replaying", total=last_step, unit=" steps", delay=2, leave=False, disable=bars_hidden()) as bar,
+            progress("Replaying", total=last_step, unit="steps") as bar,
         ):
             if record.trainer["class"] == "gradattr":
                 model = _replay_loop(record, last_step, masks, loading, bar.update)
             else:
                 from gradattr.training.replay_trainer import train_on_steps  # importing Trainer is slow
 
-                steps = (_with_masked_inputs(step, masks) for step in record.steps(last_step))
+                steps = (_mask_step(step, masks) for step in record.steps(last_step))
                 model = load_model(loading)
                 _make_trainable(model, record)
                 train_on_steps(model, record, steps, last_step, loading, bar.update)
@@ -78,7 +82,7 @@ def replay(record: RunRecord, last_step: int, masks: Masks, loading: ModelOption
 
 
 def check_replayable(record: RunRecord) -> None:
-    """Raise for what cannot be repeated, before any model is loaded."""
+    """Raise if the run cannot be replayed. This needs no model to be loaded."""
     if record.version < 2:
         cause: str | None = "its record is of version 1, which has neither the labels nor the starting weights"
     elif record.trainer["class"] == "gradattr":
@@ -95,53 +99,52 @@ def check_replayable(record: RunRecord) -> None:
 
 
 def recorded_loading(record: RunRecord, weights: Path, loading: ModelOptions) -> ModelOptions:
-    """The options that load `weights`, an adapter or a whole model of this run, as the run had loaded its model."""
-    facts = record.model
+    """Return the options that load `weights`, an adapter or a full model of this run, as the run loaded its model."""
+    base = record.model
     if (weights / "adapter_config.json").is_file():
-        loading = replace(loading, model=facts["name"], revision=facts["revision"], adapter=str(weights))
+        loading = replace(loading, model=base["name"], revision=base["revision"], adapter=str(weights))
         if record.trainer["class"] == "gradattr":  # a whole model has the scaling in its config
             loading = replace(loading, rope_scaling=record.trainer["arguments"]["rope_scaling"])
     else:
         loading = replace(loading, model=str(weights), revision=None, adapter=None)
-    attention = loading.attention or facts["attention"]
-    return replace(loading, dtype=facts["dtype"], quantize=facts["quantize"], attention=attention)
+    attention = loading.attention or base["attention"]
+    return replace(loading, dtype=base["dtype"], quantize=base["quantize"], attention=attention)
 
 
 def _make_trainable(model: nn.Module, record: RunRecord) -> None:
+    """Check that this is the run's base model, and unfreeze exactly the weights that the run trained."""
     record.check_base_model(model)
     for config in getattr(model, "peft_config", {}).values():
-        config.inference_mode = False  # or peft freezes the adapter whenever it has been switched off
+        config.inference_mode = False  # otherwise peft freezes the adapter each time it is enabled again
     trainable = set(record.trainable)
     for name, weight in named_weights(model).items():
         weight.requires_grad_(name in trainable)
 
 
 def _masked_labels(step: RecordedStep, index: int, masks: Masks) -> list[np.ndarray] | None:
-    """The labels of each side of the step's example `index`, or None if it is masked whole."""
-    sides = []
-    for side, sequence in enumerate(step.examples[index].sequences):
+    """Return the masked labels of each sequence of the step's example `index`, or None if one has no label left."""
+    masked = []
+    for number, sequence in enumerate(step.examples[index].sequences):
         labels = np.array(sequence.labels)
-        labels[masks.get(SequenceAddress(step.number, index, side), slice(0))] = IGNORED
-        sides.append(labels)
-    return sides if all((labels[1:] != IGNORED).any() for labels in sides) else None
+        labels[masks.get(SequenceAddress(step.number, index, number), slice(0))] = IGNORED
+        if (labels[1:] == IGNORED).all():
+            return None
+        masked.append(labels)
+    return masked
 
 
-def _with_masked_inputs(step: RecordedStep, masks: Masks) -> RecordedStep:
-    """Masks the tensors that a Trainer takes its labels from, in a step that was read for this purpose."""
-    copies = [
-        {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in batch.inputs.items()}
-        for batch in step.batches
-    ]
+def _mask_step(step: RecordedStep, masks: Masks) -> RecordedStep:
+    """Mask, in place, the arrays of the step's batches that a Trainer takes its labels from."""
     for index, example in enumerate(step.examples):
-        if not any(SequenceAddress(step.number, index, side) in masks for side in range(len(example.sequences))):
+        if not any(SequenceAddress(step.number, index, number) in masks for number in (0, 1)):
             continue
-        sides = _masked_labels(step, index, masks)
-        for side, sequence in enumerate(example.sequences):
+        labels = _masked_labels(step, index, masks)
+        for number, sequence in enumerate(example.sequences):
             assert sequence.place is not None
             batch, line, columns = sequence.place
-            inputs = copies[batch]
-            if sides is not None:
-                columns = columns[sides[side] != sequence.labels]
+            inputs = step.batches[batch].inputs
+            if labels is not None:
+                columns = columns[labels[number] != sequence.labels]
                 if "ref_chosen_logps" in inputs and len(columns):
                     raise GradattrError(
                         "Single tokens of a pair cannot be masked in a run with precompute_ref_log_probs, "
@@ -153,43 +156,46 @@ def _with_masked_inputs(step: RecordedStep, masks: Masks) -> RecordedStep:
                 inputs["shift_labels"][line, columns[columns > 0] - 1] = IGNORED
             if len(example.sequences) == 2:
                 inputs["completion_mask"][line, columns] = 0
-    step.batches[:] = [batch._replace(inputs=inputs) for batch, inputs in zip(step.batches, copies, strict=True)]
     return step
 
 
 class RecordedSchedule(BatchSchedule):
-    """The steps of a recorded `gradattr train`. Each appearance of a row is a row of its own in `examples`."""
+    """Gives the training loop the steps of a recorded `gradattr train`. Each use of a row is a row of `examples`."""
 
     def __init__(self, record: RunRecord, last_step: int, masks: Masks, options: TrainOptions) -> None:
-        tokens, self._ends = TokenFile(), [0]
+        tokens = TokenFile()
+        self._step_ends = [0]
         for step in record.steps(last_step):
             for index, example in enumerate(step.examples):
-                sequences, labels = example.sequences, _masked_labels(step, index, masks)
+                sequences = example.sequences
+                labels = _masked_labels(step, index, masks)
                 assert sequences[0].place is not None
                 batch = step.batches[sequences[0].place[0]]
-                # A row without labels cannot be batched, so one that is masked whole keeps them, at no weight.
+                # A row without labels cannot be batched, so a fully masked row keeps them, at zero weight.
                 kept = labels or [np.asarray(sequence.labels) for sequence in sequences]
-                sides = list(map(Tokens, (sequence.ids for sequence in sequences), kept))
+                content = list(map(Tokens, (sequence.ids for sequence in sequences), kept))
                 weight = float(batch.inputs["weights"][0]) if labels else 0.0
-                tokens.append(serialize(sides, 0, ""), source=0, line=0, origin=len(tokens), weight=weight)
-            self._ends.append(len(tokens))
-        self.examples, self._options = Examples(tokens, None, {}), options
-        self.steps = self.steps_per_epoch = record.trainer["steps"]  # all that were planned, for the learning rates
+                tokens.append(serialize(content, 0, ""), source=0, line=0, origin=len(tokens), weight=weight)
+            self._step_ends.append(len(tokens))
+        self.examples = Examples(tokens, None, {})
+        self._options = options
+        self.steps = self.steps_per_epoch = record.trainer["steps"]  # as planned, which decides the learning rates
 
     def rows_of(self, step: int) -> np.ndarray:
-        return np.arange(self._ends[step - 1], self._ends[step])
+        return np.arange(self._step_ends[step - 1], self._step_ends[step])
 
     def saves_at(self, step: int) -> bool:
         return False
 
 
 class _LastStepTaken(Exception):
-    """Ends the replay of a run that is followed only up to one of its checkpoints."""
+    """Stops the loop when a run is replayed only up to one of its checkpoints."""
 
 
 def _replay_loop(
     record: RunRecord, last_step: int, masks: Masks, loading: ModelOptions, on_step: Callable[[], object]
 ) -> nn.Module:
+    """Replay a run of `gradattr train`."""
     # The record's batches, starting weights and trainable parameters take the place of these options.
     unused = {"data": "recorded", "out": "nowhere", "params": None, "from_scratch": False, "modules_to_save": None}
     options = parse_subset(TrainOptions, record.trainer["arguments"] | unused)
@@ -201,13 +207,15 @@ def _replay_loop(
     ranks = Ranks(None, 0, 1, choose_device(loading.device))
     model = build_model(options, ranks, None)
     _make_trainable(model, record)
-    plan, engine = RecordedSchedule(record, last_step, masks, options), TorchEngine(model, options, ranks)
+    schedule = RecordedSchedule(record, last_step, masks, options)
+    engine = TorchEngine(model, options, ranks)
+    loop = Loop(options, {}, schedule, model, lambda folder: None, engine, ranks, FlopCounts.of(model))
 
     def report(step: int, metrics: Metrics) -> None:
         on_step()
         if step == last_step:
             raise _LastStepTaken
 
-    with plan.examples, suppress(_LastStepTaken):
-        Loop(options, {}, plan, model, lambda _: None, engine, ranks, FlopCounts.of(model)).run(Path(), 0, report)
+    with schedule.examples, suppress(_LastStepTaken):
+        loop.run(Path(), 0, report)
     return model

@@ -20,11 +20,11 @@ from transformers.optimization import Adafactor
 from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
 from gradattr.models import choose_device, language_model, load_model, load_tokenizer, named_weights
-from gradattr.training.record.description import describe_optimizer
 from gradattr.training.record.run_record import RunRecord
-from gradattr.training.record.steps import RecordedStep
+from gradattr.training.record.steps import RecordedBatch, RecordedStep
+from gradattr.training.recording.description import describe_optimizer
 
-# The only classes that a name in a record can lead to, with their arguments' classes.
+# A record can name only these trainers and optimizers, so it cannot make us import or run other code.
 _TRAINERS = {"Trainer": "TrainingArguments", "SFTTrainer": "SFTConfig", "DPOTrainer": "DPOConfig"}
 _OPTIMIZERS = {
     f"{kind.__module__}.{kind.__qualname__}": kind
@@ -37,7 +37,7 @@ _OPTIMIZERS["deepspeed.ops.adam.cpu_adam.DeepSpeedCPUAdam"] = torch.optim.AdamW
 
 # The arguments that decide the weights or the memory, given the batches. Every other one keeps its default, so that
 # nothing is pushed, reported, evaluated or downloaded.
-_REPEATED = {
+_REPLAYED_ARGUMENTS = {
     *("optim", "optim_args", "optim_target_modules", "learning_rate", "weight_decay", "max_grad_norm"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
     *("seed", "bf16", "fp16", "use_cache", "label_names", "label_smoothing_factor", "neftune_noise_alpha"),
@@ -47,13 +47,14 @@ _REPEATED = {
     *("label_smoothing", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "use_weighting", "discopop_tau"),
     *("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
 }
-_REPEATED_ON_CUDA = {"tf32", "use_liger_kernel", "liger_kernel_config", "activation_offloading"}
-_SCHEDULES_THAT_EVALUATE = ("reduce_lr_on_plateau", "greedy")
+_CUDA_ARGUMENTS = {"tf32", "use_liger_kernel", "liger_kernel_config", "activation_offloading"}
+_SCHEDULES_NEEDING_EVALUATION = ("reduce_lr_on_plateau", "greedy")
 
 
 def obstacle_to_replay(record: RunRecord) -> str | None:
-    """In words, what keeps a Trainer's run from being repeated."""
-    if (name := record.trainer["class"]) not in _TRAINERS:
+    """Return the reason why a Trainer's run cannot be replayed, or None if it can be."""
+    name = record.trainer["class"]
+    if name not in _TRAINERS:
         return f"it was made by {name}, and only the built-in losses of {', '.join(_TRAINERS)} can be repeated"
     if name != "Trainer" and importlib.util.find_spec("trl") is None:
         return f"it was made by {name}, and trl is not installed"
@@ -70,14 +71,14 @@ def train_on_steps(
     loading: ModelOptions,
     on_step: Callable[[], object],
 ) -> None:
-    """Train `model` in place. It has the run's starting weights, and the run's parameters are trainable."""
+    """Train `model` in place. It must have the run's starting weights, with the run's parameters trainable."""
     name = record.trainer["class"]
     library = transformers if name == "Trainer" else importlib.import_module("trl")
     _restore_precision(model, record)
     generation_config = copy.deepcopy(language_model(model).generation_config)  # TRL edits its stop tokens
 
     class ReplayTrainer(getattr(library, name)):  # type: ignore[misc]
-        """To the training loop, each recorded step is one batch, so steps may have any number of micro-batches."""
+        """Presents each recorded step to Trainer's loop as one batch, so it may have any number of micro-batches."""
 
         def get_train_dataloader(self) -> DataLoader:
             return DataLoader([{"step": number} for number in range(1, last_step + 1)], batch_size=None)  # type: ignore[arg-type]
@@ -85,25 +86,26 @@ def train_on_steps(
         def training_step(self, wrapped: nn.Module, *_: Any, **__: Any) -> Tensor:
             step = next(steps)
             _set_rates(self.optimizer, model, record, step)
-            # float16's scaler finds an overflow by itself, and needs gradients to look at.
+            # float16's scaler finds an overflow by itself, and needs gradients to do so.
             if not step.skipped or self.accelerator.scaler is not None:
-                for inputs, tokens in _counted_batches(self, record, step):
+                for inputs, token_count in _prepare_batches(self, record, step):
                     self.current_gradient_accumulation_steps = len(step.batches)
-                    super().training_step(wrapped, inputs, tokens)
+                    super().training_step(wrapped, inputs, token_count)
             on_step()
             if step.number == last_step:
                 self.control.should_training_stop = True
             return torch.zeros((), device=self.args.device)
 
-        # TRL would prepare the placeholder dataset. The recorded batches have all that would come of it.
+        # TRL would prepare the placeholder dataset. The recorded batches are already prepared.
         def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
             return dataset
 
         _precompute_ref_logps = _prepare_dataset
 
     with tempfile.TemporaryDirectory(prefix="gradattr-") as unused_output:
-        arguments = _arguments(getattr(library, _TRAINERS[name]), record, loading, unused_output)
-        trainer = ReplayTrainer(model=model, args=arguments, **({} if name == "Trainer" else _for_trl(record, loading)))
+        arguments = _training_arguments(getattr(library, _TRAINERS[name]), record, loading, unused_output)
+        trl_keywords = {} if name == "Trainer" else _trl_keywords(record, loading)
+        trainer = ReplayTrainer(model=model, args=arguments, **trl_keywords)
         trainer.remove_callback(transformers.PrinterCallback)
         if "ref" in getattr(model, "peft_config", ()):
             _set_reference_adapter(model, record)
@@ -117,7 +119,7 @@ def train_on_steps(
 
 
 def _restore_precision(model: Any, record: RunRecord) -> None:
-    """Half precision rounds small steps away, so the trained weights must have the precision that they had."""
+    """Give the trainable weights the dtype that they had in the run, since half precision rounds updates."""
     arguments = record.trainer["arguments"]
     if arguments.get("deepspeed") or arguments.get("fsdp"):  # both update float32 copies of the weights
         dtypes = {torch.float32}
@@ -130,16 +132,17 @@ def _restore_precision(model: Any, record: RunRecord) -> None:
             weight.data = weight.data.to(*dtypes)
 
 
-def _arguments(kind: Any, record: RunRecord, loading: ModelOptions, output_dir: str) -> Any:
+def _training_arguments(kind: Any, record: RunRecord, loading: ModelOptions, output_dir: str) -> Any:
+    """Build `kind`, which is TrainingArguments or one of TRL's subclasses, from the recorded arguments."""
     device = choose_device(loading.device)
     if device.index:
         raise GradattrError(
             f"A Trainer always takes the first GPU. In place of --device, set CUDA_VISIBLE_DEVICES={device.index}."
         )
-    repeated = _REPEATED | (_REPEATED_ON_CUDA if device.type == "cuda" else set())
+    repeated = _REPLAYED_ARGUMENTS | (_CUDA_ARGUMENTS if device.type == "cuda" else set())
     repeated &= {field.name for field in fields(kind)}
     values = {key: value for key, value in record.trainer["arguments"].items() if key in repeated}
-    if values.get("lr_scheduler_type") in _SCHEDULES_THAT_EVALUATE:  # the recorded rates replace them
+    if values.get("lr_scheduler_type") in _SCHEDULES_NEEDING_EVALUATION:  # the recorded rates replace them
         values |= {"lr_scheduler_type": "constant", "lr_scheduler_kwargs": None}
     if loading.activation_checkpointing:
         values["gradient_checkpointing"] = True
@@ -159,8 +162,8 @@ def _arguments(kind: Any, record: RunRecord, loading: ModelOptions, output_dir: 
     return arguments
 
 
-def _for_trl(record: RunRecord, loading: ModelOptions) -> dict[str, Any]:
-    """What TRL's trainers need beside the model and the arguments."""
+def _trl_keywords(record: RunRecord, loading: ModelOptions) -> dict[str, Any]:
+    """Return the keywords that TRL's trainers need besides the model and the arguments."""
     from datasets import Dataset
 
     keywords = {"processing_class": load_tokenizer(loading), "train_dataset": Dataset.from_dict({"input_ids": [[0]]})}
@@ -171,7 +174,7 @@ def _for_trl(record: RunRecord, loading: ModelOptions) -> dict[str, Any]:
 
 
 def _set_reference_adapter(model: Any, record: RunRecord) -> None:
-    """DPOTrainer has copied the adapter as "ref". Without that copy, it compares with the adapter switched off."""
+    """Load the run's reference into DPOTrainer's "ref" adapter, or delete that adapter if the run had none."""
     if record.reference and (record.reference / "adapter_config.json").is_file():
         set_peft_model_state_dict(model, load_peft_weights(str(record.reference), device="cpu"), adapter_name="ref")
     else:
@@ -179,8 +182,9 @@ def _set_reference_adapter(model: Any, record: RunRecord) -> None:
 
 
 def _use_recorded_optimizer(trainer: Any, model: nn.Module, record: RunRecord) -> None:
-    """The arguments give the run's optimizer, unless the user passed an object or DeepSpeed made its own."""
-    recorded, rebuilt = record.optimizer, describe_optimizer(trainer.create_optimizer(), model)
+    """Replace the optimizer that the arguments give if the run had another, such as the user's or DeepSpeed's."""
+    recorded = record.optimizer
+    rebuilt = describe_optimizer(trainer.create_optimizer(), model)
     # A scheduler has added initial_lr to the recorded groups.
     groups = [{key: value for key, value in group.items() if key != "initial_lr"} for group in recorded["groups"]]
     if rebuilt == recorded | {"groups": groups}:
@@ -192,7 +196,8 @@ def _use_recorded_optimizer(trainer: Any, model: nn.Module, record: RunRecord) -
             "one of Trainer's nor in torch.optim. Train again with your own script, "
             "and use `gradattr evaluate compare`."
         )
-    weights, accepted = named_weights(model), inspect.signature(kind).parameters
+    weights = named_weights(model)
+    accepted = inspect.signature(kind).parameters
     groups = [
         {key: value for key, value in group.items() if key in accepted}
         | {"params": [weights[name] for name in group["names"]], "lr": 1.0}  # each step sets its own rate
@@ -203,27 +208,39 @@ def _use_recorded_optimizer(trainer: Any, model: nn.Module, record: RunRecord) -
 
 
 def _set_rates(optimizer: Any, model: nn.Module, record: RunRecord, step: RecordedStep) -> None:
-    """The recorded rates also hold for a scheduler of the user's own, or one that follows an evaluation loss."""
-    weights, groups = named_weights(model), zip(record.optimizer["groups"], step.rates, strict=True)
+    """Apply the step's recorded learning rates, which are right even for a scheduler that we cannot rebuild."""
+    weights = named_weights(model)
+    groups = zip(record.optimizer["groups"], step.rates, strict=True)
     rates = {weights[name]: rate for group, rate in groups for name in group["names"]}
     for group in optimizer.param_groups:
         if group["params"] and group["params"][0] in rates:
             group["lr"] = rates[group["params"][0]]
 
 
-def _counted_batches(trainer: Any, record: RunRecord, step: RecordedStep) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Each micro-batch with the number of tokens that its loss is divided by, counted again after masking."""
-    is_counted_by_rank = not record.trainer["arguments"].get("average_tokens_across_devices", True)
-    groups = [list(group) for _, group in groupby(step.batches, lambda batch: batch.rank if is_counted_by_rank else 0)]
+def _prepare_batches(trainer: Any, record: RunRecord, step: RecordedStep) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Yield each micro-batch with the token count that its loss is divided by, counted again after masking.
+
+    The random state is set before each one, so that dropout draws the masks that it drew in the run.
+    """
+    groups = [step.batches]
+    if not record.trainer["arguments"].get("average_tokens_across_devices", True):  # each rank counted separately
+        groups = [list(group) for _, group in groupby(step.batches, lambda batch: batch.rank)]
+    device = trainer.args.device
     for group in groups:
-        tensors = (
-            {
-                key: torch.tensor(value) if isinstance(value, np.ndarray) else value
-                for key, value in batch.inputs.items()
-            }
-            for batch in group
-        )
-        batches, tokens = trainer.get_batch_samples(tensors, len(group), trainer.args.device)
-        for inputs in batches:
-            # The ranks' gradients were averaged.
-            yield inputs, None if tokens is None else tokens.clamp(min=1) * len(groups)
+        all_inputs, token_count = trainer.get_batch_samples(map(_to_tensors, group), len(group), device)
+        if token_count is not None:
+            token_count = token_count.clamp(min=1) * len(groups)  # the ranks' gradients were averaged
+        for batch, inputs in zip(group, all_inputs, strict=True):
+            _set_rng_state(batch, device)
+            yield inputs, token_count
+
+
+def _to_tensors(batch: RecordedBatch) -> dict[str, Any]:
+    return {key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in batch.inputs.items()}
+
+
+def _set_rng_state(batch: RecordedBatch, device: torch.device) -> None:
+    generator = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+    # The state of another kind of device has another size, and would not give the same masks anyway.
+    if batch.rng_state is not None and batch.rng_state.shape == generator.get_state().shape:
+        generator.set_state(torch.tensor(batch.rng_state))

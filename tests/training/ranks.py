@@ -4,15 +4,71 @@ import json
 import os
 import shutil
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
+from transformers import PreTrainedModel
 
 from gradattr import GradattrError
+from gradattr.gradients.optimizer_state import native
+from gradattr.models.ranks import Ranks
+from gradattr.models.zero import import_deepspeed
+from gradattr.training import loop
+from gradattr.training import train as run
 from tests.launch import process_left_alone
-from tests.training.runs import train
-from tests.training.seams import import_deepspeed, interrupted_after, loading_as_saved, slow_disk
+from tests.training.runs import interrupted_after, train
+
+
+@contextmanager
+def loading_as_saved():
+    """Until its engine shards it, the model is in the checkpoint's half precision. Only peak memory would show it."""
+    build = run.build_model
+
+    def checked(*arguments):
+        model = build(*arguments)
+        assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+        return model
+
+    with patch.object(run, "build_model", checked):
+        yield
+
+
+@contextmanager
+def slow_disk():
+    """After anything that a slow disk holds up, ranks meet in `wait` before the model's group, which times out.
+
+    A real delay would have to last for that timeout.
+    """
+    wait, pending, seen = Ranks.wait, [], set()
+    collectives = dist.group.WORLD._get_sequence_number_for_group
+
+    def checked_wait(ranks):
+        assert all(count == collectives() for count in pending)
+        pending.clear()
+        wait(ranks)
+
+    def noted(owner, name):
+        work = getattr(owner, name)
+
+        def writing(*arguments, **options):
+            pending.append(collectives())
+            seen.add(name)
+            return work(*arguments, **options)
+
+        return patch.object(owner, name, writing)
+
+    with (
+        patch.object(Ranks, "wait", checked_wait),
+        noted(PreTrainedModel, "save_pretrained"),
+        noted(torch, "save"),
+        noted(native, "save_file"),
+        noted(loop, "prune_checkpoints"),
+    ):
+        yield
+    assert not pending and (dist.get_rank() or len(seen) == 3)
 
 
 def run_case(folder, name, options):
@@ -45,5 +101,5 @@ if __name__ == "__main__":
             try:
                 run_case(folder, name, options)
             except GradattrError as error:
-                (folder / f"{name}.refusal").write_text(str(error))
+                (folder / f"{name}.refusal").write_text(error.message)
     dist.destroy_process_group()

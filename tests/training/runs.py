@@ -1,13 +1,21 @@
 """Small runs, and comparisons of what they leave."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import gradattr
+from gradattr.config.declare import parse
+from gradattr.config.model import ModelOptions
+from gradattr.config.recipes import with_recipe
+from gradattr.config.train import TrainOptions
+from gradattr.models import load_model, resolve_names
+from gradattr.training.loop import Loop
 from tests.tiny import token_rows
 
 ROWS = token_rows(14)
@@ -37,3 +45,37 @@ def assert_agree(out, other, tolerance=0.0):
     for key in ("step", "lr", "loss", "holdout_loss", "grad_norm"):
         assert logged(out, key) == pytest.approx(logged(other, key), rel=tolerance, abs=0), key
     torch.testing.assert_close(weights(out / "last"), weights(other / "last"), rtol=0, atol=tolerance)
+
+
+def parsed(**options):
+    """Checked options, without a model or data to train."""
+    required = {"data": "d", "out": "o"} | ({} if "config" in options else {"model": "m"})
+    return parse(TrainOptions, with_recipe(TrainOptions, required | options))
+
+
+def loaded(checkpoint):
+    """The checkpoint's model, loaded as `collect` loads it."""
+    return load_model(resolve_names(ModelOptions(model=str(checkpoint))))
+
+
+@contextmanager
+def raised_after(step, error):
+    """Raise the error on every rank, just after this step has been logged."""
+    plain_run = Loop.run
+
+    def until(self, out, done, report):
+        def report_and_stop(number, values):
+            report(number, values)
+            if number == step:
+                raise error
+
+        plain_run(self, out, done, report_and_stop)
+
+    with patch.object(Loop, "run", until):
+        yield
+
+
+@contextmanager
+def interrupted_after(step):
+    with raised_after(step, KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        yield

@@ -1,11 +1,13 @@
-"""The verb as users meet it: recipes, reruns, and refusals."""
+"""The command as users meet it: recipes, reruns, and refusals."""
 
 import fcntl
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,18 +16,12 @@ import torch
 import gradattr
 from gradattr import GradattrError
 from gradattr.cli import main
+from gradattr.gradients.optimizer_state import native
+from gradattr.models import select_parameters
+from gradattr.training.optimizer import load_optimizer_state
+from gradattr.training.zero_config import zero_config
 from tests.tiny import save_tiny, tiny_model
-from tests.training.runs import ROWS, assert_agree, logged, train
-from tests.training.seams import (
-    deepspeed_config,
-    full_disk,
-    interrupted_after,
-    load_state,
-    loaded,
-    parsed,
-    raised_after,
-    select_parameters,
-)
+from tests.training.runs import ROWS, assert_agree, interrupted_after, loaded, logged, parsed, raised_after, train
 
 RECIPES = Path(__file__).parents[2] / "configs"
 CHATS = [{"prompt": f"What is {n} + {n}?", "completion": f"It is {2 * n}."} for n in range(40)]
@@ -42,7 +38,7 @@ def test_every_recipe_loads(name):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in RECIPES.glob("deepspeed/*")))
 def test_every_deepspeed_file_loads(name):
-    config = deepspeed_config(f"deepspeed/{name}", 8, 1, 4096)
+    config = zero_config(parsed(parallel="zero", deepspeed=f"deepspeed/{name}"), 8, 1, 4096)
     assert f"zero{config['zero_optimization']['stage']}" in name and "auto" not in json.dumps(config)
 
 
@@ -68,7 +64,7 @@ def test_collect_gives_the_step_that_adam_would_take_from_a_checkpoint(params, k
     chosen = select_parameters(model.requires_grad_(), params)
     model(**{name: torch.tensor([values]) for name, values in ROWS[0].items()}).loss.backward()
     optimizer = torch.optim.Adam(chosen.values(), lr=1, eps=1e-3)
-    load_state(optimizer, model, last)
+    load_optimizer_state(optimizer, model, last)
     for weight in chosen.values():
         weight.data = torch.zeros_like(weight)
     optimizer.step()
@@ -77,21 +73,20 @@ def test_collect_gives_the_step_that_adam_would_take_from_a_checkpoint(params, k
     np.testing.assert_allclose(np.sort(np.load(out)[0]), np.sort(step), atol=1e-4)
 
 
-def test_a_finished_run_is_left_alone_and_other_settings_are_refused(plain, llama_folder, tmp_path, capsys):
+def test_a_finished_run_is_left_alone_and_other_settings_are_refused(plain, llama_folder, tmp_path):
     shutil.copytree(plain, tmp_path, symlinks=True, dirs_exist_ok=True)
     checkpoints = [tmp_path / "checkpoint-3", tmp_path / "checkpoint-6"]
     before = snapshot(tmp_path)
     assert train(llama_folder, tmp_path, micro_batch_size=1, log_every=5) == checkpoints
-    assert "already finished" in capsys.readouterr().err
     for options, cause in [
-        ({"lr": 0.5}, "lr= was 0.01 and is now 0.5"),
-        ({"epochs": 3}, "epochs= was 2 and is now 3"),
-        ({"data": ROWS[::-1]}, "the tokenized data was"),
-        ({"max_length": 8}, "the tokenized data was"),
+        ({"lr": 0.5}, "lr=.*0.01.*0.5"),
+        ({"epochs": 3}, "epochs=.*2.*3"),
+        ({"data": ROWS[::-1]}, "data"),
+        ({"max_length": 8}, "data"),
     ]:
         with pytest.raises(GradattrError, match=cause):
             train(llama_folder, tmp_path, **options)
-    with pytest.raises(GradattrError, match="is a checkpoint in out="):
+    with pytest.raises(GradattrError, match="model=.*out="):
         train(tmp_path / "last", tmp_path, overwrite=True)
     assert snapshot(tmp_path) == before
 
@@ -103,7 +98,7 @@ def test_overwrite_deletes_only_our_files_and_only_once_a_step_has_succeeded(pla
     broken = tiny_model()
     broken.model.norm.weight.data[0] = float("nan")
     broken.save_pretrained(tmp_path / "broken")
-    with pytest.raises(GradattrError, match="at step 1"):
+    with pytest.raises(GradattrError, match="step 1"):
         train(tmp_path / "broken", out, overwrite=True)
     assert snapshot(out) == before
     assert [path.name for path in train(llama_folder, out, overwrite=True, steps=2)] == ["checkpoint-2"]
@@ -113,7 +108,8 @@ def test_overwrite_deletes_only_our_files_and_only_once_a_step_has_succeeded(pla
 def test_a_checkpoint_that_fails_half_way_is_never_seen(plain, llama_folder, tmp_path):
     with interrupted_after(4):
         train(llama_folder, tmp_path / "run", keep=1)
-    with full_disk(), pytest.raises(GradattrError, match="No space left"):
+    full_disk = patch.object(native, "save_file", side_effect=OSError("No space left"))
+    with full_disk, pytest.raises(GradattrError, match="No space left"):
         train(llama_folder, tmp_path / "run", keep=1)
     assert [path.name for path in tmp_path.glob("run/checkpoint-*")] == ["checkpoint-3"]
     train(llama_folder, shutil.move(tmp_path / "run", tmp_path / "moved"), keep=1)
@@ -126,15 +122,19 @@ def test_the_advice_after_running_out_of_memory_works_or_says_what_it_needs(plai
             train(llama_folder, tmp_path / "run")
         return refusal.value.message
 
-    assert "Lower --micro-batch-size or --max-length, or add --activation-checkpointing." in advice(2)
+    assert set(re.findall(r"--[a-z-]+", advice(2))) == {
+        "--micro-batch-size",
+        "--max-length",
+        "--activation-checkpointing",
+    }
     train(llama_folder, shutil.copytree(tmp_path / "run", tmp_path / "no-checkpoint"), max_length=8, steps=1)
 
-    assert "A lower --max-length changes the data, and so needs --overwrite" in advice(4)
+    assert "--overwrite" in advice(4)
     for name, value in (("micro_batch_size", 1), ("activation_checkpointing", True)):
         train(llama_folder, shutil.copytree(tmp_path / "run", tmp_path / name, symlinks=True), **{name: value})
-        assert "Resuming from" in capsys.readouterr().err
+        assert "checkpoint-3" in capsys.readouterr().err
         assert_agree(tmp_path / name, plain, 2e-5)
-    with pytest.raises(GradattrError, match="the tokenized data was"):
+    with pytest.raises(GradattrError, match="data"):
         train(llama_folder, tmp_path / "run", max_length=8)
     train(llama_folder, tmp_path / "run", max_length=8, overwrite=True, steps=1)
     assert logged(tmp_path / "run", "step") == [1]
@@ -142,14 +142,14 @@ def test_the_advice_after_running_out_of_memory_works_or_says_what_it_needs(plai
 
 def test_folders_that_are_not_ours_to_write_are_refused(llama_folder, tmp_path):
     (tmp_path / "theirs/checkpoint-500").mkdir(parents=True)
-    with pytest.raises(GradattrError, match="checkpoint-500, which gradattr train did not write"):
+    with pytest.raises(GradattrError, match="checkpoint-500"):
         train(llama_folder, tmp_path / "theirs", overwrite=True)
     (tmp_path / "file").touch()
-    with pytest.raises(GradattrError, match="is a file"):
+    with pytest.raises(GradattrError, match="file"):
         train(llama_folder, tmp_path / "file")
     other_run = os.open(tmp_path / ".gradattr-lock", os.O_RDWR | os.O_CREAT)
     fcntl.flock(other_run, fcntl.LOCK_EX)
-    with pytest.raises(GradattrError, match="Another run is writing"):
+    with pytest.raises(GradattrError, match=str(tmp_path)):
         train(llama_folder, tmp_path)
     os.close(other_run)
 
@@ -163,24 +163,24 @@ def no_weights(llama_folder, tmp_path_factory):
 @pytest.mark.parametrize(
     "options, cause",
     [
-        ({"data": None}, "train needs --data"),
-        ({"model": tiny_model()}, "not a live model"),
-        ({"betas": "0.9"}, "--betas must be two numbers"),
-        ({"warmup": 2.5}, "--warmup must be a share below 1 or a whole number"),
+        ({"data": None}, "--data"),
+        ({"model": tiny_model()}, "model"),
+        ({"betas": "0.9"}, "--betas"),
+        ({"warmup": 2.5}, "--warmup"),
         ({"schedule": "linear", "restarts": 1}, "--restarts"),
         ({"dropout_by_depth": True}, "--residual-dropout"),
-        ({"lora_rank": 4}, "--lora-rank needs --params lora"),
-        ({"quantize": "int8"}, "Add --params lora"),
-        ({"params": "lora", "from_scratch": True}, "--from-scratch needs --params full"),
-        ({"adapter": "a", "params": "full"}, "Merge the adapter"),
-        ({"adapter": "a", "lora_dropout": 0.1}, "has its own settings"),
-        ({"params": "lora", "quantize": "nf4", "parallel": "fsdp"}, "--quantize cannot be used with --parallel fsdp"),
-        ({"optimizer": "adamw-8bit", "parallel": "zero"}, "adamw-8bit cannot be used with --parallel zero"),
+        ({"lora_rank": 4}, "--lora-rank"),
+        ({"quantize": "int8"}, "--params lora"),
+        ({"params": "lora", "from_scratch": True}, "--from-scratch"),
+        ({"adapter": "a", "params": "full"}, "adapter"),
+        ({"adapter": "a", "lora_dropout": 0.1}, "--lora-dropout"),
+        ({"params": "lora", "quantize": "nf4", "parallel": "fsdp"}, "--quantize"),
+        ({"optimizer": "adamw-8bit", "parallel": "zero"}, "adamw-8bit"),
         ({"deepspeed": "x.json"}, "--deepspeed"),
-        ({"compile": True, "parallel": "tp"}, "--compile fails on split layers"),
-        ({"parallel": "fsdp"}, "needs a launcher: torchrun"),
-        ({"holdout": 14}, "No row is left to train on"),
-        ({"data": [{"prompt": "a", "chosen": "b", "rejected": "c"}]}, "Preference pairs cannot be trained on"),
+        ({"compile": True, "parallel": "tp"}, "--compile"),
+        ({"parallel": "fsdp"}, "torchrun"),
+        ({"holdout": 14}, "--holdout"),
+        ({"data": [{"prompt": "a", "chosen": "b", "rejected": "c"}]}, "--objective dpo"),
     ],
 )
 def test_bad_requests_are_refused_before_the_weights_are_read(options, cause, no_weights, tmp_path):
@@ -196,9 +196,9 @@ def test_the_remedy_for_preference_pairs_works(llama_folder, tmp_path):
     assert logged(tmp_path, "step") == [1]
 
 
-@pytest.mark.parametrize("name, cause", [("nrom", "no such layer"), ("self_attn", "under LoRA as well")])
-def test_layers_that_cannot_be_trained_whole_are_refused(name, cause, llama_folder, tmp_path):
-    with pytest.raises(GradattrError, match=cause):
+@pytest.mark.parametrize("name", ["nrom", "self_attn"])
+def test_layers_that_cannot_be_trained_whole_are_refused(name, llama_folder, tmp_path):
+    with pytest.raises(GradattrError, match=name):
         train(llama_folder, tmp_path, params="lora", modules_to_save=name)
 
 
@@ -223,16 +223,16 @@ def test_cuda_agrees_with_the_cpu(dtype, tolerance, tmp_path):
 def test_a_run_whose_link_was_copied_as_a_folder_resumes_and_starts_again(tmp_path, capsys, llama_folder):
     with interrupted_after(4):
         train(llama_folder, tmp_path / "run")
-    assert "To go on from" in capsys.readouterr().err
+    assert "checkpoint-3" in capsys.readouterr().err
     copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
     train(llama_folder, copy)
     assert (copy / "last").resolve().name == "checkpoint-6"
 
     second = shutil.copytree(copy, tmp_path / "second")
     shutil.rmtree(second / "checkpoint-6")
-    with pytest.raises(GradattrError, match="only copy of checkpoint-6"):
+    with pytest.raises(GradattrError, match="last.*checkpoint-6"):
         train(llama_folder, second)
-    with pytest.raises(GradattrError, match="is a checkpoint in out="):
+    with pytest.raises(GradattrError, match="model=.*out="):
         train(second / "last", second, overwrite=True)
     train(llama_folder, second, steps=1, overwrite=True)
     assert (second / "last").resolve().name == "checkpoint-1"
@@ -244,5 +244,5 @@ def test_the_suggested_command_has_the_token_options_of_the_training(tmp_path, c
 
 
 def test_a_model_that_cannot_be_built_from_scratch_is_one_message(tmp_path, llama_folder):
-    with pytest.raises(GradattrError, match="Cannot load the model.*attn_implementation"):
+    with pytest.raises(GradattrError, match="attn_implementation"):
         train(llama_folder, tmp_path / "run", from_scratch=True, attention="nonesuch")

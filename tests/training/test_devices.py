@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from gradattr import GradattrError
+from gradattr.models.ranks import _own_gpu, _require_a_gpu_each
+from gradattr.training.train import with_default_dtype
 from tests.tiny import tiny_model
-from tests.training.runs import ROWS, logged, train, weights
-from tests.training.seams import dtype_chosen, interrupted_after, own_gpu, require_a_gpu_each
+from tests.training.runs import ROWS, interrupted_after, logged, parsed, train, weights
 
 
 @pytest.mark.parametrize(
@@ -24,21 +25,21 @@ def test_a_rank_takes_its_gpu_under_both_bindings(monkeypatch, variable, rank, v
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     before = dict(os.environ)
-    with own_gpu() as device:
+    with _own_gpu() as device:
         assert device == torch.device("cuda", index) and os.environ["LOCAL_RANK"] == str(index)
     assert os.environ == before
 
 
 @pytest.mark.parametrize("others, shared", [(["a1", "b0"], False), (["a1", "a0"], True)])
 def test_ranks_that_would_share_a_gpu_are_refused(monkeypatch, others, shared):
-    def gather(taken, own, group):
-        taken[:] = [own, *map(tuple, others)]
+    def gather(gathered, mine, group):
+        gathered[:] = [mine, *map(tuple, others)]
 
     monkeypatch.setattr("socket.gethostname", lambda: "a")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="0"))
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
-    with pytest.raises(GradattrError, match="Ranks 0 and 2 would share a GPU") if shared else nullcontext():
-        require_a_gpu_each(3)
+    with pytest.raises(GradattrError, match="0 and 2") if shared else nullcontext():
+        _require_a_gpu_each(torch.device("cuda"), 3, None)
 
 
 @pytest.fixture
@@ -47,11 +48,14 @@ def half(tmp_path):
     return str(tmp_path / "half")
 
 
-def test_on_cuda_a_new_run_takes_the_checkpoints_precision_and_an_old_one_keeps_its_own(half, tmp_path):
-    def chosen(out, device="cuda", **given):
-        return dtype_chosen(device, model=half, data=ROWS, out=tmp_path / out, **given)
+def test_on_cuda_a_new_run_takes_the_checkpoints_precision_and_an_old_one_keeps_its_own(half, tmp_path, monkeypatch):
+    def chosen(out, device="cuda", **options):
+        options = parsed(model=half, data=ROWS, out=tmp_path / out, **options)
+        return with_default_dtype(options, torch.device(device)).loading.dtype
 
     train(half, tmp_path / "old", steps=1)
+    monkeypatch.setattr("gradattr.models.load.choose_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr("gradattr.models.load._has_bfloat16", lambda device: True)
     assert chosen("new") == chosen("old", overwrite=True) == "bfloat16"
     assert chosen("old") == chosen("new", dtype="float32") == "float32"
     assert chosen("new", "cpu") is None

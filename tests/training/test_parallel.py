@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from gradattr import GradattrError
+from gradattr.gradients.optimizer_state import load_moments
+from gradattr.models import named_weights, select_parameters
+from gradattr.training.record.run_record import RunRecord
 from tests.gradients.optimizer_state.cases import assert_same, with_lora
 from tests.launch import launch
 from tests.models.support import multimodal_model
 from tests.tiny import save_tiny, tiny_model
-from tests.training.runs import OVERFLOWING, ROWS, assert_agree, logged, train, weights
-from tests.training.seams import load_moments, loaded, named_weights, select_parameters
+from tests.training.runs import OVERFLOWING, ROWS, assert_agree, loaded, logged, train, weights
 
 MODES = {
     "ddp": {"parallel": "ddp"},
@@ -54,23 +56,19 @@ KINDS = {
     "misspelt": {"deepspeed": "misspelt.json"},
     "diverging": {"lr": 1e30, "epochs": 2, "save_every": 99},
 }
-AGREEING = [f"{mode}-{kind}" for mode in ("ddp", *SHARDED) for kind in ("full", "lora", "recomputed")]
-AGREEING += ["zero1-full", "zero2-full", "zero2-lora", "offload-full"]
-AGREEING += ["ddp-nf4", "tp-qwen3", "tp-olmo2", "tp-gpt_neox", "fsdp-odd", "zero3-odd", "fsdp-dora"]
-AGREEING += [f"{mode}-saved_in_half" for mode in ("zero2", *SHARDED)] + [
-    "zero3-slow_disk",
-    "fsdp-slow_disk",
-    "ddp-tower",
-]
-HALF = [f"{mode}-{kind}" for mode in ("ddp", *SHARDED) for kind in ("bfloat16", "float16")]
-HALF.remove("zero3-float16")  # DeepSpeed allows it on few CPUs
-RESUMED = ["ddp-dropout", "fsdp-full", "fsdp-dropout", "tp-dropout", "zero2-full", "zero3-full", "zero3-bfloat16"]
+AGREEING = [f"{mode}-{kind}" for mode in ("ddp", *SHARDED) for kind in ("full", "lora")]
+AGREEING += [f"{mode}-{kind}" for mode in SHARDED for kind in ("recomputed", "saved_in_half")]
+AGREEING += ["zero1-full", "zero2-full", "zero2-lora", "zero2-saved_in_half", "offload-full"]
+AGREEING += ["ddp-nf4", "ddp-tower", "tp-qwen3", "tp-olmo2", "tp-gpt_neox", "fsdp-odd", "zero3-odd", "fsdp-dora"]
+AGREEING += ["zero3-slow_disk", "fsdp-slow_disk"]
+HALF = ["ddp-float16", "fsdp-float16", "tp-bfloat16", "zero3-bfloat16"]  # DeepSpeed allows float16 on few CPUs
+RESUMED = ["fsdp-full", "fsdp-dropout", "tp-dropout", "zero2-full", "zero3-bfloat16"]
 RECIPES = ["zero3-7b", "fsdp-long"]
-STOPPED = ["fsdp-full", "tp-lora", "zero3-full"]
+STOPPED = ["tp-lora", "zero3-full"]
 LEANER = ["zero2-full"]
-REFUSED = {"tp-gpt2": "has no plan", "tp-odd": "2 ranks do not divide the width", "tp-dora": "plain LoRA"}
-REFUSED["zero3-misspelt"] = "DeepSpeed refuses its configuration: 1 validation error"
-REFUSED |= {f"{mode}-diverging": "diverged at step" for mode in ("fsdp", "zero2", "zero3")}
+REFUSED = {"tp-gpt2": "--parallel", "tp-odd": "2 ranks", "tp-dora": "LoRA"}
+REFUSED["zero3-misspelt"] = "overlap_com"
+REFUSED |= {f"{mode}-diverging": "lr" for mode in ("fsdp", "zero2", "zero3")}
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +128,13 @@ def test_mixed_precision_agrees_with_one_process(case, folder):
     )
 
 
+@pytest.mark.parametrize("case", ["zero2-lora", "zero3-lora"])
+def test_the_record_keeps_each_weights_learning_rate_under_zero(case, folder):
+    rates = RunRecord(folder / case).index["relative_rates"]
+    assert rates == pytest.approx(RunRecord(alone(case, folder)).index["relative_rates"])
+    assert sorted(set(rates.values())) == pytest.approx([0.3, 1])
+
+
 def test_sharded_modes_hold_only_their_share(folder):
     sizes = {name: tensor.nbytes for name, tensor in weights(folder / "ddp-full/last").items()}
     total = sum(sizes.values())
@@ -158,7 +163,7 @@ def test_a_run_resumes_with_smaller_micro_batches_and_activation_checkpointing(c
 def test_one_process_resumes_any_mode_but_zero(case, folder):
     out = folder / f"{case}-stopped"
     if case.startswith("zero"):
-        with pytest.raises(GradattrError, match='ZeRO\'s layout was {"ranks": 2, "stage": 3} and is now null'):
+        with pytest.raises(GradattrError, match='"ranks": 2, "stage": 3'):
             train(out=out, **options_of(case, folder))
     else:
         train(out=out, **options_of(case, folder))

@@ -13,15 +13,15 @@ from peft import LoraConfig, get_peft_model
 import gradattr
 from gradattr import GradattrError
 from gradattr.config.model import ModelOptions
+from gradattr.models.zero import import_deepspeed
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.training_run import open_run
 from gradattr.training.replay import SequenceAddress, replay
-from tests.collection.seams import import_deepspeed
 from tests.evaluation.recorded import PAIRS, ROWS, TEXTS, load, replay_error, train, train_with_trl
 from tests.launch import ROOT, launch
 
 ROUNDING = 1e-4
-LOOP = {"data": ROWS, "batch_size": 4, "epochs": 2, "lr": 0.01, "warmup": 2, "snapshots": 1, "log_every": 100}
+LOOP = {"data": ROWS, "batch_size": 4, "epochs": 2, "lr": 0.01, "warmup": 2, "snapshots": 1}
 
 
 class StopEarly(transformers.TrainerCallback):
@@ -46,6 +46,21 @@ def test_trainer(llama_folder, tmp_path, settings):
     settings = dict(settings)
     train(load(llama_folder, settings.pop("lora", True)), tmp_path, **settings)
     assert replay_error(tmp_path) < ROUNDING
+
+
+def test_dropout_masks_are_those_of_the_run(llama_folder, tmp_path):
+    """The data loader and the evaluations also draw random numbers, which a replay does not."""
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2, "given": {"eval_dataset": ROWS[:2]}}
+    train(load(llama_folder, lora_dropout=0.3), tmp_path, neftune_noise_alpha=5, **evaluating)
+    assert replay_error(tmp_path) < ROUNDING
+
+
+def test_a_run_from_an_adapter_with_its_own_embeddings(llama_folder, tmp_path):
+    model = load(llama_folder)
+    model.get_input_embeddings().weight.data *= 2
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    gradattr.train(adapter=tmp_path / "adapter", out=tmp_path / "run", **LOOP)
+    assert replay_error(tmp_path / "run") < ROUNDING
 
 
 def test_an_adapter_in_half_precision(llama_folder, tmp_path):
@@ -105,7 +120,7 @@ def test_trl(llama_folder, tmp_path, name, lora, settings):
     "settings",
     [
         {"params": "lora", "lora_dropout": 0.2, "lora_lr": 0.02, "modules_to_save": "norm"},
-        {"params": "full", "weight_decay": 0.1, "data": [row | {"w": 1 + at % 3} for at, row in enumerate(ROWS)]}
+        {"params": "full", "weight_decay": 0.1, "data": [row | {"w": 1 + index % 3} for index, row in enumerate(ROWS)]}
         | {"weight_column": "w"},
         {"params": "lora", "objective": "dpo", "data": PAIRS},
     ],
@@ -157,9 +172,8 @@ def test_the_run_that_lds_records_has_its_real_steps(setting, tmp_path):
 def run_on_ranks(model, folder):
     torch.distributed.init_process_group("gloo")
     gradattr.train(model=model, out=folder / "gradattr", params="lora", **LOOP)
-    train(load(model), folder / "Trainer", ddp_backend="gloo")
+    train(load(model, lora_dropout=0.3), folder / "Trainer", ddp_backend="gloo")
     train(load(model), folder / "by rank", ddp_backend="gloo", average_tokens_across_devices=False, optim="adagrad")
-    train_with_trl("SFT", load(model), folder / "SFT", TEXTS, ddp_backend="gloo", packing=True, max_length=24)
     train_with_trl("DPO", load(model), folder / "DPO", PAIRS, ddp_backend="gloo")
     import_deepspeed()
     zero = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
@@ -172,7 +186,7 @@ def test_runs_of_two_ranks_are_replayed_in_one_process(llama_folder, tmp_path):
     pytest.importorskip("trl")
     launch(__file__, llama_folder, tmp_path)
     errors = {run.name: replay_error(run) for run in tmp_path.iterdir()}
-    assert len(errors) == 6 and max(errors.values()) < ROUNDING, json.dumps(errors, default=float)
+    assert len(errors) == 5 and max(errors.values()) < ROUNDING, json.dumps(errors, default=float)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,12 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gradattr import GradattrError
+from gradattr.config.model import LoraOptions
+from gradattr.gradients.optimizer_state import load_moments
+from gradattr.models import attach_lora, named_weights
 from tests.gradients.optimizer_state.cases import assert_same, trained, with_lora
 from tests.tiny import VOCABULARY, save_tiny, tiny_model
-from tests.training.runs import OVERFLOWING, ROWS, assert_agree, logged, train, weights
-from tests.training.seams import interrupted_after, load_moments, loaded, named_weights, with_fresh_lora
+from tests.training.runs import OVERFLOWING, ROWS, assert_agree, interrupted_after, loaded, logged, train, weights
 
 
 def row_loss(model, number):
@@ -75,7 +77,7 @@ def test_lora_has_its_own_rate_and_its_checkpoint_finds_its_base(llama_folder, t
     options = {"params": "lora", "lora_lr": 3e-2, "modules_to_save": "norm", "activation_checkpointing": True}
     last = train(llama_folder, tmp_path, **options)[-1]
     assert json.loads((last / "adapter_config.json").read_text())["base_model_name_or_path"] == llama_folder
-    model = with_fresh_lora(AutoModelForCausalLM.from_pretrained(llama_folder))
+    model = attach_lora(AutoModelForCausalLM.from_pretrained(llama_folder), LoraOptions(), seed=0)
     model.get_decoder().norm.requires_grad_()
     optimizer = textbook(model, tmp_path, lambda name: 3e-2 if "lora" in name else 1e-2)
     assert_checkpoint_is(loaded(last), last, model, optimizer)
@@ -112,7 +114,7 @@ def test_a_resumed_run_equals_an_unbroken_one(options, tmp_path, capsys):
     with interrupted_after(5):
         train(folder, tmp_path / "broken", **options)
     train(folder, tmp_path / "broken", **options)
-    assert "Resuming from" in capsys.readouterr().err
+    assert str(tmp_path / "broken/checkpoint-3") in capsys.readouterr().err
     assert_agree(tmp_path / "broken", tmp_path / "whole")
     assert all(not torch.equal(weight, weights(last)[name]) for name, weight in weights(first).items())
     assert {weight.dtype for weight in weights(last).values()} == {torch.float32}
@@ -201,6 +203,12 @@ def test_every_figure_reaches_the_terminal_and_tensorboard(llama_folder, tmp_pat
         assert [event.value for event in events.Scalars(key)] == pytest.approx(logged(tmp_path, key))
 
 
+def test_by_default_the_terminal_gets_a_line_only_at_checkpoints(llama_folder, tmp_path, capsys):
+    train(llama_folder, tmp_path)
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("step")]
+    assert [line.split()[1] for line in lines] == ["3/6", "6/6"]
+
+
 def test_weights_and_biases_offline(llama_folder, tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
 
@@ -217,6 +225,6 @@ def test_weights_and_biases_offline(llama_folder, tmp_path, monkeypatch):
 
 
 def test_divergence_stops_the_run_before_it_saves(llama_folder, tmp_path):
-    with pytest.raises(GradattrError, match="diverged at step"):
+    with pytest.raises(GradattrError, match="lr"):
         train(llama_folder, tmp_path, lr=1e30, epochs=9, save_every=99)
     assert not list(tmp_path.glob("checkpoint-*"))

@@ -1,1 +1,1 @@
-"""Recording a training run, and reading the record."""
+"""Defines the files of a run record, and reads them. docs/record.md describes the format."""

@@ -1,4 +1,4 @@
-"""Quick checks that tell which run a checkpoint belongs to, and whether a model is the one that a run started from."""
+"""Identifies weights cheaply: which run a checkpoint belongs to, and whether a model is a run's base model."""
 
 import json
 from collections.abc import Mapping
@@ -20,15 +20,16 @@ _SAMPLE_SIZE = 64
 
 
 def weights_digest(checkpoint: Path, *, rounded: bool = False) -> str:
-    """A digest of the first row of each tensor, which is quick for a model of any size.
+    """Return a digest of the first row of each tensor, which is quick for a model of any size.
 
     With `rounded`, a copy that was saved in bfloat16 has the same digest.
     """
     digests = {}
     for path in _weight_files(checkpoint):
-        with suppress(OSError, SafetensorError), safe_open(path, "pt") as tensors:  # loading it names the damage
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as tensors:  # loading reports any damage
             for key in tensors.offset_keys():
-                if (tensor := tensors.get_slice(key)).get_shape():
+                tensor = tensors.get_slice(key)
+                if tensor.get_shape():
                     digests[key] = tensor_digest(tensor[:1].bfloat16() if rounded else tensor[:1])
     return combine_digests(digests)
 
@@ -43,7 +44,7 @@ def _weight_files(checkpoint: Path) -> list[Path]:
 
 
 def run_id_of(checkpoint: Path) -> str | None:
-    """None if it has no id, or if a later run has saved other weights into the same folder."""
+    """Return the id of the run that saved this checkpoint, unless it has none or its weights were replaced since."""
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         saved = json.loads((checkpoint / RUN_ID_FILE).read_bytes())
         return saved["run_id"] if saved["weights"] == weights_digest(checkpoint) else None
@@ -51,7 +52,7 @@ def run_id_of(checkpoint: Path) -> str | None:
 
 
 def sample_weights(model: nn.Module, names: set[str] | None = None) -> dict[str, np.ndarray]:
-    """The first few numbers of each weight that is not quantized. Every rank of a sharded model must call this."""
+    """Return the first few values of each unquantized weight. Every rank of a sharded model must call this."""
     return {
         name: gather_weight(weight).flatten()[:_SAMPLE_SIZE].to("cpu", torch.float32, copy=True).numpy()
         for name, weight in named_weights(model).items()
@@ -63,12 +64,14 @@ def sample_weights(model: nn.Module, names: set[str] | None = None) -> dict[str,
 
 
 def first_different_weight(left: Mapping[str, np.ndarray], right: Mapping[str, np.ndarray]) -> str | None:
-    """Among the samples that both have, the first that differs by more than rounding to half precision explains."""
-    for name in (name for name in left if name in right):
+    """Return the first name in both whose samples differ by more than rounding to half precision explains."""
+    for name in left:
+        if name not in right:
+            continue
         first, second = left[name], right[name]
         if first.shape != second.shape:
             return name
-        # Two samples in the same precision were rounded alike, if at all.
+        # Samples of the same precision were rounded in the same way, so the set counts that error only once.
         rounding = sum({_rounding_error(first), _rounding_error(second)})
         allowed = 1.01 * rounding * np.maximum(np.abs(first), np.abs(second)) + 1e-5 * np.abs(first).max(initial=0)
         if (np.abs(first - second) > allowed + 1e-7).any():
@@ -77,7 +80,9 @@ def first_different_weight(left: Mapping[str, np.ndarray], right: Mapping[str, n
 
 
 def _rounding_error(sample: np.ndarray) -> float:
-    """The relative error of the coarsest precision that holds these numbers exactly."""
+    """Return the relative error of the coarsest precision that holds these numbers exactly."""
     values = torch.from_numpy(sample)
-    fitting = (dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(values.to(dtype).float(), values))
-    return torch.finfo(next(fitting, torch.float32)).eps / 2
+    for dtype in (torch.bfloat16, torch.float16):
+        if torch.equal(values.to(dtype).float(), values):
+            return torch.finfo(dtype).eps / 2
+    return torch.finfo(torch.float32).eps / 2

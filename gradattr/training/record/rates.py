@@ -1,4 +1,7 @@
-"""How far each step's gradient moved the weights, by the end of the run."""
+"""Computes how strongly each recorded step's gradient changed the final weights. `--follow` weights rows by this.
+
+Shape suffixes: T is a step, and G an optimizer parameter group.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +12,7 @@ from gradattr.training.record.run_record import RunRecord
 
 
 def effective_rates(record: RunRecord, last: int) -> np.ndarray:
-    """[steps, optimizer groups]: the factor on each step's gradient in the change of the weights up to step `last`.
+    """Return, for each step and group, the factor on that step's gradient in the weight change up to step `last`.
 
     Clipping scales a gradient down, and momentum applies it again at the rates of all later steps. Adam's
     denominator is not included.
@@ -17,31 +20,35 @@ def effective_rates(record: RunRecord, last: int) -> np.ndarray:
     steps = [(step.rates, step.clip, step.skipped) for step in record.steps(last)]
     rates_TG, clips_T, skipped_T = map(np.array, zip(*steps, strict=True))
     result_TG = np.zeros(rates_TG.shape)
-    for number in range(rates_TG.shape[1]):
-        rates_T = rates_TG[~skipped_T, number]
+    for group in range(rates_TG.shape[1]):
+        rates_T = rates_TG[~skipped_T, group]
         if record.version > 1:
-            rates_T = _with_momentum(rates_T, record.optimizer["groups"][number], is_adam(record))
-        result_TG[~skipped_T, number] = rates_T * clips_T[~skipped_T]
+            rates_T = _with_momentum(rates_T, record.optimizer["groups"][group], is_adam(record))
+        result_TG[~skipped_T, group] = rates_T * clips_T[~skipped_T]
     return result_TG
 
 
 def is_adam(record: RunRecord) -> bool:
+    """Return whether the run's optimizer is a variant of Adam."""
     return "adam" in record.optimizer["class"].rpartition(".")[2].lower()
 
 
 def _with_momentum(rates_T: np.ndarray, group: Mapping[str, Any], adam: bool) -> np.ndarray:
+    """Add to each step's rate the later updates that momentum makes from the same gradient."""
     if adam and group.get("betas"):
         decay = float(group["betas"][0])
-        return (1 - decay) * _discounted(rates_T / (1 - decay ** np.arange(1, len(rates_T) + 1)), decay)
-    if not (decay := float(group.get("momentum") or 0)):
+        bias_correction_T = 1 - decay ** np.arange(1, len(rates_T) + 1)
+        return (1 - decay) * _discounted_sums(rates_T / bias_correction_T, decay)
+    decay = float(group.get("momentum") or 0)
+    if not decay:
         return rates_T
-    through_buffer_T = _discounted(rates_T, decay)
+    through_buffer_T = _discounted_sums(rates_T, decay)
     through_buffer_T[1:] *= 1 - (group.get("dampening") or 0)  # torch starts the buffer with the whole gradient
     return rates_T + decay * through_buffer_T if group.get("nesterov") else through_buffer_T
 
 
-def _discounted(values_T: np.ndarray, decay: float) -> np.ndarray:
-    """For each step, the sum over it and all later ones of value * decay ** distance."""
+def _discounted_sums(values_T: np.ndarray, decay: float) -> np.ndarray:
+    """Return for each step the sum over it and all later ones of value * decay ** distance."""
     sums_T = values_T.astype(float)
     for step in reversed(range(len(sums_T) - 1)):
         sums_T[step] += decay * sums_T[step + 1]

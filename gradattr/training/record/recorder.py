@@ -1,7 +1,12 @@
-"""Writes a run's record as it trains. It only reads the weights and the optimizer."""
+"""Collects what a run record needs while a model trains. Both `gradattr.Recorder` and `gradattr train` call it.
+
+It only reads the weights and the optimizer, so recording never changes a run.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,47 +18,55 @@ from gradattr.config.train import TrainOptions
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.moments import Entry, is_adam, read_moments
 from gradattr.models import named_weights
-from gradattr.models.parallel import full_tensor
 from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import shape_of
-from gradattr.training.record.description import describe_model
+from gradattr.models.sharded import gather_weight, shape_of
 from gradattr.training.record.identity import run_id_of, sample_weights, weights_digest
 from gradattr.training.record.run_record import RECORD_FOLDER, SCALE, START, WEIGHT, RunRecord
 from gradattr.training.record.steps import RecordedBatch, RecordedStep
-from gradattr.training.saving import copy_weights, save_weights
+from gradattr.training.recording.description import describe_model
+from gradattr.training.recording.writer import RecordWriter
+from gradattr.training.saving import adapter_has_embeddings, copy_weights, save_weights
 from gradattr.utils.console import format_bytes, format_count, note
 from gradattr.utils.files import require_space
 
-SNAPSHOTS = 8
-# Adam's scale from so few gradients is tiny in places, and would blow up the rows of the steps around it.
-_FIRST_STEPS = 8
+DEFAULT_SNAPSHOTS = 8
+# After so few gradients Adam's scale is tiny for some weights, and dividing by it would inflate those steps' rows.
+_STEPS_BEFORE_FIRST_SNAPSHOT = 8
 _STEPS_PER_FILE = 100
 
 
 class RunRecorder:
     """Records the steps after the first `done` of `steps`. All ranks make the same calls, and the first one writes.
 
-    Without an `optimizer`, whose state some engines keep flattened, no snapshots are taken.
-    An earlier record in the folder is left alone until the first step has succeeded.
+    Call `resume_from` if `done` is not 0, then `check_disk` and `describe`, and then `before_step` and `after_step`
+    around each step. An earlier record in the folder is left alone until the first step has succeeded.
+
+    `optimizer` is None under an engine that keeps its state flattened, and then no snapshots are taken.
     """
 
     def __init__(
         self, run: Path, model: nn.Module, optimizer: Any, ranks: Ranks, *, snapshots: int, steps: int, done: int
     ) -> None:
-        self._run, self._model, self._optimizer, self._ranks, self._done = run, model, optimizer, ranks, done
+        self.writer: RecordWriter | None = None  # set on the first rank, once the first step has succeeded
+        self.save_embeddings: bool | None = None  # whether the starting adapter is saved with the embeddings
+        self._run = run
+        self._model = model
+        self._optimizer = optimizer
+        self._ranks = ranks
+        self._done = done
         self._weights = {name: weight for name, weight in named_weights(model).items() if weight.requires_grad}
-        self._trainable_count = sum(int(np.prod(shape_of(weight))) for weight in self._weights.values())
+        self._trainable_count = sum(math.prod(shape_of(weight)) for weight in self._weights.values())
         self._snapshot_steps = {step for step in _snapshot_steps(snapshots if optimizer else 0, steps) if step > done}
-        self._unwritten: list[RecordedStep] = []
-        self._snapshot: dict[str, np.ndarray] = {}
+        self._resumed_from: Path | None = None
+        # These are held in memory until they can be written.
         self._description: dict[str, Any] = {}
         self._frozen_samples: dict[str, np.ndarray] = {}
-        self._models: dict[str, tuple[Any, dict[str, torch.Tensor], Any]] = {}  # waiting for the first step
-        self._resumed: Path | None = None
-        self.record: RunRecord | None = None  # on the first rank, once the first step has succeeded
+        self._model_savers: dict[str, Callable[[Path], None]] = {}
+        self._unwritten_steps: list[RecordedStep] = []
+        self._snapshot: dict[str, np.ndarray] = {}
 
-    def continues(self, checkpoint: Path) -> bool:
-        """Whether the checkpoint that the run resumes from has a record to go on with. Says so if it has none."""
+    def resume_from(self, checkpoint: Path) -> bool:
+        """Continue the record of this checkpoint. If its steps were not recorded, tell the user and return False."""
 
         def is_recorded() -> bool:
             record = RunRecord(checkpoint.parent)
@@ -63,131 +76,150 @@ class RunRecorder:
                 is_listed = run_id_of(checkpoint) == record.run_id
             # A run that was killed just after saving has not listed the checkpoint yet.
             was_saving = record.index.get("saving") == checkpoint.name
-            return (is_listed or was_saving) and record.steps_held() >= self._done
+            return (is_listed or was_saving) and record.step_count() >= self._done
 
-        if self._ranks.run_on_first(is_recorded):
-            self._resumed = checkpoint
-        else:
+        if not self._ranks.run_on_first(is_recorded):
             note(f"This run is not recorded, because it resumes from {checkpoint}, whose steps were not recorded.")
-        return self._resumed is not None
+            return False
+        self._resumed_from = checkpoint
+        return True
 
-    def announce(self, *, with_final: bool) -> None:
-        """Say how much disk is needed, or refuse. `with_final` counts a last checkpoint with Adam's moments."""
-        per_weight = 4 * (self._done == 0) + 8 * len(self._snapshot_steps) + 12 * with_final
-        needed, place = self._trainable_count * per_weight, self._run / RECORD_FOLDER
+    def check_disk(self, *, with_final: bool) -> None:
+        """Raise if the record cannot be written, and otherwise say how much space it needs.
+
+        `with_final` adds a last checkpoint with Adam's moments.
+        """
+        bytes_per_weight = 4 * (self._done == 0) + 8 * len(self._snapshot_steps) + 12 * with_final
+        needed = self._trainable_count * bytes_per_weight
+        folder = self._run / RECORD_FOLDER
         with self._ranks.all_or_none():
             if self._ranks.first:
-                RunRecord(self._run).check_replaceable(self._done if self._resumes_in_place else 0)
-                require_space(place, needed, "Free some, or record fewer snapshots.")
+                RecordWriter(self._run).check_replaceable(self._done if self._resumes_in_place else 0)
+                require_space(folder, needed, "Free some, or record fewer snapshots.")
         snapshots = format_count(len(self._snapshot_steps), "snapshot")
-        note(
-            f"Recording the run in {place}, which needs {format_bytes(needed)} for {snapshots}, and a copy of the tokens."
-        )
+        note(f"Recording the run in {folder}: {format_bytes(needed)} for {snapshots}, and a copy of the tokens.")
         if not self._optimizer:
-            note("No snapshots can be taken under DeepSpeed or FSDP1, so the run's checkpoints will stand for them.")
+            note("No snapshots can be taken under DeepSpeed or FSDP1, so the run's checkpoints will be used instead.")
 
-    def describe(self, tokenizer: Any, **description: Any) -> None:
-        """Before the first step. Takes the starting weights, and the record's `trainer`, `loss` and `optimizer`."""
-        self._description = {"reference": None, "model": describe_model(self._model), **description}
-        self._description["trainable"] = list(self._weights)
+    def describe(self, tokenizer: Any, trainer: dict, loss: dict, optimizer: dict) -> None:
+        """Take these fields of record.json, and copy the starting weights. Call this before the first step."""
+        self._description = {
+            "model": describe_model(self._model),
+            "trainable": list(self._weights),
+            "trainer": trainer,
+            "loss": loss,
+            "optimizer": optimizer,
+            "reference": None,
+        }
         if self._done == 0:
             frozen = named_weights(self._model).keys() - self._weights.keys()
             self._frozen_samples = sample_weights(self._model, frozen)
-            self.keep_model(START, self._model, tokenizer)
+            self.add_model(START, self._model, tokenizer)
 
-    def keep_model(self, name: str, model: nn.Module, tokenizer: Any) -> None:
-        """Take the model's weights now, and save them in the record once the first step has succeeded."""
-        self._models[name] = model, copy_weights(model, self._ranks), tokenizer
+    def add_model(self, name: str, model: nn.Module, tokenizer: Any) -> None:
+        """Copy the model's weights now, and save them in the record once the first step has succeeded."""
+        weights = copy_weights(model, self._ranks)
+        self._model_savers[name] = partial(
+            save_weights, model=model, weights=weights, tokenizer=tokenizer, save_embeddings=self.save_embeddings
+        )
 
-    def amend(self, **description: Any) -> None:
-        self._description |= description
-        if self.record and self.record.version > 1:
-            self.record.update(**description)
+    def update_description(self, **fields: Any) -> None:
+        """Change fields of record.json after `describe`."""
+        self._description |= fields
+        if self.writer and self.writer.version > 1:
+            self.writer.update(**fields)
 
     @property
     def is_adam(self) -> bool:
-        name = getattr(self._optimizer, "optimizer_name", "adam")  # of bitsandbytes, whose states all look alike
-        return name == "adam" and all(map(is_adam, self._entries().values()))
+        """Whether the optimizer's state holds Adam's moments."""
+        name = getattr(self._optimizer, "optimizer_name", "adam")  # bitsandbytes' optimizers all have the same state
+        return name == "adam" and all(map(is_adam, self._optimizer_entries().values()))
 
     def before_step(self, step: int) -> None:
-        for name, weight in self._weights.items() if step in self._snapshot_steps else ():
-            self._add_to_snapshot(WEIGHT + name, full_tensor(weight))
+        """Copy the weights if this step has a snapshot."""
+        if step in self._snapshot_steps:
+            for name, weight in self._weights.items():
+                self._add_to_snapshot(WEIGHT + name, gather_weight(weight))
 
     def after_step(
         self, step: int, batches: list[RecordedBatch], rates: Sequence[float], *, clip: float, skipped: bool = False
     ) -> None:
-        """`batches` are this rank's. A snapshot has the weights before its step, and Adam's scale in that step."""
+        """Record this rank's batches, each parameter group's learning rate, and the clipping factor."""
         if step == self._done + 1:
-            self.begin()
-        self._unwritten.append(RecordedStep(step, batches, tuple(rates), clip, skipped))
-        if self.record and max(rates) and not self.record.index["relative_rates"]:
+            self.open_record()
+        self._unwritten_steps.append(RecordedStep(step, batches, tuple(rates), clip, skipped))
+        if self.writer and max(rates) and not self.writer.index["relative_rates"]:
             groups = zip(self._description["optimizer"]["groups"], rates, strict=False)
             relative = {name: rate / max(rates) for group, rate in groups for name in group["names"]}
-            self.record.index["relative_rates"] = relative
+            self.writer.index["relative_rates"] = relative
         if step in self._snapshot_steps:
-            for name, entry in self._entries().items() if self.is_adam else ():
-                if entry.shape is not None:
-                    self._add_to_snapshot(SCALE + name, read_moments(name, entry).denominator())
-            with self._ranks.all_or_none():
-                if self.record:
-                    self.record.write_snapshot(step, self._snapshot)
-            self._snapshot = {}
-        if len(self._unwritten) >= _STEPS_PER_FILE:
-            self.write_steps()
+            self._write_snapshot(step)
+        if len(self._unwritten_steps) >= _STEPS_PER_FILE:
+            self.flush_steps()
 
-    def write_steps(self) -> None:
-        """Also before a checkpoint is saved, so that a run which resumes from it finds all steps up to it."""
-        if not self._unwritten:
+    def flush_steps(self) -> None:
+        """Write the buffered steps of all ranks. Call this before saving a checkpoint, so that a run can resume it."""
+        if not self._unwritten_steps:
             return
-        by_rank = self._ranks.gather(self._unwritten)
-        steps = [
-            dataclasses.replace(parts[0], batches=[batch for part in parts for batch in part.batches])
-            for parts in zip(*by_rank, strict=True)
-        ]
+        steps = []
+        for by_rank in zip(*self._ranks.gather(self._unwritten_steps), strict=True):
+            steps.append(dataclasses.replace(by_rank[0], batches=[batch for step in by_rank for batch in step.batches]))
         with self._ranks.all_or_none():
-            if self.record:
-                self.record.write_steps(steps)
-        self._unwritten = []
+            if self.writer:
+                self.writer.write_steps(steps)
+        self._unwritten_steps = []
 
     def add_checkpoint(self, name: str, step: int, *, final: bool, draft: Path | None = None) -> None:
-        if self.record:
-            self.record.add_checkpoint(name, step, final=final, draft=draft)
+        """List a checkpoint in the record. See `RecordWriter.add_checkpoint`."""
+        if self.writer:
+            self.writer.add_checkpoint(name, step, final=final, draft=draft)
 
-    def begin(self) -> None:
-        """Replace or continue the record in the folder."""
+    def open_record(self) -> None:
+        """Replace or continue the record in the output folder."""
         with self._ranks.all_or_none():
             if self._ranks.first:
-                self.record = self._continued() if self._resumed else self._started()
-        self._models, self._frozen_samples = {}, {}
+                self.writer = self._continue_record(self._resumed_from) if self._resumed_from else self._start_record()
+        self._model_savers.clear()
+        self._frozen_samples.clear()
 
-    def _started(self) -> RunRecord:
-        record = RunRecord(self._run)
-        record.begin(self._description, self._frozen_samples)
-        for name, (model, weights, tokenizer) in self._models.items():
-            with record.write_model(name) as draft:
-                save_weights(draft, model, weights, tokenizer)
-        return record
+    def _start_record(self) -> RecordWriter:
+        writer = RecordWriter(self._run)
+        writer.begin(self._description, self._frozen_samples)
+        for name, save in self._model_savers.items():
+            with writer.write_model(name) as draft:
+                save(draft)
+        return writer
 
-    def _continued(self) -> RunRecord:
-        assert self._resumed
-        record = RunRecord(self._run)
-        record.hide()
-        record.resume(self._done, RunRecord(self._resumed.parent))
-        if record.version > 1:
-            record.update(trainer=self._description["trainer"])  # it may now be planned for more steps
-        if self._resumes_in_place and self._resumed.name not in record.index["checkpoints"] and self._resumed.is_dir():
-            record.add_checkpoint(self._resumed.name, self._done, final=False)
-        return record
+    def _continue_record(self, checkpoint: Path) -> RecordWriter:
+        writer = RecordWriter(self._run)
+        writer.rename_version_1_folder()
+        writer.resume(self._done, RunRecord(checkpoint.parent))
+        if writer.version > 1:
+            writer.update(trainer=self._description["trainer"])  # the run may now be planned for more steps
+        if self._resumes_in_place and checkpoint.name not in writer.index["checkpoints"] and checkpoint.is_dir():
+            writer.add_checkpoint(checkpoint.name, self._done, final=False)
+        return writer
 
     @property
     def _resumes_in_place(self) -> bool:
-        return self._resumed is not None and self._resumed.parent.resolve() == self._run.resolve()
+        return self._resumed_from is not None and self._resumed_from.parent.resolve() == self._run.resolve()
+
+    def _write_snapshot(self, step: int) -> None:
+        """Write the weights from before this step, with the scale by which Adam divided in it."""
+        if self.is_adam:
+            for name, entry in self._optimizer_entries().items():
+                if entry.shape is not None:
+                    self._add_to_snapshot(SCALE + name, read_moments(name, entry).denominator())
+        with self._ranks.all_or_none():
+            if self.writer:
+                self.writer.write_snapshot(step, self._snapshot)
+        self._snapshot = {}
 
     def _add_to_snapshot(self, key: str, tensor: torch.Tensor) -> None:
         if self._ranks.first:
             self._snapshot[key] = tensor.to("cpu", torch.float32, copy=True).numpy()
 
-    def _entries(self) -> dict[str, Entry]:
+    def _optimizer_entries(self) -> dict[str, Entry]:
         groups = {weight: group for group in self._optimizer.param_groups for weight in group["params"]}
         return {
             name: Entry(self._optimizer.state.get(weight, {}), groups[weight])
@@ -197,31 +229,33 @@ class RunRecorder:
 
 
 def _snapshot_steps(snapshots: int, steps: int) -> list[int]:
-    """Each is in the middle of an equal share of the steps. The last step has a checkpoint instead."""
+    """Divide the run into equal intervals, and return the middle step of each. The last step has a checkpoint."""
     count = min(snapshots, steps - 1)
-    skipped = max(0, min(_FIRST_STEPS, steps // 4, steps - 1 - count))
-    return [skipped + (2 * index + 1) * (steps - 1 - skipped) // (2 * count) + 1 for index in range(count)]
-
-
-def clipping_factor(grad_norm: float, max_norm: float | None) -> float:
-    """What `torch.nn.utils.clip_grad_norm_` multiplies the gradient by."""
-    return min(1.0, max_norm / (grad_norm + 1e-6)) if max_norm and max_norm > 0 else 1.0
+    skipped = max(0, min(_STEPS_BEFORE_FIRST_SNAPSHOT, steps // 4, steps - 1 - count))
+    length = steps - 1 - skipped
+    return [skipped + (2 * index + 1) * length // (2 * count) + 1 for index in range(count)]
 
 
 def recorder_for(
     options: TrainOptions, run: Path, model: nn.Module, optimizer: Any, ranks: Ranks, steps: int, done: int
 ) -> RunRecorder | None:
-    """For `gradattr train`, which records an adapter's run by default, unless there is no room for that."""
-    asked, by_default = options.output.snapshots, SNAPSHOTS if options.trains_adapter else 0
-    if not (snapshots := by_default if asked is None else asked):
+    """Return the recorder for a run of `gradattr train`, or None if the run is not to be recorded.
+
+    An adapter's run is recorded by default. If that is impossible, it is an error only when --snapshots was given.
+    """
+    snapshots = options.output.snapshots
+    if snapshots is None and options.trains_adapter:
+        snapshots = DEFAULT_SNAPSHOTS
+    if not snapshots:
         return None
     recorder = RunRecorder(run, model, optimizer, ranks, snapshots=snapshots, steps=steps, done=done)
-    if done and not recorder.continues(run / f"checkpoint-{done}"):
+    recorder.save_embeddings = adapter_has_embeddings(model, options.loading.adapter)
+    if done and not recorder.resume_from(run / f"checkpoint-{done}"):
         return None
     try:
-        recorder.announce(with_final=False)
+        recorder.check_disk(with_final=False)
     except GradattrError as error:
-        if asked:
+        if options.output.snapshots:
             raise
         note(f"The run is not recorded for --follow. {error.message}")
         return None

@@ -47,7 +47,7 @@ def trainable(model):
 def sgd_from_record(model, run, reference=None):
     """Trains `model` one unpadded example at a time."""
     record = RunRecord(run)
-    for step in record.steps(record.steps_held()):
+    for step in record.steps(record.step_count()):
         total = 0
         for sequences, weight in step.examples:
             if len(sequences) == 2:

@@ -12,6 +12,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import gradattr
+from gradattr.models.zero import import_deepspeed
 from gradattr.training.record.training_run import open_run
 from tests.collection.processes import Job
 from tests.exact import with_lora
@@ -48,8 +49,6 @@ class RatesInUse(TrainerCallback):
 
 
 def run_cases(model_folder, folder):
-    from tests.collection.seams import import_deepspeed
-
     dist.init_process_group("gloo")
     import_deepspeed()
     models = [with_lora(AutoModelForCausalLM.from_pretrained(model_folder)) for _ in CASES]
