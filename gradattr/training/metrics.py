@@ -19,7 +19,7 @@ from gradattr.errors import GradattrError
 from gradattr.models import language_model
 from gradattr.training.schedule import BatchSchedule
 from gradattr.training.train_folder import METRICS, TENSORBOARD, TrainingFolder
-from gradattr.utils.console import format_bytes, note, progress
+from gradattr.utils.console import Progress, format_bytes, note, progress
 
 Metrics = dict[str, float]
 
@@ -91,7 +91,7 @@ class MetricsLogger(ExitStack):
         self._wandb: Any = None
         if options.wandb:
             self._wandb = self.enter_context(_start_wandb(options.wandb, folder.folder, settings))
-        self._bar = self.enter_context(progress("Training", total=schedule.steps - done, unit="steps"))
+        self._bar: Progress[None] = self.enter_context(progress("Training", total=schedule.steps - done, unit="steps"))
 
     def log(self, step: int, metrics: Metrics) -> None:
         """Write one step to every log. The terminal gets a line at each checkpoint, and every --log-every steps."""

@@ -137,8 +137,8 @@ def make_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.O
     # As in Trainer, embeddings keep 32-bit moments. Quantized beside common tokens, those of rare tokens would vanish.
     for layer in model.modules():
         if isinstance(layer, nn.Embedding) and layer.weight.requires_grad:
-            weight = layer.weight
-            optimizer.state[weight] = dict(step=0, state1=torch.zeros_like(weight), state2=torch.zeros_like(weight))
+            zeros = torch.zeros_like(layer.weight)
+            optimizer.state[layer.weight] = {"step": 0, "state1": zeros, "state2": zeros.clone()}
     return optimizer
 
 

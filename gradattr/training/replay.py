@@ -31,7 +31,7 @@ from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.steps import RecordedStep
 from gradattr.training.schedule import BatchSchedule
 from gradattr.training.trainable_model import build_model, set_dropout
-from gradattr.utils.console import progress
+from gradattr.utils.console import Progress, progress
 
 
 class SequenceAddress(NamedTuple):
@@ -56,12 +56,13 @@ def replay(record: RunRecord, last_step: int, masks: Masks, loading: ModelOption
     check_replayable(record)
     loading = recorded_loading(record, record.start, loading)
     device = choose_device(loading.device)
+    bar: Progress[None] = progress("Replaying", total=last_step, unit="steps")
     try:
         with (
             torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
             torch.enable_grad(),
             cudnn_attention_disabled(device),
-            progress("Replaying", total=last_step, unit="steps") as bar,
+            bar,
         ):
             if record.trainer["class"] == "gradattr":
                 model = _replay_loop(record, last_step, masks, loading, bar.update)

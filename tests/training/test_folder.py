@@ -10,7 +10,9 @@ import pytest
 from gradattr import GradattrError
 from tests.store.making import snapshot
 from tests.training.runs import assert_agree, train
-from tests.utils.test_inputs_are_spared import RELEASED, killed_at
+from tests.utils.test_inputs_are_spared import killed_at
+
+RELEASED = Path(__file__).parents[1] / "released/files"
 
 
 @pytest.fixture

@@ -1,8 +1,5 @@
 """A replay gives the weights that the run's own trainer gave, or would give with those labels masked."""
 
-import json
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +10,11 @@ from peft import LoraConfig, get_peft_model
 import gradattr
 from gradattr import GradattrError
 from gradattr.config.model import ModelOptions
-from gradattr.models.zero import import_deepspeed
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.training_run import open_run
 from gradattr.training.replay import SequenceAddress, replay
 from tests.evaluation.recorded import PAIRS, ROWS, TEXTS, load, replay_error, train, train_with_trl
-from tests.launch import ROOT, launch
+from tests.launch import ROOT
 
 ROUNDING = 1e-4
 LOOP = {"data": ROWS, "batch_size": 4, "epochs": 2, "lr": 0.01, "warmup": 2, "snapshots": 1}
@@ -167,27 +163,3 @@ def test_the_run_that_lds_records_has_its_real_steps(setting, tmp_path):
     weights = [[example.weight for example in step.examples] for step in run.record.steps(run.step)]
     assert weights == [[pytest.approx(1 / size)] * size for size in (5, 5, 2) * 2]
     assert len(run.record.snapshots()) == 2 and replay_error(tmp_path) < ROUNDING
-
-
-def run_on_ranks(model, folder):
-    torch.distributed.init_process_group("gloo")
-    gradattr.train(model=model, out=folder / "gradattr", params="lora", **LOOP)
-    train(load(model, lora_dropout=0.3), folder / "Trainer", ddp_backend="gloo")
-    train(load(model), folder / "by rank", ddp_backend="gloo", average_tokens_across_devices=False, optim="adagrad")
-    train_with_trl("DPO", load(model), folder / "DPO", PAIRS, ddp_backend="gloo")
-    import_deepspeed()
-    zero = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
-    zero |= {"zero_optimization": {"stage": 2}, "gradient_clipping": "auto"}
-    zero["optimizer"] = {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.9], "torch_adam": True}}
-    train(load(model), folder / "DeepSpeed", ddp_backend="gloo", deepspeed=zero, adam_beta1=0.8, adam_beta2=0.9)
-
-
-def test_runs_of_two_ranks_are_replayed_in_one_process(llama_folder, tmp_path):
-    pytest.importorskip("trl")
-    launch(__file__, llama_folder, tmp_path)
-    errors = {run.name: replay_error(run) for run in tmp_path.iterdir()}
-    assert len(errors) == 5 and max(errors.values()) < ROUNDING, json.dumps(errors, default=float)
-
-
-if __name__ == "__main__":
-    run_on_ranks(sys.argv[1], Path(sys.argv[2]))

@@ -84,9 +84,9 @@ def align(texts: Sequence[str], sequence: str, index: int, position: int, at_lim
         score += 1
     may_lack_start = is_at_start or (at_limit and matched >= DISTINCTIVE)
     is_weak = bool(cut_before or cut_after) and (matched < MIN_MATCH or bool(cut_before and not may_lack_start))
-    return Match(
-        score, 0 if cut_before else start, len(sequence) if cut_after else stop, cut_before, cut_after, is_weak
-    )
+    start = 0 if cut_before else start
+    stop = len(sequence) if cut_after else stop
+    return Match(score, start, stop, cut_before, cut_after, is_weak)
 
 
 def _find_reply(sequence: str, text: str, start: int, eos: str) -> int:

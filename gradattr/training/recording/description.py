@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import Trainer
 
 from gradattr.models import language_model, named_weights
@@ -15,6 +15,7 @@ from gradattr.models.names import input_embedding
 # Matches arguments such as hub_token, which must not be stored. eos_token and pad_token are not secrets.
 _SECRET = re.compile(r"(?i)(^|_)(?<!eos_)(?<!pad_)token$|secret|password|api_?key|credential")
 _KNOWN_TRAINERS = ("SFTTrainer", "DPOTrainer", "Trainer")
+_STANDARD_DPO = {"use_weighting": False, "ld_alpha": None, "sync_ref_model": False, "f_divergence_type": "reverse_kl"}
 
 
 def describe_model(model: nn.Module) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-def _group_members(optimizer: Any) -> list[list[Tensor]]:
+def _group_members(optimizer: Any) -> list[list[nn.Parameter]]:
     """Return the model's parameters in each group. DeepSpeed puts flat copies there, and lists these elsewhere."""
     groups = unwrap_optimizer(optimizer).param_groups
     while optimizer is not None:
@@ -96,13 +97,7 @@ def describe_loss(trainer: Trainer) -> dict[str, Any]:
     if name not in _KNOWN_TRAINERS:
         return unknown_loss(f"the loss of {name}")
     if name == "DPOTrainer":
-        defaults = {
-            "use_weighting": False,
-            "ld_alpha": None,
-            "sync_ref_model": False,
-            "f_divergence_type": "reverse_kl",
-        }
-        for key, value in defaults.items():
+        for key, value in _STANDARD_DPO.items():
             if getattr(args, key, value) != value:
                 return unknown_loss(f"DPO with {key}={getattr(args, key)}")
         types = [args.loss_type] if isinstance(args.loss_type, str) else list(args.loss_type)

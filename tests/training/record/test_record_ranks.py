@@ -1,6 +1,7 @@
-"""Records of Trainer runs on two ranks of the real engines. One launch runs every case."""
+"""Records and replays of runs on two ranks of the real engines. One launch runs every case."""
 
 import copy
+import importlib.util
 import json
 import traceback
 
@@ -15,6 +16,7 @@ import gradattr
 from gradattr.models.zero import import_deepspeed
 from gradattr.training.record.training_run import open_run
 from tests.collection.processes import Job
+from tests.evaluation import recorded
 from tests.exact import with_lora
 from tests.tiny import token_rows
 from tests.training.record.recording import assert_record_explains, recorded_trainer
@@ -23,7 +25,7 @@ ROWS = token_rows(12)
 AUTO = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
 AUTO |= {"gradient_accumulation_steps": "auto", "zero_allow_untested_optimizer": True}
 OWN_OPTIMIZER = {
-    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.9], "torch_adam": True}},
     "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
 }
 CASES = {
@@ -33,6 +35,8 @@ CASES = {
     "zero 2, own optimizer": {
         "deepspeed": AUTO | OWN_OPTIMIZER | {"zero_optimization": {"stage": 2}},
         "warmup_steps": 6,
+        "adam_beta1": 0.8,
+        "adam_beta2": 0.9,
     },
     "zero 3": {"deepspeed": AUTO | {"zero_optimization": {"stage": 3}}},
 }
@@ -50,6 +54,11 @@ class RatesInUse(TrainerCallback):
 
 def run_cases(model_folder, folder):
     dist.init_process_group("gloo")
+    loop = {"data": recorded.ROWS, "batch_size": 4, "epochs": 2, "lr": 0.01, "warmup": 2, "snapshots": 1}
+    gradattr.train(model=model_folder, out=folder / "gradattr", params="lora", **loop)
+    recorded.train(recorded.load(model_folder, lora_dropout=0.3), folder / "dropout", ddp_backend="gloo")
+    if importlib.util.find_spec("trl"):
+        recorded.train_with_trl("DPO", recorded.load(model_folder), folder / "DPO", recorded.PAIRS, ddp_backend="gloo")
     import_deepspeed()
     models = [with_lora(AutoModelForCausalLM.from_pretrained(model_folder)) for _ in CASES]
     outcomes = {}
@@ -89,3 +98,10 @@ def test_a_run_that_saved_no_checkpoint(runs, llama_folder, case):
         assert store.header.transform == "adam-scale" and np.abs(store).sum(axis=1).all()
     else:
         assert_record_explains(start, final, run.folder)
+
+
+@pytest.mark.parametrize("case", [*CASES, "gradattr", "dropout", "DPO"])
+def test_a_run_of_two_ranks_is_replayed_in_one_process(runs, case):
+    if case == "DPO":
+        pytest.importorskip("trl")
+    assert recorded.replay_error(runs / case) < 1e-4
