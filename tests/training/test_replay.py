@@ -1,6 +1,5 @@
 """A replay gives the weights that the run's own trainer gave, or would give with those labels masked."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -15,6 +14,7 @@ from gradattr.training.record.training_run import open_run
 from gradattr.training.replay import SequenceAddress, replay
 from tests.evaluation.recorded import PAIRS, ROWS, TEXTS, load, replay_error, train, train_with_trl
 from tests.launch import ROOT
+from tests.tiny import token_rows
 
 ROUNDING = 1e-4
 LOOP = {"data": ROWS, "batch_size": 4, "epochs": 2, "lr": 0.01, "warmup": 2, "snapshots": 1}
@@ -157,8 +157,10 @@ def test_masked_tokens_give_the_training_on_data_without_those_labels(llama_fold
     assert replay_error(tmp_path / "all", masks) > 0.1
 
 
-def test_the_run_that_lds_records_has_its_real_steps(setting, tmp_path):
-    gradattr.evaluate("lds", **setting | {"batch_size": 5}, runs=2, repeats=0, snapshots=2, out=tmp_path)
+def test_the_run_that_lds_records_has_its_real_steps(llama_folder, tmp_path):
+    options = {"model": llama_folder, "data": token_rows(12), "target": token_rows(4, seed=1), "params": "lora"}
+    options |= {"lr": 0.01, "epochs": 2, "batch_size": 5}
+    gradattr.evaluate("lds", **options, runs=2, repeats=0, snapshots=2, out=tmp_path)
     run = open_run(tmp_path)
     weights = [[example.weight for example in step.examples] for step in run.record.steps(run.step)]
     assert weights == [[pytest.approx(1 / size)] * size for size in (5, 5, 2) * 2]
