@@ -151,9 +151,15 @@ def test_the_record_follows_content(tmp_path):
     assert record["fingerprint"] == retemplated["fingerprint"] != other["fingerprint"]
 
 
+@pytest.fixture(scope="module")
+def mixed_examples():
+    with examples_of(MIXED) as examples:
+        yield examples
+
+
 @given(st.integers(1, 300), st.none() | st.integers(1, 5), st.sets(st.integers(0, len(MIXED) - 1)))
-def test_batches_hold_each_row_once_within_the_budget(budget, max_rows, wanted):
-    examples = examples_of(MIXED)
+def test_batches_hold_each_row_once_within_the_budget(mixed_examples, budget, max_rows, wanted):
+    examples = mixed_examples
     plan = plan_batches(examples, np.array(list(wanted)), token_budget=budget, max_rows=max_rows)
     assert sorted(row for rows in plan for row in rows) == sorted(r for r in wanted if not examples.flags[r] & EMPTY)
     widths = []

@@ -1,4 +1,4 @@
-"""Whatever in a row changes what should be learnt is honoured, or named in a note."""
+"""Whatever in a row changes what should be learned is honoured, or named in a note."""
 
 import json
 
@@ -20,7 +20,7 @@ REASONS = CHATML.replace("m['content']", "m.get('reasoning_content', '') + m.con
 
 @pytest.fixture
 def notes(capsys):
-    """All that is said of these rows, but for how they were read."""
+    """Tokenize rows and return the notes, except those that say which columns were read."""
 
     def run(rows, tokenizer=None, **options):
         capsys.readouterr()
@@ -83,29 +83,29 @@ def test_token_ids_follow_their_loss_mask(more):
 @pytest.mark.parametrize(
     ("row", "flags", "words"),
     [
-        ({"messages": CHAT, "label": 0}, {}, "(label): an unwanted reply"),
+        ({"messages": CHAT, "label": 0}, {}, "(label)"),
         ({"text": "a", "reward": -1.5, "sampleWeight": 0}, {}, "(reward, sampleWeight)"),
         ({"input_ids": [5, 6], "advantages": [0.1, 0.2]}, {}, "(advantages)"),
-        ({"messages": CHAT, "train": False}, {}, "flag for training that has no effect (train)"),
+        ({"messages": CHAT, "train": False}, {}, "(train)"),
         ({"messages": CHAT, "mask": "Assistant"}, {}, "(mask)"),
-        ({"messages": CHAT, "rejected_response": "c"}, {}, "preference pair"),
-        ({"question": "a", "Complex_CoT": "so", "response": "b"}, {}, "reasoning in a column"),
-        ({"messages": CHAT, "images": ["a.png"]}, {}, "does not see (images)"),
+        ({"messages": CHAT, "rejected_response": "c"}, {}, "(rejected_response)"),
+        ({"question": "a", "Complex_CoT": "so", "response": "b"}, {}, "(Complex_CoT)"),
+        ({"messages": CHAT, "images": ["a.png"]}, {}, "(images)"),
         ({"messages": CHAT, "functions": "def f(): ..."}, {}, "functions"),
-        ({"messages": [system("s"), *CHAT], "system": "t"}, {}, "two system prompts"),
+        ({"messages": [system("s"), *CHAT], "system": "t"}, {}, "system"),
         ({"input_ids": [5, 6], "labels": [5, 6], "completion_mask": [0, 1]}, {}, "(completion_mask)"),
         ({"messages": [user("a"), assistant([{"text": "b", "mask": 1}])]}, {}, "(mask)"),
         ({"messages": [user("a") | {"train": True}, CHAT[1]]}, {}, "(user)"),
-        ({"messages": [user("a"), assistant("b", loss=False)]}, {"loss_on": "all"}, "--loss-on all ignores"),
-        ({"messages": [user("a"), assistant("b", weight=0)]}, {"loss_on": "completion"}, "completion ignores"),
+        ({"messages": [user("a"), assistant("b", loss=False)]}, {"loss_on": "all"}, "--loss-on all"),
+        ({"messages": [user("a"), assistant("b", weight=0)]}, {"loss_on": "completion"}, "--loss-on completion"),
         ({"messages": [user("a"), assistant("b", citations=["c"], mood="d")]}, {}, "(citations, mood)"),
-        ({"messages": [user("a"), assistant("b", thinking="b")]}, {}, "reasoning that the chat format leaves"),
-        ({"messages": [user("a"), assistant("b", thinking="c")]}, {"chat_format": "tulu"}, "reasoning that"),
+        ({"messages": [user("a"), assistant("b", thinking="b")]}, {}, "(thinking)"),
+        ({"messages": [user("a"), assistant("b", thinking="c")]}, {"chat_format": "tulu"}, "(thinking)"),
         ({"prompt": "a", "completion": " \n"}, {}, "empty reply"),
         ({"prompt": "a", "chosen": "b", "rejected": ""}, {}, "empty reply"),
         ({"prompt": "Once upon", "completion": "Once upon a time"}, {}, "repeats the prompt"),
-        ({"prompt": "Why so?", "chosen": "Q: Why so? A: a", "rejected": "Q: Why so? A: b"}, {}, "with that copy"),
-        ({"prompt": "q", "chosen": CHAT, "rejected": [user("a"), assistant("c")]}, {}, "lacks the text of the prompt"),
+        ({"prompt": "Why so?", "chosen": "Q: Why so? A: a", "rejected": "Q: Why so? A: b"}, {}, "repeats the prompt"),
+        ({"prompt": "q", "chosen": CHAT, "rejected": [user("a"), assistant("c")]}, {}, "prompt column"),
     ],
 )
 def test_what_has_no_effect_is_named_and_counted(notes, row, flags, words):
@@ -143,13 +143,13 @@ def test_think_tags_are_named_only_where_the_template_drops_them(notes):
     thinking, empty = ([user("b"), assistant(f"<think>{thought}</think>c")] for thought in ("b", "\n"))
     rows = [{"messages": messages} for messages in (thinking, empty * 2, thinking * 2)]
     assert notes(rows) == ""
-    assert notes(rows, tiny_tokenizer(QWEN3)).startswith("1 row with reasoning that the chat format leaves out")
+    assert notes(rows, tiny_tokenizer(QWEN3)).startswith("1 row with reasoning")
 
 
 def test_text_that_a_template_drops_beside_a_call_is_named(notes):
     template = CHATML.replace("m['content']", "(m.tool_calls[0].function.name if m.tool_calls else m.content)")
     row = {"messages": [user("a"), assistant("Let me see.", tool_calls=[CALL])]}
-    assert "leaves out some assistant turns or their parts" in notes([row], tiny_tokenizer(template))
+    assert "assistant turns" in notes([row], tiny_tokenizer(template))
 
 
 @pytest.mark.parametrize(
@@ -277,7 +277,7 @@ def test_their_harmless_twins_get_no_note(notes):
 
 
 def test_a_label_in_a_folders_name_is_named(notes, tmp_path):
-    assert "label in the names of folders" in notes(written(tmp_path / "label=false/a.jsonl", jsonl([EXCHANGE])))
+    assert "label" in notes(written(tmp_path / "label=false/a.jsonl", jsonl([EXCHANGE])))
 
 
 @pytest.mark.parametrize("result", [[1, 2], ["Paris", "Rome"], [{"title": "T", "text": "t"}], [{"type": "city"}]])

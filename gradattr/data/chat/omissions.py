@@ -11,7 +11,7 @@ from gradattr.data.validation import count_note
 
 Render = Callable[[list[Message]], str | None]  # None if the template refuses
 
-# Letters and digits, which no filter escapes.
+# A marker has only letters and digits, so that no Jinja filter escapes it.
 _MARKER_PATTERN = re.compile(r"gradattr(\d+)x")
 _END_OF_REASONING = re.compile(r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]|<channel\|>")
 _EMPTY_REASONING = re.compile(r"\s*([<\[][^<>\[\]]{1,20}[>\]])?\s*")
@@ -47,7 +47,7 @@ def note_omitted_text(messages: list[Message], text: str, render: Render) -> Non
             position = start + len(content.strip())
             continue
         else:
-            note_text = "of which the chat template leaves out some {names} turns or their parts, unseen by the model"
+            note_text = "of which the chat template leaves out some {names} turns or parts of them"
             content = add_marker(note_text, role) + content + add_marker(note_text, role)
         marked[index] = message | {"content": content}
     if pending_notes and (marked_text := render(marked)) is not None:
@@ -59,42 +59,43 @@ def note_omitted_text(messages: list[Message], text: str, render: Render) -> Non
 
 def note_omitted_fields(messages: list[Message], text: str, render: Render, source: str) -> None:
     """Count a note for each message field that does not affect `text`. `source` is the template's Jinja code."""
-    fields = _fields(messages)
+    fields = _all_extra_fields(messages)
     # transformers copies reasoning from one name to another, so its fields stand in for each other.
     groups = [[field for field in fields if field in REASONING]]
     named = [field for field in fields if field not in REASONING and re.search(rf"\b{re.escape(field)}\b", source)]
     groups += [[field] for field in named]
     # A template can show the others only by writing out whole messages.
     groups.append([field for field in fields if field not in REASONING and field not in named])
-    for group in map(set, filter(None, groups)):
-        marked = [
-            {
-                key: value + marker(index) if key in group and isinstance(value, str) else value
-                for key, value in message.items()
-            }
-            for index, message in enumerate(messages)
-        ]
-        rendered_markers = find_markers(render(marked))
-        hidden = {
-            index
-            for index, message in enumerate(messages)
-            if index not in rendered_markers and group & set(extra_fields(message))
-        }
-        # A field may also decide the text without appearing in it.
-        without = [
-            {key: value for key, value in message.items() if key not in group} if index in hidden else message
-            for index, message in enumerate(messages)
-        ]
-        if hidden and render(without) == text:
-            _note_fields(field for field in _fields([messages[index] for index in sorted(hidden)]) if field in group)
+    for group in groups:
+        if group:
+            _note_if_omitted(set(group), messages, text, render)
+
+
+def _note_if_omitted(fields: set[str], messages: list[Message], text: str, render: Render) -> None:
+    """Count a note for these fields in the messages where the template neither renders nor depends on them."""
+    marked = [dict(message) for message in messages]
+    for index, message in enumerate(marked):
+        for field in fields:
+            if isinstance(message.get(field), str):
+                message[field] += marker(index)
+    rendered_markers = find_markers(render(marked))
+
+    # A field may also change the text without appearing in it, so render once more without the hidden ones.
+    hidden, stripped = [], list(messages)
+    for index, message in enumerate(messages):
+        if index not in rendered_markers and fields.intersection(extra_fields(message)):
+            hidden.append(message)
+            stripped[index] = {key: value for key, value in message.items() if key not in fields}
+    if hidden and render(stripped) == text:
+        _note_fields(field for field in _all_extra_fields(hidden) if field in fields)
 
 
 def note_all_fields(messages: list[Message]) -> None:
     """Count a note for every extra field, because the built-in formats render only roles and contents."""
-    _note_fields(_fields(messages))
+    _note_fields(_all_extra_fields(messages))
 
 
-def _fields(messages: list[Message]) -> list[str]:
+def _all_extra_fields(messages: list[Message]) -> list[str]:
     return list(dict.fromkeys(field for message in messages if len(message) > 2 for field in extra_fields(message)))
 
 
