@@ -144,8 +144,8 @@ class Explanation:
             )
         if self.unplaced and not self._shows_predicted():
             caveats.append(
-                f"No token holds {score_text(self.unplaced, self.metric)} of the score: it comes from parameters whose "
-                "gradient cannot be split by position, such as those that need plain autograd."
+                f"No token holds {score_text(self.unplaced, self.metric)} of the score: it comes from parameters "
+                "whose gradient cannot be split by position, such as those that need plain autograd."
             )
         return caveats
 
