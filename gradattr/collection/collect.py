@@ -28,7 +28,7 @@ from gradattr.collection.header import (
 from gradattr.collection.loaded_model import optimizer_state_of, ranks_for, with_fit
 from gradattr.collection.objective import require_objective
 from gradattr.collection.preview import announce_dense_cost, preview_parameters, preview_set
-from gradattr.collection.probe import probed_checkpoint, take_probe, with_probed_rows
+from gradattr.collection.probe import probed_checkpoint, take_probe, with_probed_rows, with_reference_config
 from gradattr.collection.request import Job, Request
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import ModelTokenizer, StoredExamples
@@ -293,7 +293,7 @@ def _make_header(request: Request, collector: Collector, task: _Task, checkpoint
         settings = request.settings(task.job, spec)
         header = make_header(spec, collector.model, checkpoints, projection, record, settings, collector.identity)
         resumed = None if request.options.overwrite else spec.stores.get(task.job.out)
-        header = with_probed_rows(header, collector, task.examples, resumed)
+        header = with_probed_rows(with_reference_config(header, collector), collector, task.examples, resumed)
     require_same_on_all_ranks(collector.ranks, header, task.examples)
     return header
 

@@ -97,6 +97,17 @@ def with_probed_rows(header: Header, collector: Collector, examples: Examples, r
     )
 
 
+def with_reference_config(header: Header, collector: Collector) -> Header:
+    """Add the config of the current objective's --reference model, so that a run cannot resume after it is edited."""
+    backend = collector.backend
+    reference = None if isinstance(backend, HiddenStates) else backend.objective.reference
+    first, *later = header.checkpoints
+    if reference is None or first.probe is None or reference.forward.model is backend.forward.model:
+        return header
+    config = dict(flattened(config_settings(text_config(reference.forward.model))))
+    return replace(header, checkpoints=(replace(first, probe=replace(first.probe, reference_config=config)), *later))
+
+
 def _choose_rows(examples: Examples, min_rows: int) -> list[int]:
     """Choose the longest row, and others that are spread evenly over the set."""
     usable = np.flatnonzero(examples.flags & int(EMPTY) == 0)

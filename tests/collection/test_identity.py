@@ -367,3 +367,16 @@ def test_train_resumes_from_no_altered_checkpoint(params, name, change):
     change(first / name)
     with pytest.raises(GradattrError, match=name):
         train()
+
+
+def test_a_rerun_sees_an_edited_config_of_the_reference():
+    save_tiny("model")
+    save_tiny("before", seed=1)
+    collect = partial(gradattr.collect, "model", ROWS, objective="drift", reference="before", proj_dim=16, out="drift")
+    first = np.asarray(collect())
+    assert np.array_equal(collect(), first)
+    edit("before/config.json", "hidden_act", "gelu")
+    with pytest.raises(GradattrError, match="reference.*hidden_act"):
+        collect()
+    assert np.array_equal(collect(overwrite=True), collect(out="fresh"))
+    assert not np.array_equal(collect(), first)
