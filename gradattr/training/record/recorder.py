@@ -97,7 +97,7 @@ class RunRecorder:
                 RecordWriter(self._run).check_replaceable(self._done if self._resumes_in_place else 0)
                 require_space(folder, needed, "Free some, or record fewer snapshots.")
         snapshots = format_count(len(self._snapshot_steps), "snapshot")
-        note(f"Recording the run in {folder}: {format_bytes(needed)} for {snapshots}, and a copy of the tokens.")
+        note(f"Recording in {folder}, which needs {format_bytes(needed)} for {snapshots}, and a copy of the tokens.")
         if not self._optimizer:
             note("No snapshots can be taken under DeepSpeed or FSDP1, so the run's checkpoints will be used instead.")
 
