@@ -62,7 +62,7 @@ def name_entries(groups: list[list[Entry]], model: nn.Module, folder: Path, want
     for attempt in attempts:
         for shapes in _trained_parameter_sets(model, folder, sum(map(len, attempt))):
             for rule in _grouping_rules(attempt, model, shapes):
-                named = forced_names(attempt, shapes, wanted, rule)
+                named = name_by_order(attempt, shapes, wanted, rule)
                 if named is not None:
                     return named
     count = format_count(sum(map(len, groups)), "numbered parameter")
@@ -73,7 +73,7 @@ def name_entries(groups: list[list[Entry]], model: nn.Module, folder: Path, want
     )
 
 
-def forced_names(
+def name_by_order(
     groups: list[list[Entry]], shapes: Shapes, wanted: Sequence[str], rule: GroupingRule = lambda group, name: True
 ) -> dict[str, Entry] | None:
     """Name each entry that can belong to only one of the parameters in `shapes`, or return None if they do not fit.

@@ -13,7 +13,7 @@ from torch import nn
 
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.moments import Entry
-from gradattr.gradients.optimizer_state.numbered import forced_names, short_name
+from gradattr.gradients.optimizer_state.numbered import name_by_order, short_name
 from gradattr.models import adapter_weights, language_model, named_weights
 from gradattr.models.sharded import shape_of
 
@@ -63,7 +63,7 @@ def name_entries(
     else:
         # Its LoRA recipes give the optimizer the frozen weights too.
         with_moments = [[entry for entry in group if entry.shape is not None] for group in groups]
-        inferred = forced_names(with_moments, {name: shapes[name] for name in _torchtune_order(list(shapes))}, wanted)
+        inferred = name_by_order(with_moments, {name: shapes[name] for name in _torchtune_order(list(shapes))}, wanted)
         if inferred is None:
             raise GradattrError(
                 "its numbered parameters do not fit the model's shapes in torchtune's order. "

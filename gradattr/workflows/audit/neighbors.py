@@ -9,7 +9,7 @@ from gradattr.store import Store
 from gradattr.store.formats import safe_for_products
 from gradattr.store.reader import read_block, read_rows
 from gradattr.store.shard import spans
-from gradattr.utils.console import progress
+from gradattr.utils.console import Progress, progress
 
 # The memory for candidates' vectors. If they need more, the store is read in several passes.
 HELD_BYTES = 128_000_000
@@ -31,6 +31,7 @@ def nearest_rows(store: Store, dim: int, candidates: np.ndarray, original_of: np
     total, step = len(store), max(1, HELD_BYTES // (4 * dim))
     nearest = Neighbors(np.full((total, count), -1, np.int32), np.zeros((total, count), np.float32))
     multiply = choose_products(total * len(candidates) * dim)
+    bar: Progress[None]
     with progress("Comparing", total=total * len(candidates), unit="pairs") as bar:
         for first in range(0, len(candidates), step):
             others = candidates[first : first + step]

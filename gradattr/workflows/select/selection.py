@@ -1,6 +1,6 @@
 """Turns scores into a `Selection` of rows from the original data, for `gradattr select` and `gradattr run`.
 
-`ranking.py` decides which rows to take, `summary.py` describes them, and `dropping.py` writes the output file.
+`ranking.py` decides which rows to take, `summary.py` describes them, and `writing.py` writes the output file.
 """
 
 from dataclasses import dataclass

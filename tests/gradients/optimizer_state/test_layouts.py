@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from gradattr import GradattrError
 from gradattr.gradients.optimizer_state import load_moments
 from gradattr.gradients.optimizer_state.moments import Entry
-from gradattr.gradients.optimizer_state.numbered import forced_names
+from gradattr.gradients.optimizer_state.numbered import name_by_order
 from tests.exact import whole_rows
 from tests.gradients.optimizer_state.cases import SETTINGS, assert_same, llama, stepped, trained, with_lora
 from tests.models.support import multimodal_model
@@ -69,10 +69,10 @@ def test_random_partitions_are_read_exactly_where_they_are_forced():
                 index = next(index for index, other in enumerate(entries) if other is entry)
                 outcomes.append(all(way[index] == place for way in ways))
                 if outcomes[-1]:
-                    assert forced_names(groups, pool, [str(place)])[str(place)] is entry
+                    assert name_by_order(groups, pool, [str(place)])[str(place)] is entry
                 else:
                     with pytest.raises(GradattrError, match="ambiguous"):
-                        forced_names(groups, pool, [str(place)])
+                        name_by_order(groups, pool, [str(place)])
     assert 0.2 < np.mean(outcomes) < 0.8
 
 
