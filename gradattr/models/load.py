@@ -22,9 +22,7 @@ from transformers import (
 from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
 from gradattr.models.adapters import load_adapter, read_adapter
-from gradattr.models.checkpoint import (
-    wrap_load_errors,
-)
+from gradattr.models.checkpoint import wrap_load_errors
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.multimodal import saved_on_multimodal_class
 from gradattr.models.names import named_weights

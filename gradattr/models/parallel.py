@@ -14,7 +14,6 @@ from gradattr.models.multimodal import other_towers
 from gradattr.models.names import language_model
 from gradattr.models.ranks import Ranks
 from gradattr.models.tensor_parallel import split_layers
-from gradattr.models.zero import import_deepspeed
 
 
 def parallelize(model: nn.Module, ranks: Ranks, dtype: torch.dtype | None = None) -> nn.Module:
@@ -58,16 +57,6 @@ def blocks_of(model: nn.Module, *, required: bool = True) -> list[nn.Module]:
     if required and not unsplittable:
         raise GradattrError("This model does not mark its blocks, which FSDP, --compile and --residual-dropout need.")
     return unsplittable
-
-
-def full_tensor(tensor: Tensor) -> Tensor:
-    """All of a tensor that may be sharded. Every rank must ask for the same tensors in the same order."""
-    if isinstance(tensor, DTensor):
-        return tensor.full_tensor().detach()
-    if hasattr(tensor, "ds_id"):
-        with import_deepspeed().zero.GatheredParameters(tensor):
-            return tensor.detach().clone()
-    return tensor.detach()
 
 
 def bytes_held(model: nn.Module) -> int:

@@ -79,7 +79,7 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     in_data = [pick for pick in picks if pick.row < data.count]
     if len(in_data) < len(picks):
         unmatched = format_count(len(picks) - len(in_data), "recorded sequence")
-        note(f"Of those chosen, {unmatched} of the run cannot be found in the data.")
+        note(f"The selection leaves out {unmatched} of the run that cannot be found in the data.")
     if not in_data:
         reason = "No row of the data was chosen" if picks else f"No row reaches --threshold {options.threshold:g}"
         if not options.drop:
