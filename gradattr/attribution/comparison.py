@@ -22,7 +22,7 @@ from gradattr.store import Store
 from gradattr.store.formats import RowBlock, safe_for_products
 from gradattr.store.reader import coded_format, read_block, read_roundings
 from gradattr.store.shard import spans
-from gradattr.utils.console import note, progress
+from gradattr.utils.console import Progress, note, progress
 
 # If the targets take more memory than this, they are read again for each block of training rows.
 MAX_TARGET_BYTES = 512_000_000
@@ -84,7 +84,8 @@ class _StoreScorer:
             for checkpoint in inputs.checkpoints
         )
         has_warned = False
-        with progress("Scoring", total=inputs.train.count) as bar:
+        bar: Progress[None] = progress("Scoring", total=inputs.train.count)
+        with bar:
             for start, stop in ranges:
                 with np.errstate(over="ignore", under="ignore", invalid="ignore"):
                     by_target, usable = self._mean_over_checkpoints(start, stop, train_blocks, metrics)

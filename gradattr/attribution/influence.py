@@ -26,7 +26,7 @@ from gradattr.store.formats import RowBlock
 from gradattr.store.reader import is_on_disk, read_block, shard_rows_of
 from gradattr.store.serialization import TensorFile, bytes_of, write_tensors
 from gradattr.store.shard import spans
-from gradattr.utils.console import format_bytes, note, progress
+from gradattr.utils.console import Progress, format_bytes, note, progress
 from gradattr.utils.files import atomic_write, remove_temporary_files
 
 
@@ -125,7 +125,8 @@ def _self_influence(factor: _Cholesky, train: Store, dim: int) -> np.ndarray:
 
 def _float64_blocks(store: Store, dim: int, description: str) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield a store's row ranges and their rows, with a progress bar."""
-    with progress(description, total=len(store)) as bar:
+    bar: Progress[None] = progress(description, total=len(store))
+    with bar:
         for start, stop in spans(len(store), dim):
             yield slice(start, stop), as_float64(read_block(store, dim, start, stop))
             bar.update(stop - start)
