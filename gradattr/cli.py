@@ -1,13 +1,10 @@
-"""The command line: fire over the public functions, after checking what fire would let through."""
+"""The `gradattr` program. It splits the command line into arguments and flags, and calls a function of the API."""
 
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
-
-import fire
 
 import gradattr
 from gradattr.config.command import COMMAND_OPTIONS
@@ -18,7 +15,8 @@ from gradattr.utils.console import alarm
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    # A scheduler's SIGTERM is taken like Ctrl-C, so that finished work is committed on the way out.
+    """Run one command. An error is printed as one message, and the exit status is then 2."""
+    # A scheduler's SIGTERM is handled like Ctrl-C, so that finished work is saved before the exit.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -52,13 +50,13 @@ def _run(words: list[str]) -> None:
     if name not in COMMANDS:
         hint = did_you_mean(name, COMMANDS)
         raise GradattrError(f"Unknown command {name}.{hint} The commands are {', '.join(COMMANDS)}.")
-    command, kind = COMMANDS[name], COMMAND_OPTIONS[name]
+    command, options_class = COMMANDS[name], COMMAND_OPTIONS[name]
     if {"-h", "--help", "--help-all"} & set(words):
-        print(full_help(name, kind) if "--help-all" in words else short_help(name, kind))
+        print(full_help(name, options_class) if "--help-all" in words else short_help(name, options_class))
         return
 
-    arguments, flags = _split(words, kind)
-    validate_options(kind, flags)
+    arguments, flags = _split(words, options_class)
+    validate_options(options_class, flags)
     needed = [argument for argument in command.arguments if not argument.endswith("...")]
     if len(arguments) < len(needed):
         raise GradattrError(f"{needed[len(arguments)]} is missing. Usage: {usage(name)}")
@@ -66,18 +64,14 @@ def _run(words: list[str]) -> None:
         hint = " Join a flag's several values with commas, and put a pattern in quotes." if flags else ""
         raise GradattrError(f"Unexpected argument {arguments[len(needed)]!r}.{hint} Usage: {usage(name)}")
 
-    def call(*arguments: Any, **flags: Any) -> None:
-        result = getattr(gradattr, name)(*arguments, **flags)
-        if command.prints_result and os.environ.get("RANK", "0") == "0":
-            print(result)
-
-    # fire reads values as Python literals, so quoting is what keeps `007` and `1e3` text.
-    fire.Fire(call, [*map(repr, arguments), *(f"--{key}={value!r}" for key, value in flags.items())], name=name)
+    result = getattr(gradattr, name)(*arguments, **flags)
+    if command.prints_result and os.environ.get("RANK", "0") == "0":
+        print(result)
 
 
-def _split(words: list[str], kind: type) -> tuple[list[str], dict[str, str]]:
-    """Arguments and flags. Unlike in fire, a switch never swallows the next word, and a value is never assumed."""
-    known = {item.key: item for item in declared_options(kind) if not item.python_only}
+def _split(words: list[str], options_class: type) -> tuple[list[str], dict[str, str]]:
+    """Split the words into positional arguments and flags. Values stay text, and the command converts them."""
+    known = {item.key: item for item in declared_options(options_class) if not item.python_only}
     arguments: list[str] = []
     flags: dict[str, str] = {}
     while words:

@@ -1,4 +1,8 @@
-"""Ties a verb's function to its options class, which then gives its signature, its help and the names in its errors."""
+"""Connects each command's function to the dataclass that declares its options.
+
+The dataclass supplies the function's signature and the list of options in its docstring. Errors are written with
+flags such as `--max-length`, and are rewritten here with keywords such as `max_length=` for Python callers.
+"""
 
 import inspect
 import re
@@ -33,7 +37,8 @@ COMMAND_OPTIONS: dict[str, type] = {
     "evaluate": EvaluateOptions,
     "doctor": DoctorOptions,
 }
-# A flag and the next word. Whole commands, which end their line, and users' quoted text are matched to be skipped.
+# This matches a flag and the word after it. The first two alternatives match what must be left as it is: a whole
+# command, which runs to the end of its line, and the user's text in quotes.
 _FLAG = re.compile(
     r"(?:gradattr [a-z]+|torchrun)(?: [A-Z]+)* --.*"
     r"""|(?<!\w)(['"`]).*?\1"""
@@ -42,22 +47,22 @@ _FLAG = re.compile(
 
 
 def as_keywords(message: str) -> str:
-    """`--dtype float16` becomes `dtype="float16"`, `--overwrite` `overwrite=True`, and `--max-length` `max_length=`."""
-    known = [item for kind in COMMAND_OPTIONS.values() for item in declared_options(kind)]
+    """Rewrite the flags in a message as Python keywords. For example, `--dtype float16` becomes `dtype="float16"`."""
+    known = [option for options_class in COMMAND_OPTIONS.values() for option in declared_options(options_class)]
 
     def keyword(match: re.Match[str]) -> str:
         _, name, word = match.groups()
         if name is None:
             return match[0]
         key, rest = name.replace("-", "_"), f" {word}" if word else ""
-        items = [item for item in known if item.key == key]
-        if not items:
+        options = [option for option in known if option.key == key]
+        if not options:
             return key + rest
-        if items[0].kind is bool:
+        if options[0].kind is bool:
             return f"{key}=True{rest}"
         if word and word.isdigit():
             return f"{key}={word}"
-        if any(word in item.choices for item in items) or (key == "params" and word in ("full", "lora")):
+        if any(word in option.choices for option in options) or (key == "params" and word in ("full", "lora")):
             return f'{key}="{word}"'
         return key if message[match.end(2) :].startswith(":") else f"{key}={rest}"
 
@@ -65,7 +70,7 @@ def as_keywords(message: str) -> str:
 
 
 def flags_as_keywords(function: Function) -> Function:
-    """For what Python callers call: its errors name keywords, not flags."""
+    """Decorate a public function so that its errors name Python keywords instead of flags."""
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -78,7 +83,7 @@ def flags_as_keywords(function: Function) -> Function:
     return cast(Function, call)
 
 
-def accepts_options(kind: type) -> Callable[[Function], Function]:
+def accepts_options(options_class: type) -> Callable[[Function], Function]:
     """Declare that a function's `**options` are those of `kind`.
 
     Options that do not apply are refused before the function runs, and `help()` lists them all.
@@ -89,18 +94,24 @@ def accepts_options(kind: type) -> Callable[[Function], Function]:
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if kind in COMMAND_RULES:
+            if options_class in COMMAND_RULES:
                 arguments = signature.bind(*args, **kwargs).arguments
-                options = arguments.pop("options", {}) | {key: arguments[key] for key in keys(kind) if key in arguments}
-                given = with_recipe(kind, options)
-                refuse_unused(COMMAND_RULES[kind], given, arguments | defaults(kind) | given)
+                options = arguments.pop("options", {}) | {
+                    key: arguments[key] for key in keys(options_class) if key in arguments
+                }
+                user_values = with_recipe(options_class, options)
+                refuse_unused(
+                    COMMAND_RULES[options_class], user_values, arguments | defaults(options_class) | user_values
+                )
             return function(*args, **kwargs)
 
         named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        rest = [item for item in declared_options(kind) if item.key not in signature.parameters]
-        keywords = [inspect.Parameter(item.key, inspect.Parameter.KEYWORD_ONLY, default=item.default) for item in rest]
+        rest = [option for option in declared_options(options_class) if option.key not in signature.parameters]
+        keywords = [
+            inspect.Parameter(option.key, inspect.Parameter.KEYWORD_ONLY, default=option.default) for option in rest
+        ]
         call.__signature__ = inspect.Signature(named + keywords)  # type: ignore[attr-defined]
-        lines = [f"    {item.key}: {item.help}" for item in declared_options(kind) if not item.prefix]
+        lines = [f"    {option.key}: {option.help}" for option in declared_options(options_class) if not option.prefix]
         call.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Options:", *lines])
         return flags_as_keywords(cast(Function, call))
 

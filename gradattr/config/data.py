@@ -22,74 +22,100 @@ _EXAMPLE = "{qa.csv: {prompt_column: Q, response_column: A}}"
 
 @dataclass(frozen=True, kw_only=True)
 class RowOptions:
-    """Which rows and columns are read. Targets never inherit these."""
+    """These options choose the rows and columns that are read. Targets never inherit them."""
 
-    limit: int | None = option(None, "Use only the first N rows. A hub data set is then streamed.", minimum=1)
-    split: str | None = option(None, "Split of a hub data set or datasets folder (default: train).")
-    subset: str | None = option(None, "Configuration of a hub data set that has several.")
+    limit: int | None = option(
+        None, "Use only the first N rows. A data set on the hub is then streamed instead of downloaded.", minimum=1
+    )
+    split: str | None = option(
+        None, "The split to read from a data set on the hub or saved by the datasets library. The default is train."
+    )
+    subset: str | None = option(None, "The configuration to read, for a data set on the hub that has several.")
     data_revision: str | None = option(
-        None, "Branch, tag or commit of a hub data set (default: the commit that --out was begun with, else main)."
+        None,
+        "The branch, tag or commit of a data set on the hub. The default is the commit that --out was started with, "
+        "or else main.",
     )
-    messages_column: str | None = option(None, "Column that holds a whole conversation.")
-    prompt_column: str | None = option(None, "Column that holds the prompt.")
-    response_column: str | None = option(None, "Column that holds the reply.")
-    prompt_template: str | None = option(None, "Build the prompt from columns, as in 'Read {Body} {Question}'.")
-    response_template: str | None = option(None, "Build the reply from columns, as in 'It is {Answer}.'")
-    pair_columns: tuple[str, ...] | None = option(None, "The chosen and the rejected column of preference pairs.")
-    text_column: str | None = option(None, "Column that holds a plain document.")
-    span_column: str | None = option(None, "Column that names the phrase in the reply that alone carries the loss.")
+    messages_column: str | None = option(None, "The column that holds a whole conversation.")
+    prompt_column: str | None = option(None, "The column that holds the prompt.")
+    response_column: str | None = option(None, "The column that holds the reply.")
+    prompt_template: str | None = option(
+        None, "A template that builds the prompt from columns, such as 'Read {Body} {Question}'."
+    )
+    response_template: str | None = option(
+        None, "A template that builds the reply from columns, such as 'It is {Answer}.'"
+    )
+    pair_columns: tuple[str, ...] | None = option(
+        None, "The two columns of preference pairs: first the chosen reply, and then the rejected one."
+    )
+    text_column: str | None = option(None, "The column that holds a plain document.")
+    span_column: str | None = option(
+        None, "A column that holds a phrase from the reply. The loss is computed only on that phrase."
+    )
     weight_column: str | None = option(
-        None, "Column with a number that multiplies the row's objective, such as a reward. true is 1, and false -1."
+        None,
+        "A column of numbers, such as rewards, by which each row's objective is multiplied. true counts as 1, and "
+        "false as -1.",
     )
-    text_rows: Literal["line", "paragraph", "file"] = option("line", "What makes one row of a .txt file.")
-    file_options: Any = option(None, f"Column options for single files, in place of those above: '{_EXAMPLE}'.")
-    chunk_length: int | None = option(None, "Cut each document into rows of N tokens.", minimum=2)
-    keep_bad_rows: bool = option(False, "Keep a row that cannot be read as a flagged empty row, and go on.")
+    text_rows: Literal["line", "paragraph", "file"] = option(
+        "line", "Whether each line, each paragraph or the whole of a .txt file is one row."
+    )
+    file_options: Any = option(
+        None, f"Column options for individual files, which replace the general ones. An example is '{_EXAMPLE}'."
+    )
+    chunk_length: int | None = option(None, "Split each document into rows of N tokens.", minimum=2)
+    keep_bad_rows: bool = option(
+        False, "Continue past a row that cannot be read. It is kept as an empty row, and flagged."
+    )
 
     def __post_init__(self) -> None:
         if self.file_options is not None:
             object.__setattr__(self, "file_options", _read_file_options(self.file_options))
 
-    def for_file(self, own: Mapping[str, Any] | None) -> "RowOptions":
-        """A file's own options replace every column option, since those exclude each other."""
-        if own is None:
+    def for_file(self, file_values: Mapping[str, Any] | None) -> "RowOptions":
+        """Return the options for one file. Its entry replaces all column options, since those exclude each other."""
+        if file_values is None:
             return self
         values: dict[str, Any] = dict.fromkeys((*COLUMN_OPTIONS, "file_options"))
-        return replace(self, **values | _checked_for_file(own))
+        return replace(self, **values | _validate_file_values(file_values))
 
 
-def _read_file_options(given: Any) -> dict[str, dict[str, Any]]:
-    """From a mapping or its YAML text, in the form that a store's header gives back."""
+def _read_file_options(raw: Any) -> dict[str, dict[str, Any]]:
+    """Parse --file-options from a mapping or from YAML text, into the form in which a store's header saves it."""
     result = {}
-    for name, values in _entries(given):
+    for name, values in _file_entries(raw):
         name = os.fspath(name) if isinstance(name, os.PathLike) else name
         if not (name and isinstance(name, str) and isinstance(values, (Mapping, yaml.MappingNode))):
             raise GradattrError(f"Give each file's name and then its options, as in '{_EXAMPLE}', not {name!r:.80}.")
         if name in result:
             raise GradattrError(f"The options of {name!r:.80} are given twice.")
         try:
-            own = _checked_for_file(read_options(values, ()) if isinstance(values, yaml.MappingNode) else values)
+            file_values = _validate_file_values(
+                read_options(values, ()) if isinstance(values, yaml.MappingNode) else values
+            )
         except GradattrError as error:
             raise GradattrError(f"In the options of {name!r:.80}: {error}") from None
-        result[name] = {key: list(value) if isinstance(value, tuple) else value for key, value in sorted(own.items())}
+        result[name] = {
+            key: list(value) if isinstance(value, tuple) else value for key, value in sorted(file_values.items())
+        }
     return dict(sorted(result.items()))
 
 
-def _entries(given: Any) -> list[tuple[Any, Any]]:
-    if isinstance(given, Mapping):
-        return list(given.items())
+def _file_entries(raw: Any) -> list[tuple[Any, Any]]:
+    if isinstance(raw, Mapping):
+        return list(raw.items())
     root, cause = None, ""
-    if isinstance(given, str) and len(given) <= MAX_RECIPE_BYTES:
+    if isinstance(raw, str) and len(raw) <= MAX_RECIPE_BYTES:
         try:
-            root = yaml.compose(given, Loader=yaml.SafeLoader)
+            root = yaml.compose(raw, Loader=yaml.SafeLoader)
         except (yaml.YAMLError, RecursionError):
             cause = " That is not valid YAML: put patterns and templates in quotes."
     if not isinstance(root, yaml.MappingNode):
-        raise GradattrError(f"Options for single files are given as in '{_EXAMPLE}', not {given!r:.80}.{cause}")
+        raise GradattrError(f"Options for single files are given as in '{_EXAMPLE}', not {raw!r:.80}.{cause}")
     return [(key.value if isinstance(key, yaml.ScalarNode) else None, node) for key, node in root.value]
 
 
-def _checked_for_file(values: Mapping[str, Any]) -> dict[str, Any]:
+def _validate_file_values(values: Mapping[str, Any]) -> dict[str, Any]:
     values = {str(key).replace("-", "_"): value for key, value in values.items()}
     for key in values:
         if key not in _FILE_OPTIONS:
@@ -100,18 +126,25 @@ def _checked_for_file(values: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenOptions:
-    """How a row becomes ids and labels. Targets inherit these."""
+    """These options decide how a row becomes token ids and labels. Targets inherit them."""
 
     chat_format: str = option(
-        "auto", "auto (the tokenizer's chat template, else plain), plain, alpaca, tulu, llama2, raw, or a .jinja file."
+        "auto",
+        "How a conversation becomes text: auto, plain, alpaca, tulu, llama2, raw, or a .jinja template file. auto "
+        "uses the tokenizer's chat template, or plain if it has none.",
     )
     loss_on: Literal["assistant", "last", "all", "completion", "generation"] = option(
         "assistant",
-        "Tokens that carry the loss: every assistant turn, the last one, all tokens, all that follow the prompt, "
-        "or those inside the chat template's generation tags.",
+        "The tokens on which the loss is computed. assistant is every assistant turn, last is only the last one, "
+        "and all is every token. completion is everything after the prompt, and generation is whatever is inside "
+        "the chat template's generation tags.",
     )
-    max_length: int | None = option(None, "Cut rows to N tokens (default: the model's context).", minimum=2)
-    max_response_length: int | None = option(None, "Keep the loss on a row's first N labelled tokens.", minimum=1)
+    max_length: int | None = option(
+        None, "Truncate each row to N tokens. The default is the model's context length.", minimum=2
+    )
+    max_response_length: int | None = option(
+        None, "Compute the loss only on the first N labelled tokens of each row.", minimum=1
+    )
 
     def __post_init__(self) -> None:
         name = self.chat_format
@@ -123,5 +156,5 @@ class TokenOptions:
 
 
 def is_jinja(chat_format: str) -> bool:
-    """Whether this is a template's own text, which is how a store records a .jinja file."""
+    """Return whether the value is the text of a Jinja template, which is how a store records a .jinja file."""
     return "{{" in chat_format or "{%" in chat_format

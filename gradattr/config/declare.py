@@ -1,4 +1,9 @@
-"""How a frozen dataclass declares options, and how flat keys and values become an instance of it."""
+"""Declares options as the fields of frozen dataclasses, and parses users' values into those dataclasses.
+
+An option is declared once, with `option`, and is then a flag, a YAML key and a Python keyword. `group` nests one
+options class in another, but users always see one flat list of names. `parse` builds the nested dataclass from a flat
+dict, and `flatten` does the reverse.
+"""
 
 import dataclasses
 import json
@@ -16,7 +21,7 @@ from gradattr.errors import GradattrError, did_you_mean
 
 T = TypeVar("T")
 
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def option(
@@ -30,24 +35,24 @@ def option(
     path: bool = False,
     output: bool = False,
 ) -> Any:
-    """A field that is a flag, a YAML key and a Python keyword. Its annotation says how text is read.
+    """Declare a dataclass field as an option. The field's annotation decides how a value is converted.
 
-    Understood: bool, int, float, str (paths too), Literal, tuple[X, ...] (comma-separated), each with
-    `| None`, and Any, which passes Python objects through. In a `path`, `~` is the home folder.
-    What a `path` or an Any names is an input, which no command replaces or deletes, unless it is an `output`.
+    The annotation can be bool, int, float, str, a Literal or tuple[X, ...] (written with commas), each with or without
+    `| None`. It can also be Any, which passes Python objects through. With `path`, a leading `~` is expanded.
+    Files that a `path` or Any option names count as inputs, which no command overwrites, unless `output` is set.
     """
     metadata = {"help": help, "minimum": minimum, "maximum": maximum, "python_only": python_only, "path": path}
     return dataclasses.field(default=default, metadata=metadata | {"listed": tuple(choices), "output": output})
 
 
 def option_of(kind: type, name: str) -> Any:
-    """An option that another class declares, for a verb that passes it on."""
+    """Reuse the declaration of an option from another options class."""
     field = next(field for field in dataclasses.fields(kind) if field.name == name)
     return dataclasses.field(default=field.default, metadata=field.metadata)
 
 
 def group(kind: type, title: str, *, prefix: str = "", inherits: str | None = None, without: Iterable[str] = ()) -> Any:
-    """A field holding another options class, whose keys join the flat namespace behind `prefix`.
+    """Declare a field that holds another options class. Users set its options by their names, with `prefix` in front.
 
     With `inherits`, keys that are not given take the values of that earlier group. The options named in `without`
     (with no prefix) are not offered, and keep their defaults.
@@ -58,7 +63,7 @@ def group(kind: type, title: str, *, prefix: str = "", inherits: str | None = No
 
 @dataclass(frozen=True)
 class Declared:
-    """One option, as the flat namespace sees it."""
+    """One option under its flat name, with all that `option` and `group` declared about it."""
 
     key: str
     annotation: Any
@@ -77,7 +82,7 @@ class Declared:
     def kind(self) -> Any:
         """The annotation without `| None`."""
         if typing.get_origin(self.annotation) in (typing.Union, types.UnionType):
-            return next(arm for arm in typing.get_args(self.annotation) if arm is not type(None))
+            return next(member for member in typing.get_args(self.annotation) if member is not type(None))
         return self.annotation
 
     @property
@@ -90,30 +95,33 @@ class Declared:
 
 
 def flag(key: str) -> str:
+    """Return the flag for an option, such as `--max-length` for `max_length`."""
     return "--" + key.replace("_", "-")
 
 
 def as_flags(values: Mapping[str, Any]) -> str:
-    """As they would be typed in a shell."""
+    """Format option values as the flags that would be typed in a shell."""
 
-    def typed(value: Any) -> str:
+    def format_value(value: Any) -> str:
         if isinstance(value, Mapping):
             return json.dumps(value)
         return ",".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
 
     words = (
-        flag(key) if value is True else f"{flag(key)} {shlex.quote(typed(value))}" for key, value in values.items()
+        flag(key) if value is True else f"{flag(key)} {shlex.quote(format_value(value))}"
+        for key, value in values.items()
     )
     return " ".join(words)
 
 
 def non_default_options(options: Any) -> dict[str, Any]:
-    """The values that are not the defaults."""
+    """Return the options whose values differ from their defaults."""
     unchanged = flatten(type(options)())
     return {key: value for key, value in flatten(options).items() if value != unchanged[key]}
 
 
 def declared_options(kind: type, title: str = "", prefix: str = "") -> Iterator[Declared]:
+    """Yield every option of a class, including those of its groups."""
     for field in dataclasses.fields(kind):
         if "group" in field.metadata:
             inner = prefix + field.metadata["prefix"]
@@ -125,7 +133,7 @@ def declared_options(kind: type, title: str = "", prefix: str = "") -> Iterator[
 
 
 def keys(*kinds: type, prefix: str = "") -> list[str]:
-    """The names of all options of these classes."""
+    """Return the names of all options of these classes."""
     return [prefix + item.key for kind in kinds for item in declared_options(kind)]
 
 
@@ -134,14 +142,14 @@ def defaults(kind: type) -> dict[str, Any]:
 
 
 def validate_options(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The given values, each read as its option's type. None means "not given", and is left out."""
+    """Check each value and convert it to its option's type. None means "not set", and is left out."""
     known = {item.key: item for item in declared_options(kind)}
     result = {}
     for key, value in values.items():
         if key not in known:
             raise GradattrError(f"Unknown option {flag(key)}.{did_you_mean(flag(key), map(flag, known))}")
         if value is not None:
-            result[key] = _read(known[key], known[key].kind, value)
+            result[key] = _convert(known[key], known[key].kind, value)
     return result
 
 
@@ -151,12 +159,12 @@ def parse(kind: type[T], values: Mapping[str, Any]) -> T:
 
 
 def parse_subset(kind: type[T], values: Mapping[str, Any]) -> T:
-    """The same, from values among which are those of other classes."""
+    """Build an options class like `parse`, but ignore the keys that it does not declare."""
     return parse(kind, {item.key: values.get(item.key) for item in declared_options(kind)})
 
 
 def flatten(options: Any, prefix: str = "") -> dict[str, Any]:
-    """The inverse of `parse`."""
+    """Return all values of an options instance as a flat dict. This is the inverse of `parse`."""
     values: dict[str, Any] = {}
     for field in dataclasses.fields(options):
         value = getattr(options, field.name)
@@ -180,8 +188,10 @@ def _build(kind: Any, values: Mapping[str, Any], prefix: str, parent: Any) -> An
     return kind(**built)
 
 
-def _read(item: Declared, kind: Any, value: Any) -> Any:
-    def refusal(wanted: str) -> GradattrError:
+def _convert(item: Declared, kind: Any, value: Any) -> Any:
+    """Convert one value to the type `kind`, or raise an error that names the option."""
+
+    def invalid(wanted: str) -> GradattrError:
         return GradattrError(f"{flag(item.key)} must be {wanted}, not {value!r:.80}.")
 
     if isinstance(value, os.PathLike):
@@ -194,35 +204,35 @@ def _read(item: Declared, kind: Any, value: Any) -> Any:
         parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
         parts = list(parts) if isinstance(parts, (list, tuple)) else [parts]
         if not parts:
-            raise refusal("one value or more")
-        return tuple(_read(item, typing.get_args(kind)[0], part) for part in parts)
+            raise invalid("one value or more")
+        return tuple(_convert(item, typing.get_args(kind)[0], part) for part in parts)
     if item.choices:
         # str(torch.float16) is "torch.float16", so Python callers may pass the dtype itself.
         word = str(value).removeprefix("torch.")
         if word not in item.choices:
-            raise refusal("one of " + ", ".join(item.choices))
+            raise invalid("one of " + ", ".join(item.choices))
         return word
     if kind is bool:
-        if str(value).lower() not in _TRUTH:
-            raise refusal("true or false")
-        return _TRUTH[str(value).lower()]
+        if str(value).lower() not in _BOOLEANS:
+            raise invalid("true or false")
+        return _BOOLEANS[str(value).lower()]
     if kind is str:
         value = str(value) if type(value).__name__ == "device" else value  # torch's, without importing it
         if not isinstance(value, str) or not value:
-            raise refusal("some text")
+            raise invalid("some text")
         return value
 
-    number = _number(kind, value)
+    number = _parse_number(kind, value)
     if number is None:
-        raise refusal("a whole number" if kind is int else "a finite number")
+        raise invalid("a whole number" if kind is int else "a finite number")
     if item.minimum is not None and number < item.minimum:
-        raise refusal(f"at least {item.minimum:,}")
+        raise invalid(f"at least {item.minimum:,}")
     if item.maximum is not None and number > item.maximum:
-        raise refusal(f"at most {item.maximum:,}")
+        raise invalid(f"at most {item.maximum:,}")
     return number
 
 
-def _number(kind: type, value: Any) -> float | None:
+def _parse_number(kind: type, value: Any) -> float | None:
     if isinstance(value, bool):
         return None
     try:

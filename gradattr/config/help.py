@@ -11,10 +11,12 @@ from gradattr.config.declare import Declared, declared_options, flag
 
 
 class Command(NamedTuple):
+    """How a command appears on the command line."""
+
     summary: str
     examples: tuple[str, ...]
     common: str = ""  # the options that --help shows, in order; if empty, all of them
-    arguments: tuple[str, ...] = ()  # a last name that ends in "..." is any number, which the command checks
+    arguments: tuple[str, ...] = ()  # if the last one ends in "...", any number of it may follow
     prints_result: bool = False
 
 
@@ -134,7 +136,7 @@ _PLACEHOLDERS = {
 
 
 def placeholder(item: Declared) -> str:
-    """What stands for the option's value in help, such as FILE or N. A switch has none."""
+    """Return the word that stands for the option's value in help, such as FILE or N. A switch has none."""
     if item.choices:
         return "|".join(item.choices)
     is_list = typing.get_origin(item.kind) is tuple
@@ -148,7 +150,7 @@ def usage(name: str) -> str:
 
 
 def introduction(name: str, kind: type) -> str:
-    """The usage line, what the command does, and examples."""
+    """Return the start of the help: the usage line, what the command does, and examples."""
     examples = COMMANDS[name].examples
     heading = "Examples:" if len(examples) > 1 else "Example:"
     return "\n".join(
@@ -179,7 +181,7 @@ def full_help(name: str, kind: type) -> str:
 
 
 def default_text(item: Declared) -> str:
-    """The default as it would be typed, or nothing if there is none."""
+    """Return the default as it would be typed, or an empty string if there is none."""
     if item.default is None or item.default is False:
         return ""
     return ",".join(map(str, item.default)) if isinstance(item.default, tuple) else str(item.default)
@@ -187,7 +189,7 @@ def default_text(item: Declared) -> str:
 
 def _describe(item: Declared) -> list[str]:
     default = default_text(item)
-    text = f"{item.help} Default: {default}." if default else item.help
+    text = f"{item.help} The default is {default}." if default else item.help
     return [f"  {flag(item.key)} {placeholder(item)}".rstrip(), *_wrap(text, indent=6)]
 
 

@@ -7,33 +7,56 @@ from typing import Any
 from gradattr.config.declare import flag, option
 from gradattr.errors import GradattrError
 
+# The options that each choose a judge. The judges themselves are in evaluation/sampling/judges.py.
 _JUDGES = ("judge_pattern", "judge_model", "answer_column", "judge")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions:
-    prompts: Any = option(None, "Prompts that draw the behaviour out: lines of text, or rows in any shape of --data.")
-    samples: int | None = option(
-        None, "Replies to each prompt (default: 4, or 1 at temperature 0).", minimum=1, maximum=4096
+    """These options decide which replies are sampled."""
+
+    prompts: Any = option(
+        None,
+        "Prompts that bring out the behaviour. Give a text file with one on each line, or rows in any format that "
+        "--data accepts.",
     )
-    max_new_tokens: int = option(128, "The longest reply.", minimum=1)
+    samples: int | None = option(
+        None,
+        "The number of replies to sample for each prompt. The default is 4, or 1 at temperature 0.",
+        minimum=1,
+        maximum=4096,
+    )
+    max_new_tokens: int = option(128, "The most tokens in a sampled reply.", minimum=1)
     temperature: float | None = option(
-        None, "0 takes the likeliest token (default: 1, or 0 where evaluate has an --answer-column).", minimum=0
+        None,
+        "The sampling temperature. 0 always takes the likeliest token. The default is 1, except that evaluate uses "
+        "0 with --answer-column.",
+        minimum=0,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class JudgeOptions:
-    judge_pattern: str | None = option(None, "Flag a reply in which this regular expression is found.")
+    """These options choose the judge, which flags the replies that show the behaviour."""
+
+    judge_pattern: str | None = option(None, "Flag each reply that contains a match of this regular expression.")
     judge_model: str | None = option(
-        None, "Flag a reply by this classifier, or by this language model's answer to --judge-question.", path=True
+        None,
+        "Flag replies with this model. It is either a classifier, or a language model that answers --judge-question.",
+        path=True,
     )
-    judge_question: str | None = option(None, "A question about the reply, to which yes means flagged.")
-    judge_label: str | None = option(None, "The classifier's label that means flagged (default: the second of two).")
+    judge_question: str | None = option(
+        None, "A yes-or-no question that --judge-model is asked about each reply. Yes flags the reply."
+    )
+    judge_label: str | None = option(
+        None, "The label of a classifier judge that flags a reply. If it has two labels, the default is the second."
+    )
     answer_column: str | None = option(
-        None, "Flag a reply that does not give the answer in this column of the prompts."
+        None, "The column of the prompts that holds the correct answer. Each reply that does not give it is flagged."
     )
-    judge: Any = option(None, "A function (prompt, reply) that is true for a reply to flag.", python_only=True)
+    judge: Any = option(
+        None, "A function that takes a prompt and a reply, and returns True to flag the reply.", python_only=True
+    )
 
     def __post_init__(self) -> None:
         if len(self.given) > 1:
@@ -50,4 +73,5 @@ class JudgeOptions:
 
     @property
     def given(self) -> list[str]:
+        """The names of the judge options that are set. Valid options have at most one."""
         return [key for key in _JUDGES if getattr(self, key) is not None]

@@ -24,20 +24,28 @@ class RunOptions:
     """Warm up, collect at each checkpoint, score and select, as one command. Run it again to resume.
 
     RECIPE is a YAML file, or the name of a shipped one: run/turns, run/quick or run/less. Its sections train, collect,
-    score and select hold the options of those verbs. The options below may stand at its top, and flags override them.
+    score and select hold the options of those commands. The options below can be set at its top level, and flags
+    override them.
     """
 
-    data: Any = option(None, "The rows to choose from, in any form that collect takes.")
-    target: Any = option(None, "Rows that show the task.")
-    out: str | None = option(None, "Folder for everything. Another --target reuses its warm-up and its store.")
-    name: str | None = option(None, "The results go to OUT/for-NAME (default: the name of the target's file).")
+    data: Any = option(None, "The rows to choose from, in any format that collect accepts.")
+    target: Any = option(None, "Examples of the task that you are choosing data for.")
+    out: str | None = option(
+        None, "The folder for all results. A later run with another --target reuses its warm-up and its store."
+    )
+    name: str | None = option(
+        None,
+        "The name of this selection, whose results go to OUT/for-NAME. The default is the name of the target's file.",
+    )
     parallel: Literal["ddp", "fsdp", "zero"] | None = option_of(WorkOptions, "parallel")
     loading: ModelOptions = group(ModelOptions, "Model")
     rows: RowOptions = group(RowOptions, "Rows and columns")
     tokens: TokenOptions = group(TokenOptions, "Tokens")
-    target_rows: RowOptions = group(RowOptions, "Rows and columns of --target, which inherits none", prefix="target_")
+    target_rows: RowOptions = group(
+        RowOptions, "Rows and columns of --target, which are never inherited", prefix="target_"
+    )
     target_tokens: TokenOptions = group(
-        TokenOptions, "Tokens of --target, where they differ", prefix="target_", inherits="tokens"
+        TokenOptions, "Tokens of --target (by default, as for --data)", prefix="target_", inherits="tokens"
     )
 
     def __post_init__(self) -> None:
@@ -49,13 +57,13 @@ class RunOptions:
             raise GradattrError(f"--name must be a plain name for a folder, not {self.name!r}.")
 
 
-_KINDS: dict[str, type] = {
+_STEP_OPTIONS: dict[str, type] = {
     "train": TrainOptions,
     "collect": CollectOptions,
     "score": ScoreOptions,
     "select": SelectOptions,
 }
-# How a step does its work is its own matter. The other shared options must agree between steps.
+# Each step may set these for itself. The other options of RunOptions must be the same in all steps.
 _MAY_DIFFER = {"parallel", "dtype", "activation_checkpointing", "attention"}
 _SET_BY_RUN = {"config", "overwrite", "dry_run", "part", "like", "loss_fn", "checkpoints", "optimizer_state"}
 _SET_BY_RUN |= {"target_out", "target_data", "out", "follow"}
@@ -65,81 +73,85 @@ _FOR_EXACT = {"parallel", "device", "activation_checkpointing", "attention", "tr
 
 @dataclass(frozen=True)
 class Steps:
+    """A parsed recipe."""
+
     options: RunOptions
-    values: dict[str, dict[str, Any]]  # for each verb, its keywords
+    values: dict[str, dict[str, Any]]  # the keywords for each command
 
 
 def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
+    """Read a recipe, apply the flags over it, and check the options of every step before any step runs."""
     if not isinstance(recipe, (str, os.PathLike)):
         raise GradattrError(f"The recipe must be a file or a name such as run/turns, not {type(recipe).__name__}.")
     path, flags = find_recipe(os.fspath(recipe)), validate_options(RunOptions, flags)
-    with _within(str(path)):
-        top = read_recipe(path, sections=_KINDS)
-        sections = {name: _section(name, top.pop(name, {})) for name in _KINDS}
-        top = _shared(top)
-    options = parse(RunOptions, top | flags)
-    shared = {key: value for key, value in (top | flags).items() if key not in ("out", "name")}
+    with _prefix_errors(str(path)):
+        top_level = read_recipe(path, sections=_STEP_OPTIONS)
+        sections = {name: _validate_section(name, top_level.pop(name, {})) for name in _STEP_OPTIONS}
+        top_level = _validate_top_level(top_level)
+    options = parse(RunOptions, top_level | flags)
+    shared = {key: value for key, value in (top_level | flags).items() if key not in ("out", "name")}
     out = Path(str(options.out)).expanduser()
     if out.exists() and not out.is_dir():
         raise GradattrError(f"{out} is a file. --out must name a folder.")
-    results = out / f"for-{options.name or _name_of(options.target)}"
+    results = out / f"for-{options.name or _default_name(options.target)}"
 
-    def given(name: str, wanted: set[str]) -> dict[str, Any]:
+    def shared_with(name: str, wanted: set[str]) -> dict[str, Any]:
+        """A flag overrides a section, and a section overrides the top level of the recipe."""
         return {key: shared[key] for key in wanted & shared.keys() if key in flags or key not in sections[name]}
 
-    own: dict[str, dict[str, Any]] = {
-        "train": given("train", _keys(TrainOptions)) | {"out": out / "warmup"},
+    set_by_run: dict[str, dict[str, Any]] = {
+        "train": shared_with("train", _key_set(TrainOptions)) | {"out": out / "warmup"},
         # Each checkpoint names its own base.
-        "collect": given("collect", _keys(CollectOptions) - {"model", "revision", "adapter"})
+        "collect": shared_with("collect", _key_set(CollectOptions) - {"model", "revision", "adapter"})
         | {"checkpoints": [out / "warmup"], "out": out / "store", "target_out": results / "target"},
         "score": {"out": results / "scores.npy"},
         "select": {"data": options.data, "out": results / sections["select"].get("out", "selected.jsonl")},
     }
     if sections["score"].get("exact"):
-        own["score"] |= given("score", _FOR_EXACT) | {"target_data": options.target}
+        set_by_run["score"] |= shared_with("score", _FOR_EXACT) | {"target_data": options.target}
     for name in ("score", "select"):
         if "group_by" in sections[name]:
-            own[name]["target_data"] = options.target
-    values = {name: sections[name] | own[name] for name in _KINDS}
+            set_by_run[name]["target_data"] = options.target
+    values = {name: sections[name] | set_by_run[name] for name in _STEP_OPTIONS}
     parsed: list[Any] = []
-    for name, kind in _KINDS.items():
-        with _within(f"{path}: {name}"):
+    for name, kind in _STEP_OPTIONS.items():
+        with _prefix_errors(f"{path}: {name}"):
             parsed.append(parse(kind, values[name]))
             refuse_unused(COMMAND_RULES.get(kind, []), values[name], flatten(parsed[-1]))
-    with _within(str(path)):
-        _require_fitting(*parsed[1:], given_to_score=sections["score"])
+    with _prefix_errors(str(path)):
+        _check_steps_fit_together(*parsed[1:], score_section=sections["score"])
     return Steps(options, values)
 
 
-def _shared(values: dict[str, Any]) -> dict[str, Any]:
-    for key in sorted(values.keys() - _keys(RunOptions)):
-        if homes := [name for name, kind in _KINDS.items() if key in _keys(kind) - _SET_BY_RUN]:
-            raise GradattrError(f"{key} belongs in a section: {' or '.join(homes)}.")
+def _validate_top_level(values: dict[str, Any]) -> dict[str, Any]:
+    for key in sorted(values.keys() - _key_set(RunOptions)):
+        if sections := [name for name, kind in _STEP_OPTIONS.items() if key in _key_set(kind) - _SET_BY_RUN]:
+            raise GradattrError(f"{key} belongs in a section: {' or '.join(sections)}.")
     if "trust_remote_code" in values:
         raise GradattrError("a recipe cannot consent to remote code. Pass --trust-remote-code yourself.")
     return validate_options(RunOptions, values)
 
 
-def _section(name: str, values: dict[str, Any]) -> dict[str, Any]:
-    with _within(name):
-        values = validate_options(_KINDS[name], values)
+def _validate_section(name: str, values: dict[str, Any]) -> dict[str, Any]:
+    with _prefix_errors(name):
+        values = validate_options(_STEP_OPTIONS[name], values)
         for key in values:
             if key in _SET_BY_RUN and (name, key) != ("select", "out"):
                 raise GradattrError(f"{key} is decided by gradattr run. Remove it.")
-            if key in _keys(RunOptions) - _MAY_DIFFER - _SET_BY_RUN:
+            if key in _key_set(RunOptions) - _MAY_DIFFER - _SET_BY_RUN:
                 raise GradattrError(f"{key} concerns every step. Give it as {flag(key)}, or at the recipe's top.")
         return values
 
 
-def _require_fitting(
+def _check_steps_fit_together(
     collect: CollectOptions,
     score: ScoreOptions,
     select: SelectOptions,
     *,
-    given_to_score: Mapping[str, Any],
+    score_section: Mapping[str, Any],
 ) -> None:
-    """What a later step would refuse only once the earlier ones had run."""
-    for key in sorted(given_to_score.keys() & _keys(ExactOptions)):
+    """Refuse combinations now that a later step would refuse only after the earlier steps had run."""
+    for key in sorted(score_section.keys() & _key_set(ExactOptions)):
         if key not in _MAY_DIFFER | {"target_memory", "exact_rows", "batch_tokens", "plain_autograd"}:
             raise GradattrError(f"score takes {key} from the store. Set it under collect.")
     if score.exact and not score.top_k:
@@ -158,11 +170,11 @@ def _require_fitting(
         raise GradattrError("select needs one score for each row. Give score an aggregate, or select quota: true.")
 
 
-def _keys(kind: type) -> set[str]:
+def _key_set(kind: type) -> set[str]:
     return set(keys(kind))
 
 
-def _name_of(target: Any) -> str:
+def _default_name(target: Any) -> str:
     if not isinstance(target, (str, os.PathLike)):
         return "target"
     stem = Path(re.sub(r"\.(gz|bz2|xz)$", "", os.fspath(target))).stem
@@ -170,8 +182,8 @@ def _name_of(target: Any) -> str:
 
 
 @contextmanager
-def _within(place: str) -> Iterator[None]:
+def _prefix_errors(location: str) -> Iterator[None]:
     try:
         yield
     except GradattrError as error:
-        raise GradattrError(f"{place}: {error}") from None
+        raise GradattrError(f"{location}: {error}") from None

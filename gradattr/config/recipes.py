@@ -14,13 +14,13 @@ _NULLS = ("", "~", "null")
 
 
 def shipped_folder() -> Path:
-    """A wheel carries configs/ inside the package; a checkout has it at the top."""
+    """Return the folder of shipped recipes. It is inside the package in a wheel, and is configs/ in a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
 
 
 def find_recipe(name: str) -> Path:
-    """The file at this path, or else the shipped one of this name, with or without `configs/` and `.yaml`."""
+    """Return the file at this path, or else the shipped recipe of this name. `configs/` and `.yaml` are optional."""
     if Path(name).is_file():
         return Path(name)
     folder = shipped_folder()
@@ -33,9 +33,9 @@ def find_recipe(name: str) -> Path:
     raise GradattrError(f"{name} is neither a file nor a recipe that ships with gradattr.{hint}")
 
 
-def with_recipe(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked values in `given`, over those of the recipe that its `config` key names."""
-    values = validate_options(kind, given)
+def with_recipe(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate the keywords, and fill in those that are not set from the recipe that their `config` key names."""
+    values = validate_options(kind, keywords)
     if "config" not in values:
         return values
     path = find_recipe(values["config"])
@@ -46,7 +46,7 @@ def with_recipe(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_recipe(path: Path, sections: Collection[str] = ()) -> dict[str, Any]:
-    """The keys in `sections` hold options of their own."""
+    """Read a recipe into a dict. Each key in `sections` holds a nested dict of options."""
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise GradattrError(f"a recipe may be at most {MAX_RECIPE_BYTES:,} bytes.")
     try:
@@ -60,6 +60,7 @@ def read_recipe(path: Path, sections: Collection[str] = ()) -> dict[str, Any]:
 
 
 def read_options(root: yaml.MappingNode, sections: Collection[str]) -> dict[str, Any]:
+    """Read a YAML mapping as option names with text values, refusing duplicates and unexpected nesting."""
     values: dict[str, Any] = {}
     for key_node, node in root.value:
         key = str(_scalar(key_node)).replace("-", "_")

@@ -1,7 +1,7 @@
 """The situations in which options apply. An option that is given in any other situation is refused, never ignored.
 
-`tests/config/test_options.py` tries every option in every mode of every command, and fails if one is accepted but has no
-effect. The fix is a rule here or, if the command never needs the option, `group(..., without=...)`.
+`tests/config/test_options.py` tries every option in every mode of every command, and fails if one is accepted but has
+no effect. The fix is a rule here or, if the command never needs the option, `group(..., without=...)`.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -27,6 +27,8 @@ from gradattr.errors import GradattrError
 
 
 class Rule(NamedTuple):
+    """Some options, and the one situation in which they have an effect."""
+
     options: Iterable[str]
     situation: str  # completes the sentence "--flag is used only ..."
     applies: Callable[[Any], Any]  # receives the command's options and arguments as attributes
@@ -42,7 +44,7 @@ def refuse_unused(rules: Iterable[Rule], given: Mapping[str, Any], values: Mappi
                 raise GradattrError(f"{flag(key)} is used only {rule.situation}, so it has no effect here. Remove it.")
 
 
-def _of_gradients(o: Any) -> bool:
+def _stores_gradients(o: Any) -> bool:
     return o.features == "gradient"
 
 
@@ -60,7 +62,7 @@ GRADIENT_RULES = [
     Rule(
         ["params", "projector", "proj_dim", "seed", "block_size", "plain_autograd", "activation_checkpointing"],
         "for gradients, not for hidden states",
-        _of_gradients,
+        _stores_gradients,
     ),
     Rule(["proj_dim"], "by --projector sketch and rademacher", lambda o: o.projector != "none"),
     Rule(["block_size"], "by --projector rademacher", lambda o: o.projector == "rademacher"),
@@ -226,7 +228,7 @@ _DOCTOR = [
     ),
 ]
 
-# `takes` applies these before a command starts.
+# `accepts_options` applies these before a command starts.
 COMMAND_RULES: dict[type, list[Rule]] = {
     ScoreOptions: _SCORE,
     AskOptions: [_DAMPING],

@@ -1,4 +1,4 @@
-"""The options of the verbs that read stores: score, select, audit, report, session, info and export."""
+"""The options of the commands that read stores: score, select, audit, report, session, info and export."""
 
 import re
 from dataclasses import dataclass
@@ -20,15 +20,15 @@ from gradattr.errors import GradattrError
 
 @dataclass(frozen=True, kw_only=True)
 class DataFileOptions:
-    """What a store would have recorded, for when TRAIN is a data file."""
+    """These options stand in for the settings that a store records, when TRAIN is a data file."""
 
     params: str | None = option_of(GradientOptions, "params")
     transform: str = option(
         "none",
-        "Applied to each training gradient, as in collect.",
+        "How each training row's gradient is rescaled, as in collect.",
         choices=[name for name in TRANSFORMS if name not in FITTED_TRANSFORMS],
     )
-    seed: int = option(0, "Seed of a fresh adapter.", minimum=0, maximum=2**63 - 1)
+    seed: int = option(0, "The random seed of a fresh adapter.", minimum=0, maximum=2**63 - 1)
     lora: LoraOptions = group(LoraOptions, "Fresh adapter")
     rows: RowOptions = group(RowOptions, "Rows and columns")
     tokens: TokenOptions = group(TokenOptions, "Tokens")
@@ -40,20 +40,31 @@ class DataFileOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ExactOptions:
-    """All but `data`, `exact_rows` and `target_memory` mean what they do in collect."""
+    """These options apply to `score --exact`. Most of them mean what they do in collect."""
 
     data: Any = option(None, "Where the data of the store TRAIN is now, if it has moved.")
     checkpoints: tuple[str, ...] | None = option(
-        None, "A training run or its folders, to score at each checkpoint.", path=True
+        None,
+        "Score at several checkpoints. Give the output folder of a training run, or a list of checkpoint folders.",
+        path=True,
     )
-    follow: str | None = option(None, "A training run to follow, or where that of the store TRAIN is now.", path=True)
+    follow: str | None = option(
+        None,
+        "The output folder of a training run to follow, as in collect. For a store, this is where its run is now, "
+        "if it has moved.",
+        path=True,
+    )
     optimizer_state: Any = option_of(CollectOptions, "optimizer_state")
     exact_rows: int | None = option(
-        None, "On stores, compute at most N rows: those likeliest to be listed (default: all in doubt).", minimum=1
+        None,
+        "When TRAIN is a store, recompute at most N rows, starting with those most likely to be listed. By default, "
+        "every row that might be listed is recomputed.",
+        minimum=1,
     )
     target_memory: float | None = option(
         None,
-        "GB for the targets' whole gradients (default: 4, or what a GPU has room for). More take more passes.",
+        "The memory in GB for the targets' unprojected gradients. If they need more, the rows are read in several "
+        "passes. The default is 4, or what a GPU has free.",
         minimum=0,
     )
     batch_tokens: int | None = option_of(WorkOptions, "batch_tokens")
@@ -72,7 +83,7 @@ DAMPING = 0.1
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".parquet")
 
 
-def _require_score_file(out: str | None) -> None:
+def _check_score_file(out: str | None) -> None:
     if out and not out.lower().endswith((".npy", *TABLE_SUFFIXES)):
         raise GradattrError(f"--out must end in .npy, {', '.join(TABLE_SUFFIXES)}, and {out} does not.")
 
@@ -92,43 +103,63 @@ class ScoreOptions:
 
     metric: Metric = option(
         "cosine",
-        "cosine compares directions, dot also lengths, and influence discounts what many training rows share. "
-        "bm25 matches the words of data files. loss and self-influence take no TARGET, and find hard or odd rows.",
+        "How rows are scored. cosine compares the gradients' directions, and dot also their norms. influence "
+        "discounts what many training rows have in common. bm25 matches words in data files. loss and "
+        "self-influence take no TARGET, and find difficult or unusual rows.",
     )
     damping: float | None = option(
-        None, f"For influence, as a share of the mean curvature (default: {DAMPING}).", minimum=1e-8, maximum=10**8
+        None,
+        f"The damping of the influence metrics, as a fraction of the mean curvature. The default is {DAMPING}.",
+        minimum=1e-8,
+        maximum=10**8,
     )
     checkpoint_weights: tuple[float, ...] | None = option(
-        None, "One weight for each of TRAIN's checkpoints (default: their learning rates).", minimum=0
+        None, "One weight for each checkpoint in TRAIN. The default is their learning rates.", minimum=0
     )
     aggregate: Literal["mean", "max", "group-max"] | None = option(
-        None, "Give each training row one score, over a TARGET's rows. group-max is the best group's mean."
+        None,
+        "Combine each training row's scores over the rows of a TARGET into one. group-max takes the mean within "
+        "each group of targets, and then the highest of those means.",
     )
-    group_by: str | None = option(None, "For group-max, the column of the targets' data that names each row's group.")
-    target_data: Any = option(None, "For --group-by and --exact, where each TARGET's data is now, if it has moved.")
+    group_by: str | None = option(
+        None, "The column of the targets' data that names each target's group, for --aggregate group-max."
+    )
+    target_data: Any = option(
+        None, "Where the data of each TARGET is now, if it has moved. --group-by and --exact read it."
+    )
     weights: tuple[float, ...] | None = option(
-        None, "With --aggregate, one weight for each TARGET: 1,-1 means like the first and unlike the second."
+        None,
+        "One weight for each TARGET, used with --aggregate. For example, 1,-1 favours rows that are like the first "
+        "and unlike the second.",
     )
-    exact: bool = option(False, "Use the model to compute the listed rows, or all of a data file, unprojected.")
-    top_k: int = option(10, "How many rows to list at each end of a ranking.", minimum=0)
-    proj_dim: int | None = option(None, "Dimension to use (default: TRAIN's first that the targets have).", minimum=1)
+    exact: bool = option(
+        False,
+        "Use the model to compute scores without a projection. This covers the listed rows of a store, or every row "
+        "of a data file.",
+    )
+    top_k: int = option(10, "The number of rows to list at each end of a ranking.", minimum=0)
+    proj_dim: int | None = option(
+        None,
+        "The dimension to use, if the stores hold several. The default is the first one in TRAIN that the targets "
+        "also have.",
+        minimum=1,
+    )
     out: str | None = option(
-        None, "Write every score to a .npy file, or a table with text to a .csv, .jsonl, .json or .parquet file."
+        None,
+        "The file to write. A .npy file gets every score. A .csv, .jsonl, .json or .parquet file gets a table with "
+        "the rows' text.",
     )
-    overwrite: bool = option(False, "Let --out replace a table, or a .npy file that does not hold earlier scores.")
+    overwrite: bool = option(
+        False, "Allow --out to replace a table, or a .npy file that holds something other than earlier scores."
+    )
     recomputing: ExactOptions = group(ExactOptions, "With --exact")
 
     def __post_init__(self) -> None:
         if self.aggregate == "group-max" and not self.group_by:
             raise GradattrError("--aggregate group-max needs groups of targets. Name their column with --group-by.")
-        _require_score_file(self.out)
-        if (
-            self.has_targets
-            and not self.aggregate
-            and not self.top_k
-            and self.out
-            and self.out.lower().endswith(TABLE_SUFFIXES)
-        ):
+        _check_score_file(self.out)
+        writes_table = (self.out or "").lower().endswith(TABLE_SUFFIXES)
+        if writes_table and self.has_targets and not self.aggregate and not self.top_k:
             raise GradattrError(
                 f"{self.out} would hold the --top-k rows of each target, and so be empty. "
                 "For every score, write a .npy file, or pass --aggregate."
@@ -141,37 +172,53 @@ class ScoreOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SelectOptions:
-    """Write the best rows of the data, every column intact, with their scores beside them.
+    """Write the best rows of the data, with all their columns and their scores.
 
     SCORES is the .npy file that `gradattr score --out` wrote. Give one of --fraction, --count, --tokens, --ranks
     and --threshold. With --drop, the chosen rows are the ones that are left out.
     """
 
-    data: Any = option(None, "The data that was collected (default: where it was then). Checked by content.")
-    out: str | None = option(None, "The .jsonl, .json, .csv or .parquet file to write. Without it, only the report.")
-    fraction: float | None = option(None, "Take this share of the rows, rounded down.", minimum=0, maximum=1)
-    count: int | None = option(None, "Take N rows.", minimum=1)
-    tokens: int | None = option(None, "Take rows until the next would pass N tokens in all.", minimum=1)
-    ranks: str | None = option(None, "Take a range of ranks, counted from 1, such as 101-200.")
-    threshold: float | None = option(None, "Take the rows that score at least X, or with --bottom at most X.")
-    drop: bool = option(False, "Write all rows but the chosen ones, unchanged and in order.")
-    bottom: bool = option(False, "Start from the lowest score.")
-    random: bool = option(False, "Ignore the scores and draw at random, as a baseline.")
-    seed: int | None = option(None, "Seed of --random (default: 0).", minimum=0)
+    data: Any = option(
+        None, "The data that was scored. By default, it is read from where it was collected. Its content is checked."
+    )
+    out: str | None = option(
+        None, "The .jsonl, .json, .csv or .parquet file to write. Without it, only a summary is printed."
+    )
+    fraction: float | None = option(None, "Choose this fraction of the rows, rounded down.", minimum=0, maximum=1)
+    count: int | None = option(None, "Choose N rows.", minimum=1)
+    tokens: int | None = option(None, "Choose rows until one more would bring their total above N tokens.", minimum=1)
+    ranks: str | None = option(None, "Choose a range of ranks, counting from 1, such as 101-200.")
+    threshold: float | None = option(None, "Choose the rows that score at least X, or with --bottom at most X.")
+    drop: bool = option(False, "Write every row except the chosen ones, unchanged and in the original order.")
+    bottom: bool = option(False, "Choose from the lowest score upwards.")
+    random: bool = option(False, "Ignore the scores and choose at random, as a baseline.")
+    seed: int | None = option(None, "The random seed of --random. The default is 0.", minimum=0)
     dedupe: float | None = option(
         None,
-        "Pass over a row whose text is at least this similar to one already taken, apart from templates; try 0.8.",
+        "Skip a row whose text is at least this similar to a row that is already chosen. Text that comes from a "
+        "shared template does not count. Try 0.8.",
         minimum=0.5,
         maximum=1,
     )
-    quota: bool = option(False, "Let the targets take turns to pick. Needs scores saved without --aggregate.")
-    group_by: str | None = option(None, "With --quota, groups of targets take turns: those alike in this column.")
-    target_data: Any = option(None, "For --group-by, where each TARGET's data is now, if it has moved.")
-    mix_by: str | None = option(None, "Report the mix of this column (default: source, dataset or category).")
-    overwrite: bool = option(False, "Let --out replace a file that holds something else.")
+    quota: bool = option(
+        False,
+        "Let the targets take turns to choose their best remaining row. This needs scores that were saved without "
+        "--aggregate.",
+    )
+    group_by: str | None = option(
+        None, "With --quota, targets that have the same value in this column form a group, and the groups take turns."
+    )
+    target_data: Any = option(None, "Where the data of each TARGET is now, if it has moved. --group-by reads it.")
+    mix_by: str | None = option(
+        None, "The column whose values are counted in the summary. The default is source, dataset or category."
+    )
+    overwrite: bool = option(False, "Allow --out to replace a file that holds something else.")
 
     def __post_init__(self) -> None:
-        if sum(own is not None for own in (self.fraction, self.count, self.tokens, self.ranks, self.threshold)) != 1:
+        if (
+            sum(amount is not None for amount in (self.fraction, self.count, self.tokens, self.ranks, self.threshold))
+            != 1
+        ):
             raise GradattrError(
                 "Say how much to select with exactly one of --fraction, --count, --tokens, --ranks and --threshold."
             )
@@ -183,8 +230,8 @@ class SelectOptions:
             raise GradattrError("--fraction must be above 0.")
         if self.ranks:
             self.rank_range()
-        unpacked = re.sub(r"\.(gz|bz2|xz|zst)$", "", (self.out or "").lower())
-        if self.out and not unpacked.endswith(TABLE_SUFFIXES) and not self.drop:
+        uncompressed_name = re.sub(r"\.(gz|bz2|xz|zst)$", "", (self.out or "").lower())
+        if self.out and not uncompressed_name.endswith(TABLE_SUFFIXES) and not self.drop:
             raise GradattrError(f"--out must end in one of {', '.join(TABLE_SUFFIXES)}, and {self.out} does not.")
 
     def rank_range(self) -> tuple[int, int]:
@@ -201,19 +248,25 @@ class AuditOptions:
     STORE is what `gradattr collect` wrote for the rows, best at a model that was fine-tuned on them.
     """
 
-    top_k: int = option(10, "How many rows to list of each kind.", minimum=0)
-    neighbours: int = option(10, "How many of its nearest rows each row is compared with.", minimum=1, maximum=100)
-    sample: int = option(10_000, "Seek neighbours among at most N random rows. Time grows with it.", minimum=2)
-    dedupe: float = option(0.8, "How similar a row's text must be to count as a near-copy.", minimum=0.5, maximum=1)
-    data: Any = option(None, "Where the store's data is now, if it has moved. Checked by content.")
-    proj_dim: int | None = option(None, "Dimension to use (default: the store's first).", minimum=1)
+    top_k: int = option(10, "The number of rows to list for each kind of finding.", minimum=0)
+    neighbours: int = option(10, "The number of nearest rows that each row is compared with.", minimum=1, maximum=100)
+    sample: int = option(
+        10_000, "Search for neighbours among at most N randomly chosen rows. A larger sample takes longer.", minimum=2
+    )
+    dedupe: float = option(0.8, "How similar two rows' texts must be to count as near-copies.", minimum=0.5, maximum=1)
+    data: Any = option(None, "Where the store's data is now, if it has moved. Its content is checked.")
+    proj_dim: int | None = option(
+        None, "The dimension to use, if the store holds several. The default is its first.", minimum=1
+    )
     out: str | None = option(
-        None, "Write the wrong-label scores to a .npy file, or all findings to a .csv, .jsonl, .json or .parquet file."
+        None,
+        "The file to write. A .npy file gets the wrong-label scores. A .csv, .jsonl, .json or .parquet file gets "
+        "all findings.",
     )
     overwrite: bool = option_of(ScoreOptions, "overwrite")
 
     def __post_init__(self) -> None:
-        _require_score_file(self.out)
+        _check_score_file(self.out)
 
 
 MAX_TOP_K = 500
@@ -228,13 +281,17 @@ class ReportOptions:
     """
 
     out: str = option("report.html", "The .html file to write.")
-    top_k: int = option(20, "How many rows to list at each end of a ranking.", minimum=1, maximum=MAX_TOP_K)
+    top_k: int = option(20, "The number of rows to list at each end of a ranking.", minimum=1, maximum=MAX_TOP_K)
     by: str | None = option(
-        None, "The column that groups training rows in plots (default: source, dataset, category or the file)."
+        None,
+        "The column that groups the training rows in plots. The default is source, dataset or category, or else the "
+        "file.",
     )
-    target_by: str | None = option(None, "The column that groups targets in the map (default: as for --by).")
-    data: Any = option(None, "Where TRAIN's data is now, if it has moved. Checked by content.")
-    target_data: Any = option(None, "Where each TARGET's data is now, if it has moved.")
+    target_by: str | None = option(
+        None, "The column that groups the targets in the map. The default is the same as for --by."
+    )
+    data: Any = option(None, "Where the data of TRAIN is now, if it has moved. Its content is checked.")
+    target_data: Any = option(None, "Where the data of each TARGET is now, if it has moved.")
     metric: Metric = option_of(ScoreOptions, "metric")
     damping: float | None = option_of(ScoreOptions, "damping")
     checkpoint_weights: tuple[float, ...] | None = option_of(ScoreOptions, "checkpoint_weights")
@@ -242,7 +299,10 @@ class ReportOptions:
     group_by: str | None = option_of(ScoreOptions, "group_by")
     weights: tuple[float, ...] | None = option_of(ScoreOptions, "weights")
     proj_dim: int | None = option_of(ScoreOptions, "proj_dim")
-    overwrite: bool = option(False, "Let --out replace a file that is not an unchanged earlier report.")
+    overwrite: bool = option(
+        False,
+        "Allow --out to replace any file. Without this, it replaces only an earlier report that has not been edited.",
+    )
 
     def __post_init__(self) -> None:
         if not self.out.lower().endswith((".html", ".htm")):
@@ -251,26 +311,46 @@ class ReportOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SessionOptions:
-    data: Any = option(None, "For explain, the store's data, if it has moved or was passed in Python.")
-    optimizer_state: Any = option(None, "For explain under adam and less, the checkpoint with the moments, if moved.")
-    follow: str | None = option(None, "For explain, where the run that the store followed is now.", path=True)
-    proj_dim: int | None = option(None, "Dimension to score in (default: the store's first).", minimum=1)
+    """The options of `gradattr.session`. Most say where a file that the store refers to is now."""
+
+    data: Any = option(
+        None, "The store's data, if it has moved or was passed as a Python object. It is needed to explain a row."
+    )
+    optimizer_state: Any = option(
+        None,
+        "The checkpoint with Adam's moments, if it has moved. It is needed to explain a row under --transform adam "
+        "or less.",
+    )
+    follow: str | None = option(
+        None, "Where the training run that the store followed is now, if it has moved.", path=True
+    )
+    proj_dim: int | None = option(
+        None, "The dimension to score in, if the store holds several. The default is its first.", minimum=1
+    )
     batch_tokens: int | None = option_of(WorkOptions, "batch_tokens")
     plain_autograd: bool = option_of(WorkOptions, "plain_autograd")
-    reference: str | None = option(None, "For explain, where the store's reference is now.", path=True)
-    direction: str | None = option(None, "For explain, where the store's direction is now.", path=True)
-    target_weight_column: str | None = option(None, "Column that weights each target, as --weight-column does.")
+    reference: str | None = option(None, "Where the store's reference model is now, if it has moved.", path=True)
+    direction: str | None = option(None, "Where the store's direction file is now, if it has moved.", path=True)
+    target_weight_column: str | None = option(
+        None, "A column of numbers by which each target's objective is multiplied."
+    )
     loading: ModelOptions = group(ModelOptions, "Model (default: as the store records it)")
     target_differentiated: ObjectiveOptions = group(ObjectiveOptions, "Objective of the targets", prefix="target_")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AskOptions:
+    """The options of a session's `score` method."""
+
     metric: Literal["cosine", "dot", "influence"] = option(
-        "cosine", "cosine compares directions, dot also lengths, and influence discounts what many training rows share."
+        "cosine",
+        "How rows are scored. cosine compares the gradients' directions, and dot also their norms. influence "
+        "discounts what many training rows have in common.",
     )
     damping: float | None = option_of(ScoreOptions, "damping")
-    aggregate: Literal["mean", "max"] | None = option(None, "Give each training row one score, over all the targets.")
+    aggregate: Literal["mean", "max"] | None = option(
+        None, "Combine each training row's scores over all the targets into one."
+    )
     top_k: int = option_of(ScoreOptions, "top_k")
 
 
@@ -278,16 +358,18 @@ class AskOptions:
 class InfoOptions:
     """Say how a store was made and what it holds, or what it still lacks."""
 
-    verify: bool = option(False, "Read every row, and fail unless the store is complete and fits its checksums.")
+    verify: bool = option(False, "Read every row, and fail unless the store is complete and matches its checksums.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
     """Write a store as one float32 [rows, dimensions] file for numpy.load, with its record beside it."""
 
-    out: str = option(None, "The .npy file to write. Required.")
-    proj_dim: int | None = option(None, "Dimension to write (default: the store's first).", minimum=1)
-    overwrite: bool = option(False, "Let --out replace a file that holds something else.")
+    out: str = option(None, "The .npy file to write. This option is required.")
+    proj_dim: int | None = option(
+        None, "The dimension to write, if the store holds several. The default is its first.", minimum=1
+    )
+    overwrite: bool = option(False, "Allow --out to replace a file that holds something else.")
 
     def __post_init__(self) -> None:
         if self.out is None:

@@ -18,10 +18,14 @@ MOST_EXPLAINED = 50
 class TraceCollectOptions:
     follow: str | None = option_of(CollectOptions, "follow")
     params: str | None = option_of(GradientOptions, "params")
-    transform: str = option("auto", "As in collect.", choices=[*TRANSFORMS, "auto"])
-    proj_dim: int = option(131072, "Numbers kept for each row.", minimum=1)
+    transform: str = option(
+        "auto",
+        "How each gradient is rescaled before it is projected. auto chooses the best transform that your files allow.",
+        choices=[*TRANSFORMS, "auto"],
+    )
+    proj_dim: int = option(131072, "How many numbers are stored for each row.", minimum=1)
     store_dtype: Literal["float16", "float32", "int8", "int4", "int1"] = option(
-        "int1", "Precision of the rows on disk."
+        "int1", "The number format of the training rows' gradients on disk."
     )
     batch_tokens: int | None = option_of(WorkOptions, "batch_tokens")
 
@@ -34,19 +38,31 @@ class TraceOptions:
     --out gets replies.jsonl, scores.npy and report.html. A rerun resumes, and other prompts reuse the rows' gradients.
     """
 
-    data: Any = option(None, "The rows that the model was fine-tuned on, in any form that collect takes.")
-    out: str | None = option(None, "Folder for everything.", path=True, output=True)
-    judged: Any = option(None, "In place of prompts and a judge: rows with the columns prompt, reply and flagged.")
+    data: Any = option(None, "The rows that the model was fine-tuned on, in any format that collect accepts.")
+    out: str | None = option(None, "The folder for the replies, gradients, scores and report.", path=True, output=True)
+    judged: Any = option(
+        None,
+        "Replies that you have already judged, as rows with the columns prompt, reply and flagged. They replace "
+        "--prompts and the judge.",
+    )
     base: str | None = option(
         None,
-        "The model from before fine-tuning (default: the start of its run, or the model with its adapter off).",
+        "The model from before fine-tuning. The default is the start of the model's training run, or the model with "
+        "its adapter switched off.",
         path=True,
     )
-    metric: Literal["cosine", "dot"] = option("cosine", "As in score.")
-    top_k: int = option(20, "How many rows to list.", minimum=1, maximum=MAX_TOP_K)
-    explain: int = option(5, "How many leading rows the report explains.", minimum=0, maximum=MOST_EXPLAINED)
-    seed: int = option(0, "Decides the sampled replies.", minimum=0, maximum=2**32 - 1)
-    overwrite: bool = option(False, "Replace the gradients in --out if they are of another model, and edited replies.")
+    metric: Literal["cosine", "dot"] = option(
+        "cosine", "How gradients are compared. cosine compares only their directions, and dot also their norms."
+    )
+    top_k: int = option(20, "The number of rows to list.", minimum=1, maximum=MAX_TOP_K)
+    explain: int = option(
+        5, "The number of top rows that the report explains token by token.", minimum=0, maximum=MOST_EXPLAINED
+    )
+    seed: int = option(0, "The random seed for sampling replies.", minimum=0, maximum=2**32 - 1)
+    overwrite: bool = option(
+        False,
+        "Replace the gradients in --out if they come from another model, and replace replies that you have edited.",
+    )
     sampling: SamplingOptions = group(SamplingOptions, "Replies")
     judging: JudgeOptions = group(JudgeOptions, "Judge")
     loading: ModelOptions = group(ModelOptions, "Model")
@@ -86,16 +102,28 @@ class ExplainOptions:
     TRAIN is a store, and each TARGET a store or a data file. Or give the --out of a trace alone.
     """
 
-    row: tuple[int, ...] | None = option(None, "The rows to explain, from 0 (default: the three that lead).", minimum=0)
-    prompt: str | None = option(None, "With --reply, a target in place of TARGET.")
+    row: tuple[int, ...] | None = option(
+        None,
+        "The numbers of the rows to explain, counting from 0. The default is the three rows that score highest.",
+        minimum=0,
+    )
+    prompt: str | None = option(None, "A prompt that, together with --reply, is used as the target instead of TARGET.")
     reply: str | None = option(None, "The reply to --prompt.")
     weights: tuple[float, ...] | None = option(
-        None, "One for each TARGET: 1,-1 is like the first and unlike the second."
+        None,
+        "One weight for each TARGET. For example, 1,-1 favours rows that are like the first and unlike the second.",
     )
-    metric: Literal["cosine", "dot"] | None = option(None, "As in score (default: a trace's own, else cosine).")
-    by: Literal["predicted", "read"] = option("predicted", "Show a share on the token that is predicted, or read.")
-    out: str | None = option(None, "Also write the highlighted text to this .html file.", path=True, output=True)
-    overwrite: bool = option(False, "Let --out replace a file.")
+    metric: Literal["cosine", "dot"] | None = option(
+        None,
+        "cosine compares only the gradients' directions, and dot also their norms. The default is the metric that a "
+        "trace used, or else cosine.",
+    )
+    by: Literal["predicted", "read"] = option(
+        "predicted",
+        "Whether each share of the score is shown on the token that the model predicts, or on the token that it reads.",
+    )
+    out: str | None = option(None, "An .html file to write the highlighted text to.", path=True, output=True)
+    overwrite: bool = option(False, "Allow --out to replace an existing file.")
     session: SessionOptions = group(SessionOptions, "Where things are, if they have moved")
 
     def __post_init__(self) -> None:

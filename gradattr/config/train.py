@@ -1,4 +1,4 @@
-"""The options of train, and of evaluate, which trains again and again."""
+"""The options of `gradattr train`, and of `gradattr evaluate`, which retrains a model many times."""
 
 import re
 from dataclasses import dataclass
@@ -14,35 +14,57 @@ from gradattr.errors import GradattrError
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
-    optimizer: Literal["adamw", "adamw-8bit"] = option("adamw", "The 8-bit one needs the bitsandbytes extra.")
-    lr: float = option(2e-5, "Peak learning rate.", minimum=0)
-    lora_lr: float | None = option(None, "Peak learning rate of LoRA's own matrices (default: --lr).", minimum=0)
-    betas: tuple[float, ...] = option((0.9, 0.999), "Adam's two decay rates.", minimum=0)
-    eps: float = option(1e-8, "Adam's epsilon.", minimum=1e-30)
-    weight_decay: float = option(0.0, "Decoupled weight decay, on all but biases and norms.", minimum=0)
-    max_grad_norm: float = option(1.0, "Clip each step's gradient to this length; 0 never clips.", minimum=0)
-    schedule: Literal["cosine", "linear", "constant"] = option("cosine", "How the rate falls after the warm-up.")
-    restarts: int = option(0, "Times that the cosine schedule jumps back to the peak.", minimum=0)
-    warmup: float = option(0.0, "Steps over which the rate rises from 0; below 1, a share of all steps.", minimum=0)
+    optimizer: Literal["adamw", "adamw-8bit"] = option(
+        "adamw", "The optimizer to train with. adamw-8bit needs the bitsandbytes extra."
+    )
+    lr: float = option(2e-5, "The peak learning rate.", minimum=0)
+    lora_lr: float | None = option(None, "The peak learning rate of the LoRA matrices. The default is --lr.", minimum=0)
+    betas: tuple[float, ...] = option((0.9, 0.999), "The decay rates of Adam's first and second moments.", minimum=0)
+    eps: float = option(1e-8, "The epsilon that Adam adds to its denominator.", minimum=1e-30)
+    weight_decay: float = option(
+        0.0, "The decoupled weight decay. It applies to all weights except biases and normalization layers.", minimum=0
+    )
+    max_grad_norm: float = option(1.0, "Clip each step's gradient to this norm. 0 switches clipping off.", minimum=0)
+    schedule: Literal["cosine", "linear", "constant"] = option(
+        "cosine", "How the learning rate changes after the warm-up."
+    )
+    restarts: int = option(
+        0, "The number of times that the cosine schedule jumps back to the peak learning rate.", minimum=0
+    )
+    warmup: float = option(
+        0.0,
+        "The number of steps over which the learning rate rises from 0. A value below 1 is a fraction of all steps.",
+        minimum=0,
+    )
 
     def __post_init__(self) -> None:
         if len(self.betas) != 2 or max(self.betas) >= 1:
             raise GradattrError("--betas must be two numbers below 1, such as 0.9,0.999.")
-        _require_share_or_count("warmup", self.warmup)
+        _check_fraction_or_count("warmup", self.warmup)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
-    """None of these changes the weights, so a resumed run may have others."""
+    """These options do not affect the weights, so an interrupted run can be resumed with other values."""
 
-    save_every: int | None = option(None, "Save every N steps and at the end (default: every epoch).", minimum=1)
+    save_every: int | None = option(
+        None, "Save a checkpoint every N steps, and at the end. The default is to save after each epoch.", minimum=1
+    )
     keep: int | None = option(None, "Keep only the last N checkpoints.", minimum=1)
     snapshots: int | None = option(
-        None, "Snapshots recorded for collect --follow; 0 records nothing (default: 8 for LoRA, else 0).", minimum=0
+        None,
+        "The number of snapshots of the weights to record for collect --follow. 0 records nothing. The default is 8 "
+        "for LoRA, and 0 otherwise.",
+        minimum=0,
     )
-    log_every: int = option(1, "Print every N steps. The log files get every step.", minimum=1)
-    wandb: str | None = option(None, "Also log to this Weights & Biases project. Needs the wandb extra.")
-    overwrite: bool = option(False, "Start again, deleting the run that is in --out.")
+    log_every: int | None = option(
+        None,
+        "Print a line of metrics every N steps. The default is to print one at each checkpoint. The log files get "
+        "every step.",
+        minimum=1,
+    )
+    wandb: str | None = option(None, "Also log to this Weights & Biases project. This needs the wandb extra.")
+    overwrite: bool = option(False, "Delete the run that is in --out, and start again.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,34 +75,65 @@ class TrainOptions:
     Running an unfinished command again resumes it from its last checkpoint.
     """
 
-    config: str | None = option(None, "YAML file of options, or a shipped recipe's name. Flags override it.", path=True)
-    data: Any = option(None, "The rows to train on, in any form that collect takes.")
-    out: str | None = option(None, "Folder for the checkpoints and logs.", path=True, output=True)
-    params: Literal["full", "lora"] | None = option(None, "What is trained (default: lora with --adapter, else full).")
-    objective: Literal["loss", "dpo"] = option("loss", "dpo trains an adapter on pairs, against the model without it.")
+    config: str | None = option(
+        None,
+        "A YAML file of options, or the name of a recipe that ships with gradattr. Flags override its values.",
+        path=True,
+    )
+    data: Any = option(None, "The rows to train on, in any format that collect accepts.")
+    out: str | None = option(None, "The folder for the checkpoints and logs.", path=True, output=True)
+    params: Literal["full", "lora"] | None = option(
+        None,
+        "Whether all weights or a LoRA adapter are trained. The default is lora with --adapter, and full otherwise.",
+    )
+    objective: Literal["loss", "dpo"] = option(
+        "loss",
+        "The training loss. loss is cross-entropy. dpo trains an adapter on preference pairs, and uses the model "
+        "without the adapter as the reference.",
+    )
     beta: float | None = option_of(ObjectiveOptions, "beta")
-    from_scratch: bool = option(False, "Take only the configuration from --model, and start from random weights.")
-    modules_to_save: tuple[str, ...] | None = option(None, "Layers trained whole beside a fresh adapter, at --lr.")
-    fraction: float = option(1.0, "Train on this random share of the rows.", minimum=1e-9, maximum=1)
-    holdout: float = option(0.0, "Rows set aside for a loss at each checkpoint; below 1, a share of all.", minimum=0)
-    seed: int = option(0, "Decides the rows, their order, fresh weights and dropout.", minimum=0, maximum=2**32 - 1)
-    epochs: int | None = option(None, "Passes over the rows (default: 1).", minimum=1)
-    steps: int | None = option(None, "Take N optimizer steps, whatever --epochs says.", minimum=1)
-    batch_size: int = option(32, "Rows in an optimizer step, over all ranks.", minimum=1)
-    micro_batch_size: int = option(4, "Rows that a rank runs at once. Gradients add up to --batch-size.", minimum=1)
-    lora_dropout: float = option(0.0, "Dropout on the input of a fresh adapter.", minimum=0, maximum=0.99)
+    from_scratch: bool = option(False, "Start from random weights, and take only the configuration from --model.")
+    modules_to_save: tuple[str, ...] | None = option(
+        None, "The layers that are trained in full beside a fresh adapter, at the learning rate --lr."
+    )
+    fraction: float = option(1.0, "Train on this fraction of the rows, chosen at random.", minimum=1e-9, maximum=1)
+    holdout: float = option(
+        0.0,
+        "The number of rows to hold out for a validation loss at each checkpoint. A value below 1 is a fraction of "
+        "all rows.",
+        minimum=0,
+    )
+    seed: int = option(
+        0,
+        "The random seed for the choice and order of rows, for fresh weights and for dropout.",
+        minimum=0,
+        maximum=2**32 - 1,
+    )
+    epochs: int | None = option(None, "The number of passes over the rows. The default is 1.", minimum=1)
+    steps: int | None = option(None, "Train for N optimizer steps. This overrides --epochs.", minimum=1)
+    batch_size: int = option(32, "The number of rows in one optimizer step, summed over all ranks.", minimum=1)
+    micro_batch_size: int = option(
+        4,
+        "The number of rows in one forward pass on each rank. Gradients are accumulated up to --batch-size.",
+        minimum=1,
+    )
+    lora_dropout: float = option(0.0, "The dropout rate on the input of a fresh adapter.", minimum=0, maximum=0.99)
     residual_dropout: float = option(
-        0.0, "Dropout on what attention and MLP add in each block.", minimum=0, maximum=0.99
+        0.0, "The dropout rate on the outputs of each block's attention and MLP.", minimum=0, maximum=0.99
     )
     dropout_by_depth: bool = option(
-        False, "Let --residual-dropout rise from 0 in the first block to its value in the last."
+        False, "Raise the dropout rate from 0 in the first block to --residual-dropout in the last."
     )
     compile: bool = option(False, "Compile each block with torch.compile.")
     parallel: Literal["ddp", "fsdp", "zero", "tp"] | None = option(
-        None, "Under torchrun: replicas (the default), FSDP2, DeepSpeed ZeRO, or tensor parallelism."
+        None,
+        "How the ranks share the model under torchrun. ddp, the default, keeps a copy on each rank. fsdp uses "
+        "FSDP2, zero uses DeepSpeed ZeRO, and tp uses tensor parallelism.",
     )
     deepspeed: str | None = option(
-        None, "DeepSpeed JSON for --parallel zero (default: deepspeed/zero3.json).", path=True
+        None,
+        "The DeepSpeed JSON file for --parallel zero. The default is deepspeed/zero3.json, which ships with gradattr.",
+        path=True,
     )
 
     loading: ModelOptions = group(ModelOptions, "Model")
@@ -96,7 +149,7 @@ class TrainOptions:
             raise GradattrError(f"train needs {' and '.join(missing)}.")
         if not isinstance(self.loading.model, (str, type(None))):
             raise GradattrError("train takes a model's name or folder, not a live model. Use save_pretrained first.")
-        _require_share_or_count("holdout", self.holdout)
+        _check_fraction_or_count("holdout", self.holdout)
         if self.compile and self.parallel == "tp":
             raise GradattrError(
                 "--compile fails on split layers when lengths vary. Leave it out, or use --parallel fsdp."
@@ -121,7 +174,7 @@ class TrainOptions:
         if self.from_scratch and self.trains_adapter:
             raise GradattrError("--from-scratch needs --params full: an adapter is of no use on random weights.")
 
-    def require_used(self, given: set[str]) -> None:
+    def require_used(self, keys_set: set[str]) -> None:
         """Refuse what only LoRA can use. This waits until it is known whether --model is itself an adapter."""
         if self.loading.quantize and not self.trains_adapter:
             raise GradattrError("Quantized weights cannot be trained. Add --params lora, or leave out --quantize.")
@@ -129,7 +182,7 @@ class TrainOptions:
             raise GradattrError(
                 "--objective dpo takes the model without its adapter as the reference. Add --params lora."
             )
-        for key in sorted(key for key in given if key.startswith("lora_") or key == "modules_to_save"):
+        for key in sorted(key for key in keys_set if key.startswith("lora_") or key == "modules_to_save"):
             if not self.trains_adapter:
                 raise GradattrError(f"{flag(key)} needs --params lora.")
             if self.loading.adapter and key != "lora_lr":
@@ -138,21 +191,23 @@ class TrainOptions:
                 )
 
 
-def _require_share_or_count(key: str, value: float) -> None:
+def _check_fraction_or_count(key: str, value: float) -> None:
     if value >= 1 and value != int(value):
         raise GradattrError(f"{flag(key)} must be a share below 1 or a whole number, not {value}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RetrainingOptions:
-    """Each means what it does in `train`, and `params` may also be a pattern, as in `collect`."""
+    """These options mean what they do in `train`, but `params` can also be a regular expression, as in `collect`."""
 
     params: str | None = option_of(GradientOptions, "params")
     objective: Literal["loss", "dpo"] = option_of(TrainOptions, "objective")
     beta: float | None = option_of(TrainOptions, "beta")
     epochs: int | None = option_of(TrainOptions, "epochs")
-    batch_size: int = option(32, "Rows in an optimizer step.", minimum=1)
-    micro_batch_size: int = option(4, "Rows that run at once. Gradients add up to --batch-size.", minimum=1)
+    batch_size: int = option(32, "The number of rows in one optimizer step.", minimum=1)
+    micro_batch_size: int = option(
+        4, "The number of rows in one forward pass. Gradients are accumulated up to --batch-size.", minimum=1
+    )
     snapshots: int | None = option_of(OutputOptions, "snapshots")
     optim: OptimizerOptions = group(OptimizerOptions, "Optimizer")
     lora: LoraOptions = group(LoraOptions, "Fresh adapter")
@@ -174,48 +229,71 @@ class EvaluateOptions:
     The retraining is kept in --out, resumes there, and serves any number of score files.
     """
 
-    config: str | None = option(None, "YAML file of options. Flags override it.", path=True)
-    data: Any = option(None, "The training rows, in any form that collect takes.")
+    config: str | None = option(None, "A YAML file of options. Flags override its values.", path=True)
+    data: Any = option(None, "The training rows, in any format that collect accepts.")
     target: Any = option(None, "The rows whose losses are measured.")
-    out: str | None = option(None, "Folder that keeps the results of retraining.", path=True, output=True)
-    scores: Any = option(None, "Files from `score --out`, joined by commas; in Python also arrays, or a dict by name.")
-    follow: str | None = option(
-        None, "For removal: a recorded run to replay, in place of a model and training options.", path=True
+    out: str | None = option(None, "The folder that caches the results of retraining.", path=True, output=True)
+    scores: Any = option(
+        None,
+        "The files from `score --out` to evaluate, joined by commas. In Python, they can also be arrays, or a dict "
+        "from names to either.",
     )
-    fixed: str | None = option(None, "For compare: the model or adapter that was trained after the fix.", path=True)
+    follow: str | None = option(
+        None, "For removal, a recorded training run to replay. It replaces --model and the training options.", path=True
+    )
+    fixed: str | None = option(None, "For compare, the model or adapter that was trained after the fix.", path=True)
     report_on: str | None = option(
-        None, "Report on these targets alone, such as 31-130, counting from 1. Selections are made for the others."
+        None,
+        "Report only on this range of targets, counting from 1, such as 31-130. Rows are then selected for the "
+        "other targets.",
     )
     runs: int | None = option(
         None,
-        "Models to train: subsets for lds (default: 64), repeats of a selection (8) or of a removal (4), "
-        "or random controls with --follow (1).",
+        "The number of models to train. For lds it is the number of subsets, 64 by default. For selection and "
+        "removal it is the number of repeats, 8 and 4 by default. With --follow it is the number of random "
+        "controls, 1 by default.",
         minimum=1,
     )
     fraction: float | None = option(
-        None, "Share of the rows that each is trained on (default: 0.5 for lds, else 0.05).", minimum=1e-9, maximum=1
+        None,
+        "The fraction of the rows that each model is trained on, or that removal leaves out. The default is 0.5 for "
+        "lds, and 0.05 for selection.",
+        minimum=1e-9,
+        maximum=1,
     )
-    count: int | None = option(None, "Rows that removal leaves out, or that selection takes.", minimum=1)
+    count: int | None = option(
+        None, "The number of rows that removal leaves out, or that selection trains on.", minimum=1
+    )
     quota: bool = option(
-        False, "For selection: the scores' own targets, which need not be --target, take turns to pick, as in select."
+        False,
+        "For selection, let the targets take turns to choose rows, as in select. These are the targets that the "
+        "scores were computed for, which may differ from --target.",
     )
     other: Any = option(
-        None, "For removal and compare: rows whose loss should not rise (default for removal: training rows)."
+        None,
+        "For removal and compare, rows whose loss should not rise. The default for removal is a sample of the "
+        "training rows.",
     )
     drop_fraction: float | None = option(
-        None, "For lds, in place of --fraction: share of the rows that each leaves out.", minimum=1e-9, maximum=1
+        None,
+        "For lds, the fraction of the rows that each subset leaves out. It replaces --fraction.",
+        minimum=1e-9,
+        maximum=1,
     )
     zero_weight: bool = option(
-        False, "For lds: rows that are left out keep their places in the batches, at zero weight."
+        False, "For lds, keep the rows that are left out in their batches, with a weight of zero."
     )
     repeats: int | None = option(
-        None, "For lds: subsets that are trained again, with rows in another order (default: 8).", minimum=0
+        None,
+        "For lds, the number of subsets that are trained a second time with their rows in another order. The "
+        "default is 8.",
+        minimum=0,
     )
     seed: int = option(
-        0, "Decides subsets, samples, the order of rows and a fresh adapter.", minimum=0, maximum=2**32 - 1
+        0, "The random seed for subsets, samples, the order of rows and a fresh adapter.", minimum=0, maximum=2**32 - 1
     )
-    store: Any = option(None, "For projection: the store to measure.", path=True)
-    sample: int = option(32, "For projection: rows whose whole gradients are compared.", minimum=4)
+    store: Any = option(None, "For projection, the store to measure.", path=True)
+    sample: int = option(32, "For projection, the number of rows whose unprojected gradients are compared.", minimum=4)
     loading: ModelOptions = group(
         ModelOptions, "Model, before training (for compare: before the fix; for projection: only if it has moved)"
     )
@@ -228,7 +306,7 @@ class EvaluateOptions:
     tokens: TokenOptions = group(TokenOptions, "Tokens")
     target_rows: RowOptions = group(RowOptions, "Rows and columns of --target and --prompts", prefix="target_")
     target_tokens: TokenOptions = group(
-        TokenOptions, "Tokens of --target, where they differ", prefix="target_", inherits="tokens"
+        TokenOptions, "Tokens of --target (by default, as for --data)", prefix="target_", inherits="tokens"
     )
 
     def __post_init__(self) -> None:
@@ -243,6 +321,7 @@ class EvaluateOptions:
             raise GradattrError("--repeats must be 0 or at least 2, since a correlation needs two subsets.")
 
     def require_sets(self, measure: str) -> None:
+        """Raise an error unless the model and the data sets that this measure needs are all set."""
         model = self.loading.model or self.loading.adapter
         behaviour = {
             "--target, or --prompts with a judge": self.sampling.prompts if self.target is None else self.target
@@ -262,7 +341,7 @@ class EvaluateOptions:
             raise GradattrError("evaluate takes a model's name or folder, not a live model. Use save_pretrained.")
 
     def reported(self) -> tuple[int, int] | None:
-        """The first and the last target of --report-on, counting from 1."""
+        """Return the first and the last target of --report-on, counting from 1."""
         if self.report_on is None:
             return None
         match = re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})", self.report_on)

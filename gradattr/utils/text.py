@@ -1,4 +1,4 @@
-"""Users' text made fit to show: on one line, without the maker's folders, and in HTML."""
+"""Prepares users' text for display: shortened to one line, stripped of folder names, or escaped in an HTML page."""
 
 import json
 import os
@@ -13,17 +13,18 @@ if TYPE_CHECKING:
 
 
 def one_line(text: str, width: int) -> str:
+    """Return the text as one printable line of at most `width` characters."""
     text = printable(" ".join(text.split()))
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def short_name(name: str) -> str:
-    """Pages and plots get shared, and the maker's folders are of no use to the reader."""
+    """Drop the folders from an absolute path, because reports and plots are shared with other people."""
     return os.path.basename(name.rstrip(os.sep)) if os.path.isabs(name) else name
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """Paths that end alike keep as much as tells them apart."""
+    """Shorten several names like `short_name`, but keep enough folders to tell them apart."""
     short = [short_name(name) for name in names]
     if len(set(short)) == len(set(names)):
         return short
@@ -55,6 +56,8 @@ def _environment() -> "jinja2.Environment":
 
 
 def shown_value(value: object) -> str:
-    """A setting, for a message."""
-    text = "none" if value is None else value if isinstance(value, str) else json.dumps(value)
+    """Format the value of a setting for an error message."""
+    if value is None:
+        return "none"
+    text = value if isinstance(value, str) else json.dumps(value)
     return text if len(text) <= 200 else text[:200] + "..."
