@@ -1,4 +1,4 @@
-"""Two models side by side: one before a fix, and one that was trained after it."""
+"""`evaluate compare`: measures a model from before a fix and one from after it, without training anything."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,7 +10,7 @@ from gradattr.config.train import EvaluateOptions
 from gradattr.errors import GradattrError
 from gradattr.evaluation.measuring import Measurer, has_loss
 from gradattr.evaluation.methods import reported_targets
-from gradattr.evaluation.outcomes import behaviour_of, other_losses
+from gradattr.evaluation.outcomes import behaviour_result, other_losses
 from gradattr.evaluation.results import Evaluation
 from gradattr.evaluation.sampling.judges import open_judge
 from gradattr.models import load_model, load_tokenizer, resolve_names
@@ -18,6 +18,7 @@ from gradattr.models.load import with_default_dtype
 
 
 def compare_models(options: EvaluateOptions) -> Evaluation:
+    """Measure --model and --fixed on the same rows and prompts, and report the paired differences."""
     options.require_sets("compare")
     judge = open_judge(options.judging, options.loading) if options.judging.given else None
     before = with_default_dtype(resolve_names(options.loading))
@@ -32,9 +33,9 @@ def compare_models(options: EvaluateOptions) -> Evaluation:
         )
     with ExitStack() as stack:
         measurer = Measurer.open(options, tokenizer, stack)
-        reported = (
-            np.zeros(0, bool) if measurer.targets is None else reported_targets(options, has_loss(measurer.targets))
-        )
+        reported = np.zeros(0, bool)
+        if measurer.targets is not None:
+            reported = reported_targets(options, has_loss(measurer.targets))
         results = {
             name: measurer.measure(load_model(loading), loading.dtype, options.seed)
             for name, loading in (("before", before), ("after", after))
@@ -45,6 +46,6 @@ def compare_models(options: EvaluateOptions) -> Evaluation:
 
     runs = {name: [name] for name in results}
     other = None if measurer.other is None else other_losses(read, runs, "before", has_loss(measurer.other))
-    result = behaviour_of(read, runs, ["before"], measurer.sampler, judge, reported, other)
+    result = behaviour_result(read, runs, ["before"], measurer.sampler, judge, reported, other)
     result.lines.append(f"Before the fix: {before.adapter or before.model}. After it: {options.fixed}.")
     return result

@@ -1,4 +1,8 @@
-"""The folder that keeps what retraining showed. Every file in it appears whole or not at all."""
+"""The output folder of `gradattr evaluate`, which caches what was measured of each retrained model.
+
+evaluation.json records the settings. Each model has a .npz file with the rows that it was trained on, its losses and
+its replies. Files are written atomically, so an interrupted evaluation resumes from the models that are there.
+"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +16,10 @@ from gradattr.utils.files import TEMPORARY, require_fields
 from gradattr.utils.run_folder import RunFolder
 
 CHECKPOINT = "checkpoint"
-_MOST_RUNS = 1_000_000
+# The record has this key if the folder's replies keep their special tokens. Older folders lack it.
+SPECIAL_TOKENS_KEY = "replies_keep_special_tokens"
+_MAX_RUNS = 1_000_000
+# The settings that are recorded as digests, and how an error names each one.
 _BY_CONTENT = {"model": "--model", "adapter": "--adapter", "data": "tokenized --data", "target": "tokenized --target"}
 _BY_CONTENT |= {"other": "tokenized --other", "replies": "the prompts, or of the way that replies are sampled,"}
 
@@ -34,10 +41,15 @@ class EvaluationFolder(RunFolder):
         self.measure = measure
         super().__init__(folder)
 
+    def has_plain_text_replies(self) -> bool:
+        """Return whether the folder was started by a release that saved replies without their special tokens."""
+        return bool(self.record) and not self.record.get(SPECIAL_TOKENS_KEY)
+
     def other_settings_need(self) -> str | None:
         return "another --out" if self.record else None
 
     def has(self, name: str) -> bool:
+        """Return whether the results of the model `name` are cached."""
         return self._path(name).is_file()
 
     def write(self, name: str, **arrays: Any) -> None:
@@ -45,16 +57,18 @@ class EvaluationFolder(RunFolder):
             np.savez(file, **arrays)
 
     def read(self, name: str, key: str) -> np.ndarray:
-        # zipfile and numpy's parser fail in many ways.
+        """Return one array from the file of the model `name`."""
+        # A damaged file makes zipfile and numpy raise many kinds of error.
         with suppress(Exception), self._path(name).open("rb") as file, np.load(file) as arrays:
-            if self._fits(key, array := arrays[key]):
+            array = arrays[key]
+            if self._has_expected_shape(key, array):
                 return array
         raise GradattrError(
             f"{self._path(name)} is missing or damaged, or does not fit {self.RECORD}. "
             f"Remove it, and rerun the command that made {self.folder}."
         )
 
-    def _fits(self, key: str, array: np.ndarray) -> bool:
+    def _has_expected_shape(self, key: str, array: np.ndarray) -> bool:
         rows, targets = self.record["data"]["rows"], self.record["target"]["rows"]
         if key == "rows":
             return array.dtype.kind in "iu" and array.ndim == 1 and bool(((array >= 0) & (array < rows)).all())
@@ -89,6 +103,6 @@ class EvaluationFolder(RunFolder):
             raise GradattrError(f"{self.folder} belongs to `evaluate {record.get('measure')}`. Give another --out.")
         if "runs" in record:
             require_fields(
-                self.folder / self.RECORD, record, {"runs": lambda n: type(n) is int and 2 <= n <= _MOST_RUNS}
+                self.folder / self.RECORD, record, {"runs": lambda n: type(n) is int and 2 <= n <= _MAX_RUNS}
             )
         return record

@@ -1,4 +1,8 @@
-"""The model, the data and the folder, checked against each other and ready for retraining."""
+"""Sets up the retraining that `evaluate lds`, `selection` and `removal` share.
+
+`read_experiment_data` tokenizes the data without loading the model. `open_experiment` then loads the model, checks
+that the output folder was made with the same settings, and returns an `Experiment`, which trains the missing models.
+"""
 
 import dataclasses
 import json
@@ -8,14 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.train import EvaluateOptions, OutputOptions, TrainOptions
 from gradattr.data import Examples, open_rows
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import bm25, draw
-from gradattr.evaluation.evaluation_folder import CHECKPOINT, EvaluationFolder
+from gradattr.evaluation.evaluation_folder import CHECKPOINT, SPECIAL_TOKENS_KEY, EvaluationFolder
 from gradattr.evaluation.measuring import Measurer, has_loss
 from gradattr.evaluation.retraining import Retrainer
 from gradattr.models import choose_device
@@ -33,20 +36,20 @@ from gradattr.training.loop import training_context
 from gradattr.training.optimizer import require_optimizer
 from gradattr.training.schedule import BatchSchedule
 from gradattr.training.train import resolved, settings_of
-from gradattr.utils.console import format_count, note
+from gradattr.utils.console import format_count, note, progress
 
 _OTHER_ROWS = 128
 
 
 @dataclass(frozen=True)
 class ExperimentData:
-    """All that is read before the model is loaded."""
+    """The options and tokenized data of an experiment, which are read before the model is loaded."""
 
     options: TrainOptions
-    pattern: str | None  # of the parameters that are trained, unless they are all or the adapter's
+    pattern: str | None  # matches the trained parameters; None if the whole model or adapter is trained
     train: Examples
     targets: Examples
-    rows: np.ndarray  # those that carry a loss
+    rows: np.ndarray  # the numbers of the training rows that have a loss
     row_tokenizer: ModelTokenizer
     measurer: Measurer
 
@@ -59,126 +62,148 @@ class ExperimentData:
 
 @dataclass(frozen=True)
 class Experiment:
-    sets: ExperimentData
+    """A loaded model that is retrained on subsets of the rows, and the folder that caches the results."""
+
+    data: ExperimentData
     retrainer: Retrainer
-    truth: EvaluationFolder
+    cache: EvaluationFolder
 
-    def keep_untrained(self) -> None:
-        if not self.truth.has("start"):
+    def measure_untrained(self) -> None:
+        """Measure the model before any training, under the name "start"."""
+        if not self.cache.has("start"):
             self.retrainer.reset()
-            self._keep("start", self.sets.rows[:0])
+            self._measure_and_save("start", self.data.rows[:0])
 
-    def keep_baselines(self, *, trained: bool) -> None:
-        """With `trained`, hidden states are those of the model trained on all rows, which is kept as a checkpoint."""
-        sets, retrainer, truth = self.sets, self.retrainer, self.truth
-        self.keep_untrained()
-        if trained and (not truth.has("all") or not truth.has("baselines") or lost_weights(truth.folder / CHECKPOINT)):
-            truth.files.check("all.npz", "baselines.npz")
-            note(f"Training on all {format_count(len(sets.rows), 'row')}, for {truth.folder / CHECKPOINT}.")
-            settings = settings_of(sets.options, sets.train, None, 1)
-            settings["params"] = sets.pattern or settings["params"]
-            with retrainer.trained_and_saved(
-                sets.rows, truth.folder / CHECKPOINT, settings, sets.row_tokenizer.tokenizer
-            ):
-                self._keep("all", sets.rows)
-                self._keep_scores()
-        elif not truth.has("baselines"):
+    def compute_baselines(self, *, trained: bool) -> None:
+        """Save the scores of the BM25 and hidden-state baselines.
+
+        With `trained`, the hidden states come from a model trained on all rows, which is also saved as a checkpoint.
+        """
+        data, retrainer, cache = self.data, self.retrainer, self.cache
+        self.measure_untrained()
+        if trained and (not cache.has("all") or not cache.has("baselines") or lost_weights(cache.folder / CHECKPOINT)):
+            cache.files.check("all.npz", "baselines.npz")
+            note(f"Training on all {format_count(len(data.rows), 'row')}, for {cache.folder / CHECKPOINT}.")
+            settings = settings_of(data.options, data.train, None, 1)
+            settings["params"] = data.pattern or settings["params"]
+            with retrainer.train_and_save(data.rows, cache.folder / CHECKPOINT, settings, data.row_tokenizer.tokenizer):
+                self._measure_and_save("all", data.rows)
+                self._save_baseline_scores()
+        elif not cache.has("baselines"):
             retrainer.reset()
-            self._keep_scores()
+            self._save_baseline_scores()
 
-    def keep_runs(self, runs: Mapping[str, tuple[np.ndarray, int]], *, zero_weight: bool = False) -> None:
-        """Train those that are missing. Each has its rows, and the number of its repeat."""
-        missing = [name for name in runs if not self.truth.has(name)]
-        self.truth.files.check(*(f"{name}.npz" for name in missing))
+    def train_missing(self, runs: Mapping[str, tuple[np.ndarray, int]], *, zero_weight: bool = False) -> None:
+        """Train and measure the models that are not cached. `runs` maps each name to its rows and repeat number."""
+        missing = [name for name in runs if not self.cache.has(name)]
+        self.cache.files.check(*(f"{name}.npz" for name in missing))
         if missing:
-            note(
-                f"Training {format_count(len(missing), 'model')}; {len(runs) - len(missing):,} are in {self.truth.folder}."
-            )
-        for name in tqdm(missing, "retraining", unit=" models", delay=2, leave=False):
+            cached = len(runs) - len(missing)
+            note(f"Training {format_count(len(missing), 'model')} ({cached or 'none'} cached in {self.cache.folder}).")
+        for name in progress("Retraining", missing, unit="models"):
             self.retrainer.train(*runs[name], zero_weight=zero_weight)
-            self._keep(name, *runs[name])
+            self._measure_and_save(name, *runs[name])
 
-    def _keep(self, name: str, rows: np.ndarray, repeat: int = 0) -> None:
-        options = self.sets.options
-        results = self.sets.measurer.measure(
+    def _measure_and_save(self, name: str, rows: np.ndarray, repeat: int = 0) -> None:
+        options = self.data.options
+        measurements = self.data.measurer.measure(
             self.retrainer.model, options.loading.dtype, (options.seed + repeat) % 2**32
         )
-        self.truth.write(name, rows=rows, **results)
+        self.cache.write(name, rows=rows, **measurements)
 
-    def _keep_scores(self) -> None:
-        self.truth.write(
-            "baselines", bm25=bm25(self.sets.train, self.sets.targets), hidden=self.retrainer.hidden_cosines()
+    def _save_baseline_scores(self) -> None:
+        self.cache.write(
+            "baselines", bm25=bm25(self.data.train, self.data.targets), hidden=self.retrainer.hidden_cosines()
         )
 
 
 @contextmanager
-def read_sets(options: EvaluateOptions, given: set[str], truth: EvaluationFolder) -> Iterator[ExperimentData]:
+def read_experiment_data(
+    options: EvaluateOptions, keys_set: set[str], cache: EvaluationFolder
+) -> Iterator[ExperimentData]:
+    """Work out the training options, and tokenize the data. `keys_set` names the options that the user set."""
     training = options.training
     pattern = None if training.params in (None, "full", "lora") else training.params
-    passed_on = {item.name: getattr(training, item.name) for item in dataclasses.fields(training)}
-    passed_on |= {key: getattr(options, key) for key in ("data", "out", "seed", "loading", "rows", "tokens")}
-    passed_on["output"] = OutputOptions(snapshots=passed_on.pop("snapshots"))
-    passed_on["params"] = None if pattern else training.params
-    # A folder that exists keeps its precision.
-    begun = truth.record.get("settings", {})
-    passed_on["loading"] = dataclasses.replace(options.loading, dtype=options.loading.dtype or begun.get("dtype"))
-    chosen = resolved(TrainOptions(**passed_on))
-    chosen = dataclasses.replace(chosen, loading=with_default_dtype(chosen.loading))
-    if pattern and chosen.trains_adapter:
+    train_fields = {item.name: getattr(training, item.name) for item in dataclasses.fields(training)}
+    train_fields |= {key: getattr(options, key) for key in ("data", "out", "seed", "loading", "rows", "tokens")}
+    train_fields["output"] = OutputOptions(snapshots=train_fields.pop("snapshots"))
+    train_fields["params"] = None if pattern else training.params
+    # A resumed evaluation keeps the precision that it was started with.
+    saved_settings = cache.record.get("settings", {})
+    train_fields["loading"] = dataclasses.replace(
+        options.loading, dtype=options.loading.dtype or saved_settings.get("dtype")
+    )
+    train_options = resolved(TrainOptions(**train_fields))
+    train_options = dataclasses.replace(train_options, loading=with_default_dtype(train_options.loading))
+    if pattern and train_options.trains_adapter:
         raise GradattrError("Under an adapter, the whole adapter is trained. Drop --params, or merge the adapter.")
-    chosen.require_used(given)
-    require_optimizer(chosen.optim)
+    train_options.require_used(keys_set)
+    require_optimizer(train_options.optim)
     rows = open_rows(options.data, options.rows)
-    row_tokenizer = ModelTokenizer(chosen.loading)
+    row_tokenizer = ModelTokenizer(train_options.loading)
     with ExitStack() as stack:
         measurer = Measurer.open(options, row_tokenizer, stack)
+        if measurer.sampler and cache.has_plain_text_replies():
+            # New replies must be decoded like the cached ones, or the judge would treat the models differently.
+            measurer.sampler.plain_text = True
+            note(
+                f"The replies in {cache.folder} were saved without special tokens, so new ones are too. "
+                "To let the judge see special tokens, give another --out."
+            )
         train = stack.enter_context(row_tokenizer(rows, options.tokens))
-        usable = BatchSchedule(train, chosen).rows
-        if truth.measure == "removal":
+        usable = BatchSchedule(train, train_options).rows
+        if cache.measure == "removal":
             measurer = with_training_rows(measurer, train, usable, options.seed, stack)
         assert measurer.targets is not None
-        yield ExperimentData(chosen, pattern, train, measurer.targets, usable, row_tokenizer, measurer)
+        yield ExperimentData(train_options, pattern, train, measurer.targets, usable, row_tokenizer, measurer)
 
 
 def with_training_rows(measurer: Measurer, train: Examples, rows: np.ndarray, seed: int, stack: ExitStack) -> Measurer:
-    """Some of these training `rows` stand in for a missing --other, which stands in for a missing --target."""
+    """Use a sample of the training `rows` if there is no --other, and use --other if there is no --target."""
     other = stack.enter_context(train.take(rows_for_other(rows, seed))) if measurer.other is None else measurer.other
     return Measurer(other if measurer.targets is None else measurer.targets, other, measurer.sampler)
 
 
 def rows_for_other(rows: np.ndarray, seed: int) -> np.ndarray:
-    """The training rows whose loss is measured where no --other is given."""
+    """Return the sample of training rows whose loss is measured when there is no --other."""
     return draw(rows, _OTHER_ROWS, seed, 2**31)
 
 
 @contextmanager
 def open_experiment(
-    sets: ExperimentData, truth: EvaluationFolder, extra: dict[str, Any], facts: dict[str, Any]
+    data: ExperimentData, cache: EvaluationFolder, extra_settings: dict[str, Any], extra_record: dict[str, Any]
 ) -> Iterator[Experiment]:
-    """`extra` joins the settings that must not change, and `facts` is only recorded."""
-    options = sets.options
+    """Lock the folder, load the model, and check or write the folder's record.
+
+    `extra_settings` must not change when the evaluation is resumed. `extra_record` is only recorded.
+    """
+    options = data.options
     ranks = Ranks(None, 0, 1, choose_device(options.loading.device))
     by_content = ("model", "revision", "adapter")
-    settings = {k: v for k, v in settings_of(options, sets.train, None, 1).items() if k not in by_content}
-    settings |= {"params": sets.pattern or settings["params"], "attention": options.loading.attention}
-    settings |= sets.measurer.identity() | json.loads(json.dumps(extra))
+    settings = {key: value for key, value in settings_of(options, data.train, None, 1).items() if key not in by_content}
+    settings |= {"params": data.pattern or settings["params"], "attention": options.loading.attention}
+    settings |= data.measurer.identity() | json.loads(json.dumps(extra_settings))
     settings["identity"] = files_identity(options.loading, weights=False)
     with ExitStack() as stack:
-        stack.enter_context(truth.claimed())
-        truth.files.check(truth.RECORD)
-        saved = truth.record.get("settings")
-        if saved:  # before the model is loaded in vain
-            truth.require_settings(saved, settings)
-        stack.enter_context(training_context(ranks.device, truth))
-        retrainer = Retrainer(options, sets.pattern, ranks, sets.train, sets.targets)
+        stack.enter_context(cache.claimed())
+        cache.files.check(cache.RECORD)
+        saved = cache.record.get("settings")
+        if saved:  # check what can be checked before the slow loading of the model
+            cache.require_settings(saved, settings)
+        stack.enter_context(training_context(ranks.device, cache))
+        retrainer = Retrainer(options, data.pattern, ranks, data.train, data.targets)
         model = retrainer.model
         weights = {"weights": weights_fingerprint(model)}
         settings["model"] = combine_digests(variant(model) | weights)
-        earlier = combine_digests(variant(model, of_text=False) | weights)
-        if saved and saved.get("model") == earlier:
-            settings["model"] = earlier
+        # Folders from earlier releases ignored the `text_config` of a multimodal model.
+        older_digest = combine_digests(variant(model, of_text=False) | weights)
+        if saved and saved.get("model") == older_digest:
+            settings["model"] = older_digest
         settings["adapter"] = adapter_fingerprint(model)
         if saved:
-            truth.require_settings(saved, settings)
-        truth.write_record({"measure": truth.measure, "settings": settings} | sets.records() | facts)
-        yield Experiment(sets, retrainer, truth)
+            cache.require_settings(saved, settings)
+        record = {"measure": cache.measure, "settings": settings} | data.records() | extra_record
+        if not cache.has_plain_text_replies():
+            record[SPECIAL_TOKENS_KEY] = True
+        cache.write_record(record)
+        yield Experiment(data, retrainer, cache)

@@ -1,4 +1,8 @@
-"""The training that `evaluate removal` repeats when it has no --follow, and a sentence that says which it is."""
+"""Finds the training settings for `evaluate removal` when the user gives no --follow.
+
+Scores name the checkpoint that they were computed with. If `gradattr train` wrote it, its settings are reused. If it
+belongs to a recorded run, that run is replayed.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -18,35 +22,42 @@ _NOT_REPEATED = {"steps": None, "fraction": 1, "holdout": 0, "from_scratch": Fal
 _NOT_REPEATED |= {"lora_dropout": 0, "residual_dropout": 0}
 
 
-def with_known_settings(options: EvaluateOptions, given: dict[str, Any]) -> dict[str, Any]:
-    """`given`, completed from the training that made the model behind the scores, where that is certain.
+def with_known_settings(options: EvaluateOptions, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Add the settings that trained the scored model to `keywords`, where those are known for certain.
 
-    A folder that has begun keeps its own settings.
+    A resumed evaluation keeps the settings that it was started with.
     """
-    begun = EvaluationFolder(Path(str(options.out)), "removal").record.get("settings", {})
-    checkpoint, saved = _checkpoint_behind(options), begun
+    resumed_settings = EvaluationFolder(Path(str(options.out)), "removal").record.get("settings", {})
+    checkpoint = _scored_checkpoint(options)
     if checkpoint is None:
-        return given
+        return keywords
     if (checkpoint / CHECKPOINT).is_file():
-        trained = read_record(checkpoint / CHECKPOINT).get("settings", {})
-        if not _starts_from(options, trained.get("model"), trained.get("adapter")):
-            return given
-        saved = begun or trained
-        if lost := [flag(key) for key, unused in _NOT_REPEATED.items() if trained.get(key, unused) != unused]:
-            note(f"{checkpoint} was trained with {', '.join(lost)}, which only --follow can repeat.")
-        return _training_flags(saved, given) | given
+        train_settings = read_record(checkpoint / CHECKPOINT).get("settings", {})
+        if not _starts_from(options, train_settings.get("model"), train_settings.get("adapter")):
+            return keywords
+        unsupported = [flag(key) for key, unused in _NOT_REPEATED.items() if train_settings.get(key, unused) != unused]
+        if unsupported:
+            note(f"{checkpoint} was trained with {', '.join(unsupported)}, which only --follow can repeat.")
+        return _training_flags(resumed_settings or train_settings, keywords) | keywords
 
     run = find_run(checkpoint)
-    gave_settings = given.keys() & set(keys(RetrainingOptions)) - {"params", "objective"}
-    if run is None or run.record is None or run.record.version < 2 or gave_settings or (begun and "run" not in begun):
-        return given
+    gave_settings = keywords.keys() & set(keys(RetrainingOptions)) - {"params", "objective"}
+    if (
+        run is None
+        or run.record is None
+        or run.record.version < 2
+        or gave_settings
+        or (resumed_settings and "run" not in resumed_settings)
+    ):
+        return keywords
     if not _starts_from(options, run.record.model["name"], None):
-        return given
+        return keywords
     note(f"No training options were given, so the recorded run behind the scores is replayed: --follow {run.final}")
-    return given | {"follow": str(run.final)}
+    return keywords | {"follow": str(run.final)}
 
 
 def describe_training(options: TrainOptions) -> str:
+    """Return a sentence that lists the training settings in use, as flags."""
     shown = {"params": "lora" if options.trains_adapter else "full", "epochs": options.epochs or 1}
     shown |= {"batch_size": options.batch_size} | flatten(options.optim)
     if options.trains_adapter and not options.loading.adapter:
@@ -55,8 +66,8 @@ def describe_training(options: TrainOptions) -> str:
     return f"Training settings: {flags}. If your own training had others, give them, or replay it with --follow."
 
 
-def _checkpoint_behind(options: EvaluateOptions) -> Path | None:
-    """The folder of the model that the first scores were computed with, if they name one."""
+def _scored_checkpoint(options: EvaluateOptions) -> Path | None:
+    """Return the folder of the model that the first scores were computed with, if they name one."""
     scores = next(iter(open_methods(options.scores).values()))
     settings = ((scores.source.train.made_by or {}).get("header") or {}).get("settings", {})
     name = settings.get("adapter") or settings.get("model")
@@ -64,22 +75,22 @@ def _checkpoint_behind(options: EvaluateOptions) -> Path | None:
 
 
 def _starts_from(options: EvaluateOptions, model: str | None, adapter: str | None) -> bool:
-    def full(name: str | None) -> str | None:
+    def resolve(name: str | None) -> str | None:
         return str(Path(name).resolve()) if name and Path(name).is_dir() else name
 
-    return (full(options.loading.model), full(options.loading.adapter)) == (full(model), full(adapter))
+    return (resolve(options.loading.model), resolve(options.loading.adapter)) == (resolve(model), resolve(adapter))
 
 
-def _training_flags(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Those of a run's settings that are options of the retraining, and fit the options that were given."""
+def _training_flags(saved: dict[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return those saved settings that retraining accepts and that do not conflict with the user's options."""
     names = {"params", "objective", "epochs", "batch_size", *keys(OptimizerOptions)}
-    chosen = saved | given
-    if chosen.get("params") != "lora":
+    merged = saved | keywords
+    if merged.get("params") != "lora":
         names.discard("lora_lr")
-    elif not given.get("adapter"):
+    elif not keywords.get("adapter"):
         names |= set(keys(LoraOptions))
-    if chosen.get("objective") == "dpo":
+    if merged.get("objective") == "dpo":
         names.add("beta")
-    if chosen.get("schedule") != "cosine":
+    if merged.get("schedule") != "cosine":
         names.discard("restarts")
     return {key: saved[key] for key in names if saved.get(key) is not None}

@@ -1,4 +1,9 @@
-"""The linear datamodeling score: how well scores predict retraining on random subsets."""
+"""`evaluate lds`: the linear datamodeling score, which is how well scores predict the results of retraining.
+
+One model is trained on each of many random subsets of the rows. For each target, a method predicts how well a model
+does by summing its scores over that model's subset. The LDS is the rank correlation between those predictions and the
+negated losses, averaged over the targets. In array names, S counts subsets, T targets, and B bootstrap resamples.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,37 +16,39 @@ from gradattr.config.train import EvaluateOptions
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import draw
 from gradattr.evaluation.evaluation_folder import CHECKPOINT, EvaluationFolder
-from gradattr.evaluation.methods import checked_values, open_methods, reference_method, reported_targets, subset_size
+from gradattr.evaluation.methods import open_methods, reference_method, reported_targets, subset_size, validate_scores
 from gradattr.evaluation.results import Estimate, Evaluation, Measurements, resamples
 from gradattr.store.shard import spans
 from gradattr.utils.console import format_count
 
-_READING = {"out", "scores", "report_on", "runs"}  # with no other option, nothing is trained
+_READ_ONLY_OPTIONS = {"out", "scores", "report_on", "runs"}  # with no other option, nothing is trained
 _LDS_RUNS, _LDS_FRACTION, _LDS_REPEATS = 64, 0.5, 8
 
 
-def measure_lds(options: EvaluateOptions, given: set[str]) -> Evaluation:
-    """How well summed scores rank the models that were retrained on random subsets."""
-    truth, methods = EvaluationFolder(Path(str(options.out)), "lds"), open_methods(options.scores)
-    runs = options.runs or truth.record.get("runs", _LDS_RUNS)
+def measure_lds(options: EvaluateOptions, keys_set: set[str]) -> Evaluation:
+    """Train the missing subsets, and compute the LDS of each method. `keys_set` names the options that were set."""
+    cache, methods = EvaluationFolder(Path(str(options.out)), "lds"), open_methods(options.scores)
+    runs = options.runs or cache.record.get("runs", _LDS_RUNS)
     names = [f"subset-{number}" for number in range(runs)]
-    if given - _READING:
-        truth = _retrain_subsets(options, given, truth, names, methods)
-    elif not truth.record:
-        raise GradattrError(f"{truth.folder} holds no retraining yet. Give --model, --data and --target to make it.")
-    elif (done := next((at for at, name in enumerate(names) if not truth.has(name)), runs)) < runs:
+    if keys_set - _READ_ONLY_OPTIONS:
+        cache = _retrain_subsets(options, keys_set, cache, names, methods)
+    elif not cache.record:
+        raise GradattrError(f"{cache.folder} holds no retraining yet. Give --model, --data and --target to make it.")
+    elif not all(map(cache.has, names)):
+        done = [cache.has(name) for name in names].index(False)
         raise GradattrError(
-            f"{truth.folder} holds {done} of {runs} subsets. Go on with --model, --data, --target and the training "
+            f"{cache.folder} holds {done} of {runs} subsets. Go on with --model, --data, --target and the training "
             "options as before" + (f", or use these alone with --runs {done}." if done > 1 else ".")
         )
-    scores = {name: checked_values(name, method, truth.record, aggregated=False) for name, method in methods.items()}
-    scores |= {name: truth.read("baselines", name) for name in ("bm25", "hidden")}
-    scores["random"] = np.random.RandomState(truth.record["settings"]["seed"]).standard_normal(scores["bm25"].shape)
-    start, end = truth.read("start", "losses"), truth.read("all", "losses")
+    scores = {name: validate_scores(name, method, cache.record, aggregated=False) for name, method in methods.items()}
+    scores |= {name: cache.read("baselines", name) for name in ("bm25", "hidden")}
+    scores["random"] = np.random.RandomState(cache.record["settings"]["seed"]).standard_normal(scores["bm25"].shape)
+    start, end = cache.read("start", "losses"), cache.read("all", "losses")
     reported = reported_targets(options, np.isfinite(start))
-    subsets = [truth.read(name, "rows") for name in names]
-    losses_ST = np.stack([truth.read(name, "losses")[reported] for name in names])
-    if (still := int((np.ptp(losses_ST, axis=0) == 0).sum())) == reported.sum():
+    subsets = [cache.read(name, "rows") for name in names]
+    losses_ST = np.stack([cache.read(name, "losses")[reported] for name in names])
+    constant_targets = int((np.ptp(losses_ST, axis=0) == 0).sum())
+    if constant_targets == reported.sum():
         raise GradattrError("Every subset gave the same losses, so there is nothing to predict. Raise --lr.")
     predicted = {
         name: np.stack([values[rows][:, reported].sum(axis=0, dtype=np.float64) for rows in subsets])
@@ -52,11 +59,14 @@ def measure_lds(options: EvaluateOptions, given: set[str]) -> Evaluation:
         f"{format_count(len(subsets[0]), 'row')}. Higher is better; ± is a 95% interval.",
         f"Training on all rows takes their mean loss from {start[reported].mean():.4f} to {end[reported].mean():.4f}. "
         f"Between subsets, a target's loss varies by {losses_ST.std(axis=0, ddof=1).mean():.4f} (standard deviation).",
-        f"The model trained on all rows is {truth.folder / CHECKPOINT}.",
+        f"The model trained on all rows is {cache.folder / CHECKPOINT}.",
     ]
-    if still:
-        lines.append(f"No subset moved the loss of {format_count(still, 'target')}, for which every method scores 0.")
-    if agreement := _agreement(truth, names, reported):
+    if constant_targets:
+        lines.append(
+            f"No subset moved the loss of {format_count(constant_targets, 'target')}, for which every method scores 0."
+        )
+    agreement = _agreement(cache, names, reported)
+    if agreement:
         value, margin = agreement.value, agreement.high - agreement.value
         lines.append(
             f"Two retrainings of a subset, with its rows in different orders, agree at {value:.4f} ± {margin:.4f}. "
@@ -66,62 +76,68 @@ def measure_lds(options: EvaluateOptions, given: set[str]) -> Evaluation:
     return Evaluation(rank_correlations(predicted, -losses_ST), "LDS", against, lines, agreement)
 
 
-def _agreement(truth: EvaluationFolder, names: list[str], reported: np.ndarray) -> Estimate | None:
-    """The LDS that a second retraining would get as a method, over the subsets that have one."""
-    twice = [name for name in names if truth.has(_repeat_of(name))]
-    if len(twice) < 2:
+def _agreement(cache: EvaluationFolder, names: list[str], reported: np.ndarray) -> Estimate | None:
+    """Return how well two trainings on the same subsets agree, which limits the LDS that any method can reach."""
+    repeated = [name for name in names if cache.has(_repeat_of(name))]
+    if len(repeated) < 2:
         return None
-    first_ST = np.stack([truth.read(name, "losses")[reported] for name in twice])
-    second_ST = np.stack([truth.read(_repeat_of(name), "losses")[reported] for name in twice])
+    first_ST = np.stack([cache.read(name, "losses")[reported] for name in repeated])
+    second_ST = np.stack([cache.read(_repeat_of(name), "losses")[reported] for name in repeated])
     return rank_correlations({"second": second_ST}, first_ST)["second"].estimate()
 
 
 def rank_correlations(predicted: Mapping[str, np.ndarray], actual_ST: np.ndarray) -> dict[str, Measurements]:
-    """Spearman's correlation over S subsets for each of T targets. It is 0 where either side is constant."""
+    """Compute Spearman's correlation over the subsets for each target. It is 0 where either input is constant."""
     runs = len(actual_ST)
-    found: dict[str, list[np.ndarray]] = {name: [] for name in predicted}
+    correlations: dict[str, list[np.ndarray]] = {name: [] for name in predicted}
+    # The first "resample" is the subsets as they are.
     picks_BS = np.vstack([np.arange(runs), resamples(runs)])
     for start, stop in spans(len(picks_BS), 8 * actual_ST.size):
         ranks_BTS = _unit_ranks(actual_ST, picks_BS[start:stop])
-        for name, own_ST in predicted.items():
-            found[name].append((ranks_BTS * _unit_ranks(own_ST, picks_BS[start:stop])).sum(axis=2))
-    joined = {name: np.concatenate(own) for name, own in found.items()}
-    return {name: Measurements(own_BT[0], own_BT[1:], runs) for name, own_BT in joined.items()}
+        for name, predicted_ST in predicted.items():
+            correlations[name].append((ranks_BTS * _unit_ranks(predicted_ST, picks_BS[start:stop])).sum(axis=2))
+    joined = {name: np.concatenate(blocks) for name, blocks in correlations.items()}
+    return {name: Measurements(values_BT[0], values_BT[1:], runs) for name, values_BT in joined.items()}
 
 
 def _unit_ranks(values_ST: np.ndarray, picks_BS: np.ndarray) -> np.ndarray:
+    """Return centred ranks with norm 1, so that the dot product of two is their rank correlation."""
     ranks_BTS = rankdata(values_ST[picks_BS].swapaxes(1, 2), axis=2) - (len(values_ST) + 1) / 2
-    lengths = np.linalg.norm(ranks_BTS, axis=2, keepdims=True)
-    return ranks_BTS / np.where(lengths > 0, lengths, 1)
+    norms = np.linalg.norm(ranks_BTS, axis=2, keepdims=True)
+    return ranks_BTS / np.where(norms > 0, norms, 1)
 
 
 def _retrain_subsets(
-    options: EvaluateOptions, given: set[str], truth: EvaluationFolder, names: list[str], methods: Mapping[str, Scores]
+    options: EvaluateOptions,
+    keys_set: set[str],
+    cache: EvaluationFolder,
+    names: list[str],
+    methods: Mapping[str, Scores],
 ) -> EvaluationFolder:
     options.require_sets("lds")
     # Imported late, so that a finished folder is read without waiting for torch.
-    from gradattr.evaluation.experiment import open_experiment, read_sets
+    from gradattr.evaluation.experiment import open_experiment, read_experiment_data
 
     fraction = None if options.drop_fraction else options.fraction or _LDS_FRACTION
-    # None where unused, which is how earlier releases' folders read.
+    # An unused setting is None, so that it equals the missing key in a folder from an earlier release.
     subsets = {"drop_fraction": options.drop_fraction, "fraction": fraction, "zero_weight": options.zero_weight or None}
-    # A folder that has begun is given no repeats that it did not ask for.
-    repeats = min(truth.record.get("repeats", 0) if truth.record else _LDS_REPEATS, len(names))
+    # A resumed evaluation keeps its number of repeats, unless --repeats is set.
+    repeats = min(cache.record.get("repeats", 0) if cache.record else _LDS_REPEATS, len(names))
     repeats = repeats if options.repeats is None else options.repeats
-    with read_sets(options, given, truth) as sets:
+    with read_experiment_data(options, keys_set, cache) as data:
         if fraction:
-            count = subset_size(len(sets.rows), fraction)
+            count = subset_size(len(data.rows), fraction)
         else:
-            count = len(sets.rows) - subset_size(len(sets.rows), options.drop_fraction or 0, "--drop-fraction")
-        reported_targets(options, sets.usable_targets())
+            count = len(data.rows) - subset_size(len(data.rows), options.drop_fraction or 0, "--drop-fraction")
+        reported_targets(options, data.usable_targets())
         for name, method in methods.items():
-            checked_values(name, method, sets.records(), aggregated=False)
-        with open_experiment(sets, truth, subsets, {"runs": len(names), "repeats": repeats}) as experiment:
-            experiment.keep_baselines(trained=True)
-            runs = {name: (draw(sets.rows, count, options.seed, at), 0) for at, name in enumerate(names)}
+            validate_scores(name, method, data.records(), aggregated=False)
+        with open_experiment(data, cache, subsets, {"runs": len(names), "repeats": repeats}) as experiment:
+            experiment.compute_baselines(trained=True)
+            runs = {name: (draw(data.rows, count, options.seed, number), 0) for number, name in enumerate(names)}
             runs |= {_repeat_of(name): (runs[name][0], 1) for name in names[:repeats]}
-            experiment.keep_runs(runs, zero_weight=options.zero_weight)
-            return experiment.truth
+            experiment.train_missing(runs, zero_weight=options.zero_weight)
+            return experiment.cache
 
 
 def _repeat_of(name: str) -> str:

@@ -1,4 +1,7 @@
-"""What is measured of a model: the loss of some rows, and its replies to prompts."""
+"""Measures one model for `gradattr evaluate`: its loss on some rows, and its replies to prompts.
+
+In tensor names, S counts sequences, T token positions, N labelled tokens, V the vocabulary, and B rows of a batch.
+"""
 
 import json
 from collections.abc import Iterator
@@ -25,14 +28,15 @@ from gradattr.training.trainable_model import masks_logits, set_dropout
 
 @dataclass(frozen=True)
 class Measurer:
-    """Every model gets the same rows, prompts and random numbers, so that the results can be paired."""
+    """Measures every model with the same rows, prompts and random numbers, so that the results can be paired."""
 
     targets: Examples | None
     other: Examples | None  # rows whose loss a fix should not raise
-    sampler: Sampler | None  # with a judge
+    sampler: Sampler | None  # None if there is no judge
 
     @classmethod
     def open(cls, options: EvaluateOptions, tokenizer: ModelTokenizer, stack: ExitStack) -> "Measurer":
+        """Read and tokenize --target, --other and the prompts. They stay open until `stack` closes."""
         targets = other = sampler = None
         if options.target is not None:
             rows = open_rows(options.target, options.target_rows, prefix="target_")
@@ -50,7 +54,7 @@ class Measurer:
         return cls(targets, other, sampler)
 
     def identity(self) -> dict[str, str | None]:
-        """Digests of all that decides the results, apart from the model and the seed."""
+        """Return digests of everything that decides the results, apart from the model and the seed."""
         return {
             "target": None if self.targets is None else array_digest(self.targets.hashes),
             "replies": self.sampler.identity if self.sampler else None,
@@ -58,7 +62,7 @@ class Measurer:
         }
 
     def measure(self, model: nn.Module, dtype: str | None, seed: int) -> dict[str, np.ndarray]:
-        """The arrays that an evaluation folder keeps of a model."""
+        """Return the arrays that an evaluation folder saves for a model."""
         results = {}
         with evaluating(model, dtype):
             if self.targets is not None:
@@ -80,6 +84,7 @@ def has_loss(examples: Examples) -> np.ndarray:
 
 @contextmanager
 def evaluating(model: nn.Module, dtype_name: str | None) -> Iterator[None]:
+    """Switch dropout off, and run the block without gradients, in this precision."""
     dtype, device = getattr(torch, dtype_name or "float32"), input_embedding(model).weight.device
     set_dropout(model, False)
     with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -87,9 +92,9 @@ def evaluating(model: nn.Module, dtype_name: str | None) -> Iterator[None]:
 
 
 def row_losses(model: nn.Module, examples: Examples) -> np.ndarray:
-    """NaN for a row in which no token carries a loss. Call it inside `evaluating`."""
-    forward, losses = forward_of(model), np.full(len(examples), np.nan)
-    for batch in batches_of(examples, forward.device, "prediction"):
+    """Return each row's loss, or NaN for a row with no labelled token. Call it inside `evaluating`."""
+    forward, losses = make_forward(model), np.full(len(examples), np.nan)
+    for batch in iterate_batches(examples, forward.device, "prediction"):
         ids_ST, next_ST = (torch.from_numpy(a).to(forward.device) for a in (batch.ids_ST, batch.next_ST))
         labelled_ST = LogitMask.of(batch.next_ST != IGNORED, forward.device)
         logits_NV = forward.logits(ids_ST, labelled_ST).float()
@@ -100,10 +105,10 @@ def row_losses(model: nn.Module, examples: Examples) -> np.ndarray:
     return losses
 
 
-def forward_of(model: nn.Module) -> Forward:
+def make_forward(model: nn.Module) -> Forward:
     return Forward(model, input_embedding(model).weight.device, False, int, masks_logits(model))
 
 
-def batches_of(examples: Examples, device: torch.device, stop: Stop) -> Iterator[Batch]:
+def iterate_batches(examples: Examples, device: torch.device, stop: Stop) -> Iterator[Batch]:
     for rows in plan_batches(examples, np.arange(len(examples)), token_budget=BATCH_TOKENS[device.type], max_rows=None):
         yield collate(examples, rows, stop)

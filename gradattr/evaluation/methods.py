@@ -1,4 +1,4 @@
-"""The score files and arrays under test, checked against the rows and targets of the retraining."""
+"""Opens the scores that are being evaluated, and picks rows by them. Each set of scores is called a method."""
 
 import os
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ BASELINES = ("bm25", "hidden", "random", "untrained", "all rows")
 
 
 def open_methods(scores: Any) -> dict[str, Scores]:
+    """Open --scores, and return each method's scores under its name."""
     if scores is None:
         return {}
     if isinstance(scores, Mapping):
@@ -37,7 +38,7 @@ def open_methods(scores: Any) -> dict[str, Scores]:
     return {name: open_scores(item) for name, item in named}
 
 
-def checked_values(
+def validate_scores(
     name: str,
     scores: Scores,
     records: Mapping[str, Any],
@@ -46,9 +47,10 @@ def checked_values(
     any_targets: bool = False,
     extra_rows: int = 0,
 ) -> np.ndarray:
-    """[rows, targets], or [rows, 1] where `aggregated` allows it. A row or target with no gradient scores 0.
+    """Check that the scores belong to the rows and targets in `records`, and return them as [rows, targets].
 
-    Scores along a run may end with its `extra_rows`, the recorded sequences that are not in the data.
+    `aggregated` also allows the shape [rows, 1], and `any_targets` allows scores for other targets. A row or target
+    with no gradient scores 0. Scores along a run may end with `extra_rows` recorded sequences that are not in the data.
     """
     rows, targets = records["data"]["rows"], records["target"]["rows"]
     source, values = scores.source, scores.matrix()
@@ -60,12 +62,12 @@ def checked_values(
             f"{name} has shape {list(values.shape)}, and the retraining has {format_count(rows, 'row')} and "
             f"{format_count(targets, 'target')}.{hint}"
         )
-    _require_same(name, source.train, records["data"], "--data")
+    _check_same_rows(name, source.train, records["data"], "--data")
     usable = scores.usable[:, None]
     if columns == targets and source.per_target and not any_targets:
         if len(source.targets) > 1:
             raise GradattrError(f"{name} holds several TARGETs. Collect the files of --target as one, and score that.")
-        _require_same(name, source.targets[0], records["target"], "--target")
+        _check_same_rows(name, source.targets[0], records["target"], "--target")
         usable = usable & source.usable_targets
     values = np.where(usable, values, np.float32(0))
     if not np.isfinite(values).all():
@@ -74,7 +76,7 @@ def checked_values(
 
 
 def reported_targets(options: EvaluateOptions, usable: np.ndarray) -> np.ndarray:
-    """A mask of the targets that are in --report-on and carry a loss."""
+    """Return a mask of the targets that are in --report-on and have a loss."""
     first, last = options.reported() or (1, len(usable))
     if last > len(usable):
         raise GradattrError(f"--report-on {options.report_on} goes past the last target, which is {len(usable)}.")
@@ -85,9 +87,9 @@ def reported_targets(options: EvaluateOptions, usable: np.ndarray) -> np.ndarray
     return reported
 
 
-def _require_same(name: str, side: RowSet, record: Mapping[str, Any], flag: str) -> None:
-    """By the rows' content and not by their tokens, since a method may cut or format rows as it likes."""
-    if side.data and side.data.get("fingerprint") != record["fingerprint"]:
+def _check_same_rows(name: str, row_set: RowSet, record: Mapping[str, Any], flag: str) -> None:
+    """Compare the rows' content and not their tokens, because a method may truncate or format rows as it likes."""
+    if row_set.data and row_set.data.get("fingerprint") != record["fingerprint"]:
         raise GradattrError(
             f"{name} was made from other rows than the {flag} of this retraining, or from another order of them. "
             "If they are the same rows in other columns, give the scores as a bare array."
@@ -95,12 +97,15 @@ def _require_same(name: str, side: RowSet, record: Mapping[str, Any], flag: str)
 
 
 def best_rows(
-    name: str, values: np.ndarray, aimed_at: np.ndarray, rows: np.ndarray, count: int, *, quota: bool = False
+    name: str, values: np.ndarray, target_mask: np.ndarray, rows: np.ndarray, count: int, *, quota: bool = False
 ) -> np.ndarray:
-    """Ascending, and among `rows`. The targets in the mask `aimed_at` are averaged, or with `quota` take turns."""
+    """Return the `count` best of `rows`, sorted by row number.
+
+    The scores are averaged over the targets in `target_mask`. With `quota`, those targets take turns to pick instead.
+    """
     if len(rows) < count:
         raise GradattrError(f"{name} scores only {format_count(len(rows), 'row')}, and {count:,} are to be taken.")
-    values = values if values.shape[1] == 1 else values[:, aimed_at]
+    values = values if values.shape[1] == 1 else values[:, target_mask]
     if quota:
         picks = in_turns(lambda: iter([values[rows]]), values.shape[1], np.ones(len(rows), bool), count, 1, None)
         return np.sort(rows[[pick.row for pick in islice(picks, count)]])
@@ -109,7 +114,7 @@ def best_rows(
 
 
 def run_name(rows: np.ndarray, repeat: int) -> str:
-    """By content, so that a selection is trained once whichever scores led to it."""
+    """Name a model by its training rows, so that methods that select the same rows share one training."""
     return f"selection-{array_digest(rows.astype('<i8'))}-{repeat}"
 
 
@@ -120,12 +125,13 @@ def subset_size(rows: int, fraction: float, flag: str = "--fraction") -> int:
     return count
 
 
-def rows_taken(options: EvaluateOptions, rows: int, fraction: float) -> int:
+def row_count_option(options: EvaluateOptions, rows: int, fraction: float) -> int:
+    """Return how many of the rows --count or --fraction asks for. `fraction` is the default."""
     if options.count and options.count >= rows:
         raise GradattrError(f"--count {options.count} takes all {rows:,} of the rows, which leaves nothing to compare.")
     return options.count or subset_size(rows, options.fraction or fraction)
 
 
 def reference_method(methods: Mapping[str, Scores]) -> list[str]:
-    """Of several methods, each is also compared with the first."""
+    """Return the name of the first method if there are several, because the others are compared with it."""
     return [next(iter(methods))] if len(methods) > 1 else []

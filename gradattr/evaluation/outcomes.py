@@ -1,4 +1,7 @@
-"""From what was measured of each method's models to its losses and its rate of flagged replies."""
+"""Turns the saved measurements of each method's models into its mean loss or its rate of flagged replies.
+
+In array names, R counts a method's training runs, T targets or prompts, and B bootstrap resamples of the runs.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +15,11 @@ from gradattr.evaluation.sampling.replies import Sampler
 from gradattr.utils.console import format_count
 
 Runs = Mapping[str, Sequence[str]]  # for each method, the names of its models
-Read = Callable[[str, str], np.ndarray]  # from a model's name and a key to that array of `Measurer.measure`
+Read = Callable[[str, str], np.ndarray]  # takes a model's name and a key of `Measurer.measure`, and returns the array
 
 
 def over_runs(values_RT: np.ndarray, bounds: tuple[float, float] | None = None) -> Measurements:
+    """Average over the runs, and over each bootstrap resample of them."""
     runs = len(values_RT)
     shares_BR = (resamples(runs)[:, :, None] == np.arange(runs)).mean(axis=1)
     return Measurements(values_RT.mean(axis=0), shares_BR @ values_RT, runs, bounds)
@@ -28,21 +32,21 @@ def mean_losses(read: Read, runs: Runs, key: str, reported: np.ndarray) -> dict[
 
 
 def flagged_replies(read: Read, names: Sequence[str], prompts: Sequence[Prompt], judge: Judge) -> dict[str, np.ndarray]:
-    """For each model, [prompts, samples]. The replies are kept and not the verdicts, so the judge may change."""
-    found = {name: json.loads(str(read(name, "replies"))) for name in names}
+    """Judge each model's saved replies, as [prompts, samples]. Verdicts are not cached, so the judge can change."""
+    replies_by_model = {name: json.loads(str(read(name, "replies"))) for name in names}
     replies = [
         (prompt, reply)
-        for by_prompt in found.values()
+        for by_prompt in replies_by_model.values()
         for prompt, samples in zip(prompts, by_prompt, strict=True)
         for reply in samples
     ]
-    return dict(zip(found, judge(replies).reshape(len(found), len(prompts), -1), strict=True))
+    return dict(zip(replies_by_model, judge(replies).reshape(len(replies_by_model), len(prompts), -1), strict=True))
 
 
 def mean_rates(
     read: Read, runs: Runs, prompts: Sequence[Prompt], judge: Judge, reported: np.ndarray, *, accuracy: bool
 ) -> dict[str, Measurements]:
-    """For each prompt, the share of its replies that are flagged, or with `accuracy` that are not."""
+    """Return the share of each prompt's replies that are flagged, or with `accuracy` the share that are not."""
     flagged = flagged_replies(read, [name for names in runs.values() for name in names], prompts, judge)
     shares = {name: (verdicts != accuracy).mean(axis=1)[reported] for name, verdicts in flagged.items()}
     return {
@@ -50,7 +54,7 @@ def mean_rates(
     }
 
 
-def behaviour_of(
+def behaviour_result(
     read: Read,
     runs: Runs,
     against: Sequence[str],
@@ -59,7 +63,7 @@ def behaviour_of(
     reported: np.ndarray,
     other: Evaluation | None,
 ) -> Evaluation:
-    """The rate of flagged replies or, without a judge, the loss of the `reported` targets."""
+    """Report the rate of flagged replies or, without a judge, the loss of the `reported` targets."""
     if judge and sampler:
         prompts = sampler.prompts
         rates = mean_rates(read, runs, prompts, judge, np.ones(len(prompts), bool), accuracy=False)
@@ -71,5 +75,6 @@ def behaviour_of(
 
 
 def other_losses(read: Read, runs: Runs, against: str, kept: np.ndarray, which: str = "of --other") -> Evaluation:
+    """Report the loss of rows that a fix should leave alone."""
     line = f"Mean loss of {format_count(int(kept.sum()), 'row')} {which}. A fix should not raise it."
     return Evaluation(mean_losses(read, runs, "other", kept), "loss", [against], [line])

@@ -1,4 +1,4 @@
-"""A store's cosines beside unprojected ones, on a sample of its rows, each also taken as a target."""
+"""`evaluate projection`: compares a store's cosines with unprojected ones, between all pairs of a sample of rows."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -40,7 +40,8 @@ from gradattr.store import (
 from gradattr.utils.console import format_count, note
 
 
-def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> ProjectionAccuracy:
+def measure_projection(options: EvaluateOptions, keywords: Mapping[str, Any]) -> ProjectionAccuracy:
+    """Measure the error of each dimension in --store. `keywords` holds the options that the user set."""
     store = _last_checkpoint(open_store(options.store))
     header, name = read_header(store), str(store.path)
     if header.projection.kind == "none" or header.features != "gradient":
@@ -50,15 +51,15 @@ def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> Pr
     rows = draw(np.flatnonzero(read_norms(store, store.dims[0]) > 0), options.sample, options.seed, 0)
     if len(rows) < 3:
         raise GradattrError(f"{name} has {format_count(len(rows), 'row')} with a gradient, and this needs 3.")
-    moved = {item.key: given[item.key] for item in declared_options(ModelOptions) if item.key in given}
-    spec = at_each_checkpoint(GradientSpec.from_store(store, moved))[-1]
+    overrides = {item.key: keywords[item.key] for item in declared_options(ModelOptions) if item.key in keywords}
+    spec = at_each_checkpoint(GradientSpec.from_store(store, overrides))[-1]
     with ExitStack() as stack:
         row_tokenizer = ModelTokenizer(spec.loading)
         spec, examples = training_rows_again(
             spec, row_tokenizer, row_set_of(store, name), options.data, "--data", stack
         )
         sample = stack.enter_context(examples.take(rows))
-        targets = _as_targets(spec, sample, header, name)
+        targets = _collect_as_targets(spec, sample, header, name)
         scorer = ExactScorer(
             specs=[(1.0, spec)],
             work=WorkOptions(),
@@ -73,8 +74,8 @@ def measure_projection(options: EvaluateOptions, given: Mapping[str, Any]) -> Pr
     pairs = ~np.eye(len(rows), dtype=bool)
     estimates, largest, correlations = {}, {}, {}
     for dim in offered_dims(store):
-        held = as_float64(read_rows(with_dimension(store, dim), dim, rows), unit=True)
-        cosines = (held @ targets[dim].T).clip(-1, 1)
+        stored = as_float64(read_rows(with_dimension(store, dim), dim, rows), unit=True)
+        cosines = (stored @ targets[dim].T).clip(-1, 1)
         estimates[dim] = _root_mean_square(cosines - exact)
         largest[dim] = float(np.abs(cosines - exact)[pairs].max())
         correlations[dim] = float(np.corrcoef(cosines[pairs], exact[pairs])[0, 1])
@@ -92,21 +93,24 @@ def _last_checkpoint(store: Store) -> Store:
     return store.checkpoint(-1)
 
 
-def _as_targets(spec: GradientSpec, sample: Examples, header: Header, name: str) -> dict[int, np.ndarray]:
-    """Unit vectors as `collect --like` would give them: never rounded, and transformed only where targets are."""
+def _collect_as_targets(spec: GradientSpec, sample: Examples, header: Header, name: str) -> dict[int, np.ndarray]:
+    """Return the sample as unit vectors for each dimension, collected as `collect --like` collects targets."""
     with open_collector(spec, WorkOptions()) as collector:
         probe = take_probe(collector.model, collector.backend.forward)
         require_as_recorded(collector, probe, header, name)
         rows, reducer = np.arange(len(sample)), Project(collector.projectors)
         vectors = collector.compute(sample, rows, collector.target_transform, reducer, "targets").vectors
-    return {dim: own / np.linalg.norm(own.astype(np.float64), axis=1, keepdims=True) for dim, own in vectors.items()}
+    return {
+        dim: matrix / np.linalg.norm(matrix.astype(np.float64), axis=1, keepdims=True)
+        for dim, matrix in vectors.items()
+    }
 
 
 def _root_mean_square(errors: np.ndarray) -> Estimate:
-    """Off the diagonal. Pairs share rows, so the interval comes from leaving out one row at a time."""
+    """Return the RMS of the entries off the diagonal. Pairs share rows, so the interval is a jackknife over rows."""
     count, squares = len(errors), errors**2
     np.fill_diagonal(squares, 0)
-    without = (squares.sum() - squares.sum(axis=0) - squares.sum(axis=1)).clip(0) / ((count - 1) * (count - 2))
+    leave_one_out = (squares.sum() - squares.sum(axis=0) - squares.sum(axis=1)).clip(0) / ((count - 1) * (count - 2))
     return Estimate.around(
-        np.sqrt(squares.sum() / (count * (count - 1))), (count - 1) * np.sqrt(without).var(), count - 1
+        np.sqrt(squares.sum() / (count * (count - 1))), (count - 1) * np.sqrt(leave_one_out).var(), count - 1
     )

@@ -1,4 +1,7 @@
-"""Retraining without the rows that lead, beside retraining without BM25's and without random ones."""
+"""`evaluate removal`: retrains without each method's top rows, to see whether a behaviour goes away.
+
+The baselines leave out BM25's top rows and random rows. With --follow, replayed_removal.py is used instead.
+"""
 
 import json
 from collections.abc import Mapping
@@ -15,18 +18,24 @@ from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import bm25, draw
 from gradattr.evaluation.evaluation_folder import EvaluationFolder
-from gradattr.evaluation.experiment import Experiment, ExperimentData, open_experiment, read_sets, rows_for_other
+from gradattr.evaluation.experiment import (
+    Experiment,
+    ExperimentData,
+    open_experiment,
+    read_experiment_data,
+    rows_for_other,
+)
 from gradattr.evaluation.known_settings import describe_training
 from gradattr.evaluation.measuring import Measurer
 from gradattr.evaluation.methods import (
     best_rows,
-    checked_values,
     open_methods,
     reported_targets,
-    rows_taken,
+    row_count_option,
     run_name,
+    validate_scores,
 )
-from gradattr.evaluation.outcomes import Runs, behaviour_of, flagged_replies, other_losses
+from gradattr.evaluation.outcomes import Runs, behaviour_result, flagged_replies, other_losses
 from gradattr.evaluation.results import Evaluation
 from gradattr.evaluation.sampling.judges import Judge, open_judge
 from gradattr.store.source_rows import SourceRows
@@ -36,47 +45,48 @@ _RUNS = 4
 ALL_ROWS = "all rows"
 
 
-def measure_removal(options: EvaluateOptions, given: set[str]) -> Evaluation:
-    truth, methods = EvaluationFolder(Path(str(options.out)), "removal"), open_methods(options.scores)
+def measure_removal(options: EvaluateOptions, keys_set: set[str]) -> Evaluation:
+    """Train without each method's rows, and report the results. `keys_set` names the options that the user set."""
+    cache, methods = EvaluationFolder(Path(str(options.out)), "removal"), open_methods(options.scores)
     repeats = range(options.runs or _RUNS)
     judge = open_judge(options.judging, options.loading) if options.judging.given else None
-    with read_sets(options, given, truth) as sets:
-        count, reported = rows_taken(options, len(sets.rows), 0), reported_targets(options, sets.usable_targets())
+    with read_experiment_data(options, keys_set, cache) as data:
+        count, reported = row_count_option(options, len(data.rows), 0), reported_targets(options, data.usable_targets())
         removed = {}
         for name, method in methods.items():
-            values = checked_values(name, method, sets.records(), aggregated=True, any_targets=True)
+            values = validate_scores(name, method, data.records(), aggregated=True, any_targets=True)
             removed[name] = best_rows(
-                name, values, method.source.usable_columns, sets.rows[method.usable[sets.rows]], count
+                name, values, method.source.usable_columns, data.rows[method.usable[data.rows]], count
             )
-        with open_experiment(sets, truth, {}, {}) as experiment:
-            note(describe_training(sets.options))
-            experiment.keep_untrained()
-            experiment.keep_runs({run_name(sets.rows, 0): (sets.rows, 0)})
-            words, query = _word_matches(options, experiment, methods, judge)
-            removed["bm25"] = best_rows("bm25", words[:, None], np.ones(1, bool), sets.rows, count)
-            left_out = {ALL_ROWS: [sets.rows[:0]] * len(repeats)} | {
-                name: [own] * len(repeats) for name, own in removed.items()
-            }
-            left_out["random"] = [draw(sets.rows, count, options.seed, repeat) for repeat in repeats]
+        with open_experiment(data, cache, {}, {}) as experiment:
+            note(describe_training(data.options))
+            experiment.measure_untrained()
+            experiment.train_missing({run_name(data.rows, 0): (data.rows, 0)})
+            bm25_scores, query = _bm25_baseline(options, experiment, methods, judge)
+            removed["bm25"] = best_rows("bm25", bm25_scores[:, None], np.ones(1, bool), data.rows, count)
+            # For each method, the rows that each repeat leaves out.
+            left_out = {ALL_ROWS: [data.rows[:0]] * len(repeats)}
+            left_out |= {name: [rows] * len(repeats) for name, rows in removed.items()}
+            left_out["random"] = [draw(data.rows, count, options.seed, repeat) for repeat in repeats]
             runs = {
-                name: [(np.setdiff1d(sets.rows, rows), at) for at, rows in enumerate(own)]
-                for name, own in left_out.items()
+                name: [(np.setdiff1d(data.rows, rows), repeat) for repeat, rows in enumerate(rows_by_repeat)]
+                for name, rows_by_repeat in left_out.items()
             }
-            experiment.keep_runs({run_name(*run): run for own in runs.values() for run in own})
+            experiment.train_missing({run_name(*run): run for method_runs in runs.values() for run in method_runs})
         del experiment  # a judge may need its model's memory
-    names = {method: [run_name(*run) for run in own] for method, own in runs.items()}
+    names = {method: [run_name(*run) for run in method_runs] for method, method_runs in runs.items()}
     ever_removed = np.concatenate([rows for draws in left_out.values() for rows in draws])
     lines = [
-        f"Trained {len(repeats):,} times without each method's {format_count(count, 'row')} of {len(sets.rows):,}. "
+        f"Trained {len(repeats):,} times without each method's {format_count(count, 'row')} of {len(data.rows):,}. "
         f"BM25 looks for {query}.",
-        describe_training(sets.options),
+        describe_training(data.options),
     ]
-    return removal_result(options, truth, names, sets.measurer, judge, reported, sets.rows, ever_removed, lines)
+    return removal_result(options, cache, names, data.measurer, judge, reported, data.rows, ever_removed, lines)
 
 
 def removal_result(
     options: EvaluateOptions,
-    truth: EvaluationFolder,
+    cache: EvaluationFolder,
     names: Runs,
     measurer: Measurer,
     judge: Judge | None,
@@ -85,22 +95,26 @@ def removal_result(
     ever_removed: np.ndarray,
     lines: list[str],
 ) -> Evaluation:
-    """The report on the models in `truth`. `rows` were trained on, and `lines` say how."""
+    """Build the result from the cached models. `rows` are the training rows, and `lines` describe the training."""
     methods = [name for name in names if name != ALL_ROWS]
     scored = [name for name in methods if name not in ("bm25", "random")]
     names = {**names, "untrained": ["start"]}
-    kept, which = np.isfinite(truth.read("start", "other")), "of --other"
+    measured, description = np.isfinite(cache.read("start", "other")), "of --other"
     if options.other is None:
-        spared = kept & ~np.isin(rows_for_other(rows, options.seed), ever_removed)
-        kept, which = (spared, "that all models were trained on") if spared.any() else (kept, "of --data")
-    other = other_losses(truth.read, names, ALL_ROWS, kept, which)
+        never_removed = measured & ~np.isin(rows_for_other(rows, options.seed), ever_removed)
+        if never_removed.any():
+            measured, description = never_removed, "that all models were trained on"
+        else:
+            description = "of --data"
+    other = other_losses(cache.read, names, ALL_ROWS, measured, description)
     against = [ALL_ROWS, "random", *(scored[:1] if len(scored) > 1 else [])]
-    result = behaviour_of(truth.read, names, against, measurer.sampler, judge, reported, other)
+    result = behaviour_result(cache.read, names, against, measurer.sampler, judge, reported, other)
     result.lines += [*lines, _shares_undone(result, methods)]
     return result
 
 
 def _shares_undone(result: Evaluation, methods: list[str]) -> str:
+    """Return a sentence that says how much of the effect of training each method's removal undid."""
     change = result.difference(ALL_ROWS, "untrained")
     if change.low <= 0 <= change.high:
         return "The interval of training's own effect includes 0. More prompts or targets would narrow it."
@@ -108,31 +122,36 @@ def _shares_undone(result: Evaluation, methods: list[str]) -> str:
     return f"Share of training's effect that is undone: {', '.join(shares)}."
 
 
-def _word_matches(
+def _bm25_baseline(
     options: EvaluateOptions, experiment: Experiment, methods: Mapping[str, Scores], judge: Judge | None
 ) -> tuple[np.ndarray, str]:
-    """Each row's BM25 score, and what for. Where they can be found, it gets the very targets that the scores had."""
-    sets, (name, first) = experiment.sets, next(iter(methods.items()))
-    source = first.source
-    if source.targets and all(side.data for side in source.targets):
+    """Return each row's BM25 score, and a description of the queries.
+
+    The queries are the targets of the first method's scores if those can still be read. Otherwise they are the rows of
+    --target, or else the flagged replies of the model that was trained on all rows.
+    """
+    data = experiment.data
+    name = next(iter(methods))
+    source = methods[name].source
+    if source.targets and all(row_set.data for row_set in source.targets):
         with suppress(GradattrError):
-            queries = [SourceRows(side, None, "--target").rows for side in source.targets]
+            queries = [SourceRows(row_set, None, "--target").rows for row_set in source.targets]
             weights = source.method.weights or [1.0] * len(queries)
-            return sum(
-                weight * _mean_bm25(sets, rows, options) for weight, rows in zip(weights, queries, strict=True)
-            ), f"the targets of {name}"  # type: ignore[return-value]
+            parts = [weight * _mean_bm25(data, rows, options) for weight, rows in zip(weights, queries, strict=True)]
+            return np.sum(parts, axis=0), f"the targets of {name}"
     if options.target is not None:
-        return bm25(sets.train, sets.targets)[:, sets.usable_targets()].mean(axis=1), "the rows of --target"
-    assert judge and sets.measurer.sampler
-    prompts, run = sets.measurer.sampler.prompts, run_name(sets.rows, 0)
-    flagged = flagged_replies(experiment.truth.read, [run], prompts, judge)[run]
-    replies = json.loads(str(experiment.truth.read(run, "replies")))
+        return bm25(data.train, data.targets)[:, data.usable_targets()].mean(axis=1), "the rows of --target"
+    assert judge and data.measurer.sampler
+    prompts, run = data.measurer.sampler.prompts, run_name(data.rows, 0)
+    flagged = flagged_replies(experiment.cache.read, [run], prompts, judge)[run]
+    replies = json.loads(str(experiment.cache.read(run, "replies")))
     if not flagged.any():
         note("The model trained on all rows gave no flagged reply, so BM25 looks for all of its replies.")
-    rows = [prompts[at].with_reply(replies[at][sample]) for at, sample in np.argwhere(flagged | (not flagged.any()))]
-    return _mean_bm25(sets, rows_from_objects(rows), options), "the flagged replies after training on all rows"
+        flagged = np.ones_like(flagged)
+    rows = [prompts[index].with_reply(replies[index][sample]) for index, sample in np.argwhere(flagged)]
+    return _mean_bm25(data, rows_from_objects(rows), options), "the flagged replies after training on all rows"
 
 
-def _mean_bm25(sets: ExperimentData, rows: Any, options: EvaluateOptions) -> np.ndarray:
-    with capture_notes(), sets.row_tokenizer(rows, options.target_tokens) as queries:
-        return bm25(sets.train, queries).mean(axis=1)
+def _mean_bm25(data: ExperimentData, rows: Any, options: EvaluateOptions) -> np.ndarray:
+    with capture_notes(), data.row_tokenizer(rows, options.target_tokens) as queries:
+        return bm25(data.train, queries).mean(axis=1)

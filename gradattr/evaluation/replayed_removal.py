@@ -1,4 +1,7 @@
-"""`evaluate removal --follow`: replays of a recorded run without the leading rows, and without random ones."""
+"""`evaluate removal --follow`: replays a recorded training run with each method's top rows masked out of the loss.
+
+The user's final model serves as the one trained on all rows, and replays with random rows masked are the control.
+"""
 
 import time
 from contextlib import ExitStack, suppress
@@ -16,7 +19,14 @@ from gradattr.evaluation.baselines import draw
 from gradattr.evaluation.evaluation_folder import EvaluationFolder
 from gradattr.evaluation.experiment import with_training_rows
 from gradattr.evaluation.measuring import Measurer, evaluating, has_loss, row_losses
-from gradattr.evaluation.methods import best_rows, checked_values, open_methods, reported_targets, rows_taken, run_name
+from gradattr.evaluation.methods import (
+    best_rows,
+    open_methods,
+    reported_targets,
+    row_count_option,
+    run_name,
+    validate_scores,
+)
 from gradattr.evaluation.outcomes import flagged_replies
 from gradattr.evaluation.removal import ALL_ROWS, removal_result
 from gradattr.evaluation.results import Evaluation
@@ -34,9 +44,11 @@ _TIMED_ROWS = 16
 
 
 def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
-    truth, methods = EvaluationFolder(Path(str(options.out)), "removal"), open_methods(options.scores)
+    """Replay the run once for each method and each random control, and report the results."""
+    cache, methods = EvaluationFolder(Path(str(options.out)), "removal"), open_methods(options.scores)
     run = open_run(str(options.follow))
-    if (record := run.record) is None:
+    record = run.record
+    if record is None:
         raise GradattrError(
             f"--follow {options.follow} {run.remark}, so it cannot be replayed. Train with gradattr.Recorder, or give "
             "--model and the training options in place of --follow."
@@ -57,52 +69,56 @@ def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
         matches.require_same_data(str(options.follow))
         # Recorded sequences that are not in the data follow its rows, as they do in scores along the run.
         rows = np.append(np.flatnonzero(matches.seen), np.arange(len(train), matches.count))
-        if not len(measurable := np.flatnonzero(matches.seen & has_loss(train))):
+        measurable = np.flatnonzero(matches.seen & has_loss(train))
+        if not len(measurable):
             raise GradattrError("No token of --data carries a loss. Check its columns, --loss-on and --max-length.")
-        count = rows_taken(options, len(rows), 0)
+        count = row_count_option(options, len(rows), 0)
         measurer = with_training_rows(measurer, train, measurable, options.seed, stack)
         assert measurer.targets is not None
         reported = reported_targets(options, has_loss(measurer.targets))
-        sets = {"data": train.record(), "target": measurer.targets.record() | {"rows": len(measurer.targets)}}
+        data = {"data": train.record(), "target": measurer.targets.record() | {"rows": len(measurer.targets)}}
 
         masked = {}
         for name, method in methods.items():
-            values = checked_values(name, method, sets, aggregated=True, any_targets=True, extra_rows=matches.unmatched)
+            values = validate_scores(
+                name, method, data, aggregated=True, any_targets=True, extra_rows=matches.unmatched
+            )
             scored = np.intersect1d(rows, np.flatnonzero(method.usable))
             masked[name] = [best_rows(name, values, method.source.usable_columns, scored, count)]
         masked["random"] = [draw(rows, count, options.seed, number) for number in range(options.runs or 1)]
-        kept = {name: [np.setdiff1d(rows, chosen) for chosen in draws] for name, draws in masked.items()}
+        kept = {name: [np.setdiff1d(rows, masked_rows) for masked_rows in draws] for name, draws in masked.items()}
 
-        stack.enter_context(truth.claimed())
-        truth.files.check(truth.RECORD)
+        stack.enter_context(cache.claimed())
+        cache.files.check(cache.RECORD)
         settings = {"run": [record.run_id, run.step, weights_digest(run.final)], "seed": options.seed}
         settings |= {"dtype": record.model["dtype"], "data": array_digest(train.hashes)} | measurer.identity()
-        if truth.record:
-            truth.require_settings(truth.record["settings"], settings)
+        if cache.record:
+            cache.require_settings(cache.record["settings"], settings)
         else:
-            truth.write_record({"measure": "removal", "settings": settings} | sets)
-        replays = _Replays(options, run, record, measurer, truth)
+            cache.write_record({"measure": "removal", "settings": settings} | data)
+        replays = _Replays(options, run, record, measurer, cache)
         replays.measure_trained(train, measurable)
-        replays.require_behaviour(judge)
+        replays.check_behaviour_occurs(judge)
         replays.measure_all(matches, rows, [remaining for draws in kept.values() for remaining in draws])
 
     names = {ALL_ROWS: ["all"]} | {
         name: [run_name(remaining, 0) for remaining in draws] for name, draws in kept.items()
     }
-    ever_masked = np.concatenate([chosen for draws in masked.values() for chosen in draws])
+    ever_masked = np.concatenate([masked_rows for draws in masked.values() for masked_rows in draws])
     lines = [
         f'"{ALL_ROWS}" is your model, {run.final}. The others replay its {format_count(run.step, "step")} with each '
         f"method's {format_count(count, 'row')} of {len(rows):,} masked."
     ]
-    return removal_result(options, truth, names, measurer, judge, reported, measurable, ever_masked, lines)
+    return removal_result(options, cache, names, measurer, judge, reported, measurable, ever_masked, lines)
 
 
 def masks_for_rows(matches: RowMatches, rows: np.ndarray) -> Masks:
-    """Every token that the run took from one of these rows."""
-    chosen, masks = set(rows.tolist()), dict[SequenceAddress, np.ndarray | slice]()
+    """Return masks that cover every token that the run took from one of these rows."""
+    masked_rows, masks = set(rows.tolist()), dict[SequenceAddress, np.ndarray | slice]()
     for step, parts_by_example in matches.steps():
         for index, (example, parts) in enumerate(zip(step.examples, parts_by_example, strict=True)):
-            if spans := [np.arange(part.start, part.stop) for part in parts if part.row in chosen]:
+            spans = [np.arange(part.start, part.stop) for part in parts if part.row in masked_rows]
+            if spans:
                 is_pair = len(example.sequences) == 2  # masking one side whole masks the pair
                 masks[SequenceAddress(step.number, index)] = slice(None) if is_pair else np.concatenate(spans)
     return masks
@@ -112,28 +128,30 @@ class _Replays:
     """Measures the models that the folder lacks, holding one in memory at a time."""
 
     def __init__(
-        self, options: EvaluateOptions, run: TrainingRun, record: RunRecord, measurer: Measurer, truth: EvaluationFolder
+        self, options: EvaluateOptions, run: TrainingRun, record: RunRecord, measurer: Measurer, cache: EvaluationFolder
     ) -> None:
-        self._options, self._run, self._record, self._measurer, self._truth = options, run, record, measurer, truth
+        self._options, self._run, self._record, self._measurer, self._cache = options, run, record, measurer, cache
 
     def measure_trained(self, train: Examples, rows: np.ndarray) -> None:
-        """Also times the user's model, for an estimate of what each further one costs."""
-        if self._truth.has("all"):
+        """Measure the user's final model, and time it to estimate how long one replay will take."""
+        if self._cache.has("all"):
             return
         model, started = self._load(self._run.final), time.perf_counter()
-        results = self._measure(model)
+        measurements = self._measure(model)
         seconds = time.perf_counter() - started
         with train.take(draw(rows, _TIMED_ROWS, 0, 0)) as sample, evaluating(model, self._record.model["dtype"]):
             started = time.perf_counter()
             row_losses(model, sample)
             seconds_per_token = (time.perf_counter() - started) / max(1, int(sample.tokens.sum()))
         seconds += seconds_per_token * _forward_tokens(self._record, self._run.step)
-        self._truth.write_record(self._truth.record | {"seconds_per_replay": seconds})
-        self._truth.write("all", rows=rows, **results)
+        self._cache.write_record(self._cache.record | {"seconds_per_replay": seconds})
+        self._cache.write("all", rows=rows, **measurements)
 
-    def require_behaviour(self, judge: Judge | None) -> None:
-        if judge and (sampler := self._measurer.sampler):
-            flagged = flagged_replies(self._truth.read, ["all"], sampler.prompts, judge)["all"]
+    def check_behaviour_occurs(self, judge: Judge | None) -> None:
+        """Refuse to start a replay if the judge flags none of the final model's replies."""
+        sampler = self._measurer.sampler
+        if judge and sampler:
+            flagged = flagged_replies(self._cache.read, ["all"], sampler.prompts, judge)["all"]
             if not flagged.any():
                 raise GradattrError(
                     f"The judge flagged none of the {flagged.size:,} replies of {self._run.final}, so a replay has "
@@ -142,18 +160,19 @@ class _Replays:
                 )
 
     def measure_all(self, matches: RowMatches, rows: np.ndarray, subsets: list[np.ndarray]) -> None:
-        """The starting weights, and for each subset of `rows` a replay with the other rows masked."""
-        truth = self._truth
-        missing = {name: subset for subset in subsets if not truth.has(name := run_name(subset, 0))}
+        """Measure the starting weights. Then, for each subset of `rows`, replay with the other rows masked."""
+        cache = self._cache
+        named = {run_name(subset, 0): subset for subset in subsets}
+        missing = {name: subset for name, subset in named.items() if not cache.has(name)}
         if missing:
-            expected = _duration(len(missing) * truth.record.get("seconds_per_replay", 0))
+            expected = _format_duration(len(missing) * cache.record.get("seconds_per_replay", 0))
             note(f"Replaying {self._run.folder}: {format_count(len(missing), 'training')}, in about {expected}.")
-        if not truth.has("start"):
-            truth.write("start", rows=rows[:0], **self._measure(self._load(self._record.start)))
+        if not cache.has("start"):
+            cache.write("start", rows=rows[:0], **self._measure(self._load(self._record.start)))
         for name, subset in missing.items():
             masks = masks_for_rows(matches, np.setdiff1d(rows, subset))
-            results = self._measure(replay(self._record, self._run.step, masks, self._options.loading))
-            truth.write(name, rows=subset, **results)
+            measurements = self._measure(replay(self._record, self._run.step, masks, self._options.loading))
+            cache.write(name, rows=subset, **measurements)
 
     def _load(self, weights: Path) -> nn.Module:
         model = load_model(recorded_loading(self._record, weights, self._options.loading))
@@ -165,7 +184,7 @@ class _Replays:
 
 
 def _forward_tokens(record: RunRecord, last_step: int) -> int:
-    """A training's work, as the tokens of a forward pass that takes as long."""
+    """Estimate the cost of a replay, as the number of tokens in a forward pass that would take as long."""
     tokens = sum(batch.inputs["input_ids"].size for step in record.steps(last_step) for batch in step.batches)
     is_adapter = (record.start / "adapter_config.json").is_file()
     backward = 1 if is_adapter else 2  # frozen weights need no gradient
@@ -173,7 +192,7 @@ def _forward_tokens(record: RunRecord, last_step: int) -> int:
     return tokens * (1 + backward + recomputed + (record.loss["kind"] == "dpo"))
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     if seconds < 90:
         return format_count(max(1, round(seconds)), "second")
     return format_count(round(seconds / 60), "minute") if seconds < 5400 else f"{seconds / 3600:.1f} hours"

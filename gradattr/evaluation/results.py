@@ -15,18 +15,21 @@ RATE_BOUNDS = (0.0, 1.0)
 
 
 class Estimate(NamedTuple):
+    """A value, with the low and high ends of its 95% confidence interval."""
+
     value: float
     low: float
     high: float
 
     @classmethod
     def around(cls, value: float, variance: float, freedom: float) -> "Estimate":
+        """Build a Student's t interval from the variance of the value and its degrees of freedom."""
         margin = float(stdtrit(freedom, 0.975) * np.sqrt(variance))
         return cls(float(value), float(value) - margin, float(value) + margin)
 
 
 def resamples(runs: int) -> np.ndarray:
-    """[resamples, runs] run numbers. Every method gets the same ones, which is what pairs them."""
+    """Return bootstrap run numbers, as [resamples, runs]. Every method gets the same ones, so they are paired."""
     return np.random.RandomState(0).randint(runs, size=(_RESAMPLES, runs))
 
 
@@ -48,7 +51,7 @@ class Measurements:
         )
 
     def estimate(self) -> Estimate:
-        """Student's interval over the targets, widened by the noise that all targets of a run share."""
+        """Return the mean over the targets. Its interval also covers the noise that all targets of one run share."""
         value, values_T = float(self.values_T.mean()), self.values_T
         if self.bounds:
             # Prompts that all agree have no spread, yet prove little. So made-up prompts are added at both bounds:
@@ -81,8 +84,9 @@ class Measurements:
 
 
 class Evaluation:
-    """`estimates` has each method's value, with the low and high ends of its 95% interval. `str()` gives the report.
+    """The result of `evaluate`. Print it for a table.
 
+    `estimates` has each method's value, with the low and high ends of its 95% interval.
     For lds, `agreement` is the rank correlation of two retrainings of the same subsets, where any were repeated.
     `loss` is a second result: for removal that of other rows, and beside a selection's accuracy that of the targets.
     """
@@ -98,36 +102,54 @@ class Evaluation:
     ) -> None:
         self.agreement, self.loss = agreement, loss
         self._measurements, self._column, self._against, self.lines = measurements, column, against, lines
-        self.estimates = {name: own.estimate() for name, own in measurements.items()}
+        self.estimates = {name: measured.estimate() for name, measured in measurements.items()}
 
     def difference(self, first: str, second: str) -> Estimate:
-        """One method minus another, paired: on the same targets and the same runs."""
-        return self._of(first).minus(self._of(second)).estimate()
+        """Return one method's result minus another's, paired on the same targets and the same runs.
+
+        Args:
+            first: The name of a method, as in `estimates`.
+            second: The name of the method to subtract.
+
+        Returns:
+            The difference, with the low and high ends of its 95% interval.
+
+        Example:
+            value, low, high = result.difference("scores.npy", "random")
+        """
+        return self._measurements_of(first).minus(self._measurements_of(second)).estimate()
 
     def ratio(self, first: str, second: str) -> Estimate:
-        """One method over another, paired. The interval holds only where the second is far from 0."""
-        above, below = self._of(first), self._of(second)
-        ratio = above.values_T.mean() / below.values_T.mean()
-        _, low, high = above.minus(below, ratio).estimate()
-        margin = max(-low, high) / abs(below.values_T.mean())
+        """Return one method's result divided by another's, paired like `difference`.
+
+        Args:
+            first: The name of a method, as in `estimates`.
+            second: The name of the method to divide by. The interval is valid only if its result is far from 0.
+
+        Returns:
+            The ratio, with the low and high ends of its 95% interval.
+
+        Example:
+            value, low, high = result.ratio("scores.npy", "bm25")
+        """
+        numerator, denominator = self._measurements_of(first), self._measurements_of(second)
+        ratio = numerator.values_T.mean() / denominator.values_T.mean()
+        _, low, high = numerator.minus(denominator, ratio).estimate()
+        margin = max(-low, high) / abs(denominator.values_T.mean())
         return Estimate(float(ratio), float(ratio - margin), float(ratio + margin))
 
     def __repr__(self) -> str:
         rows = [["", self._column, *(f"minus {other}" for other in self._against)]]
         for name, estimate in self.estimates.items():
-            show = _with_range if self._measurements[name].bounds else _shown
+            show = _format_with_range if self._measurements[name].bounds else _format_with_margin
             paired = ["" if other == name else show(self.difference(name, other), "+") for other in self._against]
             rows.append([name, show(estimate), *paired])
-        return "\n".join(
-            [
-                *(printable(line) for line in self.lines),
-                "",
-                _table(rows),
-                *(["", repr(self.loss)] if self.loss else []),
-            ]
-        )
+        lines = [*map(printable, self.lines), "", _table(rows)]
+        if self.loss:
+            lines += ["", repr(self.loss)]
+        return "\n".join(lines)
 
-    def _of(self, name: str) -> Measurements:
+    def _measurements_of(self, name: str) -> Measurements:
         if name not in self._measurements:
             raise GradattrError(f"There is no method {name!r}. The methods are {', '.join(self._measurements)}.")
         return self._measurements[name]
@@ -135,7 +157,7 @@ class Evaluation:
 
 @dataclass(frozen=True, repr=False)
 class ProjectionAccuracy:
-    """By dimension: the RMS error of cosines with its 95% interval, the largest error, and the correlation."""
+    """The result of `evaluate projection`: for each dimension, its cosines' RMS and largest error and correlation."""
 
     estimates: dict[int, Estimate]
     largest: dict[int, float]
@@ -146,17 +168,19 @@ class ProjectionAccuracy:
     def __repr__(self) -> str:
         rows = [["--proj-dim", "RMS error", "largest", "correlation"]]
         for dim, estimate in self.estimates.items():
-            rows.append([str(dim), _shown(estimate), f"{self.largest[dim]:.4f}", f"{self.correlations[dim]:.4f}"])
+            rows.append(
+                [str(dim), _format_with_margin(estimate), f"{self.largest[dim]:.4f}", f"{self.correlations[dim]:.4f}"]
+            )
         spread = f"The unprojected cosines have a standard deviation of {self.spread:.4f}. ± is a 95% interval."
         return "\n".join([printable(self._heading), spread, "", _table(rows)])
 
 
-def _shown(estimate: Estimate, sign: str = "") -> str:
+def _format_with_margin(estimate: Estimate, sign: str = "") -> str:
     return f"{estimate.value:{sign}.4f} ± {estimate.high - estimate.value:.4f}"
 
 
-def _with_range(estimate: Estimate, sign: str = "") -> str:
-    """For rates, whose intervals are not symmetric."""
+def _format_with_range(estimate: Estimate, sign: str = "") -> str:
+    """Format both ends of the interval, because that of a rate is not symmetric."""
     return f"{estimate.value:{sign}.4f} [{estimate.low:{sign}.3f}, {estimate.high:{sign}.3f}]"
 
 

@@ -1,4 +1,4 @@
-"""One loaded model that is trained again and again from the same start, by the loop of `gradattr train`."""
+"""Trains one loaded model many times from the same starting weights, with the loop of `gradattr train`."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 
 from gradattr.config.train import TrainOptions
 from gradattr.data import Batch, Examples, collate
-from gradattr.evaluation.measuring import batches_of, evaluating, forward_of
+from gradattr.evaluation.measuring import evaluating, iterate_batches, make_forward
 from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.models import language_model, select_parameters
 from gradattr.models.ranks import Ranks
@@ -29,7 +29,7 @@ from gradattr.utils.outputs import OutputFolder
 
 
 class SubsetSchedule(BatchSchedule):
-    """Some of the rows, in the relative order that training on all would give, so that order adds little noise."""
+    """Batches a subset of the rows. They keep the order of training on all rows, so that order adds little noise."""
 
     def __init__(self, examples: Examples, options: TrainOptions, rows: np.ndarray, saves: bool) -> None:
         super().__init__(examples, options)
@@ -50,7 +50,7 @@ class SubsetSchedule(BatchSchedule):
 
 
 class ZeroWeightSchedule(BatchSchedule):
-    """The steps of training on all rows. A row outside the subset still counts in its batch's mean, as a zero."""
+    """Keeps the batches of training on all rows. A row outside the subset counts as a zero in its batch's mean."""
 
     def __init__(self, examples: Examples, options: TrainOptions, rows: np.ndarray) -> None:
         super().__init__(examples, options)
@@ -60,7 +60,8 @@ class ZeroWeightSchedule(BatchSchedule):
         return False
 
     def batches(self, rows: np.ndarray, part: int, parts: int, passes: int) -> Iterator[Batch]:
-        if len(kept := rows[np.isin(rows, self._kept)]):
+        kept = rows[np.isin(rows, self._kept)]
+        if len(kept):
             yield from super().batches(kept, part, parts, self.passes(len(kept), parts))
         else:  # Adam still takes its step, on a gradient of zeros
             batch = collate(self.examples, rows[:1])
@@ -68,6 +69,8 @@ class ZeroWeightSchedule(BatchSchedule):
 
 
 class Retrainer:
+    """Holds the model and a copy of its starting weights, and resets it before each training."""
+
     def __init__(
         self, options: TrainOptions, pattern: str | None, ranks: Ranks, train: Examples, targets: Examples
     ) -> None:
@@ -77,59 +80,59 @@ class Retrainer:
             self.model.requires_grad_(False)
             for weight in select_parameters(self.model, pattern).values():
                 weight.requires_grad_()
-        self._start = [(w, w.detach().to("cpu", copy=True)) for w in self.model.parameters() if w.requires_grad]
+        self._start = [
+            (weight, weight.detach().to("cpu", copy=True)) for weight in self.model.parameters() if weight.requires_grad
+        ]
 
     def reset(self) -> None:
         for weight, start in self._start:
             weight.data.copy_(start)
 
     def train(self, rows: np.ndarray, repeat: int = 0, *, zero_weight: bool = False) -> None:
-        """Each `repeat` has its own order of rows, and the same weights to start from."""
+        """Train on these rows from the starting weights. Each `repeat` shuffles the rows differently."""
         options = dataclasses.replace(self._options, seed=(self._options.seed + repeat) % 2**32)
         if zero_weight:
-            plan: BatchSchedule = ZeroWeightSchedule(self._train, options, rows)
+            schedule: BatchSchedule = ZeroWeightSchedule(self._train, options, rows)
         else:
-            plan = SubsetSchedule(self._train, options, rows, saves=False)
-        self._run(options, plan, Path(), {}, None)
+            schedule = SubsetSchedule(self._train, options, rows, saves=False)
+        self._run(options, schedule, Path(), {}, None)
 
     @contextmanager
-    def trained_and_saved(
-        self, rows: np.ndarray, out: Path, settings: dict[str, Any], tokenizer: Any
-    ) -> Iterator[None]:
-        """The checkpoint takes the name `out` only once the caller is done with the trained model."""
+    def train_and_save(self, rows: np.ndarray, out: Path, settings: dict[str, Any], tokenizer: Any) -> Iterator[None]:
+        """Train on these rows and save a checkpoint, which is renamed to `out` only when the `with` block ends."""
         files = OutputFolder(out.parent, is_checkpoint_file)
         files.check(out.name)
-        drafts = out.with_name(".gradattr-training")
-        shutil.rmtree(drafts, ignore_errors=True)
-        drafts.mkdir()
+        temporary = out.with_name(".gradattr-training")
+        shutil.rmtree(temporary, ignore_errors=True)
+        temporary.mkdir()
         try:
-            plan = SubsetSchedule(self._train, self._options, rows, saves=True)
-            self._run(self._options, plan, drafts, settings, tokenizer, recorded_as=out)
+            schedule = SubsetSchedule(self._train, self._options, rows, saves=True)
+            self._run(self._options, schedule, temporary, settings, tokenizer, recorded_as=out)
             yield
             files.check(out.name)
             files.remove(out.name)
-            checkpoints(drafts)[-1].rename(out)
+            checkpoints(temporary)[-1].rename(out)
         finally:
-            shutil.rmtree(drafts, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
 
     def hidden_cosines(self) -> np.ndarray:
-        """[rows, targets], between final hidden states averaged over the labelled tokens."""
+        """Return the cosines, as [rows, targets], of final hidden states averaged over the labelled tokens."""
         train, targets = (normalize(self._hidden_states(examples)) for examples in (self._train, self._targets))
         return (train @ targets.T).numpy()
 
     def _hidden_states(self, examples: Examples) -> torch.Tensor:
         width = language_model(self.model).get_input_embeddings().weight.shape[1]
-        states_ND = torch.zeros(len(examples), width)
-        states = HiddenStates(forward_of(self.model), width, "hidden-mean")
+        pooled = torch.zeros(len(examples), width)
+        states = HiddenStates(make_forward(self.model), width, "hidden-mean")
         with evaluating(self.model, self._options.loading.dtype):
-            for batch in batches_of(examples, self._ranks.device, "label"):
-                states_ND[batch.rows_B] = states.pooled(batch).cpu()
-        return states_ND
+            for batch in iterate_batches(examples, self._ranks.device, "label"):
+                pooled[batch.rows_B] = states.pooled(batch).cpu()
+        return pooled
 
     def _run(
         self,
         options: TrainOptions,
-        plan: BatchSchedule,
+        schedule: BatchSchedule,
         out: Path,
         settings: dict[str, Any],
         tokenizer: Any,
@@ -139,10 +142,12 @@ class Retrainer:
         set_dropout(self.model, True)
         write_weights = weights_writer(self.model, tokenizer, options, self._ranks)
         engine = TorchEngine(self.model, options, self._ranks)
-        loop = Loop(options, settings, plan, self.model, write_weights, engine, self._ranks, FlopCounts.of(self.model))
+        loop = Loop(
+            options, settings, schedule, self.model, write_weights, engine, self._ranks, FlopCounts.of(self.model)
+        )
         if recorded_as:
             recorder = recorder_for(
-                options, recorded_as.parent, self.model, engine.optimizer, self._ranks, plan.steps, 0
+                options, recorded_as.parent, self.model, engine.optimizer, self._ranks, schedule.steps, 0
             )
             loop = dataclasses.replace(loop, recorder=recorder, name_of=lambda _: recorded_as.name)
         with torch.enable_grad():

@@ -211,7 +211,8 @@ function showRanking() {
   byId("remarks").replaceChildren(...state.target.remarks[state.end].map((text) => element("p", {}, text)));
   const notes = [
     places.length ? "Click a row, or press Enter on it, to open it." : "No listed row here matches.",
-    places.some(({ error }) => error.startsWith("±")) && "After ± stands the standard error that the projection adds.",
+    places.some(({ error }) => error.startsWith("±")) &&
+      "The number after ± is the standard error that the projection adds.",
     places.some(({ isNoise }) => isNoise) && "Scores in italics are within two standard errors of 0.",
     somePlace.sets && "Each TARGET's own score is given before its weight.",
   ];

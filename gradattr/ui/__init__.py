@@ -1,1 +1,1 @@
-"""Plots and the HTML report."""
+"""Shows scores to people: the HTML report (report.py) and the matplotlib plots (score_plots.py)."""

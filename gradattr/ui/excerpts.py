@@ -1,4 +1,4 @@
-"""The rows that a report shows, cut to a number of bytes in the page, which is what bounds its size."""
+"""Reads the text of the rows that a report shows, and truncates it to a byte budget that bounds the page's size."""
 
 import json
 from collections import Counter, defaultdict
@@ -14,7 +14,7 @@ from gradattr.store.source_rows import RowSet, SourceRows, from_data
 from gradattr.ui.groupings import Grouping, read_groupings
 from gradattr.utils.console import printable
 
-_MOST_FIELDS = 40
+_MAX_FIELDS = 40
 _NAME_BYTES = 60
 _SMALLEST_FIELD = 24
 _FIELD_PUNCTUATION = len('["",""],')
@@ -29,76 +29,87 @@ class Excerpts(NamedTuple):
 
 
 def read_excerpts(
-    side: RowSet, rows: np.ndarray, room: int, column: str | None, place: Any, flag: str, optional: str | None = None
+    row_set: RowSet,
+    rows: np.ndarray,
+    max_bytes: int,
+    column: str | None,
+    location: Any,
+    flag: str,
+    optional: str | None = None,
 ) -> Excerpts:
-    """Each row takes at most `room` bytes of text. `column` and `optional` are as for `read_groupings`."""
-    shown: list[dict[str, Any]] = [{"text": cut(text, room)} for text in side.texts(rows)]
-    wanted: dict[int, list[int]] = {}
-    for at, origin in enumerate(side.origins(rows).tolist()):
-        wanted.setdefault(origin, []).append(at)
+    """Read the text of these rows, at most `max_bytes` of each, and the groupings of all rows.
 
-    def read(originals: SourceRows) -> Excerpts:
-        # Copies, since the data may turn out at its end to be other data.
-        filled = [dict(row) for row in shown]
+    `location` is where the data is now, as set by `flag`. `column` and `optional` are passed to `read_groupings`.
+    """
+    entries: list[dict[str, Any]] = [{"text": cut(text, max_bytes)} for text in row_set.texts(rows)]
+    indices_by_origin: dict[int, list[int]] = {}
+    for index, origin in enumerate(row_set.origins(rows).tolist()):
+        indices_by_origin.setdefault(origin, []).append(index)
+
+    def read(source_rows: SourceRows) -> Excerpts:
+        # Fill in copies, because the data's fingerprint is checked only after it has all been read.
+        filled = [dict(row) for row in entries]
 
         def records() -> Iterator[Row]:
-            for origin, record in enumerate(originals):
-                for row in (filled[at] for at in wanted.get(origin, ())):
-                    passages = trained_passages(originals.rows, record)
+            for origin, record in enumerate(source_rows):
+                for row in (filled[index] for index in indices_by_origin.get(origin, ())):
+                    passages = trained_passages(source_rows.rows, record)
                     # The rows of a bare array, and the targets of saved scores, have no preview of their own.
-                    row["text"] = cut(row["text"], room // 2) or _preview(passages, room // 2)
-                    row["fields"], row["cut"] = _fields(passages, room - _size(row["text"]))
+                    row["text"] = cut(row["text"], max_bytes // 2) or _preview(passages, max_bytes // 2)
+                    row["fields"], row["cut"] = _fit_fields(passages, max_bytes - _page_bytes(row["text"]))
                 yield record
 
-        groupings = read_groupings(side, records(), column, optional)
+        groupings = read_groupings(row_set, records(), column, optional)
         return Excerpts(filled, groupings, True)
 
-    return from_data(side, place, flag, read, bool(column)) or Excerpts(shown, {}, False)
+    return from_data(row_set, location, flag, read, bool(column)) or Excerpts(entries, {}, False)
 
 
-def _preview(passages: list[Passage], room: int) -> str:
-    return cut(" · ".join(text for _, text in _fields(passages, 2000)[0]), min(room, 300))
+def _preview(passages: list[Passage], max_bytes: int) -> str:
+    return cut(" · ".join(text for _, text in _fit_fields(passages, 2000)[0]), min(max_bytes, 300))
 
 
-def embedded(value: Any) -> str:
-    """JSON that cannot end the script element it stands in."""
+def script_json(value: Any) -> str:
+    """Return JSON that is safe inside a <script> element, because it cannot contain a closing tag."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def _size(text: str) -> int:
-    return len(embedded(text).encode()) - 2
+def _page_bytes(text: str) -> int:
+    return len(script_json(text).encode()) - 2
 
 
-def cut(text: str, room: int) -> str:
-    if len(text) > room + 1:
-        text = text[: room + 1] + "…"
+def cut(text: str, max_bytes: int) -> str:
+    """Truncate the text so that it takes at most `max_bytes` in the page."""
+    if len(text) > max_bytes + 1:
+        text = text[: max_bytes + 1] + "…"
     text = printable(text.replace("\r\n", "\n"), keep="\n\t")
-    while (taken := _size(text)) > room:
-        text = text[: min(len(text) - 2, len(text) * (room - 3) // taken)] + "…"
+    while _page_bytes(text) > max_bytes:
+        text = text[: min(len(text) - 2, len(text) * (max_bytes - 3) // _page_bytes(text))] + "…"
     return text
 
 
-def cut_apart(names: Sequence[str], room: int) -> list[str]:
-    """Names that would be cut to the same text show where they differ instead, or else get a number."""
-    short, alike = [cut(name, room) for name in names], defaultdict(list)
-    for at, name in enumerate(short):
-        alike[name].append(at)
-    for clash in (own for own in alike.values() if len(own) > 1):
-        start = max(0, len(commonprefix([names[at] for at in clash])) - 4)
-        for at in clash:
-            short[at] = cut(names[at], room // 3) + cut(names[at][start:], room - room // 3)
+def cut_apart(names: Sequence[str], max_bytes: int) -> list[str]:
+    """Truncate names but keep them distinct, by showing where they differ or else by numbering them."""
+    short, alike = [cut(name, max_bytes) for name in names], defaultdict(list)
+    for index, name in enumerate(short):
+        alike[name].append(index)
+    for clash in (indices for indices in alike.values() if len(indices) > 1):
+        start = max(0, len(commonprefix([names[index] for index in clash])) - 4)
+        for index in clash:
+            short[index] = cut(names[index], max_bytes // 3) + cut(names[index][start:], max_bytes - max_bytes // 3)
     repeats = Counter(short)
-    return [name if repeats[name] == 1 else f"{name} ({at + 1})" for at, name in enumerate(short)]
+    return [name if repeats[name] == 1 else f"{name} ({index + 1})" for index, name in enumerate(short)]
 
 
-def _fields(passages: list[Passage], room: int) -> tuple[list[list[str]], bool]:
-    """Roles and texts that fit in `room`, and whether anything was cut. Short texts leave their room to long ones."""
-    kept = passages[: min(_MOST_FIELDS, room // (_NAME_BYTES + _FIELD_PUNCTUATION + _SMALLEST_FIELD))]
-    shown = [[cut(name, _NAME_BYTES), text] for name, text in kept]
-    room -= sum(_size(name) + _FIELD_PUNCTUATION for name, _ in shown)
+def _fit_fields(passages: list[Passage], max_bytes: int) -> tuple[list[list[str]], bool]:
+    """Return [role, text] pairs that fit, and whether any was cut. Long texts get the space that short ones leave."""
+    kept = passages[: min(_MAX_FIELDS, max_bytes // (_NAME_BYTES + _FIELD_PUNCTUATION + _SMALLEST_FIELD))]
+    entries = [[cut(name, _NAME_BYTES), text] for name, text in kept]
+    max_bytes -= sum(_page_bytes(name) + _FIELD_PUNCTUATION for name, _ in entries)
     is_cut = len(kept) < len(passages)
-    for done, field in enumerate(sorted(shown, key=lambda field: len(field[1]))):
-        whole, field[1] = field[1], cut(field[1], room // (len(shown) - done))
-        room -= _size(field[1])
+    for done, field in enumerate(sorted(entries, key=lambda field: len(field[1]))):
+        whole = field[1]
+        field[1] = cut(whole, max_bytes // (len(entries) - done))
+        max_bytes -= _page_bytes(field[1])
         is_cut |= field[1] != whole and field[1].endswith("…")
-    return shown, is_cut
+    return entries, is_cut

@@ -1,4 +1,4 @@
-"""Rows sorted into a few named groups, by a column of their data or by their file."""
+"""Sorts rows into named groups for plots and the report, by a column of their data or by their file."""
 
 import re
 from array import array
@@ -17,33 +17,37 @@ MOST_GROUPS = 15
 
 @dataclass(frozen=True)
 class Grouping:
-    by: str
+    """The group of each row."""
+
+    by: str  # what the groups come from, such as the name of a column
     names: list[str]
     labels: np.ndarray  # for each row, an index into names
 
     def largest(self, usable: np.ndarray) -> "Grouping":
-        """The largest groups of the usable rows in order of name, then the rest as one. Other rows get the label -1."""
+        """Keep the largest groups, sorted by name, and merge the rest into one. Unusable rows get the label -1."""
         sizes = np.bincount(self.labels[usable], minlength=len(self.names))
-        held = int(np.count_nonzero(sizes))
-        largest = np.argsort(-sizes, kind="stable")[: held if held <= MOST_GROUPS else MOST_GROUPS - 1]
-        kept = sorted(largest.tolist(), key=lambda at: _natural(self.names[at]))
+        nonempty = int(np.count_nonzero(sizes))
+        largest = np.argsort(-sizes, kind="stable")[: nonempty if nonempty <= MOST_GROUPS else MOST_GROUPS - 1]
+        kept = sorted(largest.tolist(), key=lambda index: _natural_key(self.names[index]))
         numbers = np.full(len(self.names), len(kept))
         numbers[kept] = np.arange(len(kept))
-        names = [self.names[at] for at in kept]
-        if held > len(kept):
-            names.append(f"{held - len(kept):,} others")
+        names = [self.names[index] for index in kept]
+        if nonempty > len(kept):
+            names.append(f"{nonempty - len(kept):,} others")
         return Grouping(self.by, names, np.where(usable, numbers[self.labels], -1))
 
     def members(self) -> list[np.ndarray]:
-        return [np.flatnonzero(self.labels == at) for at in range(len(self.names))]
+        return [np.flatnonzero(self.labels == index) for index in range(len(self.names))]
 
 
-def _natural(name: str) -> str:
-    """Puts 'part 2' before 'Part 10'."""
+def _natural_key(name: str) -> str:
+    """Return a sort key that puts 'part 2' before 'Part 10'."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name[:1000].casefold())
 
 
 class _Column:
+    """The values of one column, gathered while the data is read."""
+
     def __init__(self) -> None:
         self.kinds: dict[str, int] = {}
         self.records, self.labels = array("q"), array("q")
@@ -55,11 +59,12 @@ class _Column:
 
 
 def read_groupings(
-    side: RowSet, records: Iterable[Row], wanted: str | None, optional: str | None = None
+    row_set: RowSet, records: Iterable[Row], wanted: str | None, optional: str | None = None
 ) -> dict[str, Grouping]:
-    """Groupings by folded column name: the `wanted` column, or else the usual ones and `optional`, where present.
+    """Group the rows by the `wanted` column, or else by each of the usual columns and `optional` that exists.
 
-    No other column is read, because group names end up in reports and plots that get shared.
+    The result is keyed by normalized column name. No other column is read, because group names end up in reports and
+    plots that get shared.
     """
     named = normalize_name(wanted or optional or "") or None
     keys = {named} if wanted else {named, *USUAL_COLUMNS}
@@ -68,50 +73,57 @@ def read_groupings(
         for name, cell in record.values.items():
             if name not in columns:
                 columns[name] = _Column() if normalize_name(name) in keys else None
-            if (column := columns[name]) is None or is_missing(cell):
+            column = columns[name]
+            if column is None or is_missing(cell):
                 continue
             if not isinstance(cell, (str, int, float)) and normalize_name(name) != named:
                 columns[name] = None  # an object called `source` is metadata, not the name of a group
                 continue
             column.records.append(number)
             column.labels.append(column.kinds.setdefault(cell_name(cell), len(column.kinds)))
-    origins = side.origins()
-    count = max(side.original_rows, int(origins.max(initial=0)) + 1)
-    found = {name: column.grouping(name, count) for name, column in columns.items() if column and column.kinds}
-    if wanted and not found:
+    origins = row_set.origins()
+    count = max(row_set.original_rows, int(origins.max(initial=0)) + 1)
+    groupings = {name: column.grouping(name, count) for name, column in columns.items() if column and column.kinds}
+    if wanted and not groupings:
         raise GradattrError(
-            f"No row of the data behind {side.name} has the column {wanted!r:.80} to group by. "
+            f"No row of the data behind {row_set.name} has the column {wanted!r:.80} to group by. "
             f"Columns: {format_list(columns)}.{did_you_mean(wanted, columns)}"
         )
-    if wanted and len(found) > 1 and wanted not in found:
+    if wanted and len(groupings) > 1 and wanted not in groupings:
         raise GradattrError(
-            f"The columns {format_list(map(repr, found))} differ only in case or spaces. Name one exactly."
+            f"The columns {format_list(map(repr, groupings))} differ only in case or spaces. Name one exactly."
         )
     # Of columns that differ only in case, the one that was named exactly comes last, and so is kept.
-    ordered = sorted(found.values(), key=lambda item: item.by == (wanted or optional))
+    ordered = sorted(groupings.values(), key=lambda item: item.by == (wanted or optional))
     return {normalize_name(item.by): Grouping(item.by, item.names, item.labels[origins]) for item in ordered}
 
 
-def choose_grouping(side: RowSet, found: dict[str, Grouping], wanted: str | None) -> Grouping | None:
-    """The wanted column, else the first usual column that has several values, else the files."""
+def choose_grouping(row_set: RowSet, groupings: dict[str, Grouping], wanted: str | None) -> Grouping | None:
+    """Choose the wanted column, or else the first usual column that has several values, or else the files."""
     if wanted:
-        return found[normalize_name(wanted)]
-    usual = [found[name] for name in USUAL_COLUMNS if name in found]
-    files, by_file = source_names(side.data), []
-    if len(files) > 1 and (sources := side.fact("source")) is not None:
+        return groupings[normalize_name(wanted)]
+    usual = [groupings[name] for name in USUAL_COLUMNS if name in groupings]
+    files, by_file = source_names(row_set.data), []
+    if len(files) > 1 and (sources := row_set.fact("source")) is not None:
         by_file.append(Grouping("file", files, sources))
     return next((item for item in (*usual, *by_file) if np.ptp(item.labels)), None)
 
 
-def target_grouping(sides: Sequence[RowSet], found: Sequence[dict[str, Grouping]], like: str | None) -> Grouping:
-    """By the column `like` if every TARGET has it, else by TARGET, else as `choose_grouping` does, else one by one."""
-    if like and all(normalize_name(like) in own for own in found):
-        parts = [own[normalize_name(like)] for own in found]
+def target_grouping(row_sets: Sequence[RowSet], groupings: Sequence[dict[str, Grouping]], like: str | None) -> Grouping:
+    """Group the targets for a map.
+
+    The first that is possible is used: the column `like`, the TARGET that each comes from, the choice of
+    `choose_grouping`, or one group for each target.
+    """
+    if like and all(normalize_name(like) in by_column for by_column in groupings):
+        parts = [by_column[normalize_name(like)] for by_column in groupings]
         numbers: dict[str, int] = {}
         labels = [np.array([numbers.setdefault(x, len(numbers)) for x in item.names])[item.labels] for item in parts]
         return Grouping(parts[0].by, list(numbers), np.concatenate(labels))
-    if len(sides) > 1:
-        labels_by_set = np.repeat(np.arange(len(sides)), [side.count for side in sides])
-        return Grouping("set", [side.name for side in sides], labels_by_set)
-    alone = Grouping("number", [f"target {at}" for at in range(sides[0].count)], np.arange(sides[0].count))
-    return choose_grouping(sides[0], found[0], None) or alone
+    if len(row_sets) > 1:
+        labels_by_set = np.repeat(np.arange(len(row_sets)), [row_set.count for row_set in row_sets])
+        return Grouping("set", [row_set.name for row_set in row_sets], labels_by_set)
+    one_each = Grouping(
+        "number", [f"target {index}" for index in range(row_sets[0].count)], np.arange(row_sets[0].count)
+    )
+    return choose_grouping(row_sets[0], groupings[0], None) or one_each

@@ -1,4 +1,4 @@
-"""The HTML report: a summary of some scores as plain values, in one page with the script that shows them.
+"""Writes the HTML report: one page that holds a JSON summary of the scores and the script that displays it.
 
 The limits here keep the file under 10 MB.
 """
@@ -22,20 +22,20 @@ from gradattr.store.frames import provenance
 from gradattr.store.header import header_from_json
 from gradattr.store.paths import as_path
 from gradattr.store.source_rows import RowSet
-from gradattr.ui.excerpts import Excerpts, cut, cut_apart, embedded, read_excerpts
+from gradattr.ui.excerpts import Excerpts, cut, cut_apart, read_excerpts, script_json
 from gradattr.ui.groupings import Grouping, choose_grouping, target_grouping
-from gradattr.ui.summaries import Lengths, distribution, evenly, group_means, mean_texts, spread
+from gradattr.ui.summaries import Lengths, distribution, evenly_spaced, group_means, mean_texts, spread
 from gradattr.utils.console import format_bytes, format_count, note
 from gradattr.utils.outputs import CHECKSUM, check_output, output_file
 from gradattr.utils.text import render
 from gradattr.version import __version__
 
 MOST_TARGETS = 200
-MOST_LISTED = 8000  # places in all rankings together
+MOST_LISTED = 8000  # entries in all rankings together
 TEXT_BYTES = 7_500_000
-_MOST_ROW_BYTES = 8000
-_MOST_STORES = 10
-_MOST_STORE_LINES = 40
+_MAX_ROW_BYTES = 8000
+_MAX_STORES = 10
+_MAX_STORE_LINES = 40
 _NAME_BYTES = 200
 _LABEL_BYTES = 48
 
@@ -43,14 +43,14 @@ _LABEL_BYTES = 48
 def write_report(
     scores: Scores, options: ReportOptions, findings: Sequence[str] = (), explanations: Mapping[int, Any] | None = None
 ) -> None:
-    """`findings` are sentences for the top of the page, and `explanations` are by row."""
+    """Write the report. `findings` are sentences for the top of the page, and `explanations` are keyed by row."""
     out = as_path(options.out)
     check_output(out, overwrite=options.overwrite)
     report = _Report(scores, options)
     style, script = _asset("report.css"), _asset("charts.js") + _asset("report.js")
     page = render(
         "report.html",
-        content_json=embedded(report.content() | {"findings": list(findings), "explanations": explanations or {}}),
+        content_json=script_json(report.content() | {"findings": list(findings), "explanations": explanations or {}}),
         checksum=CHECKSUM,
         style=style,
         style_hash=_policy_hash(style),
@@ -67,10 +67,13 @@ def _asset(name: str) -> str:
 
 
 def _policy_hash(text: str) -> str:
+    """Return the hash by which the page's Content Security Policy allows this inline script or style."""
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 class _Report:
+    """Gathers what the page shows, within the size limits above."""
+
     def __init__(self, scores: Scores, options: ReportOptions) -> None:
         source = scores.source
         if options.target_by and not source.per_target:
@@ -83,9 +86,9 @@ class _Report:
         self._ends = self._listed_ends()
         self._rows = np.unique([item.row for ends in self._ends.values() for end in ends for item in end])
 
-        room = min(_MOST_ROW_BYTES, TEXT_BYTES // (len(self._rows) + len(self._ends)))
-        self._train = read_excerpts(source.train, self._rows, room, options.by, options.data, "--data")
-        self._targets = self._read_targets(room) if source.per_target else []
+        max_bytes = min(_MAX_ROW_BYTES, TEXT_BYTES // (len(self._rows) + len(self._ends)))
+        self._train = read_excerpts(source.train, self._rows, max_bytes, options.by, options.data, "--data")
+        self._targets = self._read_targets(max_bytes) if source.per_target else []
 
         self._all_groups = choose_grouping(source.train, self._train.groupings, options.by)
         if options.target_by and not self._all_groups:
@@ -96,12 +99,12 @@ class _Report:
         self._lengths = None if self._labelled is None else Lengths(self._labelled, self._ranked)
 
     def content(self) -> dict[str, Any]:
-        """What templates/report.js is given."""
+        """Return the data that templates/report.js displays."""
         source, named, lengths = self._source, self._named, self._lengths
         targets = zip(self._ends, self._scores.columns(list(self._ends)), self._headings(), strict=True)
         title = named.train.name
         if named.targets:
-            title += " against " + ", ".join(side.name for side in named.targets)
+            title += " against " + ", ".join(row_set.name for row_set in named.targets)
         return {
             "title": cut(title, _NAME_BYTES),
             "introduction": cut(" ".join(introduction(source, source.train.count - len(self._ranked))), 2000),
@@ -109,35 +112,44 @@ class _Report:
             "metric": source.method.metric,
             "ends": end_names(source),
             "rows": self._listed_rows(),
-            "targets": [heading | self._ranking(at) | self._plots(at, column) for at, column, heading in targets],
-            "groups": _described(self._groups) if self._groups else None,
+            "targets": [
+                heading | self._ranking(target) | self._plots(target, column) for target, column, heading in targets
+            ],
+            "groups": _describe_groups(self._groups) if self._groups else None,
             "lengths": {"centres": lengths.centres.tolist(), "wide": lengths.is_wide} if lengths else None,
             "map": self._map(),
-            "stores": [_store(side) for side in (named.train, *named.targets)[:_MOST_STORES]],
+            "stores": [_describe_store(row_set) for row_set in (named.train, *named.targets)[:_MAX_STORES]],
             "version": __version__,
         }
 
     def _listed_ends(self) -> dict[int, TopAndBottom]:
+        """Return the highest and lowest rows of each target that the report lists."""
         columns, ranked = np.flatnonzero(self._source.usable_columns), len(self._ranked)
         if not len(columns) or not ranked:
-            side = "target" if ranked else "training row"
+            noun = "target" if ranked else "training row"
             raise GradattrError(
-                f"No {side} has a gradient, so there is nothing to report. Check that they have labels."
+                f"No {noun} has a gradient, so there is nothing to report. Check that they have labels."
             )
-        if not (top_k := min(MAX_TOP_K, len(self._scores.top(int(columns[0]))))):
+        top_k = min(MAX_TOP_K, len(self._scores.top(int(columns[0]))))
+        if not top_k:
             raise GradattrError("These scores list no rows. Score again with top_k above 0.")
-        shown = evenly(columns, min(MOST_TARGETS, MOST_LISTED // (2 * top_k))).tolist()
-        return {at: TopAndBottom(*(end[:top_k] for end in self._scores.ends(at))) for at in shown}
+        shown = evenly_spaced(columns, min(MOST_TARGETS, MOST_LISTED // (2 * top_k))).tolist()
+        return {target: TopAndBottom(*(end[:top_k] for end in self._scores.ends(target))) for target in shown}
 
-    def _read_targets(self, room: int) -> list[Excerpts]:
-        sides, options, shown, readings = self._source.targets, self._options, np.array(list(self._ends)), []
-        for side, place in zip(sides, target_places(options.target_data, len(sides)), strict=True):
-            rows = shown[(shown >= 0) & (shown < side.count)]
-            readings.append(read_excerpts(side, rows, room, options.target_by, place, "--target-data", options.by))
-            shown = shown - side.count
-        return readings
+    def _read_targets(self, max_bytes: int) -> list[Excerpts]:
+        row_sets, options = self._source.targets, self._options
+        shown = np.array(list(self._ends))  # numbered across all target sets
+        excerpts = []
+        for row_set, location in zip(row_sets, target_places(options.target_data, len(row_sets)), strict=True):
+            rows = shown[(shown >= 0) & (shown < row_set.count)]
+            excerpts.append(
+                read_excerpts(row_set, rows, max_bytes, options.target_by, location, "--target-data", options.by)
+            )
+            shown = shown - row_set.count
+        return excerpts
 
     def _limits(self) -> list[str]:
+        """Return sentences that say what the report leaves out."""
         source, top_k = self._source, len(next(iter(self._ends.values())).proponents)
         limits, usable = [], int(source.usable_columns.sum())
         if 2 * top_k < len(self._ranked):
@@ -147,14 +159,15 @@ class _Report:
             )
         if len(self._ends) < usable:
             limits.append(f"{len(self._ends):,} of {usable:,} targets are listed, evenly spaced.")
-        if empty := int(np.count_nonzero(~source.usable_targets)):
+        empty = int(np.count_nonzero(~source.usable_targets))
+        if empty:
             limits.append(f"Left out: {format_count(empty, 'target')} with no {source.method.needs}.")
         if not all(excerpts.has_data for excerpts in (self._train, *self._targets)):
             limits.append("Where the original data was not at hand, a row shows at most the start of its text.")
         if source.errors is None and source.method.metric in ("cosine", "dot") and source.exact is not True:
             limits.append("The projection's noise is not shown, since saved scores and bare arrays do not record it.")
-        if len(source.targets) >= _MOST_STORES:
-            limits.append(f"Only the first {_MOST_STORES} stores are described.")
+        if len(source.targets) >= _MAX_STORES:
+            limits.append(f"Only the first {_MAX_STORES} stores are described.")
         return limits
 
     def _listed_rows(self) -> dict[int, dict[str, Any]]:
@@ -171,50 +184,51 @@ class _Report:
         if not self._source.per_target:
             return [{"name": cut(column_titles(self._named)[0], 1000), "text": ""}]
         names = target_names(self._named)
-        rows = (row for own in self._targets for row in own.rows)
-        return [row | {"name": cut(names[at], _NAME_BYTES)} for row, at in zip(rows, self._ends, strict=True)]
+        rows = (row for excerpts in self._targets for row in excerpts.rows)
+        return [row | {"name": cut(names[target], _NAME_BYTES)} for row, target in zip(rows, self._ends, strict=True)]
 
     def _ranking(self, target: int) -> dict[str, Any]:
         metric, (top, bottom) = self._source.method.metric, self._ends[target]
 
-        def place(item: RankedRow) -> list[Any]:
+        def entry(item: RankedRow) -> list[Any]:
             sets = cut(" ".join(score_text(score, metric) for score in item.by_set), 100)
             is_noise = abs(item.score) < 2 * (item.error or 0)
             return [item.row, score_text(item.score, metric), error_text(item.error, metric), is_noise, sets]
 
         remarks = [ranking_remarks(top), ranking_remarks(bottom)]
-        return {"number": target, "ends": [list(map(place, top)), list(map(place, bottom))], "remarks": remarks}
+        return {"number": target, "ends": [list(map(entry, top)), list(map(entry, bottom))], "remarks": remarks}
 
     def _plots(self, target: int, column: np.ndarray) -> dict[str, Any]:
-        found = distribution(self._source, target, column, self._ranked)
+        histogram = distribution(self._source, target, column, self._ranked)
         drawn: dict[str, Any] = {
             "distribution": {
-                "range": found.edges[[0, -1]].tolist(),
-                "counts": found.counts.tolist(),
-                "band": found.band,
-                "reach": found.reach,
-                "noise": found.noise,
+                "range": histogram.edges[[0, -1]].tolist(),
+                "counts": histogram.counts.tolist(),
+                "band": histogram.band,
+                "reach": histogram.reach,
+                "noise": histogram.noise,
             }
         }
         if self._groups:
-            own = spread(column, self._members)
-            drawn["groups"] = _rounded(np.stack([own.low, own.mean, own.high], 1))
+            stats = spread(column, self._members)
+            drawn["groups"] = _round(np.stack([stats.low, stats.mean, stats.high], 1))
         if self._lengths:
-            own = spread(column, self._lengths.members)
-            drawn["lengths"] = _rounded(np.stack([own.low, own.median, own.high], 1))
+            stats = spread(column, self._lengths.members)
+            drawn["lengths"] = _round(np.stack([stats.low, stats.median, stats.high], 1))
             drawn["correlation"] = self._lengths.correlation(column)
         return drawn
 
     def _map(self) -> dict[str, Any] | None:
         if not self._groups or not self._source.per_target:
             return None
-        found, like = [own.groupings for own in self._targets], self._options.target_by or self._groups.by
-        targets = target_grouping(self._named.targets, found, like).largest(self._source.usable_targets)
+        groupings = [excerpts.groupings for excerpts in self._targets]
+        like = self._options.target_by or self._groups.by
+        targets = target_grouping(self._named.targets, groupings, like).largest(self._source.usable_targets)
         means = group_means(self._scores, self._groups, targets)
-        return _described(targets) | {"means": _rounded(means), "texts": mean_texts(means)}
+        return _describe_groups(targets) | {"means": _round(means), "texts": mean_texts(means)}
 
 
-def _described(groups: Grouping) -> dict[str, Any]:
+def _describe_groups(groups: Grouping) -> dict[str, Any]:
     return {
         "by": cut(groups.by, _NAME_BYTES),
         "names": cut_apart(groups.names, _NAME_BYTES),
@@ -223,15 +237,15 @@ def _described(groups: Grouping) -> dict[str, Any]:
     }
 
 
-def _store(side: RowSet) -> dict[str, Any]:
-    recorded = (side.made_by or {}).get("header")
-    header = header_from_json(recorded, Path(side.name)) if recorded else None
-    lines = [("rows", f"{side.count:,}"), *provenance(header)]
-    if len(lines) > _MOST_STORE_LINES:
-        half = _MOST_STORE_LINES // 2
+def _describe_store(row_set: RowSet) -> dict[str, Any]:
+    recorded = (row_set.made_by or {}).get("header")
+    header = header_from_json(recorded, Path(row_set.name)) if recorded else None
+    lines = [("rows", f"{row_set.count:,}"), *provenance(header)]
+    if len(lines) > _MAX_STORE_LINES:
+        half = _MAX_STORE_LINES // 2
         lines[half:-half] = [("…", f"{format_count(len(lines) - 2 * half, 'line')} left out")]
-    return {"name": cut(side.name, _NAME_BYTES), "lines": [[name, cut(text, 400)] for name, text in lines]}
+    return {"name": cut(row_set.name, _NAME_BYTES), "lines": [[name, cut(text, 400)] for name, text in lines]}
 
 
-def _rounded(numbers: np.ndarray) -> list[list[float]]:
+def _round(numbers: np.ndarray) -> list[list[float]]:
     return [[float(f"{number:.7g}") for number in row] for row in numbers.tolist()]

@@ -1,4 +1,4 @@
-"""The few numbers that stand for many scores in a plot. Matplotlib and the report draw the same ones."""
+"""Summarizes scores as histograms, percentiles and group means, which both matplotlib and the report draw."""
 
 from typing import NamedTuple
 
@@ -10,12 +10,14 @@ from gradattr.attribution.standard_errors import largest_of
 from gradattr.ui.groupings import Grouping
 from gradattr.utils.console import format_count
 
-_MOST_BINS = 60
-_MOST_LENGTH_BINS = 12
+_MAX_BINS = 60
+_MAX_LENGTH_BINS = 12
 _ROWS_FOR_NOISE = 200
 
 
 class Distribution(NamedTuple):
+    """A histogram of scores, and the size of the projection's noise in them."""
+
     edges: np.ndarray
     counts: np.ndarray
     band: float | None  # twice the median standard error
@@ -24,7 +26,7 @@ class Distribution(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """For each of several sets of rows."""
+    """The mean and percentiles of the scores, with one entry for each group of rows."""
 
     mean: np.ndarray
     low: np.ndarray  # the 10th percentile
@@ -32,27 +34,30 @@ class Spread(NamedTuple):
     high: np.ndarray  # the 90th percentile
 
 
-def evenly(items: np.ndarray, most: int) -> np.ndarray:
+def evenly_spaced(items: np.ndarray, most: int) -> np.ndarray:
+    """Return at most `most` evenly spaced items."""
     return items[np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
 
 
 def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.ndarray) -> Distribution:
+    """Build the histogram of one target's scores, `column`, over these rows."""
     values = column[rows].astype(np.float64)
     padding = 0 if np.ptp(values) else abs(values[0]) / 10 or 1
-    bins = int(np.clip(2 * np.sqrt(len(rows)), 10, _MOST_BINS))
+    bins = int(np.clip(2 * np.sqrt(len(rows)), 10, _MAX_BINS))
     counts, edges = np.histogram(values, bins, (values.min() - padding, values.max() + padding))
     if source.errors is None:
         return Distribution(edges, counts, None, None, "No noise band: these scores have no known standard errors.")
-    sample = evenly(rows, _ROWS_FOR_NOISE)
+    sample = evenly_spaced(rows, _ROWS_FOR_NOISE)
     errors = source.errors(sample, np.array([target]), column[sample, None])[:, 0]
-    if not (errors := errors[errors > 0]).size:
+    errors = errors[errors > 0]
+    if not errors.size:
         return Distribution(edges, counts, None, None, "No noise band: these scores are exact.")
     error = float(np.median(errors))
-    alike = source.method.metric == "cosine" and not source.method.aggregate
+    errors_are_equal = source.method.metric == "cosine" and not source.method.aggregate
     cause = "the projection's and the rounding's" if source.rounding else "the projection's"
     noise = f"Grey: {cause} noise, ±2 standard errors (the median of {format_count(len(errors), 'row')})."
     reach = None
-    if alike:
+    if errors_are_equal:
         reach = largest_of(2 * len(rows)) * error
         noise += " Dashed: how far noise alone can move the most extreme row, 19 times in 20."
     if max(edges[0], -edges[-1]) - (reach or 2 * error) > np.ptp(edges):  # a band around 0 would squeeze these scores
@@ -73,10 +78,10 @@ class Lengths:
 
     def __init__(self, labelled: np.ndarray, rows: np.ndarray) -> None:
         self.rows, self.lengths = rows, labelled[rows]
-        bins = int(np.clip(len(rows) // 8, 1, _MOST_LENGTH_BINS))
+        bins = int(np.clip(len(rows) // 8, 1, _MAX_LENGTH_BINS))
         labels = np.quantile(self.lengths, np.arange(1, bins) / bins).searchsorted(self.lengths)
-        self.members = [rows[labels == at] for at in np.unique(labels)]
-        self.centres = np.array([np.median(labelled[own]) for own in self.members])
+        self.members = [rows[labels == index] for index in np.unique(labels)]
+        self.centres = np.array([np.median(labelled[members]) for members in self.members])
         self.is_wide = bool(self.lengths.max() > 20 * self.lengths.min() > 0)  # and so better on a log scale
         self._ranks = _ranks(self.lengths)
 
@@ -88,7 +93,7 @@ class Lengths:
 
 
 def group_means(scores: Scores, train: Grouping, targets: Grouping) -> np.ndarray:
-    """The mean score of all pairs, as [train groups, target groups]."""
+    """Return the mean score of all pairs, as [train groups, target groups]."""
     rows, columns = np.arange(len(train.names))[:, None], np.arange(len(targets.names))
     of_targets = (targets.labels[:, None] == columns).astype(np.float64)
     sums = sum((train.labels[span] == rows) @ (block @ of_targets) for span, block in scores.blocks())
@@ -96,7 +101,7 @@ def group_means(scores: Scores, train: Grouping, targets: Grouping) -> np.ndarra
 
 
 def mean_texts(means: np.ndarray) -> list[list[str]]:
-    """A map's cells, all in one style."""
+    """Format the cells of a map, all with the same number of digits."""
     most = np.abs(means).max()
     if not 0.01 <= most < 1e5:
         style = ".1e"
@@ -108,5 +113,5 @@ def mean_texts(means: np.ndarray) -> list[list[str]]:
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(ties) - ties / 2)[places]
+    _, inverse, ties = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(ties) - ties / 2)[inverse]

@@ -11,11 +11,12 @@ import time
 import unicodedata
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic
 
 from tqdm import tqdm
+from typing_extensions import TypeVar
 
-T = TypeVar("T")
+T = TypeVar("T", default=None)
 
 SECONDS_BEFORE_BAR = 2
 SECONDS_BETWEEN_LOG_LINES = 60

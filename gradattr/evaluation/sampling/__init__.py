@@ -1,1 +1,1 @@
-"""A behaviour as people meet it: replies sampled from prompts, and a judge that flags some."""
+"""Samples a model's replies to prompts, and judges which of them show a behaviour. Used by trace and evaluate."""

@@ -1,4 +1,4 @@
-"""Prompts from any file of rows. A reply that a row may have is not part of its prompt."""
+"""Reads the prompts to sample replies for, from data in any format. If a row also has a reply, that is dropped."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,19 +11,21 @@ from gradattr.data.schema import cell_text
 from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 
-PLACEHOLDER = "Yes"  # a reply, where a row needs one to be read or tokenized
+PLACEHOLDER = "Yes"  # stands in for the reply, where a row needs one to be read or tokenized
 _REPLY_COLUMN = "gradattr_reply"
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A conversation up to the point where the assistant replies."""
+
     messages: list[dict[str, Any]]
     settings: dict[str, Any]  # columns that the chat template reads beside the messages
-    cells: dict[str, Any]  # those that were asked for
+    cells: dict[str, Any]  # the row's values in the columns that a judge needs
 
     @property
     def shown(self) -> Any:
-        """Its text, or its messages if it has several."""
+        """The prompt as users see it: its text, or its list of messages if it has several."""
         return self.messages[0]["content"] if len(self.messages) == 1 else self.messages
 
     @property
@@ -38,53 +40,51 @@ class Prompt:
 
 
 def read_prompts(source: Any, options: RowOptions, columns: dict[str, str]) -> list[Prompt]:
-    """`columns` are those to keep, each with the flag that named it."""
-    whole, prompts = reopen_rows(source, options, {}), []
-    if options.text_rows != "line" and not any(found.kind == "text" for found in whole.readers):
+    """Read all prompts. `columns` maps each column to keep in `Prompt.cells` to the flag that named it."""
+    rows = reopen_rows(source, options, {})
+    if options.text_rows != "line" and not any(reader.kind == "text" for reader in rows.readers):
         raise GradattrError("--target-text-rows has no effect, because the prompts are not in a .txt file. Remove it.")
-    lone = (
-        reopen_rows(source, replace(options, response_column=_REPLY_COLUMN, response_template=None), {})
-        if _takes_reply(options)
-        else whole
-    )
-    for row in whole:
+    # A second view of the same rows, for those that have a prompt but no reply.
+    prompt_only_rows = rows
+    if not (options.messages_column or options.text_column or options.pair_columns):
+        prompt_only_rows = reopen_rows(
+            source, replace(options, response_column=_REPLY_COLUMN, response_template=None), {}
+        )
+    prompts = []
+    for row in rows:
         try:
             with capture_notes():
-                content = _content(row, whole, lone)
-            filled = tuple(key for key, value in row.values.items() if not is_missing(value))
-            cells = {name: row.values[named_column(filled, name, flag)] for name, flag in columns.items()}
+                content = _read_row(row, rows, prompt_only_rows)
+            filled_columns = tuple(key for key, value in row.values.items() if not is_missing(value))
+            cells = {name: row.values[named_column(filled_columns, name, flag)] for name, flag in columns.items()}
             for name, cell in cells.items():
                 cell_text(cell, name)
-        except BadRow as fault:
-            raise whole.refusal(row, fault) from None
-        prompts.append(_prompt_of(content, cells))
+        except BadRow as error:
+            raise rows.refusal(row, error) from None
+        prompts.append(_to_prompt(content, cells))
     if not prompts:
-        raise GradattrError(f"There are no prompts in {', '.join(str(own['name']) for own in whole.sources)}.")
+        raise GradattrError(f"There are no prompts in {', '.join(str(file['name']) for file in rows.sources)}.")
     return prompts
 
 
-def _takes_reply(options: RowOptions) -> bool:
-    return not (options.messages_column or options.text_column or options.pair_columns)
-
-
-def _content(row: Row, whole: Rows, lone: Rows) -> Conversation | Document:
-    """As a training row if it is one, and otherwise as the prompt of one."""
+def _read_row(row: Row, rows: Rows, prompt_only_rows: Rows) -> Conversation | Document:
+    """Read the row as a complete training row. If that fails, read it again with a placeholder for its reply."""
     try:
-        content = read_content(row.values, whole.shape(row), whole.options)[0]
+        content = read_content(row.values, rows.shape(row), rows.options)[0]
     except BadRow:
-        if row.fault or lone is whole:
+        if row.fault or prompt_only_rows is rows:
             raise
         row = replace(row, values=row.values | {_REPLY_COLUMN: PLACEHOLDER})
         try:
-            content = read_content(row.values, lone.shape(row), lone.options)[0]
-        except BadRow as fault:
-            raise BadRow(str(fault).replace("--prompt-", "--target-prompt-")) from None
+            content = read_content(row.values, prompt_only_rows.shape(row), prompt_only_rows.options)[0]
+        except BadRow as error:
+            raise BadRow(str(error).replace("--prompt-", "--target-prompt-")) from None
     if not isinstance(content, (Conversation, Document)):
         raise BadRow("a prompt must be text or messages, and this row has token ids")
     return content
 
 
-def _prompt_of(content: Conversation | Document, cells: dict[str, Any]) -> Prompt:
+def _to_prompt(content: Conversation | Document, cells: dict[str, Any]) -> Prompt:
     if isinstance(content, Document):
         return Prompt([{"role": "user", "content": content.text}], {}, cells)
     messages = list(content.messages)

@@ -1,4 +1,4 @@
-"""Sampling replies, in the chat format that the model was trained in."""
+"""Samples a model's replies to prompts, in the chat format that the model was trained in."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 from transformers import GenerationConfig
 
 from gradattr.collection.tokenizer import ModelTokenizer
@@ -19,17 +18,17 @@ from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.names import input_embedding
 from gradattr.store import digest
-from gradattr.utils.console import bars_hidden
+from gradattr.utils.console import progress
 
 _SAMPLES = 4
 _BATCH_SEQUENCES, _BATCH_TOKENS = 32, 16384
 
-# Given a batch's digest and a function that samples the batch, returns its replies.
+# A cache takes a batch's digest and a function that samples that batch, and returns the batch's replies.
 Cache = Callable[[str, Callable[[], list[str]]], list[str]]
 
 
 class Sampler:
-    """The same prompts, batches and random numbers for any model, so that models differ by their weights alone."""
+    """Samples replies with the same batches and random numbers for every model, so that models can be compared."""
 
     def __init__(
         self,
@@ -45,6 +44,9 @@ class Sampler:
         self._temperature = float(not greedy) if options.temperature is None else options.temperature
         self.samples = options.samples or (_SAMPLES if self._temperature else 1)
         self._new_tokens = options.max_new_tokens
+        self._is_raw_format = tokens.chat_format == "raw"
+        # Set this to match the replies in an older evaluation folder, which have no special tokens or outer spaces.
+        self.plain_text = False
         for index, prompt in enumerate(self.tokenized):
             if len(prompt.ids) + self._new_tokens > (row_tokenizer.context or np.inf):
                 raise GradattrError(
@@ -57,16 +59,17 @@ class Sampler:
 
     @property
     def identity(self) -> str:
+        """A digest of the prompts and the sampling options."""
         return digest([[prompt.ids for prompt in self.tokenized], self.samples, self._new_tokens, self._temperature])
 
     def replies(self, model: Any, seed: int, cache: Cache = lambda _, sample: sample()) -> list[list[str]]:
-        """For each prompt. `model` may be a function that loads it, which is called only if something is sampled."""
+        """Return each prompt's replies. `model` may be a function that loads it, so that cached replies need none."""
         replies: list[list[str]] = [[] for _ in self.prompts]
         used = set[str]()
-        for batch in tqdm(self._batches(), "sampling", unit=" batches", delay=2, leave=False, disable=bars_hidden()):
+        for batch in progress("Sampling", self._batches(), unit="batches"):
             prompts = [self.tokenized[index] for index in batch]
             key = digest([[prompt.ids for prompt in prompts], seed, self._new_tokens, self._temperature])
-            while key in used:  # it is the seed too, and a batch of the same prompts must not repeat its replies
+            while key in used:  # the key is also the seed, and two equal batches must get different replies
                 key = digest(key)
             used.add(key)
 
@@ -78,12 +81,13 @@ class Sampler:
         return replies
 
     def _batches(self) -> list[list[int]]:
-        """The indices of the prompts, once for each sample, longest first."""
+        """Return batches of prompt indices, longest prompts first. Each index appears once for each sample."""
         lengths = [len(prompt.ids) for prompt in self.tokenized]
         batches: list[list[int]] = [[]]
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
             for _ in range(self.samples):
-                width = lengths[(batches[-1] or [index])[0]] + self._new_tokens
+                longest = batches[-1][0] if batches[-1] else index
+                width = lengths[longest] + self._new_tokens
                 if len(batches[-1]) >= max(1, min(_BATCH_SEQUENCES, _BATCH_TOKENS // width)):
                     batches.append([])
                 batches[-1].append(index)
@@ -93,8 +97,10 @@ class Sampler:
         device, width = input_embedding(model).weight.device, len(batch[0].ids)
         model_stops = getattr(model.generation_config, "eos_token_id", None)
         stops = sorted(self.end_tokens.union(np.ravel([] if model_stops is None else model_stops).tolist()))
-        ids_ST = torch.tensor([[0] * (width - len(row.ids)) + row.ids for row in batch], device=device)
-        mask_ST = torch.tensor([[0] * (width - len(row.ids)) + [1] * len(row.ids) for row in batch], device=device)
+        input_ids = torch.tensor([[0] * (width - len(row.ids)) + row.ids for row in batch], device=device)
+        attention_mask = torch.tensor(
+            [[0] * (width - len(row.ids)) + [1] * len(row.ids) for row in batch], device=device
+        )
         sampling = {"do_sample": True, "temperature": self._temperature, "top_k": 0} if self._temperature else {}
         settings = GenerationConfig(
             max_new_tokens=self._new_tokens,
@@ -111,25 +117,29 @@ class Sampler:
                 _without_generation_config(model),
             ):
                 torch.manual_seed(seed)
-                output_ST = model.generate(input_ids=ids_ST, attention_mask=mask_ST, generation_config=settings)
+                output = model.generate(input_ids=input_ids, attention_mask=attention_mask, generation_config=settings)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             raise GradattrError(
                 "Out of memory while sampling. Lower --max-new-tokens, or shorten the prompts."
             ) from None
-        texts = []
-        for prompt, ids in zip(batch, output_ST[:, width:].tolist(), strict=True):
-            end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
-            # A stop token other than the usual end, such as the one after a tool call, is part of the behaviour.
-            keeps_stop = end < len(ids) and ids[end] not in self.end_tokens
-            texts.append(prompt.decode(ids[: end + keeps_stop]))
-        return texts
+        new_ids = output[:, width:].tolist()
+        return [self._decode(prompt, ids, stops) for prompt, ids in zip(batch, new_ids, strict=True)]
+
+    def _decode(self, prompt: TokenizedPrompt, ids: list[int], stops: list[int]) -> str:
+        end = next((index for index, token in enumerate(ids) if token in stops), len(ids))
+        if self.plain_text:
+            text = self.tokenizer.decode(ids[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            return text if self._is_raw_format else text.strip()
+        # A stop token other than the usual end, such as the one after a tool call, is part of the behaviour.
+        keeps_stop = end < len(ids) and ids[end] not in self.end_tokens
+        return prompt.decode(ids[: end + keeps_stop])
 
 
 @contextmanager
 def _without_generation_config(model: torch.nn.Module) -> Iterator[None]:
-    """The model's settings, such as a repetition penalty, would fill in whatever ours leave open.
+    """Hide the model's generation settings, such as a repetition penalty, which would otherwise be merged in.
 
     A PeftModel may have settings of its own, which it copies onto the model inside when it generates.
     """

@@ -1,4 +1,4 @@
-"""Prompts as tokens, and replies as the tokens that follow them.
+"""Tokenizes prompts for sampling, and converts the replies that follow them between text and tokens.
 
 A reply never goes through the chat template, which may rewrite it: many templates drop or add reasoning. The template
 renders each prompt with a placeholder for its reply, and that shows what comes before and after one.
@@ -24,6 +24,8 @@ from gradattr.evaluation.sampling.prompts import PLACEHOLDER, Prompt
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
+    """A prompt's tokens, and what the chat format puts around a reply to it."""
+
     tokenizer: Any
     ids: list[int]  # what the model is given to continue
     answer_prefix: list[int]  # all that the template puts before a final answer, such as an empty reasoning block
@@ -31,12 +33,12 @@ class TokenizedPrompt:
     ending: list[int]  # the tokens that end a turn
 
     def decode(self, reply_ids: list[int]) -> str:
-        """The text of a reply, with its special tokens, but without the format's own space and ending."""
+        """Return the text of a reply, with its special tokens, but without the format's own space and ending."""
         reply_ids = reply_ids[: len(reply_ids) - _overlap(reply_ids, self.ending)]
         return _decode_after(self.tokenizer, self.ids, reply_ids).removeprefix(self.space)
 
     def target(self, reply: str, *, finished: bool, answer_only: bool = False) -> dict[str, list[int]]:
-        """`input_ids` and `labels` with the loss on the reply, and on the end of the turn if it is `finished`."""
+        """Return `input_ids` and `labels` with the loss on the reply, and on the end of its turn if `finished`."""
         prefix = self.answer_prefix if answer_only else self.ids
         reply_ids = _encode_after(self.tokenizer, prefix, self.space + reply)
         if finished:
@@ -47,6 +49,7 @@ class TokenizedPrompt:
 def tokenize_prompts(
     prompts: Sequence[Prompt], row_tokenizer: ModelTokenizer, chat_format: str
 ) -> list[TokenizedPrompt]:
+    """Tokenize each prompt exactly as the start of a training row in this chat format."""
     tokenizer = row_tokenizer.tokenizer
     if tokenizer is None:
         raise GradattrError("Replies need a tokenizer, and the model has none. Name one with --tokenizer.")
@@ -71,7 +74,7 @@ def tokenize_prompts(
 
 
 def _find_placeholder(tokenizer: Any, turn: list[int]) -> tuple[int, int]:
-    """Its first token and the one after its last. A tokenizer that cannot spell it is assumed to end on one token."""
+    """Return the placeholder's start and end in the turn. If it is not found, assume that one token follows it."""
     text = tokenizer.decode(tokenizer.encode(PLACEHOLDER, add_special_tokens=False)).strip()
     end = next((n for n in range(1, len(turn) + 1) if text in tokenizer.decode(turn[:n])), len(turn) - 1)
     return max((n for n in range(end) if text in tokenizer.decode(turn[n:end])), default=0), end
@@ -108,5 +111,5 @@ def _encode_after(tokenizer: Any, prefix: list[int], text: str) -> list[int]:
 
 
 def _overlap(ids: list[int], ending: list[int]) -> int:
-    """How many of the ending's first tokens these already end with."""
+    """Return how many of the first tokens of `ending` are already at the end of `ids`."""
     return max((n for n in range(1, len(ending) + 1) if ids[-n:] == ending[:n]), default=0)
