@@ -57,9 +57,9 @@ class OutputOptions:
         "for LoRA, and 0 otherwise.",
         minimum=0,
     )
-    log_every: int = option(
-        1,
-        "Print a line of metrics every N steps. The log files get "
+    log_every: int | None = option(
+        None,
+        "Print a line of metrics every N steps. The default is to print one at each checkpoint. The log files get "
         "every step.",
         minimum=1,
     )
