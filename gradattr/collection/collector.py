@@ -221,15 +221,14 @@ class Collector:
         reducer: Reducer,
         writer: Writer | None,
         title: str,
-        only: np.ndarray | None = None,
     ) -> None:
-        """Compute and write the rows that a store still lacks, or `only` those. Only the first rank has a writer."""
+        """Compute and write the rows that a store still lacks. Only the first rank has a writer."""
         rows, output = np.arange(0), Output(title)
         with self.ranks.all_or_none():
             if writer is not None:
-                rows = writer.pending() if only is None else only
+                rows = writer.pending()
                 output = StoreOutput(title, writer, examples)
-                if only is None and len(rows) < len(examples):
+                if len(rows) < len(examples):
                     note(f"{title}: {len(rows):,} of {format_count(len(examples), 'row')} to compute.")
                 output.add_empty(rows, reducer.result_widths)
         try:
