@@ -4,8 +4,9 @@ Each mode runs as it is, and then once for each declared option, with that optio
 must change, or the command must raise. An option that all modes refuse must change the result beside its `PARTNERS`.
 So a new option fails here until it has a value and does something.
 
-For two kinds of option, it is enough that code outside `gradattr.config` reads the value: those in
-`READING_IS_ENOUGH`, and, to save time, the options that commands share, outside the modes in `COMPARED_IN_FULL`.
+For the options in `READING_IS_ENOUGH`, it is enough that code outside `gradattr.config` reads the value. To save time,
+the same holds for the options that commands share, outside the modes in `COMPARED_IN_FULL`, and for an option that an
+earlier mode of the same command has used.
 """
 
 import dataclasses
@@ -262,8 +263,8 @@ def workspace(tmp_path_factory):
             rows = example_rows(count, seed)
             if name == "train":  # a near-copy, for --dedupe
                 rows[:2] = [
-                    rows[at] | {"completion": f"the quick brown fox jumps over {end}!"}
-                    for at, end in enumerate(["it", "a dog"])
+                    rows[index] | {"completion": f"the quick brown fox jumps over {end}!"}
+                    for index, end in enumerate(["it", "a dog"])
                 ]
             write_rows(f"{name}.jsonl", rows)
         for name in ("judged", "other-judged"):
@@ -316,12 +317,12 @@ def stopping_at_read(name, value):
     """Copying, comparing and checking options inside `gradattr.config` or `dataclasses` do not count as reading."""
 
     def watched(options, attribute):
-        found = object.__getattribute__(options, attribute)
-        if attribute == name and found == value:
+        actual = object.__getattribute__(options, attribute)
+        if attribute == name and actual == value:
             reader = sys._getframe(1).f_globals["__name__"]
             if reader.startswith("gradattr.") and not reader.startswith("gradattr.config"):
                 raise WasRead
-        return found
+        return actual
 
     with pytest.MonkeyPatch.context() as patch:
         for kind in {inner for outer in OPTIONS.values() for inner in classes_in(outer)}:
@@ -342,12 +343,14 @@ def look_up(table, command, key):
     return next((table[name] for name in names if name in table), None)
 
 
-def try_option(mode, option, unchanged):
+def try_option(mode, option, unchanged, already_used=False):
     """Returns "used", "refused" or "ignored"."""
     values = look_up(VALUES, mode.command, option.key)
     assert values is not None, f"add a value for {option.key} to VALUES"
     is_shared = option.key in (SHARED | SHARED_BY_TARGETS) - COMPARED_IN_FULL.get(f"{mode.command} {mode.name}", set())
-    reading_is_enough = is_shared or look_up(dict.fromkeys(READING_IS_ENOUGH, True), mode.command, option.key)
+    is_listed = look_up(dict.fromkeys(READING_IS_ENOUGH, True), mode.command, option.key)
+    is_compared = option.key in COMPARED_IN_FULL.get(f"{mode.command} {mode.name}", set())
+    reading_is_enough = is_shared or is_listed or (already_used and not is_compared)
     for value in values if isinstance(values, list) else [values]:
         options = mode.options | {option.key: value}
         if options == mode.options:
@@ -389,16 +392,21 @@ def test_every_option_is_used_or_refused(workspace, monkeypatch, command):
     # doctor's checks of the machine take seconds, and no option but the device.
     monkeypatch.setattr("gradattr.workflows.doctor.checks.run_checks", lambda device: [])
     options, modes = list(declared_options(OPTIONS[command])), [mode for mode in MODES if mode.command == command]
-    found = {}
+    results_by_mode = {}
     for mode in modes:
         unchanged = outcome(mode, mode.options)
         assert outcome(mode, mode.options) == unchanged, "a result must repeat for a change to mean anything"
-        found[mode.name] = {option.key: try_option(mode, option, unchanged) for option in options}
-    unused = [option for option in options if all(results[option.key] != "used" for results in found.values())]
+        used = {key for results in results_by_mode.values() for key, result in results.items() if result == "used"}
+        results_by_mode[mode.name] = {
+            option.key: try_option(mode, option, unchanged, option.key in used) for option in options
+        }
+    unused = [
+        option for option in options if all(results[option.key] != "used" for results in results_by_mode.values())
+    ]
     unused = [option for option in unused if not ALWAYS_REFUSED & {option.key, f"{command}.{option.key}"}]
-    found["partners"] = {option.key: try_with_partners(modes, option) for option in unused}
+    results_by_mode["partners"] = {option.key: try_with_partners(modes, option) for option in unused}
 
-    ignored = [(mode, key) for mode, results in found.items() for key in results if results[key] == "ignored"]
+    ignored = [(mode, key) for mode, results in results_by_mode.items() for key in results if results[key] == "ignored"]
     assert not ignored, "accepted without effect: wire these up, or add a rule to gradattr/config/rules.py"
-    never_used = [key for key, result in found["partners"].items() if result != "used"]
+    never_used = [key for key, result in results_by_mode["partners"].items() if result != "used"]
     assert not never_used, "always refused: give these PARTNERS or other VALUES, or do not offer them"
