@@ -157,5 +157,5 @@ def test_the_readme_lists_every_page():
 def test_the_page_of_options_and_the_typed_keywords_are_current():
     script = runpy.run_path(str(ROOT / "scripts" / "options-page"))
     assert markdown(DOCS / "options.md") == script["page"](), "run scripts/options-page"
-    keywords = (ROOT / "gradattr" / "options" / "keywords.py").read_text(encoding="utf-8")
+    keywords = (ROOT / "gradattr" / "config" / "keywords.py").read_text(encoding="utf-8")
     assert keywords == script["keywords_module"](), "run scripts/options-page"

@@ -53,7 +53,7 @@ def alarm(message: str) -> None:
     tqdm.write(printable(message, keep="\n"), file=sys.stderr)
 
 
-def bars_hidden() -> bool:
+def _progress_is_disabled() -> bool:
     """Return whether the user has switched progress off with TQDM_DISABLE."""
     return os.environ.get("TQDM_DISABLE", "") not in ("", "0")
 
@@ -143,7 +143,7 @@ def progress(
     """
     if total is None and isinstance(items, Sized):
         total = len(items) or None
-    hidden = hidden or bars_hidden() or os.environ.get("RANK", "0") != "0"
+    hidden = hidden or _progress_is_disabled() or os.environ.get("RANK", "0") != "0"
     task = Progress(items, description, total, unit, hidden)
     task.start()
     return task
