@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from gradattr.api.session import session
     from gradattr.api.trace import trace
     from gradattr.api.train import train
-    from gradattr.store import open_store
-    from gradattr.training.record.callback import Recorder
+    from gradattr.store.reader import open_store
+    from gradattr.training.recording.callback import Recorder
 
 __all__ = [
     "GradattrError",
@@ -46,7 +46,7 @@ __all__ = [
     "trace",
     "train",
 ]
-_MODULES_OUTSIDE_API = {"open_store": "gradattr.store", "Recorder": "gradattr.training.record.callback"}
+_MODULES_OUTSIDE_API = {"open_store": "gradattr.store", "Recorder": "gradattr.training.recording.callback"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,9 @@ import torch
 
 import gradattr
 from benchmarks.support.models import arguments, chat_rows, load, summed_row_losses, trained_parameters
-from gradattr.store import Checkpoint, Header, Projection, RowFacts, open_writer
+from gradattr.store.header import Checkpoint, Header, Projection
+from gradattr.store.shard import RowFacts
+from gradattr.store.writer import open_writer
 from projectors import Sketch
 
 LAST_BLOCK = r"layers\.29\."

@@ -16,7 +16,9 @@ import numpy as np
 import gradattr
 from gradattr.config.data import RowOptions
 from gradattr.data import open_rows
-from gradattr.store import Checkpoint, Header, Projection, RowFacts, open_writer
+from gradattr.store.header import Checkpoint, Header, Projection
+from gradattr.store.shard import RowFacts
+from gradattr.store.writer import open_writer
 
 DIM = 128
 SOURCES = 20

@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.support.models import DEVICE, now, run_floor
 from gradattr.collection.collector import open_collector
-from gradattr.collection.loaded_model import with_fit
+from gradattr.collection.loaded_model import transform_from_fit
 from gradattr.collection.spec import GradientSpec
 from gradattr.config.collect import CollectOptions
 from gradattr.config.declare import parse
 from gradattr.data import Batch
-from gradattr.gradients.reducers import Project
+from gradattr.gradients.reducers import ProjectionReducer
 from gradattr.gradients.transforms.kfac import fit_shapes
 from projectors import Sketch
 
@@ -48,7 +48,11 @@ def over_floor(sizes: tuple[int, ...], vocabulary: int, dim: int, dtype: torch.d
     config = LlamaConfig(**dict(zip(KEYS, sizes, strict=True)) | {"num_hidden_layers": 1}, vocab_size=FEW_WORDS)
     model, twin = (AutoModelForCausalLM.from_config(config).to(DEVICE, dtype) for _ in range(2))
     given = {"model": model, "params": "layers", "transform": "kfac"}
-    options, reducer, ratios = parse(CollectOptions, given), Project([Sketch(shapes_of(sizes, vocabulary), dim, 0)]), []
+    options, reducer, ratios = (
+        parse(CollectOptions, given),
+        ProjectionReducer([Sketch(shapes_of(sizes, vocabulary), dim, 0)]),
+        [],
+    )
     with open_collector(GradientSpec.from_options(options, given), options.work) as collector:
         shapes, random = collector.model.selection.shapes, np.random.default_rng(0)
         # The time does not depend on the fit's numbers.
@@ -57,7 +61,7 @@ def over_floor(sizes: tuple[int, ...], vocabulary: int, dim: int, dtype: torch.d
             for key, item in fit_shapes(shapes).items()
         }
         fit |= {f"scale/{name}": np.ones(1) for name in shapes}
-        transform = with_fit(collector.spec, collector.model, collector.ranks, fit)
+        transform = transform_from_fit(collector.spec, collector.model, collector.ranks, fit)
         for _ in range(1 + repeats):
             ids = random.integers(FEW_WORDS, size=(ROWS, TOKENS))
             batch = Batch(np.arange(ROWS), ids, ids, np.full(ROWS, TOKENS), np.ones(ROWS, np.float32))

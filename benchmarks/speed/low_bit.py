@@ -15,7 +15,9 @@ from pathlib import Path
 import numpy as np
 
 import gradattr
-from gradattr.store import Checkpoint, Header, Projection, RowFacts, open_writer
+from gradattr.store.header import Checkpoint, Header, Projection
+from gradattr.store.shard import RowFacts
+from gradattr.store.writer import open_writer
 
 TARGETS = 100
 # 16 KB a row, but for the last two, which show what the width alone costs.

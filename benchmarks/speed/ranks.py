@@ -28,7 +28,7 @@ def megabytes(key: str) -> float:
 
 def run_rank(folder: Path, options: dict, sample_memory: bool) -> None:
     import gradattr.collection.collect
-    from gradattr.models.zero import import_deepspeed
+    from gradattr.models.distributed.zero import import_deepspeed
 
     if options.get("parallel") == "zero":
         import_deepspeed()

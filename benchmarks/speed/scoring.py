@@ -13,7 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gradattr.store import Checkpoint, Header, Projection, RowFacts, open_writer
+from gradattr.store.header import Checkpoint, Header, Projection
+from gradattr.store.shard import RowFacts
+from gradattr.store.writer import open_writer
 
 DIM = 8192
 STORES = {"target.npy": 100, "train.npy": 100_000, "half": 100_000, "million": 1_000_000}

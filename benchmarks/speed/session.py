@@ -17,7 +17,9 @@ from transformers import AutoTokenizer
 import gradattr
 from benchmarks.support.models import MODEL, load, run_minimal_loop
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
-from gradattr.store import RowFacts, Store, open_writer, read_header
+from gradattr.store.reader import Store, read_header
+from gradattr.store.shard import RowFacts
+from gradattr.store.writer import open_writer
 
 
 def cpu_seconds(work: Callable[..., object], *args: object, **keywords: object) -> float:

@@ -5,12 +5,12 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from gradattr.attribution.inputs import open_inputs
+from gradattr.attribution.from_stores.open_stores import open_stores
 from gradattr.config.declare import parse
 from gradattr.config.keywords import AuditKeywords
 from gradattr.config.score import AuditOptions
 from gradattr.errors import GradattrError
-from gradattr.store import PathKind, kind_of
+from gradattr.store.paths import PathKind, kind_of
 from gradattr.workflows.audit.findings import Audit, audit_rows
 from gradattr.workflows.command_wrapper import command
 
@@ -32,4 +32,4 @@ def audit(store: Any, **options: Unpack[AuditKeywords]) -> Audit:
     parsed = parse(AuditOptions, options)
     if isinstance(store, (str, os.PathLike)) and kind_of(store) is PathKind.DATA:
         raise GradattrError(f"{store} is data, not gradients. Collect it first, at a model that was fine-tuned on it.")
-    return audit_rows(open_inputs(store, (), parsed.proj_dim, strict=False), parsed)
+    return audit_rows(open_stores(store, (), parsed.proj_dim, strict=False), parsed)

@@ -38,9 +38,9 @@ def collect(model: Any = None, data: Any = None, **options: Unpack[CollectKeywor
     except Exception as error:
         # torchrun stops the ranks of its own node, but not those of the others.
         if os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
-            from gradattr.models.ranks import tell_other_ranks
+            from gradattr.models.distributed.ranks import report_early_error
 
-            tell_other_ranks(error)
+            report_early_error(error)
         raise
     # torch takes seconds to import, so that waits until the options and files have been checked.
     from gradattr.collection.collect import collect_sets

@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 from gradattr.config.declare import parse
 from gradattr.config.keywords import ExportKeywords
 from gradattr.config.score import ExportOptions
-from gradattr.store import Store, open_store
+from gradattr.store.reader import Store, open_store
 from gradattr.workflows.command_wrapper import command
 from gradattr.workflows.export import export_as_arrays
 

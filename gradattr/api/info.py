@@ -7,7 +7,9 @@ from typing_extensions import Unpack
 from gradattr.config.declare import parse
 from gradattr.config.keywords import InfoKeywords
 from gradattr.config.score import InfoOptions
-from gradattr.store import Description, Store, as_path, describe
+from gradattr.store.paths import as_path
+from gradattr.store.reader import Store
+from gradattr.store.summary import Description, describe
 from gradattr.workflows.command_wrapper import command
 
 

@@ -31,12 +31,12 @@ def train(**options: Unpack[TrainKeywords]) -> list[Path]:
     parsed = parse(TrainOptions, keywords)
 
     # torch takes seconds to import, so that waits until the options have been checked.
-    from gradattr.models.ranks import init_ranks
+    from gradattr.models.distributed.ranks import init_ranks
     from gradattr.training.train import resolved, run
     from gradattr.training.train_folder import TrainingFolder
 
     parsed = resolved(parsed)
-    parsed.require_used(set(keywords))
+    parsed.check_lora_options(set(keywords))
     TrainingFolder(Path(str(parsed.out))).require_writable(parsed.output.overwrite)
     with init_ranks(parsed.parallel, parsed.loading.device) as ranks:
         return run(parsed, ranks)

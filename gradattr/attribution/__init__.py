@@ -22,5 +22,5 @@ What builds on scores:
 
 To add a metric for stored gradients, write it in from_stores/, choose it in `_StoreScorer._prepare_metric`, and add it
 to `Metric` in config/score.py and to metric_labels.py. To add a way of scoring, put a module or package next to bm25.py
-that returns a `ScoreSource`, and call it from api/score.py. losses.py in from_stores/ is the shortest example.
+that returns a `ScoreSource`, and call it from workflows/scoring.py. losses.py in from_stores/ is the shortest example.
 """

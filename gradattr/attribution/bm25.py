@@ -12,11 +12,11 @@ import numpy as np
 import regex
 from scipy import sparse
 
-from gradattr.attribution.groups import aggregate_scores, group_targets, scoring_method, set_weights
-from gradattr.attribution.source import ScoreBlock, ScoreSource
+from gradattr.attribution.aggregation import aggregate_scores, group_targets, scoring_method, target_set_weights
+from gradattr.attribution.score_source import ScoreBlock, ScoreSource
 from gradattr.config.score import ScoreOptions
-from gradattr.data import BadRow, Rows, open_rows, own_text
-from gradattr.data.content import preview
+from gradattr.data import BadRow, Rows, open_rows, search_text_of
+from gradattr.data.shapes.content import preview
 from gradattr.data.trained_text import row_contents
 from gradattr.errors import GradattrError
 from gradattr.store.shard import spans
@@ -37,10 +37,10 @@ def bm25_weights(counts: sparse.csr_array, lengths: np.ndarray) -> sparse.csr_ar
     return sparse.csr_array((weights, counts.indices, counts.indptr), counts.shape)
 
 
-def match_words(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
+def score_with_bm25(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
     """Return the BM25 score of every training row, with each target as a query. All inputs are data, not stores."""
     if options.aggregate:
-        set_weights(options.weights, len(targets))  # refuse wrong weights before reading any data
+        target_set_weights(options.weights, len(targets))  # refuse wrong weights before reading any data
     files = options.recomputing.files
     train_rows = open_rows(train, files.rows)
 
@@ -130,4 +130,4 @@ def _texts(rows: Rows) -> Iterator[tuple[str, str]]:
             yield "", ""
         else:
             contents = row_contents(rows, row)
-            yield own_text(rows, row, columns), preview(contents) if contents else ""
+            yield search_text_of(rows, row, columns), preview(contents) if contents else ""

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from gradattr.attribution.from_stores.standard_errors import max_normal_bound
 from gradattr.attribution.metric_labels import metric_labels
-from gradattr.attribution.source import (
-    Method,
+from gradattr.attribution.score_source import (
     ScoreBlock,
     ScoreSource,
+    ScoringMethod,
     column_titles,
-    end_names,
     error_legend,
     introduction,
+    ranking_headings,
 )
-from gradattr.attribution.standard_errors import largest_of
 from gradattr.attribution.top_rows import Candidates, TopRows
 from gradattr.errors import GradattrError
 from gradattr.store.frames import rows_frame
@@ -160,12 +160,12 @@ class TopAndBottom(NamedTuple):
         return _rankings_html(self) if all(isinstance(end, Ranking) for end in self) else None
 
 
-def score_text(score: float, metric: str) -> str:
+def format_score(score: float, metric: str) -> str:
     """Format a score with the precision that suits its metric."""
     return format(score, metric_labels(metric).number_format)
 
 
-def error_text(error: float | None, metric: str) -> str:
+def format_standard_error(error: float | None, metric: str) -> str:
     """Format a standard error, which is 0 for an exact score and None if it is unknown."""
     if error is None:
         return ""
@@ -194,7 +194,7 @@ def _noise_warning(top: Sequence[RankedRow], ranked_rows: int) -> list[str]:
     if not top or top[0].error is None:
         return []
     first, error = top[0], top[0].error
-    if abs(first.score) < largest_of(2 * ranked_rows) * error:
+    if abs(first.score) < max_normal_bound(2 * ranked_rows) * error:
         return [
             f"The top is within the noise: among {format_count(ranked_rows, 'row')}, "
             "noise alone can give such a score.",
@@ -205,7 +205,7 @@ def _noise_warning(top: Sequence[RankedRow], ranked_rows: int) -> list[str]:
     return []
 
 
-def _ranking_lines(top: Sequence[RankedRow], bottom: Sequence[RankedRow], method: Method) -> list[str]:
+def _ranking_lines(top: Sequence[RankedRow], bottom: Sequence[RankedRow], method: ScoringMethod) -> list[str]:
     """Return the lines that list both ends of one ranking in a terminal."""
     if not top:
         return [f"  Nothing to rank: this target, or every training row, has no {method.needs}."]
@@ -224,11 +224,11 @@ def _ranking_lines(top: Sequence[RankedRow], bottom: Sequence[RankedRow], method
 
 
 def _format_numbers(item: RankedRow, metric: str) -> str:
-    text = score_text(item.score, metric)
+    text = format_score(item.score, metric)
     if item.error is not None:
-        text += " " + error_text(item.error, metric).ljust(len(error_text(1, metric)))
+        text += " " + format_standard_error(item.error, metric).ljust(len(format_standard_error(1, metric)))
     if item.by_set:
-        text += f"  [{' '.join(score_text(score, metric) for score in item.by_set)}]"
+        text += f"  [{' '.join(format_score(score, metric) for score in item.by_set)}]"
     return text
 
 
@@ -252,15 +252,15 @@ def ranking_tables(rankings: Sequence[Ranking]) -> list[RankingTable]:
 
 def _ranking_table(ranking: Ranking) -> RankingTable:
     source, items = ranking._context.source, ranking[:_MAX_TABLE_ROWS]
-    metric, (top_name, bottom_name) = source.method.metric, end_names(source)
+    metric, (top_name, bottom_name) = source.method.metric, ranking_headings(source)
     columns = {
         "row": [str(item.row) for item in items],
-        metric: [score_text(item.score, metric) for item in items],
+        metric: [format_score(item.score, metric) for item in items],
     }
     if source.errors:
-        columns["error"] = [error_text(item.error, metric) for item in items]
+        columns["error"] = [format_standard_error(item.error, metric) for item in items]
     for index in range(len(items[0].by_set)):
-        columns[f"TARGET {index + 1}"] = [score_text(item.by_set[index], metric) for item in items]
+        columns[f"TARGET {index + 1}"] = [format_score(item.by_set[index], metric) for item in items]
     columns[top_name if ranking._context.is_top else bottom_name] = [item.text for item in items]
     remarks = ranking_remarks(items)
     if len(ranking) > len(items):

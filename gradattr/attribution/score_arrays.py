@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
+from gradattr.attribution.score_source import ScoreBlock, ScoreSource, ScoringMethod
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.store.array_record import Record, write_array
-from gradattr.store.arrays import BareRows, bare_file
+from gradattr.store.array_record import ArrayRecord, write_array
+from gradattr.store.bare_arrays import BareRows, open_bare_array
 from gradattr.store.export import row_tensors
 from gradattr.store.paths import PathKind, as_path, kind_of
 from gradattr.store.serialization import TensorFile, parsing
@@ -73,7 +73,7 @@ def _record_tensors(source: ScoreSource, usable: np.ndarray, by_set: np.ndarray)
 def _row_set_to_json(row_set: RowSet) -> dict[str, Any]:
     return {
         "header": None,
-        **(row_set.made_by or {}),
+        **(row_set.manifest_json or {}),
         "name": row_set.name,
         "rows": row_set.count,
         "data": row_set.data,
@@ -81,8 +81,8 @@ def _row_set_to_json(row_set: RowSet) -> dict[str, Any]:
 
 
 def _row_set_from_json(item: dict[str, Any]) -> RowSet:
-    made_by = {key: value for key, value in item.items() if key not in ("name", "rows", "data")}
-    return RowSet(item["name"], item["rows"], item["data"], made_by=made_by)
+    manifest_json = {key: value for key, value in item.items() if key not in ("name", "rows", "data")}
+    return RowSet(item["name"], item["rows"], item["data"], manifest_json=manifest_json)
 
 
 def load_scores(path_or_array: Any) -> tuple[ScoreSource, np.ndarray, np.ndarray]:
@@ -94,11 +94,11 @@ def load_scores(path_or_array: Any) -> tuple[ScoreSource, np.ndarray, np.ndarray
     if kind is PathKind.RECORDED_ARRAY:
         raise GradattrError(f"{path} holds gradients, not scores. Name the --out of `gradattr score`.")
     if kind is PathKind.BARE_ARRAY or (kind is PathKind.FOREIGN and path.is_file()):
-        return _load_plain(bare_file(path), (str(path),))
+        return _load_plain(open_bare_array(path), (str(path),))
     if kind is not PathKind.SCORES:
         cause = "is not a .npy file of scores" if path.exists() else "does not exist"
         raise GradattrError(f"{path} {cause}. Make one with: gradattr score TRAIN TARGET --aggregate mean --out F.npy")
-    record = Record(path)
+    record = ArrayRecord(path)
     if not record.has_recorded_layout() or not record.intact().all():
         raise OutputExists(
             f"{path} no longer fits its record. Run `gradattr score` again with --overwrite. "
@@ -111,7 +111,7 @@ def load_scores(path_or_array: Any) -> tuple[ScoreSource, np.ndarray, np.ndarray
 def _load_recorded(path: Path, record: TensorFile) -> tuple[ScoreSource, np.ndarray, np.ndarray]:
     content, usable = record.content, record.read("usable")
     matrix = np.asarray(np.load(path, mmap_mode="r")).reshape(len(usable), -1)
-    method = Method(**{item.name: content[item.name] for item in fields(Method) if item.name in content})
+    method = ScoringMethod(**{item.name: content[item.name] for item in fields(ScoringMethod) if item.name in content})
     method = replace(  # JSON has turned its tuples into lists
         method,
         weights=tuple(method.weights),
@@ -156,7 +156,7 @@ def _recorded_targets(record: TensorFile) -> tuple[RowSet, ...]:
 
 def _load_plain(rows: BareRows, files: tuple[str, ...]) -> tuple[ScoreSource, np.ndarray, np.ndarray]:
     """Load an array that has no record. Each of its columns counts as one target."""
-    matrix = np.asarray(rows.as_given())
+    matrix = np.asarray(rows.as_original_array())
     if matrix.dtype != np.float32:
         matrix = matrix.astype(np.float64, copy=False)
     matrix = matrix.reshape(len(matrix), -1)
@@ -166,7 +166,7 @@ def _load_plain(rows: BareRows, files: tuple[str, ...]) -> tuple[ScoreSource, np
     count, width = matrix.shape
     usable = np.ones(count, bool)
     source = ScoreSource(
-        method=Method(metric="unknown", aggregate=None, weights=(), dim=0),
+        method=ScoringMethod(metric="unknown", aggregate=None, weights=(), dim=0),
         train=RowSet(rows.name, count),
         targets=(RowSet(f"the columns of {rows.name}", width),),
         usable_targets=np.ones(width, bool),

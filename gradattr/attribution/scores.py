@@ -12,8 +12,8 @@ import numpy as np
 
 from gradattr.attribution.ranking import Ranking, Rankings, TopAndBottom, ranking_tables
 from gradattr.attribution.score_arrays import load_scores, save_array
-from gradattr.attribution.score_files import require_free, save_every_row, save_rankings
-from gradattr.attribution.source import ScoreBlock, ScoreSource, column_titles, error_legend, introduction
+from gradattr.attribution.score_source import ScoreBlock, ScoreSource, column_titles, error_legend, introduction
+from gradattr.attribution.score_tables import check_scores_output, save_every_row, save_rankings
 from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
 from gradattr.store.array_record import is_npy
@@ -152,7 +152,7 @@ class Scores:
             return rows_frame(
                 source.train, rows, {f"target_{index}": column for index, column in enumerate(matrix.T)}, data
             )
-        target = checked_target(self, target)
+        target = check_target(self, target)
         [column] = self.columns([target])
         has_score = self.usable & source.usable_columns[target]
         numbers = {"score": np.where(has_score, column, np.nan)}
@@ -226,7 +226,7 @@ class Scores:
 def compute_scores(source: ScoreSource, top_k: int, out: Path | None, overwrite: bool) -> Scores:
     """Read a source once, ranking its rows and, if `out` is given, writing them to that array or table."""
     if out:
-        require_free(source, out, overwrite)
+        check_scores_output(source, out, overwrite)
     rankings, usable = Rankings(source, top_k), np.zeros(source.train.count, bool)
     matrix = _empty_matrix(source) if 4 * math.prod(source.shape) <= MAX_KEPT_BYTES else None
 
@@ -265,7 +265,7 @@ def open_scores(scores: Any, top_k: int = ScoreOptions.top_k) -> Scores:
     return scores
 
 
-def checked_target(scores: Scores, target: Any) -> int:
+def check_target(scores: Scores, target: Any) -> int:
     """Check that `target` is the number of a column of these scores, and return it. None means 0."""
     count = len(scores.source.usable_columns)
     if target is None:

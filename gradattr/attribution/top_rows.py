@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.source import ScoreBlock
+from gradattr.attribution.score_source import ScoreBlock
 
 _PART_OVERHEAD = 32  # the three array objects of a part take about as much memory as this many rows
 

@@ -15,8 +15,8 @@ from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import has_adam_state
 from gradattr.models import adapter_weights
-from gradattr.store import Header
-from gradattr.training.record.matching import RowMatches, match_rows
+from gradattr.store.header import Header
+from gradattr.training.matching.rows import RowMatches, match_rows
 from gradattr.training.record.training_run import TrainingRun, find_run
 from gradattr.utils.console import format_count, note
 

@@ -13,15 +13,15 @@ from gradattr.collection.loaded_model import LoadedModel
 from gradattr.collection.spec import GradientSpec
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import cudnn_attention_disabled, detect_large_attention_logits
-from gradattr.gradients.forward import Forward, find_forward
-from gradattr.gradients.fused_llama import fuse_blocks, own_blocks_note
+from gradattr.gradients.forward import ForwardPass, find_forward
+from gradattr.gradients.fused_llama import fuse_blocks, not_fused_note
 from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.gradients.layer_map import LayerMap, map_layers
 from gradattr.gradients.objectives import CrossEntropy, CustomLoss
 from gradattr.gradients.per_example import PerExampleGradients
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.names import text_config
-from gradattr.models.ranks import Ranks
 from gradattr.utils.console import format_count, note
 
 Backend = PerExampleGradients | HiddenStates
@@ -74,7 +74,7 @@ def longest_batched(model: LoadedModel) -> tuple[float, str | None]:
     return min(limits, key=lambda limit: limit[0])
 
 
-def _checked_forward(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Forward:
+def _checked_forward(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> ForwardPass:
     """Find the model's forward pass, and avoid fused attention in layers where its gradients are inaccurate."""
     with detect_large_attention_logits(model.module) as fragile:
         forward = find_forward(model.module, model.device, ranks)
@@ -89,7 +89,7 @@ def _checked_forward(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Fo
 
 
 def _gradient_backend(
-    spec: GradientSpec, model: LoadedModel, forward: Forward, plain_autograd: bool
+    spec: GradientSpec, model: LoadedModel, forward: ForwardPass, plain_autograd: bool
 ) -> PerExampleGradients:
     selection, fused = model.selection, None
     objective = CrossEntropy() if spec.loss_fn is None else CustomLoss(spec.loss_fn)  # the collector loads any other
@@ -111,7 +111,7 @@ def _gradient_backend(
             f"{_autograd_message(layer_map.autograd_parameters)} Rows are run one at a time, which is exact but slower."
         )
     elif isinstance(stack := fuse_blocks(layer_map, selection), str):
-        note(own_blocks_note(stack))
+        note(not_fused_note(stack))
     else:
         fused = stack
     float16 = model.dtype == "float16" or forward.dtype == torch.float16

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from gradattr.data import BATCH_TOKENS, Examples, plan_batches
-from gradattr.gradients.forward import Forward
+from gradattr.gradients.forward import ForwardPass
 from gradattr.gradients.logits import LOGITS_AT_ONCE
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.memory import free_bytes
 from gradattr.models.names import text_config
-from gradattr.models.ranks import Ranks
 from gradattr.models.state import is_checkpointed
 
 Group = list[np.ndarray]  # batches of row numbers that are projected together; usually a single batch
@@ -26,7 +26,7 @@ _GPU_TOKENS = 256, 32768
 _BYTES_PER_LOGIT = 10  # the logits, their gradient in float32, and that gradient in the model's precision
 
 
-def default_batch_tokens(forward: Forward, *, fused: bool) -> int:
+def default_batch_tokens(forward: ForwardPass, *, fused: bool) -> int:
     """Return the default of --batch-tokens: a constant on a CPU, and as many as fit on a GPU."""
     if forward.device.type != "cuda":
         return _FUSED_CPU_TOKENS if fused else BATCH_TOKENS["cpu"]
@@ -34,7 +34,7 @@ def default_batch_tokens(forward: Forward, *, fused: bool) -> int:
     return tokens_that_fit(forward, sum(map(free_bytes, devices)), fused=fused)
 
 
-def tokens_that_fit(forward: Forward, free_bytes: int, *, fused: bool) -> int:
+def tokens_that_fit(forward: ForwardPass, free_bytes: int, *, fused: bool) -> int:
     """Estimate how many tokens fit in half the free memory. The rest is for optimizer state and targets."""
     config = text_config(forward.model)
     if not all(isinstance(getattr(config, key, None), int) for key in ("hidden_size", "num_hidden_layers")):

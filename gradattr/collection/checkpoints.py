@@ -17,7 +17,7 @@ from gradattr.models.load import with_default_dtype
 from gradattr.utils.console import note
 
 
-def at_each_checkpoint(spec: GradientSpec) -> list[GradientSpec]:
+def specs_by_checkpoint(spec: GradientSpec) -> list[GradientSpec]:
     """Return one spec for each checkpoint, with its model's name, revision and dtype filled in.
 
     Without --checkpoints the list has one entry. All checkpoints of a series use the dtype of the first.

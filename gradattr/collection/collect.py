@@ -13,20 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.collection.auto_transform import with_best_transform
-from gradattr.collection.checkpoints import at_each_checkpoint, trained_token_options, with_token_defaults
+from gradattr.collection.checkpoints import specs_by_checkpoint, trained_token_options, with_token_defaults
 from gradattr.collection.collector import Collector, open_collector
 from gradattr.collection.fit import FittedSet, load_or_fit
 from gradattr.collection.follow.row_weights import with_followed_rows
 from gradattr.collection.follow.saved_settings import with_saved_settings
 from gradattr.collection.header import (
+    check_same_on_all_ranks,
     keep_stored_max_length,
     make_header,
     note_changed_learning_rates,
     projection_of,
-    require_same_on_all_ranks,
 )
-from gradattr.collection.loaded_model import optimizer_state_of, ranks_for, with_fit
-from gradattr.collection.objective import require_objective
+from gradattr.collection.loaded_model import find_optimizer_state, open_ranks, transform_from_fit
+from gradattr.collection.objective import check_objective
 from gradattr.collection.preview import announce_dense_cost, preview_parameters, preview_set
 from gradattr.collection.probe import probed_checkpoint, take_probe, with_probed_rows, with_reference_config
 from gradattr.collection.request import Job, Request
@@ -35,19 +35,14 @@ from gradattr.collection.tokenizer import ModelTokenizer, StoredExamples
 from gradattr.config.collect import FITTED_TRANSFORMS, TRANSFORMS
 from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
-from gradattr.gradients.reducers import Project
+from gradattr.gradients.reducers import ProjectionReducer
 from gradattr.gradients.transforms import Transform
 from gradattr.gradients.transforms.base import Arrays
-from gradattr.models.ranks import Ranks
-from gradattr.store import (
-    Checkpoint,
-    Header,
-    Store,
-    Writer,
-    attachments_digest,
-    open_store,
-    open_writer,
-)
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.store.attachments import attachments_digest
+from gradattr.store.header import Checkpoint, Header
+from gradattr.store.reader import Store, open_store
+from gradattr.store.writer import Writer, open_writer
 from gradattr.utils.console import format_count, note
 
 
@@ -69,12 +64,12 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
 
     The result has None for a store that is not complete, as after a dry run or while other parts are running.
     """
-    options, specs = request.options, at_each_checkpoint(request.spec)
-    with ranks_for(specs[0].loading, options.work.parallel) as ranks, ExitStack() as cleanup:
-        with ranks.all_or_none():
+    options, specs = request.options, specs_by_checkpoint(request.spec)
+    with open_ranks(specs[0].loading, options.work.parallel) as ranks, ExitStack() as cleanup:
+        with ranks.share_errors():
             row_tokenizer = ModelTokenizer(specs[0].loading)
             for spec in specs:
-                optimizer_state_of(spec)  # raises if it is needed and missing
+                find_optimizer_state(spec)  # raises if it is needed and missing
             if options.like is None:
                 request, specs, sets = _apply_training_settings(request, specs, sets, row_tokenizer)
             else:
@@ -83,12 +78,12 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
             _tokenize(request, job, rows, specs[0], row_tokenizer, ranks, cleanup)
             for job, rows in zip(request.jobs, sets, strict=True)
         ]
-        with ranks.all_or_none():
+        with ranks.share_errors():
             specs = _choose_method(request, specs, tasks[0], sets[0], row_tokenizer, cleanup)
             for task in tasks:
                 objective = request.spec_of(task.job, specs[0]).objective
                 if objective.objective != "loss":
-                    require_objective(specs[0], objective, task.examples, task.job.prefix)
+                    check_objective(specs[0], objective, task.examples, task.job.prefix)
 
         # A header lists all of a store's checkpoints, so each checkpoint of a series is loaded once beforehand.
         series = [probed_checkpoint(spec, ranks) for spec in specs] if len(specs) > 1 else []
@@ -176,11 +171,11 @@ def _collect_checkpoint(
     options, ranks = request.options, collector.ranks
     probe = None
     if not series and not options.dry_run:
-        with nullcontext() if ranks.sharded else ranks.all_or_none():
+        with nullcontext() if ranks.sharded else ranks.share_errors():
             probe = take_probe(collector.model, collector.backend.forward)
     if _needs_fit(request, collector.spec):
         fit = _fit(request, collector, tasks, [collector.model.checkpoint_with(None, probe)])
-        collector.transform = with_fit(collector.spec, collector.model, ranks, fit)
+        collector.transform = transform_from_fit(collector.spec, collector.model, ranks, fit)
         del fit  # it can be large, and the transform has its own copy
     checkpoint = collector.model.checkpoint_with(collector.transform, probe)
     if series and checkpoint != series[index]:
@@ -189,7 +184,7 @@ def _collect_checkpoint(
     headers = []
     for task in tasks:
         header = _make_header(request, collector, task, series or [checkpoint])
-        request.spec_of(task.job, collector.spec).require_like(header)
+        request.spec_of(task.job, collector.spec).check_like(header)
         existing = request.spec.stores.get(task.job.out)
         if existing and index == 0 and not options.dry_run:
             note_changed_learning_rates(task.job.out, existing, header)
@@ -216,18 +211,18 @@ def _write_missing_rows(
     if not missing:
         return
     task.computed = True
-    with ranks.all_or_none():
+    with ranks.share_errors():
         if isinstance(task.examples, StoredExamples):
             task.examples = task.examples.tokenized()
         if ranks.first:
             announce_dense_cost(collector, math.ceil(missing / ranks.count))
-    reducer = Project(collector.projectors, header.number_format)
-    with collector.differentiating(request.spec_of(task.job, collector.spec).objective):
+    reducer = ProjectionReducer(collector.projectors, header.number_format)
+    with collector.using_objective(request.spec_of(task.job, collector.spec).objective):
         collector.write(task.examples, _transform_for(task, collector), reducer, writer, task.job.out)
 
 
 def _print_dry_run(collector: Collector, tasks: list[_Task], headers: list[Header]) -> None:
-    with collector.ranks.all_or_none():
+    with collector.ranks.share_errors():
         if collector.ranks.first:
             for task, header in zip(tasks, headers, strict=True):
                 print(preview_set(task.job.out, task.examples, header))
@@ -266,7 +261,7 @@ def _open_writer(
     # A large preconditioner is saved only once, with the first checkpoint of the training rows.
     saved_elsewhere = TRANSFORMS[header.transform].kept_once and (index > 0 or not request.holds_rows(task.job))
     attachments = transform.attachments(keep=ranks.first) if transform and not saved_elsewhere else None
-    with ranks.all_or_none():
+    with ranks.share_errors():
         if not ranks.first:
             return None
         writer = open_writer(
@@ -289,19 +284,19 @@ def _make_header(request: Request, collector: Collector, task: _Task, checkpoint
     record: dict[str, Any] = task.examples.record() | {"inputs": task.inputs, "vocabulary": task.vocabulary}
     if spec.tokens.max_length is None and (existing := spec.stores.get(task.job.out)):
         keep_stored_max_length(record["token_options"], existing, task.examples)
-    with collector.differentiating(spec.objective):
+    with collector.using_objective(spec.objective):
         settings = request.settings(task.job, spec)
         header = make_header(spec, collector.model, checkpoints, projection, record, settings, collector.identity)
         resumed = None if request.options.overwrite else spec.stores.get(task.job.out)
         header = with_probed_rows(with_reference_config(header, collector), collector, task.examples, resumed)
-    require_same_on_all_ranks(collector.ranks, header, task.examples)
+    check_same_on_all_ranks(collector.ranks, header, task.examples)
     return header
 
 
 def _finish(task: _Task, writer: Writer | None, ranks: Ranks) -> None:
     """Finish the store if it has all its rows, and tell the user."""
     out = task.job.out
-    with ranks.all_or_none():
+    with ranks.share_errors():
         task.store = writer.finish() if writer else None
     task.complete = ranks.broadcast(task.store is not None)
     if task.store is not None:

@@ -35,10 +35,10 @@ from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.gradients.per_example import ParameterReached, PerExampleGradients
 from gradattr.gradients.reducers import BUFFER_NUMBERS, Reducer
 from gradattr.gradients.transforms import Transform
+from gradattr.models.distributed.ranks import ONE_PROCESS, Ranks
 from gradattr.models.memory import download, is_out_of_memory
-from gradattr.models.ranks import ONE_PROCESS, Ranks
 from gradattr.models.state import is_checkpointed
-from gradattr.store import Writer
+from gradattr.store.writer import Writer
 from gradattr.utils.console import alarm, format_count, note
 from projectors import Projector, Rademacher, Sketch, Whole
 
@@ -100,11 +100,11 @@ class Collector:
                 self.spec, options, self.model, forward, self.ranks, self._references
             )
             if options.reference:
-                self.fit_batches_again()
+                self.refit_batch_size()
         return self._objectives[options]
 
     @contextmanager
-    def differentiating(self, options: ObjectiveOptions) -> Iterator[None]:
+    def using_objective(self, options: ObjectiveOptions) -> Iterator[None]:
         """Use another objective inside this block. Targets can have a different one from the training rows."""
         if options == self.spec.objective:
             yield
@@ -187,7 +187,7 @@ class Collector:
         ) as workers:
             while groups_by_rank := ranks.run_on_first(next_round):
                 # Sharded ranks cannot tell each other of an error, because the others are waiting inside the model.
-                with nullcontext() if ranks.sharded else ranks.all_or_none():
+                with nullcontext() if ranks.sharded else ranks.share_errors():
                     computed: list[Any] = [
                         self._dispatch_group(examples, group, transform, reducer, workers)
                         for group in groups_by_rank[ranks.rank]
@@ -224,7 +224,7 @@ class Collector:
     ) -> None:
         """Compute and write the rows that a store still lacks. Only the first rank has a writer."""
         rows, output = np.arange(0), Output(title)
-        with self.ranks.all_or_none():
+        with self.ranks.share_errors():
             if writer is not None:
                 rows = writer.pending()
                 output = StoreOutput(title, writer, examples)
@@ -237,11 +237,11 @@ class Collector:
             note("Stopping: the finished rows are kept. Rerun the same command to resume.")
             raise
 
-    def batch_of(self, examples: Examples, rows: np.ndarray) -> Batch:
+    def make_batch(self, examples: Examples, rows: np.ndarray) -> Batch:
         """Collate the rows, leaving out trailing tokens that cannot affect the result."""
         return collate(examples, rows, "end" if self._must_run_alone(examples, rows) else self.backend.stop)
 
-    def fit_batches_again(self) -> None:
+    def refit_batch_size(self) -> None:
         """Shrink the default batch size after something else, such as a reference model, has taken memory."""
         if self.work.batch_tokens is None:
             self.batch_tokens = min(self.ranks.all_gather(min(self.batch_tokens, self._tokens_that_fit())))
@@ -340,7 +340,7 @@ class Collector:
         tokens = padded_tokens(examples, [rows])
         if len(rows) > 1 and (tokens > self.batch_tokens or backend.one_row_at_a_time):
             return None
-        batch = self.batch_of(examples, rows)
+        batch = self.make_batch(examples, rows)
         try:
             with cudnn_attention_disabled(self.model.device):
                 return backend.compute(batch, transform, reducer, buffers)

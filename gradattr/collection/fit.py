@@ -19,9 +19,10 @@ from gradattr.errors import GradattrError
 from gradattr.gradients.reducers import Reducer
 from gradattr.gradients.transforms import FitInputs, Transform
 from gradattr.gradients.transforms.base import Arrays
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.names import input_embedding
-from gradattr.models.ranks import Ranks
-from gradattr.store import Header, earlier_fit
+from gradattr.store.fit import find_stored_fit
+from gradattr.store.header import Header
 
 
 class FittedSet(NamedTuple):
@@ -38,8 +39,10 @@ def load_or_fit(collector: Collector, sets: Sequence[FittedSet], *, overwrite: b
 
     def load_saved(fitted_set: FittedSet) -> Arrays | None:
         header = fitted_set.header(None)
-        with ranks.all_or_none():
-            return earlier_fit(fitted_set.out, header, fitted_set.examples.hashes, overwrite) if ranks.first else None
+        with ranks.share_errors():
+            return (
+                find_stored_fit(fitted_set.out, header, fitted_set.examples.hashes, overwrite) if ranks.first else None
+            )
 
     saved = load_saved(training)
     for targets in sets[1:]:
@@ -72,7 +75,7 @@ def _fit(collector: Collector, examples: Examples) -> Arrays:
 
     vocabulary_sizes = {collector.backend.forward.vocabulary, input_embedding(model.module).num_embeddings}
     inputs = FitInputs(model.selection, vocabulary_sizes, model.device, usable, options, run)
-    with nullcontext() if ranks.sharded else ranks.all_or_none():
+    with nullcontext() if ranks.sharded else ranks.share_errors():
         return Transform.by_name[options.transform].fit(inputs) if ranks.sharded or ranks.first else {}
 
 

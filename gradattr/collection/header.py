@@ -16,9 +16,10 @@ from gradattr.config.collect import TRANSFORMS
 from gradattr.config.declare import flag
 from gradattr.data import Examples, RowFlag
 from gradattr.errors import GradattrError
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.fingerprint import combine_digests
-from gradattr.models.ranks import Ranks
-from gradattr.store import ALIASES, Checkpoint, Header, Projection, resume_key
+from gradattr.store.compare import ALIASES, resume_key
+from gradattr.store.header import Checkpoint, Header, Projection
 from gradattr.utils.console import note
 from projectors import Projector
 
@@ -97,7 +98,7 @@ def projection_of(projectors: Sequence[Projector], seed: int) -> Projection:
     return Projection(projectors[0].KIND, projectors[0].VERSION, seed, dims, layouts)
 
 
-def require_same_on_all_ranks(ranks: Ranks, header: Header, examples: Examples) -> None:
+def check_same_on_all_ranks(ranks: Ranks, header: Header, examples: Examples) -> None:
     """Raise an error if any rank has different rows, weights or settings from the first."""
     local = {
         "rows": xxhash.xxh3_128_hexdigest(examples.hashes.tobytes()),

@@ -29,16 +29,28 @@ from gradattr.gradients.optimizer_state import find_state, load_moments
 from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.transforms import Transform, TransformState
 from gradattr.models import adapter_weights, choose_device, fresh_lora, language_model, load_model, select_parameters
-from gradattr.models.fingerprint import SavedModel, adapter_fingerprint, variant, weights_fingerprint
+from gradattr.models.distributed.ranks import ONE_PROCESS, Ranks, init_ranks
+from gradattr.models.distributed.sharded import (
+    load_memory_mapped,
+    parallel_mode_of,
+    reshard,
+    shard,
+    strip_wrappers,
+    unflatten_fsdp1,
+)
+from gradattr.models.distributed.zero import zero_for_collection
+from gradattr.models.fingerprint import CheckpointHasher, adapter_fingerprint, variant, weights_fingerprint
 from gradattr.models.load import wrap_out_of_memory
-from gradattr.models.multimodal import other_towers
+from gradattr.models.multimodal import non_text_towers
 from gradattr.models.names import input_embedding
-from gradattr.models.quantization import require_gradients
-from gradattr.models.ranks import ONE_PROCESS, Ranks, init_ranks
-from gradattr.models.sharded import callable_root, engine_of, load_mapped, reshard, shard, with_plain_parameters
+from gradattr.models.quantization import check_passes_gradients
 from gradattr.models.state import freeze_parameters
-from gradattr.models.zero import zero_for_collection
-from gradattr.store import Checkpoint, Header, Probe, as_recorded, attachments_digest, open_store, read_fit
+from gradattr.store.attachments import attachments_digest
+from gradattr.store.compare import match_recorded_fingerprints
+from gradattr.store.fit import read_fit
+from gradattr.store.header import Checkpoint, Header
+from gradattr.store.probe import Probe
+from gradattr.store.reader import open_store
 from gradattr.utils.console import note
 
 
@@ -62,9 +74,9 @@ class LoadedModel:
 
 
 @contextmanager
-def ranks_for(loading: ModelOptions, parallel: str | None) -> Iterator[Ranks]:
+def open_ranks(loading: ModelOptions, parallel: str | None) -> Iterator[Ranks]:
     """Start the ranks that --parallel asks for, or join those that a live model is already sharded over."""
-    engine = engine_of(loading.model)
+    engine = parallel_mode_of(loading.model)
     if not isinstance(loading.model, (str, type(None))) and parallel not in (None, engine or "ddp"):
         state = f"is already under {engine}" if engine else "is taken as it is: shard it yourself, or pass its name"
         raise GradattrError(f"--parallel {parallel} cannot be applied, since a live model {state}.")
@@ -91,20 +103,20 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
         loading = replace(loading, **ranks.broadcast(inherited))
     stored_fingerprints = {checkpoint.weights for header in headers for checkpoint in header.checkpoints}
     aliases = spec.cache.aliases
-    with ranks.all_or_none():
+    with ranks.share_errors():
         if is_path:
-            saved = SavedModel(loading, spec.cache.digests, sharded=to_shard)
-            model = load_mapped(loading) if to_shard else load_model(loading)
+            saved = CheckpointHasher(loading, spec.cache.digests, sharded=to_shard)
+            model = load_memory_mapped(loading) if to_shard else load_model(loading)
             with wrap_out_of_memory(loading):
                 weights, adapter, older_fingerprints = saved.fingerprints(model, stored_fingerprints)
             aliases |= older_fingerprints
         else:
-            model = callable_root(loading.model)
+            model = strip_wrappers(loading.model)
     if spec.record:
-        with ranks.all_or_none():
+        with ranks.share_errors():
             spec.record.check_base_model(model)
     reshard(model)
-    with with_plain_parameters(model):
+    with unflatten_fsdp1(model):
         if not is_path:
             weights = weights_fingerprint(model)
         has_adapter = bool(adapter_weights(model))
@@ -118,13 +130,13 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
         raise GradattrError("A fresh adapter cannot join a model that is already sharded. Attach it before sharding.")
     with ExitStack() as stack:
         if fresh_adapter:
-            beyond_text = _adapts_other_towers(model, is_path, headers)
-            model = stack.enter_context(fresh_lora(model, spec.lora, gradient.seed, beyond_text))
+            include_towers = _adapts_other_towers(model, is_path, headers)
+            model = stack.enter_context(fresh_lora(model, spec.lora, gradient.seed, include_towers))
             note(f"Attached a fresh adapter of rank {spec.lora.lora_rank}, drawn from seed {gradient.seed}.")
         if to_shard:
             with wrap_out_of_memory(loading):
                 shard(model, loading, ranks, stack)
-        with with_plain_parameters(model):
+        with unflatten_fsdp1(model):
             selection = SelectedParameters.of(
                 model, select_parameters(model, params) if gradient.features == "gradient" else {}
             )
@@ -132,9 +144,9 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
             if fresh_adapter or not is_path:
                 adapter = adapter_fingerprint(model)
             checkpoint = Checkpoint(weights, adapter, None, variant(model), name, spec.learning_rate)
-        if loading.rope_scaling is None and checkpoint.variant != variant(model, of_text=False):
-            aliases["variant"] = variant(model, of_text=False)
-        checkpoint = as_recorded(checkpoint, aliases, headers)
+        if loading.rope_scaling is None and checkpoint.variant != variant(model, use_text_config=False):
+            aliases["variant"] = variant(model, use_text_config=False)
+        checkpoint = match_recorded_fingerprints(checkpoint, aliases, headers)
         stack.enter_context(zero_for_collection(model))
         stack.enter_context(freeze_parameters(model, checkpointing=loading.activation_checkpointing))
         stack.callback(reshard, model)
@@ -145,7 +157,7 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
         )
 
 
-def optimizer_state_of(spec: GradientSpec) -> Any:
+def find_optimizer_state(spec: GradientSpec) -> Any:
     """Return where to read the optimizer state from, or None if none is needed or the --like store has it."""
     name = spec.gradient.transform
     if name not in OPTIMIZER_TRANSFORMS:
@@ -165,18 +177,18 @@ def optimizer_state_of(spec: GradientSpec) -> Any:
 def load_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Transform | None:
     """Load the spec's transform. Return None if there is none, or if it still has to be fitted."""
     name, names = spec.gradient.transform, list(model.selection.shapes)
-    state, like = optimizer_state_of(spec), spec.like_header
+    state, like = find_optimizer_state(spec), spec.like_header
     if spec.fit is not None:
-        return with_fit(spec, model, ranks, spec.fit)
+        return transform_from_fit(spec, model, ranks, spec.fit)
     if name == "none" or (name in FITTED_TRANSFORMS and like is None):
         return None
     if TRANSFORMS[name].kept_once:
-        return with_fit(spec, model, ranks, read_fit(spec.like))
+        return transform_from_fit(spec, model, ranks, read_fit(spec.like))
     transform = empty_transform(spec.gradient, model, ranks)
     if state is not None:
         if model.fresh_adapter:
             raise GradattrError("A fresh adapter has no optimizer state. Name the trained one with --adapter.")
-        with with_plain_parameters(model.module):
+        with unflatten_fsdp1(model.module):
             moments = load_moments(state, model.module, names)
         transform.load_moments(moments)
     elif transform.linear and like is not None:
@@ -190,7 +202,9 @@ def load_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Tran
     return transform
 
 
-def with_fit(spec: GradientSpec, model: LoadedModel, ranks: Ranks, fit: Mapping[str, np.ndarray]) -> Transform:
+def transform_from_fit(
+    spec: GradientSpec, model: LoadedModel, ranks: Ranks, fit: Mapping[str, np.ndarray]
+) -> Transform:
     """Build a K-FAC or EK-FAC transform from its fitted arrays."""
     transform = empty_transform(spec.gradient, model, ranks)
     transform.load_attachments(fit, list(model.selection.shapes))
@@ -220,8 +234,8 @@ def check_live_model(loading: ModelOptions) -> None:
         raise GradattrError("The model has a prompt-learning adapter, which gradattr does not support.")
     if torch.is_inference_mode_enabled():
         raise GradattrError("Gradients cannot be taken inside torch.inference_mode(). Call collect outside it.")
-    require_gradients(language_model(model), "The model")
-    device = next(callable_root(model).parameters()).device
+    check_passes_gradients(language_model(model), "The model")
+    device = next(strip_wrappers(model).parameters()).device
     conflicts = [key for key in ("adapter", "quantize", "attention", "rope_scaling") if getattr(loading, key)]
     if loading.dtype not in (None, _compute_dtype(model)):
         conflicts.append("dtype")
@@ -238,7 +252,7 @@ def _adapts_other_towers(model: nn.Module, is_path: bool, headers: list[Header])
     `fresh_lora`.
     """
     if headers:
-        towers = tuple(f"{path}." for path in other_towers(model))
+        towers = tuple(f"{path}." for path in non_text_towers(model))
         return any(name.startswith(towers) for name, _ in headers[0].parameters)
     return None if is_path else True
 

@@ -23,7 +23,7 @@ from gradattr.data import Examples
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import cudnn_attention_disabled
-from gradattr.gradients.forward import Forward, find_forward
+from gradattr.gradients.forward import ForwardPass, find_forward
 from gradattr.gradients.objectives import (
     CrossEntropy,
     CustomLoss,
@@ -33,15 +33,15 @@ from gradattr.gradients.objectives import (
     Margin,
     Objective,
     SmoothedCrossEntropy,
-    text_blocks,
+    decoder_blocks,
 )
 from gradattr.gradients.reference import Reference
 from gradattr.models import adapter_weights, language_model, load_config, resolve_names
 from gradattr.models.adapters import changed_weights
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.sharded import unflatten_fsdp1
 from gradattr.models.fingerprint import combine_digests, tensor_digest
-from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import with_plain_parameters
-from gradattr.store.arrays import bare_file
+from gradattr.store.bare_arrays import open_bare_array
 
 
 class LoadedObjective(NamedTuple):
@@ -49,7 +49,7 @@ class LoadedObjective(NamedTuple):
     identity: dict[str, Any]  # identifies it in a store's header; empty for the default loss
 
 
-def require_objective(spec: GradientSpec, options: ObjectiveOptions, examples: Examples, prefix: str) -> None:
+def check_objective(spec: GradientSpec, options: ObjectiveOptions, examples: Examples, prefix: str) -> None:
     """Check an objective as far as possible before the model is loaded. `prefix` is "target_" for targets."""
     name, loading = f"{flag(prefix + 'objective')} {options.objective}", spec.loading
     if options.objective == "dpo":
@@ -62,7 +62,7 @@ def require_objective(spec: GradientSpec, options: ObjectiveOptions, examples: E
     elif options.objective in ("dpo", "drift"):
         adapted = bool(loading.adapter)
         if not is_path:
-            with with_plain_parameters(loading.model):
+            with unflatten_fsdp1(loading.model):
                 adapted = bool(adapter_weights(loading.model))
         # With a fresh adapter the model equals its reference. DPO starts from there, but drift would be zero.
         if not adapted and not (spec.gradient.params == "lora" and options.objective == "dpo"):
@@ -79,7 +79,7 @@ def load_objective(
     spec: GradientSpec,
     options: ObjectiveOptions,
     model: LoadedModel,
-    forward: Forward,
+    forward: ForwardPass,
     ranks: Ranks,
     cleanup: ExitStack,
 ) -> LoadedObjective:
@@ -95,7 +95,7 @@ def load_objective(
         return LoadedObjective(Margin(), identity)
     if name == "direction":
         width = _config_of(model.module).get_text_config().hidden_size
-        vector, layer = _load_direction(options, len(text_blocks(forward)), width, "")
+        vector, layer = _load_direction(options, len(decoder_blocks(forward)), width, "")
         identity |= {"--direction": tensor_digest(vector), "--direction-layer": layer}
         return LoadedObjective(Direction(vector.to(model.device), layer), identity)
     reference, identity["--reference"] = _load_reference(spec, options, model, forward, ranks, cleanup)
@@ -120,13 +120,13 @@ def _load_reference(
     spec: GradientSpec,
     options: ObjectiveOptions,
     model: LoadedModel,
-    forward: Forward,
+    forward: ForwardPass,
     ranks: Ranks,
     cleanup: ExitStack,
 ) -> tuple[Reference, str]:
     """Return the reference and its fingerprint. Without --reference, it is the model with its adapter disabled."""
     if options.reference is None:
-        with with_plain_parameters(model.module):
+        with unflatten_fsdp1(model.module):
             trained = adapter_weights(model.module)
             trains_biases = any(name.endswith("bias") and "lora_" not in name for name in trained)
             changes_base = changed_weights(model.module) or trains_biases
@@ -171,7 +171,7 @@ def _load_direction(options: ObjectiveOptions, blocks: int, width: int, prefix: 
         except SafetensorError as error:
             raise GradattrError(f"{path} is not a whole safetensors file: {error}") from None
     else:
-        tensors = [torch.tensor(np.array(bare_file(path).as_given(), np.float32))]
+        tensors = [torch.tensor(np.array(open_bare_array(path).as_original_array(), np.float32))]
     if len(tensors) != 1 or tensors[0].squeeze().shape != (width,):
         contents = list(tensors[0].shape) if len(tensors) == 1 else f"{len(tensors)} tensors"
         raise GradattrError(

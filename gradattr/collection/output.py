@@ -16,7 +16,9 @@ import numpy as np
 from gradattr.data import Examples
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
-from gradattr.store import RowFacts, Writer, finite_rows
+from gradattr.store.number_formats import finite_rows
+from gradattr.store.shard import RowFacts
+from gradattr.store.writer import Writer
 from gradattr.utils.console import Progress, format_count, note, progress
 
 

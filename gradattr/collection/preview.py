@@ -9,8 +9,9 @@ from gradattr.collection.collector import Collector
 from gradattr.collection.loaded_model import LoadedModel
 from gradattr.data import Examples
 from gradattr.models import named_weights
-from gradattr.models.sharded import with_plain_parameters
-from gradattr.store import Header, bytes_needed
+from gradattr.models.distributed.sharded import unflatten_fsdp1
+from gradattr.store.header import Header
+from gradattr.store.write_plan import bytes_needed
 from gradattr.utils.console import format_bytes, format_count, note, printable
 from projectors import Rademacher
 
@@ -38,7 +39,7 @@ def preview_parameters(model: LoadedModel) -> str:
         return "Parameters: none, since hidden states are stored."
     kinds = Counter((re.sub(r"\.\d+\.", ".N.", name), shape) for name, shape in model.selection.shapes.items())
     weights = model.selection.numel
-    with with_plain_parameters(model.module):
+    with unflatten_fsdp1(model.module):
         total = format_count(len(named_weights(model.module)), "tensor")
     lines = [
         f"Parameters: {len(model.selection.shapes):,} of the model's {total}, with {format_count(weights, 'weight')}"

@@ -19,21 +19,22 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from gradattr.collection.collector import Collector
-from gradattr.collection.header import require_same_on_all_ranks
+from gradattr.collection.header import check_same_on_all_ranks
 from gradattr.collection.loaded_model import LoadedModel, load_transform, open_model
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import StoredExamples
 from gradattr.data import Examples
 from gradattr.data.flags import EMPTY
 from gradattr.gradients.attention import cudnn_attention_disabled
-from gradattr.gradients.forward import Forward, LogitMask, find_forward
+from gradattr.gradients.forward import ForwardPass, LogitMask, find_forward
 from gradattr.gradients.hidden_states import HiddenStates
-from gradattr.gradients.reducers import Project
-from gradattr.models.config import config_settings, flattened, foreign_hooks, has_own_code
+from gradattr.gradients.reducers import ProjectionReducer
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.memory import is_out_of_memory, upload
 from gradattr.models.names import input_embedding, text_config
-from gradattr.models.ranks import Ranks
-from gradattr.store import Checkpoint, Header, Probe
+from gradattr.models.settings import config_settings, describe_user_hooks, flatten_settings, is_custom_code
+from gradattr.store.header import Checkpoint, Header
+from gradattr.store.probe import Probe
 from projectors import Sketch
 
 T = TypeVar("T")
@@ -46,19 +47,23 @@ _ROW_TOKENS, _MAX_ROWS = 256, 12
 _MIN_ROWS_WITH_USER_CODE = 3
 
 
-def take_probe(model: LoadedModel, forward: Forward) -> Probe:
+def take_probe(model: LoadedModel, forward: ForwardPass) -> Probe:
     """Take the part of the probe that does not depend on the data, and that any two stores can compare."""
-    config, embedding, hooks = text_config(model.module), input_embedding(model.module), foreign_hooks(model.module)
+    config, embedding, hooks = (
+        text_config(model.module),
+        input_embedding(model.module),
+        describe_user_hooks(model.module),
+    )
     embedding_collected = any(weight is embedding.weight for weight in model.selection.parameters.values())
     device = model.device
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     # Sharded ranks must all make the same calls, but only some of them may have hooks.
     probes_gradient = hooks and not forward.sharded
     return Probe(
-        config=dict(flattened(config_settings(config))) | {"hooks": hooks},
+        config=dict(flatten_settings(config_settings(config))) | {"hooks": hooks},
         transformers=transformers.__version__,
         padding=embedding.padding_idx if embedding_collected else None,
-        live=model.live or has_own_code(config),
+        live=model.live or is_custom_code(config),
         logits=_run_on_fixed_tokens(_fixed_logits, forward, _LOGIT_TOKENS),
         environment=f"{model.dtype} on {hardware} with torch {torch.__version__}",
         gradient=_run_on_fixed_tokens(_fixed_gradient, forward, _GRADIENT_TOKENS) if probes_gradient else None,
@@ -85,7 +90,7 @@ def with_probed_rows(header: Header, collector: Collector, examples: Examples, r
     if not probe or not is_at_first or not (probe.live or loss_fn):
         return header
     if examples not in collector.probed_rows:
-        require_same_on_all_ranks(collector.ranks, header, examples)  # ranks with other rows would hang
+        check_same_on_all_ranks(collector.ranks, header, examples)  # ranks with other rows would hang
         stored = resumed and resumed.checkpoints[0].probe
         if collector.ranks.broadcast(bool(stored and stored.rows)):
             rows = [int(row) for row in (stored and stored.rows) or () if int(row) < len(examples)]
@@ -104,7 +109,7 @@ def with_reference_config(header: Header, collector: Collector) -> Header:
     first, *later = header.checkpoints
     if reference is None or first.probe is None or reference.forward.model is backend.forward.model:
         return header
-    config = dict(flattened(config_settings(text_config(reference.forward.model))))
+    config = dict(flatten_settings(config_settings(text_config(reference.forward.model))))
     return replace(header, checkpoints=(replace(first, probe=replace(first.probe, reference_config=config)), *later))
 
 
@@ -123,7 +128,7 @@ def _row_results(collector: Collector, examples: Examples, rows: list[int]) -> d
     """Return the loss and a small sketch of the gradient for each of the rows, keyed by row number."""
     backend = collector.backend
     shapes = {"hidden": (backend.width,)} if isinstance(backend, HiddenStates) else collector.model.selection.shapes
-    reducer = Project([Sketch(shapes, _GRADIENT_NUMBERS, seed=0)])
+    reducer = ProjectionReducer([Sketch(shapes, _GRADIENT_NUMBERS, seed=0)])
 
     def result(index: int) -> list[float]:
         computed = collector.compute(examples, np.array([index]), None, reducer, "")
@@ -132,7 +137,7 @@ def _row_results(collector: Collector, examples: Examples, rows: list[int]) -> d
     with ExitStack() as stack:
         indices = rows
         if rows and isinstance(examples, StoredExamples):  # a finished store is checked without tokenizing every row
-            with collector.ranks.all_or_none():
+            with collector.ranks.share_errors():
                 examples, indices = stack.enter_context(examples.take(np.array(rows))), list(range(len(rows)))
         usable = {row: index for row, index in zip(rows, indices, strict=True) if not examples.flags[index] & EMPTY}
         return _run_deterministically(
@@ -140,7 +145,7 @@ def _row_results(collector: Collector, examples: Examples, rows: list[int]) -> d
         )
 
 
-def _run_on_fixed_tokens(compute: Callable[[Forward, int], T], forward: Forward, count: int) -> T:
+def _run_on_fixed_tokens(compute: Callable[[ForwardPass, int], T], forward: ForwardPass, count: int) -> T:
     """Call `compute` with `count` tokens, or with as many as fit in the model's context and in memory."""
     count = min(count, getattr(text_config(forward.model), "max_position_embeddings", None) or count)
     while True:
@@ -153,11 +158,11 @@ def _run_on_fixed_tokens(compute: Callable[[Forward, int], T], forward: Forward,
 
 
 @torch.no_grad()
-def _fixed_logits(forward: Forward, count: int) -> list[list[float]]:
+def _fixed_logits(forward: ForwardPass, count: int) -> list[list[float]]:
     """Return a few centred logits for each token. The choice of tokens and logits is part of the store format."""
     positions_T = np.arange(count)
     ids_T = (7919 * positions_T**2 + 104_729 * positions_T + 11) % input_embedding(forward.model).num_embeddings
-    with forward.own_attention(len(ids_T)):
+    with forward.attention_kernels(len(ids_T)):
         logits_TV = _all_logits(forward, ids_T)
     step = max(1, logits_TV.shape[1] // (_LOGITS_KEPT + 1))
     return [
@@ -165,14 +170,14 @@ def _fixed_logits(forward: Forward, count: int) -> list[list[float]]:
     ]
 
 
-def _fixed_gradient(forward: Forward, count: int) -> list[float]:
+def _fixed_gradient(forward: ForwardPass, count: int) -> list[float]:
     """Summarize the gradient at the embedding's output, which reveals hooks that change only the backward pass."""
     embedding = input_embedding(forward.model)
     ids_T = 104_729 * np.arange(count) % embedding.num_embeddings
     offset_TF = embedding.weight.new_zeros(len(ids_T), embedding.weight.shape[1], requires_grad=True)
     with (
         torch.enable_grad(),
-        forward.own_attention(len(ids_T)),
+        forward.attention_kernels(len(ids_T)),
         embedding.register_forward_hook(lambda _, __, output: output + offset_TF),
     ):
         logits_TV = _all_logits(forward, ids_T)
@@ -185,7 +190,7 @@ def _fixed_gradient(forward: Forward, count: int) -> list[float]:
     return _to_json_floats(torch.stack([part.sum() for part in weighted.chunk(_GRADIENT_NUMBERS)]))
 
 
-def _all_logits(forward: Forward, ids_T: np.ndarray) -> Tensor:
+def _all_logits(forward: ForwardPass, ids_T: np.ndarray) -> Tensor:
     everywhere_ST = LogitMask.of(np.ones((1, len(ids_T)), bool), forward.device)
     return forward.logits(upload(ids_T[None], forward.device), everywhere_ST).float()
 

@@ -15,12 +15,13 @@ from gradattr.config.collect import LOW_BIT_FORMATS, TRANSFORMS, CollectOptions
 from gradattr.config.data import RowOptions
 from gradattr.config.declare import flag, flatten, parse
 from gradattr.config.recipes import with_recipe
-from gradattr.config.rules import COLLECT_RULES, refuse_unused
+from gradattr.config.rules import COLLECT_RULES, check_options_apply
 from gradattr.data import SAMPLE_TARGET, SAMPLE_TRAIN
 from gradattr.errors import GradattrError
-from gradattr.store import is_npy, read_existing_header, read_header, require_storable
-from gradattr.store.array_record import names_used
-from gradattr.store.directory import is_store_name
+from gradattr.store.array_record import is_npy, output_paths
+from gradattr.store.number_formats import check_storable
+from gradattr.store.reader import read_existing_header, read_header
+from gradattr.store.shard_folder import is_store_name
 from gradattr.utils.console import note
 
 SAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -103,7 +104,7 @@ def read_request(values: Mapping[str, Any]) -> Request:
     options = parse(CollectOptions, values | _bytes_per_row_options(user_options))
     spec = GradientSpec.from_options(options, user_options)
     _check_sets(options, user_options)
-    require_storable(options.gradient.store_dtype or "float16", options.gradient.projector)
+    check_storable(options.gradient.store_dtype or "float16", options.gradient.projector)
     jobs = []
     if options.data is not None:
         jobs.append(Job(options.data, options.rows, _output_of_data(options), is_target=False))
@@ -143,7 +144,7 @@ def _check_outputs_differ(outs: list[Path], spec: GradientSpec) -> None:
     dims = gradient.proj_dim if gradient.features == "gradient" and gradient.projector != "none" else (0,)
     count = len(spec.checkpoints or ()) or 1
     for first, second in permutations(outs, 2):
-        for path, other in product(names_used(first, dims, count), names_used(second, dims, count)):
+        for path, other in product(output_paths(first, dims, count), output_paths(second, dims, count)):
             if _is_within(path, other, whole=is_npy(second)):
                 raise GradattrError(f"Both sets would be written to {path}. Give another --out or --target-out.")
 
@@ -190,7 +191,7 @@ def _output_of_data(options: CollectOptions) -> str:
 def _check_sets(options: CollectOptions, user_options: Mapping[str, Any]) -> None:
     if options.data is None and (options.like is None or options.target is None):
         raise GradattrError("--data is missing: give the file or hub data set whose rows are to be collected.")
-    refuse_unused(COLLECT_RULES, user_options, flatten(options))
+    check_options_apply(COLLECT_RULES, user_options, flatten(options))
     if options.data is None and {"out", "target_out"} <= user_options.keys():
         raise GradattrError(
             "--out and --target-out both name the store of --target, since there is no --data. Give one."

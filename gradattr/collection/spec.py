@@ -25,10 +25,11 @@ from gradattr.config.collect import (
 from gradattr.config.data import TokenOptions
 from gradattr.config.declare import flag, flatten, parse, parse_subset
 from gradattr.config.model import LoraOptions, ModelOptions
-from gradattr.config.rules import GRADIENT_RULES, refuse_unused
+from gradattr.config.rules import GRADIENT_RULES, check_options_apply
 from gradattr.errors import GradattrError
-from gradattr.store import Header, Store, read_header, require_comparable
-from gradattr.store.compare import NotComparable
+from gradattr.store.compare import NotComparable, check_comparable
+from gradattr.store.header import Header
+from gradattr.store.reader import Store, read_header
 from gradattr.utils.console import note
 
 if TYPE_CHECKING:
@@ -138,13 +139,13 @@ class GradientSpec:
             uses_recorded_rows=False,
         )
 
-    def require_like(self, header: Header) -> None:
+    def check_like(self, header: Header) -> None:
         """Raise an error unless rows with this header can be compared with the --like store, if there is one."""
         if (like := self.like_header) is None:
             return
         name = self.like_name
         try:
-            require_comparable(like, header, name, "this run")
+            check_comparable(like, header, name, "this run")
         except NotComparable as error:
             weights_flag = "--checkpoints" if self.checkpoints else "--adapter"
             remedy = f"Point --model, --tokenizer and {weights_flag} at what {name} was made with."
@@ -260,7 +261,7 @@ def _check_options(options: CollectOptions, user_options: Mapping[str, Any]) -> 
     has_model = options.loading.model is not None or options.loading.adapter is not None
     if not (has_model or options.checkpoints or options.follow):
         raise GradattrError("--model is missing: give the hub name or folder of the model.")
-    refuse_unused(GRADIENT_RULES, user_options, flatten(options))
+    check_options_apply(GRADIENT_RULES, user_options, flatten(options))
     if options.checkpoints is not None:
         for key in sorted(user_options.keys() & {"adapter", "optimizer_state"}):
             raise GradattrError(f"{flag(key)} cannot be used with --checkpoints: each checkpoint has its own.")
@@ -280,7 +281,7 @@ def _check_options(options: CollectOptions, user_options: Mapping[str, Any]) -> 
         ("", options.differentiated, options.rows),
         ("target_", options.target_differentiated, options.target_rows),
     ):
-        objective.require_consistent(prefix)
+        objective.check_objective_options(prefix)
         if options.loss_fn or options.gradient.features != "gradient":
             conflicts = {"objective": objective.objective != "loss", "weight_column": rows.weight_column}
             for key, is_used in conflicts.items():

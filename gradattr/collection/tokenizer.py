@@ -20,9 +20,10 @@ from gradattr.data.fingerprints import vocabulary_record
 from gradattr.errors import GradattrError
 from gradattr.models import load_config, load_tokenizer
 from gradattr.models.adapters import saved_vocabulary
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.names import input_embedding, text_config
-from gradattr.models.ranks import Ranks
-from gradattr.store import Header, finished_hashes, open_store, shard_rows_of
+from gradattr.store.header import Header
+from gradattr.store.reader import finished_hashes, open_store, shard_rows_of
 
 
 class ModelTokenizer:
@@ -53,13 +54,13 @@ class ModelTokenizer:
             return settings_digest(self._digest, rows.options, options, self.vocabulary, self.context)
 
         stored = ranks.run_on_first(lambda: _read_finished_store(out) if out else None)
-        with ranks.all_or_none():
+        with ranks.share_errors():
             settings = current_digest()
             inputs = (stored and stored[0].data.get("inputs")) or {}
             same = bool(inputs) and inputs.get("settings") == settings and inputs.get("rows") == _rows_digest(rows)
         if all(ranks.all_gather(same)) and stored:
             return StoredExamples(*stored, rows, tokenize_rows), inputs
-        with ranks.all_or_none():
+        with ranks.share_errors():
             examples = tokenize_rows()
             # A template file may have been edited meanwhile.
             if settings and examples.rows_digest and settings == current_digest():
@@ -113,7 +114,7 @@ class StoredExamples(Examples):
         subset = None
         if self._examples is None:
             with suppress(GradattrError):  # a few rows can fail a check that the whole file passes
-                subset = tokenize_some(self._rows, self.origin[rows], self.hashes[rows], self._tokenize)
+                subset = tokenize_subset(self._rows, self.origin[rows], self.hashes[rows], self._tokenize)
         return self.tokenized().take(rows) if subset is None else subset
 
     def tokenized(self) -> Examples:
@@ -125,7 +126,7 @@ class StoredExamples(Examples):
         return self._examples
 
 
-class SomeRows(Rows):
+class RowSubset(Rows):
     """The rows at the positions `origins` of a data set."""
 
     def __init__(self, rows: Rows, origins: np.ndarray) -> None:
@@ -137,12 +138,12 @@ class SomeRows(Rows):
         return (row for origin, row in numbered if origin in self._origins)
 
 
-def tokenize_some(
+def tokenize_subset(
     rows: Rows, origins: np.ndarray, hashes: np.ndarray, tokenized: Callable[[Rows], Examples]
 ) -> Examples | None:
     """Tokenize only the rows at the positions `origins`. Return None if the results do not have these hashes."""
     # The notes on how the data is read were already shown when it was collected.
-    with redirect_stderr(io.StringIO()), tokenized(SomeRows(rows, origins)) as examples:
+    with redirect_stderr(io.StringIO()), tokenized(RowSubset(rows, origins)) as examples:
         index_by_hash = {row_hash: index for index, row_hash in enumerate(examples.hashes.tolist())}
         indices = [index_by_hash[row_hash] for row_hash in hashes.tolist() if row_hash in index_by_hash]
         return examples.take(np.array(indices)) if len(indices) == len(hashes) else None

@@ -133,7 +133,7 @@ class ObjectiveOptions:
         "default, -1, is the last layer.",
     )
 
-    def require_consistent(self, prefix: str) -> None:
+    def check_objective_options(self, prefix: str) -> None:
         """Refuse options that the objective does not use. `prefix` is "target_" for the targets' objective."""
         objectives_by_option = {
             "beta": ["dpo"],

@@ -14,7 +14,7 @@ from gradattr.config.collect import CollectOptions, DoctorOptions
 from gradattr.config.declare import declared_options, defaults, keys
 from gradattr.config.pipeline import RunOptions
 from gradattr.config.recipes import with_recipe
-from gradattr.config.rules import COMMAND_RULES, refuse_unused
+from gradattr.config.rules import COMMAND_RULES, check_options_apply
 from gradattr.config.score import AuditOptions, ExportOptions, InfoOptions, ReportOptions, ScoreOptions, SelectOptions
 from gradattr.config.trace import ExplainOptions, TraceOptions
 from gradattr.config.train import EvaluateOptions, TrainOptions
@@ -100,7 +100,7 @@ def accepts_options(options_class: type) -> Callable[[Function], Function]:
                     key: arguments[key] for key in keys(options_class) if key in arguments
                 }
                 user_values = with_recipe(options_class, options)
-                refuse_unused(
+                check_options_apply(
                     COMMAND_RULES[options_class], user_values, arguments | defaults(options_class) | user_values
                 )
             return function(*args, **kwargs)

@@ -13,7 +13,7 @@ from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.config.declare import flag, flatten, group, keys, option, option_of, parse, validate_options
 from gradattr.config.model import ModelOptions
 from gradattr.config.recipes import find_recipe, read_recipe
-from gradattr.config.rules import COMMAND_RULES, refuse_unused
+from gradattr.config.rules import COMMAND_RULES, check_options_apply
 from gradattr.config.score import ExactOptions, ScoreOptions, SelectOptions
 from gradattr.config.train import TrainOptions
 from gradattr.errors import GradattrError
@@ -117,7 +117,7 @@ def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
     for name, kind in _STEP_OPTIONS.items():
         with _prefix_errors(f"{path}: {name}"):
             parsed.append(parse(kind, values[name]))
-            refuse_unused(COMMAND_RULES.get(kind, []), values[name], flatten(parsed[-1]))
+            check_options_apply(COMMAND_RULES.get(kind, []), values[name], flatten(parsed[-1]))
     with _prefix_errors(str(path)):
         _check_steps_fit_together(*parsed[1:], score_section=sections["score"])
     return Steps(options, values)

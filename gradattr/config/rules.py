@@ -34,7 +34,7 @@ class Rule(NamedTuple):
     applies: Callable[[Any], Any]  # receives the command's options and arguments as attributes
 
 
-def refuse_unused(rules: Iterable[Rule], given: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+def check_options_apply(rules: Iterable[Rule], given: Mapping[str, Any], values: Mapping[str, Any]) -> None:
     """Raise for the first option in `given` that does not apply. `values` also has those that were not given."""
     situation = SimpleNamespace(**values)
     for rule in rules:

@@ -174,7 +174,7 @@ class TrainOptions:
         if self.from_scratch and self.trains_adapter:
             raise GradattrError("--from-scratch needs --params full: an adapter is of no use on random weights.")
 
-    def require_used(self, keys_set: set[str]) -> None:
+    def check_lora_options(self, keys_set: set[str]) -> None:
         """Refuse what only LoRA can use. This waits until it is known whether --model is itself an adapter."""
         if self.loading.quantize and not self.trains_adapter:
             raise GradattrError("Quantized weights cannot be trained. Add --params lora, or leave out --quantize.")
@@ -320,7 +320,7 @@ class EvaluateOptions:
         if self.repeats == 1:
             raise GradattrError("--repeats must be 0 or at least 2, since a correlation needs two subsets.")
 
-    def require_sets(self, measure: str) -> None:
+    def check_required_inputs(self, measure: str) -> None:
         """Raise an error unless the model and the data sets that this measure needs are all set."""
         model = self.loading.model or self.loading.adapter
         behaviour = {

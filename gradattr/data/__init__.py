@@ -21,8 +21,8 @@ from gradattr.data.fingerprints import RowsDigest, settings_digest, tokenizer_di
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.data.loading import open_rows, reopen_rows, rows_from_objects
 from gradattr.data.rows import Row, Rows
-from gradattr.data.schema import format_list, is_missing, named_column, normalize_name
-from gradattr.data.search_text import own_text
+from gradattr.data.search_text import search_text_of
+from gradattr.data.shapes.schema import format_list, is_missing, named_column, normalize_name
 from gradattr.data.shapes.token_ids import IGNORED
 from gradattr.data.tokens.tokenization import tokenize
 from gradattr.data.validation import BadRow
@@ -54,7 +54,7 @@ __all__ = [
     "named_column",
     "open_rows",
     "rows_from_objects",
-    "own_text",
+    "search_text_of",
     "plan_batches",
     "reopen_rows",
     "settings_digest",

@@ -13,11 +13,11 @@ from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gradattr.data.compression import open_decompressed
+from gradattr.data.formats.compression import open_decompressed
 from gradattr.data.formats.json_files import json_layout, split_json
+from gradattr.data.formats.readers import kind_of, suffix_of
 from gradattr.data.formats.source import Source
 from gradattr.data.formats.text_files import TextFile
-from gradattr.data.readers import kind_of, suffix_of
 from gradattr.data.rows import Row, Rows
 from gradattr.data.validation import BadRow
 from gradattr.errors import GradattrError

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from gradattr.data.content import Tokens, format_preview
 from gradattr.data.flags import RowFlag
+from gradattr.data.shapes.content import Tokens, format_preview
 from gradattr.data.shapes.token_ids import IGNORED
 from gradattr.errors import GradattrError
 from gradattr.utils import console

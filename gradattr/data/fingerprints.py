@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 
 from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.data.chat_templates import resolve_chat_format
+from gradattr.data.chat.templates import resolve_chat_format
 from gradattr.data.rows import Row
 
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")

@@ -11,7 +11,7 @@ from gradattr.config.declare import flag
 from gradattr.data.formats.discovery import find_sources
 from gradattr.data.formats.source import Source
 from gradattr.data.rows import Rows
-from gradattr.data.schema import format_list, meaning
+from gradattr.data.shapes.schema import format_list, meaning
 from gradattr.data.validation import capture_notes, note
 from gradattr.errors import GradattrError, did_you_mean
 

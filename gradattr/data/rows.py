@@ -12,7 +12,7 @@ import xxhash
 
 from gradattr.config.data import RowOptions
 from gradattr.data.formats.source import Source
-from gradattr.data.schema import Shape, ShapeDetector, format_list, is_missing, meaning
+from gradattr.data.shapes.schema import Shape, ShapeDetector, format_list, is_missing, meaning
 from gradattr.data.validation import TOO_DEEP, BadRow, note
 from gradattr.errors import GradattrError
 from gradattr.utils import console

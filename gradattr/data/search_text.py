@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
-from gradattr.data.messages import REASONING, holds_messages
 from gradattr.data.rows import Row, Rows
-from gradattr.data.schema import CHAT_SETTINGS, normalize_name
 from gradattr.data.shapes.cells import parse_structured
+from gradattr.data.shapes.messages import REASONING, holds_messages
+from gradattr.data.shapes.schema import CHAT_SETTINGS, normalize_name
 from gradattr.data.validation import BadRow, capture_notes
 
 _ROLE_KEYS = ("role", "from")
@@ -23,7 +23,7 @@ _METADATA_KEYS = {
 }  # on its parts and calls
 
 
-def own_text(rows: Rows, row: Row, collected: Collection[str]) -> str:
+def search_text_of(rows: Rows, row: Row, collected: Collection[str]) -> str:
     """Return the text of the columns that a store `collected`, or of all columns if that is empty."""
     cells = [_parse_messages(row.values[column]) for column in sorted(_text_columns(rows, row, collected))]
     seen, texts = {cell for cell in cells if isinstance(cell, str)}, []

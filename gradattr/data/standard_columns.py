@@ -5,7 +5,7 @@ from typing import Any
 
 from gradattr.config.data import RowOptions
 from gradattr.data.rows import Row, Rows
-from gradattr.data.schema import ShapeDetector, decides_shape, fill_template, is_missing
+from gradattr.data.shapes.schema import ShapeDetector, decides_shape, fill_template, is_missing
 from gradattr.data.validation import BadRow, capture_notes
 
 _DEFAULT = ShapeDetector(RowOptions(), "")

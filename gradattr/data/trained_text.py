@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradattr.data.content import Content, Document, Tokens, read_content
-from gradattr.data.messages import REASONING, Message
 from gradattr.data.rows import Row, Rows
 from gradattr.data.shapes.cells import as_json
+from gradattr.data.shapes.content import Content, Document, Tokens, read_content
+from gradattr.data.shapes.messages import REASONING, Message
 from gradattr.data.validation import BadRow, capture_notes
 
 SETUP_ROLES = ("system", "developer", "tools")  # what comes before a conversation, and is usually shared

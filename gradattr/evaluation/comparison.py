@@ -19,7 +19,7 @@ from gradattr.models.load import with_default_dtype
 
 def compare_models(options: EvaluateOptions) -> Evaluation:
     """Measure --model and --fixed on the same rows and prompts, and report the paired differences."""
-    options.require_sets("compare")
+    options.check_required_inputs("compare")
     judge = open_judge(options.judging, options.loading) if options.judging.given else None
     before = with_default_dtype(resolve_names(options.loading))
     after = resolve_names(

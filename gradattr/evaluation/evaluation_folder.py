@@ -12,7 +12,7 @@ import numpy as np
 
 from gradattr.errors import GradattrError
 from gradattr.training.checkpoints import is_checkpoint_file
-from gradattr.utils.files import TEMPORARY, require_fields
+from gradattr.utils.files import TEMPORARY_NAME, check_fields
 from gradattr.utils.run_folder import RunFolder
 
 CHECKPOINT = "checkpoint"
@@ -27,7 +27,7 @@ _BY_CONTENT |= {"other": "tokenized --other", "replies": "the prompts, or of the
 class EvaluationFolder(RunFolder):
     """The --out of `evaluate lds`, `selection` or `removal`: a .npz file for each model that was trained."""
 
-    VERB, RECORD = "evaluate", "evaluation.json"
+    COMMAND, RECORD = "evaluate", "evaluation.json"
     FIELDS = {
         "measure": lambda measure: measure in ("lds", "selection", "removal"),
         "settings": lambda settings: isinstance(settings.get("identity", {}), dict),
@@ -45,7 +45,7 @@ class EvaluationFolder(RunFolder):
         """Return whether the folder was started by a release that saved replies without their special tokens."""
         return bool(self.record) and not self.record.get(SPECIAL_TOKENS_KEY)
 
-    def other_settings_need(self) -> str | None:
+    def remedy_for_changed_settings(self) -> str | None:
         return "another --out" if self.record else None
 
     def has(self, name: str) -> bool:
@@ -89,8 +89,8 @@ class EvaluationFolder(RunFolder):
             return True
         return False
 
-    def _clashes(self) -> list[Path]:
-        return sorted(path for path in self.folder.glob("[!.]*") if not TEMPORARY.fullmatch(path.name))
+    def _conflicting_files(self) -> list[Path]:
+        return sorted(path for path in self.folder.glob("[!.]*") if not TEMPORARY_NAME.fullmatch(path.name))
 
     def _describe_change(self, key: str, before: Any, now: Any) -> str:
         if key in _BY_CONTENT:
@@ -102,7 +102,5 @@ class EvaluationFolder(RunFolder):
         if record and record.get("measure") != self.measure:
             raise GradattrError(f"{self.folder} belongs to `evaluate {record.get('measure')}`. Give another --out.")
         if "runs" in record:
-            require_fields(
-                self.folder / self.RECORD, record, {"runs": lambda n: type(n) is int and 2 <= n <= _MAX_RUNS}
-            )
+            check_fields(self.folder / self.RECORD, record, {"runs": lambda n: type(n) is int and 2 <= n <= _MAX_RUNS})
         return record

@@ -22,6 +22,7 @@ from gradattr.evaluation.evaluation_folder import CHECKPOINT, SPECIAL_TOKENS_KEY
 from gradattr.evaluation.measuring import Measurer, has_loss
 from gradattr.evaluation.retraining import Retrainer
 from gradattr.models import choose_device
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.fingerprint import (
     adapter_fingerprint,
     combine_digests,
@@ -30,12 +31,11 @@ from gradattr.models.fingerprint import (
     weights_fingerprint,
 )
 from gradattr.models.load import with_default_dtype
-from gradattr.models.ranks import Ranks
-from gradattr.training.checkpoints import lost_weights
+from gradattr.training.checkpoints import first_damaged_model_file
 from gradattr.training.loop import training_context
-from gradattr.training.optimizer import require_optimizer
+from gradattr.training.optimizer import check_optimizer_installed
 from gradattr.training.schedule import BatchSchedule
-from gradattr.training.train import resolved, settings_of
+from gradattr.training.train import resolved, run_settings
 from gradattr.utils.console import format_count, note, progress
 
 _OTHER_ROWS = 128
@@ -81,10 +81,12 @@ class Experiment:
         """
         data, retrainer, cache = self.data, self.retrainer, self.cache
         self.measure_untrained()
-        if trained and (not cache.has("all") or not cache.has("baselines") or lost_weights(cache.folder / CHECKPOINT)):
+        if trained and (
+            not cache.has("all") or not cache.has("baselines") or first_damaged_model_file(cache.folder / CHECKPOINT)
+        ):
             cache.files.check("all.npz", "baselines.npz")
             note(f"Training on all {format_count(len(data.rows), 'row')}, for {cache.folder / CHECKPOINT}.")
-            settings = settings_of(data.options, data.train, None, 1)
+            settings = run_settings(data.options, data.train, None, 1)
             settings["params"] = data.pattern or settings["params"]
             with retrainer.train_and_save(data.rows, cache.folder / CHECKPOINT, settings, data.row_tokenizer.tokenizer):
                 self._measure_and_save("all", data.rows)
@@ -137,8 +139,8 @@ def read_experiment_data(
     train_options = dataclasses.replace(train_options, loading=with_default_dtype(train_options.loading))
     if pattern and train_options.trains_adapter:
         raise GradattrError("Under an adapter, the whole adapter is trained. Drop --params, or merge the adapter.")
-    train_options.require_used(keys_set)
-    require_optimizer(train_options.optim)
+    train_options.check_lora_options(keys_set)
+    check_optimizer_installed(train_options.optim)
     rows = open_rows(options.data, options.rows)
     row_tokenizer = ModelTokenizer(train_options.loading)
     with ExitStack() as stack:
@@ -180,7 +182,9 @@ def open_experiment(
     options = data.options
     ranks = Ranks(None, 0, 1, choose_device(options.loading.device))
     by_content = ("model", "revision", "adapter")
-    settings = {key: value for key, value in settings_of(options, data.train, None, 1).items() if key not in by_content}
+    settings = {
+        key: value for key, value in run_settings(options, data.train, None, 1).items() if key not in by_content
+    }
     settings |= {"params": data.pattern or settings["params"], "attention": options.loading.attention}
     settings |= data.measurer.identity() | json.loads(json.dumps(extra_settings))
     settings["identity"] = files_identity(options.loading, weights=False)
@@ -189,19 +193,19 @@ def open_experiment(
         cache.files.check(cache.RECORD)
         saved = cache.record.get("settings")
         if saved:  # check what can be checked before the slow loading of the model
-            cache.require_settings(saved, settings)
+            cache.check_settings(saved, settings)
         stack.enter_context(training_context(ranks.device, cache))
         retrainer = Retrainer(options, data.pattern, ranks, data.train, data.targets)
         model = retrainer.model
         weights = {"weights": weights_fingerprint(model)}
         settings["model"] = combine_digests(variant(model) | weights)
         # Folders from earlier releases ignored the `text_config` of a multimodal model.
-        older_digest = combine_digests(variant(model, of_text=False) | weights)
+        older_digest = combine_digests(variant(model, use_text_config=False) | weights)
         if saved and saved.get("model") == older_digest:
             settings["model"] = older_digest
         settings["adapter"] = adapter_fingerprint(model)
         if saved:
-            cache.require_settings(saved, settings)
+            cache.check_settings(saved, settings)
         record = {"measure": cache.measure, "settings": settings} | data.records() | extra_record
         if not cache.has_plain_text_replies():
             record[SPECIAL_TOKENS_KEY] = True

@@ -69,7 +69,7 @@ def describe_training(options: TrainOptions) -> str:
 def _scored_checkpoint(options: EvaluateOptions) -> Path | None:
     """Return the folder of the model that the first scores were computed with, if they name one."""
     scores = next(iter(open_methods(options.scores).values()))
-    settings = ((scores.source.train.made_by or {}).get("header") or {}).get("settings", {})
+    settings = ((scores.source.train.manifest_json or {}).get("header") or {}).get("settings", {})
     name = settings.get("adapter") or settings.get("model")
     return Path(name) if isinstance(name, str) and Path(name).is_dir() else None
 

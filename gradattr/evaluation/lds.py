@@ -114,7 +114,7 @@ def _retrain_subsets(
     names: list[str],
     methods: Mapping[str, Scores],
 ) -> EvaluationFolder:
-    options.require_sets("lds")
+    options.check_required_inputs("lds")
     # Imported late, so that a finished folder is read without waiting for torch.
     from gradattr.evaluation.experiment import open_experiment, read_experiment_data
 

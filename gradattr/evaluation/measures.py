@@ -46,7 +46,7 @@ def run_measure(measure: str, keywords: dict[str, Any]) -> Evaluation | Projecti
 
 
 def _retrain_or_replay(options: EvaluateOptions, keywords: dict[str, Any]) -> Evaluation:
-    options.require_sets("removal")
+    options.check_required_inputs("removal")
     from gradattr.evaluation.known_settings import with_known_settings
     from gradattr.evaluation.removal import measure_removal
 

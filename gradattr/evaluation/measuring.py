@@ -20,10 +20,10 @@ from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 from gradattr.evaluation.sampling.prompts import read_prompts
 from gradattr.evaluation.sampling.replies import Sampler
-from gradattr.gradients.forward import Forward, LogitMask
+from gradattr.gradients.forward import ForwardPass, LogitMask
 from gradattr.models.names import input_embedding
-from gradattr.store import array_digest
-from gradattr.training.trainable_model import masks_logits, set_dropout
+from gradattr.store.serialization import array_digest
+from gradattr.training.trainable_model import accepts_logit_mask, set_dropout
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ def row_losses(model: nn.Module, examples: Examples) -> np.ndarray:
     return losses
 
 
-def make_forward(model: nn.Module) -> Forward:
-    return Forward(model, input_embedding(model).weight.device, False, int, masks_logits(model))
+def make_forward(model: nn.Module) -> ForwardPass:
+    return ForwardPass(model, input_embedding(model).weight.device, False, int, accepts_logit_mask(model))
 
 
 def iterate_batches(examples: Examples, device: torch.device, stop: Stop) -> Iterator[Batch]:

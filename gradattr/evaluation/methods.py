@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from gradattr.attribution.picking.round_robin import pick_round_robin, rows_in_fraction
 from gradattr.attribution.scores import Scores, open_scores
-from gradattr.attribution.turns import in_turns, rows_in_fraction
 from gradattr.config.train import EvaluateOptions
 from gradattr.errors import GradattrError
-from gradattr.store import array_digest
+from gradattr.store.serialization import array_digest
 from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import format_count
 
@@ -107,7 +107,9 @@ def best_rows(
         raise GradattrError(f"{name} scores only {format_count(len(rows), 'row')}, and {count:,} are to be taken.")
     values = values if values.shape[1] == 1 else values[:, target_mask]
     if quota:
-        picks = in_turns(lambda: iter([values[rows]]), values.shape[1], np.ones(len(rows), bool), count, 1, None)
+        picks = pick_round_robin(
+            lambda: iter([values[rows]]), values.shape[1], np.ones(len(rows), bool), count, 1, None
+        )
         return np.sort(rows[[pick.row for pick in islice(picks, count)]])
     scores = values.mean(axis=1, dtype=np.float64)
     return np.sort(rows[np.argsort(-scores[rows], kind="stable")[:count]])

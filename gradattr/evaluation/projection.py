@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.exact.examples import training_rows_again
-from gradattr.attribution.exact.scorer import ExactScorer, require_as_recorded, work_folder
-from gradattr.attribution.exact.targets import Mean
-from gradattr.attribution.inputs import row_set_of
-from gradattr.attribution.metrics import as_float64
-from gradattr.collection.checkpoints import at_each_checkpoint
+from gradattr.attribution.exact.scorer import ExactScorer, check_model_matches_store, work_folder
+from gradattr.attribution.exact.target_gradients import TargetMean
+from gradattr.attribution.exact.tokenized_rows import retokenize_training_rows
+from gradattr.attribution.from_stores.open_stores import row_set_of
+from gradattr.attribution.from_stores.similarity import as_float64
+from gradattr.collection.checkpoints import specs_by_checkpoint
 from gradattr.collection.collector import open_collector
 from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
@@ -24,13 +24,13 @@ from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import draw
 from gradattr.evaluation.results import Estimate, ProjectionAccuracy
-from gradattr.gradients.reducers import Project
-from gradattr.models.ranks import ONE_PROCESS
-from gradattr.store import (
-    Header,
+from gradattr.gradients.reducers import ProjectionReducer
+from gradattr.models.distributed.ranks import ONE_PROCESS
+from gradattr.store.header import Header
+from gradattr.store.reader import (
     Store,
+    available_dims,
     checkpoint_count,
-    offered_dims,
     open_store,
     read_header,
     read_norms,
@@ -52,10 +52,10 @@ def measure_projection(options: EvaluateOptions, keywords: Mapping[str, Any]) ->
     if len(rows) < 3:
         raise GradattrError(f"{name} has {format_count(len(rows), 'row')} with a gradient, and this needs 3.")
     overrides = {item.key: keywords[item.key] for item in declared_options(ModelOptions) if item.key in keywords}
-    spec = at_each_checkpoint(GradientSpec.from_store(store, overrides))[-1]
+    spec = specs_by_checkpoint(GradientSpec.from_store(store, overrides))[-1]
     with ExitStack() as stack:
         row_tokenizer = ModelTokenizer(spec.loading)
-        spec, examples = training_rows_again(
+        spec, examples = retokenize_training_rows(
             spec, row_tokenizer, row_set_of(store, name), options.data, "--data", stack
         )
         sample = stack.enter_context(examples.take(rows))
@@ -65,7 +65,7 @@ def measure_projection(options: EvaluateOptions, keywords: Mapping[str, Any]) ->
             work=WorkOptions(),
             ranks=ONE_PROCESS,
             train=sample,
-            means=[Mean("the sample", sample, np.array([row]), spec.objective) for row in range(len(rows))],
+            means=[TargetMean("the sample", sample, np.array([row]), spec.objective) for row in range(len(rows))],
             unit=True,
             target_memory=None,
             folder=stack.enter_context(work_folder(None)),
@@ -73,7 +73,7 @@ def measure_projection(options: EvaluateOptions, keywords: Mapping[str, Any]) ->
         exact = scorer.score(np.arange(len(rows))).scores.astype(np.float64)
     pairs = ~np.eye(len(rows), dtype=bool)
     estimates, largest, correlations = {}, {}, {}
-    for dim in offered_dims(store):
+    for dim in available_dims(store):
         stored = as_float64(read_rows(with_dimension(store, dim), dim, rows), unit=True)
         cosines = (stored @ targets[dim].T).clip(-1, 1)
         estimates[dim] = _root_mean_square(cosines - exact)
@@ -97,8 +97,8 @@ def _collect_as_targets(spec: GradientSpec, sample: Examples, header: Header, na
     """Return the sample as unit vectors for each dimension, collected as `collect --like` collects targets."""
     with open_collector(spec, WorkOptions()) as collector:
         probe = take_probe(collector.model, collector.backend.forward)
-        require_as_recorded(collector, probe, header, name)
-        rows, reducer = np.arange(len(sample)), Project(collector.projectors)
+        check_model_matches_store(collector, probe, header, name)
+        rows, reducer = np.arange(len(sample)), ProjectionReducer(collector.projectors)
         vectors = collector.compute(sample, rows, collector.target_transform, reducer, "targets").vectors
     return {
         dim: matrix / np.linalg.norm(matrix.astype(np.float64), axis=1, keepdims=True)

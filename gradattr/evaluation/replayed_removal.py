@@ -32,9 +32,9 @@ from gradattr.evaluation.removal import ALL_ROWS, removal_result
 from gradattr.evaluation.results import Evaluation
 from gradattr.evaluation.sampling.judges import Judge, open_judge
 from gradattr.models import load_model, load_tokenizer
-from gradattr.store import array_digest
+from gradattr.store.serialization import array_digest
+from gradattr.training.matching.rows import RowMatches, match_rows
 from gradattr.training.record.identity import weights_digest
-from gradattr.training.record.matching import RowMatches, match_rows
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.training_run import TrainingRun, open_run
 from gradattr.training.replay import Masks, SequenceAddress, check_replayable, recorded_loading, replay
@@ -66,7 +66,7 @@ def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
         file_rows = open_rows(options.data, options.rows)
         train = stack.enter_context(tokenizer(file_rows, options.tokens))
         matches = match_rows(record, run.step, file_rows, train, tokenizer.tokenizer)
-        matches.require_same_data(str(options.follow))
+        matches.check_same_data(str(options.follow))
         # Recorded sequences that are not in the data follow its rows, as they do in scores along the run.
         rows = np.append(np.flatnonzero(matches.seen), np.arange(len(train), matches.count))
         measurable = np.flatnonzero(matches.seen & has_loss(train))
@@ -93,7 +93,7 @@ def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
         settings = {"run": [record.run_id, run.step, weights_digest(run.final)], "seed": options.seed}
         settings |= {"dtype": record.model["dtype"], "data": array_digest(train.hashes)} | measurer.identity()
         if cache.record:
-            cache.require_settings(cache.record["settings"], settings)
+            cache.check_settings(cache.record["settings"], settings)
         else:
             cache.write_record({"measure": "removal", "settings": settings} | data)
         replays = _Replays(options, run, record, measurer, cache)

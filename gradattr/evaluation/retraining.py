@@ -17,12 +17,12 @@ from gradattr.data import Batch, Examples, collate
 from gradattr.evaluation.measuring import evaluating, iterate_batches, make_forward
 from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.models import language_model, select_parameters
-from gradattr.models.ranks import Ranks
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.training.checkpoints import checkpoints, is_checkpoint_file
 from gradattr.training.loop import Loop
 from gradattr.training.metrics import FlopCounts
 from gradattr.training.optimizer import TorchEngine
-from gradattr.training.record.recorder import recorder_for
+from gradattr.training.recording.recorder import make_recorder
 from gradattr.training.schedule import BatchSchedule
 from gradattr.training.trainable_model import build_model, set_dropout, weights_writer
 from gradattr.utils.outputs import OutputFolder
@@ -146,7 +146,7 @@ class Retrainer:
             options, settings, schedule, self.model, write_weights, engine, self._ranks, FlopCounts.of(self.model)
         )
         if recorded_as:
-            recorder = recorder_for(
+            recorder = make_recorder(
                 options, recorded_as.parent, self.model, engine.optimizer, self._ranks, schedule.steps, 0
             )
             loop = dataclasses.replace(loop, recorder=recorder, name_of=lambda _: recorded_as.name)

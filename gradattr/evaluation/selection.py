@@ -24,7 +24,7 @@ _RUNS, _FRACTION = 8, 0.05
 
 def measure_selections(options: EvaluateOptions, keys_set: set[str]) -> Evaluation:
     """Train on each method's top rows and on baselines' rows. `keys_set` names the options that the user set."""
-    options.require_sets("selection")
+    options.check_required_inputs("selection")
     cache, methods = EvaluationFolder(Path(str(options.out)), "selection"), open_methods(options.scores)
     # Imported late, so that a wrong file is refused without waiting for torch.
     from gradattr.evaluation.experiment import open_experiment, read_experiment_data

@@ -76,7 +76,7 @@ def unfused_attention(layers: Sequence[nn.Module]) -> Iterator[None]:
         yield
 
 
-def keep_unfused(layers: Sequence[nn.Module]) -> None:
+def disable_fused_attention(layers: Sequence[nn.Module]) -> None:
     """Make these attention layers use torch's math kernel permanently."""
     for layer in layers:
         vars(layer)["forward"] = partial(_without_fusion, layer.forward)

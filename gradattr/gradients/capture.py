@@ -1,6 +1,6 @@
 """Hooks that collect per-example gradients during one backward pass through a frozen model.
 
-`per_example.py` makes one `Capture` for each batch. Shape suffixes: B rows, S sequences, T positions, L labeled
+`per_example.py` makes one `GradientCapture` for each batch. Shape suffixes: B rows, S sequences, T positions, L labeled
 positions, M and N a layer's output and input features.
 """
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradattr.errors import GradattrError
-from gradattr.gradients.pieces import Dense, Factors, Routed, Sink
+from gradattr.gradients.pieces import Dense, Factors, RoutedFactors, Sink
 from gradattr.gradients.rules import Rule, bias_piece, layer_input
 from gradattr.models.memory import upload
 
@@ -43,7 +43,7 @@ class TokenSink(Protocol):
 
     def add_tokens(self, hooked: HookedLayer, logits_per_row: Sequence[int], x: Tensor, g: Tensor) -> None: ...
 
-    def add_routed(self, name: str, piece: Factors | Routed) -> None: ...
+    def add_routed(self, name: str, piece: Factors | RoutedFactors) -> None: ...
 
 
 class _Tap(torch.autograd.Function):
@@ -66,7 +66,7 @@ class _Tap(torch.autograd.Function):
         return g, None, None, None
 
 
-class Capture:
+class GradientCapture:
     """Collects the per-example gradients of one batch, and passes them to `sink` as the backward pass produces them.
 
     Args:
@@ -136,12 +136,12 @@ class Capture:
         """Return a replacement for `output` that calls `deliver(x, output's gradient)` in the backward pass."""
         return _Tap.apply(output, x.detach(), self.anchor, deliver)
 
-    def take(self, name: str, piece: Dense | Factors | Routed) -> None:
+    def take(self, name: str, piece: Dense | Factors | RoutedFactors) -> None:
         """Accept a gradient for all rows that was computed without the hooks, as the fused blocks do."""
         gradient, *rest = piece
         self._sink(name, 0, type(piece)(self._unscale(gradient, 0), *rest))
 
-    def take_routed(self, name: str, piece: Factors | Routed) -> None:
+    def take_routed(self, name: str, piece: Factors | RoutedFactors) -> None:
         """Accept an expert's gradient. Its tokens are ordered by sequence, then choice of expert, then position."""
         self.take(name, piece)
         if self._token_sink:

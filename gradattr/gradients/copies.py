@@ -19,14 +19,14 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gradattr.errors import GradattrError
-from gradattr.gradients.capture import Capture
-from gradattr.gradients.forward import PROBE_SEQUENCES, TOLERANCE, Forward, probe_batch
+from gradattr.gradients.capture import GradientCapture
+from gradattr.gradients.forward import PROBE_SEQUENCES, TOLERANCE, ForwardPass, probe_batch
 from gradattr.gradients.objectives import CrossEntropy
 from gradattr.gradients.parameters import METADATA_METHODS, Location, SelectedParameters, substitute_parameters
-from gradattr.gradients.pieces import Dense, Piece
+from gradattr.gradients.pieces import Dense, GradientPiece
 from gradattr.gradients.rules import is_routed
 from gradattr.gradients.self_check import matches_autograd
-from gradattr.models.sharded import gather_weight, reshard
+from gradattr.models.distributed.sharded import gather_weight, reshard
 
 _MAX_PARAMETER_SIZE = 1 << 22
 
@@ -41,7 +41,7 @@ class RowCopies:
     blocks: Sequence[nn.Module] = ()
 
     @contextmanager
-    def attached(self, capture: Capture, *, checked: bool = False) -> Iterator[None]:
+    def attached(self, capture: GradientCapture, *, checked: bool = False) -> Iterator[None]:
         """Replace the parameters with their copies, and send the copies' gradients to `capture`.
 
         With `checked`, every operation on a copy is also compared with the same operation on the plain parameter.
@@ -73,7 +73,7 @@ class RowCopies:
             yield
 
 
-def find_copies(forward: Forward, locations: Mapping[Location, str], selection: SelectedParameters) -> RowCopies:
+def find_copies(forward: ForwardPass, locations: Mapping[Location, str], selection: SelectedParameters) -> RowCopies:
     """Return copies for all of these parameters, or for none if that fails for any of them.
 
     One parameter that needs plain autograd makes the rows run one at a time anyway.
@@ -98,14 +98,16 @@ def find_copies(forward: Forward, locations: Mapping[Location, str], selection: 
     return copies
 
 
-def _agree_with_autograd(forward: Forward, copies: RowCopies) -> bool:
+def _agree_with_autograd(forward: ForwardPass, copies: RowCopies) -> bool:
     """Check the copies on the probe batch.
 
     Only the first row has a loss, so its gradient must equal autograd's, and the other rows' must be zero.
     """
     batch, weights_S = probe_batch(forward.model), np.eye(PROBE_SEQUENCES)[0]
-    pieces: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
-    capture = Capture([], {}, lambda name, *piece: pieces[name].append(piece), PROBE_SEQUENCES, batch.ids_ST.shape)
+    pieces: dict[str, list[tuple[int, GradientPiece]]] = defaultdict(list)
+    capture = GradientCapture(
+        [], {}, lambda name, *piece: pieces[name].append(piece), PROBE_SEQUENCES, batch.ids_ST.shape
+    )
     leaves = {name: weight.detach().requires_grad_() for name, weight in copies.weights.items()}
     capture.leaves += leaves.values()
     with substitute_parameters({location: leaves[name] for location, name in copies.locations.items()}):

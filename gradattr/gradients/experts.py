@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from gradattr.errors import GradattrError
-from gradattr.gradients.capture import Capture
-from gradattr.gradients.forward import PROBE_POSITIONS, PROBE_SEQUENCES, TOLERANCE, Forward, probe_logits
+from gradattr.gradients.capture import GradientCapture
+from gradattr.gradients.forward import PROBE_POSITIONS, PROBE_SEQUENCES, TOLERANCE, ForwardPass, probe_logits
 from gradattr.gradients.parameters import Location, substitute_parameters
-from gradattr.gradients.pieces import Factors, Routed
-from gradattr.models.sharded import reshard
+from gradattr.gradients.pieces import Factors, RoutedFactors
+from gradattr.models.distributed.sharded import reshard
 from gradattr.models.state import has_hooks, is_library_code, wrapped_forward
 
 # torch's grouped product needs rows that start at multiples of this many bytes.
@@ -76,7 +76,7 @@ class Experts:
                 if name in wrapper.lora_A:
                     yield wrapper.parameter_name, wrapper.lora_A[name], wrapper.lora_B[name], wrapper.scaling[name]
 
-    def forward(self, capture: Capture | None, _: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    def forward(self, capture: GradientCapture | None, _: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
         """Compute the layer's output. With a `capture`, the backward pass also delivers per-example gradients."""
         hidden_LF, experts_LK, weights_LK = *args, *kwargs.values()
         if capture is not None and len(hidden_LF) != capture.sequences * capture.positions:
@@ -88,11 +88,11 @@ class Experts:
         out_LKF = out_PF.index_select(0, routing.sorted_index_LK.flatten()).unflatten(0, experts_LK.shape)
         return (out_LKF * weights_LK[..., None]).sum(1).to(hidden_LF.dtype)
 
-    def _linear(self, key: str, x_PN: Tensor, routing: _Routing, capture: Capture | None) -> Tensor:
+    def _linear(self, key: str, x_PN: Tensor, routing: _Routing, capture: GradientCapture | None) -> Tensor:
         """Apply the projection named `key`, with its bias and adapters."""
         layer, count = self.layer, len(routing.ends_E)
 
-        def tap(location: Location, output: Tensor, x: Tensor, rule: Callable[..., Factors | Routed]) -> Tensor:
+        def tap(location: Location, output: Tensor, x: Tensor, rule: Callable[..., Factors | RoutedFactors]) -> Tensor:
             if capture is None or location not in self.names:
                 return output
             return capture.tap(output, x, partial(_deliver, capture, self.names[location], routing, rule))
@@ -119,7 +119,12 @@ class Experts:
 
 
 def _deliver(
-    capture: Capture, name: str, routing: _Routing, rule: Callable[..., Factors | Routed], x: Tensor, g: Tensor
+    capture: GradientCapture,
+    name: str,
+    routing: _Routing,
+    rule: Callable[..., Factors | RoutedFactors],
+    x: Tensor,
+    g: Tensor,
 ) -> None:
     """Regroup the pairs by row and apply `rule`. Each of a sequence's K choices is laid out as a separate sequence."""
     pairs_BT = routing.sorted_index_LK.unflatten(0, (capture.sequences, -1)).mT.reshape(capture.rows, -1)
@@ -127,19 +132,19 @@ def _deliver(
         capture.take_routed(name, rule(routing.experts_P[pairs_BT], x[pairs_BT], g[pairs_BT]))
 
 
-def _weight_rule(transposed: bool, experts_BT: Tensor, x_BTN: Tensor, g_BTM: Tensor) -> Factors | Routed:
-    return Routed(x_BTN, g_BTM, experts_BT) if transposed else Routed(g_BTM, x_BTN, experts_BT)
+def _weight_rule(transposed: bool, experts_BT: Tensor, x_BTN: Tensor, g_BTM: Tensor) -> Factors | RoutedFactors:
+    return RoutedFactors(x_BTN, g_BTM, experts_BT) if transposed else RoutedFactors(g_BTM, x_BTN, experts_BT)
 
 
-def _bias_rule(count: int, experts_BT: Tensor, _: Tensor, g_BTM: Tensor) -> Factors | Routed:
+def _bias_rule(count: int, experts_BT: Tensor, _: Tensor, g_BTM: Tensor) -> Factors | RoutedFactors:
     return Factors(_spread_over_experts(torch.ones_like(g_BTM[..., :1]), experts_BT, count).flatten(2), g_BTM)
 
 
-def _down_rule(count: int, rank: int, experts_BT: Tensor, x_BTN: Tensor, g_BTR: Tensor) -> Factors | Routed:
+def _down_rule(count: int, rank: int, experts_BT: Tensor, x_BTN: Tensor, g_BTR: Tensor) -> Factors | RoutedFactors:
     return Factors(_spread_over_experts(g_BTR[..., :rank], experts_BT, count).flatten(2), x_BTN)
 
 
-def _up_rule(count: int, rank: int, experts_BT: Tensor, low_BTR: Tensor, g_BTM: Tensor) -> Factors | Routed:
+def _up_rule(count: int, rank: int, experts_BT: Tensor, low_BTR: Tensor, g_BTM: Tensor) -> Factors | RoutedFactors:
     return Factors(g_BTM, _spread_over_experts(low_BTR[..., :rank], experts_BT, count).mT.flatten(2))
 
 
@@ -150,7 +155,7 @@ def _spread_over_experts(x_BTR: Tensor, experts_BT: Tensor, count: int) -> Tenso
 
 
 @contextmanager
-def attach_experts(experts: Sequence[Experts], capture: Capture | None) -> Iterator[None]:
+def attach_experts(experts: Sequence[Experts], capture: GradientCapture | None) -> Iterator[None]:
     """Make these layers run `Experts.forward` within this context."""
     with ExitStack() as stack:
         for layer in experts:
@@ -158,7 +163,7 @@ def attach_experts(experts: Sequence[Experts], capture: Capture | None) -> Itera
         yield
 
 
-def find_experts(forward: Forward, locations: Mapping[Location, str]) -> list[Experts]:
+def find_experts(forward: ForwardPass, locations: Mapping[Location, str]) -> list[Experts]:
     """Return the expert layers that have a selected parameter and that `Experts.forward` reproduces.
 
     A layer must be called exactly once on the probe batch, and give the same output both ways.

@@ -1,6 +1,6 @@
 """Finds out how to get logits from a model, by trying it on a tiny probe batch.
 
-`find_forward` runs once for each model, and everything else in this package calls the model through the `Forward`
+`find_forward` runs once for each model, and everything else in this package calls the model through the `ForwardPass`
 that it returns. Shape suffixes: S sequences, T positions, L labeled positions, V vocabulary.
 """
 
@@ -19,10 +19,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from gradattr.data import IGNORED, Batch
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import maskless_sliding_windows, sliding_window, unfused_attention
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.sharded import fsdp1_units
 from gradattr.models.memory import upload
 from gradattr.models.names import input_embedding, language_model, text_config
-from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import fsdp1_units
 from gradattr.models.state import is_library_code
 
 # The probe batch. These sizes and their products all differ, so that a tensor's shape tells which axis is which.
@@ -34,7 +34,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3, torch.float16: 0.02, torc
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardPass:
     """A model, together with what is known about how to run its forward pass.
 
     The model is always called at its root module, because sharding and logit soft-capping happen there.
@@ -59,7 +59,7 @@ class Forward:
         return self.model(input_ids=ids_ST, use_cache=False).logits[keep_ST]
 
     @contextmanager
-    def own_attention(self, positions: int) -> Iterator[None]:
+    def attention_kernels(self, positions: int) -> Iterator[None]:
         """Select the attention kernels for the model's own blocks. Wrap both the forward and backward pass in it."""
         windowed = self.window is not None and positions > self.window
         with (
@@ -120,7 +120,7 @@ def probe_batch(model: nn.Module) -> Batch:
     )
 
 
-def probe_logits(forward: Forward) -> Tensor:
+def probe_logits(forward: ForwardPass) -> Tensor:
     """Run the model on the probe batch."""
     batch = probe_batch(forward.model)
     keep_ST = LogitMask.of(batch.next_ST != IGNORED, forward.device)
@@ -135,13 +135,13 @@ def probe_logits(forward: Forward) -> Tensor:
         ) from error
 
 
-def find_forward(model: nn.Module, device: torch.device, ranks: Ranks) -> Forward:
+def find_forward(model: nn.Module, device: torch.device, ranks: Ranks) -> ForwardPass:
     """Try a frozen model on the probe batch, and return how to call it. A model that is not causal is refused."""
     inner = language_model(model)
     backbone = inner.get_decoder() if hasattr(inner, "get_decoder") else inner
     outputs: list[Any] = []
     masks_logits = "logits_to_keep" in inspect.signature(inner.forward).parameters
-    forward = Forward(model, device, ranks.sharded, ranks.max_if_sharded, masks_logits)
+    forward = ForwardPass(model, device, ranks.sharded, ranks.max_if_sharded, masks_logits)
     with torch.no_grad(), backbone.register_forward_hook(lambda _, __, output: outputs.append(output)):
         try:
             logits_LV = probe_logits(forward)
@@ -170,7 +170,7 @@ def find_forward(model: nn.Module, device: torch.device, ranks: Ranks) -> Forwar
     )
 
 
-def _find_maskless_window(forward: Forward, logits_LV: Tensor) -> int | None:
+def _find_maskless_window(forward: ForwardPass, logits_LV: Tensor) -> int | None:
     """Return the model's sliding window, if the model gives the same logits without a dense mask."""
     config = text_config(forward.model)
     window = sliding_window(config)

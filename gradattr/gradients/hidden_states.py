@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradattr.data import IGNORED, Batch, Stop
-from gradattr.gradients.forward import Forward
+from gradattr.gradients.forward import ForwardPass
 from gradattr.gradients.pieces import Dense
 from gradattr.gradients.reducers import Reducer
 from gradattr.models.memory import upload
@@ -23,7 +23,7 @@ from gradattr.models.memory import upload
 class HiddenStates:
     """Computes a weighted mean of each row's final hidden states. For a pair, it is chosen minus rejected."""
 
-    forward: Forward
+    forward: ForwardPass
     width: int
     features: str  # as in --features
     # The collector reads these attributes of `PerExampleGradients` too.
@@ -56,10 +56,10 @@ class HiddenStates:
 
     @staticmethod
     @torch.no_grad()
-    def states(forward: Forward, ids_ST: Tensor) -> Tensor:
+    def states(forward: ForwardPass, ids_ST: Tensor) -> Tensor:
         """Return the [S, T, D] final hidden states."""
         few_logits = {"logits_to_keep": 1} if forward.masks_logits else {}
         ids_ST = ids_ST.to(forward.device)
-        with forward.own_attention(ids_ST.shape[1]):
+        with forward.attention_kernels(ids_ST.shape[1]):
             output = forward.model(input_ids=ids_ST, use_cache=False, output_hidden_states=True, **few_logits)
         return output.hidden_states[-1]

@@ -22,12 +22,18 @@ from gradattr.errors import GradattrError
 from gradattr.gradients.capture import HookedLayer, Layout
 from gradattr.gradients.copies import RowCopies, find_copies
 from gradattr.gradients.experts import Experts, attach_experts, find_experts
-from gradattr.gradients.forward import PROBE_LABELED_POSITIONS, PROBE_POSITIONS, PROBE_SEQUENCES, Forward, probe_logits
+from gradattr.gradients.forward import (
+    PROBE_LABELED_POSITIONS,
+    PROBE_POSITIONS,
+    PROBE_SEQUENCES,
+    ForwardPass,
+    probe_logits,
+)
 from gradattr.gradients.parameters import Location, SelectedParameters, watch_parameters
 from gradattr.gradients.rules import is_routed, layer_input, rule_for
 from gradattr.gradients.self_check import find_disagreeing_layers, find_uses_outside_layers
+from gradattr.models.distributed.sharded import fsdp1_units, reshard
 from gradattr.models.names import canonical_name
-from gradattr.models.sharded import fsdp1_units, reshard
 from gradattr.models.state import preserve_model_state
 
 # Reasons why a parameter needs plain autograd. They are shown to the user.
@@ -39,7 +45,7 @@ _USED_OUTSIDE = "it is also used outside its layer"
 class LayerMap:
     """Says which method computes the per-example gradient of each selected parameter."""
 
-    forward: Forward
+    forward: ForwardPass
     hooked_layers: list[HookedLayer]
     repeated: frozenset[str]  # parameters whose gradient may arrive in several pieces, such as tied embeddings
     autograd_parameters: dict[str, str]  # maps a parameter's name to the reason why it needs plain autograd
@@ -53,7 +59,7 @@ class LayerMap:
         return dataclasses.replace(self, autograd_parameters=self.autograd_parameters | reasons, unreached={})
 
 
-def map_layers(forward: Forward, selection: SelectedParameters) -> LayerMap:
+def map_layers(forward: ForwardPass, selection: SelectedParameters) -> LayerMap:
     """Choose a method for each selected parameter, by running the model on the probe batch."""
     experts = find_experts(forward, selection.locations)
     expert_parameters = {name for layer in experts for name in layer.names.values()}
@@ -80,7 +86,7 @@ def map_layers(forward: Forward, selection: SelectedParameters) -> LayerMap:
 
 
 def _handle_parameters_without_rule(
-    forward: Forward, selection: SelectedParameters, no_rule: Mapping[Location, str], uses: Counter[str]
+    forward: ForwardPass, selection: SelectedParameters, no_rule: Mapping[Location, str], uses: Counter[str]
 ) -> tuple[dict[Location, str], RowCopies]:
     """Return those of these parameters that text does not reach, and per-row copies of the others if they work."""
     # Both need `substitute_parameters`, and FSDP1 replaces the same attributes itself.
@@ -94,7 +100,7 @@ def _handle_parameters_without_rule(
     return unreached, find_copies(forward, reached, selection)
 
 
-def _find_unreached(forward: Forward, locations: Mapping[Location, str]) -> dict[Location, str]:
+def _find_unreached(forward: ForwardPass, locations: Mapping[Location, str]) -> dict[Location, str]:
     """Return those of these parameters that the probe batch does not use.
 
     Autograd's graph is not enough to tell, since it does not show the tensors that FSDP puts in a parameter's place.
@@ -108,7 +114,7 @@ def _find_unreached(forward: Forward, locations: Mapping[Location, str]) -> dict
 
 
 def _assign_rules(
-    forward: Forward, selection: SelectedParameters, expert_parameters: Collection[str]
+    forward: ForwardPass, selection: SelectedParameters, expert_parameters: Collection[str]
 ) -> tuple[LayerMap, Counter[str]]:
     """Give a rule to each layer that passes the checks. Also return how often autograd saw each parameter used."""
     hooked_layers, calls, uses = _trace_layers(forward, selection)
@@ -146,7 +152,7 @@ def _assign_rules(
 
 
 def _trace_layers(
-    forward: Forward, selection: SelectedParameters
+    forward: ForwardPass, selection: SelectedParameters
 ) -> tuple[list[HookedLayer], Counter[str], Counter[str]]:
     """Return the layers that can be hooked, how often they use each parameter, and how often autograd does."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in selection.parameters.items()}

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from gradattr.data import IGNORED, Batch
-from gradattr.gradients.capture import Capture
-from gradattr.gradients.forward import Forward, LogitMask
+from gradattr.gradients.capture import GradientCapture
+from gradattr.gradients.forward import ForwardPass, LogitMask
 from gradattr.models.memory import upload
 from gradattr.models.state import wrapped_forward
 
@@ -22,7 +22,7 @@ from gradattr.models.state import wrapped_forward
 LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
-def count_logit_parts(forward: Forward, positions: int) -> int:
+def count_logit_parts(forward: ForwardPass, positions: int) -> int:
     """Return how many calls of the model are needed so that no part exceeds `LOGITS_AT_ONCE`."""
     if not forward.masks_logits or forward.backbone is None:
         return 1
@@ -30,7 +30,7 @@ def count_logit_parts(forward: Forward, positions: int) -> int:
     return forward.max_over_ranks(min(positions, calls))
 
 
-def logit_parts(forward: Forward, batch: Batch) -> list[np.ndarray]:
+def logit_parts(forward: ForwardPass, batch: Batch) -> list[np.ndarray]:
     """Return, for each call of the model, the positions in the flattened batch at which it computes logits."""
     labeled = np.flatnonzero(batch.next_ST != IGNORED)
     return np.array_split(labeled, count_logit_parts(forward, len(labeled)))
@@ -39,7 +39,7 @@ def logit_parts(forward: Forward, batch: Batch) -> list[np.ndarray]:
 class LabeledLogits:
     """Computes the logits of one batch, one part at a time."""
 
-    def __init__(self, forward: Forward, batch: Batch, capture: Capture) -> None:
+    def __init__(self, forward: ForwardPass, batch: Batch, capture: GradientCapture) -> None:
         self._forward = forward
         self._batch = batch
         self.capture = capture
@@ -69,7 +69,7 @@ class LabeledLogits:
 
 
 @contextmanager
-def labeled_logits(forward: Forward, batch: Batch, capture: Capture) -> Iterator[LabeledLogits]:
+def labeled_logits(forward: ForwardPass, batch: Batch, capture: GradientCapture) -> Iterator[LabeledLogits]:
     """Attach `capture` to the model, and yield the batch's logits with gradients enabled."""
     logits = LabeledLogits(forward, batch, capture)
     backbone = forward.backbone if len(logits.parts) > 1 else None
@@ -78,7 +78,7 @@ def labeled_logits(forward: Forward, batch: Batch, capture: Capture) -> Iterator
 
 
 @contextmanager
-def _run_backbone_once(backbone: nn.Module | None, capture: Capture) -> Iterator[None]:
+def _run_backbone_once(backbone: nn.Module | None, capture: GradientCapture) -> Iterator[None]:
     """Let the model be called repeatedly, while the backbone runs one forward and one backward pass.
 
     Earlier calls get a detached copy of the backbone's output, which accumulates their gradients. The last call gets

@@ -16,13 +16,13 @@ from torch.nn.functional import cross_entropy, softplus
 
 from gradattr.data import IGNORED, Batch, Stop
 from gradattr.errors import GradattrError
-from gradattr.gradients.capture import Capture
-from gradattr.gradients.forward import Forward, LogitMask
+from gradattr.gradients.capture import GradientCapture
+from gradattr.gradients.forward import ForwardPass, LogitMask
 from gradattr.gradients.logits import LabeledLogits, labeled_logits, logit_parts
 from gradattr.gradients.reference import Reference
+from gradattr.models.distributed.parallelize import transformer_blocks
 from gradattr.models.memory import empty_float32, upload
 from gradattr.models.names import language_model
-from gradattr.models.parallel import blocks_of
 from gradattr.models.state import wrapped_forward
 
 
@@ -36,7 +36,7 @@ class Objective:
     needs_autograd: str | None = None  # the reason, if only plain autograd can differentiate it
     reference: Reference | None = None
 
-    def for_batch(self, forward: Forward, batch: Batch) -> "Objective":
+    def for_batch(self, forward: ForwardPass, batch: Batch) -> "Objective":
         """Return the objective prepared for one batch. The hooks are not attached yet, so a reference can run."""
         return self
 
@@ -51,7 +51,9 @@ class Objective:
     def before_logits(self) -> None:
         """Prepare for the next call of the model."""
 
-    def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
+    def backward(
+        self, forward: ForwardPass, batch: Batch, scale_S: np.ndarray, capture: GradientCapture
+    ) -> tuple[Tensor, Tensor]:
         """Run the forward and backward pass, with each sequence's value multiplied by `scale_S`.
 
         The gradients go to `capture`. Returns each row's value and its `largest_gradients`.
@@ -174,11 +176,13 @@ class Dpo(CrossEntropy):
     smoothing: float = 0.0
     _reference_S: Tensor | None = None  # each sequence's summed cross-entropy under the reference
 
-    def for_batch(self, forward: Forward, batch: Batch) -> Objective:
+    def for_batch(self, forward: ForwardPass, batch: Batch) -> Objective:
         parts = logit_parts(forward, batch)
         return replace(self, _reference_S=_summed_losses(self.reference.logits(batch, parts), parts, batch))
 
-    def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
+    def backward(
+        self, forward: ForwardPass, batch: Batch, scale_S: np.ndarray, capture: GradientCapture
+    ) -> tuple[Tensor, Tensor]:
         assert self._reference_S is not None
         rows, sequences_per_row = len(batch.rows_B), batch.sequences_per_row
         # Sharded ranks must call the model equally often, so single sequences take the same path as pairs.
@@ -223,7 +227,7 @@ class Drift(Objective):
     _later_logits: Iterator[Tensor] | None = None
     _next_logits: list[Tensor] = field(default_factory=list)
 
-    def for_batch(self, forward: Forward, batch: Batch) -> Objective:
+    def for_batch(self, forward: ForwardPass, batch: Batch) -> Objective:
         logits = self.reference.logits(batch, logit_parts(forward, batch))
         return replace(self, _later_logits=logits, _next_logits=[next(logits)])
 
@@ -252,8 +256,10 @@ class Direction(Objective):
     layer: int
     stop = "label"
 
-    def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
-        blocks, hidden_states = text_blocks(forward), list[Tensor]()
+    def backward(
+        self, forward: ForwardPass, batch: Batch, scale_S: np.ndarray, capture: GradientCapture
+    ) -> tuple[Tensor, Tensor]:
+        blocks, hidden_states = decoder_blocks(forward), list[Tensor]()
         positions, width = np.flatnonzero(batch.next_ST != IGNORED) + 1, batch.ids_ST.shape[1]
         ids_ST, positions_L = upload(batch.ids_ST, forward.device), upload(positions, forward.device)
 
@@ -297,12 +303,12 @@ class Direction(Objective):
         return values_B, self.vector_F.abs().amax().expand(len(values_B))
 
 
-def text_blocks(forward: Forward) -> list[nn.Module]:
+def decoder_blocks(forward: ForwardPass) -> list[nn.Module]:
     """Return the transformer blocks of the language model, or an empty list if they cannot be found."""
-    return blocks_of(_decoder(forward), required=False)
+    return transformer_blocks(_decoder(forward), required=False)
 
 
-def _decoder(forward: Forward) -> nn.Module:
+def _decoder(forward: ForwardPass) -> nn.Module:
     return language_model(forward.model).get_decoder()
 
 
@@ -314,7 +320,9 @@ class CustomLoss(Objective):
     stop = "end"
     needs_autograd = "loss_fn may use it in any way"
 
-    def backward(self, forward: Forward, batch: Batch, scale_S: np.ndarray, capture: Capture) -> tuple[Tensor, Tensor]:
+    def backward(
+        self, forward: ForwardPass, batch: Batch, scale_S: np.ndarray, capture: GradientCapture
+    ) -> tuple[Tensor, Tensor]:
         labels_ST = np.roll(batch.next_ST, 1, axis=1)
         labels_ST[:, 0] = IGNORED
         mask_ST = np.arange(batch.ids_ST.shape[1]) < batch.lengths_S[:, None]

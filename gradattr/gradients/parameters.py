@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from gradattr.models.sharded import shape_of
+from gradattr.models.distributed.sharded import full_shape
 
 Location = tuple[nn.Module, str]  # a layer, and the attribute under which it holds a parameter
 
@@ -76,10 +76,6 @@ class SelectedParameters:
     locations: dict[Location, str]
 
     @property
-    def places(self) -> dict[Location, str]:
-        return self.locations
-
-    @property
     def sizes(self) -> dict[str, int]:
         return {name: math.prod(shape) for name, shape in self.shapes.items()}
 
@@ -101,4 +97,4 @@ class SelectedParameters:
             for attribute, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
             if parameter in names
         }
-        return cls(parameters, {name: shape_of(parameter) for name, parameter in parameters.items()}, locations)
+        return cls(parameters, {name: full_shape(parameter) for name, parameter in parameters.items()}, locations)

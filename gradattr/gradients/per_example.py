@@ -16,14 +16,14 @@ from torch import Tensor
 
 from gradattr.data import Batch, Stop
 from gradattr.errors import GradattrError
-from gradattr.gradients.capture import Capture
+from gradattr.gradients.capture import GradientCapture
 from gradattr.gradients.experts import attach_experts
-from gradattr.gradients.forward import Forward
+from gradattr.gradients.forward import ForwardPass
 from gradattr.gradients.fused_llama import FusedStack
 from gradattr.gradients.layer_map import LayerMap
 from gradattr.gradients.objectives import Objective
 from gradattr.gradients.parameters import SelectedParameters, watch_parameters
-from gradattr.gradients.pieces import Dense, Factors, Piece, Sink, slice_rows
+from gradattr.gradients.pieces import Dense, Factors, GradientPiece, Sink, slice_rows
 from gradattr.gradients.reducers import OverflowCheck, Reducer
 from gradattr.gradients.transforms import Transform
 from gradattr.models.memory import empty_float32, upload
@@ -55,7 +55,7 @@ class PerExampleGradients:
     fused: FusedStack | None  # the fused Llama backward, if the model can use it
 
     @property
-    def forward(self) -> Forward:
+    def forward(self) -> ForwardPass:
         return self.layer_map.forward
 
     @property
@@ -114,11 +114,11 @@ class PerExampleGradients:
         reducer.start(batch)
         objective = self.objective.for_batch(forward, batch)
 
-        def reduce(name: str, first_row: int, piece: Piece) -> None:
+        def reduce(name: str, first_row: int, piece: GradientPiece) -> None:
             with torch.autocast(forward.device.type, enabled=False):
                 reducer.add(buffers, name, slice(first_row, first_row + len(piece[0])), piece)
 
-        def transform_and_reduce(name: str, first_row: int, piece: Piece) -> None:
+        def transform_and_reduce(name: str, first_row: int, piece: GradientPiece) -> None:
             with torch.autocast(forward.device.type, enabled=False):
                 reduce(name, first_row, transform.before_sum(name, piece) if transform else piece)
 
@@ -136,7 +136,7 @@ class PerExampleGradients:
         unscale_B = None if scale_B is None else upload((1 / scale_B).astype(np.float32), forward.device)
         # A linear result can be scaled back at the end, and the factors then stay in half precision.
         unscale_last = reducer.linear and dense is None
-        capture = Capture(
+        capture = GradientCapture(
             fused.hooked_outside if fused else layer_map.hooked_layers,
             {name: self.selection.parameters[name] for name in layer_map.autograd_parameters},
             dense or transform_and_reduce,
@@ -152,7 +152,7 @@ class PerExampleGradients:
             if fused:
                 stack.enter_context(fused.attached(capture))
             else:
-                stack.enter_context(forward.own_attention(capture.positions))
+                stack.enter_context(forward.attention_kernels(capture.positions))
             stack.enter_context(attach_experts(layer_map.experts, capture))
             stack.enter_context(layer_map.copies.attached(capture))
             stack.enter_context(watch_parameters(layer_map.unreached, _raise_reached))
@@ -188,10 +188,10 @@ class _DenseSink:
         self._rows = rows
         self._device = device
         self._sink = sink
-        self._pending: dict[tuple[str, int], list[Piece]] = defaultdict(list)
+        self._pending: dict[tuple[str, int], list[GradientPiece]] = defaultdict(list)
         self._emitted: set[str] = set()
 
-    def __call__(self, name: str, first_row: int, piece: Piece) -> None:
+    def __call__(self, name: str, first_row: int, piece: GradientPiece) -> None:
         if self._transform:
             piece = self._transform.before_sum(name, piece)
         if name in self._repeated:
@@ -213,14 +213,14 @@ class _DenseSink:
                 for row in range(self._rows):
                     self._emit(name, row, self._materialize(name, 1, self._pending.pop((name, row), [])))
 
-    def _accumulate(self, name: str, row: int, piece: Piece) -> None:
+    def _accumulate(self, name: str, row: int, piece: GradientPiece) -> None:
         pieces = self._pending[name, row]
         pieces.append(piece)
         # For a long row, the full gradient takes less memory than its factors.
         if sum(tensor.numel() for part in pieces for tensor in part) > math.prod(self._shapes[name]):
             pieces[:] = [Dense(self._materialize(name, 1, pieces))]
 
-    def _materialize(self, name: str, rows: int, pieces: list[Piece]) -> Tensor:
+    def _materialize(self, name: str, rows: int, pieces: list[GradientPiece]) -> Tensor:
         if pieces and isinstance(pieces[0], Factors):
             total, pieces = _multiply_factors(*pieces[0]), pieces[1:]
         else:

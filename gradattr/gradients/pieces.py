@@ -42,7 +42,7 @@ class Factors(NamedTuple):
         return total_BMN.baddbmm_(self.left_BTM.to(total_BMN).mT, self.right_BTN.to(total_BMN))
 
 
-class Routed(NamedTuple):
+class RoutedFactors(NamedTuple):
     """The gradient of a stack of expert matrices: token t adds outer(left[t], right[t]) to matrix experts[t]."""
 
     left_BTM: Tensor
@@ -70,12 +70,12 @@ class Lookup(NamedTuple):
         return total_BMN.scatter_add_(1, self.ids_BT.to(total_BMN.device)[..., None].expand_as(right_BTN), right_BTN)
 
 
-Piece = Dense | Factors | Routed | Lookup
+GradientPiece = Dense | Factors | RoutedFactors | Lookup
 
 # A function that receives gradients: sink(parameter name, first row of the batch that the piece covers, piece).
-Sink = Callable[[str, int, Piece], None]
+Sink = Callable[[str, int, GradientPiece], None]
 
 
-def slice_rows(piece: Piece, start: int, stop: int) -> Piece:
+def slice_rows(piece: GradientPiece, start: int, stop: int) -> GradientPiece:
     """Slice a piece along its rows."""
     return type(piece)(*(tensor[start:stop] for tensor in piece))

@@ -14,9 +14,9 @@ from torch import Tensor
 from gradattr.data import Batch
 from gradattr.gradients.capture import TokenSink
 from gradattr.gradients.parameters import SelectedParameters
-from gradattr.gradients.pieces import Dense, Piece
+from gradattr.gradients.pieces import Dense, GradientPiece
 from gradattr.models.memory import download
-from gradattr.store import NUMBER_FORMATS
+from gradattr.store.number_formats import NUMBER_FORMATS
 from projectors import Projector, Sketch
 
 # Sums in float32 stay accurate over this many terms. A GPU sums in a tree, so it can take more.
@@ -70,7 +70,7 @@ class Reducer:
     def start(self, batch: Batch) -> None:
         """Prepare for a pass over `batch`. A sharded rank with no rows left runs a dummy row numbered -1."""
 
-    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
         """Add a gradient of the parameter `name` to the `rows` of the buffers.
 
         Unless the reducer is `dense`, the piece may have any form, and a parameter may send several.
@@ -94,14 +94,14 @@ class OverflowCheck(Reducer):
     def __init__(self, *, dense: bool) -> None:
         self.dense = dense
 
-    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
         buffer_B1 = buffers[0][rows]
         for tensor in piece:
             sums_B1 = tensor.reshape(len(tensor), -1).sum(1, keepdim=True, dtype=torch.float32)
             buffer_B1 += sums_B1.to(buffer_B1.device)
 
 
-class Project(Reducer):
+class ProjectionReducer(Reducer):
     """Projects each gradient to the vectors that a store holds, and rounds them to its number format on the device."""
 
     linear = True
@@ -122,12 +122,12 @@ class Project(Reducer):
         return sum(map(self._format.transfer_bytes, self.result_widths))
 
     def summable(self) -> Reducer:
-        return Project(self._projectors)
+        return ProjectionReducer(self._projectors)
 
     def buffers(self, rows: int, device: torch.device) -> list[Tensor]:
         return [projector.zeros(rows, device) for projector in self._projectors]
 
-    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
         for projector, buffer in zip(self._projectors, buffers, strict=True):
             piece.project(projector, buffer[rows], name)
 
@@ -146,25 +146,25 @@ class Project(Reducer):
             return [torch.from_numpy(array) for array in self._format.on_device(vectors_BK.numpy(), np)]
 
 
-class Products(Reducer):
+class DotProductReducer(Reducer):
     """Computes each gradient's dot products with D given vectors, followed by its norm.
 
-    Without `exact_length`, the norm of a sum of gradients may be reported as the sum of their norms. That is still
+    Without `exact_norm`, the norm of a sum of gradients may be reported as the sum of their norms. That is still
     enough to detect a row with no gradient.
     """
 
     dense = True  # a norm cannot be summed over pieces
 
-    def __init__(self, selected: SelectedParameters, vectors_DP: Tensor, *, exact_length: bool = True) -> None:
+    def __init__(self, selected: SelectedParameters, vectors_DP: Tensor, *, exact_norm: bool = True) -> None:
         self.width = len(vectors_DP) + 1
         self._vectors = selected.split(vectors_DP)
-        self._exact_length = exact_length
+        self._exact_length = exact_norm
         self._uploaded: dict[str, Tensor] = {}
 
     def summable(self) -> Reducer | None:
         return None if self._exact_length else self
 
-    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
         assert isinstance(piece, Dense)
         buffer_BK = buffers[0][rows]
         device = buffer_BK.device

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from gradattr.data import Batch
-from gradattr.gradients.forward import Forward, LogitMask
+from gradattr.gradients.forward import ForwardPass, LogitMask
 from gradattr.models.memory import upload
-from gradattr.models.state import adapter_off, wrapped_forward
+from gradattr.models.state import adapter_disabled, wrapped_forward
 
 
 @dataclass(frozen=True)
 class Reference:
     """A reference model: either a separate model, or the trained one with its adapter switched off."""
 
-    forward: Forward
+    forward: ForwardPass
     without_adapter: bool
 
     def logits(self, batch: Batch, parts: Sequence[np.ndarray]) -> Iterator[Tensor]:
@@ -43,9 +43,9 @@ class Reference:
         def reference_mode() -> Iterator[None]:
             with torch.no_grad(), ExitStack() as stack:
                 if self.without_adapter:
-                    stack.enter_context(adapter_off(forward.model))
+                    stack.enter_context(adapter_disabled(forward.model))
                 if not outputs:
-                    stack.enter_context(forward.own_attention(ids_ST.shape[1]))
+                    stack.enter_context(forward.attention_kernels(ids_ST.shape[1]))
                 if forward.backbone and len(parts) > 1:
                     stack.enter_context(wrapped_forward(forward.backbone, cached_backbone))
                 yield

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 from transformers.pytorch_utils import Conv1D
 
-from gradattr.gradients.pieces import Dense, Factors, Lookup, Piece
+from gradattr.gradients.pieces import Dense, Factors, GradientPiece, Lookup
 
 # rule(layer, x, g) returns the gradient of `layer.weight`. All these layers add their bias last: see `bias_piece`.
-Rule = Callable[[Any, Tensor, Tensor], Piece]
+Rule = Callable[[Any, Tensor, Tensor], GradientPiece]
 
 
 def rule_for(layer: nn.Module) -> Rule | None:
@@ -56,20 +56,20 @@ def is_routed(path: str) -> bool:
     return "expert" in path.replace("shared_expert", "")
 
 
-def bias_piece(g_BTM: Tensor) -> Piece:
+def bias_piece(g_BTM: Tensor) -> GradientPiece:
     """Return the per-example gradients of a bias."""
     return Dense(g_BTM.sum(1, dtype=torch.float32))
 
 
-def _linear(layer: Any, x_BTN: Tensor, g_BTM: Tensor) -> Piece:
+def _linear(layer: Any, x_BTN: Tensor, g_BTM: Tensor) -> GradientPiece:
     return Factors(g_BTM, x_BTN)
 
 
-def _transposed_linear(layer: Any, x_BTM: Tensor, g_BTN: Tensor) -> Piece:
+def _transposed_linear(layer: Any, x_BTM: Tensor, g_BTN: Tensor) -> GradientPiece:
     return Factors(x_BTM, g_BTN)
 
 
-def _embedding(layer: Any, ids_BT: Tensor, g_BTN: Tensor) -> Piece:
+def _embedding(layer: Any, ids_BT: Tensor, g_BTN: Tensor) -> GradientPiece:
     g_BTN = g_BTN.float()
     if hasattr(layer, "embed_scale"):
         g_BTN = g_BTN * torch.as_tensor(layer.embed_scale).to(layer.weight.dtype)
@@ -79,11 +79,11 @@ def _embedding(layer: Any, ids_BT: Tensor, g_BTN: Tensor) -> Piece:
     return Lookup(ids_BT.long(), g_BTN)
 
 
-def _layer_norm(layer: Any, x_BTN: Tensor, g_BTN: Tensor) -> Piece:
+def _layer_norm(layer: Any, x_BTN: Tensor, g_BTN: Tensor) -> GradientPiece:
     return Dense(layer_norm(x_BTN.float(), x_BTN.shape[-1:], eps=layer.eps).mul_(g_BTN).sum(1))
 
 
-def _rms_norm(layer: Any, x_BTN: Tensor, g_BTN: Tensor) -> Piece:
+def _rms_norm(layer: Any, x_BTN: Tensor, g_BTN: Tensor) -> GradientPiece:
     """Return the gradient of an RMSNorm weight. It is the same for Gemma, which multiplies by 1 + weight."""
     x_BTN = x_BTN.float()
     mean_square_BT = torch.linalg.vector_norm(x_BTN, dim=-1).square_() / x_BTN.shape[-1]

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
-from gradattr.gradients.capture import Capture, HookedLayer
-from gradattr.gradients.forward import PROBE_SEQUENCES, TOLERANCE, Forward, probe_batch, probe_logits
+from gradattr.gradients.capture import GradientCapture, HookedLayer
+from gradattr.gradients.forward import PROBE_SEQUENCES, TOLERANCE, ForwardPass, probe_batch, probe_logits
 from gradattr.gradients.objectives import CrossEntropy
 from gradattr.gradients.parameters import Location, substitute_parameters
-from gradattr.gradients.pieces import Piece, slice_rows
-from gradattr.models.sharded import reshard
+from gradattr.gradients.pieces import GradientPiece, slice_rows
+from gradattr.models.distributed.sharded import reshard
 from gradattr.models.state import preserve_model_state, wrapped_forward
 
 _NOISE = 1e-6  # some gradients, such as that of a key bias, are only rounding error
 
 
-def find_disagreeing_layers(forward: Forward, hooked_layers: list[HookedLayer]) -> list[HookedLayer]:
+def find_disagreeing_layers(forward: ForwardPass, hooked_layers: list[HookedLayer]) -> list[HookedLayer]:
     """Return the layers whose rule gives a different gradient from autograd.
 
     Only the first row has a loss, so its gradient must equal autograd's, and the other rows' must be zero. Each
@@ -37,9 +37,11 @@ def find_disagreeing_layers(forward: Forward, hooked_layers: list[HookedLayer]) 
         dataclasses.replace(hooked, names={key: f"{hooked.path}.{key}" for key in hooked.names})
         for hooked in hooked_layers
     ]
-    pieces: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
+    pieces: dict[str, list[tuple[int, GradientPiece]]] = defaultdict(list)
     batch = probe_batch(forward.model)
-    capture = Capture(untied, {}, lambda name, *piece: pieces[name].append(piece), PROBE_SEQUENCES, batch.ids_ST.shape)
+    capture = GradientCapture(
+        untied, {}, lambda name, *piece: pieces[name].append(piece), PROBE_SEQUENCES, batch.ids_ST.shape
+    )
     substitutes: dict[str, Tensor] = {}
 
     def with_substitutes(hooked: HookedLayer, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +68,7 @@ def find_disagreeing_layers(forward: Forward, hooked_layers: list[HookedLayer]) 
     ]
 
 
-def matches_autograd(parameter: Tensor, pieces: list[tuple[int, Piece]], computed_in: torch.dtype) -> bool:
+def matches_autograd(parameter: Tensor, pieces: list[tuple[int, GradientPiece]], computed_in: torch.dtype) -> bool:
     """Return whether `pieces` add up to `parameter.grad` in the first row, and are zero in the others.
 
     Each piece comes with the first row that it covers. `parameter.grad` is cleared.
@@ -108,7 +110,7 @@ class _UseRecorder(TorchFunctionMode):
         return result
 
 
-def find_uses_outside_layers(forward: Forward, locations: Mapping[Location, str]) -> set[str]:
+def find_uses_outside_layers(forward: ForwardPass, locations: Mapping[Location, str]) -> set[str]:
     """Return the names of the parameters that the probe batch uses while none of their layers is running."""
     recorder = _UseRecorder()
     holders: dict[Tensor, set[nn.Module]] = defaultdict(set)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from gradattr.config.model import ModelOptions
 from gradattr.models.adapters import changed_weights, read_adapter, saved_adapter_values
-from gradattr.models.config import config_settings
+from gradattr.models.distributed.sharded import gather_weight
 from gradattr.models.load import load_base, load_config, load_model
 from gradattr.models.names import (
     adapter_weights,
@@ -38,7 +38,7 @@ from gradattr.models.saved_weights import (
     original_values,
     saved_tensors,
 )
-from gradattr.models.sharded import gather_weight
+from gradattr.models.settings import config_settings
 
 _TRANSFER_SIZE = 1 << 24  # elements copied from a GPU at a time
 _CHUNK_SIZE = 1 << 19  # elements converted to float32 at a time, few enough to stay in the CPU's cache
@@ -80,13 +80,13 @@ def adapter_fingerprint(model: nn.Module, values: Mapping[str, Tensor] | None = 
     return combine_digests(digests) if digests else None
 
 
-def variant(model: nn.Module, *, of_text: bool = True) -> dict[str, Any]:
+def variant(model: nn.Module, *, use_text_config: bool = True) -> dict[str, Any]:
     """Return the settings that change the model's outputs without changing its weights, such as RoPE scaling.
 
-    `of_text=False` ignores a multimodal model's `text_config`, as the stores of the first release did.
+    `use_text_config=False` ignores a multimodal model's `text_config`, as the stores of the first release did.
     """
     config: Any = getattr(language_model(model), "config", None)
-    text = text_config(model) if of_text else config
+    text = text_config(model) if use_text_config else config
     rope = getattr(text, "rope_parameters", None) or {}
     settings = {"model_type": getattr(config, "model_type", None)}
     settings |= {f"rope_{key.removeprefix('rope_')}": rope.get(key) for key in ("rope_type", "rope_theta", "factor")}
@@ -138,7 +138,7 @@ class _Digests(NamedTuple):
     legacy: str
 
 
-class SavedModel:
+class CheckpointHasher:
     """Computes the fingerprints of a model that is loaded from files, from the values in those files.
 
     `cache` is shared by a whole command, so a base model is hashed once however many adapters use it. Create this

@@ -26,7 +26,12 @@ from gradattr.models.checkpoint import wrap_load_errors
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.multimodal import saved_on_multimodal_class
 from gradattr.models.names import named_weights
-from gradattr.models.quantization import bitsandbytes_config, is_dequantized, request_dequantization, require_gradients
+from gradattr.models.quantization import (
+    bitsandbytes_config,
+    check_passes_gradients,
+    is_dequantized,
+    request_dequantization,
+)
 from gradattr.models.resolve import training_settings
 from gradattr.models.saved_weights import compute_dtype, main_dtype, original_values
 from gradattr.utils.console import note
@@ -201,7 +206,7 @@ def _from_pretrained(options: ModelOptions, dtype: torch.dtype) -> Any:
                 f"{options.model} holds scales such as {key}, but its config.json does not say how it is quantized. "
                 "Use the checkpoint from which it was quantized."
             )
-    require_gradients(model, options.model)
+    check_passes_gradients(model, options.model)
     # Older versions of transformers dequantize MXFP4 to bfloat16, whichever precision was asked for.
     if dequantized:
         for weight in model.parameters():

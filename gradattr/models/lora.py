@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from gradattr.config.model import LoraOptions
 from gradattr.errors import GradattrError
-from gradattr.models.multimodal import is_within, other_towers
+from gradattr.models.multimodal import is_within, non_text_towers
 from gradattr.models.names import adapter_weights
 from gradattr.models.state import preserve_model_state
 from gradattr.utils.console import note
@@ -34,23 +34,23 @@ _FUSED_AS |= {"w2": "down_proj"}
 
 
 def attach_lora(
-    model: Any, options: LoraOptions, seed: int, dropout: float = 0.0, beyond_text: bool | None = None
+    model: Any, options: LoraOptions, seed: int, dropout: float = 0.0, include_towers: bool | None = None
 ) -> Any:
     """Wrap the model in a new trainable adapter. As in peft, B is zero and A is uniform within 1 / sqrt(inputs).
 
-    `beyond_text` says whether a vision tower's layers with the target names are adapted too. By default they are if
+    `include_towers` says whether a vision tower's layers with the target names are adapted too. By default they are if
     the causal class includes the tower, as Gemma 3's does, because existing stores were collected that way.
     """
-    towers = other_towers(model)
+    towers = non_text_towers(model)
     layers = dict(model.named_modules())
     text_layers = {path: layer for path, layer in layers.items() if not any(is_within(path, tower) for tower in towers)}
     targets = options.lora_targets or _default_targets(model, text_layers)
-    if beyond_text is None:
-        beyond_text = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None) is type(model)
+    if include_towers is None:
+        include_towers = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None) is type(model)
     excluded = []
     # peft cannot wrap a layer that only contains other layers, as those in Gemma 4's towers do.
     tower_targets = [layers[path] for path in layers.keys() - text_layers.keys() if _matches(path, targets)]
-    if not beyond_text or any(layer._modules for layer in tower_targets):
+    if not include_towers or any(layer._modules for layer in tower_targets):
         layers = text_layers
         excluded += [rf"{re.escape(tower)}(\..*)?" for tower in towers]
     # Nor can it wrap a router that subclasses nn.Linear but returns several tensors, as Llama 4's does.
@@ -100,11 +100,11 @@ def attach_lora(
 
 @contextmanager
 def fresh_lora(
-    model: nn.Module, options: LoraOptions, seed: int, beyond_text: bool | None = None
+    model: nn.Module, options: LoraOptions, seed: int, include_towers: bool | None = None
 ) -> Iterator[nn.Module]:
     """Attach a new adapter and remove it on exit, since the model may be the user's live one."""
     with preserve_model_state(model):
-        adapted = attach_lora(model, options, seed, beyond_text=beyond_text)
+        adapted = attach_lora(model, options, seed, include_towers=include_towers)
         try:
             yield adapted
         finally:

@@ -22,7 +22,7 @@ _CONTAINERS = ("model", "language_model", "text_model")
 _TEXT_KEY = re.compile(r"\.(language_model|text_model)\.")
 
 
-def other_towers(model: Any) -> list[str]:
+def non_text_towers(model: Any) -> list[str]:
     """Return the paths of the outermost modules that text does not pass through, such as a vision tower."""
     if not _is_multimodal(model):
         return []

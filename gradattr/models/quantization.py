@@ -58,7 +58,7 @@ def request_dequantization(config: Any, name: str, quantize: str | None) -> None
         settings["dequantize"] = True
 
 
-def require_gradients(model: Any, name: str) -> None:
+def check_passes_gradients(model: Any, name: str) -> None:
     """Raise if a loaded model runs quantized kernels that do not pass exact gradients."""
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is None or getattr(quantizer.quantization_config, "dequantize", False):

@@ -68,7 +68,7 @@ def wrapped_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[
 
 
 @contextmanager
-def adapter_off(model: nn.Module) -> Iterator[None]:
+def adapter_disabled(model: nn.Module) -> Iterator[None]:
     """Disable the adapter. Unlike peft's `disable_adapter`, this leaves `requires_grad` alone."""
     layers = [layer for layer in model.modules() if isinstance(layer, (BaseTunerLayer, AuxiliaryTrainingWrapper))]
     for layer in layers:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from gradattr.errors import GradattrError
-from gradattr.store.directory import Manifest, manifest_from_json
-from gradattr.store.formats import NUMBER_FORMATS
 from gradattr.store.header import Header
+from gradattr.store.number_formats import NUMBER_FORMATS
 from gradattr.store.serialization import Damaged, TensorFile, bytes_of, parsing, read_array, write_tensors
 from gradattr.store.shard import Shard, ShardRows, VectorLocation, row_checksums, spans
+from gradattr.store.shard_folder import Manifest, manifest_from_json
 from gradattr.utils.files import UnchangedFile, atomic_write, read_first_bytes, sync
 from gradattr.utils.outputs import CHECKSUM, fill_checksum, matches_checksum
 
@@ -60,7 +60,7 @@ def array_paths(array: Path, header: Header) -> dict[tuple[int, int], Path]:
     }
 
 
-def names_used(out: Path, dims: tuple[int, ...], count: int) -> list[Path]:
+def output_paths(out: Path, dims: tuple[int, ...], count: int) -> list[Path]:
     """List every path that a collection at `count` checkpoints writes for this --out."""
     if not is_npy(out):
         return [out]
@@ -107,13 +107,13 @@ def is_unchanged_array(array: Path) -> bool:
     try:
         if matches_checksum(array):  # scores also carry a checksum in the array's header
             return True
-        record = Record(array)
+        record = ArrayRecord(array)
         return not record.was_edited(record.intact())
     except (GradattrError, OSError):
         return False
 
 
-class Record:
+class ArrayRecord:
     """The record of a .npy file. `tensors.kind` is "record" for a store's vectors, and "scores" for scores."""
 
     def __init__(self, array: Path) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 
 from gradattr.config.collect import FITTED_TRANSFORMS, LINEAR_TRANSFORMS, TRANSFORMS, target_transform
 from gradattr.errors import GradattrError
-from gradattr.store.directory import Manifest
 from gradattr.store.header import Checkpoint, Header
 from gradattr.store.probe import probe_differences, resume_probe_differences
 from gradattr.store.serialization import digest
+from gradattr.store.shard_folder import Manifest
 from gradattr.utils.console import format_count
-from gradattr.utils.text import shown_value
+from gradattr.utils.text import format_setting
 
 # The first release hashed some weights after rounding them, and missed the RoPE settings in a multimodal model's
 # `text_config`. For such models, `header.settings[ALIASES]` maps each fingerprint, and the key "variant", to what that
@@ -32,7 +32,7 @@ class NotComparable(GradattrError):
         super().__init__(f"{self.differences}\n{hint}{remedy}")
 
 
-def require_comparable(train: Header, target: Header, train_name: str, target_name: str) -> list[int]:
+def check_comparable(train: Header, target: Header, train_name: str, target_name: str) -> list[int]:
     """Raise `NotComparable` unless the two stores' vectors are in the same space.
 
     Returns, for each checkpoint of the training store, the index of the same checkpoint in the target store.
@@ -104,7 +104,7 @@ def resume_differences(stored: Manifest, current: Manifest, store_name: str) -> 
     return []
 
 
-def logit_differences(left: Header, right: Header, left_name: str, right_name: str) -> list[str]:
+def header_probe_differences(left: Header, right: Header, left_name: str, right_name: str) -> list[str]:
     """Compare the probes of two headers that have the same weights, up to the first checkpoint that differs."""
     for left_checkpoint, right_checkpoint in zip(left.checkpoints, right.checkpoints, strict=True):
         if lines := probe_differences(left_checkpoint.probe, right_checkpoint.probe, left_name, right_name):
@@ -122,7 +122,7 @@ def differences(
     fitted_transforms = [header.transform for header in headers if header.transform in FITTED_TRANSFORMS]
     lines = []
     for key in keys:
-        left_text, right_text = shown_value(left.get(key)), shown_value(right.get(key))
+        left_text, right_text = format_setting(left.get(key)), format_setting(right.get(key))
         if key == "parameters":
             left_text, right_text = _describe_parameters(*headers)
         elif key == "weights":
@@ -134,7 +134,9 @@ def differences(
     return lines
 
 
-def as_recorded(checkpoint: Checkpoint, aliases: Mapping[str, Any], headers: Sequence[Header]) -> Checkpoint:
+def match_recorded_fingerprints(
+    checkpoint: Checkpoint, aliases: Mapping[str, Any], headers: Sequence[Header]
+) -> Checkpoint:
     """Replace each of the checkpoint's fingerprints by its alias (see `ALIASES`), if that is what the headers use."""
     changes = {}
     for field in ("weights", "adapter", "variant"):
@@ -152,7 +154,7 @@ def as_recorded(checkpoint: Checkpoint, aliases: Mapping[str, Any], headers: Seq
 
 def _with_fingerprints_of(header: Header, other: Header) -> Header:
     aliases = header.settings.get(ALIASES, {})
-    checkpoints = tuple(as_recorded(checkpoint, aliases, [other]) for checkpoint in header.checkpoints)
+    checkpoints = tuple(match_recorded_fingerprints(checkpoint, aliases, [other]) for checkpoint in header.checkpoints)
     return replace(header, checkpoints=checkpoints)
 
 
@@ -202,7 +204,7 @@ def _check_same_space(train: Header, target: Header, train_name: str, target_nam
             "need the same transform, and otherwise they need none.\n"
         )
         raise NotComparable(train_name, target_name, lines, hint)
-    lines = lines or logit_differences(train, target, train_name, target_name)
+    lines = lines or header_probe_differences(train, target, train_name, target_name)
     if lines:
         raise NotComparable(train_name, target_name, lines)
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from gradattr.errors import OutputExists
-from gradattr.store.array_record import Record, is_unchanged_array, record_path, write_array
+from gradattr.store.array_record import ArrayRecord, is_unchanged_array, record_path, write_array
 from gradattr.store.attachments import ATTACHMENT_PREFIX
-from gradattr.store.directory import Manifest, is_our_file
-from gradattr.store.formats import NUMBER_FORMATS
+from gradattr.store.number_formats import NUMBER_FORMATS
 from gradattr.store.reader import Store, checkpoint_count, shard_rows_of
 from gradattr.store.serialization import Damaged
 from gradattr.store.shard import FACT_TYPES, RowFacts, pack_texts
-from gradattr.utils.files import remove_temporary_files, require_space, wrap_os_errors
+from gradattr.store.shard_folder import Manifest, is_store_file
+from gradattr.utils.files import check_free_space, remove_temporary_files, wrap_os_errors
 from gradattr.utils.outputs import check_not_input, check_output, not_owned_error, protect_inputs
 
 
@@ -80,14 +80,14 @@ def prepare_output(
         )
     with wrap_os_errors(out):
         remove_temporary_files(out.parent)
-        require_space(out, 4 * math.prod(shape), "Free some, or choose another --out.")
+        check_free_space(out, 4 * math.prod(shape), "Free some, or choose another --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
 
 
 def check_record_replaceable(array: Path) -> None:
     path = record_path(array)
     check_not_input(path)
-    if os.path.lexists(path) and not is_our_file(path):
+    if os.path.lexists(path) and not is_store_file(path):
         raise not_owned_error(path)
 
 
@@ -96,7 +96,7 @@ def _holds_same_content(out: Path, manifest: Manifest | None) -> bool:
     if not record_path(out).exists():
         return not out.exists()
     try:
-        record = Record(out)
+        record = ArrayRecord(out)
     except Damaged:
         return False
     if not out.exists():

@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from gradattr.errors import GradattrError
-from gradattr.store.array_record import Record, checkpoint_path, is_npy, record_path, shards_root
+from gradattr.store.array_record import ArrayRecord, checkpoint_path, is_npy, record_path, shards_root
 from gradattr.store.attachments import attachments_digest, load_attachments, read_attachments
 from gradattr.store.compare import resume_key
-from gradattr.store.directory import HEADER, NEXT_HEADER, Manifest, shard_paths, try_header_file
 from gradattr.store.header import Header
 from gradattr.store.paths import as_path
 from gradattr.store.reader import Store, open_store, read_header
 from gradattr.store.resume import check_store_or_absent
 from gradattr.store.serialization import Damaged, array_digest
+from gradattr.store.shard_folder import HEADER, NEXT_HEADER, Manifest, shard_paths, try_header_file
 from gradattr.store.write_plan import WritePlan
 
 
@@ -48,7 +48,7 @@ def read_fit(like: str | Store) -> dict[str, np.ndarray]:
     )
 
 
-def earlier_fit(
+def find_stored_fit(
     out: str | os.PathLike[str], header: Header, hashes: np.ndarray, overwrite: bool
 ) -> dict[str, np.ndarray] | None:
     """Return the fit that is stored at `out`, if a run with this header and these rows would resume that store.
@@ -106,6 +106,6 @@ def _existing_stores(out: Path, checkpoint: int, checkpoint_count: int) -> Itera
     array = checkpoint_path(out, checkpoint, checkpoint_count)
     if record_path(array).exists():
         with suppress(Damaged):
-            record = Record(array)
+            record = ArrayRecord(array)
             if record.tensors.kind == "record":  # the writer reports scores
                 yield record.manifest(), record.tensors.path, True

@@ -8,7 +8,7 @@ import numpy as np
 from gradattr.config.command import flags_as_keywords
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.store.header import Header, header_lines
-from gradattr.store.source_rows import RowSet, SourceRows, from_data, source_names
+from gradattr.store.source_rows import RowSet, SourceRows, read_source_data, source_names
 from gradattr.utils.console import format_count
 from gradattr.utils.text import render, short_name, short_names
 
@@ -61,7 +61,9 @@ def rows_frame(row_set: RowSet, rows: np.ndarray, scores: dict[str, np.ndarray],
         columns["tokens"] = facts.tokens
         columns["labelled"] = facts.labelled
         columns["truncated"] = facts.flags & int(RowFlag.TRUNCATED) > 0
-    records = from_data(row_set, data, "data=", lambda source: _read_records(source, row_set.origins(rows))) or []
+    records = (
+        read_source_data(row_set, data, "data=", lambda source: _read_records(source, row_set.origins(rows))) or []
+    )
     original_names = dict.fromkeys(name for record in records for name in record)
     for name in original_names:
         new_name = name

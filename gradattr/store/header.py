@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradattr.config.collect import FITTED_TRANSFORMS
-from gradattr.store.formats import NUMBER_FORMATS
+from gradattr.store.number_formats import NUMBER_FORMATS
 from gradattr.store.probe import Probe
 from gradattr.store.serialization import Damaged, parsing, unsupported_version_error
 from gradattr.utils.console import format_count

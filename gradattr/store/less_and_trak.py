@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gradattr.errors import GradattrError
-from gradattr.store.directory import files_in
+from gradattr.store.shard_folder import files_in
 from gradattr.utils.console import note
 
 _LESS_UNNORMALIZED = "all_unormalized.pt"  # this is how LESS spells it

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import BaseFileLock
 
 from gradattr.errors import GradattrError
-from gradattr.store.directory import LOCKS, files_in
+from gradattr.store.shard_folder import LOCKS, files_in
 from gradattr.utils.files import try_lock
 
 _FOLDER_LOCK = "gate"

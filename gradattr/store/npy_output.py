@@ -12,9 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.store.array_record import Record, array_paths, is_unchanged_array, record_path, work_folder
+from gradattr.store.array_record import ArrayRecord, array_paths, is_unchanged_array, record_path, work_folder
 from gradattr.store.attachments import attachments_match
-from gradattr.store.directory import (
+from gradattr.store.export import check_record_replaceable, export_dimension
+from gradattr.store.locks import remove_locks
+from gradattr.store.number_formats import NUMBER_FORMATS
+from gradattr.store.reader import Store, store_to_export
+from gradattr.store.serialization import Damaged
+from gradattr.store.shard import ShardRows, encode_rows, slice_facts, spans, write_shard
+from gradattr.store.shard_folder import (
     HEADER,
     NEXT_HEADER,
     Manifest,
@@ -25,12 +31,6 @@ from gradattr.store.directory import (
     shard_paths,
     try_header_file,
 )
-from gradattr.store.export import check_record_replaceable, export_dimension
-from gradattr.store.formats import NUMBER_FORMATS
-from gradattr.store.locks import remove_locks
-from gradattr.store.reader import Store, member_of
-from gradattr.store.serialization import Damaged
-from gradattr.store.shard import ShardRows, encode_rows, slice_facts, spans, write_shard
 from gradattr.store.write_plan import WritePlan
 from gradattr.utils.console import format_count, note
 from gradattr.utils.files import remove_temporary_files
@@ -132,7 +132,7 @@ def export_work_folder(store: Store, manifest: Manifest) -> None:
             record_path(path).unlink()
     # NAME.npy is written last, so that if it exists, so do the others.
     for (dim, checkpoint), path in reversed(paths.items()):
-        export_dimension(member_of(store, checkpoint), manifest, dim, path, scratch=root)
+        export_dimension(store_to_export(store, checkpoint), manifest, dim, path, scratch=root)
     for path in shard_folders(root):
         remove_shard_folder(path)
     for name in (NEXT_HEADER, HEADER):
@@ -141,7 +141,7 @@ def export_work_folder(store: Store, manifest: Manifest) -> None:
     remove_locks(root)
 
 
-def _open_existing_record(path: Path, overwrite: bool) -> Record | None:
+def _open_existing_record(path: Path, overwrite: bool) -> ArrayRecord | None:
     """Return the record of the array at `path`, or None if there is nothing to keep. Refuses other people's files."""
     if not os.path.lexists(path) and not os.path.lexists(record_path(path)):
         return None
@@ -153,7 +153,7 @@ def _open_existing_record(path: Path, overwrite: bool) -> Record | None:
     check_not_input(path)
     check_record_replaceable(path)
     try:
-        record = Record(path)
+        record = ArrayRecord(path)
         if not path.exists():
             return None  # the user deleted the array
         if record.tensors.kind == "record":
@@ -172,13 +172,13 @@ def _open_existing_record(path: Path, overwrite: bool) -> Record | None:
 def _unchanged_siblings(out: Path) -> list[Path]:
     """List the unedited files with the other dimensions and checkpoints of the store that is now at `out`."""
     try:
-        manifest = Record(out).manifest()
+        manifest = ArrayRecord(out).manifest()
     except (GradattrError, FileNotFoundError):
         return []
     siblings = []
     for path in array_paths(out, manifest.header).values():
         with suppress(GradattrError, FileNotFoundError):
-            record = Record(path)
+            record = ArrayRecord(path)
             if path != out and record.manifest() == manifest and not record.was_edited(record.intact()):
                 siblings.append(path)
     return siblings

@@ -8,8 +8,9 @@ from typing import Any
 
 from gradattr.config.score import TABLE_SUFFIXES
 from gradattr.errors import GradattrError
-from gradattr.store.array_record import Record, array_paths, is_npy, record_path, work_folder
-from gradattr.store.directory import (
+from gradattr.store.array_record import ArrayRecord, array_paths, is_npy, record_path, work_folder
+from gradattr.store.less_and_trak import find_features_file, is_foreign_folder
+from gradattr.store.shard_folder import (
     HEADER,
     NEXT_HEADER,
     files_in,
@@ -18,7 +19,6 @@ from gradattr.store.directory import (
     shard_folders,
     shard_paths,
 )
-from gradattr.store.less_and_trak import find_features_file, is_foreign_folder
 
 
 class PathKind(Enum):
@@ -45,7 +45,7 @@ def kind_of(path: str | os.PathLike[str]) -> PathKind:
     if not path.is_file():
         return PathKind.OTHER
     if record_path(path).exists():
-        return PathKind.SCORES if Record(path).tensors.kind == "scores" else PathKind.RECORDED_ARRAY
+        return PathKind.SCORES if ArrayRecord(path).tensors.kind == "scores" else PathKind.RECORDED_ARRAY
     if is_npy(path):
         return PathKind.BARE_ARRAY
     if path.suffix.lower() in (".pt", ".mmap"):
@@ -61,7 +61,7 @@ def files_of(path: Path) -> list[Path]:
             shard_files = [file for folder in shard_folders(path) for file in files_in(folder)]
             return [path / HEADER, path / NEXT_HEADER, *shard_files]
         if kind is PathKind.RECORDED_ARRAY:
-            record = Record(path)
+            record = ArrayRecord(path)
             header = record.manifest().header
             has_all_checkpoints = record.tensors.content.get("series") or len(header.checkpoints) == 1
             is_main_file = has_all_checkpoints and record.width == header.projection.dims[0]

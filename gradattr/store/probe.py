@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradattr.utils.text import shown_value
+from gradattr.utils.text import format_setting
 
 # The last digits of a float32 result depend on the number of threads. One rounding step in half precision is far more.
 _RELATIVE_TOLERANCE = 3e-5
@@ -82,8 +82,8 @@ def _difference_lines(
 ) -> list[str]:
     changed = sorted(key for key in keys if left.get(key) != right.get(key))
     return [
-        f"  {subject}'s {key}: {shown_value(left.get(key))} in {left_name}, "
-        f"but {shown_value(right.get(key))} in {right_name}"
+        f"  {subject}'s {key}: {format_setting(left.get(key))} in {left_name}, "
+        f"but {format_setting(right.get(key))} in {right_name}"
         for key in changed[:_MAX_LISTED_SETTINGS]
     ]
 

@@ -16,7 +16,7 @@ import numpy as np
 from gradattr.config.command import flags_as_keywords
 from gradattr.errors import GradattrError
 from gradattr.store.array_record import (
-    Record,
+    ArrayRecord,
     checkpoint_path,
     dimension_paths,
     is_npy,
@@ -24,15 +24,15 @@ from gradattr.store.array_record import (
     shards_root,
     work_folder,
 )
-from gradattr.store.arrays import BareRows, bare_file
 from gradattr.store.attachments import read_attachments
-from gradattr.store.directory import Manifest, ShardFolder, current_shard_folder, read_header_file, shard_paths
-from gradattr.store.formats import NUMBER_FORMATS, LowBit, RowBlock
+from gradattr.store.bare_arrays import BareRows, open_bare_array
 from gradattr.store.frames import rows_frame, store_html
 from gradattr.store.header import Header
+from gradattr.store.number_formats import NUMBER_FORMATS, LowBit, RowBlock
 from gradattr.store.paths import PathKind, as_path, features_path, has_replacement, kind_of
 from gradattr.store.serialization import array_digest
 from gradattr.store.shard import RowFacts, ShardRows, record_mismatch_error, spans
+from gradattr.store.shard_folder import Manifest, ShardFolder, current_shard_folder, read_header_file, shard_paths
 from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import format_count, note
 
@@ -213,11 +213,11 @@ def open_store(path: str | os.PathLike[str] | Store) -> Store:
     if kind is PathKind.SCORES:
         raise GradattrError(f"{path} holds scores, not gradients. Name what `gradattr collect` wrote.")
     if kind is PathKind.RECORDED_ARRAY:
-        store = _store_from_record(Record(path))
+        store = _store_from_record(ArrayRecord(path))
     elif path.is_dir():
         store = store_from_shards(path, current_shard_folder(path).open_shards())
     elif path.is_file():  # it may hold an array, whatever its suffix
-        store = Store(path, [CheckpointRows(bare_file(path))])
+        store = Store(path, [CheckpointRows(open_bare_array(path))])
     else:
         raise GradattrError(f"{path} does not exist. Make it with `gradattr collect`, or check the path.")
     if has_replacement(path):
@@ -250,7 +250,7 @@ def store_from_shards(path: Path, folder: ShardFolder) -> Store:
     return Store(path, checkpoints, manifest, series=True)
 
 
-def _store_from_record(record: Record) -> Store:
+def _store_from_record(record: ArrayRecord) -> Store:
     if not record.has_recorded_layout():
         cause = f"it is not a whole float32 array of {list(record.shape)}"
         raise record_mismatch_error(record.array, record.tensors.path, cause)
@@ -310,7 +310,7 @@ def checkpoint_count(store: Store) -> int:
     return len(store.header.checkpoints) if store.header else 1
 
 
-def member_of(store: Store, checkpoint: int) -> Store:
+def store_to_export(store: Store, checkpoint: int) -> Store:
     """Return the store to export for a checkpoint. The last checkpoint's file stands for the whole store."""
     return store if checkpoint == checkpoint_count(store) - 1 else store.checkpoint(checkpoint)
 
@@ -324,7 +324,7 @@ def is_on_disk(store: Store) -> bool:
     return not isinstance(store._rows, BareRows) or store._rows.on_disk
 
 
-def coded_format(store: Store) -> str | None:
+def quantized_format(store: Store) -> str | None:
     """Return the store's number format if it is a quantized one. An export keeps the format of its source."""
     if store.header and isinstance(NUMBER_FORMATS[store.header.number_format], LowBit):
         return store.header.number_format
@@ -349,13 +349,13 @@ def read_norms(store: Store, dim: int) -> np.ndarray:
     return np.concatenate([read_block(store, dim, start, stop).norms for start, stop in spans(len(store), dim)])
 
 
-def read_roundings(store: Store, dim: int) -> np.ndarray:
+def read_quantization_errors(store: Store, dim: int) -> np.ndarray:
     """Return each row's relative quantization error. It counts as 0 for rows that are stored as floats."""
     rows = shard_rows_of(store)
-    return rows.column(f"rounding.{dim}") if rows and coded_format(store) else np.zeros(len(store))
+    return rows.column(f"rounding.{dim}") if rows and quantized_format(store) else np.zeros(len(store))
 
 
-def offered_dims(store: Store) -> dict[int, Path]:
+def available_dims(store: Store) -> dict[int, Path]:
     """Return the path of each available dimension: those in the store, and those in .npy files beside it."""
     paths = dict.fromkeys(store.dims, store.path)
     has_all_checkpoints = store._manifest and store.header == store._manifest.header
@@ -369,7 +369,7 @@ def with_dimension(store: Store, dim: int) -> Store:
     """Return the store itself if it holds this dimension, and otherwise open the file beside it that does."""
     if dim in store.dims:
         return store
-    paths = offered_dims(store)
+    paths = available_dims(store)
     if dim not in paths:
         available = ", ".join(map(str, paths))
         raise GradattrError(f"{store.path} has dimension {available}, not {dim}. Use --proj-dim {store.dims[0]}.")

@@ -11,13 +11,14 @@ from pathlib import Path
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.store.array_record import is_npy
 from gradattr.store.attachments import attachments_match, write_attachments
-from gradattr.store.directory import (
+from gradattr.store.serialization import Damaged
+from gradattr.store.shard_folder import (
     HEADER,
     NEXT_HEADER,
     ShardFolder,
     has_shards,
     is_header_file,
-    is_our_file,
+    is_store_file,
     is_store_folder,
     next_shard_folder,
     read_header_file,
@@ -26,7 +27,6 @@ from gradattr.store.directory import (
     shard_paths,
     try_header_file,
 )
-from gradattr.store.serialization import Damaged
 from gradattr.store.write_plan import WritePlan
 from gradattr.utils.console import note
 from gradattr.utils.files import remove_temporary_files, sync_folder
@@ -76,7 +76,7 @@ def prepare_shard_folder(root: Path, plan: WritePlan, other_writers: bool) -> Sh
         folder.write_append(replace(plan.manifest, key=folder.manifest.key))
     attachments_path = folder.attachments_path(plan.checkpoint)
     if not attachments_match(attachments_path, plan.attachments_digest):
-        if os.path.lexists(attachments_path) and not is_our_file(attachments_path):
+        if os.path.lexists(attachments_path) and not is_store_file(attachments_path):
             raise not_owned_error(attachments_path)
         write_attachments(attachments_path, plan.attachments)
     return folder
@@ -85,7 +85,7 @@ def prepare_shard_folder(root: Path, plan: WritePlan, other_writers: bool) -> Sh
 def delete_damaged_files(folder: ShardFolder) -> None:
     for error in folder.damaged:
         with suppress(FileNotFoundError):  # another writer may have deleted it
-            if not is_our_file(error.path) and error.path.exists():
+            if not is_store_file(error.path) and error.path.exists():
                 raise not_owned_error(error.path)
         note(f"{error.path} is damaged ({error.cause}), so its content will be collected again.")
         error.path.unlink(missing_ok=True)

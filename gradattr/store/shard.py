@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from gradattr.errors import GradattrError
-from gradattr.store.formats import NUMBER_FORMATS, NumberFormat, RowBlock, Vectors
+from gradattr.store.number_formats import NUMBER_FORMATS, NumberFormat, RowBlock, Vectors
 from gradattr.store.serialization import Damaged, TensorFile, bytes_of, read_array, write_tensors
 from gradattr.utils.files import UnchangedFile, atomic_write
 

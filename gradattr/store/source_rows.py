@@ -33,7 +33,7 @@ class RowSet:
     data: dict[str, Any] | None = None  # the data's sources and options, as in `Header.data`
     facts: Callable[[np.ndarray], RowFacts] | None = None  # reads the facts of the rows with these numbers
     hashes: Callable[[], np.ndarray] | None = None  # reads every row's hash of its tokens and labels
-    made_by: dict[str, Any] | None = None  # the store's manifest as JSON, for records and reports
+    manifest_json: dict[str, Any] | None = None  # the store's manifest as JSON, for records and reports
     read_fact: Callable[[str], np.ndarray | None] | None = None  # reads one column, without decoding the texts
     previews: Sequence[str] | None = None  # the texts of rows that were never tokenized, and so have no facts
 
@@ -130,7 +130,7 @@ class SourceRows:
         return [source["path"] or source["name"] for source in sources]
 
 
-def from_data(
+def read_source_data(
     row_set: RowSet, location: Any, flag: str, read: Callable[[SourceRows], T], needed: bool = False
 ) -> T | None:
     """Call `read` on the original rows, and return its result.

@@ -8,23 +8,23 @@ import numpy as np
 
 from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
-from gradattr.store.array_record import Record, work_folder
+from gradattr.store.array_record import ArrayRecord, work_folder
 from gradattr.store.attachments import ATTACHMENT_PREFIX, read_attachments
-from gradattr.store.directory import ShardFolder, current_shard_folder
 from gradattr.store.header import MAX_LISTED, first_few, header_lines
 from gradattr.store.paths import PathKind, features_path, has_replacement, kind_of
 from gradattr.store.reader import (
     RESUME_ADVICE,
+    available_dims,
     checkpoint_count,
-    coded_format,
-    offered_dims,
     open_store,
+    quantized_format,
     shard_rows_of,
     store_from_shards,
     with_dimension,
 )
 from gradattr.store.serialization import Damaged, parsing
 from gradattr.store.shard import Shard
+from gradattr.store.shard_folder import ShardFolder, current_shard_folder
 from gradattr.utils.console import format_bytes, format_count, printable
 
 _FLAG_LABELS = {
@@ -54,7 +54,7 @@ def describe(path: Path, verify: bool) -> Description:
     elif kind is PathKind.UNFINISHED_ARRAY:
         lines = _folder_lines(path, work_folder(path), verify)
     elif kind is PathKind.SCORES:
-        lines = _scores_lines(Record(path), verify)
+        lines = _scores_lines(ArrayRecord(path), verify)
     else:
         lines = _array_lines(path, verify)
     if path.exists() and has_replacement(path):
@@ -117,7 +117,7 @@ def _missing_parts(folder: ShardFolder, needs_export: bool) -> list[str]:
 
 def _array_lines(path: Path, verify: bool) -> Lines:
     store = open_store(path)
-    dim_paths = offered_dims(store)
+    dim_paths = available_dims(store)
     checkpoints = [store.checkpoint(index) for index in range(checkpoint_count(store))]
     if verify:  # reading checks the checksums
         for index, checkpoint in enumerate(checkpoints):
@@ -131,7 +131,7 @@ def _array_lines(path: Path, verify: bool) -> Lines:
         state = "a bare array, with no record of how it was made" + ("; every number is finite" if verify else "")
         return [("state", state), ("rows", f"{len(store):,} x {store.dims[0]}, {size}")]
 
-    storage = f"float32 from {coded_format(store)}, {size}" if coded_format(store) else f"float32, {size}"
+    storage = f"float32 from {quantized_format(store)}, {size}" if quantized_format(store) else f"float32, {size}"
     entries = rows.shards[0].tensors.entries
     attachment_bytes = sum(entry.nbytes for name, entry in entries.items() if name.startswith(ATTACHMENT_PREFIX))
     return [
@@ -144,7 +144,7 @@ def _array_lines(path: Path, verify: bool) -> Lines:
     ]
 
 
-def _scores_lines(record: Record, verify: bool) -> Lines:
+def _scores_lines(record: ArrayRecord, verify: bool) -> Lines:
     if not record.has_recorded_layout() or (verify and not record.intact().all()):
         raise GradattrError(f"{record.array} no longer fits its record. Run `gradattr score` again with --overwrite.")
     content = record.tensors.content

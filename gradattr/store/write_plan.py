@@ -11,12 +11,12 @@ import numpy as np
 from gradattr.errors import OutputExists
 from gradattr.store.array_record import is_npy
 from gradattr.store.compare import resume_differences
-from gradattr.store.directory import Manifest
-from gradattr.store.formats import NUMBER_FORMATS
 from gradattr.store.header import Header
+from gradattr.store.number_formats import NUMBER_FORMATS
 from gradattr.store.serialization import TensorFile, array_digest
+from gradattr.store.shard_folder import Manifest
 from gradattr.utils.console import format_count
-from gradattr.utils.files import require_space
+from gradattr.utils.files import check_free_space
 
 _METADATA_BYTES = 500  # for each row: its loss, counts and checksums, and a typical preview of its text
 
@@ -107,7 +107,7 @@ class WritePlan:
             needed += attachment_bytes
         if is_npy(self.out):  # each dimension's record has a copy
             needed += attachment_bytes * len(header.projection.dims)
-        require_space(self.out, needed, "Free some, choose another --out, or store fewer rows or dimensions.")
+        check_free_space(self.out, needed, "Free some, choose another --out, or store fewer rows or dimensions.")
 
 
 def _describe_rows(manifest: Manifest) -> str:

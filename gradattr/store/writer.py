@@ -15,20 +15,11 @@ from gradattr.errors import GradattrError
 from gradattr.store.array_record import is_npy, shards_root
 from gradattr.store.attachments import attachments_digest
 from gradattr.store.compare import resume_digest
-from gradattr.store.directory import (
-    HEADER,
-    MAX_ROWS,
-    NEXT_HEADER,
-    Manifest,
-    ShardFolder,
-    shard_folders,
-    try_header_file,
-)
 from gradattr.store.fit import prefer_stored_attachments
-from gradattr.store.formats import NUMBER_FORMATS, Quantized, Vectors, finite_rows, require_storable, slice_vectors
 from gradattr.store.header import Header
 from gradattr.store.locks import folder_lock, lock_part, remove_if_empty, remove_locks
 from gradattr.store.npy_output import copy_reusable_rows, export_work_folder, inspect_arrays
+from gradattr.store.number_formats import NUMBER_FORMATS, Quantized, Vectors, check_storable, finite_rows, slice_vectors
 from gradattr.store.paths import as_path
 from gradattr.store.reader import Store, open_store, store_from_shards
 from gradattr.store.resume import (
@@ -41,6 +32,15 @@ from gradattr.store.resume import (
 )
 from gradattr.store.serialization import array_digest
 from gradattr.store.shard import FACT_TYPES, EncodedRows, RowFacts, encode_rows, slice_facts, write_shard
+from gradattr.store.shard_folder import (
+    HEADER,
+    MAX_ROWS,
+    NEXT_HEADER,
+    Manifest,
+    ShardFolder,
+    shard_folders,
+    try_header_file,
+)
 from gradattr.store.write_plan import WritePlan, shard_row_bytes
 from gradattr.utils.console import note
 from gradattr.utils.files import wrap_os_errors
@@ -76,7 +76,7 @@ def open_writer(
         raise GradattrError(f"A store holds between 1 and {MAX_ROWS:,} rows, and the data has {hashes.size:,}.")
     if part and not 1 <= part[0] <= part[1]:
         raise GradattrError(f"There is no part {part[0]}/{part[1]}: parts are numbered from 1 up to their count.")
-    require_storable(header.number_format, header.projection.kind)
+    check_storable(header.number_format, header.projection.kind)
     tensors = {name: np.asarray(array) for name, array in (attachments or {}).items()}
     if tensors and header.transform in OPTIMIZER_TRANSFORMS:
         tensors = prefer_stored_attachments(out, header, checkpoint, tensors)

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import native
-from gradattr.models.ranks import Ranks
-from gradattr.utils.files import draft_folder, read_record, require_fields, write_record
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.utils.files import check_fields, draft_folder, read_record, write_record
 from gradattr.utils.outputs import OutputFolder
 
 CHECKPOINT = "checkpoint.json"  # in each checkpoint: its step, the run's settings and the engine's state
@@ -59,7 +59,7 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
     """Return the content of checkpoint.json, after validating the fields that resuming reads."""
     path = folder / CHECKPOINT
     record = read_record(path)
-    require_fields(
+    check_fields(
         path,
         record,
         {
@@ -74,7 +74,7 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
             "engine.loss_scale": lambda scale: 0 < scale < math.inf,
             "engine.steps_at_scale": lambda steps: type(steps) is int and steps >= 0,
         }
-        require_fields(path, record, scaling)
+        check_fields(path, record, scaling)
     return record
 
 
@@ -92,7 +92,7 @@ def check_optimizer_state(checkpoint: Path) -> None:
         )
 
 
-def lost_weights(checkpoint: Path) -> Path | None:
+def first_damaged_model_file(checkpoint: Path) -> Path | None:
     """Return the first of the checkpoint's model files that is missing or has changed since it was saved."""
     listed = _listed_files(checkpoint) or [path.name for path in checkpoint.glob("*")]
     names = [name for name in listed if _WEIGHT_FILE.fullmatch(name)]

@@ -19,18 +19,18 @@ from gradattr.config.train import TrainOptions
 from gradattr.data import Batch
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import cudnn_attention_disabled
-from gradattr.models.parallel import bytes_held
-from gradattr.models.ranks import Ranks
+from gradattr.models.distributed.parallelize import local_weight_bytes
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.training.checkpoints import CHECKPOINT, new_checkpoint
 from gradattr.training.losses import summed_dpo_loss, summed_loss
 from gradattr.training.metrics import FlopCounts, Metrics, peak_memory
 from gradattr.training.optimizer import TorchEngine, clipping_factor, set_learning_rates
-from gradattr.training.record.recorder import RunRecorder
 from gradattr.training.record.steps import RecordedBatch, row_as_inputs
 from gradattr.training.recording.description import describe_optimizer
+from gradattr.training.recording.recorder import RunRecorder
 from gradattr.training.schedule import BatchSchedule, learning_rate_schedule
 from gradattr.training.train_folder import prune_checkpoints
-from gradattr.training.trainable_model import masks_logits, set_dropout
+from gradattr.training.trainable_model import accepts_logit_mask, set_dropout
 from gradattr.training.zero import ZeroEngine
 from gradattr.utils.files import write_record
 from gradattr.utils.run_folder import RunFolder
@@ -46,7 +46,7 @@ def training_context(device: torch.device, folder: RunFolder) -> Iterator[None]:
             yield
     except torch.OutOfMemoryError as error:
         advice = "Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
-        if needed := folder.other_settings_need():
+        if needed := folder.remedy_for_changed_settings():
             advice = (
                 "Lower --micro-batch-size, or add --activation-checkpointing. "
                 f"A lower --max-length changes the data, and so needs {needed}."
@@ -131,7 +131,7 @@ class Loop:
             "tokens_per_second": float(lengths.sum()) / seconds,
             "tflops": self.flops.total(lengths, self.schedule.examples.labelled[rows]) / seconds / 1e12,
             "peak_memory": peak_memory(self.ranks.device),
-            "weight_memory": bytes_held(self.model),
+            "weight_memory": local_weight_bytes(self.model),
         }
 
     def _holdout_loss(self) -> float:
@@ -195,7 +195,7 @@ class Loop:
         recorder.after_step(step, batches, rates, clip=clipping_factor(grad_norm, self.options.optim.max_grad_norm))
 
     def _summed_loss(self, batch: Batch) -> Tensor:
-        device, mask_logits = self.ranks.device, masks_logits(self.model)
+        device, mask_logits = self.ranks.device, accepts_logit_mask(self.model)
         if self.options.objective == "dpo":
             return summed_dpo_loss(self.engine, self.model, batch, device, self.options.beta or BETA, mask_logits)
         return summed_loss(self.engine, batch, device, mask_logits)

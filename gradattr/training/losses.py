@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, softplus
 
 from gradattr.data import IGNORED, Batch
 from gradattr.gradients.forward import LogitMask
-from gradattr.models.state import adapter_off
+from gradattr.models.state import adapter_disabled
 
 
 def summed_loss(forward: Callable[..., Any], batch: Batch, device: torch.device, mask_logits: bool) -> Tensor:
@@ -35,7 +35,7 @@ def summed_dpo_loss(
         losses_S = torch.stack([losses.sum() for losses in losses_N.split(label_counts)])
         return losses_S[1::2] - losses_S[::2]
 
-    with torch.no_grad(), adapter_off(model):
+    with torch.no_grad(), adapter_disabled(model):
         reference_B = margins()
     weights_B = torch.from_numpy(batch.weights_S[::2].copy()).to(device)
     return softplus(-beta * (margins() - reference_B)) @ weights_B

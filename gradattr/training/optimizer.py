@@ -16,12 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 from gradattr.config.train import OptimizerOptions, TrainOptions
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import native
-from gradattr.gradients.optimizer_state.moments import Entry, tensor_of
+from gradattr.gradients.optimizer_state.moments import Entry, read_state_value
 from gradattr.gradients.optimizer_state.numbered import undecayed_names
 from gradattr.models import named_weights
-from gradattr.models.parallel import parallelize
-from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import gather_weight
+from gradattr.models.distributed.parallelize import parallelize
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.sharded import gather_weight
 
 # float16 gradients underflow unless the loss is scaled up. The scale halves on overflow, and doubles after a while.
 _INITIAL_LOSS_SCALE = 2.0**16
@@ -107,7 +107,7 @@ def clipping_factor(grad_norm: float, max_norm: float | None) -> float:
     return min(1.0, max_norm / (grad_norm + 1e-6)) if max_norm and max_norm > 0 else 1.0
 
 
-def require_optimizer(options: OptimizerOptions) -> None:
+def check_optimizer_installed(options: OptimizerOptions) -> None:
     """Raise if the chosen optimizer needs a package that is not installed."""
     if options.optimizer == "adamw-8bit" and importlib.util.find_spec("bitsandbytes") is None:
         raise GradattrError("--optimizer adamw-8bit needs bitsandbytes: pip install bitsandbytes")
@@ -174,7 +174,7 @@ def load_optimizer_state(optimizer: torch.optim.Optimizer, model: nn.Module, che
         # torch keeps the step in a tensor, and bitsandbytes in an int.
         state = {"step": torch.tensor(float(step)) if "exp_avg" in entry.state else step}
         for key in entry.state.keys() - {"step"}:
-            tensor = tensor_of(entry.state[key]).to(weight.device, copy=True)
+            tensor = read_state_value(entry.state[key]).to(weight.device, copy=True)
             if isinstance(weight, DTensor):
                 tensor = distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
             state[key] = tensor

@@ -18,15 +18,15 @@ from gradattr.config.declare import parse_subset
 from gradattr.config.model import ModelOptions
 from gradattr.config.train import TrainOptions
 from gradattr.data import IGNORED, Examples
-from gradattr.data.content import Tokens
 from gradattr.data.examples import TokenFile, serialize
+from gradattr.data.shapes.content import Tokens
 from gradattr.errors import GradattrError
 from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.models import choose_device, load_model, named_weights
-from gradattr.models.ranks import Ranks
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.training.loop import Loop
 from gradattr.training.metrics import FlopCounts, Metrics
-from gradattr.training.optimizer import TorchEngine, require_optimizer
+from gradattr.training.optimizer import TorchEngine, check_optimizer_installed
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.steps import RecordedStep
 from gradattr.training.schedule import BatchSchedule
@@ -204,7 +204,7 @@ def _replay_loop(
     options = replace(
         options, loading=replace(loading, dtype=options.loading.dtype, activation_checkpointing=checkpointing)
     )
-    require_optimizer(options.optim)
+    check_optimizer_installed(options.optim)
     ranks = Ranks(None, 0, 1, choose_device(loading.device))
     model = build_model(options, ranks, None)
     _make_trainable(model, record)

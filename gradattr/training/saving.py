@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from gradattr.models import canonical_name
-from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import fsdp1_units, gather_weight, reshard
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.sharded import fsdp1_units, gather_weight, reshard
 from gradattr.utils.console import quiet_libraries
 
 _WRAPPER_PREFIX = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")

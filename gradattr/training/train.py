@@ -17,16 +17,16 @@ from gradattr.data import Examples, open_rows, tokenize
 from gradattr.errors import GradattrError
 from gradattr.models import load_config, load_tokenizer, resolve_names
 from gradattr.models.adapters import saved_vocabulary
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.tensor_parallel import check_plan
+from gradattr.models.distributed.zero import check_zero, restore_after_deepspeed
 from gradattr.models.fingerprint import files_identity
 from gradattr.models.load import default_dtype
-from gradattr.models.ranks import Ranks
-from gradattr.models.tensor_parallel import check_plan
-from gradattr.models.zero import check_zero, restore_after_deepspeed
 from gradattr.training.checkpoints import CHECKPOINT, checkpoints
 from gradattr.training.loop import Loop, training_context
 from gradattr.training.metrics import FlopCounts, MetricsLogger, check_loggers_installed
-from gradattr.training.optimizer import TorchEngine, require_optimizer
-from gradattr.training.record.recorder import recorder_for
+from gradattr.training.optimizer import TorchEngine, check_optimizer_installed
+from gradattr.training.recording.recorder import make_recorder
 from gradattr.training.schedule import BatchSchedule
 from gradattr.training.train_folder import LAST, TrainingFolder, prune_checkpoints
 from gradattr.training.trainable_model import build_model, weights_writer
@@ -46,7 +46,7 @@ _ZERO_LAYOUT_KEYS = ("stage", "round_robin_gradients", "parameter_alignment", "s
 
 def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
     """Train, or resume training, and return the checkpoints in the output folder. Every rank must call this."""
-    require_optimizer(options.optim)
+    check_optimizer_installed(options.optim)
     check_loggers_installed(options.output)
     out = Path(str(options.out))
     folder = TrainingFolder(out)
@@ -71,7 +71,7 @@ def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
                 zero = zero_config(options, ranks.count, passes, config.hidden_size)
                 check_zero(zero, ranks.device)
 
-        settings = settings_of(options, examples, zero, ranks.count)
+        settings = run_settings(options, examples, zero, ranks.count)
         settings["identity"] = ranks.run_on_first(
             lambda: files_identity(options.loading, weights=True, from_scratch=options.from_scratch)
         )
@@ -120,7 +120,7 @@ def _train(
         engine.load(checkpoint, state["engine"])
     ranks.wait()
 
-    recorder = recorder_for(options, out, model, None if zero else engine.optimizer, ranks, schedule.steps, done)
+    recorder = make_recorder(options, out, model, None if zero else engine.optimizer, ranks, schedule.steps, done)
     loop = Loop(options, settings, schedule, model, write_weights, engine, ranks, flops, recorder, tokenizer=tokenizer)
     if not ranks.first:
         loop.run(out, done, lambda step, metrics: None)
@@ -188,7 +188,7 @@ def _read_data(options: TrainOptions) -> tuple[Examples, Any, Any]:
     return tokenize(rows, tokenizer, options.tokens, vocabulary=vocabulary, context=context), tokenizer, config
 
 
-def settings_of(options: TrainOptions, examples: Examples, zero: dict[str, Any] | None, ranks: int) -> dict[str, Any]:
+def run_settings(options: TrainOptions, examples: Examples, zero: dict[str, Any] | None, ranks: int) -> dict[str, Any]:
     """Return, as JSON values, everything that decides the trained weights and so must not change on resuming.
 
     The data is identified by its tokens, so its file may move.

@@ -15,8 +15,8 @@ from gradattr.training.checkpoints import (
     NUMBERED,
     check_optimizer_state,
     checkpoints,
+    first_damaged_model_file,
     is_checkpoint_file,
-    lost_weights,
     read_checkpoint,
 )
 from gradattr.training.record.run_record import record_folder
@@ -41,7 +41,7 @@ _METRICS_LINE = re.compile(rb'\{"step": \d+, .*"%b": .*\}\n' % _OUR_METRIC)
 class TrainingFolder(RunFolder):
     """The output folder of a run. The base class locks it, and keeps a manifest of the files that gradattr wrote."""
 
-    VERB, RECORD = "train", RUN
+    COMMAND, RECORD = "train", RUN
     FIELDS = {"gradattr": lambda version: isinstance(version, str), "settings": lambda value: isinstance(value, dict)}
 
     def require_writable(self, overwrite: bool) -> None:
@@ -49,7 +49,7 @@ class TrainingFolder(RunFolder):
         saved = checkpoints(self.folder)
         if saved and not overwrite:
             record = read_checkpoint(saved[-1])
-            if missing := lost_weights(saved[-1]):
+            if missing := first_damaged_model_file(saved[-1]):
                 raise GradattrError(
                     f"{missing} is missing or has changed since it was saved. "
                     f"Put it back, or move {saved[-1]} away to train those steps again."
@@ -79,7 +79,7 @@ class TrainingFolder(RunFolder):
                 raise GradattrError(f"{last} is the only copy of {name}. Rename it to that, to resume from it.")
         if not saved:
             return None
-        self.require_settings(read_checkpoint(saved[-1])["settings"], settings, saved[-1] / CHECKPOINT)
+        self.check_settings(read_checkpoint(saved[-1])["settings"], settings, saved[-1] / CHECKPOINT)
         return saved[-1]
 
     def start_run(self, settings: dict[str, Any], schedule: BatchSchedule) -> None:
@@ -106,7 +106,7 @@ class TrainingFolder(RunFolder):
             with suppress(GradattrError):  # if the disk is full, that error is already being raised
                 self.files.add(METRICS, *self._event_files() - earlier)
 
-    def other_settings_need(self) -> str | None:
+    def remedy_for_changed_settings(self) -> str | None:
         """Name the flag that a run with other settings needs in this folder, if any."""
         return "--overwrite, which starts again" if checkpoints(self.folder) else None
 
@@ -124,7 +124,7 @@ class TrainingFolder(RunFolder):
             return _OUR_METRIC in read_first_bytes(path, 4096)
         return is_checkpoint_file(path)
 
-    def _clashes(self) -> list[Path]:
+    def _conflicting_files(self) -> list[Path]:
         """Return the existing paths that a new run would write to."""
         paths = (self.folder / name for name in (METRICS, ROWS, TENSORBOARD, LAST, record_folder(self.folder).name))
         return [*checkpoints(self.folder), *(path for path in paths if os.path.lexists(path))]

@@ -15,7 +15,7 @@ from torch.nn.functional import dropout
 from gradattr.config.model import ModelOptions
 from gradattr.config.train import TrainOptions
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import detect_large_attention_logits, keep_unfused
+from gradattr.gradients.attention import detect_large_attention_logits, disable_fused_attention
 from gradattr.gradients.forward import probe_batch
 from gradattr.models import (
     adapter_weights,
@@ -26,12 +26,12 @@ from gradattr.models import (
     load_model,
 )
 from gradattr.models.adapters import read_adapter, set_adapter_weights
-from gradattr.models.config import config_settings
+from gradattr.models.distributed.parallelize import transformer_blocks
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.sharded import load_memory_mapped, rebuild_buffers
 from gradattr.models.load import load_config, random_model
 from gradattr.models.names import input_embedding
-from gradattr.models.parallel import blocks_of
-from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import load_mapped, rebuild_buffers
+from gradattr.models.settings import config_settings
 from gradattr.training.saving import adapter_has_embeddings, copy_weights, save_weights
 from gradattr.utils.console import format_count, note
 
@@ -66,7 +66,7 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
         if checkpoint is not None:
             _check_same_config(loading, checkpoint)
         loading = dataclasses.replace(loading, model=str(checkpoint or loading.model), dtype="float32")
-        model = load_mapped(loading) if is_sharded else load_model(loading)
+        model = load_memory_mapped(loading) if is_sharded else load_model(loading)
         _avoid_inexact_attention(model, loading)
         if is_sharded:
             rebuild_buffers(model, loading, torch.float32)
@@ -75,7 +75,7 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
     if options.residual_dropout:
         add_residual_dropout(model, options.residual_dropout, by_depth=options.dropout_by_depth)
     if options.compile:
-        for block in blocks_of(model):
+        for block in transformer_blocks(model):
             block.compile(dynamic=True)
     return model.train()
 
@@ -100,7 +100,7 @@ def set_dropout(model: nn.Module, on: bool) -> None:
             module.training = True  # in evaluation mode, bitsandbytes would repack the weights permanently
 
 
-def masks_logits(model: nn.Module) -> bool:
+def accepts_logit_mask(model: nn.Module) -> bool:
     """Return whether the model's `logits_to_keep` accepts a `LogitMask`, so that unlabelled positions skip the head."""
     code = inspect.unwrap(type(language_model(model)).forward).__code__
     # These are the newer and the older way in which transformers' models apply that argument.
@@ -112,7 +112,7 @@ def add_residual_dropout(model: nn.Module, rate: float, *, by_depth: bool) -> No
 
     With `by_depth`, the rate rises linearly from 0 in the first block to `rate` in the last.
     """
-    blocks = blocks_of(model)
+    blocks = transformer_blocks(model)
     for depth, block in enumerate(blocks):
         children = dict(block.named_children())
         names = next((pair for pair in _RESIDUAL_BRANCHES if set(pair) <= children.keys()), None)
@@ -162,7 +162,7 @@ def _avoid_inexact_attention(model: nn.Module, loading: ModelOptions) -> None:
         model(input_ids=ids, use_cache=False)
     if layers:
         note(f"Using unfused attention in {format_count(len(layers), 'layer')} with very large logits.")
-        keep_unfused(layers)
+        disable_fused_attention(layers)
 
 
 def _prepare_adapter(model: Any, options: TrainOptions, checkpoint: Path | None) -> nn.Module:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from gradattr.config.train import TrainOptions
 from gradattr.errors import GradattrError
-from gradattr.models.parallel import blocks_of, cast_unsharded
-from gradattr.models.ranks import Ranks
-from gradattr.models.zero import import_deepspeed, zero_engine
+from gradattr.models.distributed.parallelize import cast_unsharded, transformer_blocks
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.zero import import_deepspeed, zero_engine
 from gradattr.training.optimizer import make_optimizer
 
 _SHARDS_FOLDER = "zero"  # in a checkpoint; DeepSpeed calls this name the tag
@@ -35,7 +35,7 @@ class ZeroEngine:
     ) -> None:
         self._ranks = ranks
         # Go one block at a time, because DeepSpeed would cast the whole model on the host and then move all of it.
-        for unit in [*blocks_of(model, required=False), model]:
+        for unit in [*transformer_blocks(model, required=False), model]:
             cast_unsharded(unit, getattr(torch, options.loading.dtype or "float32"))
             if config["zero_optimization"]["stage"] == 3:
                 import_deepspeed().zero.Init(module=unit, config_dict_or_path=config)

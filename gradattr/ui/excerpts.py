@@ -10,7 +10,7 @@ import numpy as np
 
 from gradattr.data.rows import Row
 from gradattr.data.trained_text import Passage, trained_passages
-from gradattr.store.source_rows import RowSet, SourceRows, from_data
+from gradattr.store.source_rows import RowSet, SourceRows, read_source_data
 from gradattr.ui.groupings import Grouping, read_groupings
 from gradattr.utils.console import printable
 
@@ -62,7 +62,7 @@ def read_excerpts(
         groupings = read_groupings(row_set, records(), column, optional)
         return Excerpts(filled, groupings, True)
 
-    return from_data(row_set, location, flag, read, bool(column)) or Excerpts(entries, {}, False)
+    return read_source_data(row_set, location, flag, read, bool(column)) or Excerpts(entries, {}, False)
 
 
 def _preview(passages: list[Passage], max_bytes: int) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradattr.attribution.groups import USUAL_COLUMNS, cell_name
+from gradattr.attribution.aggregation import DEFAULT_GROUP_COLUMNS, group_name_of
 from gradattr.data import Row, format_list, is_missing, normalize_name
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.store.source_rows import RowSet, source_names
@@ -67,7 +67,7 @@ def read_groupings(
     plots that get shared.
     """
     named = normalize_name(wanted or optional or "") or None
-    keys = {named} if wanted else {named, *USUAL_COLUMNS}
+    keys = {named} if wanted else {named, *DEFAULT_GROUP_COLUMNS}
     columns: dict[str, _Column | None] = {}
     for number, record in enumerate(records):
         for name, cell in record.values.items():
@@ -80,7 +80,7 @@ def read_groupings(
                 columns[name] = None  # an object called `source` is metadata, not the name of a group
                 continue
             column.records.append(number)
-            column.labels.append(column.kinds.setdefault(cell_name(cell), len(column.kinds)))
+            column.labels.append(column.kinds.setdefault(group_name_of(cell), len(column.kinds)))
     origins = row_set.origins()
     count = max(row_set.original_rows, int(origins.max(initial=0)) + 1)
     groupings = {name: column.grouping(name, count) for name, column in columns.items() if column and column.kinds}
@@ -102,7 +102,7 @@ def choose_grouping(row_set: RowSet, groupings: dict[str, Grouping], wanted: str
     """Choose the wanted column, or else the first usual column that has several values, or else the files."""
     if wanted:
         return groupings[normalize_name(wanted)]
-    usual = [groupings[name] for name in USUAL_COLUMNS if name in groupings]
+    usual = [groupings[name] for name in DEFAULT_GROUP_COLUMNS if name in groupings]
     files, by_file = source_names(row_set.data), []
     if len(files) > 1 and (sources := row_set.fact("source")) is not None:
         by_file.append(Grouping("file", files, sources))

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.groups import target_places
-from gradattr.attribution.ranking import RankedRow, TopAndBottom, error_text, ranking_remarks, score_text
+from gradattr.attribution.aggregation import target_data_paths
+from gradattr.attribution.ranking import RankedRow, TopAndBottom, format_score, format_standard_error, ranking_remarks
+from gradattr.attribution.score_source import column_titles, introduction, ranking_headings, target_names
 from gradattr.attribution.scores import Scores
-from gradattr.attribution.source import column_titles, end_names, introduction, target_names
 from gradattr.config.score import MAX_TOP_K, ReportOptions
 from gradattr.errors import GradattrError
 from gradattr.store.frames import provenance
@@ -110,7 +110,7 @@ class _Report:
             "introduction": cut(" ".join(introduction(source, source.train.count - len(self._ranked))), 2000),
             "limits": self._limits(),
             "metric": source.method.metric,
-            "ends": end_names(source),
+            "ends": ranking_headings(source),
             "rows": self._listed_rows(),
             "targets": [
                 heading | self._ranking(target) | self._plots(target, column) for target, column, heading in targets
@@ -140,7 +140,7 @@ class _Report:
         row_sets, options = self._source.targets, self._options
         shown = np.array(list(self._ends))  # numbered across all target sets
         excerpts = []
-        for row_set, location in zip(row_sets, target_places(options.target_data, len(row_sets)), strict=True):
+        for row_set, location in zip(row_sets, target_data_paths(options.target_data, len(row_sets)), strict=True):
             rows = shown[(shown >= 0) & (shown < row_set.count)]
             excerpts.append(
                 read_excerpts(row_set, rows, max_bytes, options.target_by, location, "--target-data", options.by)
@@ -191,9 +191,15 @@ class _Report:
         metric, (top, bottom) = self._source.method.metric, self._ends[target]
 
         def entry(item: RankedRow) -> list[Any]:
-            sets = cut(" ".join(score_text(score, metric) for score in item.by_set), 100)
+            sets = cut(" ".join(format_score(score, metric) for score in item.by_set), 100)
             is_noise = abs(item.score) < 2 * (item.error or 0)
-            return [item.row, score_text(item.score, metric), error_text(item.error, metric), is_noise, sets]
+            return [
+                item.row,
+                format_score(item.score, metric),
+                format_standard_error(item.error, metric),
+                is_noise,
+                sets,
+            ]
 
         remarks = [ranking_remarks(top), ranking_remarks(bottom)]
         return {"number": target, "ends": [list(map(entry, top)), list(map(entry, bottom))], "remarks": remarks}
@@ -238,7 +244,7 @@ def _describe_groups(groups: Grouping) -> dict[str, Any]:
 
 
 def _describe_store(row_set: RowSet) -> dict[str, Any]:
-    recorded = (row_set.made_by or {}).get("header")
+    recorded = (row_set.manifest_json or {}).get("header")
     header = header_from_json(recorded, Path(row_set.name)) if recorded else None
     lines = [("rows", f"{row_set.count:,}"), *provenance(header)]
     if len(lines) > _MAX_STORE_LINES:

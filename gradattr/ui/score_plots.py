@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gradattr.attribution.groups import target_places
-from gradattr.attribution.scores import Scores, checked_target, open_scores
-from gradattr.attribution.source import column_titles
+from gradattr.attribution.aggregation import target_data_paths
+from gradattr.attribution.score_source import column_titles
+from gradattr.attribution.scores import Scores, check_target, open_scores
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.store.source_rows import RowSet, SourceRows, from_data
+from gradattr.store.source_rows import RowSet, SourceRows, read_source_data
 from gradattr.ui.groupings import Grouping, choose_grouping, read_groupings, target_grouping
 from gradattr.ui.summaries import Lengths, distribution, group_means
 from gradattr.utils.console import format_count
@@ -49,14 +49,16 @@ def plot_scores(
         train_groups = _train_groups(scores, by, data)
         groupings = [
             _read_cached_groupings(scores, row_set, target_by, location, "target_data=", optional_column=by)
-            for row_set, location in zip(source.targets, target_places(target_data, len(source.targets)), strict=True)
+            for row_set, location in zip(
+                source.targets, target_data_paths(target_data, len(source.targets)), strict=True
+            )
         ]
         target_groups = target_grouping(source.with_short_names().targets, groupings, target_by or train_groups.by)
         target_groups = target_groups.largest(source.usable_targets)
         means = group_means(scores, train_groups, target_groups)
         return plots.map_plot(means, train_groups, target_groups, axis_label, caption)
 
-    target = checked_target(scores, target)
+    target = check_target(scores, target)
     if not source.usable_columns[target]:
         raise GradattrError(f"Target {target} has no gradient, so it has no scores. Choose another with target=.")
     [column] = scores.columns([target])
@@ -119,9 +121,9 @@ def _read_cached_groupings(
 
     can_cache = (row_set.data or {}).get("fingerprint") and isinstance(location, (str, os.PathLike, type(None)))
     if not can_cache:
-        return from_data(row_set, location, keyword, read, needed=bool(column)) or {}
+        return read_source_data(row_set, location, keyword, read, needed=bool(column)) or {}
     cache = _GROUPINGS_CACHE.setdefault(scores, {})
     key = (id(row_set), column, optional_column, location)
     if not cache.get(key):
-        cache[key] = from_data(row_set, location, keyword, read, needed=bool(column)) or {}
+        cache[key] = read_source_data(row_set, location, keyword, read, needed=bool(column)) or {}
     return cache[key]

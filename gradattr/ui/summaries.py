@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradattr.attribution.from_stores.standard_errors import max_normal_bound
+from gradattr.attribution.score_source import ScoreSource
 from gradattr.attribution.scores import Scores
-from gradattr.attribution.source import ScoreSource
-from gradattr.attribution.standard_errors import largest_of
 from gradattr.ui.groupings import Grouping
 from gradattr.utils.console import format_count
 
@@ -58,7 +58,7 @@ def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.
     noise = f"Grey: {cause} noise, ±2 standard errors (the median of {format_count(len(errors), 'row')})."
     reach = None
     if errors_are_equal:
-        reach = largest_of(2 * len(rows)) * error
+        reach = max_normal_bound(2 * len(rows)) * error
         noise += " Dashed: how far noise alone can move the most extreme row, 19 times in 20."
     if max(edges[0], -edges[-1]) - (reach or 2 * error) > np.ptp(edges):  # a band around 0 would squeeze these scores
         return Distribution(

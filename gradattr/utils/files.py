@@ -22,7 +22,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from gradattr.errors import GradattrError
 from gradattr.utils.console import format_bytes
 
-TEMPORARY = re.compile(r"gradattr-[0-9a-f]{16}\.tmp")
+TEMPORARY_NAME = re.compile(r"gradattr-[0-9a-f]{16}\.tmp")
 RECORD_VERSION = 1
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
@@ -125,13 +125,13 @@ def remove_temporary_files(folder: Path, *, alone: bool = False) -> None:
     for path in folder.glob("gradattr-*.tmp"):
         # An empty file may belong to a live writer that has not locked it yet.
         with suppress(OSError):
-            if TEMPORARY.fullmatch(path.name) and (alone or path.stat().st_size):
+            if TEMPORARY_NAME.fullmatch(path.name) and (alone or path.stat().st_size):
                 with open(path, "r+b") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     path.unlink()
 
 
-def require_space(path: Path, needed: int, remedy: str) -> None:
+def check_free_space(path: Path, needed: int, remedy: str) -> None:
     """Raise an error, ending in `remedy`, unless the disk that `path` will be on has `needed` bytes free."""
     existing_folder = next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
     free = shutil.disk_usage(existing_folder).free
@@ -173,13 +173,13 @@ def read_record(path: Path) -> dict[str, Any]:
         version = record["version"]
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         raise _invalid_record_error(path, "") from None
-    require_fields(path, record, {"version": lambda version: type(version) is int and version > 0})
+    check_fields(path, record, {"version": lambda version: type(version) is int and version > 0})
     if version != RECORD_VERSION:
         raise GradattrError(f"{path} is of version {version}, and this gradattr reads {RECORD_VERSION}. Upgrade it.")
     return record
 
 
-def require_fields(path: Path, record: dict[str, Any], fields: Fields) -> None:
+def check_fields(path: Path, record: dict[str, Any], fields: Fields) -> None:
     """Raise an error that names `path` if one of the fields is missing from its record, or fails its test."""
     for key, is_valid in fields.items():
         try:

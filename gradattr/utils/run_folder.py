@@ -15,10 +15,10 @@ from gradattr.errors import GradattrError
 from gradattr.utils.files import (
     RECORD_VERSION,
     Fields,
+    check_fields,
     encode_record,
     read_record,
     remove_temporary_files,
-    require_fields,
     try_lock,
     wrap_os_errors,
 )
@@ -34,7 +34,7 @@ class RunFolder:
     through `files`. A subclass sets the three constants, and may override the methods that return a default.
     """
 
-    VERB: str  # the command that writes the folder
+    COMMAND: str  # the command that writes the folder
     RECORD: str  # the name of the settings file
     FIELDS: ClassVar[Fields]  # the fields that tell that file from another program's file of the same name
 
@@ -71,7 +71,7 @@ class RunFolder:
         if name is None:
             self.record = {"version": RECORD_VERSION, **record}
 
-    def require_settings(self, saved: Mapping[str, Any], settings: Mapping[str, Any], path: Path | None = None) -> None:
+    def check_settings(self, saved: Mapping[str, Any], settings: Mapping[str, Any], path: Path | None = None) -> None:
         """Raise an error for the first setting that differs from those saved in `path`, by default the settings file.
 
         The setting `identity` holds fingerprints of the inputs. Earlier releases saved fewer, so a missing one matches.
@@ -89,11 +89,11 @@ class RunFolder:
                     f"to {value!s:.200}, although the path is the same."
                 )
 
-    def other_settings_need(self) -> str | None:
+    def remedy_for_changed_settings(self) -> str | None:
         """Say what the user must pass to rerun with other settings, such as "another --out", or None if nothing."""
         return None
 
-    def _clashes(self) -> list[Path]:
+    def _conflicting_files(self) -> list[Path]:
         """List the existing files that keep a run from starting in a folder that has no settings file."""
         return []
 
@@ -112,14 +112,15 @@ class RunFolder:
         if self.folder.exists() and not self.folder.is_dir():
             raise GradattrError(f"--out {self.folder} is a file. Name a folder.")
         # List the files first. A run that starts meanwhile writes its settings file before any other.
-        clashes = self._clashes()
+        clashes = self._conflicting_files()
         path = self.folder / self.RECORD
         if os.path.lexists(path):
             record = read_record(path)
-            require_fields(path, record, self.FIELDS)
+            check_fields(path, record, self.FIELDS)
             return record
         if clashes:
             raise GradattrError(
-                f"{self.folder} holds {clashes[0].name}, which gradattr {self.VERB} did not write. Give another --out."
+                f"{self.folder} holds {clashes[0].name}, which gradattr {self.COMMAND} did not write. "
+                "Give another --out."
             )
         return {}

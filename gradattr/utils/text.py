@@ -55,7 +55,7 @@ def _environment() -> "jinja2.Environment":
     return environment
 
 
-def shown_value(value: object) -> str:
+def format_setting(value: object) -> str:
     """Format the value of a setting for an error message."""
     if value is None:
         return "none"

@@ -2,18 +2,10 @@
 
 from gradattr.config.score import ExportOptions
 from gradattr.errors import GradattrError
-from gradattr.store import (
-    Store,
-    as_path,
-    checkpoint_count,
-    checkpoint_path,
-    export_dimension,
-    manifest_of,
-    member_of,
-    open_store,
-    prepare_output,
-    with_dimension,
-)
+from gradattr.store.array_record import checkpoint_path
+from gradattr.store.export import export_dimension, prepare_output
+from gradattr.store.paths import as_path
+from gradattr.store.reader import Store, checkpoint_count, manifest_of, open_store, store_to_export, with_dimension
 from gradattr.utils.console import format_count, note
 from gradattr.utils.files import wrap_os_errors
 
@@ -27,7 +19,9 @@ def export_as_arrays(source: Store, options: ExportOptions) -> Store:
     if not manifest:
         raise GradattrError(f"{source.path} is a bare array already, so there is nothing to export.")
     count = checkpoint_count(store)
-    checkpoints_by_output = {checkpoint_path(out, index, count): member_of(store, index) for index in range(count)}
+    checkpoints_by_output = {
+        checkpoint_path(out, index, count): store_to_export(store, index) for index in range(count)
+    }
     inputs = [item.path for item in (source, *checkpoints_by_output.values())]
     # Every output is checked before the first one is written.
     for path in checkpoints_by_output:

@@ -16,8 +16,10 @@ from typing import Any
 from gradattr.attribution.scores import Scores
 from gradattr.config.declare import declared_options
 from gradattr.config.recipes import with_recipe
-from gradattr.store import PathKind, Record, Store, kind_of, numbered_paths, read_header, record_path
-from gradattr.store.paths import files_of
+from gradattr.store.array_record import ArrayRecord, record_path
+from gradattr.store.bare_arrays import numbered_paths
+from gradattr.store.paths import PathKind, files_of, kind_of
+from gradattr.store.reader import Store, read_header
 
 # These errors are ignored here, because the command itself gives a better message for a damaged or mistaken input.
 _READ_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -87,7 +89,7 @@ def _referenced_paths(path: Path, loads_model: bool) -> Iterator[Path]:
     kind = kind_of(path)
     if kind is PathKind.SCORES:
         yield record_path(path)
-        content = Record(path).tensors.content
+        content = ArrayRecord(path).tensors.content
         for row_set in (content["train"], *content["targets"]):
             yield from _data_files(row_set["data"])
     elif kind in (PathKind.STORE, PathKind.RECORDED_ARRAY, PathKind.UNFINISHED_ARRAY):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradattr.attribution.groups import read_column
+from gradattr.attribution.aggregation import read_group_names
 from gradattr.attribution.scores import Scores
 from gradattr.collection.request import read_request
 from gradattr.config.collect import OPTIMIZER_TRANSFORMS, CollectOptions
@@ -20,13 +20,13 @@ from gradattr.config.train import TrainOptions
 from gradattr.data import Rows, open_rows
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.store import is_unchanged_array
+from gradattr.store.array_record import is_unchanged_array
 from gradattr.utils.console import note
 from gradattr.utils.outputs import check_output
 from gradattr.workflows.select.selection import Selection
 
 if TYPE_CHECKING:
-    from gradattr.models.ranks import Ranks
+    from gradattr.models.distributed.ranks import Ranks
 
 
 class RecipeCommands(NamedTuple):
@@ -55,7 +55,7 @@ def run_recipe(steps: Steps, commands: RecipeCommands) -> Selection:
     target_rows = open_rows(options.target, options.target_rows, prefix="target_")
 
     # torch takes seconds to import, so that waits until the options and files have been checked.
-    from gradattr.models.ranks import init_ranks
+    from gradattr.models.distributed.ranks import init_ranks
 
     _check_later_steps(steps, collect_options, target_rows)
     # One process group serves all steps. Inside a group, a command uses all ranks only if `parallel` is set.
@@ -96,7 +96,7 @@ def _score(
 
 def _check_later_steps(steps: Steps, collect_options: CollectOptions, target_rows: Rows) -> None:
     """Make those checks of later steps that need the model's tokenizer or configuration, but not its weights."""
-    from gradattr.attribution.exact.examples import row_set_of_examples
+    from gradattr.attribution.exact.tokenized_rows import row_set_of_examples
     from gradattr.collection.tokenizer import ModelTokenizer
     from gradattr.training.train import resolved
 
@@ -113,7 +113,7 @@ def _check_later_steps(steps: Steps, collect_options: CollectOptions, target_row
         for step in ("score", "select"):
             column = steps.values[step].get("group_by")
             if column:
-                read_column(row_set_of_examples(examples), examples.origin, has_loss, column, steps.options.target)
+                read_group_names(row_set_of_examples(examples), examples.origin, has_loss, column, steps.options.target)
 
 
 @contextmanager

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from gradattr.attribution.comparison import compare
-from gradattr.attribution.inputs import holds_gradients, open_inputs
-from gradattr.attribution.losses import stored_losses, with_one_score
+from gradattr.attribution.from_stores.losses import source_from_row_scores, stored_losses
+from gradattr.attribution.from_stores.open_stores import holds_gradients, open_stores
+from gradattr.attribution.from_stores.scoring import score_stores
+from gradattr.attribution.score_source import ScoreSource
 from gradattr.attribution.scores import Scores, compute_scores
-from gradattr.attribution.source import ScoreSource
 from gradattr.config.declare import parse
 from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
@@ -37,13 +37,13 @@ def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any]
 
 
 def _match_words(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
-    from gradattr.attribution.bm25 import match_words  # imports scipy, which is slow
+    from gradattr.attribution.bm25 import score_with_bm25  # imports scipy, which is slow
 
     for item in (train, *targets):
         if holds_gradients(item):
             name = item if isinstance(item, (str, os.PathLike)) else "One of these"
             raise GradattrError(f"{name} is not data, and --metric bm25 matches words. Name the data files.")
-    return match_words(train, targets, options)
+    return score_with_bm25(train, targets, options)
 
 
 def _compare_stores(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
@@ -51,10 +51,10 @@ def _compare_stores(train: Any, targets: Sequence[Any], options: ScoreOptions) -
         if isinstance(item, (str, os.PathLike)) and kind_of(item) is PathKind.DATA:
             alternative = ", or pass --exact and --model" if options.has_targets else ""
             raise GradattrError(f"{item} is data, not gradients. Collect it first{alternative}.")
-    inputs = open_inputs(train, targets, options.proj_dim, options.checkpoint_weights)
+    inputs = open_stores(train, targets, options.proj_dim, options.checkpoint_weights)
     if options.metric == "loss":
-        return with_one_score(inputs, "loss", *stored_losses(inputs))
-    return compare(inputs, options)
+        return source_from_row_scores(inputs, "loss", *stored_losses(inputs))
+    return score_stores(inputs, options)
 
 
 def _is_same_input(target: Any, train: Any) -> bool:

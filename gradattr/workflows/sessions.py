@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gradattr.attribution.groups import set_weights
-from gradattr.attribution.inputs import holds_gradients, open_inputs
+from gradattr.attribution.aggregation import target_set_weights
+from gradattr.attribution.from_stores.open_stores import holds_gradients, open_stores
 from gradattr.attribution.scores import open_scores
 from gradattr.collection.spec import GradientSpec, is_adapter
 from gradattr.config.collect import LINEAR_TRANSFORMS, OPTIMIZER_TRANSFORMS, WorkOptions
@@ -16,7 +16,8 @@ from gradattr.config.declare import flag, keys, parse, parse_subset, validate_op
 from gradattr.config.score import SessionOptions
 from gradattr.config.trace import ExplainOptions
 from gradattr.errors import GradattrError
-from gradattr.store import as_path, open_store, read_header
+from gradattr.store.paths import as_path
+from gradattr.store.reader import open_store, read_header
 from gradattr.utils.console import note
 from gradattr.utils.outputs import check_output, output_file
 from gradattr.workflows.trace.trace_folder import SCORES, SIDES, STORE, TraceFolder
@@ -47,7 +48,7 @@ def open_session(train: Any, keywords: dict[str, Any]) -> "Session":
             f"optimizer_state is needed only for {' and '.join(_NEED_OPTIMIZER_STATE)}, not for {store.path}. Drop it."
         )
     options = parse(SessionOptions, keywords)
-    inputs = open_inputs(store, (), options.proj_dim)
+    inputs = open_stores(store, (), options.proj_dim)
     overrides = {
         key: value
         for key, value in keywords.items()
@@ -82,7 +83,7 @@ def explain_in_session(train: Any, targets: Sequence[Any], keywords: dict[str, A
             weights, metric = weights or method.weights, metric or method.metric
 
     _check_targets(targets, keywords)
-    weights = set_weights(weights, len(targets))
+    weights = target_set_weights(weights, len(targets))
     if options.out:
         check_output(as_path(options.out), overwrite=options.overwrite)
     with open_session(train, {key: keywords.get(key) for key in keys(SessionOptions)}) as session:

@@ -32,7 +32,7 @@ def test_scores_and_rankings_equal_numpy(
     with pytest.MonkeyPatch.context() as patch:
         if little_memory:
             limit_blocks(patch, 300)
-            patch.setattr("gradattr.attribution.comparison.MAX_TARGET_BYTES", 0)
+            patch.setattr("gradattr.attribution.from_stores.scoring.MAX_TARGET_BYTES", 0)
             patch.setattr("gradattr.attribution.scores.MAX_KEPT_BYTES", 0)
         options = {"metric": metric, "aggregate": aggregate, "weights": (2, -0.5) if aggregate else None}
         result = gradattr.score(train, *sets, **options, top_k=top_k, out=folder / "scores.npy")

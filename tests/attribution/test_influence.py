@@ -8,8 +8,8 @@ import torch
 
 import gradattr
 from gradattr import GradattrError
-from gradattr.attribution.influence import gram_matrix
-from gradattr.attribution.metrics import choose_products, cpu_products, torch_products
+from gradattr.attribution.from_stores.influence import gram_matrix
+from gradattr.attribution.from_stores.similarity import choose_products, cpu_products, torch_products
 from gradattr.cli import main
 from tests.attribution.support import limit_blocks, reference
 from tests.store.making import facts_for, flip_byte, make_header, store_of, vectors_for, writer_for
@@ -55,7 +55,8 @@ def test_default_self_influence_separates_few_rows_of_many_dimensions():
 def test_the_factor_is_kept_until_the_rows_change(name, count, dim, monkeypatch):
     passes = []  # one entry for each pass over the training rows
     monkeypatch.setattr(
-        "gradattr.attribution.influence.gram_matrix", lambda *args: passes.append(args) or gram_matrix(*args)
+        "gradattr.attribution.from_stores.influence.gram_matrix",
+        lambda *args: passes.append(args) or gram_matrix(*args),
     )
 
     def make(seed):
@@ -123,7 +124,7 @@ def test_rows_with_no_usable_curvature_are_refused(value, message):
 @pytest.mark.parametrize("metric, count", [("cosine", 30), ("dot", 30), ("influence", 30), ("influence", 5)])
 def test_products_through_torch_are_the_same(device, metric, count, monkeypatch):
     on_device = partial(torch_products, device=device)
-    monkeypatch.setattr("gradattr.attribution.comparison.choose_products", lambda _: on_device)
+    monkeypatch.setattr("gradattr.attribution.from_stores.scoring.choose_products", lambda _: on_device)
     rows, targets = vectors_for(count), vectors_for(3, seed=1)
     with torch.autocast(device, torch.bfloat16):
         assert np.allclose(gradattr.score(rows, targets, metric=metric), reference(rows, targets, metric), rtol=1e-6)
@@ -131,7 +132,7 @@ def test_products_through_torch_are_the_same(device, metric, count, monkeypatch)
 
 def test_a_gpu_is_chosen_only_when_it_is_there_and_worth_it(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("gradattr.attribution.metrics.GPU_DRIVERS", ("driver",))
+    monkeypatch.setattr("gradattr.attribution.from_stores.similarity.GPU_DRIVERS", ("driver",))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert choose_products(1e15) is cpu_products
     Path("driver").touch()

@@ -21,11 +21,11 @@ import torch
 import torch.distributed.run
 
 from gradattr import cli, open_store
-from gradattr.models.zero import import_deepspeed
+from gradattr.models.distributed.zero import import_deepspeed
 from tests.collection.watch import wait_for_output
+from tests.collector_internals import is_checking
 from tests.exact import assert_rows_equal
 from tests.launch import kill_with_children
-from tests.seams import is_checking
 from tests.tiny import VOCABULARY
 
 ROWS = 12

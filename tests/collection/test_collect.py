@@ -13,8 +13,8 @@ from transformers import AutoModelForSequenceClassification
 import gradattr
 from gradattr import GradattrError
 from gradattr.data import RowFlag
+from tests.collector_internals import interrupt_once, set_limit, watch_batches
 from tests.exact import assert_rows_equal, exact_rows, row_loss, with_lora
-from tests.seams import interrupt_once, set_limit, watch_batches
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer, token_rows
 
 ROWS = token_rows(9)

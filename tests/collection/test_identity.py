@@ -16,8 +16,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import gradattr
 from gradattr import GradattrError
 from tests.collection.test_one_change import ROWS, edit, save_adapter, scaled_loss
+from tests.collector_internals import interrupt_once
 from tests.data.support import jsonl, written
-from tests.seams import interrupt_once
 from tests.tiny import CHATML, save_tiny, tiny_model, tiny_tokenizer, token_rows
 
 
@@ -94,7 +94,7 @@ def test_a_store_without_a_probe_resumes_unless_there_are_hooks(monkeypatch):
 
     model = tiny_model()
     with monkeypatch.context() as patch:
-        patch.setattr("gradattr.store.directory.header_to_json", as_released)
+        patch.setattr("gradattr.store.shard_folder.header_to_json", as_released)
         collect("s", model, token_rows(3))
     assert collect("s", model, token_rows(3)).header.checkpoints[0].probe is None
     model.model.norm.register_forward_hook(lambda module, inputs, output: output + 0.1)

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 
 import gradattr
 from gradattr import GradattrError
+from tests.collector_internals import interrupt_once, watch_batches
 from tests.data.support import jsonl, written
-from tests.seams import interrupt_once, watch_batches
 from tests.tiny import CHATML, tiny_model, tiny_tokenizer
 
 WORDS = ["a", "bee", "the deep blue sea", "d", "elephant's ear", "fig"]

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import gradattr
-from gradattr.store import Writer
+from gradattr.store.writer import Writer
 from projectors import Sketch
+from tests.collector_internals import watch_batches, watch_fused_blocks
 from tests.exact import assert_rows_equal, exact_rows, whole_rows, with_lora
-from tests.seams import watch_batches, watch_fused_blocks
 from tests.tiny import tiny_model, token_rows
 
 ROWS = [{key: [5, 6, 7, *numbers] for key, numbers in row.items()} for row in token_rows(20) + token_rows(1, 3, 200)]

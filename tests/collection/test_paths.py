@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import gradattr
 from gradattr.collection.batches import tokens_that_fit
 from gradattr.gradients.attention import cudnn_attention_disabled
-from gradattr.gradients.forward import Forward
+from gradattr.gradients.forward import ForwardPass
 from gradattr.models.state import freeze_parameters
 from projectors import Sketch
 from tests.exact import assert_rows_equal, exact_rows, whole_rows
@@ -23,7 +23,7 @@ def test_batches_grow_with_free_memory():
     shapes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**shapes))
-    forward = Forward(model, torch.device("meta"), False, int, True, vocabulary=128256, dtype=torch.bfloat16)
+    forward = ForwardPass(model, torch.device("meta"), False, int, True, vocabulary=128256, dtype=torch.bfloat16)
     sizes = [tokens_that_fit(forward, free * 10**9, fused=True) for free in (0, 8, 64, 125, 1000)]
     assert sizes == [256, 768, 8192, 16896, 32768]
     assert tokens_that_fit(forward, 64 * 10**9, fused=False) < 8192 / 2
@@ -36,7 +36,7 @@ def test_batches_grow_with_free_memory():
 def test_a_batch_of_that_size_keeps_less_than_the_memory_that_it_was_given(family):
     model = tiny_model(family, hidden_size=64, intermediate_size=192, head_dim=16, num_hidden_layers=6)
     model.to(torch.bfloat16).requires_grad_(False)
-    forward = Forward(model, torch.device("cpu"), False, int, True, vocabulary=259, dtype=torch.bfloat16)
+    forward = ForwardPass(model, torch.device("cpu"), False, int, True, vocabulary=259, dtype=torch.bfloat16)
     free, kept = 100_000_000, {}
     tokens = tokens_that_fit(forward, free, fused=False)
 

@@ -168,4 +168,4 @@ def write_headers_without_inputs(monkeypatch):
         del content["data"]["inputs"]
         return content
 
-    monkeypatch.setattr("gradattr.store.directory.header_to_json", without_inputs)
+    monkeypatch.setattr("gradattr.store.shard_folder.header_to_json", without_inputs)

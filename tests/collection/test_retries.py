@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gradattr
-from tests.seams import set_limit
+from tests.collector_internals import set_limit
 from tests.tiny import tiny_model
 
 ROWS = [{"input_ids": np.random.default_rng(seed).integers(3, 250, 12 + seed).tolist()} for seed in range(12)]

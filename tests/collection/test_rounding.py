@@ -9,9 +9,9 @@ import gradattr
 from gradattr.data import RowFlag
 from gradattr.gradients import reducers
 from gradattr.models.memory import download
-from gradattr.store import NUMBER_FORMATS
+from gradattr.store.number_formats import NUMBER_FORMATS
+from tests.collector_internals import is_checking
 from tests.exact import assert_rows_equal, whole_rows
-from tests.seams import is_checking
 from tests.store.making import facts_for, make_header, shards_of, writer_for
 from tests.store.plain import BITS, rounded
 from tests.tiny import tiny_model, token_rows

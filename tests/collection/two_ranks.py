@@ -26,16 +26,16 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import gradattr
 from gradattr.config.model import ModelOptions
-from gradattr.models.parallel import bytes_held
-from gradattr.models.sharded import load_mapped
-from gradattr.models.zero import import_deepspeed
+from gradattr.models.distributed.parallelize import local_weight_bytes
+from gradattr.models.distributed.sharded import load_memory_mapped
+from gradattr.models.distributed.zero import import_deepspeed
 from projectors import Whole
 from tests.collection.watch import watch_tokenizing
+from tests.collector_internals import set_limit, watch_batches, watch_fused_blocks
 from tests.exact import assert_rows_equal, exact_rows, row_loss, with_lora
 from tests.gradients.objective_reference import PAIRS, VECTOR
 from tests.launch import process_left_alone
 from tests.models.support import multimodal_model
-from tests.seams import set_limit, watch_batches, watch_fused_blocks
 from tests.store.plain import rounded
 from tests.tiny import VOCABULARY, save_tiny, tiny_model, token_rows
 
@@ -222,7 +222,7 @@ def shares(folder, out):
         held = []
 
         def measure(collector, _, held=held):
-            of_weights = bytes_held(collector.model.module)
+            of_weights = local_weight_bytes(collector.model.module)
             of_state = sum(values.nbytes for values, _ in collector.transform.state._tensors.values())
             held.append(((of_weights - embedding) / whole, of_state / (2 * whole)))
 
@@ -336,7 +336,7 @@ def retries_in_float16(folder, out):
 def mapped_checkpoints(folder):
     """Before it is sharded, a model takes none of the rank's own memory: its weights lie in mapped files."""
     for name in ("tied", "gemma", "pickled"):
-        model = load_mapped(ModelOptions(model=str(folder / name)))
+        model = load_memory_mapped(ModelOptions(model=str(folder / name)))
         lines = Path("/proc/self/maps").read_text().splitlines()
         spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines if str(folder / name) in line]
         assert all(any(low <= weight.data_ptr() < high for low, high in spans) for weight in model.parameters()), name

@@ -13,7 +13,7 @@ import pytest
 
 from gradattr import GradattrError
 from gradattr.data import RowOptions, open_rows
-from gradattr.data import compression as limits
+from gradattr.data.formats import compression as limits
 from tests.data.support import assistant, examples_of, jsonl, read, user, written
 
 ROWS = [{"messages": [user(f"Où {n}?"), assistant("Là.")], "id": n} for n in range(5)]

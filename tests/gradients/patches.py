@@ -11,7 +11,7 @@ from gradattr.data import collate
 from gradattr.gradients import per_example
 from gradattr.gradients.fused_llama import block
 from gradattr.gradients.transforms import Transform
-from tests.seams import is_checking
+from tests.collector_internals import is_checking
 
 
 def watch_fused_forwards(monkeypatch):

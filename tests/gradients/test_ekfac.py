@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import gradattr
+from tests.collector_internals import set_limit
 from tests.exact import assert_rows_equal, exact_rows, row_loss, with_lora
 from tests.gradients.patches import forbid_fitting
-from tests.seams import set_limit
 from tests.tiny import VOCABULARY, save_tiny, tiny_model, token_rows
 
 ROWS, TARGETS = token_rows(24, longest=40), token_rows(3, seed=1)

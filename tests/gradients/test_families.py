@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import gradattr
+from tests.collector_internals import is_checking, set_limit
 from tests.exact import assert_rows_equal, batch_sizes, exact_rows, row_loss, whole_rows, with_lora
-from tests.seams import is_checking, set_limit
 from tests.tiny import VOCABULARY, tiny_model, token_rows
 
 ROWS = token_rows(5)

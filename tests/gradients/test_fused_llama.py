@@ -12,9 +12,9 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import gradattr
+from tests.collector_internals import set_limit, watch_fused_blocks
 from tests.exact import assert_rows_equal, exact_rows, row_loss, whole_rows, with_lora
 from tests.gradients.patches import RanOnMeta, forbid_waiting_for_gpu, run_on_meta_device, watch_fused_forwards
-from tests.seams import set_limit, watch_fused_blocks
 from tests.tiny import VOCABULARY, tiny_model, token_rows
 
 EVERY_LINEAR = [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]

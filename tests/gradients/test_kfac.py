@@ -10,9 +10,9 @@ from scipy.linalg import block_diag, fractional_matrix_power
 from torch import nn
 
 import gradattr
+from tests.collector_internals import interrupt_once, set_limit
 from tests.exact import assert_rows_equal, exact_rows, row_loss, whole_rows, with_lora
 from tests.gradients.patches import forbid_fitting, forbid_forming
-from tests.seams import interrupt_once, set_limit
 from tests.tiny import VOCABULARY, tiny_model, token_rows
 
 ROWS, TARGETS = token_rows(16, longest=40), token_rows(3, seed=1)

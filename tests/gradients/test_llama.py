@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import gradattr
 from projectors import Rademacher, Sketch
+from tests.collector_internals import is_checking, set_limit
 from tests.exact import assert_rows_equal, batch_sizes, exact_rows, row_loss, whole_rows, with_lora
-from tests.seams import is_checking, set_limit
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer, token_rows
 
 ROWS = token_rows(7)

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 import gradattr
 from gradattr import GradattrError
+from tests.collector_internals import set_limit, watch_batches, watch_fused_blocks
 from tests.exact import assert_rows_equal, exact_rows, whole_rows, with_lora
 from tests.gradients.objective_reference import PAIRS, ROWS, TERMS, VECTOR, value_of
-from tests.seams import set_limit, watch_batches, watch_fused_blocks
 from tests.tiny import VOCABULARY, save_tiny, tiny_model, tiny_tokenizer, token_rows
 
 NAMES = ("margin", "dpo", "drift", "direction")

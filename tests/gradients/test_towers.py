@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import gradattr
+from tests.collector_internals import watch_fused_blocks
 from tests.exact import assert_rows_equal, batch_sizes, exact_rows, row_loss, whole_rows, with_lora
 from tests.models.support import multimodal_model
-from tests.seams import watch_fused_blocks
 from tests.tiny import token_rows
 
 ROWS = token_rows(5)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gradattr
+from tests.collector_internals import set_limit
 from tests.exact import assert_rows_equal, exact_rows, row_loss, whole_rows, with_lora
-from tests.seams import set_limit
 from tests.tiny import VOCABULARY, tiny_model, token_rows
 
 ROWS = token_rows(4, seed=1, longest=60)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradattr.gradients.attention import causal_attention
+from tests.collector_internals import set_limit
 from tests.exact import assert_rows_equal, exact_rows, whole_rows
-from tests.seams import set_limit
 from tests.tiny import tiny_model, token_rows
 
 LENGTH = 173

@@ -11,7 +11,7 @@ import gradattr
 from gradattr import GradattrError
 from gradattr.config.model import ModelOptions
 from gradattr.models import adapter_weights, load_model, named_weights
-from gradattr.models.sharded import load_mapped
+from gradattr.models.distributed.sharded import load_memory_mapped
 from tests.exact import assert_rows_equal, exact_rows, whole_rows, with_lora
 from tests.models.support import edit_json, edit_tensors, with_fresh_adapter
 from tests.tiny import save_tiny, tiny_model, token_rows
@@ -107,7 +107,9 @@ def test_a_model_that_is_to_be_sharded_is_not_rounded_to_its_checkpoint(tmp_path
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
     model = with_lora(base, init_lora_weights="pissa", modules_to_save=["lm_head"])
     model.save_pretrained(tmp_path / "adapter")
-    loaded = named_weights(load_mapped(ModelOptions(model=str(tmp_path / "base"), adapter=str(tmp_path / "adapter"))))
+    loaded = named_weights(
+        load_memory_mapped(ModelOptions(model=str(tmp_path / "base"), adapter=str(tmp_path / "adapter")))
+    )
     assert all(torch.equal(loaded[name].float(), weight) for name, weight in named_weights(model).items())
 
 

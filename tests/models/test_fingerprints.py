@@ -11,7 +11,7 @@ import gradattr
 from gradattr import GradattrError
 from gradattr.config.model import ModelOptions
 from gradattr.models import fingerprint, load_model
-from gradattr.models.fingerprint import SavedModel, tensor_digest
+from gradattr.models.fingerprint import CheckpointHasher, tensor_digest
 from tests.exact import with_lora
 from tests.models.support import edit_json, edit_tensors, record_calls
 from tests.tiny import VOCABULARY, save_tiny, tiny_model, token_rows
@@ -105,5 +105,5 @@ def test_a_file_that_is_replaced_within_a_run_is_hashed_again(tmp_path):
     options, cache, hashes = ModelOptions(model=str(tmp_path), device="cpu"), {}, []
     for seed in (0, 1, 0):
         save_tiny(tmp_path, seed=seed)
-        hashes.append(SavedModel(options, cache, sharded=False).fingerprints(load_model(options)).weights)
+        hashes.append(CheckpointHasher(options, cache, sharded=False).fingerprints(load_model(options)).weights)
     assert hashes[0] == hashes[2] != hashes[1]

@@ -53,8 +53,8 @@ def test_an_adapter_of_the_multimodal_class_on_the_whole_checkpoint_and_on_its_t
     model.save_pretrained(adapter := tmp_path / "adapter")
     expected = exact_rows(model, ROWS)
     assert_rows_equal(whole_rows(tmp_path, base, ROWS, adapter=adapter), expected, 1e-4)
-    of_text = whole_rows(tmp_path, tmp_path / "text", ROWS, adapter=adapter)
-    assert_rows_equal(without_zero_columns(of_text), without_zero_columns(expected), 1e-4)
+    use_text_config = whole_rows(tmp_path, tmp_path / "text", ROWS, adapter=adapter)
+    assert_rows_equal(without_zero_columns(use_text_config), without_zero_columns(expected), 1e-4)
     assert "2 adapter weights" in capsys.readouterr().err
 
 
@@ -132,7 +132,7 @@ def test_rope_scaling_reaches_the_text_config_and_is_recorded(tmp_path):
 def test_a_store_that_recorded_no_rope_settings_resumes_and_compares(tmp_path, monkeypatch):
     model, base = saved(tmp_path, "llava")
     with monkeypatch.context() as patch:
-        patch.setattr(loaded_model, "variant", lambda model, **_: variant(model, of_text=False))
+        patch.setattr(loaded_model, "variant", lambda model, **_: variant(model, use_text_config=False))
         first = gradattr.collect(model, ROWS[:2], out=tmp_path / "old", proj_dim=4)
     assert first.header.checkpoints[0].variant == {"model_type": "llava"}
     old, new = (gradattr.collect(base, ROWS, out=tmp_path / name, proj_dim=4) for name in ("old", "new"))

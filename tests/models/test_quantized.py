@@ -11,7 +11,7 @@ from transformers.quantizers import AutoHfQuantizer
 import gradattr
 from gradattr import GradattrError
 from gradattr.config.model import ModelOptions
-from gradattr.models.sharded import load_mapped
+from gradattr.models.distributed.sharded import load_memory_mapped
 from tests.exact import assert_rows_equal, exact_rows, whole_rows
 from tests.models.support import edit_json, edit_tensors
 from tests.tiny import save_tiny, tiny_model, token_rows
@@ -89,4 +89,4 @@ def test_a_checkpoint_saved_by_bitsandbytes_stays_quantized_and_is_not_sharded(t
     expected = whole_rows(tmp_path, base, ROWS, quantize="nf4", **options)
     assert_rows_equal(whole_rows(tmp_path, saved, ROWS, **options), expected)
     with pytest.raises(GradattrError, match="--parallel ddp"):
-        load_mapped(ModelOptions(model=str(saved)))
+        load_memory_mapped(ModelOptions(model=str(saved)))

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gradattr.store import Checkpoint, Header, Projection, RowFacts, open_writer
+from gradattr.store.header import Checkpoint, Header, Projection
+from gradattr.store.shard import RowFacts
+from gradattr.store.writer import open_writer
 
 
 def make_header(dims=(8,), seed=0, kind="sketch", checkpoint=None, **changes):

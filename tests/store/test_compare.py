@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from gradattr import GradattrError
-from gradattr.store import require_comparable
+from gradattr.store.compare import check_comparable
 from tests.store.making import make_header
 
 PROJECTION = make_header().projection
@@ -13,7 +13,7 @@ PROJECTION = make_header().projection
 
 def refusal(train, target):
     try:
-        require_comparable(train, target, "A", "B")
+        check_comparable(train, target, "A", "B")
     except GradattrError as error:
         return str(error)
     return None

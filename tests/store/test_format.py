@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from gradattr import GradattrError, open_store
-from gradattr.store import read_header
+from gradattr.store.reader import read_header
 from tests.store.making import (
     add_rows,
     collect,

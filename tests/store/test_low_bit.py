@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 
 import gradattr
 from gradattr import GradattrError, open_store
-from gradattr.store import NUMBER_FORMATS, bytes_needed
+from gradattr.store.number_formats import NUMBER_FORMATS
+from gradattr.store.write_plan import bytes_needed
 from tests.store.making import (
     add_rows,
     collect,

@@ -5,7 +5,8 @@ import pytest
 
 import gradattr
 from gradattr import GradattrError
-from gradattr.store import PathKind, finished_hashes, kind_of, read_existing_header
+from gradattr.store.paths import PathKind, kind_of
+from gradattr.store.reader import finished_hashes, read_existing_header
 from tests.store.making import add_rows, collect, hashes_for, make_header, vectors_for, writer_for
 
 

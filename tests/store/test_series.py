@@ -6,7 +6,7 @@ import pytest
 
 import gradattr
 from gradattr import GradattrError, open_store
-from gradattr.store import require_comparable
+from gradattr.store.compare import check_comparable
 from tests.store.making import facts_for, flip_byte, series_header, shards_of, snapshot, vectors_for, writer_for
 
 either_form = pytest.mark.parametrize("name", ["s", "s.npy"])
@@ -109,13 +109,13 @@ def test_each_checkpoint_is_a_file_that_numpy_reads_and_whose_place_is_checked()
 
 
 def test_checkpoints_pair_by_identity_and_none_may_be_missing():
-    assert require_comparable(series_header("abc"), series_header("cab"), "A", "B") == [1, 2, 0]
+    assert check_comparable(series_header("abc"), series_header("cab"), "A", "B") == [1, 2, 0]
     for train, target, line in (("abc", "ca", "step-b.*A.*B"), ("a", "ab", "step-b.*B.*A")):
         with pytest.raises(GradattrError, match=line):
-            require_comparable(series_header(train), series_header(target), "A", "B")
+            check_comparable(series_header(train), series_header(target), "A", "B")
     with pytest.raises(GradattrError, match="--seed.*0.*1"):
-        require_comparable(series_header("ab"), series_header("ba", seed=1), "A", "B")
+        check_comparable(series_header("ab"), series_header("ba", seed=1), "A", "B")
     scaled = series_header("ab", transform="rms")
     moved = replace(scaled, checkpoints=[replace(item, optimizer="o") for item in scaled.checkpoints])
     with pytest.raises(GradattrError, match="step-a.*A.*B"):
-        require_comparable(scaled, moved, "A", "B")
+        check_comparable(scaled, moved, "A", "B")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gradattr import GradattrError, open_store
-from gradattr.store import bytes_needed
+from gradattr.store.write_plan import bytes_needed
 from tests.store.making import (
     add_rows,
     collect,

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 
 from gradattr import GradattrError
 from gradattr.gradients.optimizer_state import native
-from gradattr.models.ranks import Ranks
-from gradattr.models.zero import import_deepspeed
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.zero import import_deepspeed
 from gradattr.training import loop
 from gradattr.training import train as run
 from tests.launch import process_left_alone

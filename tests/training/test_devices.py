@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gradattr import GradattrError
-from gradattr.models.ranks import _own_gpu, _require_a_gpu_each
+from gradattr.models.distributed.ranks import _check_distinct_gpus, _use_local_gpu
 from gradattr.training.train import with_default_dtype
 from tests.tiny import tiny_model
 from tests.training.runs import ROWS, interrupted_after, logged, parsed, train, weights
@@ -25,7 +25,7 @@ def test_a_rank_takes_its_gpu_under_both_bindings(monkeypatch, variable, rank, v
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     before = dict(os.environ)
-    with _own_gpu() as device:
+    with _use_local_gpu() as device:
         assert device == torch.device("cuda", index) and os.environ["LOCAL_RANK"] == str(index)
     assert os.environ == before
 
@@ -39,7 +39,7 @@ def test_ranks_that_would_share_a_gpu_are_refused(monkeypatch, others, shared):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="0"))
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
     with pytest.raises(GradattrError, match="0 and 2") if shared else nullcontext():
-        _require_a_gpu_each(torch.device("cuda"), 3, None)
+        _check_distinct_gpus(torch.device("cuda"), 3, None)
 
 
 @pytest.fixture

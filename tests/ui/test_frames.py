@@ -38,7 +38,7 @@ def test_scores_that_were_fetched_need_the_store_no_more(corpus, monkeypatch):
     monkeypatch.setattr("gradattr.attribution.scores.MAX_KEPT_BYTES", 0)
     scores = gradattr.score(corpus.train, corpus.targets)
     matrix = np.asarray(scores)
-    monkeypatch.delattr("gradattr.attribution.comparison.read_block")  # so that scoring again would fail
+    monkeypatch.delattr("gradattr.attribution.from_stores.scoring.read_block")  # so that scoring again would fail
     np.testing.assert_array_equal(scores.to_pandas(3).score[:EMPTY_ROW], matrix[:EMPTY_ROW, 3])
 
 

@@ -12,8 +12,8 @@ from gradattr.cli import main
 from gradattr.config.pipeline import read_steps
 from tests.attribution.exact.reference import write_rows
 from tests.collection.processes import COMMAND_LINE, Job, free_port, torchrun
+from tests.collector_internals import interrupt_once
 from tests.launch import ROOT
-from tests.seams import interrupt_once
 from tests.tiny import token_rows
 
 RECIPE = """

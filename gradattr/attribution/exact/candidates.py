@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradattr.attribution.from_stores.standard_errors import max_normal_bound
 from gradattr.attribution.ranking import TopRows
-from gradattr.attribution.source import ScoreBlock, ScoreSource
-from gradattr.attribution.standard_errors import largest_of
+from gradattr.attribution.score_source import ScoreBlock, ScoreSource
 
 # A row is ruled out only if it misses a cutoff by more than this many standard errors. With normal noise, that happens
 # to at most 0.13% of the rows that truly belong in the list.
@@ -143,5 +143,5 @@ def _largest_error(source: ScoreSource) -> float:
     method = source.method
     if method.metric != "cosine":
         return np.inf
-    factor = max(1, largest_of(len(source.usable_targets)) / 2) * np.hypot(1, source.rounding)
+    factor = max(1, max_normal_bound(len(source.usable_targets)) / 2) * np.hypot(1, source.rounding)
     return 2 * factor * sum(map(abs, method.weights or [1])) / method.dim**0.5

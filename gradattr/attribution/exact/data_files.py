@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.exact.examples import row_set_of_examples
+from gradattr.attribution.aggregation import Groups, group_targets, one_group_per_target, scoring_method
 from gradattr.attribution.exact.scorer import ExactScorer, to_score_columns, work_folder
-from gradattr.attribution.exact.targets import Mean, means_of
-from gradattr.attribution.groups import Groups, group_targets, one_group_per_target, scoring_method
-from gradattr.attribution.inputs import normalize_checkpoint_weights
-from gradattr.attribution.score_files import require_free
-from gradattr.attribution.source import ScoreBlock, ScoreSource
-from gradattr.collection.checkpoints import at_each_checkpoint, trained_token_options, with_token_defaults
+from gradattr.attribution.exact.target_gradients import TargetMean, target_means
+from gradattr.attribution.exact.tokenized_rows import row_set_of_examples
+from gradattr.attribution.from_stores.open_stores import normalize_checkpoint_weights
+from gradattr.attribution.score_source import ScoreBlock, ScoreSource
+from gradattr.attribution.score_tables import check_scores_output
+from gradattr.collection.checkpoints import specs_by_checkpoint, trained_token_options, with_token_defaults
 from gradattr.collection.follow.row_weights import with_followed_rows
 from gradattr.collection.follow.saved_settings import with_saved_settings
-from gradattr.collection.loaded_model import optimizer_state_of
-from gradattr.collection.objective import require_objective
+from gradattr.collection.loaded_model import find_optimizer_state
+from gradattr.collection.objective import check_objective
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import WorkOptions
@@ -27,8 +27,8 @@ from gradattr.config.score import ScoreOptions
 from gradattr.data import Examples, Rows
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.models.ranks import Ranks
-from gradattr.store import spans
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.store.shard import spans
 from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import note
 
@@ -39,7 +39,7 @@ class _Targets(NamedTuple):
     row_sets: list[RowSet]
     usable: np.ndarray  # for each target of all sets, whether it has a labelled token
     groups: list[Groups]  # for each set
-    means: list[Mean]  # for each group of all sets
+    means: list[TargetMean]  # for each group of all sets
 
 
 def score_data_files(
@@ -54,13 +54,13 @@ def score_data_files(
 ) -> ScoreSource:
     """Compute the exact score of every training row. `target_paths` are the arguments that `target_rows` came from."""
     with ExitStack() as stack:
-        with ranks.all_or_none():  # everything that can be checked without loading the model
-            specs = at_each_checkpoint(spec)
+        with ranks.share_errors():  # everything that can be checked without loading the model
+            specs = specs_by_checkpoint(spec)
             rates = [checkpoint.learning_rate for checkpoint in specs]
             weights = normalize_checkpoint_weights("the model", rates, options.checkpoint_weights)
             weighted_specs = [(weight, checkpoint) for weight, checkpoint in zip(weights, specs, strict=True) if weight]
             for _, checkpoint in weighted_specs:
-                optimizer_state_of(checkpoint)  # raises if it is missing
+                find_optimizer_state(checkpoint)  # raises if it is missing
 
             tokenizer = ModelTokenizer(specs[0].loading)
             first, train_rows, defaults = with_saved_settings(specs[0], train_rows, tokenizer)
@@ -72,7 +72,7 @@ def score_data_files(
             if spec.follow:
                 first, train = with_followed_rows(first, train_rows, train, tokenizer.tokenizer, stack)
                 weighted_specs = [(weights[0], first)]
-            require_objective(first, first.objective, train, "")
+            check_objective(first, first.objective, train, "")
 
             source = ScoreSource(
                 method=scoring_method(options, targets.groups, checkpoint_weights=weights),
@@ -84,7 +84,7 @@ def score_data_files(
                 exact=True,
             )
             if out and ranks.first:
-                require_free(source, out, options.overwrite)
+                check_scores_output(source, out, options.overwrite)
         if out is None:
             note("Without --out, nothing is kept if this run is stopped.")
         scorer = ExactScorer(
@@ -105,13 +105,13 @@ def _prepare_targets(
 ) -> _Targets:
     objective = options.recomputing.target_differentiated
     for examples in target_sets:
-        require_objective(spec, objective, examples, "target_")
+        check_objective(spec, objective, examples, "target_")
     row_sets = [row_set_of_examples(examples) for examples in target_sets]
     usable = [examples.flags & int(EMPTY) == 0 for examples in target_sets]
     groups = group_targets(options, row_sets, usable, target_paths) or list(map(one_group_per_target, usable))
     means = []
     for row_set, examples, set_groups in zip(row_sets, target_sets, groups, strict=True):
-        means += means_of(row_set.name, examples, set_groups, objective)
+        means += target_means(row_set.name, examples, set_groups, objective)
     if not means:
         raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
     return _Targets(row_sets, np.concatenate(usable), groups, means)

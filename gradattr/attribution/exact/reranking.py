@@ -13,6 +13,13 @@ from pathlib import Path
 import numpy as np
 from scipy.special import ndtr
 
+from gradattr.attribution.aggregation import (
+    Groups,
+    group_targets,
+    one_group_per_target,
+    split_by_set,
+    target_data_paths,
+)
 from gradattr.attribution.exact.candidates import (
     REACH,
     Contenders,
@@ -22,23 +29,23 @@ from gradattr.attribution.exact.candidates import (
     listed_cutoffs,
     with_exact_scores,
 )
-from gradattr.attribution.exact.examples import retokenize, training_rows_again
 from gradattr.attribution.exact.scorer import ExactScorer, model_differences, to_score_columns, work_folder
-from gradattr.attribution.exact.targets import Mean, means_of
-from gradattr.attribution.groups import Groups, group_targets, one_group_per_target, split_by_set, target_places
-from gradattr.attribution.inputs import Inputs
-from gradattr.attribution.score_files import require_free
-from gradattr.attribution.source import ScoreSource
-from gradattr.collection.checkpoints import at_each_checkpoint
-from gradattr.collection.loaded_model import identify, optimizer_state_of
+from gradattr.attribution.exact.target_gradients import TargetMean, target_means
+from gradattr.attribution.exact.tokenized_rows import retokenize, retokenize_training_rows
+from gradattr.attribution.from_stores.open_stores import OpenedStores
+from gradattr.attribution.score_source import ScoreSource
+from gradattr.attribution.score_tables import check_scores_output
+from gradattr.collection.checkpoints import specs_by_checkpoint
+from gradattr.collection.loaded_model import find_optimizer_state, identify
 from gradattr.collection.spec import GradientSpec, objective_identity, objective_of
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import WorkOptions
 from gradattr.config.declare import non_default_options
 from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
-from gradattr.models.ranks import Ranks
-from gradattr.store import Header, read_header
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.store.header import Header
+from gradattr.store.reader import read_header
 from gradattr.utils.console import format_count, note
 
 _FIRST_ROUND_SHARE = 0.75  # of the rows that --exact-rows allows
@@ -47,7 +54,7 @@ _FIRST_ROUND_SHARE = 0.75  # of the rows that --exact-rows allows
 def rerank(
     spec: GradientSpec,
     work: WorkOptions,
-    inputs: Inputs,
+    inputs: OpenedStores,
     source: ScoreSource,
     options: ScoreOptions,
     out: Path | None,
@@ -56,16 +63,16 @@ def rerank(
     """Return `source`, the projected scores of `inputs`, with exact scores for every row that could be listed."""
     headers = [checkpoint.train.header for checkpoint in inputs.checkpoints if checkpoint.train.header]
     with ExitStack() as stack:
-        with ranks.all_or_none():  # everything that can be checked without loading the model
+        with ranks.share_errors():  # everything that can be checked without loading the model
             if out and ranks.first:
-                require_free(source, out, options.overwrite)
-            specs = at_each_checkpoint(spec)
+                check_scores_output(source, out, options.overwrite)
+            specs = specs_by_checkpoint(spec)
             for checkpoint_spec in specs:
-                optimizer_state_of(checkpoint_spec)  # raises if it is missing
+                find_optimizer_state(checkpoint_spec)  # raises if it is missing
             row_tokenizer = ModelTokenizer(specs[0].loading)
             groups, means = _prepare_targets(row_tokenizer, inputs, source, options, stack)
             data = options.recomputing.data
-            specs[0], train = training_rows_again(specs[0], row_tokenizer, source.train, data, "--data", stack)
+            specs[0], train = retokenize_training_rows(specs[0], row_tokenizer, source.train, data, "--data", stack)
         specs = _match_checkpoints(specs, headers, source.train.name, ranks)
         weights = [checkpoint.weight for checkpoint in inputs.checkpoints]
         scorer = ExactScorer(
@@ -84,11 +91,11 @@ def rerank(
 
 
 def _prepare_targets(
-    row_tokenizer: ModelTokenizer, inputs: Inputs, source: ScoreSource, options: ScoreOptions, cleanup: ExitStack
-) -> tuple[list[Groups], list[Mean]]:
+    row_tokenizer: ModelTokenizer, inputs: OpenedStores, source: ScoreSource, options: ScoreOptions, cleanup: ExitStack
+) -> tuple[list[Groups], list[TargetMean]]:
     """Tokenize the targets again, and return the groups of each set and the means of all groups."""
     usable = split_by_set(source.usable_targets, [targets.count for targets in source.targets])
-    data_paths = target_places(options.target_data, len(usable))
+    data_paths = target_data_paths(options.target_data, len(usable))
     groups = group_targets(options, source.targets, usable, data_paths) or list(map(one_group_per_target, usable))
     overrides = non_default_options(options.recomputing.target_differentiated)
     means = []
@@ -96,8 +103,8 @@ def _prepare_targets(
         examples = retokenize(row_tokenizer, targets, data_paths[index], "--target-data", cleanup)
         header = read_header(inputs.checkpoints[0].targets[index])
         objective = replace(objective_of(header), **overrides)
-        objective.require_consistent("target_")
-        means += means_of(targets.name, examples, groups[index], objective, objective_identity(header))
+        objective.check_objective_options("target_")
+        means += target_means(targets.name, examples, groups[index], objective, objective_identity(header))
     return groups, means
 
 

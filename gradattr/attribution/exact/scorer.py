@@ -13,39 +13,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.exact.target_memory import default_budget
-from gradattr.attribution.exact.targets import (
-    Mean,
+from gradattr.attribution.aggregation import Groups, aggregate_group_means, split_by_set
+from gradattr.attribution.exact.target_gradients import (
+    TargetMean,
     check_objective_matches,
     check_target_objectives,
     mean_gradients,
     means_digest,
 )
-from gradattr.attribution.groups import Groups, aggregate_group_means, split_by_set
+from gradattr.attribution.exact.target_memory import default_budget
 from gradattr.collection.collector import Collector, open_collector
-from gradattr.collection.header import make_header, require_same_on_all_ranks
+from gradattr.collection.header import check_same_on_all_ranks, make_header
 from gradattr.collection.probe import take_probe, with_probed_rows
 from gradattr.collection.spec import GradientSpec, objective_identity
 from gradattr.config.collect import WorkOptions
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
-from gradattr.gradients.reducers import Products
-from gradattr.models.ranks import Ranks
-from gradattr.store import (
-    Checkpoint,
-    Header,
-    Probe,
-    Projection,
-    Writer,
-    array_digest,
-    differences,
-    digest,
-    logit_differences,
-    open_writer,
-    read_existing_header,
-    resume_key,
-)
-from gradattr.store.probe import resume_probe_differences
+from gradattr.gradients.reducers import DotProductReducer
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.store.compare import differences, header_probe_differences, resume_key
+from gradattr.store.header import Checkpoint, Header, Projection
+from gradattr.store.probe import Probe, resume_probe_differences
+from gradattr.store.reader import read_existing_header
+from gradattr.store.serialization import array_digest, digest
+from gradattr.store.writer import Writer, open_writer
 from gradattr.utils.console import format_bytes, format_count, note
 
 
@@ -66,7 +57,7 @@ class ExactScorer:
     work: WorkOptions
     ranks: Ranks
     train: Examples
-    means: Sequence[Mean]
+    means: Sequence[TargetMean]
     unit: bool  # True for cosines, and False for dot products
     target_memory: float | None  # gigabytes for the target vectors of one pass
     folder: Path  # where finished work is saved
@@ -114,7 +105,7 @@ class ExactScorer:
         """Identify the loaded checkpoint, and check it against the store if there is one."""
         probe = take_probe(collector.model, collector.backend.forward)
         if self.recorded:
-            require_as_recorded(collector, probe, self.recorded[index], self.store_name)
+            check_model_matches_store(collector, probe, self.recorded[index], self.store_name)
         if len(self.specs) > 1:
             note(f"Checkpoint {index + 1} of {len(self.specs)}: {collector.model.checkpoint.name}")
         return collector.model.checkpoint_with(collector.transform, probe)
@@ -143,7 +134,7 @@ class ExactScorer:
         collector: Collector,
         checkpoint: Checkpoint,
         rows: np.ndarray,
-        means: Sequence[Mean],
+        means: Sequence[TargetMean],
         sum_weights: Sequence[float],
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Score `rows` against `means` at one checkpoint, and return their scores, losses and flags.
@@ -154,9 +145,9 @@ class ExactScorer:
         with ExitStack() as stack:
             examples = self.train if len(rows) == len(self.train) else stack.enter_context(self.train.take(rows))
             header = self._pass_header(collector, checkpoint, examples, means, sum_weights)
-            require_same_on_all_ranks(ranks, header, examples)
+            check_same_on_all_ranks(ranks, header, examples)
             writer = None
-            with ranks.all_or_none():
+            with ranks.share_errors():
                 if ranks.first:
                     path = self._store_path(header, examples)
                     # Nothing shows whether a model's hooks have changed, so such work is never resumed.
@@ -166,7 +157,7 @@ class ExactScorer:
                     stack.enter_context(writer)
             if ranks.run_on_first(lambda: writer and len(writer.pending())):
                 vectors_DP = mean_gradients(collector, means, sum_weights, unit=self.unit)
-                products = Products(collector.model.selection, vectors_DP, exact_length=self.unit)
+                products = DotProductReducer(collector.model.selection, vectors_DP, exact_norm=self.unit)
                 collector.write(examples, collector.transform, products, writer, "Exact scores")
             else:
                 note(f"The exact scores of {format_count(len(rows), 'row')} are already in {self.folder}.")
@@ -186,7 +177,7 @@ class ExactScorer:
         collector: Collector,
         checkpoint: Checkpoint,
         examples: Examples,
-        means: Sequence[Mean],
+        means: Sequence[TargetMean],
         sum_weights: Sequence[float],
     ) -> Header:
         """Describe a pass's store, whose rows hold one product for each target vector and then the gradient norm."""
@@ -240,10 +231,10 @@ def model_differences(
     """Return lines that say how a loaded checkpoint differs from the one in `header`, of the store `name`."""
     current = replace(header, checkpoints=(checkpoint,), parameters=tuple(shapes.items()))
     lines = differences(resume_key(header), resume_key(current), name, "this run", (header, current))
-    return lines or logit_differences(header, current, name, "this run")
+    return lines or header_probe_differences(header, current, name, "this run")
 
 
-def require_as_recorded(collector: Collector, probe: Probe, header: Header, name: str) -> None:
+def check_model_matches_store(collector: Collector, probe: Probe, header: Header, name: str) -> None:
     """Raise unless the collector has the model and the objective that the store `name` was made with."""
     checkpoint = collector.model.checkpoint_with(collector.transform, probe)
     if lines := model_differences(checkpoint, collector.model.selection.shapes, header, name):

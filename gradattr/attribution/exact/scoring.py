@@ -6,18 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gradattr.attribution.comparison import compare
-from gradattr.attribution.groups import set_weights
-from gradattr.attribution.inputs import holds_gradients, open_inputs
+from gradattr.attribution.aggregation import target_set_weights
+from gradattr.attribution.from_stores.open_stores import holds_gradients, open_stores
+from gradattr.attribution.from_stores.scoring import score_stores
+from gradattr.attribution.score_source import ScoreSource
 from gradattr.attribution.scores import Scores, compute_scores
-from gradattr.attribution.source import ScoreSource
 from gradattr.collection.spec import GradientSpec
 from gradattr.config.collect import CollectOptions, WorkOptions
 from gradattr.config.declare import declared_options, flag, parse, parse_subset
 from gradattr.config.score import DataFileOptions, ExactOptions, ScoreOptions
 from gradattr.data import open_rows
 from gradattr.errors import GradattrError
-from gradattr.store import as_path, open_store
+from gradattr.store.paths import as_path
+from gradattr.store.reader import open_store
 from gradattr.utils.console import note
 
 
@@ -25,7 +26,7 @@ def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, exp
     """Score data files exactly, or rerank stores. `explicit` holds only the options that the user gave."""
     _check_all_stores_or_all_data([train, *targets])
     if options.aggregate:
-        set_weights(options.weights, len(targets))  # refuse wrong weights before any work
+        target_set_weights(options.weights, len(targets))  # refuse wrong weights before any work
     keys = {option.key for option in declared_options(ExactOptions)} - {"data", "target_memory", "exact_rows"}
     collect_options = {key: value for key, value in explicit.items() if key in keys}
     out = as_path(options.out) if options.out else None
@@ -71,7 +72,7 @@ def _rerank_stores(
     train: Any, targets: Sequence[Any], options: ScoreOptions, collect_options: dict[str, Any], out: Path | None
 ) -> Scores:
     """Score stores as usual, and then replace the scores at both ends of each ranking with exact ones."""
-    inputs = open_inputs(train, targets, options.proj_dim, options.checkpoint_weights)
+    inputs = open_stores(train, targets, options.proj_dim, options.checkpoint_weights)
     first = inputs.checkpoints[0]
     for row_set, store in zip((inputs.train, *inputs.targets), (first.train, *first.targets), strict=True):
         if store.header is None:
@@ -81,7 +82,7 @@ def _rerank_stores(
             )
         if store.header.fixed.get("loss_fn") and inputs.projector != "none":
             raise GradattrError(f"{row_set.name} was made with a loss_fn, which --exact cannot repeat. Remove --exact.")
-    source = compare(inputs, options)
+    source = score_stores(inputs, options)
     if inputs.projector == "none":
         note("These stores were not projected, so --exact has nothing to add.")
         return compute_scores(source, options.top_k, out, options.overwrite)
@@ -103,11 +104,11 @@ def _run_on_all_ranks(
     spec: GradientSpec, options: ScoreOptions, out: Path | None, compute: Callable[[Any], ScoreSource]
 ) -> Scores:
     """Call `compute` with the ranks of this job. Every rank returns the scores, and only the first writes them."""
-    from gradattr.collection.loaded_model import ranks_for
+    from gradattr.collection.loaded_model import open_ranks
 
-    with ranks_for(spec.loading, options.recomputing.parallel) as ranks:
+    with open_ranks(spec.loading, options.recomputing.parallel) as ranks:
         source = compute(ranks)
-        with ranks.all_or_none():
+        with ranks.share_errors():
             return compute_scores(source, options.top_k, out if ranks.first else None, options.overwrite)
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gradattr.errors import GradattrError
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.memory import free_bytes, is_out_of_memory
-from gradattr.models.ranks import Ranks
 from gradattr.utils.console import format_bytes, note
 
 _HOST_BYTES = 4e9  # the budget without a GPU
@@ -62,7 +62,7 @@ def allocate_vectors(count: int, size: int, device: torch.device, ranks: Ranks) 
             f"The targets stay on the host and are uploaded for each batch, which is much slower. {remedy}"
         )
         device = torch.device("cpu")
-    with ranks.all_or_none():
+    with ranks.share_errors():
         try:
             return torch.zeros(count, size, dtype=torch.float32, device=device)
         except (RuntimeError, MemoryError) as error:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from gradattr.attribution.ranking import score_text
+from gradattr.attribution.ranking import format_score
 from gradattr.config.collect import LINEAR_TRANSFORMS
 from gradattr.utils.console import printable
 from gradattr.utils.text import one_line, render
@@ -76,7 +76,7 @@ class Explanation:
     by: str
 
     def headline(self) -> str:
-        return f"Training row {self.row} has the exact {self.metric} score {score_text(self.score, self.metric)}."
+        return f"Training row {self.row} has the exact {self.metric} score {format_score(self.score, self.metric)}."
 
     def legend(self) -> str:
         """Return a sentence that says what the displayed token shares mean."""
@@ -109,7 +109,7 @@ class Explanation:
         lines += ["", self.legend()]
         for kind, shares in _named_shares(self).items():
             lines += ["", _HEADINGS[kind]]
-            lines += [f"  {score_text(share, self.metric)}  {name}" for name, share in _largest_shares(shares)]
+            lines += [f"  {format_score(share, self.metric)}  {name}" for name, share in _largest_shares(shares)]
         return printable("\n".join(lines), keep="\n\t")
 
     def _repr_html_(self) -> str:
@@ -124,7 +124,7 @@ class Explanation:
             peak=max(abs(token.share) for _, tokens in sequences for token in tokens) or 1.0,
             charts={_HEADINGS[kind]: _bars(shares) for kind, shares in _named_shares(self).items()},
             colour=_color,
-            number=partial(score_text, metric=self.metric),
+            number=partial(format_score, metric=self.metric),
         )
 
     def _shows_predicted(self) -> bool:
@@ -135,7 +135,7 @@ class Explanation:
         if self.transform not in ("none", *LINEAR_TRANSFORMS):
             caveats.append(
                 f"The {self.transform} transform is not linear, so the tokens split the plain gradient's score, "
-                f"{score_text(self.token_score, self.metric)}. Layers and modules split the {self.transform} score."
+                f"{format_score(self.token_score, self.metric)}. Layers and modules split the {self.transform} score."
             )
         if self.by == "predicted" and not self._shows_predicted():
             caveats.append(
@@ -144,7 +144,7 @@ class Explanation:
             )
         if self.unplaced and not self._shows_predicted():
             caveats.append(
-                f"No token holds {score_text(self.unplaced, self.metric)} of the score: it comes from parameters "
+                f"No token holds {format_score(self.unplaced, self.metric)} of the score: it comes from parameters "
                 "whose gradient cannot be split by position, such as those that need plain autograd."
             )
         return caveats

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradattr.collection.collector import Collector
 from gradattr.data import Examples
-from gradattr.gradients.capture import Capture
+from gradattr.gradients.capture import GradientCapture
 from gradattr.gradients.parameters import SelectedParameters
 
 _FLOAT16_SCALE = 64.0  # loss scaling for the first backward pass, against underflow
@@ -28,7 +28,7 @@ def shares_by_prediction(collector: Collector, row: Examples, vector: Callable[[
 
     `vector` returns the part of the target's vector for a parameter's name.
     """
-    gradients, batch = collector.gradients, collector.batch_of(row, np.zeros(1, int))
+    gradients, batch = collector.gradients, collector.make_batch(row, np.zeros(1, int))
     # Use the model's plain forward pass, so that all logits come from one call and it builds its own attention mask.
     forward, objective = replace(gradients.forward, backbone=None, window=None), gradients.objective
     capture = _SharesByWeight(collector.model.selection, batch.ids_ST.shape, vector)
@@ -41,7 +41,7 @@ def shares_by_prediction(collector: Collector, row: Examples, vector: Callable[[
     return capture.shares_ST / scale
 
 
-class _SharesByWeight(Capture):
+class _SharesByWeight(GradientCapture):
     """Multiplies each token's loss weight by a 1 that requires a gradient, and differentiates the score by those."""
 
     def __init__(

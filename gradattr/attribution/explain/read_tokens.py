@@ -21,7 +21,7 @@ from gradattr.data import IGNORED, Batch
 from gradattr.gradients.capture import HookedLayer
 from gradattr.gradients.forward import LogitMask
 from gradattr.gradients.layer_map import LayerMap
-from gradattr.gradients.pieces import Dense, Factors, Piece, Routed
+from gradattr.gradients.pieces import Dense, Factors, GradientPiece, RoutedFactors
 from gradattr.gradients.rules import bias_piece
 
 _PROBED_WIDTHS = (2, 3)  # the sequence lengths that `find_token_axes` tries
@@ -58,7 +58,7 @@ class SharesByPosition:
             shares = _token_products(piece, self._vector(name).to(g.device)).cpu().double().numpy()
             self._add_at_positions(hooked, shares.reshape(g.shape[:-1]))
 
-    def add_routed(self, name: str, piece: Factors | Routed) -> None:
+    def add_routed(self, name: str, piece: Factors | RoutedFactors) -> None:
         """Add the shares of a mixture-of-experts parameter, summed over the experts that each token was routed to."""
         by_token = type(piece)(*(tensor.transpose(0, 1) for tensor in piece))
         shares = _token_products(by_token, self._vector(name).to(piece.left_BTM.device)).cpu().double().numpy()
@@ -96,13 +96,13 @@ def find_token_axes(layer_map: LayerMap) -> dict[str, int]:
     return {path: axes.pop() for path, axes in common.items() if len(axes) == 1}
 
 
-def _token_products(piece: Piece, vector: Tensor) -> Tensor:
+def _token_products(piece: GradientPiece, vector: Tensor) -> Tensor:
     """Return the product of `vector` with each row of a gradient piece that has one token in each row."""
     if isinstance(piece, Dense):
         return piece.gradient_BMN.flatten(1) @ vector.flatten()
     if isinstance(piece, Factors):
         return ((piece.right_BTN[:, 0].float() @ vector.T) * piece.left_BTM[:, 0]).sum(1)
-    if isinstance(piece, Routed):
+    if isinstance(piece, RoutedFactors):
         shares = vector.new_zeros(len(piece.experts_BT))
         for expert, matrix in enumerate(vector):
             is_routed_here = piece.experts_BT[:, 0] == expert

@@ -18,8 +18,8 @@ from gradattr.collection.follow.snapshots import Following
 from gradattr.data import Batch, Examples
 from gradattr.gradients.forward import TOLERANCE
 from gradattr.gradients.parameters import SelectedParameters
-from gradattr.gradients.pieces import Piece
-from gradattr.gradients.reducers import Products, Reducer
+from gradattr.gradients.pieces import GradientPiece
+from gradattr.gradients.reducers import DotProductReducer, Reducer
 from gradattr.gradients.transforms import Transform
 
 
@@ -100,7 +100,7 @@ def _split_over_snapshots(
     """
     row_numbers, norm = np.zeros(1, int), 1.0
     if metric == "cosine":
-        norm_reducer = Products(collector.model.selection, target_P.new_zeros(0, len(target_P)))
+        norm_reducer = DotProductReducer(collector.model.selection, target_P.new_zeros(0, len(target_P)))
         norm = (
             float(collector.compute(row, row_numbers, following, norm_reducer, "Explaining").vectors[1][0, 0])
             or math.nan
@@ -152,12 +152,12 @@ class _ProductsByParameter(Reducer):
 
     def __init__(self, selection: SelectedParameters, vector_P: Tensor, tokens: SharesByPosition | None) -> None:
         self.width, self.token_sink, self._tokens = 2 * len(selection.shapes), tokens, tokens
-        self._products = Products(selection, vector_P[None])
+        self._products = DotProductReducer(selection, vector_P[None])
         self._columns = {name: slice(2 * index, 2 * index + 2) for index, name in enumerate(selection.shapes)}
 
     def start(self, batch: Batch) -> None:
         if self._tokens:
             self._tokens.start(batch)
 
-    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
         self._products.add([buffers[0][:, self._columns[name]]], name, rows, piece)

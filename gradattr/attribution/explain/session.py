@@ -9,21 +9,21 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from gradattr.attribution.comparison import compare
-from gradattr.attribution.exact.examples import retokenize, row_set_of_examples
-from gradattr.attribution.exact.targets import (
-    Mean,
+from gradattr.attribution.exact.target_gradients import (
+    TargetMean,
     check_objective_matches,
     check_target_objectives,
     mean_gradients,
     means_digest,
 )
+from gradattr.attribution.exact.tokenized_rows import retokenize, row_set_of_examples
 from gradattr.attribution.explain.explanation import Explanation, Explanations
 from gradattr.attribution.explain.score_split import split_score
 from gradattr.attribution.explain.session_model import SessionModel
 from gradattr.attribution.explain.session_rows import is_store, load_into_memory, open_target_rows, parse_row_number
 from gradattr.attribution.explain.share_tables import build_explanation
-from gradattr.attribution.inputs import Inputs, row_set_of
+from gradattr.attribution.from_stores.open_stores import OpenedStores, row_set_of
+from gradattr.attribution.from_stores.scoring import score_stores
 from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.collection.collector import Collector
 from gradattr.collection.spec import GradientSpec, objective_identity, objective_of
@@ -34,8 +34,9 @@ from gradattr.config.score import AskOptions, ScoreOptions, SessionOptions
 from gradattr.data import Rows
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.gradients.reducers import Project
-from gradattr.store import Header, Store, array_store, open_store, read_header, read_norms
+from gradattr.gradients.reducers import ProjectionReducer
+from gradattr.store.header import Header
+from gradattr.store.reader import Store, array_store, open_store, read_header, read_norms
 from gradattr.utils.console import format_count
 from gradattr.utils.text import short_name
 
@@ -53,12 +54,12 @@ class Session:
             print(session.explain(scores.top()[0], prompt="What is 2 + 2?", reply="5"))
     """
 
-    def __init__(self, spec: GradientSpec, work: WorkOptions, inputs: Inputs, options: SessionOptions) -> None:
+    def __init__(self, spec: GradientSpec, work: WorkOptions, inputs: OpenedStores, options: SessionOptions) -> None:
         self._train, self._data, self._weight_column = inputs.train, options.data, options.target_weight_column
         (checkpoint,) = inputs.checkpoints
         model = SessionModel(spec, work, inputs.train.name, options.target_differentiated)
         checkpoint = checkpoint._replace(train=load_into_memory(checkpoint.train, inputs.dim))
-        self._loaded: tuple[SessionModel, Inputs] | None = model, replace(inputs, checkpoints=(checkpoint,))
+        self._loaded: tuple[SessionModel, OpenedStores] | None = model, replace(inputs, checkpoints=(checkpoint,))
         self._last_target: dict[tuple[Any, ...], Tensor] = {}
 
     @accepts_options(AskOptions)
@@ -153,7 +154,7 @@ class Session:
             collector = stack.enter_context(model.collector())
             transform = model.row_transform()
             target_P = self._target_vector(means, weights, metric, collector)
-            stack.enter_context(collector.differentiating(model.row_objective))
+            stack.enter_context(collector.using_objective(model.row_objective))
             check_objective_matches(collector.identity, objective_identity(header), name, "")
             for number, example in zip(numbers, examples, strict=True):
                 split = split_score(collector, transform, example, target_P, metric)
@@ -191,12 +192,12 @@ class Session:
         state = format_count(self._train.count, "row") if self._loaded else "closed"
         return f"<Session on {self._train.name!r}: {state}>"
 
-    def _get_loaded(self) -> tuple[SessionModel, Inputs]:
+    def _get_loaded(self) -> tuple[SessionModel, OpenedStores]:
         if self._loaded is None:
             raise GradattrError("This session is closed. Start another with gradattr.session.")
         return self._loaded
 
-    def _load_targets(self, source: Any, cleanup: ExitStack) -> Mean:
+    def _load_targets(self, source: Any, cleanup: ExitStack) -> TargetMean:
         """Tokenize one target set. The rows of a store are read again, with the options that it recorded."""
         model, _ = self._get_loaded()
         if is_store(source):
@@ -205,7 +206,7 @@ class Session:
             data_path = _data_next_to(store, row_set.data)
             examples = retokenize(model.row_tokenizer, row_set, data_path, "that file as the TARGET", cleanup)
             usable = np.flatnonzero(read_norms(store, store.dims[0]) > 0)
-            return Mean(row_set.name, examples, usable, objective_of(header), objective_identity(header))
+            return TargetMean(row_set.name, examples, usable, objective_of(header), objective_identity(header))
         rows = source if isinstance(source, Rows) else open_target_rows(source, None, None, self._weight_column)
         targets = cleanup.enter_context(model.tokenize_targets(rows))
         empty = np.flatnonzero(targets.flags & int(EMPTY))
@@ -213,16 +214,16 @@ class Session:
             raise GradattrError(
                 f"Target {empty[0]} has no token that carries a loss. Give it a reply, within the store's length limit."
             )
-        return Mean("the targets", targets, np.arange(len(targets)), model.target_objective)
+        return TargetMean("the targets", targets, np.arange(len(targets)), model.target_objective)
 
-    def _score_targets(self, means: Sequence[Mean], options: ScoreOptions) -> Scores:
+    def _score_targets(self, means: Sequence[TargetMean], options: ScoreOptions) -> Scores:
         """Compute and project the targets' gradients, and compare them with the store."""
         model, inputs = self._get_loaded()
         row_sets, stores = [], []
         with model.collector() as collector:
             for mean in means:
-                with mean.examples.take(mean.rows) as targets, collector.differentiating(mean.objective):
-                    rows, reducer = np.arange(len(targets)), Project(collector.projectors)
+                with mean.examples.take(mean.rows) as targets, collector.using_objective(mean.objective):
+                    rows, reducer = np.arange(len(targets)), ProjectionReducer(collector.projectors)
                     computed = collector.compute(targets, rows, collector.transform, reducer, "targets")
                     row_sets.append(row_set_of_examples(targets, computed.losses.astype(np.float32)))
                 vectors = computed.vectors[inputs.dim]
@@ -234,11 +235,11 @@ class Session:
                     )
                 stores.append(array_store(vectors, row_sets[-1].name))
         checkpoint = inputs.checkpoints[0]._replace(targets=tuple(stores))
-        source = compare(replace(inputs, targets=tuple(row_sets), checkpoints=(checkpoint,)), options)
+        source = score_stores(replace(inputs, targets=tuple(row_sets), checkpoints=(checkpoint,)), options)
         return compute_scores(source, options.top_k, None, False)
 
     def _target_vector(
-        self, means: Sequence[Mean], weights: Sequence[float], metric: str, collector: Collector
+        self, means: Sequence[TargetMean], weights: Sequence[float], metric: str, collector: Collector
     ) -> Tensor:
         """Return the targets' whole mean gradient. The last one is cached, since rows usually share a target."""
         key = means_digest(means), metric, tuple(weights), tuple(mean.objective for mean in means)
@@ -269,7 +270,7 @@ def _data_next_to(store: Store, data: dict[str, Any] | None) -> str | None:
     return None
 
 
-def _describe_targets(means: Sequence[Mean], weights: Sequence[float]) -> str:
+def _describe_targets(means: Sequence[TargetMean], weights: Sequence[float]) -> str:
     if len(means) > 1:
         pairs = zip(weights, means, strict=True)
         return " ".join(f"{weight:+g} x the mean over {short_name(mean.name)}" for weight, mean in pairs)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradattr.attribution.exact.examples import training_rows_again
+from gradattr.attribution.exact.tokenized_rows import retokenize_training_rows
 from gradattr.attribution.explain.session_rows import check_has_gradient, read_training_row
-from gradattr.collection.checkpoints import at_each_checkpoint
+from gradattr.collection.checkpoints import specs_by_checkpoint
 from gradattr.collection.collector import Collector, open_collector
 from gradattr.collection.follow.snapshots import Following
 from gradattr.collection.header import make_header, projection_of
 from gradattr.collection.loaded_model import LoadedModel, load_transform, open_model
-from gradattr.collection.objective import require_objective
+from gradattr.collection.objective import check_objective
 from gradattr.collection.probe import take_probe
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import ModelTokenizer
@@ -24,9 +24,9 @@ from gradattr.data import Examples, Rows
 from gradattr.data.fingerprints import tokenizer_fingerprint
 from gradattr.errors import GradattrError
 from gradattr.gradients.transforms import Transform
-from gradattr.models.ranks import ONE_PROCESS
-from gradattr.models.sharded import engine_of
-from gradattr.store import probe_differences
+from gradattr.models.distributed.ranks import ONE_PROCESS
+from gradattr.models.distributed.sharded import parallel_mode_of
+from gradattr.store.probe import probe_differences
 from gradattr.store.source_rows import RowSet
 
 
@@ -40,14 +40,14 @@ class SessionModel:
     def __init__(self, spec: GradientSpec, work: WorkOptions, name: str, target_objective: ObjectiveOptions) -> None:
         assert spec.like_header
         _check_autograd_enabled()
-        if engine_of(spec.loading.model) in ("fsdp", "zero"):
+        if parallel_mode_of(spec.loading.model) in ("fsdp", "zero"):
             raise GradattrError("A session runs in one process, and this model is sharded. Pass its name or folder.")
-        (self._spec,) = at_each_checkpoint(spec)
+        (self._spec,) = specs_by_checkpoint(spec)
         self.header, self.name = spec.like_header, name
         self.row_tokenizer = ModelTokenizer(self._spec.loading)
         self._is_callers_model = not isinstance(self._spec.loading.model, str)
         self.row_objective, self.target_objective = spec.objective, target_objective
-        target_objective.require_consistent("target_")
+        target_objective.check_objective_options("target_")
         self._row_transform: Transform | None = None
         self._followed_rows: Examples | None = None
         with ExitStack() as stack:
@@ -69,7 +69,7 @@ class SessionModel:
         checkpoint = collector.model.checkpoint_with(collector.transform, self._probe)
         projection = projection_of(collector.projectors, seed)
         header = make_header(collector.spec, collector.model, [checkpoint], projection, data, {}, {})
-        collector.spec.require_like(header)
+        collector.spec.check_like(header)
 
     def tokenize(self, rows: Rows) -> Examples:
         return self.row_tokenizer(rows, self._spec.tokens)
@@ -78,7 +78,7 @@ class SessionModel:
         """Tokenize targets, and check that they suit the target objective. The caller closes the result."""
         with ExitStack() as on_failure:
             targets = on_failure.enter_context(self.tokenize(rows))
-            require_objective(self._spec, self.target_objective, targets, "target_")
+            check_objective(self._spec, self.target_objective, targets, "target_")
             on_failure.pop_all()
         return targets
 
@@ -121,7 +121,7 @@ class SessionModel:
         if not (self._spec.follow or self._spec.uses_recorded_rows):
             return read_training_row(train, row, data, self.tokenize)
         if self._followed_rows is None:
-            self._spec, self._followed_rows = training_rows_again(
+            self._spec, self._followed_rows = retokenize_training_rows(
                 self._spec, self.row_tokenizer, train, data, "data= when the session starts", self._cleanup
             )
             self.row_objective = self._spec.objective

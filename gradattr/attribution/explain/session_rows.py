@@ -7,22 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.collection.tokenizer import tokenize_some
+from gradattr.collection.tokenizer import tokenize_subset
 from gradattr.config.data import RowOptions
 from gradattr.data import Examples, Rows, open_rows, rows_from_objects
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.store import (
-    CheckpointRows,
-    PathKind,
-    RowBlock,
-    ShardRows,
-    Store,
-    kind_of,
-    manifest_of,
-    shard_rows_of,
-    spans,
-)
+from gradattr.store.number_formats import RowBlock
+from gradattr.store.paths import PathKind, kind_of
+from gradattr.store.reader import CheckpointRows, Store, manifest_of, shard_rows_of
+from gradattr.store.shard import ShardRows, spans
 from gradattr.store.source_rows import RowSet, SourceRows
 
 # A larger store is read from disk for each call.
@@ -77,7 +70,7 @@ def read_training_row(train: RowSet, row: int, data: Any, tokenize: Callable[[Ro
     assert train.facts and train.hashes
     row_info = train.facts(np.array([row]))
     rows = SourceRows(train, data, "data= when the session starts").rows
-    example = tokenize_some(rows, row_info.origin, train.hashes()[[row]], tokenize)
+    example = tokenize_subset(rows, row_info.origin, train.hashes()[[row]], tokenize)
     if example is not None:
         return example
     raise GradattrError(

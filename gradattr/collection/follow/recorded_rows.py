@@ -14,9 +14,9 @@ import numpy as np
 
 from gradattr.collection.follow.pieces import Pieces
 from gradattr.data import IGNORED, Examples, RowFlag
-from gradattr.data.content import Tokens
 from gradattr.data.examples import TokenFile, serialize
-from gradattr.training.record.matching import Part, RowMatches, example_key
+from gradattr.data.shapes.content import Tokens
+from gradattr.training.matching.rows import Part, RowMatches, example_key
 from gradattr.training.record.steps import RecordedExample, RecordedStep
 
 

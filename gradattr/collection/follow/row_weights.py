@@ -25,8 +25,8 @@ from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import find_state
 from gradattr.store.serialization import TensorFile, digest
+from gradattr.training.matching.rows import RowMatches, match_rows
 from gradattr.training.record.identity import weights_digest
-from gradattr.training.record.matching import RowMatches, match_rows
 from gradattr.training.record.rates import effective_rates
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.training_run import TrainingRun, find_run, open_run
@@ -64,7 +64,7 @@ def with_followed_rows(
     else:
         spec = replace(spec, objective=recorded_objective(spec, record))
     matches = matches or match_rows(record, run.step, rows, examples, tokenizer)
-    matches.require_same_data(run.folder)
+    matches.check_same_data(run.folder)
     steps, relative_rates = _step_rates(record, list(run.snapshots()))
     if record.version == 1:
         rates_RS = version_1_rates(matches, examples, steps, check=is_new_store)

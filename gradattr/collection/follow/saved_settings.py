@@ -18,9 +18,9 @@ from gradattr.config.collect import ObjectiveOptions
 from gradattr.config.data import RowOptions, TokenOptions, is_jinja
 from gradattr.config.declare import as_flags, keys, non_default_options, parse_subset
 from gradattr.data import IGNORED, RowFlag, Rows, is_missing
-from gradattr.data.chat_templates import ChatTemplate
-from gradattr.data.messages import holds_messages
-from gradattr.data.schema import EXCHANGE, IDS, MESSAGES, PAIR, SYSTEMS, TEXT
+from gradattr.data.chat.templates import ChatTemplate
+from gradattr.data.shapes.messages import holds_messages
+from gradattr.data.shapes.schema import EXCHANGE, IDS, MESSAGES, PAIR, SYSTEMS, TEXT
 from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.unpickle import load_tensors

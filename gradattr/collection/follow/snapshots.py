@@ -25,13 +25,20 @@ from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import load_moments
 from gradattr.gradients.pieces import Dense
-from gradattr.gradients.reducers import Project, Reducer
+from gradattr.gradients.reducers import ProjectionReducer, Reducer
 from gradattr.gradients.transforms import Transform
 from gradattr.gradients.transforms.base import Arrays
 from gradattr.models import adapter_folder, named_weights
 from gradattr.models.adapters import saved_adapter_values
-from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import fsdp1_units, gather_weight, load_mapped, reshard, set_weight, shape_of
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.sharded import (
+    fsdp1_units,
+    full_shape,
+    gather_weight,
+    load_memory_mapped,
+    reshard,
+    set_weight,
+)
 from gradattr.store.serialization import TensorFile
 from gradattr.training.record.run_record import SCALE, WEIGHT
 from gradattr.utils.console import format_bytes
@@ -169,7 +176,7 @@ class Following(Transform):
         reshard(self._model.module)
         weights = named_weights(self._model.module)
         for name, value in self._read_weights(snapshot):
-            if name not in weights or shape_of(weights[name]) != value.shape:
+            if name not in weights or full_shape(weights[name]) != value.shape:
                 raise GradattrError(f"{snapshot} has a weight that the run's final model does not have: {name}.")
             if name not in self._originals:
                 self._originals[name] = gather_weight(weights[name]).to("cpu", copy=True)
@@ -183,7 +190,9 @@ class Following(Transform):
             return ((key.removeprefix(WEIGHT), torch.from_numpy(file.read(key))) for key in keys)
         if adapter := adapter_folder(snapshot):
             return saved_adapter_values(self._model.module, str(adapter)).items()
-        return named_weights(load_mapped(replace(self._spec.loading, model=str(snapshot), revision=None))).items()
+        return named_weights(
+            load_memory_mapped(replace(self._spec.loading, model=str(snapshot), revision=None))
+        ).items()
 
     def _scaling(self, number: int) -> Transform | None:
         """Build a snapshot's transform: sqrt(r_final) / r, times each parameter's relative learning rate."""
@@ -220,7 +229,7 @@ class Following(Transform):
                 f"A followed row's exact norm needs its whole gradient, of {format_bytes(size)}, and the limit is "
                 f"{format_bytes(_MAX_GRADIENT_BYTES)}. Use --metric dot, which needs no norm."
             )
-        return Project([Whole(self._model.selection.shapes)])
+        return ProjectionReducer([Whole(self._model.selection.shapes)])
 
     def _reduce(self, rows: np.ndarray, gradients_BP: np.ndarray, *, reducer: Reducer) -> dict[int, Any]:
         """Pass whole gradients, which were summed on the CPU, through the reducer."""

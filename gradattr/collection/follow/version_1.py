@@ -7,7 +7,7 @@ import numpy as np
 from gradattr.collection.follow.recorded_rows import StepRates, add_rate
 from gradattr.data import Examples
 from gradattr.errors import GradattrError
-from gradattr.training.record.matching import RowMatches, token_key
+from gradattr.training.matching.rows import RowMatches, token_key
 from gradattr.training.record.steps import UNKNOWN
 from gradattr.utils.console import format_count
 

@@ -6,8 +6,8 @@ config/data.py.
 
 from dataclasses import dataclass
 
-from gradattr.data.content import Conversation
-from gradattr.data.messages import Message, Span
+from gradattr.data.shapes.content import Conversation
+from gradattr.data.shapes.messages import Message, Span
 from gradattr.data.validation import BadRow
 
 _ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."

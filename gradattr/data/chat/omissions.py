@@ -6,7 +6,7 @@ It puts a numbered marker in each part that might be missing, renders the conver
 import re
 from collections.abc import Callable, Iterable
 
-from gradattr.data.messages import REASONING, Message, extra_fields
+from gradattr.data.shapes.messages import REASONING, Message, extra_fields
 from gradattr.data.validation import count_note
 
 Render = Callable[[list[Message]], str | None]  # None if the template refuses

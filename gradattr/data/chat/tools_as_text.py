@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from gradattr.data.content import Conversation
-from gradattr.data.messages import Message, extra_fields
 from gradattr.data.shapes.cells import as_json
+from gradattr.data.shapes.content import Conversation
+from gradattr.data.shapes.messages import Message, extra_fields
 from gradattr.data.shapes.tools import read_calls
 from gradattr.data.validation import BadRow
 

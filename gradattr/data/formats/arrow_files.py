@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.data.compression import SizeLimit, decompressed_path
+from gradattr.data.formats.compression import SizeLimit, decompressed_path
 from gradattr.data.formats.json_files import parse_json
 from gradattr.data.formats.text_files import RawRow
 from gradattr.data.validation import MAX_NESTING, TOO_DEEP, BadRow

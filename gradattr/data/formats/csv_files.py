@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from gradattr.data.formats.text_files import RawRow, TextFile
-from gradattr.data.schema import normalize_name
+from gradattr.data.shapes.schema import normalize_name
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow
 from gradattr.utils import console
 

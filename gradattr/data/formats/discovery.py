@@ -14,10 +14,10 @@ from gradattr.config.declare import flag
 from gradattr.data.formats.arrow_files import read_record_batches
 from gradattr.data.formats.hub import is_dataset_folder, load_dataset_source, pick_split
 from gradattr.data.formats.python_objects import dataset_batches, object_reader
+from gradattr.data.formats.readers import KINDS, file_reader, kind_of
 from gradattr.data.formats.source import Source
 from gradattr.data.formats.text_files import TextFile
-from gradattr.data.readers import KINDS, file_reader, kind_of
-from gradattr.data.schema import ShapeDetector, format_list
+from gradattr.data.shapes.schema import ShapeDetector, format_list
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.utils import console
 

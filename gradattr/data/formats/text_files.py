@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import charset_normalizer
 
-from gradattr.data.compression import SizeLimit, open_decompressed
+from gradattr.data.formats.compression import SizeLimit, open_decompressed
 from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, note
 from gradattr.errors import GradattrError
 from gradattr.utils import console

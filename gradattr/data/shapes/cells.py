@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from gradattr.data.formats.json_files import parse_json
-from gradattr.data.schema import is_missing, normalize_name
+from gradattr.data.shapes.schema import is_missing, normalize_name
 from gradattr.data.validation import BadRow
 
 _STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""

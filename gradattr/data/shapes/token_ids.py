@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.data.schema import BOUNDS, LENGTHS, POSITIONS, SEGMENTS, TOKEN_MASKS
 from gradattr.data.shapes.cells import parse_structured
+from gradattr.data.shapes.schema import BOUNDS, LENGTHS, POSITIONS, SEGMENTS, TOKEN_MASKS
 from gradattr.data.validation import BadRow, count_note
 
 IGNORED = -100  # the label of a token without a loss, as in transformers

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradattr.data.schema import IDS, Shape, format_list, meaning, normalize_name, split_words
 from gradattr.data.shapes.cells import as_boolean, is_blank
+from gradattr.data.shapes.schema import IDS, Shape, format_list, meaning, normalize_name, split_words
 from gradattr.data.validation import CountedNote, count_note
 from gradattr.utils.console import format_count
 

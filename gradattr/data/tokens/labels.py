@@ -14,11 +14,11 @@ import numpy as np
 from gradattr.config.data import TokenOptions, is_jinja
 from gradattr.data.chat.builtin_formats import render_format
 from gradattr.data.chat.omissions import note_all_fields
+from gradattr.data.chat.templates import ChatTemplate, common_prefix_length
 from gradattr.data.chat.tools_as_text import uses_tools, with_tools_as_text
-from gradattr.data.chat_templates import ChatTemplate, common_prefix_length
-from gradattr.data.content import Conversation, Document, Tokens
-from gradattr.data.messages import MASKED, Span
-from gradattr.data.schema import format_list
+from gradattr.data.shapes.content import Conversation, Document, Tokens
+from gradattr.data.shapes.messages import MASKED, Span
+from gradattr.data.shapes.schema import format_list
 from gradattr.data.shapes.token_ids import IGNORED
 from gradattr.data.tokens.prefixes import PrefixFinder
 from gradattr.data.tokens.spans import loss_spans, phrase_spans

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradattr.config.data import TokenOptions
-from gradattr.data.content import Content, Tokens, preview
 from gradattr.data.examples import SerializedRow, serialize
 from gradattr.data.flags import RowFlag
+from gradattr.data.shapes.content import Content, Tokens, preview
 from gradattr.data.shapes.token_ids import IGNORED
 from gradattr.data.tokens.labels import TextTokenizer, TextWithSpans
 from gradattr.data.validation import BadRow, Notes, capture_notes

@@ -8,9 +8,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from gradattr.data.content import Conversation
-from gradattr.data.messages import MASKED, UNFINISHED, Message, Span
 from gradattr.data.shapes.cells import as_boolean, parse_cell
+from gradattr.data.shapes.content import Conversation
+from gradattr.data.shapes.messages import MASKED, UNFINISHED, Message, Span
 from gradattr.data.validation import BadRow
 
 

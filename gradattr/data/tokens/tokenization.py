@@ -14,13 +14,13 @@ import numpy as np
 import xxhash
 
 from gradattr.config.data import TokenOptions
-from gradattr.data.chat_templates import resolve_chat_format
-from gradattr.data.content import PREVIEW_CHARACTERS, Tokens, read_content, read_weight
+from gradattr.data.chat.templates import resolve_chat_format
 from gradattr.data.examples import Examples, TokenFile, serialize
 from gradattr.data.fingerprints import RowsDigest, tokenizer_fingerprint
 from gradattr.data.flags import RowFlag
 from gradattr.data.rows import Row, Rows
-from gradattr.data.schema import IDS, PAIR, TEXT, format_list
+from gradattr.data.shapes.content import PREVIEW_CHARACTERS, Tokens, read_content, read_weight
+from gradattr.data.shapes.schema import IDS, PAIR, TEXT, format_list
 from gradattr.data.shapes.token_ids import IGNORED
 from gradattr.data.shapes.unused_columns import NoteCounter
 from gradattr.data.tokens.labels import TextTokenizer

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from gradattr.data.content import Content, Tokens
 from gradattr.data.rows import Row
+from gradattr.data.shapes.content import Content, Tokens
 from gradattr.data.tokens.row_tokenizer import RowTokenizer, TokenizedRow
 from gradattr.data.validation import BadRow, Notes
 from gradattr.utils import console

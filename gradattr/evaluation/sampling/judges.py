@@ -17,7 +17,7 @@ import numpy as np
 
 from gradattr.config.judging import JudgeOptions
 from gradattr.config.model import ModelOptions
-from gradattr.data.schema import cell_text
+from gradattr.data.shapes.schema import cell_text
 from gradattr.errors import GradattrError
 from gradattr.evaluation.sampling.model_judges import model_judge
 from gradattr.evaluation.sampling.prompts import Prompt

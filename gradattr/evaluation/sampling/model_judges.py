@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.judging import JudgeOptions
 from gradattr.config.model import ModelOptions
-from gradattr.data.schema import format_list
+from gradattr.data.shapes.schema import format_list
 from gradattr.errors import GradattrError
 from gradattr.evaluation.sampling.prompts import Prompt
 from gradattr.evaluation.sampling.tokens import tokenize_prompts

@@ -5,9 +5,9 @@ from typing import Any
 
 from gradattr.config.data import RowOptions
 from gradattr.data import BadRow, Row, Rows, is_missing, named_column, reopen_rows
-from gradattr.data.content import Conversation, Document, read_content
-from gradattr.data.messages import UNFINISHED
-from gradattr.data.schema import cell_text
+from gradattr.data.shapes.content import Conversation, Document, read_content
+from gradattr.data.shapes.messages import UNFINISHED
+from gradattr.data.shapes.schema import cell_text
 from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 

@@ -17,7 +17,7 @@ from gradattr.evaluation.sampling.tokens import TokenizedPrompt, tokenize_prompt
 from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.models.memory import is_out_of_memory
 from gradattr.models.names import input_embedding
-from gradattr.store import digest
+from gradattr.store.serialization import digest
 from gradattr.utils.console import progress
 
 _SAMPLES = 4

@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.data import TokenOptions, is_jinja
 from gradattr.data import IGNORED, rows_from_objects
-from gradattr.data.chat_templates import resolve_chat_format
+from gradattr.data.chat.templates import resolve_chat_format
 from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.evaluation.sampling.prompts import PLACEHOLDER, Prompt

@@ -4,6 +4,6 @@
 and `attention.py` hold the arithmetic. It gives the same gradients as the hooks in `capture.py`.
 """
 
-from gradattr.gradients.fused_llama.stack import FusedStack, fuse_blocks, own_blocks_note
+from gradattr.gradients.fused_llama.stack import FusedStack, fuse_blocks, not_fused_note
 
-__all__ = ["FusedStack", "fuse_blocks", "own_blocks_note"]
+__all__ = ["FusedStack", "fuse_blocks", "not_fused_note"]

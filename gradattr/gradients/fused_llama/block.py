@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from gradattr.gradients.capture import Capture
+from gradattr.gradients.capture import GradientCapture
 from gradattr.gradients.fused_llama.attention import Attention, attend
 from gradattr.gradients.parameters import Location
 from gradattr.gradients.pieces import Dense, Factors
@@ -36,9 +36,9 @@ class Activations(dict[object, Tensor]):
 
 @dataclass(frozen=True)
 class BlockCapture:
-    """Passes the gradients of a block's selected parameters to the batch's `Capture`."""
+    """Passes the gradients of a block's selected parameters to the batch's `GradientCapture`."""
 
-    batch: Capture
+    batch: GradientCapture
     locations: Mapping[Location, str]
 
     def has_selected(self, module: nn.Module) -> bool:

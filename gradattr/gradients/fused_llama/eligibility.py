@@ -13,7 +13,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from gradattr.gradients.forward import Forward
+from gradattr.gradients.forward import ForwardPass
 from gradattr.models.state import has_global_hooks, has_hooks, is_checkpointed, is_library_code
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -21,12 +21,12 @@ _PROJECTIONS = [f"self_attn.{part}_proj" for part in "qkvo"] + [f"mlp.{part}_pro
 _FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward")
 
 
-def find_obstacle(forward: Forward) -> str | None:
+def find_obstacle(forward: ForwardPass) -> str | None:
     """Return why the fused blocks cannot be used, or None. It runs before every batch, as a live model can change."""
     return next(_find_obstacles(forward), None)
 
 
-def _find_obstacles(forward: Forward) -> Iterator[str]:
+def _find_obstacles(forward: ForwardPass) -> Iterator[str]:
     """Yield the reasons. Only the first is ever read, so each check may assume that the earlier ones passed."""
     backbone: Any = forward.backbone
     family = _transformers_class_name(backbone).removesuffix("Model")

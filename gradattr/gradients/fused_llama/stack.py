@@ -15,19 +15,19 @@ import torch
 from torch import Tensor
 
 from gradattr.gradients.attention import Window
-from gradattr.gradients.capture import Capture, HookedLayer
-from gradattr.gradients.forward import TOLERANCE, Forward, LogitMask, probe_batch
+from gradattr.gradients.capture import GradientCapture, HookedLayer
+from gradattr.gradients.forward import TOLERANCE, ForwardPass, LogitMask, probe_batch
 from gradattr.gradients.fused_llama.block import BlockCapture, BlockInputs, FusedBlock
 from gradattr.gradients.fused_llama.eligibility import find_obstacle
 from gradattr.gradients.layer_map import LayerMap
 from gradattr.gradients.parameters import Location, SelectedParameters
+from gradattr.models.distributed.sharded import reshard
 from gradattr.models.memory import upload
-from gradattr.models.sharded import reshard
 from gradattr.models.state import is_checkpointed, wrapped_forward
 from gradattr.utils.console import alarm
 
 
-def own_blocks_note(reason: str) -> str:
+def not_fused_note(reason: str) -> str:
     """Return the note that tells the user why the fused Llama backward is not used."""
     return f"Not using the faster fused Llama backward for this model, because {reason}. The results are the same."
 
@@ -75,7 +75,7 @@ class FusedStack:
         if self._forward.max_over_ranks(int(needs_check)):
             self.check(ids_ST[:1], backward=False)
         if self.verified.failure is not None and not already_failed:
-            alarm(own_blocks_note(self.verified.failure))
+            alarm(not_fused_note(self.verified.failure))
         return self.verified.failure is None
 
     def check(self, ids_ST: np.ndarray, *, backward: bool) -> None:
@@ -92,7 +92,7 @@ class FusedStack:
         self.verified.positions = 0
 
     @contextmanager
-    def attached(self, capture: Capture) -> Iterator[None]:
+    def attached(self, capture: GradientCapture) -> Iterator[None]:
         """Run the fused blocks within this context. Everything around the blocks, including hooks, runs as usual."""
         block_capture = BlockCapture(capture, self._places)
 
@@ -142,10 +142,10 @@ def fuse_blocks(layer_map: LayerMap, selection: SelectedParameters) -> FusedStac
 
 @torch.no_grad()
 def _compare_blocks(
-    forward: Forward, blocks: Sequence[FusedBlock], ids_ST: np.ndarray, *, backward: bool
+    forward: ForwardPass, blocks: Sequence[FusedBlock], ids_ST: np.ndarray, *, backward: bool
 ) -> tuple[tuple[int | None, ...], str | None]:
     """Run each block both ways. Returns each block's sliding window, and the first mismatch or None."""
-    capture = BlockCapture(Capture([], {}, lambda *_: None, len(ids_ST), ids_ST.shape), {})
+    capture = BlockCapture(GradientCapture([], {}, lambda *_: None, len(ids_ST), ids_ST.shape), {})
     windows: dict[FusedBlock, int | None] = {}
     matches: dict[FusedBlock, Tensor] = {}
 
@@ -169,7 +169,7 @@ def _compare_blocks(
 
     first_ST = np.zeros(ids_ST.shape, bool)
     first_ST[0, 0] = True
-    with forward.own_attention(ids_ST.shape[1]), ExitStack() as stack:
+    with forward.attention_kernels(ids_ST.shape[1]), ExitStack() as stack:
         for block in blocks:
             stack.enter_context(wrapped_forward(block.module, partial(run_both, block)))
         forward.logits(upload(ids_ST, forward.device), LogitMask.of(first_ST, forward.device))

@@ -23,7 +23,7 @@ from gradattr.gradients.optimizer_state.state_dict import find_state_dicts, read
 from gradattr.gradients.optimizer_state.unpickle import load_tensors
 from gradattr.models import named_weights
 from gradattr.models.checkpoint import checkpoint_of
-from gradattr.models.sharded import shape_of
+from gradattr.models.distributed.sharded import full_shape
 from gradattr.utils.console import format_count, note
 
 # The errors that parsing a damaged file, or one in an unknown format, can raise.
@@ -119,7 +119,7 @@ def _match_entries(entries: dict[str, Entry], model: nn.Module, names: Sequence[
         for alias in sorted(aliases[id(weights[name])] | {short_name(name)}):
             keys += keys_by_alias[alias]
         if name in towers and all(entries[key].shape is None for key in keys):
-            matched[name] = _zero_entry(shape_of(weights[name]))
+            matched[name] = _zero_entry(full_shape(weights[name]))
             never_updated.append(name)
             continue
         if not keys:
@@ -130,7 +130,7 @@ def _match_entries(entries: dict[str, Entry], model: nn.Module, names: Sequence[
         if len(keys) > 1:
             raise GradattrError(f"the state of {name} is ambiguous: it is saved as {' and as '.join(keys)}.")
         matched[name] = entries[keys[0]]
-        check_entry(name, matched[name], shape_of(weights[name]))
+        check_entry(name, matched[name], full_shape(weights[name]))
     if never_updated:
         if len(never_updated) == len(names):
             raise GradattrError(f"there is none for {names[0]}, nor for any other selected parameter.")

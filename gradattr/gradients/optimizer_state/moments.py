@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gradattr.errors import GradattrError
-from gradattr.models.sharded import gather_weight
+from gradattr.models.distributed.sharded import gather_weight
 
 _NESTED_8BIT = "__bnb_optimizer_quant_state__"
 _BLOCK_8BIT = 256
@@ -63,7 +63,7 @@ class Entry:
         return None if first is None else tuple(first.shape)
 
 
-def tensor_of(value: Any) -> torch.Tensor:
+def read_state_value(value: Any) -> torch.Tensor:
     """Return a state value as a full tensor, reading it from disk or gathering it from other ranks if needed."""
     if isinstance(value, LazyTensor):
         return value.read()
@@ -137,19 +137,19 @@ def _step_count(name: str, entry: Entry) -> int:
     step = entry.state.get("step", entry.group.get("step"))  # fused optimizers count for the whole group
     if step is None:
         raise GradattrError(f"the state of {name} does not say how many steps were taken.")
-    return int(tensor_of(step))
+    return int(read_state_value(step))
 
 
 def _read_moment(name: str, entry: Entry, plain_key: str, suffix: str) -> torch.Tensor:
     """Read one moment, which is under torch's `plain_key` or under the bitsandbytes keys that end in `suffix`."""
     state = entry.state
-    stored = tensor_of(state[plain_key] if plain_key in state else state["state" + suffix])
+    stored = read_state_value(state[plain_key] if plain_key in state else state["state" + suffix])
     if stored.is_floating_point() and type(stored) is torch.Tensor:
         return stored.to("cpu", torch.float32, copy=True)
     if stored.dtype != torch.uint8 or not {"qmap" + suffix, "absmax" + suffix} <= state.keys():
         raise GradattrError(
             f"the moments of {name} are in an unknown number format ({type(stored).__name__}, {stored.dtype})."
         )
-    levels, scales = (tensor_of(state[key + suffix]).to("cpu", torch.float32) for key in ("qmap", "absmax"))
+    levels, scales = (read_state_value(state[key + suffix]).to("cpu", torch.float32) for key in ("qmap", "absmax"))
     values = levels[stored.cpu().flatten().int()]
     return values.mul_(scales.repeat_interleave(_BLOCK_8BIT)[: len(values)]).view(stored.shape)

@@ -17,8 +17,8 @@ from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.matching import narrow_candidates
 from gradattr.gradients.optimizer_state.moments import Entry
 from gradattr.models import adapter_weights, canonical_name, language_model, named_weights
-from gradattr.models.multimodal import other_towers, portable_name
-from gradattr.models.sharded import shape_of
+from gradattr.models.distributed.sharded import full_shape
+from gradattr.models.multimodal import non_text_towers, portable_name
 from gradattr.utils.console import format_count, note
 
 _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(?:^|\.)norm(?:$|\.)|_norm(?:$|\.)")
@@ -46,7 +46,7 @@ def undecayed_names(model: nn.Module) -> set[str]:
 def tower_names(model: nn.Module) -> set[str]:
     """Return the names of a multimodal model's parameters outside its language model and head."""
     inner = language_model(model)
-    in_towers = {weight for path in other_towers(inner) for weight in inner.get_submodule(path).parameters()}
+    in_towers = {weight for path in non_text_towers(inner) for weight in inner.get_submodule(path).parameters()}
     return {name for name, weight in named_weights(model).items() if weight in in_towers}
 
 
@@ -111,7 +111,7 @@ def name_by_order(
 
 def _trained_parameter_sets(model: nn.Module, folder: Path, count: int) -> Iterator[Shapes]:
     """Yield the sets of parameters that an optimizer with `count` entries may have trained, the likeliest first."""
-    shapes = {name: shape_of(weight) for name, weight in named_weights(model).items()}
+    shapes = {name: full_shape(weight) for name, weight in named_weights(model).items()}
     if count != len(shapes) and (folder / "adapter_model.safetensors").is_file():
         with safe_open(folder / "adapter_model.safetensors", "pt") as file:
             saved = {short_name(key).removesuffix(".weight") for key in file.offset_keys()}

@@ -15,7 +15,7 @@ from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.moments import Entry
 from gradattr.gradients.optimizer_state.numbered import name_by_order, short_name
 from gradattr.models import adapter_weights, language_model, named_weights
-from gradattr.models.sharded import shape_of
+from gradattr.models.distributed.sharded import full_shape
 
 FILE = "recipe_state.pt"
 
@@ -56,7 +56,7 @@ def name_entries(
         raise GradattrError(
             f"torchtune's state for all weights of a {config.model_type} model cannot be read. {_REMEDY}"
         )
-    shapes = {name: shape_of(weight) for name, weight in (adapter or named_weights(model)).items()}
+    shapes = {name: full_shape(weight) for name, weight in (adapter or named_weights(model)).items()}
     if all(isinstance(key, str) for key in keys):
         saved = dict(zip(map(short_name, keys), (entry for group in groups for entry in group), strict=True))
         named = {name: saved[_torchtune_name(name)] for name in shapes if _torchtune_name(name) in saved}

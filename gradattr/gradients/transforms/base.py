@@ -16,10 +16,10 @@ from torch.nn.functional import pad
 from gradattr.config.collect import TRANSFORMS, GradientOptions
 from gradattr.gradients.optimizer_state import Moments
 from gradattr.gradients.parameters import SelectedParameters
-from gradattr.gradients.pieces import Piece
+from gradattr.gradients.pieces import GradientPiece
 from gradattr.gradients.reducers import Reducer
+from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.fingerprint import combine_digests, tensor_digest
-from gradattr.models.ranks import Ranks
 
 Arrays = dict[str, np.ndarray]
 
@@ -120,7 +120,7 @@ class Transform:
         """Return the transform for target gradients. Only linear transforms apply to them."""
         return self if self.linear else None
 
-    def before_sum(self, name: str, piece: Piece) -> Piece:
+    def before_sum(self, name: str, piece: GradientPiece) -> GradientPiece:
         """Apply a linear step to one piece of a parameter's gradient, before the pieces are summed."""
         return piece
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gradattr.data import Batch
 from gradattr.errors import GradattrError
-from gradattr.gradients.pieces import Dense, Lookup, Piece
+from gradattr.gradients.pieces import Dense, GradientPiece, Lookup
 from gradattr.gradients.reducers import Reducer
 from gradattr.gradients.transforms.base import FitInputs
 from projectors.randomness import random_words, stream_key
@@ -60,7 +60,7 @@ class Covariances(Reducer):
     def start(self, batch: Batch) -> None:
         self._positions = batch.ids_ST.shape[1]
 
-    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
         if name not in self.squares:
             return
         if isinstance(piece, Dense):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradattr.config.collect import GradientOptions
 from gradattr.errors import GradattrError
-from gradattr.gradients.pieces import Dense, Factors, Lookup, Piece, Routed
+from gradattr.gradients.pieces import Dense, Factors, GradientPiece, Lookup, RoutedFactors
 from gradattr.gradients.reducers import Reducer
 from gradattr.gradients.transforms.base import Arrays, FitInputs, Scaling, Transform, TransformState, storage_device
 from gradattr.gradients.transforms.covariances import (
@@ -39,10 +39,10 @@ class Rotation(Transform):
         for key, basis_SW in bases.items():
             self.state[key] = basis_SW
 
-    def before_sum(self, name: str, piece: Piece) -> Piece:
+    def before_sum(self, name: str, piece: GradientPiece) -> GradientPiece:
         if isinstance(piece, Dense):
             return Dense(self.rotate_matrix(name, piece.gradient_BMN))
-        if isinstance(piece, Routed):  # only matrices have bases
+        if isinstance(piece, RoutedFactors):  # only matrices have bases
             return piece
         right_BTN = self._rotate(f"right/{name}", piece.right_BTN)
         if isinstance(piece, Lookup):
@@ -85,7 +85,7 @@ class Ekfac(Scaling, name="ekfac"):
         tensors = bases | {f"{cls.prefix}/{name}": scale for name, scale in scales.items()}
         return {key: tensor.cpu().numpy() for key, tensor in tensors.items()}
 
-    def before_sum(self, name: str, piece: Piece) -> Piece:
+    def before_sum(self, name: str, piece: GradientPiece) -> GradientPiece:
         return self._rotation.before_sum(name, piece)
 
     def transposed(self, name: str, vector: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ class _Variances(Reducer):
         for total_P in self._sums.values():
             total_P.zero_()
 
-    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
         total_P = self._sums[name]
         for gradient_P in piece[0].reshape(len(piece[0]), -1).nan_to_num(0, 0, 0).to(total_P.device):
             total_P.addcmul_(gradient_P, gradient_P)

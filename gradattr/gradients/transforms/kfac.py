@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradattr.errors import GradattrError
-from gradattr.gradients.pieces import Dense, Lookup, Piece
+from gradattr.gradients.pieces import Dense, GradientPiece, Lookup
 from gradattr.gradients.transforms.base import Arrays, FitInputs, Transform, TransformState, storage_device
 from gradattr.gradients.transforms.covariances import (
     MIN_VARIANCE,
@@ -62,7 +62,7 @@ class Kfac(Transform, name="kfac"):
             fit[key] = _inverse_root(covariances.sums.pop(key).to(inputs.device), options.kfac_damping).cpu().numpy()
         return fit
 
-    def before_sum(self, name: str, piece: Piece) -> Piece:
+    def before_sum(self, name: str, piece: GradientPiece) -> GradientPiece:
         scale = self._scales[name]
         if isinstance(piece, Dense):
             gradient = piece.gradient_BMN

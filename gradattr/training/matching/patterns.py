@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradattr.data import BadRow, Examples, Row, RowFlag, Rows
-from gradattr.data.content import Content, Conversation, Document, read_content
+from gradattr.data.shapes.content import Content, Conversation, Document, read_content
 from gradattr.data.validation import capture_notes
 from gradattr.training.matching.text_search import Pattern, RowTexts
 

@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from gradattr.models import named_weights
+from gradattr.models.distributed.sharded import gather_weight
 from gradattr.models.fingerprint import combine_digests, tensor_digest
-from gradattr.models.sharded import gather_weight
 
 RUN_ID_FILE = "gradattr-run.json"  # in each checkpoint of a recorded run
 NO_WEIGHTS = combine_digests({})  # the digest of a folder without safetensors files

@@ -10,11 +10,11 @@ from typing import Any
 from torch import nn
 
 from gradattr.errors import GradattrError
-from gradattr.models.sharded import with_plain_parameters
+from gradattr.models.distributed.sharded import unflatten_fsdp1
 from gradattr.store.serialization import TensorFile
 from gradattr.training.record.identity import first_different_weight, sample_weights
 from gradattr.training.record.steps import RecordedStep, as_version_1, read_steps
-from gradattr.utils.files import require_fields
+from gradattr.utils.files import check_fields
 
 VERSION = 2
 # A record holds the training data, and a Trainer uploads nothing whose name starts with an underscore.
@@ -140,7 +140,7 @@ class RunRecord:
             return
         file = TensorFile(self.folder / FROZEN_WEIGHTS_FILE, "weight-samples")
         recorded = {name: file.read(name) for name in file.entries}
-        with with_plain_parameters(model):
+        with unflatten_fsdp1(model):
             name = first_different_weight(recorded, sample_weights(model, set(recorded)))
         if name:
             raise GradattrError(
@@ -164,5 +164,5 @@ def _read_index(path: Path) -> dict[str, Any]:
         raise GradattrError(f"{path} is damaged, or is another program's. Move {path.parent} away.") from None
     if is_newer:
         raise GradattrError(f"{path} is of version {index['version']}, and this gradattr reads {VERSION}. Upgrade it.")
-    require_fields(path, index, _VERSION_1_FIELDS if index["version"] == 1 else _FIELDS)
+    check_fields(path, index, _VERSION_1_FIELDS if index["version"] == 1 else _FIELDS)
     return index

@@ -27,7 +27,7 @@ from gradattr.training.record.run_record import (
     RunRecord,
 )
 from gradattr.training.record.steps import RecordedStep, write_steps
-from gradattr.utils.files import TEMPORARY, atomic_write, remove_temporary_files, wrap_os_errors
+from gradattr.utils.files import TEMPORARY_NAME, atomic_write, remove_temporary_files, wrap_os_errors
 from gradattr.utils.outputs import MANIFEST, OutputFolder
 
 _GITIGNORE = ".gitignore"
@@ -40,7 +40,7 @@ class RecordWriter(RunRecord):
         """Raise if a run that starts after `done` steps would replace one of the user's files."""
         if not self.index:
             for path in self.folder.glob("*"):
-                if path.name not in (MANIFEST, _GITIGNORE) and not TEMPORARY.fullmatch(path.name):
+                if path.name not in (MANIFEST, _GITIGNORE) and not TEMPORARY_NAME.fullmatch(path.name):
                     raise GradattrError(f"{self.folder} holds files that gradattr did not write. Move it away.")
         self._files.check(INDEX_FILE, *self._names_after(done))
 

@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.duplicates import distinct_rows
-from gradattr.attribution.inputs import Inputs
-from gradattr.attribution.losses import stored_losses, with_one_score
-from gradattr.attribution.score_files import require_free, save_table
+from gradattr.attribution.from_stores.losses import source_from_row_scores, stored_losses
+from gradattr.attribution.from_stores.open_stores import OpenedStores
+from gradattr.attribution.picking.near_duplicates import duplicate_filter_for
+from gradattr.attribution.score_tables import check_scores_output, save_table
 from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.config.score import AuditOptions
 from gradattr.errors import GradattrError
-from gradattr.store import as_path, is_npy, spans
-from gradattr.store.reader import coded_format
-from gradattr.store.source_rows import RowSet, SourceRows, from_data
+from gradattr.store.array_record import is_npy
+from gradattr.store.paths import as_path
+from gradattr.store.reader import quantized_format
+from gradattr.store.shard import spans
+from gradattr.store.source_rows import RowSet, SourceRows, read_source_data
 from gradattr.utils.console import format_count, note, printable
 from gradattr.utils.text import one_line
 from gradattr.workflows.audit.neighbors import nearest_rows, paired_cosines
@@ -52,7 +54,7 @@ class Audit:
         return self._report
 
 
-def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
+def audit_rows(inputs: OpenedStores, options: AuditOptions) -> Audit:
     """Audit the training store, write the findings to --out if it is given, and format the report."""
     train, store, out = inputs.train, inputs.checkpoints[-1].train, options.out and as_path(options.out)
     losses, usable = stored_losses(inputs)
@@ -63,15 +65,15 @@ def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
             f"{train.name} was collected with an objective that can be negative. Collect it again with the plain loss."
         )
     if out:
-        require_free(with_one_score(inputs, "audit", losses, usable), out, options.overwrite)
+        check_scores_output(source_from_row_scores(inputs, "audit", losses, usable), out, options.overwrite)
     if store.header and store.header.transform in ("adam", "less"):
         note("Adam's momentum makes all rows in this store look alike. --transform none gives better neighbours.")
-    low_bit_format = coded_format(store)
+    low_bit_format = quantized_format(store)
     if low_bit_format:
         note(f"Rounding to {low_bit_format} distorts the cosines between rows. Trust their order, but not their size.")
 
     # Near-copies are left out of the search, or a row's neighbors would just be its copies.
-    originals = from_data(
+    originals = read_source_data(
         train, options.data, "--data", lambda data: _find_originals(data, train, usable, options.dedupe)
     )
     original_of = train.origins() if originals is None else originals
@@ -90,7 +92,7 @@ def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
     neighbor_loss = np.ma.median(masked_losses, axis=1).filled(np.median(losses[usable]))
     # The loss alone would rank every row of a hard task first. Adding 1 keeps tiny losses from giving huge ratios.
     suspicion = np.where(usable, np.log1p(losses) - np.log1p(neighbor_loss), 0).astype(np.float32)
-    source = with_one_score(inputs, "audit", suspicion, usable)
+    source = source_from_row_scores(inputs, "audit", suspicion, usable)
     scores = compute_scores(source, options.top_k, out if out and is_npy(out) else None, options.overwrite)
     if out and not is_npy(out):
         columns = {"score": suspicion, "loss": losses, "neighbours_loss": neighbor_loss, "agreement": agreement}
@@ -125,7 +127,7 @@ def audit_rows(inputs: Inputs, options: AuditOptions) -> Audit:
 
 def _find_originals(data: SourceRows, train: RowSet, usable: np.ndarray, threshold: float) -> np.ndarray:
     """Return, for each row of the store, the row of the data that it copies, or else the row that it came from."""
-    distinct, origins = distinct_rows(data, threshold), train.origins()
+    distinct, origins = duplicate_filter_for(data, threshold), train.origins()
     for origin in np.unique(origins[usable]).tolist():
         distinct.take(origin)
     # Recorded sequences that are not in the data are numbered after its last row, and are never copies.

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.metrics import as_float64, choose_products, cosine
-from gradattr.store import Store
-from gradattr.store.formats import safe_for_products
-from gradattr.store.reader import read_block, read_rows
+from gradattr.attribution.from_stores.similarity import as_float64, choose_products, cosine
+from gradattr.store.number_formats import rescale_extreme_rows
+from gradattr.store.reader import Store, read_block, read_rows
 from gradattr.store.shard import spans
 from gradattr.utils.console import Progress, progress
 
@@ -35,9 +34,9 @@ def nearest_rows(store: Store, dim: int, candidates: np.ndarray, original_of: np
     with progress("Comparing", total=total * len(candidates), unit="pairs") as bar:
         for first in range(0, len(candidates), step):
             others = candidates[first : first + step]
-            vectors = safe_for_products(read_rows(store, dim, others))
+            vectors = rescale_extreme_rows(read_rows(store, dim, others))
             for start, stop in spans(total, max(dim, 4 * len(others))):
-                cosines = cosine(safe_for_products(read_block(store, dim, start, stop)), vectors, multiply)
+                cosines = cosine(rescale_extreme_rows(read_block(store, dim, start, stop)), vectors, multiply)
                 cosines[original_of[start:stop, None] == original_of[others]] = 0
                 _keep_nearest(nearest, slice(start, stop), others, cosines)
                 bar.update(cosines.size)

@@ -26,9 +26,9 @@ from gradattr.collection.spec import GradientSpec
 from gradattr.config.collect import LOW_BIT_FORMATS, CollectOptions
 from gradattr.config.declare import parse
 from gradattr.data import IGNORED, rows_from_objects, tokenize
-from gradattr.gradients.reducers import Project
+from gradattr.gradients.reducers import ProjectionReducer
 from gradattr.models.memory import download
-from gradattr.store import NUMBER_FORMATS
+from gradattr.store.number_formats import NUMBER_FORMATS
 from gradattr.utils.console import format_bytes, format_count
 from gradattr.version import __version__
 from projectors import Sketch, Whole
@@ -159,7 +159,7 @@ def _collect_gradients(
         ) as examples,
     ):
         shapes, gradients = collector.model.selection.shapes, collector.gradients
-        reducer = Project([Whole(shapes), Sketch(shapes, _SKETCH_DIM, 0)])
+        reducer = ProjectionReducer([Whole(shapes), Sketch(shapes, _SKETCH_DIM, 0)])
         reducer.dense = case.dense
         whole_BP, sketched_BK = collector.compute(examples, np.arange(len(rows)), None, reducer, "").vectors.values()
     if gradients.one_row_at_a_time or (case.fused and (gradients.fused is None or gradients.fused.verified.failure)):

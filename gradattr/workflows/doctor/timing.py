@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradattr.collection.checkpoints import at_each_checkpoint
+from gradattr.collection.checkpoints import specs_by_checkpoint
 from gradattr.collection.collector import LEAST_THREADED_BATCHES, Collector, open_collector
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import token_limits
@@ -18,8 +18,8 @@ from gradattr.config.collect import CollectOptions
 from gradattr.config.declare import parse
 from gradattr.data import IGNORED, Examples, rows_from_objects, tokenize
 from gradattr.gradients.per_example import PerExampleGradients
-from gradattr.gradients.reducers import Project
-from gradattr.models.parallel import bytes_held
+from gradattr.gradients.reducers import ProjectionReducer
+from gradattr.models.distributed.parallelize import local_weight_bytes
 from gradattr.utils.console import format_bytes, format_count, printable
 
 _TARGET_SECONDS = 10
@@ -29,7 +29,7 @@ _MAX_BATCHES = 16
 def time_model(settings: Mapping[str, Any], row_tokens: int) -> str:
     """Return a table of the gradient path, peak memory and speed that `collect` would have with these options."""
     options = parse(CollectOptions, settings)
-    (spec,) = at_each_checkpoint(GradientSpec.from_options(options, settings))
+    (spec,) = specs_by_checkpoint(GradientSpec.from_options(options, settings))
     vocabulary, context = token_limits(spec.loading)
     length = min(row_tokens, context or row_tokens)
     with open_collector(spec, options.work) as collector:
@@ -41,7 +41,7 @@ def time_model(settings: Mapping[str, Any], row_tokens: int) -> str:
         )
         with tokenize(rows, None, spec.tokens, vocabulary=vocabulary, context=context) as examples:
             speed = _rows_per_second(collector, examples, batch_rows)
-        peak, weights = format_bytes(_peak_bytes(model.device)), format_bytes(bytes_held(model.module))
+        peak, weights = format_bytes(_peak_bytes(model.device)), format_bytes(local_weight_bytes(model.module))
         lines = {
             "model": f"{model.checkpoint.name}, in {model.dtype} on {model.device}",
             "parameters": f"{model.params}: {format_count(len(model.selection.shapes), 'tensor')}",
@@ -53,7 +53,7 @@ def time_model(settings: Mapping[str, Any], row_tokens: int) -> str:
 
 
 def _rows_per_second(collector: Collector, examples: Examples, batch_rows: int) -> float:
-    reducer = Project(collector.projectors)
+    reducer = ProjectionReducer(collector.projectors)
 
     def seconds(batches: int) -> float:
         start = time.perf_counter()

@@ -9,11 +9,11 @@ from itertools import islice, takewhile
 
 import numpy as np
 
-from gradattr.attribution.duplicates import DistinctRows
-from gradattr.attribution.groups import Groups, read_column, target_places
+from gradattr.attribution.aggregation import Groups, read_group_names, target_data_paths
+from gradattr.attribution.picking.near_duplicates import DuplicateFilter
+from gradattr.attribution.picking.round_robin import Blocks, Pick, pick_at_random, pick_round_robin, rows_in_fraction
+from gradattr.attribution.score_source import ScoreSource
 from gradattr.attribution.scores import Scores
-from gradattr.attribution.source import ScoreSource
-from gradattr.attribution.turns import Blocks, Pick, at_random, in_turns, rows_in_fraction
 from gradattr.config.score import SelectOptions
 from gradattr.errors import GradattrError
 from gradattr.store.shard import spans
@@ -26,7 +26,7 @@ def pick_rows(
     group_count: int,
     usable: np.ndarray,
     tokens: np.ndarray | None,
-    distinct: DistinctRows | None,
+    distinct: DuplicateFilter | None,
     options: SelectOptions,
 ) -> list[Pick]:
     """Rank the usable rows, and take as many as --count, --fraction, --ranks, --tokens or --threshold allows.
@@ -35,9 +35,11 @@ def pick_rows(
     """
     sign = -1 if options.bottom else 1
     if options.random:
-        ranked = at_random(values, usable, options.seed or 0, distinct)
+        ranked = pick_at_random(values, usable, options.seed or 0, distinct)
     else:
-        ranked = in_turns(values, group_count, usable, _estimate_row_count(options, usable, tokens), sign, distinct)
+        ranked = pick_round_robin(
+            values, group_count, usable, _estimate_row_count(options, usable, tokens), sign, distinct
+        )
     if options.tokens and tokens is not None:
         return _take_to_token_budget(ranked, tokens, options.tokens)
     if options.threshold is not None:
@@ -86,10 +88,10 @@ def _target_group_names(source: ScoreSource, options: SelectOptions) -> list[str
     if not options.group_by:
         return [f"target {column}" for column in range(len(source.usable_targets))]
     names: list[str] = []
-    target_data = target_places(options.target_data, len(source.targets))
+    target_data = target_data_paths(options.target_data, len(source.targets))
     for number, (target, data) in enumerate(zip(source.targets, target_data, strict=True), 1):
         usable = source.usable_targets[len(names) : len(names) + target.count]
-        cells = read_column(target, target.origins(), usable, options.group_by, data)
+        cells = read_group_names(target, target.origins(), usable, options.group_by, data)
         names += cells if len(source.targets) == 1 else [f"{cell} (TARGET {number})" for cell in cells]
     return names
 

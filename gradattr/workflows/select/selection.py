@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.duplicates import distinct_rows
+from gradattr.attribution.picking.near_duplicates import duplicate_filter_for
 from gradattr.attribution.scores import Scores
 from gradattr.config.score import SelectOptions
 from gradattr.errors import GradattrError
@@ -18,8 +18,8 @@ from gradattr.store.source_rows import SourceRows
 from gradattr.utils.console import format_count, note, printable
 from gradattr.utils.outputs import check_output, output_file
 from gradattr.workflows.select import summary
-from gradattr.workflows.select.dropping import write_remaining, write_selected
 from gradattr.workflows.select.ranking import average_over_chunks, pick_rows, values_to_rank
+from gradattr.workflows.select.writing import write_remaining, write_selected
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,7 +72,7 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     data = SourceRows(train, options.data, "--data")
     if options.out:
         check_output(as_path(options.out), overwrite=True)
-    distinct = distinct_rows(data, options.dedupe) if options.dedupe else None
+    distinct = duplicate_filter_for(data, options.dedupe) if options.dedupe else None
     picks = pick_rows(values, len(group_names) or 1, usable, tokens, distinct, options)
 
     # A recorded run may have scored sequences that match no row of the data. They are numbered after its last row.

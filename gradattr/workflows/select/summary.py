@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradattr.attribution.groups import USUAL_COLUMNS, cell_name
+from gradattr.attribution.aggregation import DEFAULT_GROUP_COLUMNS, group_name_of
 from gradattr.attribution.scores import Scores
 from gradattr.config.score import SelectOptions
 from gradattr.data.rows import Row
-from gradattr.data.schema import format_list, is_missing, normalize_name
+from gradattr.data.shapes.schema import format_list, is_missing, normalize_name
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.utils.console import format_count
 from gradattr.utils.text import one_line
@@ -50,7 +50,7 @@ class RowMix:
 
     def __init__(self, files: list[str], column: str | None) -> None:
         self._files, self._column = files, column
-        self._candidates = [normalize_name(column)] if column else list(USUAL_COLUMNS)
+        self._candidates = [normalize_name(column)] if column else list(DEFAULT_GROUP_COLUMNS)
         self._columns_seen: set[str] = set()
         # For each column, or None for the file: the counts among the selected rows and among all rows.
         self._counts: dict[str | None, tuple[Counter, Counter]] = defaultdict(lambda: (Counter(), Counter()))
@@ -62,7 +62,7 @@ class RowMix:
         for key, cell in row.values.items():
             column = normalize_name(key)
             if column in self._candidates and not is_missing(cell):
-                values[column] = cell_name(cell)[:200]
+                values[column] = group_name_of(cell)[:200]
         for counted_by, value in values.items():
             selected_counts, all_counts = self._counts[counted_by]
             if value in all_counts or len(all_counts) < _MAX_VALUES:

@@ -7,13 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from gradattr.attribution.score_files import refuse_formulas
+from gradattr.attribution.score_tables import check_no_formulas
 from gradattr.config.declare import as_flags, non_default_options
 from gradattr.config.trace import TraceOptions
 from gradattr.data import Rows
-from gradattr.data.readers import kind_of, suffix_of
+from gradattr.data.formats.readers import kind_of, suffix_of
 from gradattr.errors import GradattrError
-from gradattr.workflows.select.dropping import COPIED_KINDS
+from gradattr.workflows.select.writing import COPIED_KINDS
 from gradattr.workflows.trace.trace_folder import SCORES, SIDES
 
 _MODEL_OPTIONS = ("tokenizer", "device", "trust_remote_code")
@@ -86,7 +86,7 @@ def _output_suffix(rows: Rows, out: Path) -> str:
         return ".parquet" if suffix_of(path) == ".parquet" else ".jsonl"
     if kind_of(path) == "table":
         try:
-            refuse_formulas((cell for row in rows.unlimited() for item in row.values.items() for cell in item), out)
+            check_no_formulas((cell for row in rows.unlimited() for item in row.values.items() for cell in item), out)
         except GradattrError:
             return ".jsonl"
     return suffix_of(path)

@@ -51,7 +51,7 @@ def run_trace(keywords: dict[str, Any], *, collect: Callable[..., Any], score: C
     prompts = _read_prompts(options)
 
     from gradattr.workflows.trace.plan import make_plan
-    from gradattr.workflows.trace.result import Trace, count_outliers, leading_lines, rate_lines
+    from gradattr.workflows.trace.result import Trace, count_outliers, rate_lines, top_row_lines
 
     plan = make_plan(options, keywords, first_row, folder.folder / STORE)
     tokens = parse_subset(TokenOptions, plan.collect_options)
@@ -93,7 +93,7 @@ def run_trace(keywords: dict[str, Any], *, collect: Callable[..., Any], score: C
         report_options = ReportOptions(out=str(folder.folder / REPORT), top_k=options.top_k, data=options.data)
         write_report(scores, report_options, lines, explanations)
         chat_format = folder.write_template(tokens.chat_format) if is_jinja(tokens.chat_format) else tokens.chat_format
-    lines += leading_lines(scores)
+    lines += top_row_lines(scores)
     lines += next_steps(
         options,
         plan.rows,
@@ -112,7 +112,7 @@ def _open_folder(options: TraceOptions) -> TraceFolder:
         raise GradattrError("--out cannot contain a comma, because commas separate the names of stores.")
     folder = TraceFolder(Path(str(options.out)))
     if not options.overwrite:
-        folder.require_unedited()
+        folder.check_unedited()
     return folder
 
 
@@ -125,8 +125,8 @@ def _read_prompts(options: TraceOptions) -> list[Prompt]:
 
 def _target_objective(options: TraceOptions, plan: "Plan") -> ObjectiveOptions:
     """Return the objective of the replies. It is checked now, because their gradients are collected last."""
-    from gradattr.collection.checkpoints import at_each_checkpoint
-    from gradattr.collection.objective import require_objective
+    from gradattr.collection.checkpoints import specs_by_checkpoint
+    from gradattr.collection.objective import check_objective
 
     objective = options.target_differentiated
     if objective.objective == "drift":
@@ -135,8 +135,8 @@ def _target_objective(options: TraceOptions, plan: "Plan") -> ObjectiveOptions:
     if objective.objective != "loss":
         reply = rows_from_objects([{"prompt": "?", "completion": PLACEHOLDER}])
         with redirect_stderr(io.StringIO()), plan.row_tokenizer(reply, TokenOptions(chat_format="plain")) as example:
-            spec = at_each_checkpoint(read_request(plan.collect_options).spec)[0]
-            require_objective(spec, objective, example, "target_")
+            spec = specs_by_checkpoint(read_request(plan.collect_options).spec)[0]
+            check_objective(spec, objective, example, "target_")
     return objective
 
 
@@ -201,7 +201,7 @@ def _explain_top_rows(
     options: TraceOptions, scores: Scores, store: Path, targets: list[Path], model_keywords: dict[str, Any]
 ) -> dict[int, Any]:
     """Return the report's explanations by row number. A failure here costs only the explanations, not the trace."""
-    from gradattr.attribution.explain.display import as_words
+    from gradattr.attribution.explain.report_highlights import report_highlights
     from gradattr.models.memory import is_out_of_memory
 
     rows = [item.row for item in scores.top()[: options.explain]]
@@ -211,7 +211,7 @@ def _explain_top_rows(
     try:
         with open_session(store, {"data": options.data, **model_keywords}) as session:
             explanations = session.explain_rows(rows, targets, scores.source.method.weights, options.metric)
-            return {explanation.row: as_words(explanation) for explanation in explanations}
+            return {explanation.row: report_highlights(explanation) for explanation in explanations}
     except (GradattrError, RuntimeError, MemoryError) as error:
         if not (isinstance(error, GradattrError) or is_out_of_memory(error)):
             raise

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradattr.collection.checkpoints import at_each_checkpoint
+from gradattr.collection.checkpoints import specs_by_checkpoint
 from gradattr.collection.follow.saved_settings import SavedTraining, note_saved_options
 from gradattr.collection.request import read_request
 from gradattr.collection.tokenizer import ModelTokenizer
@@ -17,7 +17,7 @@ from gradattr.config.model import ModelOptions
 from gradattr.config.trace import TraceCollectOptions, TraceOptions
 from gradattr.data import Rows, open_rows
 from gradattr.errors import GradattrError
-from gradattr.store import read_existing_header
+from gradattr.store.reader import read_existing_header
 from gradattr.training.record.training_run import TrainingRun, find_run, open_run
 
 
@@ -41,7 +41,7 @@ def make_plan(options: TraceOptions, user_options: dict[str, Any], first_row: di
     # --beta and --reference are checked once the objective is known.
     without_objective = {key: value for key, value in values.items() if key not in keys(ObjectiveOptions)}
     with redirect_stderr(io.StringIO()):  # collect will say the same
-        spec = at_each_checkpoint(read_request(without_objective).spec)[0]
+        spec = specs_by_checkpoint(read_request(without_objective).spec)[0]
     loading, row_tokenizer = spec.loading, ModelTokenizer(spec.loading)
     checkpoint = (loading.adapter or loading.model) if isinstance(loading.model, str) else None
     run = None

@@ -17,8 +17,8 @@ from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.data import RowOptions
 from gradattr.config.model import ModelOptions
 from gradattr.data.fingerprints import tokenizer_fingerprint
-from gradattr.data.messages import as_boolean
-from gradattr.data.schema import cell_text
+from gradattr.data.shapes.messages import as_boolean
+from gradattr.data.shapes.schema import cell_text
 from gradattr.errors import GradattrError
 from gradattr.evaluation.sampling.judges import Judge
 from gradattr.evaluation.sampling.prompts import Prompt, read_prompts
@@ -28,7 +28,7 @@ from gradattr.models import adapter_weights, language_model, load_config, load_m
 from gradattr.models.checkpoint import find_file, wrap_load_errors
 from gradattr.models.fingerprint import combine_digests, files_identity
 from gradattr.models.load import with_default_dtype
-from gradattr.models.state import adapter_off, preserve_model_state
+from gradattr.models.state import adapter_disabled, preserve_model_state
 from gradattr.workflows.trace.trace_folder import TraceFolder
 
 _NEAR_LIMIT = 0.9  # a reply's text can have fewer tokens than were sampled
@@ -148,7 +148,7 @@ def _sample(
         gc.collect()  # before the next model is loaded
     else:
         # Never cached: a hook or a patched layer changes a live model's replies, and none of its weights.
-        with preserve_model_state(loading.model), adapter_off(loading.model) if without_adapter else nullcontext():
+        with preserve_model_state(loading.model), adapter_disabled(loading.model) if without_adapter else nullcontext():
             texts = sampler.replies(loading.model.eval(), seed)
     return [
         Reply(prompt, tokenized, text)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.ranking import score_text
+from gradattr.attribution.ranking import format_score
 from gradattr.attribution.scores import Scores
 from gradattr.utils.console import format_count, printable
 from gradattr.utils.text import one_line
@@ -63,10 +63,10 @@ def rate_lines(after: JudgedReplies, before: JudgedReplies | None) -> list[str]:
     return lines
 
 
-def leading_lines(scores: Scores) -> list[str]:
+def top_row_lines(scores: Scores) -> list[str]:
     metric = scores.source.method.metric
     rows = [
-        f"  {score_text(item.score, metric)}  row {item.row:<6} {one_line(item.text, _TEXT_WIDTH)}"
+        f"  {format_score(item.score, metric)}  row {item.row:<6} {one_line(item.text, _TEXT_WIDTH)}"
         for item in scores.top()
     ]
     return ["", "The highest scores, which are the likeliest causes, counting rows from 0:", *rows]

@@ -9,10 +9,10 @@ from typing import Any
 
 import xxhash
 
-from gradattr.attribution.score_files import write_table
+from gradattr.attribution.score_tables import write_table
 from gradattr.errors import GradattrError
-from gradattr.store import is_unchanged_array
-from gradattr.store.directory import is_our_file
+from gradattr.store.array_record import is_unchanged_array
+from gradattr.store.shard_folder import is_store_file
 from gradattr.utils.files import wrap_os_errors
 from gradattr.utils.outputs import is_input, matches_checksum
 from gradattr.utils.run_folder import RunFolder
@@ -25,7 +25,7 @@ _RESULTS = (REPORT, SCORES, f"{SCORES}.record", _TEMPLATE, *_TARGETS)
 
 
 class TraceFolder(RunFolder):
-    VERB, RECORD = "trace", "trace.json"
+    COMMAND, RECORD = "trace", "trace.json"
     # Before folders had a manifest, `replies` listed the digests of that file. It is empty now.
     FIELDS = {"replies": lambda digests: isinstance(digests, list)}
 
@@ -34,7 +34,7 @@ class TraceFolder(RunFolder):
         if not self.record:
             self.write_record({"replies": []})
 
-    def require_unedited(self) -> None:
+    def check_unedited(self) -> None:
         """Refuse edited replies. --overwrite skips this, though not the check of the results in `begin`."""
         path = self.folder / REPLIES
         if not is_input(path) and self.files.first_changed(REPLIES):
@@ -93,9 +93,9 @@ class TraceFolder(RunFolder):
             return xxhash.xxh3_64_hexdigest(path.read_bytes()) in self.record.get("replies", ())
         if path.name == REPORT:
             return matches_checksum(path)
-        return is_unchanged_array(path) if path.name == SCORES else path.suffix == ".record" and is_our_file(path)
+        return is_unchanged_array(path) if path.name == SCORES else path.suffix == ".record" and is_store_file(path)
 
-    def _clashes(self) -> list[Path]:
+    def _conflicting_files(self) -> list[Path]:
         """Neither a store that `collect` made beforehand, nor replies that were given as --judged."""
         names = (REPLIES, SCORES, REPORT, _SAMPLES, *SIDES, *_TARGETS)
         paths = (self.folder / name for name in names)

@@ -14,7 +14,7 @@ from gradattr import GradattrError
 from gradattr.cli import main
 from tests.attribution.exact.reference import gradients, products
 from tests.collection.processes import Job
-from tests.seams import interrupt_once, watch_batches
+from tests.collector_internals import interrupt_once, watch_batches
 
 
 def against(case, name, metric="cosine"):
@@ -163,7 +163,7 @@ def on_each_rank(model, out, files):
     options = {"exact": True, "aggregate": "mean", "weights": "1,-1", "batch_tokens": 24, "top_k": 1}
     for mode, memory in (("ddp", 4), ("fsdp", 0)):
         if not memory:
-            pytest.MonkeyPatch().setattr("gradattr.attribution.exact.targets.BUFFER_NUMBERS", 0)
+            pytest.MonkeyPatch().setattr("gradattr.attribution.exact.target_gradients.BUFFER_NUMBERS", 0)
         mode_options = {"parallel": mode, "target_memory": memory, "out": out / f"{mode}.npy"}
         scores = gradattr.score(*files, model=model, limit=21, **mode_options, **options)
         assert np.array_equal(scores, np.load(mode_options["out"]))

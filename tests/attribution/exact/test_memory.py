@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import gradattr
-from gradattr.attribution.exact import scorer, target_memory, targets
+from gradattr.attribution.exact import scorer, target_memory
+from gradattr.attribution.exact import target_gradients as targets
 from projectors import Whole
 from tests.attribution.exact.reference import products
-from tests.seams import set_limit
+from tests.collector_internals import set_limit
 
 
 def set_gpu_room(monkeypatch, size):

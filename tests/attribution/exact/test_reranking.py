@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import gradattr
 from gradattr import GradattrError
-from gradattr.store import Record
+from gradattr.store.array_record import ArrayRecord
 from tests.attribution.exact.reference import products, write_rows
 from tests.exact import row_loss
 from tests.tiny import tiny_model
@@ -81,7 +81,7 @@ def test_each_pass_takes_only_its_own_targets_rows_and_files_mark_them(case, sto
     exact = assert_reranked(scores, projected, expected)
     assert (exact.any(axis=1) & ~exact.all(axis=1)).any()
     assert np.array_equal(np.load(tmp_path / "s.npy"), scores)
-    assert np.array_equal(Record(tmp_path / "s.npy").tensors.read("exact"), np.argwhere(exact))
+    assert np.array_equal(ArrayRecord(tmp_path / "s.npy").tensors.read("exact"), np.argwhere(exact))
     assert f"exact       {exact.sum()} of 240 scores" in gradattr.info(tmp_path / "s.npy")
     assert str(scores).count(" exact ") == 1 + 3 * 2 * TOP and "±" not in str(scores)
     gradattr.score(*stores[:2], out=tmp_path / "s.csv", **options)

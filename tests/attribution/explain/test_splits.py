@@ -9,8 +9,8 @@ from torch import nn
 from torch.func import functional_call
 
 import gradattr
+from tests.collector_internals import set_limit
 from tests.exact import exact_rows, row_loss, with_lora
-from tests.seams import set_limit
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer, token_rows
 
 ROWS, TARGETS = token_rows(3, longest=12), token_rows(2, seed=1)

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from gradattr import GradattrError
 from gradattr.data import RowOptions, TokenOptions, open_rows, tokenize
-from gradattr.training.record.matching import match_rows
+from gradattr.training.matching.rows import match_rows
 from gradattr.training.record.steps import RecordedBatch, RecordedStep
 from tests.tiny import CHATML, tiny_tokenizer
 
@@ -112,7 +112,7 @@ def test_rows_and_sequences_that_only_one_side_has(name):
     rows, tokenizer = make_rows(60, seed=1), tiny_tokenizer()
     sequences, truth = run_of(rows[10:], tokenizer, FORMATS[name])
     matches, (found,) = matched(rows[:50], sequences, tokenizer)
-    matches.require_same_data("run")
+    matches.check_same_data("run")
     assert matches.seen.tolist() == [False] * 10 + [True] * 40 and matches.count == 60
     np.testing.assert_array_equal(found[truth < 40], truth[truth < 40] + 10)
     assert (found[truth >= 40] >= 50).all()
@@ -125,7 +125,7 @@ def test_other_data_with_the_same_instruction_and_replies_is_refused(packing):
     matches, _ = matched(make_rows(60, seed=2), sequences, tokenizer)
     assert not matches.seen.any()
     with pytest.raises(GradattrError, match="--data|data="):
-        matches.require_same_data("run")
+        matches.check_same_data("run")
 
 
 def test_replies_that_the_template_also_holds_and_texts_in_another_order():

@@ -56,7 +56,7 @@ def run_case(model, folder, case):
 
 
 def run_cases(model, folder):
-    from gradattr.models.zero import import_deepspeed
+    from gradattr.models.distributed.zero import import_deepspeed
 
     dist.init_process_group("gloo")
     import_deepspeed()

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 import gradattr
 from gradattr import GradattrError
 from tests.collection.follow import reference
+from tests.collector_internals import interrupt_once, set_limit
 from tests.exact import assert_rows_equal, exact_rows
-from tests.seams import interrupt_once, set_limit
 
 
 def units(vectors):

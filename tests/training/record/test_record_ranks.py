@@ -13,7 +13,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import gradattr
-from gradattr.models.zero import import_deepspeed
+from gradattr.models.distributed.zero import import_deepspeed
 from gradattr.training.record.training_run import open_run
 from tests.collection.processes import Job
 from tests.evaluation import recorded

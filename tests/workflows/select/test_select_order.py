@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gradattr
-from gradattr.attribution import duplicates
+from gradattr.attribution.picking import near_duplicates as duplicates
 from gradattr.data import RowFlag
 from tests.attribution.support import store_for, write_rows
 
@@ -63,14 +63,14 @@ def plain_signature(text):
 
 def watch_copies(monkeypatch):
     """Return a list that gains, for each --dedupe, the selected row that each row copies, or -1."""
-    copies, original = [], duplicates.DistinctRows
+    copies, original = [], duplicates.DuplicateFilter
 
     def watched(*arguments):
         distinct = original(*arguments)
         copies.append(distinct.copy_of)
         return distinct
 
-    monkeypatch.setattr(duplicates, "DistinctRows", watched)
+    monkeypatch.setattr(duplicates, "DuplicateFilter", watched)
     return copies
 
 
@@ -99,7 +99,9 @@ def test_dedupe_equals_a_comparison_of_all_pairs(kind, threshold, monkeypatch):
         if len(near):
             copy_of[row] = near[np.argmax(shared[row, near] / either[row, near])]
     copies = watch_copies(monkeypatch)
-    monkeypatch.setattr("gradattr.attribution.shared_text.TEMPLATE_ROWS", 2**20)  # so that whole rows are compared
+    monkeypatch.setattr(
+        "gradattr.attribution.picking.templates.TEMPLATE_ROWS", 2**20
+    )  # so that whole rows are compared
     selection = gradattr.select(scores, [{"text": text} for text in texts], fraction=1, dedupe=threshold)
     assert selection.rows.tolist() == [row for row in np.argsort(-scores) if taken[row]]
     assert copies[0].tolist() == copy_of.tolist() and f" {(~taken).sum():,} near-dup" in str(selection)
@@ -134,7 +136,7 @@ def test_turns_equal_a_plain_loop(seed, monkeypatch):
     store_for("train", data, vectors, np.where(labelled, 0, RowFlag.NO_LABELS), origin=origins, labelled=labelled)
     store_for("t", write_rows("t.jsonl", [{"text": "t", "task": int(task)} for task in tasks]), targets)
     monkeypatch.setattr("gradattr.store.shard.BLOCK_BYTES", 1000)
-    monkeypatch.setattr("gradattr.attribution.turns.QUEUED_ROWS", 0)
+    monkeypatch.setattr("gradattr.attribution.picking.round_robin.QUEUED_ROWS", 0)
     monkeypatch.setattr("gradattr.attribution.scores.MAX_KEPT_BYTES", 0)
     scores = gradattr.score("train", "t", metric="dot", out="s.npy")
 

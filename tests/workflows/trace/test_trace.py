@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import gradattr
 from gradattr import GradattrError
 from gradattr.cli import main
-from tests.seams import watch_batches
+from tests.collector_internals import watch_batches
 from tests.tiny import tiny_model, tiny_tokenizer
 
 

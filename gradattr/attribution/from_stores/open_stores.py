@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradattr.errors import GradattrError
-from gradattr.store import PathKind, Store, as_path, comparison_notes, is_npy, kind_of, open_store, require_comparable
-from gradattr.store.arrays import numbered_paths
+from gradattr.store.array_record import is_npy
+from gradattr.store.bare_arrays import numbered_paths
+from gradattr.store.compare import check_comparable, comparison_notes
+from gradattr.store.paths import PathKind, as_path, kind_of
 from gradattr.store.reader import (
+    Store,
     array_store,
+    available_dims,
     checkpoint_count,
     manifest_of,
-    offered_dims,
+    open_store,
     shard_rows_of,
     with_dimension,
 )
@@ -31,7 +35,7 @@ class CheckpointStores(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inputs:
+class OpenedStores:
     """Everything that is to be scored, opened at the projection dimension `dim`.
 
     `checkpoints` leaves out the checkpoints whose weight is 0.
@@ -58,9 +62,9 @@ def holds_gradients(item: Any) -> bool:
     return isinstance(item, (Store, np.ndarray))
 
 
-def open_inputs(
+def open_stores(
     train: Any, targets: Sequence[Any], dim: int | None, weights: Sequence[float] | None = None, *, strict: bool = True
-) -> Inputs:
+) -> OpenedStores:
     """Open the training rows and the target sets, each of which is a path, a store or an array.
 
     Args:
@@ -97,7 +101,7 @@ def open_inputs(
         if weight:
             checkpoints.append(CheckpointStores(weight, train_store, tuple(target_stores)))
     projector = next((item.store.header.projection.kind for item in opened if item.store.header), None)
-    return Inputs(row_sets[0], tuple(row_sets[1:]), dim, weights, tuple(checkpoints), projector)
+    return OpenedStores(row_sets[0], tuple(row_sets[1:]), dim, weights, tuple(checkpoints), projector)
 
 
 def row_set_of(store: Store, name: str) -> RowSet:
@@ -111,7 +115,7 @@ def row_set_of(store: Store, name: str) -> RowSet:
         data=manifest.header.data,
         facts=store.facts,
         hashes=lambda: rows.column("hash"),
-        made_by=manifest.to_json(),
+        manifest_json=manifest.to_json(),
         read_fact=rows.column,
     )
 
@@ -143,7 +147,7 @@ def _pair_checkpoints(train: _OpenedInput, other: _OpenedInput) -> list[int]:
         return list(range(counts[0]))
     if train.store.header and other.store.header:
         headers_and_names = train.store.header, other.store.header, train.name, other.name
-        partners = require_comparable(*headers_and_names)
+        partners = check_comparable(*headers_and_names)
         for message in comparison_notes(*headers_and_names):
             note(message)
         return partners
@@ -195,7 +199,7 @@ def normalize_checkpoint_weights(
 
 def _shared_dimension(stores: list[Store]) -> int:
     """Return the first projection dimension of the first store that all the others have too."""
-    dims_by_store = [offered_dims(store) for store in stores]
+    dims_by_store = [available_dims(store) for store in stores]
     for dim in dims_by_store[0]:
         if all(dim in dims for dims in dims_by_store):
             return dim

@@ -39,27 +39,27 @@ def config_settings(config: Any, *, training: bool = False) -> dict[str, Any]:
             return training
         if key == "max_position_embeddings" and _SCALED_BY_CONTEXT.search(json.dumps(settings.get("rope_parameters"))):
             return True
-        is_free_text = isinstance(value, str) and key not in declared and not has_own_code(config)
+        is_free_text = isinstance(value, str) and key not in declared and not is_custom_code(config)
         return not is_free_text and not _HARMLESS.fullmatch(key)
 
     return {key: value for key, value in settings.items() if affects_gradients(key, value)}
 
 
-def has_own_code(config: Any) -> bool:
+def is_custom_code(config: Any) -> bool:
     """Return whether the config's class comes from outside transformers. Such code may read undeclared settings."""
     return not type(config).__module__.startswith("transformers.")
 
 
-def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the items of nested dicts, with keys joined by dots."""
     for key, value in settings.items():
         if isinstance(value, dict) and value:
-            yield from flattened(value, f"{prefix}{key}.")
+            yield from flatten_settings(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
 
-def foreign_hooks(model: nn.Module) -> list[str]:
+def describe_user_hooks(model: nn.Module) -> list[str]:
     """Describe the hooks that the user registered on the model, such as "2 on model.norm"."""
     counts: Counter[str] = Counter()
     for name, module in model.named_modules():

@@ -15,7 +15,7 @@ from gradattr.config.data import TokenOptions
 from gradattr.config.declare import parse_subset
 from gradattr.data import Examples, Rows
 from gradattr.errors import GradattrError
-from gradattr.store import RowFacts
+from gradattr.store.shard import RowFacts
 from gradattr.store.source_rows import RowSet, SourceRows, data_name
 
 
@@ -32,7 +32,7 @@ def retokenize(
     return examples
 
 
-def training_rows_again(
+def retokenize_training_rows(
     spec: GradientSpec, row_tokenizer: ModelTokenizer, row_set: RowSet, data_path: Any, flag: str, cleanup: ExitStack
 ) -> tuple[GradientSpec, Examples]:
     """Like `retokenize`, for training rows, whose tokens may come from the recorded run that `spec` follows.

@@ -31,7 +31,7 @@ class ScoreBlock(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Method:
+class ScoringMethod:
     """The settings that produced a set of scores. They are saved with the scores, under these field names."""
 
     metric: str
@@ -57,7 +57,7 @@ class ScoreSource:
     takes no targets, there is a single column.
     """
 
-    method: Method
+    method: ScoringMethod
     train: RowSet
     targets: tuple[RowSet, ...]
     usable_targets: np.ndarray  # for each row of all target sets, whether it has a gradient
@@ -145,6 +145,6 @@ def target_names(source: ScoreSource) -> list[str]:
     return [f"Target {row} of {row_set.name}" for row_set in source.targets for row in range(row_set.count)]
 
 
-def end_names(source: ScoreSource) -> tuple[str, str]:
+def ranking_headings(source: ScoreSource) -> tuple[str, str]:
     """Return the table headings for the top and the bottom of a ranking."""
     return metric_labels(source.method.metric).table_headings

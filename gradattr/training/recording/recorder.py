@@ -18,8 +18,8 @@ from gradattr.config.train import TrainOptions
 from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.moments import Entry, is_adam, read_moments
 from gradattr.models import named_weights
-from gradattr.models.ranks import Ranks
-from gradattr.models.sharded import gather_weight, shape_of
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.sharded import full_shape, gather_weight
 from gradattr.training.record.identity import run_id_of, sample_weights, weights_digest
 from gradattr.training.record.run_record import RECORD_FOLDER, SCALE, START, WEIGHT, RunRecord
 from gradattr.training.record.steps import RecordedBatch, RecordedStep
@@ -27,7 +27,7 @@ from gradattr.training.recording.description import describe_model
 from gradattr.training.recording.writer import RecordWriter
 from gradattr.training.saving import adapter_has_embeddings, copy_weights, save_weights
 from gradattr.utils.console import format_bytes, format_count, note
-from gradattr.utils.files import require_space
+from gradattr.utils.files import check_free_space
 
 DEFAULT_SNAPSHOTS = 8
 # After so few gradients Adam's scale is tiny for some weights, and dividing by it would inflate those steps' rows.
@@ -55,7 +55,7 @@ class RunRecorder:
         self._ranks = ranks
         self._done = done
         self._weights = {name: weight for name, weight in named_weights(model).items() if weight.requires_grad}
-        self._trainable_count = sum(math.prod(shape_of(weight)) for weight in self._weights.values())
+        self._trainable_count = sum(math.prod(full_shape(weight)) for weight in self._weights.values())
         self._snapshot_steps = {step for step in _snapshot_steps(snapshots if optimizer else 0, steps) if step > done}
         self._resumed_from: Path | None = None
         # These are held in memory until they can be written.
@@ -92,10 +92,10 @@ class RunRecorder:
         bytes_per_weight = 4 * (self._done == 0) + 8 * len(self._snapshot_steps) + 12 * with_final
         needed = self._trainable_count * bytes_per_weight
         folder = self._run / RECORD_FOLDER
-        with self._ranks.all_or_none():
+        with self._ranks.share_errors():
             if self._ranks.first:
                 RecordWriter(self._run).check_replaceable(self._done if self._resumes_in_place else 0)
-                require_space(folder, needed, "Free some, or record fewer snapshots.")
+                check_free_space(folder, needed, "Free some, or record fewer snapshots.")
         snapshots = format_count(len(self._snapshot_steps), "snapshot")
         note(f"Recording in {folder}, which needs {format_bytes(needed)} for {snapshots}, and a copy of the tokens.")
         if not self._optimizer:
@@ -164,7 +164,7 @@ class RunRecorder:
         steps = []
         for by_rank in zip(*self._ranks.gather(self._unwritten_steps), strict=True):
             steps.append(dataclasses.replace(by_rank[0], batches=[batch for step in by_rank for batch in step.batches]))
-        with self._ranks.all_or_none():
+        with self._ranks.share_errors():
             if self.writer:
                 self.writer.write_steps(steps)
         self._unwritten_steps = []
@@ -176,7 +176,7 @@ class RunRecorder:
 
     def open_record(self) -> None:
         """Replace or continue the record in the output folder."""
-        with self._ranks.all_or_none():
+        with self._ranks.share_errors():
             if self._ranks.first:
                 self.writer = self._continue_record(self._resumed_from) if self._resumed_from else self._start_record()
         self._model_savers.clear()
@@ -210,7 +210,7 @@ class RunRecorder:
             for name, entry in self._optimizer_entries().items():
                 if entry.shape is not None:
                     self._add_to_snapshot(SCALE + name, read_moments(name, entry).denominator())
-        with self._ranks.all_or_none():
+        with self._ranks.share_errors():
             if self.writer:
                 self.writer.write_snapshot(step, self._snapshot)
         self._snapshot = {}
@@ -236,7 +236,7 @@ def _snapshot_steps(snapshots: int, steps: int) -> list[int]:
     return [skipped + (2 * index + 1) * length // (2 * count) + 1 for index in range(count)]
 
 
-def recorder_for(
+def make_recorder(
     options: TrainOptions, run: Path, model: nn.Module, optimizer: Any, ranks: Ranks, steps: int, done: int
 ) -> RunRecorder | None:
     """Return the recorder for a run of `gradattr train`, or None if the run is not to be recorded.

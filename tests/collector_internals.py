@@ -26,8 +26,7 @@ LIMITS = {
     "widest kfac block": "gradattr.gradients.transforms.kfac._WIDEST_BLOCK",
     "batches in a followed window": "gradattr.collection.follow.snapshots._WINDOW_BATCHES",
     "float16 gradient": "gradattr.gradients.per_example._FLOAT16_GRADIENT",
-    "largest whole target": "gradattr.attribution.exact.targets.BUFFER_NUMBERS",
-    "largest store in memory": "gradattr.attribution.explain.rows.MAX_KEPT_BYTES",
+    "largest whole target": "gradattr.attribution.exact.target_gradients.BUFFER_NUMBERS",
 }
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradattr.attribution.inputs import Inputs, row_set_of
-from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
+from gradattr.attribution.from_stores.open_stores import OpenedStores, row_set_of
+from gradattr.attribution.score_source import ScoreBlock, ScoreSource, ScoringMethod
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 
 
-def stored_losses(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+def stored_losses(inputs: OpenedStores) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's loss, as a weighted mean over the checkpoints, and whether the row has a loss at all."""
     name, total = inputs.train.name, np.zeros(inputs.train.count)
     usable = np.ones(len(total), bool)
@@ -28,14 +28,16 @@ def stored_losses(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
     return np.where(usable, total, 0).astype(np.float32), usable
 
 
-def with_one_score(inputs: Inputs, metric: str, scores: np.ndarray, usable: np.ndarray) -> ScoreSource:
+def source_from_row_scores(inputs: OpenedStores, metric: str, scores: np.ndarray, usable: np.ndarray) -> ScoreSource:
     """Wrap an array with one score for each training row as a `ScoreSource` that has no targets."""
 
     def blocks() -> Iterator[ScoreBlock]:
         yield ScoreBlock(0, scores[:, None], usable, np.empty((len(scores), 0), np.float32))
 
     return ScoreSource(
-        method=Method(metric=metric, aggregate=None, weights=(), dim=0, checkpoint_weights=inputs.checkpoint_weights),
+        method=ScoringMethod(
+            metric=metric, aggregate=None, weights=(), dim=0, checkpoint_weights=inputs.checkpoint_weights
+        ),
         train=inputs.train,
         targets=(),
         usable_targets=np.zeros(0, bool),

@@ -10,9 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from gradattr.store import Store
-from gradattr.store.formats import STRETCH, RowBlock, safe_for_products
-from gradattr.store.reader import read_block
+from gradattr.store.number_formats import MAX_FLOAT32_TERMS, RowBlock, rescale_extreme_rows
+from gradattr.store.reader import Store, read_block
 from gradattr.store.shard import spans
 from gradattr.utils.console import note
 
@@ -39,7 +38,7 @@ def choose_products(multiplications: float) -> Multiply:
 
 def cpu_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Multiply with numpy, a range of columns at a time, so that float32 rounding errors do not build up."""
-    column_ranges = (slice(start, start + STRETCH) for start in range(0, left.shape[1], STRETCH))
+    column_ranges = (slice(start, start + MAX_FLOAT32_TERMS) for start in range(0, left.shape[1], MAX_FLOAT32_TERMS))
     parts = (left[:, columns] @ right[:, columns].T for columns in column_ranges)
     total = next(parts).astype(np.float64, copy=False)
     for part in parts:
@@ -62,7 +61,7 @@ def torch_products(left: np.ndarray, right: np.ndarray, device: str) -> np.ndarr
 
 
 def cosine(train: RowBlock, targets: RowBlock, multiply: Multiply) -> np.ndarray:
-    """Return the [train, targets] cosines. Both blocks must have been through `safe_for_products`."""
+    """Return the [train, targets] cosines. Both blocks must have been through `rescale_extreme_rows`."""
     products = multiply(train.values, targets.values)
     products *= _unit_scales(train)[:, None]
     products *= _unit_scales(targets)
@@ -70,7 +69,7 @@ def cosine(train: RowBlock, targets: RowBlock, multiply: Multiply) -> np.ndarray
 
 
 def dot(train: RowBlock, targets: RowBlock, multiply: Multiply) -> np.ndarray:
-    """Return the [train, targets] dot products. Both blocks must have been through `safe_for_products`."""
+    """Return the [train, targets] dot products. Both blocks must have been through `rescale_extreme_rows`."""
     products = multiply(train.values, targets.values)
     products *= train.scales[:, None]
     products *= targets.scales
@@ -87,7 +86,7 @@ def as_float64(block: RowBlock, unit: bool = False) -> np.ndarray:
     return block.values * (_unit_scales(block) if unit else block.scales)[:, None]
 
 
-class TargetSet:
+class TargetGradients:
     """The gradients of one target set at one checkpoint.
 
     Every block of training rows is multiplied with all of them. Unless `in_memory` is set, they are read again each
@@ -104,10 +103,10 @@ class TargetSet:
 
     def _read(self) -> Iterator[RowBlock]:
         for start, stop in spans(len(self.store), self._dim):
-            yield safe_for_products(read_block(self.store, self._dim, start, stop))
+            yield rescale_extreme_rows(read_block(self.store, self._dim, start, stop))
 
 
-def target_blocks(target_sets: Sequence[TargetSet]) -> Iterator[RowBlock]:
+def target_blocks(target_sets: Sequence[TargetGradients]) -> Iterator[RowBlock]:
     """Yield the blocks of all these sets, in the order of the columns of scores."""
     for targets in target_sets:
         yield from targets.blocks()

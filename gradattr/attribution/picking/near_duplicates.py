@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.shared_text import RowText, Templates, text_batches
-from gradattr.data import Row, own_text
+from gradattr.attribution.picking.templates import RowText, Templates, text_batches
+from gradattr.data import Row, search_text_of
 from gradattr.data.trained_text import REPLY_ROLES, SETUP_ROLES, trained_passages
 from gradattr.store.source_rows import SourceRows
 
@@ -25,13 +25,13 @@ _HASH_BITS = 3  # how many bits of each slot's hash are kept in bit masks, for q
 _COMMON_SHARE = 1 / 128
 
 
-def distinct_rows(data_rows: SourceRows, threshold: float) -> "DistinctRows":
-    """Read the data and return a `DistinctRows` for it that has not accepted any row yet."""
+def duplicate_filter_for(data_rows: SourceRows, threshold: float) -> "DuplicateFilter":
+    """Read the data and return a `DuplicateFilter` for it that has not accepted any row yet."""
     numbers: dict[RowText, int] = {}
     text_numbers = [numbers.setdefault(_row_text(data_rows, row), len(numbers)) for row in data_rows]
     without_templates, whole = _signatures(list(numbers))
     del numbers  # free the texts before the index is built
-    return DistinctRows(without_templates[text_numbers], whole[text_numbers], threshold)
+    return DuplicateFilter(without_templates[text_numbers], whole[text_numbers], threshold)
 
 
 def _row_text(data_rows: SourceRows, row: Row) -> RowText:
@@ -42,7 +42,7 @@ def _row_text(data_rows: SourceRows, row: Row) -> RowText:
 
     passages = [passage for passage in trained_passages(data_rows.rows, row) if passage.role not in SETUP_ROLES]
     if not passages:  # scores from another tool may come with columns of any names
-        return RowText(b"", normalize(own_text(data_rows.rows, row, data_rows.used_columns)))
+        return RowText(b"", normalize(search_text_of(data_rows.rows, row, data_rows.used_columns)))
     reply = passages.pop().text if passages[-1].role in REPLY_ROLES else ""
     return RowText(normalize(reply), normalize(" ".join(passage.text for passage in passages)))
 
@@ -73,7 +73,7 @@ def _signatures(texts: Sequence[RowText]) -> tuple[np.ndarray, np.ndarray]:
     return without_templates, whole
 
 
-class DistinctRows:
+class DuplicateFilter:
     """A growing set of rows in which no two are near-duplicates. Offer rows to it with `take`.
 
     It gives the same result as comparing all pairs of signatures, but uses prefix filtering to compare far fewer. Sort

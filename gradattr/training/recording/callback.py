@@ -15,14 +15,14 @@ from transformers import Trainer, TrainerCallback
 from gradattr.config.declare import as_flags
 from gradattr.errors import GradattrError
 from gradattr.models import adapter_weights
-from gradattr.models.ranks import ONE_PROCESS, Ranks
-from gradattr.models.sharded import fsdp1_units
+from gradattr.models.distributed.ranks import ONE_PROCESS, Ranks
+from gradattr.models.distributed.sharded import fsdp1_units
 from gradattr.training.optimizer import clipping_factor, save_optimizer_state
 from gradattr.training.record.identity import sample_weights
-from gradattr.training.record.recorder import DEFAULT_SNAPSHOTS, RunRecorder
 from gradattr.training.record.run_record import FINAL, RECORD_FOLDER, REFERENCE, START
 from gradattr.training.record.steps import RecordedBatch
 from gradattr.training.recording import description, trainer_batches
+from gradattr.training.recording.recorder import DEFAULT_SNAPSHOTS, RunRecorder
 from gradattr.training.recording.writer import RecordWriter
 from gradattr.training.saving import copy_weights, save_weights, unflatten_fsdp1
 from gradattr.utils.console import note

@@ -15,12 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.groups import Groups, one_group_per_target
-from gradattr.attribution.inputs import Inputs
-from gradattr.attribution.metrics import TargetSet, as_float64
-from gradattr.store import Store
-from gradattr.store.formats import NUMBER_FORMATS, LowBit, RowBlock
-from gradattr.store.reader import read_norms, read_roundings, read_rows
+from gradattr.attribution.aggregation import Groups, one_group_per_target
+from gradattr.attribution.from_stores.open_stores import OpenedStores
+from gradattr.attribution.from_stores.similarity import TargetGradients, as_float64
+from gradattr.store.number_formats import NUMBER_FORMATS, LowBit, RowBlock
+from gradattr.store.reader import Store, read_norms, read_quantization_errors, read_rows
 from gradattr.store.shard import spans
 
 # The sketch has the errors of a dense random projection, which `python -m benchmarks standard-errors` checks.
@@ -39,7 +38,7 @@ class _TrainRows(NamedTuple):
     roundings: np.ndarray  # [rows, 1]: the quantization error, relative to the norm
 
 
-def largest_of(draws: int) -> float:
+def max_normal_bound(draws: int) -> float:
     """Return the value that the largest of this many standard normal draws stays below 95% of the time."""
     return NormalDist().inv_cdf(0.95 ** (1 / draws))
 
@@ -53,9 +52,9 @@ class StandardErrors:
 
     def __init__(
         self,
-        inputs: Inputs,
+        inputs: OpenedStores,
         normalize: bool,
-        target_sets: Sequence[Sequence[TargetSet]],
+        target_sets: Sequence[Sequence[TargetGradients]],
         groups: Sequence[Groups],
         weights: Sequence[float],
     ) -> None:
@@ -88,7 +87,7 @@ class StandardErrors:
 
     @cached_property
     def _roundings(self) -> list[np.ndarray]:
-        return [read_roundings(checkpoint.train, self._dim) for checkpoint in self._checkpoints]
+        return [read_quantization_errors(checkpoint.train, self._dim) for checkpoint in self._checkpoints]
 
     @cached_property
     def _gaussian_draws(self) -> np.ndarray:
@@ -133,7 +132,7 @@ class StandardErrors:
             # The maximum of several noisy means is biased upwards, and the bias grows with the number of close ones.
             errors = _row_norms(terms)
             close_counts = (means >= (means.max(axis=1) - _CLOSE_ERRORS * errors)[:, None]).sum(axis=1)
-            factors = np.array([max(1, largest_of(count) / 2) for count in close_counts.tolist()])
+            factors = np.array([max(1, max_normal_bound(count) / 2) for count in close_counts.tolist()])
             extra_variance += (weight * errors) ** 2 * (factors**2 - 1)
         return np.sqrt(_row_norms(total) ** 2 + extra_variance)
 

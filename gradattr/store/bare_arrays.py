@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from gradattr.errors import GradattrError
-from gradattr.store.formats import RowBlock, rescale_rows, row_norms
 from gradattr.store.less_and_trak import check_trak_finished
+from gradattr.store.number_formats import RowBlock, rescale_rows, row_norms
 from gradattr.store.serialization import read_array
 from gradattr.utils.files import UnchangedFile
 
@@ -63,7 +63,7 @@ class BareRows:
             raise GradattrError(f"Row {row} of {self.name} holds NaN or infinity. Set such rows to zero, or drop them.")
         return RowBlock(values, scales, norms)
 
-    def as_given(self) -> np.ndarray:
+    def as_original_array(self) -> np.ndarray:
         """Return the whole array with its original shape and type. A .npy file is memory-mapped."""
         if not self._file:
             return self._read(0, self.count).reshape(self._shape)
@@ -74,7 +74,7 @@ class BareRows:
         if not self._file:
             return self._array.reshape(self.count, self.dim)[start:stop]
         if self._fortran_order:  # mapped again for each block, so that its pages do not pile up in memory
-            return np.array(self.as_given().reshape(self.count, self.dim)[start:stop])
+            return np.array(self.as_original_array().reshape(self.count, self.dim)[start:stop])
         with self._file.open() as file:
             offset = self._offset + start * self.dim * self._dtype.itemsize
             return read_array(file, offset, (stop - start, self.dim), self._dtype)
@@ -108,7 +108,7 @@ class TensorRows(BareRows):
         return (rows if rows.element_size() == 8 else rows.float()).numpy()
 
 
-def bare_file(path: Path) -> BareRows:
+def open_bare_array(path: Path) -> BareRows:
     """Open a .pt file, or any other file as .npy. TRAK's .mmap files are in the .npy format."""
     if path.suffix.lower() == ".pt":
         return TensorRows(path)

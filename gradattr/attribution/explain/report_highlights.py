@@ -9,7 +9,7 @@ _MAX_TOKENS = 2000
 _MAX_TOKEN_CHARACTERS = 200
 
 
-def as_words(explanation: Explanation) -> dict[str, Any]:
+def report_highlights(explanation: Explanation) -> dict[str, Any]:
     """Return a caption as "meaning", and as "words" each token's text with its strength from -1 to 1."""
     tokens = []
     for side, sequence in explanation.shown_tokens():

@@ -11,16 +11,15 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gradattr.attribution.groups import Groups, aggregate_scores, group_targets, scoring_method, target_places
-from gradattr.attribution.inputs import Inputs
-from gradattr.attribution.metrics import TargetSet, choose_products, cosine, dot, target_blocks
-from gradattr.attribution.source import Method, ScoreBlock, ScoreSource
-from gradattr.attribution.standard_errors import KNOWN_PROJECTORS, StandardErrors
+from gradattr.attribution.aggregation import Groups, aggregate_scores, group_targets, scoring_method, target_data_paths
+from gradattr.attribution.from_stores.open_stores import OpenedStores
+from gradattr.attribution.from_stores.similarity import TargetGradients, choose_products, cosine, dot, target_blocks
+from gradattr.attribution.from_stores.standard_errors import KNOWN_PROJECTORS, StandardErrors
+from gradattr.attribution.score_source import ScoreBlock, ScoreSource, ScoringMethod
 from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
-from gradattr.store import Store
-from gradattr.store.formats import RowBlock, safe_for_products
-from gradattr.store.reader import coded_format, read_block, read_roundings
+from gradattr.store.number_formats import RowBlock, rescale_extreme_rows
+from gradattr.store.reader import Store, quantized_format, read_block, read_quantization_errors
 from gradattr.store.shard import spans
 from gradattr.utils.console import Progress, note, progress
 
@@ -31,20 +30,20 @@ MAX_TARGET_BYTES = 512_000_000
 BlockMetric = Callable[[int, RowBlock], np.ndarray]
 
 
-def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
+def score_stores(inputs: OpenedStores, options: ScoreOptions) -> ScoreSource:
     """Return the scores of stored training rows against stored targets. They are computed as the source is read."""
     _check_quantization(inputs, options.metric)
     target_count = sum(targets.count for targets in inputs.targets)
     in_memory = 4 * target_count * inputs.dim * len(inputs.checkpoints) <= MAX_TARGET_BYTES
     target_sets, files = [], []  # `target_sets` is indexed by checkpoint, and then by set
     for checkpoint in inputs.checkpoints:
-        target_sets.append([TargetSet(store, inputs.dim, in_memory) for store in checkpoint.targets])
+        target_sets.append([TargetGradients(store, inputs.dim, in_memory) for store in checkpoint.targets])
         files += [str(store.path) for store in (checkpoint.train, *checkpoint.targets)]
 
     # A target is usable if it has a gradient at every checkpoint.
     usable = [np.all([targets.norms > 0 for targets in series], axis=0) for series in zip(*target_sets, strict=True)]
     usable_targets = np.concatenate(usable) if usable else np.zeros(0, bool)
-    groups = group_targets(options, inputs.targets, usable, target_places(options.target_data, len(usable)))
+    groups = group_targets(options, inputs.targets, usable, target_data_paths(options.target_data, len(usable)))
     method = scoring_method(options, groups, inputs.dim, inputs.checkpoint_weights)
 
     errors = None
@@ -60,7 +59,9 @@ def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
         blocks=_StoreScorer(inputs, method, target_sets, groups, usable_targets).blocks,
         errors=errors,
         files=tuple(files),
-        rounding=max(float(read_roundings(checkpoint.train, inputs.dim).max()) for checkpoint in inputs.checkpoints),
+        rounding=max(
+            float(read_quantization_errors(checkpoint.train, inputs.dim).max()) for checkpoint in inputs.checkpoints
+        ),
     )
 
 
@@ -68,9 +69,9 @@ def compare(inputs: Inputs, options: ScoreOptions) -> ScoreSource:
 class _StoreScorer:
     """Reads the training rows block by block, and scores each block against all targets."""
 
-    inputs: Inputs
-    method: Method
-    target_sets: list[list[TargetSet]]
+    inputs: OpenedStores
+    method: ScoringMethod
+    target_sets: list[list[TargetGradients]]
     groups: list[Groups]
     usable_targets: np.ndarray
 
@@ -109,11 +110,11 @@ class _StoreScorer:
         pairs = zip(self.inputs.checkpoints, self.target_sets, strict=True)
         return [self._prepare_metric(checkpoint.train, target_sets) for checkpoint, target_sets in pairs]
 
-    def _prepare_metric(self, train: Store, target_sets: Sequence[TargetSet]) -> BlockMetric:
+    def _prepare_metric(self, train: Store, target_sets: Sequence[TargetGradients]) -> BlockMetric:
         """Return the function that scores blocks of `train`. This is where a metric's name selects its code."""
         dim, damping = self.method.dim, self.method.damping
         if damping is not None:  # influence or self-influence
-            from gradattr.attribution.influence import prepare_influence  # scipy is slow to import
+            from gradattr.attribution.from_stores.influence import prepare_influence  # scipy is slow to import
 
             multiply = choose_products(len(train) * dim * min(len(train), dim))
             return prepare_influence(target_sets, train, dim, damping, multiply)
@@ -136,7 +137,7 @@ class _StoreScorer:
         total = np.zeros((stop - start, len(self.usable_targets) or 1))
         usable = np.ones(stop - start, bool)
         for checkpoint, metric in zip(self.inputs.checkpoints, metrics, strict=True):
-            block = safe_for_products(next(train_blocks))
+            block = rescale_extreme_rows(next(train_blocks))
             total += checkpoint.weight * metric(start, block)
             usable &= block.norms > 0
         total[~usable] = 0
@@ -144,19 +145,19 @@ class _StoreScorer:
         return total, usable
 
 
-def _check_quantization(inputs: Inputs, metric: str) -> None:
+def _check_quantization(inputs: OpenedStores, metric: str) -> None:
     """Refuse low-bit stores where their rounding errors would bias the scores.
 
     The errors average out only in products with vectors that were not rounded the same way.
     """
     checkpoint, train = inputs.checkpoints[0], inputs.train.name
-    if "influence" in metric and (number_format := coded_format(checkpoint.train)):
+    if "influence" in metric and (number_format := quantized_format(checkpoint.train)):
         raise GradattrError(
             f"--metric {metric} multiplies training rows with each other, which is biased because {train} was "
             f"rounded to {number_format}. Use --metric cosine or dot, or collect it with --store-dtype float16."
         )
     for targets, store in zip(inputs.targets, checkpoint.targets, strict=True):
-        if number_format := coded_format(store):
+        if number_format := quantized_format(store):
             raise GradattrError(
                 f"{targets.name} was rounded to {number_format}, which only training rows may be. Similar rows "
                 "round the same way, which would inflate their scores. Collect the targets with: "

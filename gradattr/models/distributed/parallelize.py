@@ -10,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gradattr.errors import GradattrError
-from gradattr.models.multimodal import other_towers
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.tensor_parallel import split_layers
+from gradattr.models.multimodal import non_text_towers
 from gradattr.models.names import language_model
-from gradattr.models.ranks import Ranks
-from gradattr.models.tensor_parallel import split_layers
 
 
 def parallelize(model: nn.Module, ranks: Ranks, dtype: torch.dtype | None = None) -> nn.Module:
@@ -24,7 +24,7 @@ def parallelize(model: nn.Module, ranks: Ranks, dtype: torch.dtype | None = None
     """
     if ranks.mode == "fsdp":
         mesh = ranks.mesh()
-        for block in blocks_of(model):
+        for block in transformer_blocks(model):
             fully_shard(cast_unsharded(block, dtype), mesh=mesh)
         # The root gets all remaining weights, so that tied weights stay in one group.
         fully_shard(cast_unsharded(model, dtype), mesh=mesh, reshard_after_forward=True)
@@ -32,7 +32,7 @@ def parallelize(model: nn.Module, ranks: Ranks, dtype: torch.dtype | None = None
         split_layers(language_model(model), ranks.mesh())
         model.to(ranks.device, dtype)
     elif ranks.mode == "ddp" and any(weight.requires_grad for weight in model.parameters()):
-        has_towers = bool(other_towers(language_model(model)))  # they get no gradient from text
+        has_towers = bool(non_text_towers(language_model(model)))  # they get no gradient from text
         return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=has_towers)
     return model
 
@@ -47,7 +47,7 @@ def cast_unsharded(module: nn.Module, dtype: torch.dtype | None, kept: Container
     return module
 
 
-def blocks_of(model: nn.Module, *, required: bool = True) -> list[nn.Module]:
+def transformer_blocks(model: nn.Module, *, required: bool = True) -> list[nn.Module]:
     """Return the model's transformer blocks, in order."""
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if blocks:
@@ -59,7 +59,7 @@ def blocks_of(model: nn.Module, *, required: bool = True) -> list[nn.Module]:
     return unsplittable
 
 
-def bytes_held(model: nn.Module) -> int:
+def local_weight_bytes(model: nn.Module) -> int:
     """Return the number of bytes of weights that this rank currently holds."""
     parts = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in model.parameters()]
     parts += [part.ds_tensor for part in parts if hasattr(part, "ds_tensor")]

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from gradattr.config.data import RowOptions
-from gradattr.data.messages import Message, holds_messages, is_empty, read_messages, read_system
-from gradattr.data.schema import (
+from gradattr.data.shapes.cells import as_boolean, is_blank, parse_structured
+from gradattr.data.shapes.messages import Message, holds_messages, is_empty, read_messages, read_system
+from gradattr.data.shapes.schema import (
     EXCHANGE,
     IDS,
     MESSAGES,
@@ -24,7 +25,6 @@ from gradattr.data.schema import (
     cell_text,
     fill_template,
 )
-from gradattr.data.shapes.cells import as_boolean, is_blank, parse_structured
 from gradattr.data.shapes.token_ids import read_token_ids
 from gradattr.data.shapes.tools import read_tools
 from gradattr.data.shapes.unused_columns import note_unused_columns

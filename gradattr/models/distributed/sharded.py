@@ -21,17 +21,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
+from gradattr.models.distributed.parallelize import cast_unsharded, transformer_blocks
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.models.distributed.zero import check_zero, import_deepspeed, restore_after_deepspeed, zero_engine
 from gradattr.models.load import load_config, load_model, model_class
 from gradattr.models.names import adapter_weights, language_model
-from gradattr.models.parallel import blocks_of, cast_unsharded
-from gradattr.models.ranks import Ranks
 from gradattr.models.saved_weights import compute_dtype
-from gradattr.models.zero import check_zero, import_deepspeed, restore_after_deepspeed, zero_engine
 
 _M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
-def engine_of(model: Any) -> str | None:
+def parallel_mode_of(model: Any) -> str | None:
     """Return `ddp`, `fsdp` or `zero` if the model is already distributed, else None. ZeRO-1 and 2 count as `ddp`."""
     if not isinstance(model, nn.Module):
         return None
@@ -42,7 +42,7 @@ def engine_of(model: Any) -> str | None:
     return "ddp" if any(map(_is_replica_wrapper, model.modules())) else None
 
 
-def callable_root(model: Any) -> nn.Module:
+def strip_wrappers(model: Any) -> nn.Module:
     """Strip DDP, DeepSpeed engine and torch.compile wrappers, and refuse setups that collection cannot handle."""
     while _is_replica_wrapper(model) or "_orig_mod" in model._modules:
         model = model._modules.get("_orig_mod") or model.module
@@ -54,14 +54,14 @@ def callable_root(model: Any) -> nn.Module:
                 "every weight. Give device_map room for the whole model, or use --parallel fsdp or --quantize."
             )
         mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
-        if mesh is not None and (engine_of(model) != "fsdp" or "tp" in (mesh.mesh_dim_names or ())):
+        if mesh is not None and (parallel_mode_of(model) != "fsdp" or "tp" in (mesh.mesh_dim_names or ())):
             raise GradattrError("Collection under tensor parallelism is not supported. Use FSDP or ZeRO-3.")
     if fsdp1_units(model) and any(isinstance(module, ParamWrapper) for module in model.modules()):
         raise GradattrError("FSDP1 hides the experts' weights from their LoRA adapter. Use FSDP2 or ZeRO-3.")
     return model
 
 
-def load_mapped(options: ModelOptions) -> nn.Module:
+def load_memory_mapped(options: ModelOptions) -> nn.Module:
     """Load the model on the CPU with its weights memory-mapped from the checkpoint, so that ranks share the memory."""
     if options.quantize:
         raise GradattrError("--quantize cannot be sharded. Use --parallel ddp, which gives each rank a quantized copy.")
@@ -69,7 +69,7 @@ def load_mapped(options: ModelOptions) -> nn.Module:
 
 
 def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitStack) -> None:
-    """Cast and shard a model from `load_mapped`, one block at a time, so that at most one full block is in memory."""
+    """Cast and shard a model from `load_memory_mapped`, a block at a time, so that only one is ever whole."""
     if ranks.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Otherwise malloc raises this threshold and keeps freed blocks, until a rank uses more than the full model.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
@@ -84,7 +84,7 @@ def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitSt
         check_zero(config, ranks.device)
     mesh = ranks.mesh() if ranks.mode == "fsdp" else None
     # The root gets all remaining weights, so that tied weights stay in one group.
-    for unit in [*blocks_of(model), model]:
+    for unit in [*transformer_blocks(model), model]:
         cast_unsharded(unit, dtype, kept)
         if mesh is not None:
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
@@ -92,13 +92,13 @@ def shard(model: nn.Module, options: ModelOptions, ranks: Ranks, cleanup: ExitSt
             import_deepspeed().zero.Init(module=unit, config_dict_or_path=config, mem_efficient_linear=False)
     if ranks.mode == "zero":
         # Gather a block at a time, as FSDP does. That needs fewer collectives, and no hooks inside a block.
-        import_deepspeed().utils.set_z3_leaf_modules(model, list({type(block) for block in blocks_of(model)}))
+        import_deepspeed().utils.set_z3_leaf_modules(model, list({type(block) for block in transformer_blocks(model)}))
         zero_engine(model.to(ranks.device), config, cleanup)
 
 
 def _zero_config(model: nn.Module) -> dict[str, Any]:
     """Return a ZeRO-3 config that prefetches one block. By default DeepSpeed keeps a billion weights gathered."""
-    block = sum(weight.numel() for weight in blocks_of(model)[0].parameters())
+    block = sum(weight.numel() for weight in transformer_blocks(model)[0].parameters())
     limits = {"prefetch_bucket_size": block, "max_reuse_distance": 0, "param_persistence_threshold": 0}
     zero = {"stage": 3} | {f"stage3_{key}": value for key, value in limits.items()}
     return {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
@@ -121,7 +121,7 @@ def fsdp1_units(model: nn.Module) -> list[Any]:
     return [unit for unit in model.modules() if isinstance(unit, FullyShardedDataParallel) and unit._handle]
 
 
-def shape_of(weight: Tensor) -> tuple[int, ...]:
+def full_shape(weight: Tensor) -> tuple[int, ...]:
     """Return a weight's full shape. A partitioned ZeRO-3 weight's own `shape` is empty."""
     return tuple(getattr(weight, "ds_shape", weight.shape))
 
@@ -159,7 +159,7 @@ def set_weight(weight: Any, value: Tensor) -> None:
 
 
 @contextmanager
-def with_plain_parameters(model: nn.Module) -> Iterator[None]:
+def unflatten_fsdp1(model: nn.Module) -> Iterator[None]:
     """Temporarily replace FSDP1's flat parameters by placeholders with the original names and shapes.
 
     The placeholders hold no data, but `gather_weight` can read their values.
@@ -213,7 +213,7 @@ def _is_replica_wrapper(model: nn.Module) -> bool:
 
 
 def rebuild_buffers(model: nn.Module, options: ModelOptions, dtype: torch.dtype) -> None:
-    """Recompute buffers, such as Gemma's embedding scale, that `load_mapped` rounded to the checkpoint's dtype."""
+    """Recompute buffers, such as Gemma's embedding scale, that `load_memory_mapped` rounded to the saved dtype."""
     config = load_config(options)
     with init_empty_weights(include_buffers=False):
         empty_model = model_class(options, config).from_config(

@@ -19,7 +19,7 @@ from gradattr.errors import GradattrError
 from gradattr.store.header import Header, header_from_json, header_to_json
 from gradattr.store.serialization import Damaged, TensorFile, encode_document, parsing, read_document
 from gradattr.store.shard import Shard, open_shard
-from gradattr.utils.files import TEMPORARY, atomic_write, read_first_bytes
+from gradattr.utils.files import TEMPORARY_NAME, atomic_write, read_first_bytes
 from gradattr.utils.outputs import is_input
 
 HEADER = "header.json"
@@ -199,11 +199,11 @@ def is_store_folder(root: Path) -> bool:
     names = os.listdir(root)
     if is_header_file(root / HEADER):
         return True
-    if any(is_our_file(path) for folder in shard_folders(root) for path in shard_paths(folder)):
+    if any(is_store_file(path) for folder in shard_folders(root) for path in shard_paths(folder)):
         return True
     if LOCKS in names:  # a run has begun, although NFS may not show its header yet
         names = [name for name in names if not _SHARD_FOLDER.fullmatch(name)]
-    return all(name == LOCKS or TEMPORARY.fullmatch(name) or _NFS_DELETED.fullmatch(name) for name in names)
+    return all(name == LOCKS or TEMPORARY_NAME.fullmatch(name) or _NFS_DELETED.fullmatch(name) for name in names)
 
 
 def is_store_name(name: str) -> bool:
@@ -215,9 +215,9 @@ def is_header_file(path: Path) -> bool:
     return read_first_bytes(path, len(_HEADER_START)) == _HEADER_START
 
 
-def is_our_file(path: Path) -> bool:
+def is_store_file(path: Path) -> bool:
     """Return whether gradattr wrote this shard, record or append file, even if it is now damaged or empty."""
-    if TEMPORARY.fullmatch(path.name):
+    if TEMPORARY_NAME.fullmatch(path.name):
         return True
     if not path.is_file():
         return False
@@ -269,10 +269,10 @@ def replaced_shard_folders(root: Path) -> list[Path]:
 
 def remove_shard_folder(folder: Path) -> None:
     """Delete the files that gradattr wrote, and then the folder unless the user keeps something else in it."""
-    for pattern in (_SHARD, _APPEND, _ATTACHMENTS, TEMPORARY):
+    for pattern in (_SHARD, _APPEND, _ATTACHMENTS, TEMPORARY_NAME):
         for path in files_in(folder, pattern):
             with suppress(FileNotFoundError):
-                if is_our_file(path) and not is_input(path):
+                if is_store_file(path) and not is_input(path):
                     path.unlink()
     with suppress(OSError):
         folder.rmdir()

@@ -7,8 +7,8 @@ not trained on. In this file, `where` names the message for errors, as in "messa
 import re
 from typing import Any
 
-from gradattr.data.schema import cell_text, is_missing, meaning, normalize_name
 from gradattr.data.shapes.cells import as_boolean, as_json, first_present, is_blank, map_to_dict, parse_structured
+from gradattr.data.shapes.schema import cell_text, is_missing, meaning, normalize_name
 from gradattr.data.shapes.tools import read_calls
 from gradattr.data.validation import MAX_MESSAGES, BadRow, count_note
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.source import Method
+from gradattr.attribution.score_source import ScoringMethod
 from gradattr.config.score import DAMPING, ScoreOptions
 from gradattr.data import BadRow, is_missing, named_column
 from gradattr.errors import GradattrError
 from gradattr.store.source_rows import RowSet, SourceRows
 from gradattr.utils.console import format_count, note
 
-USUAL_COLUMNS = ("source", "dataset", "category")  # tried in order when the user names no column to group by
+DEFAULT_GROUP_COLUMNS = ("source", "dataset", "category")  # tried in order when the user names no column to group by
 
 
 class Groups:
@@ -76,7 +76,7 @@ def group_targets(
         if empty := int((~has_gradient).sum()):
             note(f"Left out of the aggregate: {format_count(empty, 'row')} of {targets.name} with no gradient.")
         if options.group_by:
-            names = read_column(targets, targets.origins(), has_gradient, options.group_by, data_path)
+            names = read_group_names(targets, targets.origins(), has_gradient, options.group_by, data_path)
             groups.append(Groups(names, has_gradient))
         elif options.aggregate == "max":
             groups.append(one_group_per_target(has_gradient))
@@ -87,12 +87,12 @@ def group_targets(
 
 def scoring_method(
     options: ScoreOptions, groups: Sequence[Groups], dim: int = 0, checkpoint_weights: tuple[float, ...] = (1.0,)
-) -> Method:
+) -> ScoringMethod:
     """Describe how scores are computed with these options and the `groups` from `group_targets`."""
-    return Method(
+    return ScoringMethod(
         metric=options.metric,
         aggregate=options.aggregate,
-        weights=set_weights(options.weights, len(groups)) if options.aggregate else (),
+        weights=target_set_weights(options.weights, len(groups)) if options.aggregate else (),
         dim=dim,
         checkpoint_weights=checkpoint_weights,
         damping=(options.damping or DAMPING) if "influence" in options.metric else None,
@@ -131,7 +131,9 @@ def split_by_set(values: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
     return np.split(values, np.cumsum(sizes[:-1], dtype=int), axis=-1)
 
 
-def read_column(targets: RowSet, origins: np.ndarray, usable: np.ndarray, column: str, data_path: Any) -> list[str]:
+def read_group_names(
+    targets: RowSet, origins: np.ndarray, usable: np.ndarray, column: str, data_path: Any
+) -> list[str]:
     """Read each usable target's value of `column` from the original data, as text.
 
     `origins` gives the number of each target's row in that data.
@@ -145,7 +147,7 @@ def read_column(targets: RowSet, origins: np.ndarray, usable: np.ndarray, column
         if number in wanted and error is None:
             try:
                 filled = tuple(key for key, value in row.values.items() if not is_missing(value))
-                names[number] = cell_name(row.values[named_column(filled, column, "--group-by")])
+                names[number] = group_name_of(row.values[named_column(filled, column, "--group-by")])
             except BadRow as bad_row:
                 error = data_rows.rows.refusal(row, bad_row, " Every target needs a group.")
     if error is not None:
@@ -153,12 +155,12 @@ def read_column(targets: RowSet, origins: np.ndarray, usable: np.ndarray, column
     return [names[origin] if is_usable else "" for origin, is_usable in zip(origins.tolist(), usable, strict=True)]
 
 
-def cell_name(value: Any) -> str:
+def group_name_of(value: Any) -> str:
     """Return the group name for a cell of the data: the text itself, or any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
 
 
-def target_places(target_data: Any, set_count: int) -> list[Any]:
+def target_data_paths(target_data: Any, set_count: int) -> list[Any]:
     """Split the value of --target-data into one entry for each target set."""
     if target_data is None or set_count == 1:
         return [target_data] * set_count
@@ -168,7 +170,7 @@ def target_places(target_data: Any, set_count: int) -> list[Any]:
     return list(paths)
 
 
-def set_weights(weights: tuple[float, ...] | None, set_count: int) -> tuple[float, ...]:
+def target_set_weights(weights: tuple[float, ...] | None, set_count: int) -> tuple[float, ...]:
     """Check that --weights has one weight for each target set, and return them. A single set needs none."""
     if weights is None and set_count == 1:
         return (1.0,)

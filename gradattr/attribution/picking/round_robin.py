@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.duplicates import DistinctRows
-from gradattr.attribution.source import ScoreBlock
+from gradattr.attribution.picking.near_duplicates import DuplicateFilter
+from gradattr.attribution.score_source import ScoreBlock
 from gradattr.attribution.top_rows import TopRows
 from gradattr.errors import GradattrError
 
@@ -26,8 +26,8 @@ class Pick(NamedTuple):
     score: np.floating
 
 
-def in_turns(
-    values: Blocks, columns: int, usable: np.ndarray, expected: int, sign: int, distinct: DistinctRows | None
+def pick_round_robin(
+    values: Blocks, columns: int, usable: np.ndarray, expected: int, sign: int, distinct: DuplicateFilter | None
 ) -> Iterator[Pick]:
     """Yield rows round-robin: each column in turn picks its best row that has not been picked yet.
 
@@ -54,7 +54,7 @@ def in_turns(
         length = min(max(8 * length, _SEARCH_STEP), max_length)
 
 
-def at_random(values: Blocks, usable: np.ndarray, seed: int, distinct: DistinctRows | None) -> Iterator[Pick]:
+def pick_at_random(values: Blocks, usable: np.ndarray, seed: int, distinct: DuplicateFilter | None) -> Iterator[Pick]:
     """Yield the usable rows in a random order that depends only on `seed`, skipping near-duplicates if asked to."""
     scores, rows = np.concatenate(list(values()))[:, 0], np.flatnonzero(usable)
     # Raw bits are the only random stream that numpy promises to keep the same in every version.

@@ -91,12 +91,12 @@ class Ranks:
 
     def run_on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 only, and give every rank its result or its error."""
-        with self.all_or_none():
+        with self.share_errors():
             result: Any = work() if self.first else None
         return self.broadcast(result)
 
     @contextmanager
-    def all_or_none(self) -> Iterator[None]:
+    def share_errors(self) -> Iterator[None]:
         """Raise on every rank if the body raises on any. The body must not contain collective operations."""
         try:
             yield
@@ -128,12 +128,12 @@ def init_ranks(mode: str | None, device_name: str | None) -> Iterator[Ranks]:
         )
     with ExitStack() as stack:
         if device.type == "cuda":
-            device = stack.enter_context(_own_gpu())
+            device = stack.enter_context(_use_local_gpu())
         if creates_group:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
         if device.type == "cuda":
-            _require_a_gpu_each(device, count, control)
+            _check_distinct_gpus(device, count, control)
         try:
             yield Ranks(mode or "ddp", dist.get_rank(), count, device, control)
         except RuntimeError as error:
@@ -146,15 +146,15 @@ def init_ranks(mode: str | None, device_name: str | None) -> Iterator[Ranks]:
             dist.destroy_process_group()
 
 
-def tell_other_ranks(error: Exception) -> None:
+def report_early_error(error: Exception) -> None:
     """Report an error that occurred before this rank joined the group, so that the others do not wait for it."""
     if not dist.is_initialized():
-        with suppress(Exception), init_ranks(None, None) as ranks, ranks.all_or_none():
+        with suppress(Exception), init_ranks(None, None) as ranks, ranks.share_errors():
             raise error
 
 
 @contextmanager
-def _own_gpu() -> Iterator[torch.device]:
+def _use_local_gpu() -> Iterator[torch.device]:
     """Make this rank's GPU the current device. A scheduler may show a task all of the node's GPUs, or only one."""
     previous = os.environ.get("LOCAL_RANK")
     index = int(previous or os.environ.get("SLURM_LOCALID") or torch.cuda.current_device()) % torch.cuda.device_count()
@@ -168,7 +168,7 @@ def _own_gpu() -> Iterator[torch.device]:
             os.environ["LOCAL_RANK"] = previous
 
 
-def _require_a_gpu_each(device: torch.device, count: int, control: Any) -> None:
+def _check_distinct_gpus(device: torch.device, count: int, control: Any) -> None:
     """Raise if two ranks share a GPU. They compare UUIDs, since the same index can mean different GPUs."""
     this_gpu = socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
     gpus: list[Any] = [this_gpu] * count

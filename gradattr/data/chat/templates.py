@@ -22,9 +22,9 @@ from gradattr.data.chat.tools_as_text import (
     with_tool_list_as_text,
     with_tools_as_text,
 )
-from gradattr.data.content import Conversation
-from gradattr.data.messages import Message, Span
 from gradattr.data.shapes.cells import as_json
+from gradattr.data.shapes.content import Conversation
+from gradattr.data.shapes.messages import Message, Span
 from gradattr.data.validation import BadRow, count_note
 from gradattr.errors import GradattrError
 

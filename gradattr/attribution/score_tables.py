@@ -19,8 +19,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from gradattr.attribution.ranking import Rankings
-from gradattr.attribution.source import ScoreBlock, ScoreSource
-from gradattr.data.schema import is_missing
+from gradattr.attribution.score_source import ScoreBlock, ScoreSource
+from gradattr.data.shapes.schema import is_missing
 from gradattr.errors import GradattrError
 from gradattr.store.array_record import is_npy
 from gradattr.store.export import prepare_output
@@ -34,7 +34,7 @@ _SIGNED_NUMBER = re.compile(r"\s*[-+][.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 _NUMBER = re.compile(r"[\s$(.]*\d[\d\s.,:/%eE)+-]*")
 
 
-def require_free(source: ScoreSource, out: Path, overwrite: bool) -> None:
+def check_scores_output(source: ScoreSource, out: Path, overwrite: bool) -> None:
     """Raise if writing scores to `out`, as an array or a table, would destroy an input or another file."""
     if is_npy(out):
         prepare_output(out, source.shape, source.files, overwrite, None)
@@ -106,7 +106,7 @@ def write_table(file: BinaryIO, out: Path, columns: Sequence[str], rows: Iterabl
         raise GradattrError(f"Some text is not valid Unicode, which {out} cannot hold. Write .jsonl instead.") from None
 
 
-def refuse_formulas(cells: Iterable[Any], out: Path) -> None:
+def check_no_formulas(cells: Iterable[Any], out: Path) -> None:
     """Raise if a spreadsheet would run one of these cells of the CSV or TSV file `out` as a formula."""
     for cell in cells:
         if isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell):
@@ -142,7 +142,7 @@ def _write_csv(file: BinaryIO, out: Path, columns: Sequence[str], rows: Iterable
     # All text is quoted, so that a spreadsheet which splits at semicolons cannot start a cell inside it.
     writer = csv.writer(codecs.getwriter("utf-8")(file), quoting=csv.QUOTE_NONNUMERIC)
     for cells in chain([columns], ([_csv_cell(row.get(column)) for column in columns] for row in rows)):
-        refuse_formulas(cells, out)
+        check_no_formulas(cells, out)
         writer.writerow(cells)
 
 

@@ -14,16 +14,23 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
+from gradattr.attribution.aggregation import Groups
 from gradattr.attribution.exact.target_memory import allocate_vectors
-from gradattr.attribution.groups import Groups
 from gradattr.collection.collector import Collector
 from gradattr.config.collect import ObjectiveOptions
 from gradattr.config.declare import flag
 from gradattr.data import Batch, Examples
 from gradattr.errors import GradattrError
 from gradattr.gradients.parameters import SelectedParameters
-from gradattr.gradients.pieces import Piece
-from gradattr.gradients.reducers import BUFFER_NUMBERS, SUMMED_AT_ONCE, PendingVectors, Products, Reducer, pending
+from gradattr.gradients.pieces import GradientPiece
+from gradattr.gradients.reducers import (
+    BUFFER_NUMBERS,
+    SUMMED_AT_ONCE,
+    DotProductReducer,
+    PendingVectors,
+    Reducer,
+    pending,
+)
 from projectors import Whole
 
 _MIN_NORM = 1e-30  # float32 cannot normalize a smaller gradient
@@ -34,7 +41,7 @@ _ALL_REDUCE_NUMBERS = 1 << 28
 Destination = Callable[[int, float], tuple[Tensor, float] | None]
 
 
-class Mean(NamedTuple):
+class TargetMean(NamedTuple):
     """A group of rows from one target set, whose gradients are averaged into one vector.
 
     Without an aggregate, and for `max`, every target is a group of its own.
@@ -47,15 +54,15 @@ class Mean(NamedTuple):
     recorded: Mapping[str, Any] | None = None  # the objective that the targets' store recorded, if they have a store
 
 
-def means_of(
+def target_means(
     name: str,
     examples: Examples,
     groups: Groups,
     objective: ObjectiveOptions,
     recorded: Mapping[str, Any] | None = None,
-) -> list[Mean]:
+) -> list[TargetMean]:
     """Return one mean for each group of a target set."""
-    return [Mean(name, examples, rows, objective, recorded) for rows in groups.members()]
+    return [TargetMean(name, examples, rows, objective, recorded) for rows in groups.members()]
 
 
 def check_objective_matches(identity: Mapping[str, Any], recorded: Mapping[str, Any], name: str, prefix: str) -> None:
@@ -69,19 +76,21 @@ def check_objective_matches(identity: Mapping[str, Any], recorded: Mapping[str, 
             raise GradattrError(f"{name} was made with a different {key[2:]}. If it has moved, name it with {option}.")
 
 
-def check_target_objectives(collector: Collector, means: Sequence[Mean]) -> None:
+def check_target_objectives(collector: Collector, means: Sequence[TargetMean]) -> None:
     """Raise if any targets would be differentiated with another objective than their store recorded."""
     for mean in means:
         if mean.recorded is not None:
             check_objective_matches(collector.objective(mean.objective).identity, mean.recorded, mean.name, "target_")
 
 
-def means_digest(means: Sequence[Mean]) -> str:
+def means_digest(means: Sequence[TargetMean]) -> str:
     """Return a hash of the tokens and labels in each mean, for use as a cache key."""
     return xxhash.xxh3_128_hexdigest(repr([mean.examples.hashes[mean.rows].tolist() for mean in means]).encode())
 
 
-def mean_gradients(collector: Collector, means: Sequence[Mean], weights: Sequence[float], *, unit: bool) -> Tensor:
+def mean_gradients(
+    collector: Collector, means: Sequence[TargetMean], weights: Sequence[float], *, unit: bool
+) -> Tensor:
     """Compute the mean gradients as [means, parameters], with the same result on every rank.
 
     If `weights` is not empty, return their weighted sum as [1, parameters] instead. If `unit` is set, each target's
@@ -89,7 +98,7 @@ def mean_gradients(collector: Collector, means: Sequence[Mean], weights: Sequenc
     """
     ranks, selection = collector.ranks, collector.model.selection
     vectors_DP = allocate_vectors(1 if weights else len(means), selection.numel, collector.model.device, ranks)
-    collector.fit_batches_again()
+    collector.refit_batch_size()
     mean_of_row: dict[Examples, dict[int, int]] = {}  # for each target set, the index in `means` of each of its rows
     for index, mean in enumerate(means):
         mean_of_row.setdefault(mean.examples, {}).update(dict.fromkeys(mean.rows.tolist(), index))
@@ -103,7 +112,7 @@ def mean_gradients(collector: Collector, means: Sequence[Mean], weights: Sequenc
 
     for examples, indices in mean_of_row.items():
         first = means[min(indices.values())]  # all means of a set have the same name and objective
-        with collector.differentiating(first.objective):
+        with collector.using_objective(first.objective):
             norms = _add_gradients(collector, examples, sorted(indices), partial(destination, indices))
         for row, norm in norms.items():
             _check_norm(first.name, row, norm)
@@ -137,7 +146,7 @@ def _add_gradients(
     # float16 may throw a pass away and repeat it at another scale, so nothing can be added before its end.
     if selection.numel <= BUFFER_NUMBERS or collector.gradients.float16:
         return run(_AddWholeGradients(selection, destination))
-    norms = run(Products(selection, torch.zeros(0, selection.numel, device=collector.model.device)))
+    norms = run(DotProductReducer(selection, torch.zeros(0, selection.numel, device=collector.model.device)))
     run(_AddByParameter(selection, destination, norms))
     return norms
 
@@ -154,7 +163,7 @@ class _AddWholeGradients(Reducer):
     def buffers(self, rows: int, device: torch.device) -> list[Tensor]:
         return [self._whole.zeros(rows, device)]
 
-    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
         piece.project(self._whole, buffers[0][rows], name)
 
     def finish(self, rows: np.ndarray, buffers: Sequence[Tensor]) -> PendingVectors:
@@ -183,7 +192,7 @@ class _AddByParameter(Reducer):
     def start(self, batch: Batch) -> None:
         self._rows = batch.rows_B.tolist()
 
-    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: Piece) -> None:
+    def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
         for row, gradient in zip(self._rows[rows], piece[0], strict=True):
             parts, weight = self._parts.get(row, ({}, 0.0))
             # Remove the part, so that a batch that is retried does not add its gradient twice.

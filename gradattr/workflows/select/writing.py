@@ -11,12 +11,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gradattr.attribution.score_files import refuse_formulas, write_table
+from gradattr.attribution.score_tables import check_no_formulas, write_table
 from gradattr.config.data import COLUMN_OPTIONS
 from gradattr.config.score import TABLE_SUFFIXES
 from gradattr.data import BadRow, Row, Rows, copying
-from gradattr.data.compression import compressing, without_compression
-from gradattr.data.readers import suffix_of
+from gradattr.data.formats.compression import compressing, without_compression
+from gradattr.data.formats.readers import suffix_of
 from gradattr.data.standard_columns import in_standard_columns
 from gradattr.errors import GradattrError
 from gradattr.store.source_rows import SourceRows
@@ -42,7 +42,7 @@ def write_remaining(file: BinaryIO, out: Path, data: SourceRows, dropped: set[in
     with compressing(file, out) as stream:
         if not _has_mixed_column_options(rows) and copying.can_copy_text(rows, out):
             if rows.readers[0].kind == "table":
-                refuse_formulas(_table_cells(rows, (row for row, _ in remaining())), out)
+                check_no_formulas(_table_cells(rows, (row for row, _ in remaining())), out)
             copying.copy_text(rows, dropped, stream)
         elif not _has_mixed_column_options(rows) and copying.can_copy_arrow(rows, out):
             copying.copy_arrow(rows, dropped, stream, out)

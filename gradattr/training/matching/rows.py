@@ -69,7 +69,7 @@ class RowMatches:
         for step in self.record.steps(self.last):
             yield step, [tuple(map(choose_row, self._parts[example_key(example)])) for example in step.examples]
 
-    def require_same_data(self, run: object) -> None:
+    def check_same_data(self, run: object) -> None:
         """Raise if both the data and the record are mostly unmatched. Either may be a subset of the other."""
         seen = int(self.seen.sum())
         if not seen or seen < min(self.usable - seen, self.unmatched):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 
-from gradattr.data.compression import without_compression
 from gradattr.data.formats.arrow_files import read_arrow, read_parquet
+from gradattr.data.formats.compression import without_compression
 from gradattr.data.formats.csv_files import read_table
 from gradattr.data.formats.json_files import read_json
 from gradattr.data.formats.text_files import RawRow, TextFile, read_text

@@ -18,20 +18,25 @@ import numpy as np
 import xxhash
 from scipy.linalg import blas, lapack
 
-from gradattr.attribution.metrics import Multiply, TargetSet, as_float64, cpu_products, target_blocks
+from gradattr.attribution.from_stores.similarity import (
+    Multiply,
+    TargetGradients,
+    as_float64,
+    cpu_products,
+    target_blocks,
+)
 from gradattr.errors import GradattrError
-from gradattr.store import Store
-from gradattr.store.directory import is_our_file
-from gradattr.store.formats import RowBlock
-from gradattr.store.reader import is_on_disk, read_block, shard_rows_of
+from gradattr.store.number_formats import RowBlock
+from gradattr.store.reader import Store, is_on_disk, read_block, shard_rows_of
 from gradattr.store.serialization import TensorFile, bytes_of, write_tensors
 from gradattr.store.shard import spans
+from gradattr.store.shard_folder import is_store_file
 from gradattr.utils.console import Progress, format_bytes, note, progress
 from gradattr.utils.files import atomic_write, remove_temporary_files
 
 
 def prepare_influence(
-    targets: Sequence[TargetSet], train: Store, dim: int, damping: float, multiply: Multiply
+    targets: Sequence[TargetGradients], train: Store, dim: int, damping: float, multiply: Multiply
 ) -> Callable[[int, RowBlock], np.ndarray]:
     """Return a function that scores a block of training rows, given its first row's number and the block.
 
@@ -211,7 +216,7 @@ def _read_cache(path: Path, rows_digest: str) -> tuple[float, np.ndarray, np.nda
 def _write_cache(path: Path, content: dict, packed: np.ndarray, diagonal: np.ndarray) -> None:
     """Cache the factor. Failing to do so only makes the next run slower, so it is not an error."""
     try:
-        if os.path.lexists(path) and not is_our_file(path):
+        if os.path.lexists(path) and not is_store_file(path):
             note(f"{path} is damaged or is not gradattr's, so the factorization is not cached. Remove that file.")
             return
         remove_temporary_files(path.parent)

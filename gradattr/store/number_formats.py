@@ -15,7 +15,7 @@ import numpy as np
 from gradattr.errors import GradattrError
 
 # A float32 sum stays accurate over this many terms. Longer rows are summed in pieces, which are added in float64.
-STRETCH = 1 << 16
+MAX_FLOAT32_TERMS = 1 << 16
 # A row is scaled so that its largest value is just under 2^15, which uses the whole range of float16.
 _TOP_EXPONENT = 15
 # For norms in this range, float32 products with a unit vector neither overflow nor lose digits.
@@ -271,7 +271,7 @@ def slice_vectors(vectors: Vectors, rows: slice) -> Vectors:
     return Quantized(*(column[rows] for column in vectors)) if isinstance(vectors, Quantized) else vectors[rows]
 
 
-def require_storable(number_format: str, projector: str) -> None:
+def check_storable(number_format: str, projector: str) -> None:
     """Refuse to quantize unprojected gradients, whose few huge values would leave no precision for the rest."""
     if isinstance(NUMBER_FORMATS[number_format], LowBit) and projector == "none":
         raise GradattrError(
@@ -291,13 +291,13 @@ def rescale_rows(rows: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndar
 def row_norms(values: np.ndarray) -> np.ndarray:
     """Return the rows' norms, computed in float64 because squares can overflow float32."""
     squares = np.zeros(len(values))
-    for start in range(0, values.shape[1], STRETCH):
-        piece = values[:, start : start + STRETCH]
+    for start in range(0, values.shape[1], MAX_FLOAT32_TERMS):
+        piece = values[:, start : start + MAX_FLOAT32_TERMS]
         squares += np.einsum("nk,nk->n", piece, piece, dtype=np.float64)
     return np.sqrt(squares)
 
 
-def safe_for_products(block: RowBlock) -> RowBlock:
+def rescale_extreme_rows(block: RowBlock) -> RowBlock:
     """Rescale any row whose values are too large or too small for float32 arithmetic."""
     sizes = np.divide(block.norms, block.scales, out=np.zeros(len(block.norms)), where=block.norms > 0)
     extreme = (sizes > 0) & ((sizes < _SAFE_NORMS[0]) | (sizes > _SAFE_NORMS[1]))
