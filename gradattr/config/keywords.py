@@ -179,6 +179,8 @@ class ScoreKeywords(_ExactKeys, total=False):
     target_data: Any
     weights: float | Sequence[float] | None
     exact: bool | None
+    unroll: StrPath | None
+    token_scores: str | None
     top_k: int | None
     proj_dim: int | None
     out: StrPath | None

@@ -16,7 +16,7 @@ from gradattr.config.collect import (
     DoctorOptions,
     ObjectiveOptions,
 )
-from gradattr.config.data import RowOptions
+from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.config.declare import flag, keys
 from gradattr.config.judging import JudgeOptions, SamplingOptions
 from gradattr.config.model import LoraOptions, ModelOptions
@@ -107,9 +107,20 @@ _DAMPING = Rule(["damping"], "by --metric influence and self-influence", lambda 
 _NEED_TOKENS = ("chunk_length", "span_column", "weight_column")
 _READ_BY_BM25 = [key for key in keys(RowOptions) if key not in _NEED_TOKENS]
 _READ_BY_BM25 += [f"target_{key}" for key in _READ_BY_BM25]
+# The record of a run says how its model was trained, so --unroll takes only these of the options of --exact.
+_READ_BY_UNROLL = [
+    "batch_tokens",
+    "target_memory",
+    *keys(ModelOptions, RowOptions, TokenOptions),
+    *keys(RowOptions, TokenOptions, ObjectiveOptions, prefix="target_"),
+]
 
 _SCORE = [
-    _OVERWRITE,
+    Rule(["overwrite"], "with --out or --token-scores", lambda o: o.out or o.token_scores),
+    Rule(["unroll"], "without --exact", lambda o: not o.exact),
+    Rule(["metric"], "without --unroll, whose metric is always dot", lambda o: not o.unroll or o.metric == "dot"),
+    Rule(["proj_dim", "checkpoint_weights", "target_data"], "without --unroll", lambda o: not o.unroll),
+    Rule(["token_scores"], "with --exact or --unroll", lambda o: o.exact or o.unroll),
     _DAMPING,
     Rule(["weights"], "with --aggregate", lambda o: o.aggregate),
     Rule(["group_by"], "by --aggregate group-max", lambda o: o.aggregate == "group-max"),
@@ -118,8 +129,13 @@ _SCORE = [
     Rule(["proj_dim"], "by metrics that compare gradients", lambda o: o.metric not in ("bm25", "loss")),
     Rule(["checkpoint_weights", "target_data"], "for stores, not by --metric bm25", lambda o: o.metric != "bm25"),
     Rule(["exact"], "by --metric cosine and dot", lambda o: o.metric in ("cosine", "dot")),
-    Rule(_READ_BY_BM25, "with --exact or --metric bm25", lambda o: o.exact or o.metric == "bm25"),
-    Rule([key for key in keys(ExactOptions) if key not in _READ_BY_BM25], "with --exact", lambda o: o.exact),
+    Rule(_READ_BY_BM25, "with --exact, --unroll or --metric bm25", lambda o: o.exact or o.unroll or o.metric == "bm25"),
+    Rule(
+        [key for key in _READ_BY_UNROLL if key not in _READ_BY_BM25],
+        "with --exact or --unroll",
+        lambda o: o.exact or o.unroll,
+    ),
+    Rule([key for key in keys(ExactOptions) if key not in _READ_BY_UNROLL], "with --exact", lambda o: o.exact),
     Rule(["seed"], "for a fresh adapter", lambda o: o.params == "lora" and o.adapter is None),
 ]
 

@@ -1,5 +1,6 @@
 """The options of the commands that read stores: score, select, audit, report, session, info and export."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -40,7 +41,7 @@ class DataFileOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ExactOptions:
-    """These options apply to `score --exact`. Most of them mean what they do in collect."""
+    """These options apply to `score --exact`, and some to `--unroll`. Most of them mean what they do in collect."""
 
     data: Any = option(None, "Where the data of the store TRAIN is now, if it has moved.")
     checkpoints: tuple[str, ...] | None = option(
@@ -98,14 +99,14 @@ class ScoreOptions:
 
     With --exact, the rows at both ends are computed again with no projection. TRAIN and each TARGET may then also be
     data files, with --model: every row is scored exactly, and no store is needed. With --metric bm25 they are data
-    files, and no model is needed.
+    files, and no model is needed. With --unroll they are data files, and the model is that of a recorded run.
     """
 
     metric: Metric = option(
         "cosine",
         "How rows are scored. cosine compares the gradients' directions, and dot also their norms. influence "
         "discounts what many training rows have in common. bm25 matches words in data files. loss and "
-        "self-influence take no TARGET, and find difficult or unusual rows.",
+        "self-influence take no TARGET, and find difficult or unusual rows. With --unroll, it is always dot.",
     )
     damping: float | None = option(
         None,
@@ -137,6 +138,17 @@ class ScoreOptions:
         "Use the model to compute scores without a projection. This covers the listed rows of a store, or every row "
         "of a data file.",
     )
+    unroll: str | None = option(
+        None,
+        "The output folder of a recorded training run on TRAIN. A score then predicts how much the target's objective "
+        "would have risen if that run had not trained on the row.",
+        path=True,
+    )
+    token_scores: str | None = option(
+        None,
+        "Also write a score for every labelled token to this .parquet file. A row's token scores add up to its score. "
+        "This needs --aggregate mean, and --unroll or --exact on data files.",
+    )
     top_k: int = option(10, "The number of rows to list at each end of a ranking.", minimum=0)
     proj_dim: int | None = option(
         None,
@@ -150,7 +162,7 @@ class ScoreOptions:
         "the rows' text.",
     )
     overwrite: bool = option(
-        False, "Allow --out to replace a table, or a .npy file that holds something other than earlier scores."
+        False, "Allow an output to replace a table, or a .npy file that holds something other than earlier scores."
     )
     recomputing: ExactOptions = group(ExactOptions, "With --exact")
 
@@ -158,12 +170,22 @@ class ScoreOptions:
         if self.aggregate == "group-max" and not self.group_by:
             raise GradattrError("--aggregate group-max needs groups of targets. Name their column with --group-by.")
         _check_score_file(self.out)
+        if self.token_scores:
+            self._check_token_scores(self.token_scores)
         writes_table = (self.out or "").lower().endswith(TABLE_SUFFIXES)
         if writes_table and self.has_targets and not self.aggregate and not self.top_k:
             raise GradattrError(
                 f"{self.out} would hold the --top-k rows of each target, and so be empty. "
                 "For every score, write a .npy file, or pass --aggregate."
             )
+
+    def _check_token_scores(self, path: str) -> None:
+        if not path.lower().endswith(".parquet"):
+            raise GradattrError(f"--token-scores must end in .parquet, and {path} does not.")
+        if self.aggregate != "mean":
+            raise GradattrError("--token-scores gives each token one score, so it needs --aggregate mean.")
+        if self.out and os.path.realpath(os.path.expanduser(self.out)) == os.path.realpath(os.path.expanduser(path)):
+            raise GradattrError(f"--out and --token-scores both name {path}. Give each its own file.")
 
     @property
     def has_targets(self) -> bool:

@@ -1,4 +1,4 @@
-"""Chooses how `gradattr score` computes its scores: from stores, exactly with the model, or by matching words."""
+"""Chooses how `gradattr score` computes its scores: from stores, with the model, along a run, or by words."""
 
 import os
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from gradattr.store.paths import PathKind, as_path, kind_of
 
 def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any]) -> Scores:
     """Score `train` against `targets`. `keywords` holds only the options that the user set."""
-    options = parse(ScoreOptions, keywords)
+    options = parse(ScoreOptions, {"metric": "dot", **keywords} if keywords.get("unroll") else keywords)
     if not options.has_targets:
         if not all(_is_same_input(target, train) for target in targets):
             raise GradattrError(f"{options.metric.capitalize()} scores TRAIN by itself, so it takes no other TARGET.")
@@ -25,6 +25,10 @@ def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any]
     elif not targets:
         raise GradattrError("There is nothing to score against. Give one TARGET or more after the training rows.")
 
+    if options.unroll:
+        from gradattr.attribution.unroll.scoring import score_unrolled  # imports torch, which is slow
+
+        return score_unrolled(train, targets, options, keywords)
     if options.exact:
         from gradattr.attribution.exact.scoring import score_exactly  # imports torch, which is slow
 
