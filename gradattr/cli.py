@@ -1,6 +1,7 @@
 """The `gradattr` program. It splits the command line into arguments and flags, and calls a function of the API."""
 
 import io
+import logging
 import os
 import signal
 import sys
@@ -20,6 +21,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # If torchao is installed, transformers imports it, and that logs warnings about parts that gradattr never uses.
+    for library in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

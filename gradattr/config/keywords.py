@@ -364,6 +364,7 @@ class TrainKeywords(_ModelKeys, _LoraKeys, _RowKeys, _TokenKeys, _OptimizerKeys,
     lora_dropout: float | None
     residual_dropout: float | None
     dropout_by_depth: bool | None
+    fp8: bool | None
     compile: bool | None
     parallel: Literal["ddp", "fsdp", "zero", "tp"] | None
     deepspeed: StrPath | None

@@ -124,6 +124,11 @@ class TrainOptions:
     dropout_by_depth: bool = option(
         False, "Raise the dropout rate from 0 in the first block to --residual-dropout in the last."
     )
+    fp8: bool = option(
+        False,
+        "Multiply in 8-bit floating point in the blocks' linear layers. This needs the fp8 extra, and is emulated on "
+        "a device without float8 kernels.",
+    )
     compile: bool = option(False, "Compile each block with torch.compile.")
     parallel: Literal["ddp", "fsdp", "zero", "tp"] | None = option(
         None,
@@ -161,6 +166,10 @@ class TrainOptions:
                     f"{setting} cannot be used with --parallel {self.parallel}, which would cut through its blocks of "
                     "numbers. Use --parallel ddp."
                 )
+        if self.fp8 and self.loading.quantize:
+            raise GradattrError("--fp8 needs unquantized weights. Leave out --quantize or --fp8.")
+        if self.fp8 and self.parallel in ("zero", "tp"):
+            raise GradattrError(f"--fp8 cannot be used with --parallel {self.parallel}. Use --parallel fsdp.")
         self._check_what_is_trained()
 
     @property

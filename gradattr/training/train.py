@@ -23,6 +23,7 @@ from gradattr.models.distributed.zero import check_zero, restore_after_deepspeed
 from gradattr.models.fingerprint import files_identity
 from gradattr.models.load import default_dtype
 from gradattr.training.checkpoints import CHECKPOINT, checkpoints
+from gradattr.training.fp8 import check_fp8_installed
 from gradattr.training.loop import Loop, training_context
 from gradattr.training.metrics import FlopCounts, MetricsLogger, check_loggers_installed
 from gradattr.training.optimizer import TorchEngine, check_optimizer_installed
@@ -48,6 +49,8 @@ def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
     """Train, or resume training, and return the checkpoints in the output folder. Every rank must call this."""
     check_optimizer_installed(options.optim)
     check_loggers_installed(options.output)
+    if options.fp8:
+        check_fp8_installed()
     out = Path(str(options.out))
     folder = TrainingFolder(out)
     with ExitStack() as stack:
@@ -199,6 +202,7 @@ def run_settings(options: TrainOptions, examples: Examples, zero: dict[str, Any]
         "adapter": loading.adapter,
         "dtype": loading.dtype or "float32",
         "quantize": loading.quantize,
+        "fp8": options.fp8 or None,  # None, as in runs that were stored without this key
         "rope_scaling": loading.rope_scaling,
         "revision": loading.revision,
         "params": "lora" if options.trains_adapter else "full",

@@ -32,6 +32,7 @@ from gradattr.models.distributed.sharded import load_memory_mapped, rebuild_buff
 from gradattr.models.load import load_config, random_model
 from gradattr.models.names import input_embedding
 from gradattr.models.settings import config_settings
+from gradattr.training.fp8 import convert_to_fp8
 from gradattr.training.saving import adapter_has_embeddings, copy_weights, save_weights
 from gradattr.utils.console import format_count, note
 
@@ -70,6 +71,8 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
         _avoid_inexact_attention(model, loading)
         if is_sharded:
             rebuild_buffers(model, loading, torch.float32)
+    if options.fp8:
+        convert_to_fp8(model, ranks)
     if loading.activation_checkpointing:
         enable_checkpointing(model)
     if options.residual_dropout:

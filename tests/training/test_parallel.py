@@ -53,6 +53,9 @@ KINDS = {
     "dora": {"adapter": "dora"},
     "7b": {"config": "train/llama2-7b-zero3", "epochs": 2, "warmup": 1},
     "long": {"config": "train/llama2-7b-long-context", "steps": 6, "warmup": 1, "lora_lr": 1e-2},
+    "fp8": {"fp8": True, "micro_batch_size": 1} | RESUMABLE,  # a layer's scale depends on its micro-batch
+    "fp8_lora": {"fp8": True, "micro_batch_size": 1, "params": "lora", "activation_checkpointing": True},
+    "fp8_long": {"config": "train/llama2-7b-fp8-long-context", "steps": 6, "warmup": 1, "compile": False},
     "misspelt": {"deepspeed": "misspelt.json"},
     "diverging": {"lr": 1e30, "epochs": 2, "save_every": 99},
 }
@@ -62,8 +65,9 @@ AGREEING += ["zero1-full", "zero2-full", "zero2-lora", "zero2-saved_in_half", "o
 AGREEING += ["ddp-nf4", "ddp-tower", "tp-qwen3", "tp-olmo2", "tp-gpt_neox", "fsdp-odd", "zero3-odd", "fsdp-dora"]
 AGREEING += ["zero3-slow_disk", "fsdp-slow_disk"]
 HALF = ["ddp-float16", "fsdp-float16", "tp-bfloat16", "zero3-bfloat16"]  # DeepSpeed allows float16 on few CPUs
-RESUMED = ["fsdp-full", "fsdp-dropout", "tp-dropout", "zero2-full", "zero3-bfloat16"]
-RECIPES = ["zero3-7b", "fsdp-long"]
+FP8 = ["fsdp-fp8", "fsdp-fp8_lora"]
+RESUMED = ["fsdp-fp8", "fsdp-full", "fsdp-dropout", "tp-dropout", "zero2-full", "zero3-bfloat16"]
+RECIPES = ["zero3-7b", "fsdp-long", "fsdp-fp8_long"]
 STOPPED = ["tp-lora", "zero3-full"]
 LEANER = ["zero2-full"]
 REFUSED = {"tp-gpt2": "--parallel", "tp-odd": "2 ranks", "tp-dora": "LoRA"}
@@ -82,7 +86,7 @@ def folder(tmp_path_factory):
         save_tiny(folder / family, family)
     with_lora(tiny_model(tie_word_embeddings=True, attention_bias=True), use_dora=True).save_pretrained(folder / "dora")
     (folder / "misspelt.json").write_text('{"zero_optimization": {"stage": 3, "overlap_com": true}}')
-    names = [*AGREEING, *HALF, *RESUMED, *REFUSED, *RECIPES]
+    names = [*AGREEING, *HALF, *FP8, *RESUMED, *REFUSED, *RECIPES]
     names += [f"{case}-resumed" for case in RESUMED] + [f"{case}-stopped" for case in STOPPED]
     names += [f"{case}-leaner" for case in LEANER]
     cases = {name: MODES[name.split("-")[0]] | options_of(name, folder) for name in names}
@@ -118,7 +122,7 @@ def test_losses_weights_and_moments_agree_with_one_process(case, folder):
     assert_same(folder / case / "last", model, load_moments(expected / "last", model, names), tolerance=1e-3)
 
 
-@pytest.mark.parametrize("case", HALF)
+@pytest.mark.parametrize("case", [*HALF, *FP8])
 def test_mixed_precision_agrees_with_one_process(case, folder):
     expected = alone(case, folder)
     for key in ("loss", "grad_norm", "holdout_loss"):
