@@ -110,7 +110,8 @@ _READ_BY_BM25 += [f"target_{key}" for key in _READ_BY_BM25]
 # The record of a run says how its model was trained, so --unroll takes only these of the options of --exact.
 _READ_BY_UNROLL = [
     "batch_tokens",
-    "target_memory",
+    "plain_autograd",
+    "parallel",
     *keys(ModelOptions, RowOptions, TokenOptions),
     *keys(RowOptions, TokenOptions, ObjectiveOptions, prefix="target_"),
 ]
@@ -119,7 +120,14 @@ _SCORE = [
     Rule(["overwrite"], "with --out or --token-scores", lambda o: o.out or o.token_scores),
     Rule(["unroll"], "without --exact", lambda o: not o.exact),
     Rule(["metric"], "without --unroll, whose metric is always dot", lambda o: not o.unroll or o.metric == "dot"),
-    Rule(["proj_dim", "checkpoint_weights", "target_data"], "without --unroll", lambda o: not o.unroll),
+    Rule(
+        ["proj_dim", "checkpoint_weights", "target_data", "weight_column"], "without --unroll", lambda o: not o.unroll
+    ),
+    Rule(
+        ["parallel"],
+        "as --parallel ddp with --unroll or --token-scores",
+        lambda o: o.parallel == "ddp" or not (o.unroll or o.token_scores),
+    ),
     Rule(["token_scores"], "with --exact or --unroll", lambda o: o.exact or o.unroll),
     _DAMPING,
     Rule(["weights"], "with --aggregate", lambda o: o.aggregate),

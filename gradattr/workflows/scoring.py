@@ -26,9 +26,9 @@ def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any]
         raise GradattrError("There is nothing to score against. Give one TARGET or more after the training rows.")
 
     if options.unroll:
-        from gradattr.attribution.unroll.scoring import score_unrolled  # imports torch, which is slow
+        from gradattr.attribution.unroll.scoring import score_by_unrolling  # imports torch, which is slow
 
-        return score_unrolled(train, targets, options, keywords)
+        return score_by_unrolling(train, targets, options, keywords)
     if options.exact:
         from gradattr.attribution.exact.scoring import score_exactly  # imports torch, which is slow
 
