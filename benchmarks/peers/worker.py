@@ -1,4 +1,4 @@
-"""One job of one tool, in a process of its item: `worker.py collect|score JSON`."""
+"""One job of one tool, in a process of its own: `worker.py collect|score JSON`."""
 
 import importlib
 import json

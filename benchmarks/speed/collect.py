@@ -1,7 +1,7 @@
 """Time and peak memory of `collect`, and of autograd loops, over the floor's.
 
 `collect` is timed whole on a loaded model: fingerprint, self-check, projection and writing included. Each case has a
-process of its item, and takes turns with the floor's, since a shared machine's speed drifts by a tenth within a minute.
+process of its own, and takes turns with the floor's, since a shared machine's speed drifts by a tenth within a minute.
 """
 
 import importlib

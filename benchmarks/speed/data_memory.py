@@ -2,7 +2,7 @@
 
     python -m benchmarks data-memory [--rows 10000 100000 1000000] [--shape text|messages|ids]
 
-Each size runs in a process of its item, since a process's peak memory never falls.
+Each size runs in a process of its own, since a process's peak memory never falls.
 """
 
 import argparse

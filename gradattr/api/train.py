@@ -37,6 +37,6 @@ def train(**options: Unpack[TrainKeywords]) -> list[Path]:
 
     parsed = resolved(parsed)
     parsed.check_lora_options(set(keywords))
-    TrainingFolder(Path(str(parsed.out))).require_writable(parsed.output.overwrite)
+    TrainingFolder(Path(str(parsed.out))).check_writable(parsed.output.overwrite)
     with init_ranks(parsed.parallel, parsed.loading.device) as ranks:
         return run(parsed, ranks)

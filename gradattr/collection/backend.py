@@ -80,11 +80,11 @@ def _checked_forward(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Fo
         forward = find_forward(model.module, model.device, ranks)
     if not fragile or spec.gradient.features != "gradient":
         return forward
-    problem = f"Attention's logits are very large in {format_count(len(fragile), 'layer')}"
+    problem = f"The attention logits are very large in {format_count(len(fragile), 'layer')}"
     if spec.loading.attention == "sdpa":
-        note(f"{problem}, so the fused kernel's gradients may be far off. Leave out --attention sdpa to avoid it.")
+        note(f"{problem}, so the fused kernel's gradients may be inaccurate. Remove --attention sdpa to avoid it.")
         return forward
-    note(f"{problem}, where the fused kernel's gradients would be off. Long rows need more memory without it.")
+    note(f"{problem}, so the fused kernel would be inaccurate and is not used there. Long rows need more memory.")
     return replace(forward, fragile=tuple(fragile))
 
 
@@ -92,7 +92,8 @@ def _gradient_backend(
     spec: GradientSpec, model: LoadedModel, forward: ForwardPass, plain_autograd: bool
 ) -> PerExampleGradients:
     selection, fused = model.selection, None
-    objective = CrossEntropy() if spec.loss_fn is None else CustomLoss(spec.loss_fn)  # the collector loads any other
+    # The collector loads any other objective later.
+    objective = CrossEntropy() if spec.loss_fn is None else CustomLoss(spec.loss_fn)
     if objective.needs_autograd or plain_autograd:
         reasons = dict.fromkeys(selection.shapes, objective.needs_autograd or "--plain-autograd was given")
         layer_map = LayerMap(replace(forward, window=None), [], frozenset(), reasons)
@@ -105,7 +106,7 @@ def _gradient_backend(
         )
     if unreached := list(dict.fromkeys(layer_map.unreached.values())):
         count = format_count(len(unreached), "parameter")
-        note(f"Text does not reach {count}, such as {unreached[0]}, so their gradient is 0.")
+        note(f"Text inputs do not use {count}, such as {unreached[0]}, so their gradient is 0.")
     if layer_map.autograd_parameters:
         note(
             f"{_autograd_message(layer_map.autograd_parameters)} Rows are run one at a time, which is exact but slower."

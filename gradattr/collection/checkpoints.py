@@ -27,19 +27,21 @@ def specs_by_checkpoint(spec: GradientSpec) -> list[GradientSpec]:
         spec = spec_for_run(spec)
     folders = [Path(name) for name in spec.checkpoints or ()]
     loadings = [with_checkpoint(spec.loading, folder) for folder in folders] or [spec.loading]
-    rates = mean_learning_rates(folders) or [None]
+    learning_rates = mean_learning_rates(folders) or [None]
     existing = next(iter(spec.stores.values()), None)  # a store keeps the quantization that it was made with
-    as_trained = bool(existing.settings.get("quantize")) if existing else spec.gradient.params in (None, "lora")
+    quantize_as_trained = (
+        bool(existing.settings.get("quantize")) if existing else spec.gradient.params in (None, "lora")
+    )
     specs: list[GradientSpec] = []
-    for loading, rate in zip(loadings, rates, strict=True):
-        loading = resolve_names(loading, quantize_as_trained=as_trained)
+    for loading, learning_rate in zip(loadings, learning_rates, strict=True):
+        loading = resolve_names(loading, quantize_as_trained=quantize_as_trained)
         if isinstance(loading.model, str):
             previous = specs[-1].loading if specs else ModelOptions()
             loading = _match_existing_store(replace(loading, dtype=loading.dtype or previous.dtype), spec)
             if is_hub_name(loading.model) and loading.revision is None:
                 loading = replace(loading, revision=previous.revision or commit_of(loading.model, None))
             loading = with_default_dtype(loading)
-        specs.append(replace(spec, loading=loading, learning_rate=rate))
+        specs.append(replace(spec, loading=loading, learning_rate=learning_rate))
     return specs
 
 

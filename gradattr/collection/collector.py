@@ -59,7 +59,7 @@ class PassFailed(Exception):
 
 @contextmanager
 def open_collector(spec: GradientSpec, work: WorkOptions, ranks: Ranks = ONE_PROCESS) -> Iterator["Collector"]:
-    """Load the model and the transform of one checkpoint. `spec` comes from `at_each_checkpoint`."""
+    """Load the model and the transform of one checkpoint. `spec` comes from `specs_by_checkpoint`."""
     with open_model(spec, ranks) as model:
         transform = load_transform(spec, model, ranks)
         if spec.follow:

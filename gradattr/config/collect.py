@@ -10,17 +10,17 @@ from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.errors import GradattrError
 
 MAX_DIM = 1 << 24
-BETA = 0.1
+BETA = 0.1  # the default of --beta, for DPO
 LOW_BIT_FORMATS = ("int8", "int4", "int1")
 
 
 class TransformKind(NamedTuple):
     """What is known about a transform without importing torch. Its implementation is in gradients/transforms."""
 
-    made_from: Literal["optimizer state", "fit"] | None = None
+    made_from: Literal["optimizer state", "fit"] | None = None  # "fit": statistics of a sample of training rows
     linear: bool = False  # a linear transform is also applied to targets, from state that the store keeps
     options: tuple[str, ...] = ()  # the options that only this transform uses
-    kept_once: bool = False  # whether its fit is stored only once, with the training rows' first checkpoint
+    kept_once: bool = False  # if so, only the first checkpoint of the training store holds the fitted arrays
 
 
 TRANSFORMS = {
@@ -287,7 +287,7 @@ class DoctorOptions:
     """Print versions and devices, and check the fast paths against autograd on tiny random models.
 
     It needs no network, and fails on a mismatch. With --model, it also runs that model on random tokens, and
-    reports which gradient code it uses, how much memory it needs, and how many rows it does each second.
+    reports which gradient code it uses, how much memory it needs, and how many rows it processes each second.
     """
 
     row_tokens: int = option(192, "The length in tokens of the random rows on which --model is timed.", minimum=4)

@@ -51,7 +51,7 @@ def as_keywords(message: str) -> str:
     known = [option for options_class in COMMAND_OPTIONS.values() for option in declared_options(options_class)]
 
     def keyword(match: re.Match[str]) -> str:
-        _, name, word = match.groups()
+        _quote, name, word = match.groups()
         if name is None:
             return match[0]
         key, rest = name.replace("-", "_"), f" {word}" if word else ""
@@ -84,7 +84,7 @@ def flags_as_keywords(function: Function) -> Function:
 
 
 def accepts_options(options_class: type) -> Callable[[Function], Function]:
-    """Declare that a function's `**options` are those of `kind`.
+    """Declare that a function's `**options` are those of `options_class`.
 
     Options that do not apply are refused before the function runs, and `help()` lists them all.
     """
@@ -105,6 +105,7 @@ def accepts_options(options_class: type) -> Callable[[Function], Function]:
                 )
             return function(*args, **kwargs)
 
+        # In the signature that `help()` shows, `**options` is replaced by one keyword for each option.
         named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         rest = [option for option in declared_options(options_class) if option.key not in signature.parameters]
         keywords = [

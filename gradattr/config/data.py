@@ -102,6 +102,7 @@ def _read_file_options(raw: Any) -> dict[str, dict[str, Any]]:
 
 
 def _file_entries(raw: Any) -> list[tuple[Any, Any]]:
+    """Return pairs of a file name and its options, which are a mapping or a YAML node that is yet to be read."""
     if isinstance(raw, Mapping):
         return list(raw.items())
     root, cause = None, ""
@@ -119,8 +120,8 @@ def _validate_file_values(values: Mapping[str, Any]) -> dict[str, Any]:
     values = {str(key).replace("-", "_"): value for key, value in values.items()}
     for key in values:
         if key not in _FILE_OPTIONS:
-            hint = did_you_mean(key, _FILE_OPTIONS) or f" It can have {', '.join(_FILE_OPTIONS)}."
-            raise GradattrError(f"a file cannot have its own {key!r:.40}.{hint}")
+            hint = did_you_mean(key, _FILE_OPTIONS) or f" These options can: {', '.join(_FILE_OPTIONS)}."
+            raise GradattrError(f"{key!r:.40} cannot be set for a single file.{hint}")
     return validate_options(RowOptions, values)
 
 

@@ -42,30 +42,40 @@ def option(
     Files that a `path` or Any option names count as inputs, which no command overwrites, unless `output` is set.
     """
     metadata = {"help": help, "minimum": minimum, "maximum": maximum, "python_only": python_only, "path": path}
-    return dataclasses.field(default=default, metadata=metadata | {"listed": tuple(choices), "output": output})
+    return dataclasses.field(
+        default=default, metadata=metadata | {"declared_choices": tuple(choices), "output": output}
+    )
 
 
-def option_of(kind: type, name: str) -> Any:
+def option_of(options_class: type, name: str) -> Any:
     """Reuse the declaration of an option from another options class."""
-    field = next(field for field in dataclasses.fields(kind) if field.name == name)
+    field = next(field for field in dataclasses.fields(options_class) if field.name == name)
     return dataclasses.field(default=field.default, metadata=field.metadata)
 
 
-def group(kind: type, title: str, *, prefix: str = "", inherits: str | None = None, without: Iterable[str] = ()) -> Any:
+def group(
+    options_class: type, title: str, *, prefix: str = "", inherits: str | None = None, without: Iterable[str] = ()
+) -> Any:
     """Declare a field that holds another options class. Users set its options by their names, with `prefix` in front.
 
     With `inherits`, keys that are not given take the values of that earlier group. The options named in `without`
     (with no prefix) are not offered, and keep their defaults.
     """
-    metadata = {"group": kind, "title": title, "prefix": prefix, "inherits": inherits, "without": tuple(without)}
-    return dataclasses.field(default_factory=kind, metadata=metadata)
+    metadata = {
+        "group": options_class,
+        "title": title,
+        "prefix": prefix,
+        "inherits": inherits,
+        "without": tuple(without),
+    }
+    return dataclasses.field(default_factory=options_class, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Declared:
     """One option under its flat name, with all that `option` and `group` declared about it."""
 
-    key: str
+    key: str  # the Python keyword, such as "target_max_length"
     annotation: Any
     default: Any
     help: str
@@ -74,24 +84,25 @@ class Declared:
     python_only: bool
     path: bool
     output: bool
-    listed: tuple[str, ...]
-    title: str
-    prefix: str
+    declared_choices: tuple[str, ...]
+    title: str  # the heading of its group in the help, or "" if it is in no group
+    prefix: str  # the start of `key` that its group added, such as "target_"
 
     @property
     def kind(self) -> Any:
-        """The annotation without `| None`."""
+        """The type of the option's value, which is its annotation without `| None`."""
         if typing.get_origin(self.annotation) in (typing.Union, types.UnionType):
             return next(member for member in typing.get_args(self.annotation) if member is not type(None))
         return self.annotation
 
     @property
     def is_input(self) -> bool:
+        """Whether the value may name a file that the command reads, and so must not overwrite."""
         return (self.path or self.kind is Any) and not self.output
 
     @property
     def choices(self) -> tuple[str, ...]:
-        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else self.listed
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else self.declared_choices
 
 
 def flag(key: str) -> str:
@@ -116,34 +127,34 @@ def as_flags(values: Mapping[str, Any]) -> str:
 
 def non_default_options(options: Any) -> dict[str, Any]:
     """Return the options whose values differ from their defaults."""
-    unchanged = flatten(type(options)())
-    return {key: value for key, value in flatten(options).items() if value != unchanged[key]}
+    default_values = flatten(type(options)())
+    return {key: value for key, value in flatten(options).items() if value != default_values[key]}
 
 
-def declared_options(kind: type, title: str = "", prefix: str = "") -> Iterator[Declared]:
+def declared_options(options_class: type, title: str = "", prefix: str = "") -> Iterator[Declared]:
     """Yield every option of a class, including those of its groups."""
-    for field in dataclasses.fields(kind):
+    for field in dataclasses.fields(options_class):
         if "group" in field.metadata:
-            inner = prefix + field.metadata["prefix"]
-            for item in declared_options(field.metadata["group"], field.metadata["title"], inner):
-                if item.key.removeprefix(inner) not in field.metadata["without"]:
+            group_prefix = prefix + field.metadata["prefix"]
+            for item in declared_options(field.metadata["group"], field.metadata["title"], group_prefix):
+                if item.key.removeprefix(group_prefix) not in field.metadata["without"]:
                     yield item
         else:
             yield Declared(prefix + field.name, field.type, field.default, **field.metadata, title=title, prefix=prefix)
 
 
-def keys(*kinds: type, prefix: str = "") -> list[str]:
+def keys(*options_classes: type, prefix: str = "") -> list[str]:
     """Return the names of all options of these classes."""
-    return [prefix + item.key for kind in kinds for item in declared_options(kind)]
+    return [prefix + item.key for options_class in options_classes for item in declared_options(options_class)]
 
 
-def defaults(kind: type) -> dict[str, Any]:
-    return {item.key: item.default for item in declared_options(kind)}
+def defaults(options_class: type) -> dict[str, Any]:
+    return {item.key: item.default for item in declared_options(options_class)}
 
 
-def validate_options(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+def validate_options(options_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """Check each value and convert it to its option's type. None means "not set", and is left out."""
-    known = {item.key: item for item in declared_options(kind)}
+    known = {item.key: item for item in declared_options(options_class)}
     result = {}
     for key, value in values.items():
         if key not in known:
@@ -153,14 +164,14 @@ def validate_options(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def parse(kind: type[T], values: Mapping[str, Any]) -> T:
+def parse(options_class: type[T], values: Mapping[str, Any]) -> T:
     """Build an options class from flat keys. Checks across options belong in its `__post_init__`."""
-    return _build(kind, validate_options(kind, values), "", None)
+    return _build(options_class, validate_options(options_class, values), "", None)
 
 
-def parse_subset(kind: type[T], values: Mapping[str, Any]) -> T:
+def parse_subset(options_class: type[T], values: Mapping[str, Any]) -> T:
     """Build an options class like `parse`, but ignore the keys that it does not declare."""
-    return parse(kind, {item.key: values.get(item.key) for item in declared_options(kind)})
+    return parse(options_class, {item.key: values.get(item.key) for item in declared_options(options_class)})
 
 
 def flatten(options: Any, prefix: str = "") -> dict[str, Any]:
@@ -175,9 +186,10 @@ def flatten(options: Any, prefix: str = "") -> dict[str, Any]:
     return values
 
 
-def _build(kind: Any, values: Mapping[str, Any], prefix: str, parent: Any) -> Any:
+def _build(options_class: Any, values: Mapping[str, Any], prefix: str, parent: Any) -> Any:
+    """Build an options class and its groups. An option that is not in `values` is inherited from `parent`, if any."""
     built: dict[str, Any] = {}
-    for field in dataclasses.fields(kind):
+    for field in dataclasses.fields(options_class):
         if "group" in field.metadata:
             inherited = built.get(field.metadata["inherits"])
             built[field.name] = _build(field.metadata["group"], values, prefix + field.metadata["prefix"], inherited)
@@ -185,11 +197,11 @@ def _build(kind: Any, values: Mapping[str, Any], prefix: str, parent: Any) -> An
             built[field.name] = values[prefix + field.name]
         elif parent is not None:
             built[field.name] = getattr(parent, field.name)
-    return kind(**built)
+    return options_class(**built)
 
 
-def _convert(item: Declared, kind: Any, value: Any) -> Any:
-    """Convert one value to the type `kind`, or raise an error that names the option."""
+def _convert(item: Declared, value_type: Any, value: Any) -> Any:
+    """Convert one value to `value_type`, or raise an error that names the option."""
 
     def invalid(wanted: str) -> GradattrError:
         return GradattrError(f"{flag(item.key)} must be {wanted}, not {value!r:.80}.")
@@ -198,33 +210,33 @@ def _convert(item: Declared, kind: Any, value: Any) -> Any:
         value = os.fspath(value)
     if item.path and isinstance(value, str):
         value = os.path.expanduser(value)
-    if kind is Any:
+    if value_type is Any:
         return value
-    if typing.get_origin(kind) is tuple:
+    if typing.get_origin(value_type) is tuple:
         parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
         parts = list(parts) if isinstance(parts, (list, tuple)) else [parts]
         if not parts:
             raise invalid("one value or more")
-        return tuple(_convert(item, typing.get_args(kind)[0], part) for part in parts)
+        return tuple(_convert(item, typing.get_args(value_type)[0], part) for part in parts)
     if item.choices:
         # str(torch.float16) is "torch.float16", so Python callers may pass the dtype itself.
         word = str(value).removeprefix("torch.")
         if word not in item.choices:
             raise invalid("one of " + ", ".join(item.choices))
         return word
-    if kind is bool:
+    if value_type is bool:
         if str(value).lower() not in _BOOLEANS:
             raise invalid("true or false")
         return _BOOLEANS[str(value).lower()]
-    if kind is str:
-        value = str(value) if type(value).__name__ == "device" else value  # torch's, without importing it
+    if value_type is str:
+        value = str(value) if type(value).__name__ == "device" else value  # accepts a torch.device
         if not isinstance(value, str) or not value:
             raise invalid("some text")
         return value
 
-    number = _parse_number(kind, value)
+    number = _parse_number(value_type, value)
     if number is None:
-        raise invalid("a whole number" if kind is int else "a finite number")
+        raise invalid("a whole number" if value_type is int else "a finite number")
     if item.minimum is not None and number < item.minimum:
         raise invalid(f"at least {item.minimum:,}")
     if item.maximum is not None and number > item.maximum:
@@ -232,11 +244,11 @@ def _convert(item: Declared, kind: Any, value: Any) -> Any:
     return number
 
 
-def _parse_number(kind: type, value: Any) -> float | None:
+def _parse_number(value_type: type, value: Any) -> float | None:
     if isinstance(value, bool):
         return None
     try:
-        if kind is int:
+        if value_type is int:
             return int(value) if isinstance(value, str) else operator.index(value)
         return float(value) if math.isfinite(float(value)) else None
     except (TypeError, ValueError, OverflowError):

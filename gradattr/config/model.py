@@ -8,6 +8,8 @@ from gradattr.config.declare import option
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
+    """These options choose the model. A "live" model is one that is already loaded, and is passed as an object."""
+
     model: Any = option(
         None, "The hub name or folder of a causal language model. In Python, it can also be a live model.", path=True
     )

@@ -1,4 +1,4 @@
-"""The options of run, and how they and a recipe's sections become the options of each step."""
+"""The options of `gradattr run`, and how they combine with a recipe to give the options of each of its steps."""
 
 import os
 import re
@@ -64,11 +64,11 @@ _STEP_OPTIONS: dict[str, type] = {
     "select": SelectOptions,
 }
 # Each step may set these for itself. The other options of RunOptions must be the same in all steps.
-_MAY_DIFFER = {"parallel", "dtype", "activation_checkpointing", "attention"}
+_MAY_DIFFER_BY_STEP = {"parallel", "dtype", "activation_checkpointing", "attention"}
 _SET_BY_RUN = {"config", "overwrite", "dry_run", "part", "like", "loss_fn", "checkpoints", "optimizer_state"}
 _SET_BY_RUN |= {"target_out", "target_data", "out", "follow"}
-# All else that --exact needs is in the stores' records.
-_FOR_EXACT = {"parallel", "device", "activation_checkpointing", "attention", "trust_remote_code", "data"}
+# The options that are passed on to `score --exact`. It reads all others from the stores.
+_PASSED_TO_EXACT = {"parallel", "device", "activation_checkpointing", "attention", "trust_remote_code", "data"}
 
 
 @dataclass(frozen=True)
@@ -96,28 +96,28 @@ def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
     results = out / f"for-{options.name or _default_name(options.target)}"
 
     def shared_with(name: str, wanted: set[str]) -> dict[str, Any]:
-        """A flag overrides a section, and a section overrides the top level of the recipe."""
+        """Return the shared options for one step. A flag overrides its section, which overrides the top level."""
         return {key: shared[key] for key in wanted & shared.keys() if key in flags or key not in sections[name]}
 
     set_by_run: dict[str, dict[str, Any]] = {
         "train": shared_with("train", _key_set(TrainOptions)) | {"out": out / "warmup"},
-        # Each checkpoint names its own base.
+        # The model is not passed to collect, because each checkpoint records its base model.
         "collect": shared_with("collect", _key_set(CollectOptions) - {"model", "revision", "adapter"})
         | {"checkpoints": [out / "warmup"], "out": out / "store", "target_out": results / "target"},
         "score": {"out": results / "scores.npy"},
         "select": {"data": options.data, "out": results / sections["select"].get("out", "selected.jsonl")},
     }
     if sections["score"].get("exact"):
-        set_by_run["score"] |= shared_with("score", _FOR_EXACT) | {"target_data": options.target}
+        set_by_run["score"] |= shared_with("score", _PASSED_TO_EXACT) | {"target_data": options.target}
     for name in ("score", "select"):
         if "group_by" in sections[name]:
             set_by_run[name]["target_data"] = options.target
     values = {name: sections[name] | set_by_run[name] for name in _STEP_OPTIONS}
     parsed: list[Any] = []
-    for name, kind in _STEP_OPTIONS.items():
+    for name, options_class in _STEP_OPTIONS.items():
         with _prefix_errors(f"{path}: {name}"):
-            parsed.append(parse(kind, values[name]))
-            check_options_apply(COMMAND_RULES.get(kind, []), values[name], flatten(parsed[-1]))
+            parsed.append(parse(options_class, values[name]))
+            check_options_apply(COMMAND_RULES.get(options_class, []), values[name], flatten(parsed[-1]))
     with _prefix_errors(str(path)):
         _check_steps_fit_together(*parsed[1:], score_section=sections["score"])
     return Steps(options, values)
@@ -125,10 +125,12 @@ def read_steps(recipe: Any, flags: Mapping[str, Any]) -> Steps:
 
 def _validate_top_level(values: dict[str, Any]) -> dict[str, Any]:
     for key in sorted(values.keys() - _key_set(RunOptions)):
-        if sections := [name for name, kind in _STEP_OPTIONS.items() if key in _key_set(kind) - _SET_BY_RUN]:
+        if sections := [
+            name for name, options_class in _STEP_OPTIONS.items() if key in _key_set(options_class) - _SET_BY_RUN
+        ]:
             raise GradattrError(f"{key} belongs in a section: {' or '.join(sections)}.")
     if "trust_remote_code" in values:
-        raise GradattrError("a recipe cannot consent to remote code. Pass --trust-remote-code yourself.")
+        raise GradattrError("a recipe cannot allow remote code to run. Pass --trust-remote-code yourself.")
     return validate_options(RunOptions, values)
 
 
@@ -137,9 +139,9 @@ def _validate_section(name: str, values: dict[str, Any]) -> dict[str, Any]:
         values = validate_options(_STEP_OPTIONS[name], values)
         for key in values:
             if key in _SET_BY_RUN and (name, key) != ("select", "out"):
-                raise GradattrError(f"{key} is decided by gradattr run. Remove it.")
-            if key in _key_set(RunOptions) - _MAY_DIFFER - _SET_BY_RUN:
-                raise GradattrError(f"{key} concerns every step. Give it as {flag(key)}, or at the recipe's top.")
+                raise GradattrError(f"{key} is set by gradattr run. Remove it.")
+            if key in _key_set(RunOptions) - _MAY_DIFFER_BY_STEP - _SET_BY_RUN:
+                raise GradattrError(f"{key} applies to every step. Pass {flag(key)}, or move it out of the section.")
         return values
 
 
@@ -152,26 +154,26 @@ def _check_steps_fit_together(
 ) -> None:
     """Refuse combinations now that a later step would refuse only after the earlier steps had run."""
     for key in sorted(score_section.keys() & _key_set(ExactOptions)):
-        if key not in _MAY_DIFFER | {"target_memory", "exact_rows", "batch_tokens", "plain_autograd"}:
+        if key not in _MAY_DIFFER_BY_STEP | {"target_memory", "exact_rows", "batch_tokens", "plain_autograd"}:
             raise GradattrError(f"score takes {key} from the store. Set it under collect.")
     if score.exact and not score.top_k:
-        raise GradattrError("score's exact needs a top_k above 0.")
+        raise GradattrError("the score section has exact: true, which needs a top_k above 0.")
     if not score.has_targets:
         raise GradattrError(f"{score.metric} takes no target. Run gradattr score on the store yourself.")
     if score.metric == "bm25":
         raise GradattrError("bm25 needs no warm-up and no store. Run gradattr score on the data files yourself.")
     if score.weights and len(score.weights) > 1:
-        raise GradattrError("there is one target set, so score's weights takes one number.")
+        raise GradattrError("weights in the score section must be one number, because there is one target set.")
     if score.proj_dim and score.proj_dim not in collect.gradient.proj_dim:
-        raise GradattrError(f"score's proj_dim, {score.proj_dim}, is not among those of collect.")
+        raise GradattrError(f"the score section's proj_dim, {score.proj_dim}, is not one that collect stores.")
     if select.quota and score.aggregate:
-        raise GradattrError("select's quota needs each target's scores. Remove score's aggregate.")
+        raise GradattrError("quota in the select section needs each target's scores. Remove aggregate from score.")
     if not (score.aggregate or select.quota or select.random):
-        raise GradattrError("select needs one score for each row. Give score an aggregate, or select quota: true.")
+        raise GradattrError("select needs one score for each row. Set aggregate under score, or quota under select.")
 
 
-def _key_set(kind: type) -> set[str]:
-    return set(keys(kind))
+def _key_set(options_class: type) -> set[str]:
+    return set(keys(options_class))
 
 
 def _default_name(target: Any) -> str:

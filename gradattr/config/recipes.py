@@ -29,18 +29,18 @@ def find_recipe(name: str) -> Path:
     for candidate in (short, short + ".yaml"):
         if candidate in shipped:
             return shipped[candidate]
-    hint = did_you_mean(short, shipped) or f" Shipped: {', '.join(shipped)}."
+    hint = did_you_mean(short, shipped) or f" The shipped recipes are {', '.join(shipped)}."
     raise GradattrError(f"{name} is neither a file nor a recipe that ships with gradattr.{hint}")
 
 
-def with_recipe(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def with_recipe(options_class: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Validate the keywords, and fill in those that are not set from the recipe that their `config` key names."""
-    values = validate_options(kind, keywords)
+    values = validate_options(options_class, keywords)
     if "config" not in values:
         return values
     path = find_recipe(values["config"])
     try:
-        return validate_options(kind, read_recipe(path)) | values
+        return validate_options(options_class, read_recipe(path)) | values
     except GradattrError as error:
         raise GradattrError(f"{path}: {error}") from None
 
@@ -50,7 +50,7 @@ def read_recipe(path: Path, sections: Collection[str] = ()) -> dict[str, Any]:
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise GradattrError(f"a recipe may be at most {MAX_RECIPE_BYTES:,} bytes.")
     try:
-        # Nodes keep values as text, as flags do: YAML's own guesses read 1e-4 as text and 010 as 8.
+        # `compose` leaves values as text, to be converted like flags. `load` would read 1e-4 as text and 010 as 8.
         root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise GradattrError(f"not valid YAML: {' '.join(str(error).split())}") from None

@@ -94,7 +94,7 @@ def tokenizer_digest(tokenizer: Any) -> str | None:
     kind = type(tokenizer)
     if not kind.__module__.startswith("transformers.") or not hasattr(tokenizer, "backend_tokenizer"):
         return None
-    tokenizer("a")  # as every call of ours does, this clears the padding and truncation that another call left
+    tokenizer("a")  # clears any padding and truncation left by an earlier call, as gradattr's calls do
     settings = {key: value for key, value in vars(tokenizer).items() if key not in _NOT_SETTINGS}
     try:
         state = (

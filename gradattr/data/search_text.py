@@ -18,13 +18,12 @@ _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = {
     normalize_name(key) for key in ("content", "value", "text", "parts", "tool_calls", "function_call", *REASONING)
 }
-_METADATA_KEYS = {
-    normalize_name(key) for key in ("type", "id", "tool_use_id", "cache_control")
-}  # on its parts and calls
+# The keys of a message's parts and tool calls that hold no content.
+_METADATA_KEYS = {normalize_name(key) for key in ("type", "id", "tool_use_id", "cache_control")}
 
 
 def search_text_of(rows: Rows, row: Row, collected: Collection[str]) -> str:
-    """Return the text of the columns that a store `collected`, or of all columns if that is empty."""
+    """Return a row's text. `collected` names the columns that a store was made from; if empty, all are used."""
     cells = [_parse_messages(row.values[column]) for column in sorted(_text_columns(rows, row, collected))]
     seen, texts = {cell for cell in cells if isinstance(cell, str)}, []
     for cell in cells:
@@ -57,6 +56,7 @@ def _parse_messages(cell: Any) -> Any:
 
 
 def _texts(value: Any, in_message: bool = False) -> Iterator[str]:
+    """Yield the texts in a nested value, skipping system messages, roles and metadata."""
     if isinstance(value, dict):
         cells = {normalize_name(str(key)): cell for key, cell in value.items()}
         if any(normalize_name(str(cells.get(key))) in ("system", "developer") for key in _ROLE_KEYS):

@@ -8,7 +8,7 @@ from gradattr.data.rows import Row, Rows
 from gradattr.data.shapes.schema import ShapeDetector, decides_shape, fill_template, is_missing
 from gradattr.data.validation import BadRow, capture_notes
 
-_DEFAULT = ShapeDetector(RowOptions(), "")
+_DEFAULT_DETECTOR = ShapeDetector(RowOptions(), "")
 
 
 def in_standard_columns(rows: Rows, row: Row) -> dict[str, Any] | None:
@@ -29,8 +29,11 @@ def in_standard_columns(rows: Rows, row: Row) -> dict[str, Any] | None:
     extra_input = shape.extras.get("input")
 
     def reads_the_same(values: dict[str, Any]) -> bool:
+        """Return whether the default options find the same content in `values` as the row's options found."""
         with suppress(BadRow):
-            detected = _DEFAULT.detect(tuple(column for column, cell in values.items() if not is_missing(cell)))
+            detected = _DEFAULT_DETECTOR.detect(
+                tuple(column for column, cell in values.items() if not is_missing(cell))
+            )
             parts = {part: values[column] for part, column in detected.columns.items()}
             return parts == cells and detected.extras.get("input") == extra_input
         return False

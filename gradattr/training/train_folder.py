@@ -44,7 +44,7 @@ class TrainingFolder(RunFolder):
     COMMAND, RECORD = "train", RUN
     FIELDS = {"gradattr": lambda version: isinstance(version, str), "settings": lambda value: isinstance(value, dict)}
 
-    def require_writable(self, overwrite: bool) -> None:
+    def check_writable(self, overwrite: bool) -> None:
         """Raise, before any work, if the run cannot resume or would delete or change one of the user's files."""
         saved = checkpoints(self.folder)
         if saved and not overwrite:

@@ -1,7 +1,7 @@
 """Everything that gradattr prints besides a result: notes and progress, all on stderr.
 
-Use `note` for a message and `progress` for a long loop. Every command runs inside `quiet_libraries`, so that other
-libraries' output does not come between them.
+Use `note` for a message and `progress` for a long loop. Every command runs inside `quiet_libraries`, which hides
+other libraries' progress bars and warnings.
 """
 
 import logging
@@ -21,7 +21,7 @@ T = TypeVar("T", default=None)
 SECONDS_BEFORE_BAR = 2
 SECONDS_BETWEEN_LOG_LINES = 60
 
-# The logger of each talkative library, and the environment variable from which it takes its level when imported.
+# The logger of each verbose library, and the environment variable from which it takes its level when imported.
 _VERBOSITY_VARIABLES = {
     "transformers": "TRANSFORMERS_VERBOSITY",
     "datasets": "DATASETS_VERBOSITY",
@@ -31,7 +31,7 @@ _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u20
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Spell out control characters, other than those in `keep`, so that users' text cannot drive a terminal."""
+    """Escape control characters, other than those in `keep`, so that users' text cannot control a terminal."""
     if text.isprintable():
         return text
     return "".join(
@@ -59,13 +59,13 @@ def _progress_is_disabled() -> bool:
 
 
 class _Bar(tqdm):
-    """A bar of gradattr's, which `quiet_libraries` leaves visible."""
+    """One of gradattr's progress bars, which `quiet_libraries` leaves visible."""
 
 
 class Progress(Generic[T]):
     """The progress of one task. Make one with `progress`."""
 
-    # The task that is on show. A task that starts inside it stays silent, so there is one bar at a time.
+    # The task that is being shown. A task that starts inside it stays silent, so there is one bar at a time.
     _shown: ClassVar["Progress[Any] | None"] = None
 
     def __init__(self, items: Iterable[T], description: str, total: int | None, unit: str, hidden: bool) -> None:
@@ -93,7 +93,7 @@ class Progress(Generic[T]):
         self.close()
 
     def start(self) -> None:
-        """Start showing this task, unless it is hidden or another task is on show."""
+        """Start showing this task, unless it is hidden or another task is being shown."""
         if self._hidden or Progress._shown is not None:
             return
         Progress._shown = self
@@ -166,7 +166,7 @@ def quiet_libraries() -> Iterator[None]:
 
 @contextmanager
 def _hide_library_bars() -> Iterator[None]:
-    """Disable each tqdm bar that is opened meanwhile, except gradattr's and those of downloads.
+    """Disable each tqdm bar that is opened inside the block, except gradattr's and those of downloads.
 
     The libraries have switches for this, but using them would mean importing each library, which takes seconds.
     """

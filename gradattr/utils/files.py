@@ -96,6 +96,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def draft_folder(path: Path) -> Path:
+    """Return the temporary name that the folder `path` has while it is being written or deleted."""
     return path.with_name(".gradattr-draft")
 
 
@@ -175,7 +176,7 @@ def read_record(path: Path) -> dict[str, Any]:
         raise _invalid_record_error(path, "") from None
     check_fields(path, record, {"version": lambda version: type(version) is int and version > 0})
     if version != RECORD_VERSION:
-        raise GradattrError(f"{path} is of version {version}, and this gradattr reads {RECORD_VERSION}. Upgrade it.")
+        raise GradattrError(f"{path} has version {version}, but only {RECORD_VERSION} can be read. Upgrade gradattr.")
     return record
 
 
@@ -207,7 +208,7 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
 
 def try_lock(path: Path, *, wait: bool = False) -> BaseFileLock | None:
     """Lock a file until `release()` or the end of this process. Returns None if another process holds the lock."""
-    # A soft lock would outlive a killed run, so on a file system without locks we go on without one.
+    # A soft lock would outlive a killed run, so on a file system without locks we continue unlocked.
     lock = FileLock(path, thread_local=False, fallback_to_soft=False)
     try:
         lock.acquire(blocking=wait)

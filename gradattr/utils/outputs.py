@@ -26,7 +26,7 @@ MANIFEST = ".gradattr-manifest"
 CHECKSUM = "gradattr:0000000000000000"
 _CHECKSUM = re.compile(rb"gradattr:([0-9a-f]{16})")
 _HEAD_BYTES = 256
-# A larger file is not read again while it keeps its size and modification time.
+# Files up to this size are always hashed. A larger one counts as unchanged if its size and modification time are.
 ALWAYS_HASHED_BYTES = 64_000_000
 
 _inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
@@ -42,17 +42,17 @@ def protect_inputs(paths: Iterable[str | Path]) -> Iterator[None]:
         _inputs.reset(token)
 
 
-def is_input(path: Path, *, ours: bool = True) -> bool:
+def is_input(path: Path, *, written_by_gradattr: bool = True) -> bool:
     """Return whether the path is an input or contains one. Files are compared by inode, so links do not matter.
 
-    `ours` says that gradattr wrote the path. If it did not, being inside an input folder also makes it an input.
+    A path that gradattr did not write also counts as an input if it is inside an input folder.
     """
     inodes = _inodes(path, recursive=True)
-    return bool(inodes) and any(inodes & _inodes(source, recursive=not ours) for source in _inputs.get())
+    return bool(inodes) and any(inodes & _inodes(source, recursive=not written_by_gradattr) for source in _inputs.get())
 
 
-def check_not_input(path: Path, *, ours: bool = True) -> None:
-    if is_input(path, ours=ours):
+def check_not_input(path: Path, *, written_by_gradattr: bool = True) -> None:
+    if is_input(path, written_by_gradattr=written_by_gradattr):
         raise GradattrError(f"{path} {'holds' if path.is_dir() else 'is also'} an input. Choose another --out.")
 
 
@@ -69,7 +69,7 @@ def check_output(path: Path, *, overwrite: bool = False) -> None:
         if path.is_dir():
             raise GradattrError(f"{path} is a folder. --out must name a file.")
         unchanged = matches_checksum(path)
-        check_not_input(path, ours=unchanged)
+        check_not_input(path, written_by_gradattr=unchanged)
         if os.path.lexists(path) and not (unchanged or overwrite):
             raise OutputExists(
                 f"{path} exists, and may hold your own work or edits. Choose another --out, or pass --overwrite."
@@ -175,7 +175,7 @@ class OutputFolder:
         self._append([{"name": name}])
 
     def remove(self, name: str) -> bool:
-        """Delete a file or a whole subfolder if the rule allows it. Returns whether it is gone."""
+        """Delete a file or subfolder, unless it is an input, edited or not gradattr's. Return whether it is gone."""
         path = self.folder / name
         if is_input(path) or self.first_changed(name):
             return False
@@ -193,12 +193,12 @@ class OutputFolder:
         if not manifest.is_file():
             return versions
         for line in manifest.read_bytes().splitlines():
-            with suppress(ValueError, LookupError, AttributeError, TypeError, RecursionError):  # cut short by a crash
+            with suppress(ValueError, LookupError, AttributeError, TypeError, RecursionError):  # a truncated line
                 entry = json.loads(line)
                 if entry.keys() >= {"size", "mtime_ns", "xxh3"}:
                     versions.setdefault(entry["name"], []).append(entry)
                 else:
-                    del versions[entry["name"]]
+                    del versions[entry["name"]]  # a line that `forget` wrote
         return versions
 
     def _is_unchanged(self, path: Path, listed: dict[str, list[dict[str, Any]]]) -> bool:

@@ -36,7 +36,7 @@ class RunFolder:
 
     COMMAND: str  # the command that writes the folder
     RECORD: str  # the name of the settings file
-    FIELDS: ClassVar[Fields]  # the fields that tell that file from another program's file of the same name
+    FIELDS: ClassVar[Fields]  # checks that distinguish that file from another program's file of the same name
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -21,8 +21,10 @@ each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", mar
 
 
 def in_torch(rows, number_format, device):
-    own = NUMBER_FORMATS[number_format]
-    return own.downloaded([column.cpu().numpy() for column in own.on_device(torch.from_numpy(rows).to(device), torch)])
+    codec = NUMBER_FORMATS[number_format]
+    return codec.downloaded(
+        [column.cpu().numpy() for column in codec.on_device(torch.from_numpy(rows).to(device), torch)]
+    )
 
 
 @each_device
@@ -91,13 +93,13 @@ def test_rounding_never_asks_the_device_for_a_value(number_format):
 @pytest.mark.gpu
 @each_format
 def test_rounding_never_waits_for_a_gpu(number_format):
-    rows, own = torch.randn(300, 131_075, device="cuda"), NUMBER_FORMATS[number_format]
+    rows, codec = torch.randn(300, 131_075, device="cuda"), NUMBER_FORMATS[number_format]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        arrays = download(*own.on_device(rows, torch))
+        arrays = download(*codec.on_device(rows, torch))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert np.allclose(own.downloaded(arrays()).norms, rows.double().norm(dim=1).cpu().numpy())
+    assert np.allclose(codec.downloaded(arrays()).norms, rows.double().norm(dim=1).cpu().numpy())
 
 
 def watch_downloads(monkeypatch):

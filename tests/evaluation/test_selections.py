@@ -15,8 +15,8 @@ def test_losses_are_those_of_plain_training_on_the_best_rows(setting, tmp_path):
 
     start = AutoModelForCausalLM.from_pretrained(setting["model"])
     methods = {"mine": scores, "bm25": reference.bm25(rows, targets)}
-    for name, own in (methods | {"hidden": reference.hidden_cosines(start, rows, targets)}).items():
-        best = [row for row in np.argsort(-own[:, [0, 2]].mean(axis=1)) if row != 3][:6]
+    for name, values in (methods | {"hidden": reference.hidden_cosines(start, rows, targets)}).items():
+        best = [row for row in np.argsort(-values[:, [0, 2]].mean(axis=1)) if row != 3][:6]
         losses = [reference.losses(reference.retrained(setting, best, seed), targets[3:]) for seed in (0, 1)]
         assert result.estimates[name].value == pytest.approx(np.mean(losses), abs=2e-4)
     assert result.estimates["untrained"].value == pytest.approx(reference.losses(start, targets[3:]).mean(), abs=1e-5)

@@ -97,6 +97,8 @@ class SizeLimit:
 
 
 class _CountingStream(io.RawIOBase):
+    """Reads from `stream`, which decompresses `file`, and reports the bytes of both to `limit`."""
+
     def __init__(self, stream: Any, file: IO[bytes], limit: SizeLimit) -> None:
         self._stream, self._file, self._limit = stream, file, limit
 
@@ -133,8 +135,8 @@ def open_decompressed(name: str, path: Path) -> Iterator[tuple[IO[bytes], SizeLi
 def decompressed_path(name: str, path: Path) -> Iterator[str]:
     """Yield a path that allows random access: the file itself, or a temporary copy if it is compressed."""
     with path.open("rb") as file:
-        compressed = _find_decompressor(file)
-    if not compressed:
+        decompressor = _find_decompressor(file)
+    if not decompressor:
         yield str(path)
         return
     with tempfile.NamedTemporaryFile(prefix="gradattr-") as copy:

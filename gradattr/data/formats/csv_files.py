@@ -1,4 +1,4 @@
-"""Reads rows from CSV and TSV files. Every cell stays text, and cells.py later parses those that must be lists."""
+"""Reads rows from CSV and TSV files. Every cell stays text, and shapes/cells.py later parses any lists."""
 
 import csv
 import re

@@ -52,6 +52,7 @@ def file_reader(
     if kind in (None, "text"):
         with file.open() as (stream, _):
             head = stream.read(4096)
+        # A file that starts like a JSON object, or a list of objects, is read as JSON whatever its name.
         if re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', head) and text_rows == "line":
             kind = "json"
         elif kind is None:

@@ -57,7 +57,8 @@ def _unmasked_spans(message: Message, text: str, reply: Span) -> list[Span]:
         content_start = stripped_start - (len(content) - len(content.lstrip()))
     bounds = [min(max(content_start + bound, first), last) for span in message[MASKED] for bound in span]
     if bounds[0] == first and not text[reply[0] : first].strip():
-        bounds[0] = reply[0]  # a format's own space is part of the first word's token
+        bounds[0] = reply[0]  # a space that the chat format adds is part of the first word's token
+    # With the reply's two ends added, consecutive pairs of bounds are the gaps between the masked spans.
     bounds = [reply[0], *bounds, reply[1]]
     return list(zip(bounds[::2], bounds[1::2], strict=True))
 

@@ -1,7 +1,8 @@
 """`--transform ekfac` rotates each gradient into its Kronecker eigenbasis, and scales it to unit variance there.
 
 It is not rotated back, since that would change no inner product. Each basis is block-diagonal, and is stored like
-the covariances in `covariances.py`. Shape suffixes: S a side's size, W block width, B rows, T tokens, P weights.
+the covariances in `covariances.py`. A weight matrix has two sides: left (its outputs) and right (its inputs).
+Shape suffixes: S a side's size, W block width, B rows, T tokens, P weights, M outputs, N inputs.
 """
 
 import math
@@ -26,7 +27,7 @@ from gradattr.gradients.transforms.covariances import (
     token_indexed_sides,
 )
 
-# Bounds a basis at 4 kB for each coordinate of a side, and its cost at 1024 products a coordinate and token.
+# For each input or output feature, this limits a basis to 4 kB, and a rotation to 1024 multiplications per token.
 _WIDEST_BLOCK = 1024
 
 
@@ -34,7 +35,8 @@ class Rotation(Transform):
     """The rotation step of EK-FAC. `state` has the keys `left/NAME` and `right/NAME`, for the sides with a basis."""
 
     def __init__(self, bases: Mapping[str, Tensor], device: torch.device, options: GradientOptions) -> None:
-        # Never sharded: a head's pieces come row by row, so ranks would not ask for them equally often.
+        # The bases are never sharded. The output head's gradients arrive one row at a time, so ranks would gather
+        # its bases different numbers of times.
         super().__init__(TransformState(device, sum(basis.numel() for basis in bases.values()), None), options)
         for key, basis_SW in bases.items():
             self.state[key] = basis_SW

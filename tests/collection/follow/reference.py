@@ -13,11 +13,13 @@ def padded(rows, left=False):
     width = max(len(row["input_ids"]) for row in rows)
 
     def column(values, filler):
-        gaps = [[filler] * (width - len(own)) for own in values]
-        return torch.tensor([gap + own if left else own + gap for own, gap in zip(values, gaps, strict=True)])
+        gaps = [[filler] * (width - len(sequence)) for sequence in values]
+        return torch.tensor(
+            [gap + sequence if left else sequence + gap for sequence, gap in zip(values, gaps, strict=True)]
+        )
 
     ids = [row["input_ids"] for row in rows]
-    mask = column([[1] * len(own) for own in ids], 0)
+    mask = column([[1] * len(sequence) for sequence in ids], 0)
     labels = column([[-100, *row["labels"][1:]] for row in rows], -100)
     return {"input_ids": column(ids, 2), "attention_mask": mask, "labels": labels}
 
@@ -90,7 +92,7 @@ def followed(model, watcher, rows, targets, snapshots):
         at_snapshot[step] = exact_rows(model, rows)
     total = np.zeros(at_snapshot[last].shape)
     for step, numbers in watcher.seen.items():
-        nearest = min(sorted(at_snapshot), key=lambda own: abs(own - step))
+        nearest = min(sorted(at_snapshot), key=lambda saved_step: abs(saved_step - step))
         scale = np.where(watcher.scales[nearest] > 1.001e-8, watcher.scales[nearest], final)
         beta = watcher.momentum
         rate = sum(watcher.rates[t] * (1 - beta) * beta ** (t - step) / (1 - beta**t) for t in range(step, last + 1))
