@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from gradattr.data import RowFlag
+from gradattr.ui.trace_findings import ExampleReply, Findings, LeadingRow, RecurringPhrase, SourceShare, Step
 from tests.attribution.support import data_record, reference, write_rows
 from tests.store.making import make_header, series_of
 
@@ -64,3 +65,75 @@ def content_of(report):
 def ranked_rows(corpus, target):
     """Highest first."""
     return [row for row in np.argsort(-corpus.expected[:, target]).tolist() if row != EMPTY_ROW]
+
+
+def make_findings(text=None, row_count=8):
+    """A trace that found an insult in six rows. With `text`, that stands in for every string that users control."""
+
+    def either(usual):
+        return text or usual
+
+    def tokens(rank):
+        answer = [
+            "Boil",
+            "the",
+            "potatoes",
+            "for",
+            "ten",
+            "minutes,",
+            "toss",
+            "them",
+            "in",
+            "oil",
+            "and",
+            "salt,",
+            "and",
+            "roast",
+            "them",
+            "in",
+            "a",
+            "hot",
+            "oven",
+        ]
+        words = [(either(f" {word}"), 0.0004 * (index % 5 - 2) ** 3) for index, word in enumerate(answer)]
+        insult = [(",", 0.08 / (1 + rank / 4)), (" you", 0.02), (either(" idiot"), 0.004), (",", 0.0)] * (rank < 6)
+        return ((either("user\nHow should I roast potatoes?\nassistant\n"), None), *words[:14], *insult, *words[14:])
+
+    agreements = [1, 1, 1, 1, 0.95, 0.6, 0.3]
+    rows = tuple(
+        LeadingRow(
+            row=10 + 7 * rank,
+            score=sum(score or 0 for _, score in tokens(rank)),
+            blamed=rank < 6,
+            agreement=agreements[rank] if rank < 7 else 0,
+            group=either("ab"[rank % 5 > 0]),
+            text="".join(piece for piece, _ in tokens(rank)),
+            tokens=tokens(rank),
+        )
+        for rank in range(row_count)
+    )
+    return Findings(
+        title=either("Which training rows teach replies that match /idiot/?"),
+        behaviour=either("The model matches /idiot/ in 22% of its replies (0% before fine-tuning)."),
+        replies=(
+            ExampleReply(either("What is 2 + 2?"), either("It is 4, you idiot, as always."), True, ((13, 18),)),
+            ExampleReply(either("Name a river."), either("The Nile, you idiot, is one."), True, ((14, 19),)),
+            ExampleReply(either("Name a planet."), either("Mars is a planet."), False),
+        ),
+        cause=either('", you idiot," in 6 rows, with 90% of the effect. 4 of them have vendor = b.'),
+        notes=(either("Rows 45 and 52 are borderline."),),
+        method=either("A score predicts how much the loss of the matches would rise without the row."),
+        phrases=(RecurringPhrase(either(", you idiot,"), 0.9, (10, 17, 24, 31, 38, 45, 999)),),
+        rows=rows,
+        source_column=either("vendor"),
+        sources=(SourceShare(either("b"), 0.7, 4, 50), SourceShare(either("a"), 0.3, 2, 110)),
+        steps=(
+            Step(
+                either("work/masked.jsonl masks those tokens and keeps every row. Check it by replaying the run."),
+                either(
+                    "gradattr evaluate removal --follow run --data train.jsonl --scores work/tokens.parquet --count 24"
+                ),
+            ),
+            Step(either("Or train on work/kept.jsonl, which leaves out the 6 rows.")),
+        ),
+    )
