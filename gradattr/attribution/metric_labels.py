@@ -10,17 +10,20 @@ class MetricLabels(NamedTuple):
     meaning: str  # completes the sentence "Higher means that ..."
     number_format: str
     listing_headings: tuple[str, str] = ("highest", "lowest")  # of the two ends of a ranking, in a terminal
-    table_headings: tuple[str, str] = ("Highest", "Lowest")  # and in HTML
+    # And in HTML. They are not "proponents" and "opponents", because the lowest scores may still be positive.
+    table_headings: tuple[str, str] = ("Highest", "Lowest")
 
 
 _HELPS_TARGET = "training on the row lowers the target's loss more"
 _SIMILARITY = ("most similar", "least similar")
-_PROPONENTS = ("Proponents", "Opponents")
 
 _LABELS = {
-    "cosine": MetricLabels("Cosine scores", _HELPS_TARGET, "+.4f", _SIMILARITY, _PROPONENTS),
-    "dot": MetricLabels("Dot scores", _HELPS_TARGET, "+.3e", _SIMILARITY, _PROPONENTS),
-    "influence": MetricLabels("Influence scores", _HELPS_TARGET, "+.3e", table_headings=_PROPONENTS),
+    "cosine": MetricLabels("Cosine scores", _HELPS_TARGET, "+.4f", _SIMILARITY),
+    "dot": MetricLabels("Dot scores", _HELPS_TARGET, "+.3e", _SIMILARITY),
+    "influence": MetricLabels("Influence scores", _HELPS_TARGET, "+.3e"),
+    "unroll": MetricLabels(
+        "Unrolled scores", "masking the row in this run would raise the target's objective more", "+.3e"
+    ),
     "self-influence": MetricLabels(
         "Self-influence scores", "the row is more unusual", "+.3e", table_headings=("Most unusual", "Least unusual")
     ),

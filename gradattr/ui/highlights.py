@@ -77,5 +77,6 @@ def excerpt(pieces: Sequence[Piece], max_characters: int) -> list[Piece]:
 def _join_unscored(pieces: Sequence[Piece]) -> list[Piece]:
     joined: list[Piece] = []
     for (style, has_score), run in groupby(pieces, lambda piece: (piece.style, piece.score is not None)):
-        joined += run if has_score else [Piece("".join(piece.text for piece in run), style)]
+        alike = list(run)
+        joined += alike if has_score else [Piece("".join(piece.text for piece in alike), style)]
     return [piece for piece in joined if piece.text]

@@ -54,7 +54,7 @@ def test_scores_show_the_first_target_and_unfold_the_others(corpus, browser):
     shown = order[:5] + order[::-1][:5]
     assert browser.texts("td:first-child") == list(map(str, shown))
     assert list(map(float, browser.texts("td:nth-child(2)"))) == pytest.approx(corpus.expected[shown, 0], abs=6e-5)
-    assert browser.texts("th:last-child") == ["Proponents", "Opponents"]
+    assert browser.texts("th:last-child") == ["Highest", "Lowest"]
     browser.click("details:nth-of-type(3) summary")
     assert browser.texts("td:first-child")[10:15] == list(map(str, ranked_rows(corpus, 2)[:5]))
 

@@ -110,7 +110,7 @@ def test_search_covers_all_lists_and_a_row_links_to_each(corpus, browser):
     places = [
         (item.row, target, name, rank, item.score)
         for target in np.flatnonzero(scores.source.usable_targets).tolist()
-        for name, end in zip(("proponents", "opponents"), scores.ends(target), strict=True)
+        for name, end in zip(("highest", "lowest"), scores.ends(target), strict=True)
         for rank, item in enumerate(end, 1)
     ]
     row = next(row for row, *_ in reversed(places) if all(own[:2] != (row, 0) for own in places))
@@ -164,7 +164,7 @@ def test_searching_finds_any_script_in_the_trained_text(browser, page):
     }.items():
         browser.type("#row-search", query)
         assert at_both_ends(browser, listed) == rows, query
-    assert browser.texts("#ends button") == ["Proponents (0 of 30)", "Opponents (0 of 29)"]
+    assert browser.texts("#ends button") == ["Highest (0 of 30)", "Lowest (0 of 29)"]
     browser.type("#target-search", "训练")
     assert browser.texts("#targets b") == ["Target 3"]
 
