@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -136,12 +137,17 @@ def speed_table(shapes: dict[str, int], count: int, typical: int, peak: float | 
 
 
 def output_of(*arguments: str) -> Iterator[str]:
-    """Of a Python module, whose failure is raised after its output."""
-    command = [sys.executable, "-m", *arguments]
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    done = subprocess.run(command, cwd=ROOT, text=True, timeout=STEP_SECONDS, **streams)
-    yield f"```\n{done.stdout[-20_000:].rstrip()}\n```"
-    done.check_returncode()
+    """Run a Python module, and yield its lines as they come, so that a step which is stopped keeps its output."""
+    command = [sys.executable, "-u", "-m", *arguments]
+    with subprocess.Popen(command, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        timer = threading.Timer(STEP_SECONDS, process.kill)
+        timer.start()
+        yield "```"
+        yield from (line.rstrip() for line in process.stdout)
+        yield "```"
+        timer.cancel()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
 
 
 if __name__ == "__main__":

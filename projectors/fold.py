@@ -4,7 +4,12 @@ Several methods compute the same map, each where it is fastest. Shape suffixes: 
 parts of the axis, M a part's size, N the axis's size, W buckets.
 """
 
-from functools import cached_property
+import os
+import shutil
+import sysconfig
+from functools import cache, cached_property
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +19,6 @@ from projectors.randomness import random_integers, random_signs, stream_key
 
 # Below this many numbers a block, calling a kernel costs more than running it.
 _SMALL_BLOCK = 1024
-_LARGEST_MATRIX = 1 << 28  # room for a head over 256,000 tokens
 _SCATTERED_NUMBERS = 1 << 22
 
 
@@ -34,13 +38,14 @@ class Fold:
             self.shifts.zero_()  # a side that is kept whole needs its signs alone
         self._on_device: dict[torch.device, tuple[Tensor, Tensor | None]] = {}
 
-    def __call__(self, x: Tensor, axis: int = -1) -> Tensor:
-        """Fold `x` along `axis`, which is -1 or -2, into a new float32 tensor."""
+    def __call__(self, x: Tensor, axis: int = -1, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Fold `x` along `axis`, which is -1 or -2, into a new tensor. A GPU may round the sums to `dtype`."""
+        if axis == -1 and x.dim() == 3 and _runs_in_triton(x):
+            folded = x.new_empty((*x.shape[:-1], self.width), dtype=dtype)
+            self._fold_in_triton(x, folded, accumulate=False)
+            return folded
         if self.size == self.width and self.signs is not None:
             return x * self.signs_along(axis, x.device)
-        if axis == -1 and not x.is_cpu and x.element_size() < 4 and self.size * self.width <= _LARGEST_MATRIX:
-            # A GPU multiplies in half precision faster than it can gather. Products with 1 are exact.
-            return _product_in_float32(x, self.matrix(x.dtype, x.device))
         x = x.float() if x.element_size() < 4 else x
         if axis == -2 and x.is_cpu and x.is_contiguous() and self.signs is not None:
             members, starts, signs = self._embedding_bag_inputs
@@ -59,8 +64,11 @@ class Fold:
         `out` has twice the width along `axis`, so that a shifted block fits without wrapping. `wrapped` finishes
         it.
         """
+        if axis == -1 and x.dim() == 2 and _runs_in_triton(x):
+            self._fold_in_triton(x[None], out[None, :, : self.width], accumulate=True)
+            return out
         if x.device.type != "cpu" or x.numel() < _SMALL_BLOCK * len(self.shifts):
-            return self._add_by_gather(out, x, axis)
+            return self._add_by_gather(out, x.to(out.dtype), axis)
         return self._add_by_blocks(out, x, axis)
 
     def fold_parts(self, x_BTM: Tensor, parts_BT: Tensor) -> Tensor:
@@ -79,12 +87,6 @@ class Fold:
         """Return the bucket that each coordinate is added to."""
         shifts, _ = self._shifts_and_signs(coordinates.device)
         return (coordinates + shifts[coordinates // self.width]) % self.width
-
-    def matrix(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Build the fold as a [size, width] matrix. It is not cached, as it is cheap to build and large to keep."""
-        buckets = self.bucket(torch.arange(self.size, device=device))[:, None]
-        zeros = torch.zeros(self.size, self.width, dtype=dtype, device=device)
-        return zeros.scatter_(1, buckets, self.signs_along(-2, device).to(dtype))
 
     def signs_along(self, axis: int, device: torch.device) -> Tensor:
         """Return the signs, shaped to broadcast along `axis`."""
@@ -113,6 +115,11 @@ class Fold:
             blocks.append((shift, min(self.width, self.size - start), signs))
         return blocks
 
+    def _fold_in_triton(self, x_BTN: Tensor, out_BTW: Tensor, *, accumulate: bool) -> None:
+        from projectors.triton_fold import fold
+
+        fold(x_BTN, out_BTW, *self._shifts_and_signs(x_BTN.device), accumulate=accumulate)
+
     def _add_by_blocks(self, out: Tensor, x: Tensor, axis: int) -> Tensor:
         for (shift, length, signs), block in zip(self._blocks, x.split(self.width, axis), strict=True):
             if signs is None:
@@ -134,10 +141,17 @@ class Fold:
         return out
 
 
-def _product_in_float32(x_BTN: Tensor, matrix_NW: Tensor) -> Tensor:
-    if not x_BTN.is_contiguous() and x_BTN.transpose(0, 1).is_contiguous():
-        return _product_in_float32(x_BTN.transpose(0, 1), matrix_NW).transpose(0, 1)
-    return torch.mm(x_BTN.flatten(0, -2), matrix_NW, out_dtype=torch.float32).unflatten(0, x_BTN.shape[:-1])
+def _runs_in_triton(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype != torch.float64 and x.numel() > 0 and _has_triton(x.device)
+
+
+@cache
+def _has_triton(device: torch.device) -> bool:
+    """Triton comes with torch's CUDA builds, but needs a C compiler and Python's headers, which slim images lack."""
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    is_supported = torch.cuda.get_device_capability(device) >= (8, 0)
+    return has_compiler and has_headers and is_supported and find_spec("triton") is not None
 
 
 def wrapped(out: Tensor, axis: int = -1) -> Tensor:

@@ -24,6 +24,7 @@ _MIN_WIDTH = 64
 _FREE_FRACTION = 16  # a fold to 1/16 of the shorter side costs nothing beside the layer itself
 
 _PRODUCT_NUMBERS = 1 << 24  # limits the memory for L G R', and does not affect the projection
+_LARGE_PRODUCT = 1 << 18
 
 
 class _Folds(NamedTuple):
@@ -120,9 +121,13 @@ class Sketch:
         # A side that is kept whole needs only its signs, which go on the factor or the product, whichever is smaller.
         left_signs_last = left.size == left.width and right.width < tokens
         right_signs_last = right.size == right.width and left.width < tokens
-        left_BTM = left_BTM.float() if left_signs_last else left(left_BTM)
-        right_BTN = right_BTN.float() if right_signs_last else right(right_BTN)
-        step = max(1, _PRODUCT_NUMBERS // into_outputs.size)
+        # A GPU multiplies ten times as fast in bfloat16, which matters for a wide sketch. The factors were rounded
+        # about as much already. It still sums in float32.
+        is_half = left_BTM.is_cuda and left_BTM.element_size() == right_BTN.element_size() == 2
+        dtype = torch.bfloat16 if is_half and into_outputs.size >= _LARGE_PRODUCT else torch.float32
+        left_BTM = (left_BTM if left_signs_last else left(left_BTM, dtype=dtype)).to(dtype)
+        right_BTN = (right_BTN if right_signs_last else right(right_BTN, dtype=dtype)).to(dtype)
+        step = max(1, _PRODUCT_NUMBERS * (8 if left_BTM.is_cuda else 1) // into_outputs.size)
         for start in range(0, len(buffer_BK), step):
             rows = slice(start, start + step)
             product = left_BTM[rows].mT @ right_BTN[rows]

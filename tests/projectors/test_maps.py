@@ -137,12 +137,13 @@ def test_the_package_needs_torch_alone():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_fold_is_a_product_with_its_matrix(dtype):
-    """A GPU folds half-precision factors that way."""
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_fold_adds_each_coordinate_to_its_bucket(dtype, device):
     fold = Fold((0, "matrix"), 203, 48, signed=True)
     x = torch.randn(2, 5, 203, generator=torch.Generator().manual_seed(0)).to(dtype)
-    assert fold(x).dtype == torch.float32
-    assert torch.allclose(fold(x), x.float() @ fold.matrix(dtype, x.device).float(), atol=1e-5)
+    expected = torch.zeros(2, 5, 48).index_add_(2, fold.bucket(torch.arange(203)), x.float() * fold.signs)
+    assert fold(x.to(device)).dtype == torch.float32
+    assert torch.allclose(fold(x.to(device)).cpu(), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -154,3 +155,22 @@ def test_half_precision_factors_are_summed_in_float32(kind, device):
     projector.add_factors(ours, "w", left.to(device), right.to(device))
     projector.add_dense(expected, "w", left.float().mT @ right.float())
     assert torch.allclose(projector.finish(ours).cpu(), projector.finish(expected), rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_triton", [True, False])
+@pytest.mark.parametrize(
+    "dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 2**-8), (torch.float16, 2**-8)], ids=str
+)
+def test_a_wide_sketch_on_a_gpu_is_that_of_a_cpu_to_rounding(dtype, tolerance, has_triton, monkeypatch):
+    if not has_triton:
+        monkeypatch.setattr("projectors.fold._has_triton", lambda device: False)
+    shapes = {"folded": (3001, 1500), "one side whole": (700, 2000)} | {str(n): (2000, 2000) for n in range(30)}
+    projector, random = Sketch(shapes, 8192, 0), torch.Generator().manual_seed(0)
+    ours, expected = projector.zeros(3, "cuda"), projector.zeros(3, "cpu")
+    for name in list(shapes)[:2]:
+        left, right = (torch.randn(37, 3, side, generator=random).to(dtype).transpose(0, 1) for side in shapes[name])
+        projector.add_factors(ours, name, left.cuda(), right.cuda())
+        projector.add_dense(expected, name, left.float().mT @ right.float())
+    ours, expected = projector.finish(ours).cpu(), projector.finish(expected)
+    assert (ours - expected).norm() < tolerance * expected.norm()
