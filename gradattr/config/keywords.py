@@ -213,6 +213,7 @@ class AuditKeywords(TypedDict, total=False):
     dedupe: float | None
     data: Any
     proj_dim: int | None
+    checkpoint_weights: float | Sequence[float] | None
     out: StrPath | None
     overwrite: bool | None
 

@@ -84,9 +84,10 @@ DAMPING = 0.1
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".parquet")
 
 
-def _check_score_file(out: str | None) -> None:
-    if out and not out.lower().endswith((".npy", *TABLE_SUFFIXES)):
-        raise GradattrError(f"--out must end in .npy, {', '.join(TABLE_SUFFIXES)}, and {out} does not.")
+def _check_score_file(out: str | None, *other_suffixes: str) -> None:
+    suffixes = (*other_suffixes, ".npy", *TABLE_SUFFIXES)
+    if out and not out.lower().endswith(suffixes):
+        raise GradattrError(f"--out must end in {', '.join(suffixes)}, and {out} does not.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -280,15 +281,20 @@ class AuditOptions:
     proj_dim: int | None = option(
         None, "The dimension to use, if the store holds several. The default is its first.", minimum=1
     )
+    checkpoint_weights: tuple[float, ...] | None = option(
+        None,
+        "One weight for each checkpoint in STORE, for the mean loss. The default is their learning rates.",
+        minimum=0,
+    )
     out: str | None = option(
         None,
-        "The file to write. A .npy file gets the wrong-label scores. A .csv, .jsonl, .json or .parquet file gets "
-        "all findings.",
+        "The file to write. A .html file gets a report to read in a browser, a .npy file the wrong-label scores, and "
+        "a .csv, .jsonl, .json or .parquet file all findings.",
     )
     overwrite: bool = option_of(ScoreOptions, "overwrite")
 
     def __post_init__(self) -> None:
-        _check_score_file(self.out)
+        _check_score_file(self.out, ".html")
 
 
 MAX_TOP_K = 500
@@ -296,7 +302,7 @@ MAX_TOP_K = 500
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions:
-    """Write one HTML file in which to choose a target and read its proponents and opponents, with plots.
+    """Write one HTML file in which to choose a target and read its highest and lowest scoring rows, with plots.
 
     TRAIN and each TARGET are as for `gradattr score`, or TRAIN alone is a .npy file of scores. The report needs no
     network and stays under 10 MB. Of the rows that it lists, it holds the text that was trained on and the group.
