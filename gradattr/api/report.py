@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from gradattr.api.score import score
 from gradattr.attribution.scores import Scores, open_scores
+from gradattr.attribution.token_scores import is_token_file
 from gradattr.config.declare import declared_options, flag, parse, validate_options
 from gradattr.config.keywords import ReportKeywords
 from gradattr.config.score import ReportOptions, ScoreOptions
@@ -44,7 +45,8 @@ def report(train: Any, *targets: Any, **options: Unpack[ReportKeywords]) -> Path
     if isinstance(train, (str, os.PathLike)):
         kind = kind_of(train)
         # A bare array could hold gradients or scores. It is read as scores if there is nothing to score it with.
-        if kind is PathKind.SCORES or (kind is PathKind.BARE_ARRAY and not targets and "metric" not in keywords):
+        is_bare_scores = kind is PathKind.BARE_ARRAY and not targets and "metric" not in keywords
+        if kind is PathKind.SCORES or is_bare_scores or is_token_file(train):
             train = open_scores(train, parsed.top_k)
             keywords.pop("top_k", None)
 

@@ -1,18 +1,19 @@
 """Saves scores as a .npy file, and loads them again for `open_scores`.
 
 A record file next to the array says how the scores were made and which rows they belong to (see docs/formats.md).
-Arrays without a record, such as scores from another tool, can be loaded too.
+Arrays without a record, such as scores from another tool, can be loaded too, and so can a token score file.
 """
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource, ScoringMethod
+from gradattr.attribution.token_scores import TokenScoreFile, is_token_file
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.store.array_record import ArrayRecord, write_array
 from gradattr.store.bare_arrays import BareRows, open_bare_array
@@ -43,13 +44,8 @@ def save_array(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path) -> 
             recorded["best_groups"] = np.concatenate(best_groups)
         return recorded
 
-    content = asdict(source.method) | {
-        "train": _row_set_to_json(source.train),
-        "targets": [_row_set_to_json(row_set) for row_set in source.targets],
-        "all_exact": source.exact is True,
-    }
     with wrap_os_errors(out):
-        write_array(out, source.shape, scores(), "scores", content, tensors)
+        write_array(out, source.shape, scores(), "scores", source.to_json(), tensors)
     note(f"Wrote float32 {list(source.shape)} to {out}.")
 
 
@@ -70,14 +66,14 @@ def _record_tensors(source: ScoreSource, usable: np.ndarray, by_set: np.ndarray)
     return tensors
 
 
-def _row_set_to_json(row_set: RowSet) -> dict[str, Any]:
-    return {
-        "header": None,
-        **(row_set.manifest_json or {}),
-        "name": row_set.name,
-        "rows": row_set.count,
-        "data": row_set.data,
-    }
+def _method_from_json(content: dict[str, Any]) -> ScoringMethod:
+    method = ScoringMethod(**{item.name: content[item.name] for item in fields(ScoringMethod) if item.name in content})
+    return replace(  # JSON has turned its tuples into lists
+        method,
+        weights=tuple(method.weights),
+        checkpoint_weights=tuple(method.checkpoint_weights),
+        groups=tuple(map(tuple, method.groups)),
+    )
 
 
 def _row_set_from_json(item: dict[str, Any]) -> RowSet:
@@ -90,6 +86,8 @@ def load_scores(path_or_array: Any) -> tuple[ScoreSource, np.ndarray, np.ndarray
     if not isinstance(path_or_array, (str, os.PathLike)):
         return _load_plain(BareRows(path_or_array, "the array of scores"), ())
     path = as_path(path_or_array)
+    if is_token_file(path):
+        return _load_token_sums(TokenScoreFile(path))
     kind = kind_of(path)
     if kind is PathKind.RECORDED_ARRAY:
         raise GradattrError(f"{path} holds gradients, not scores. Name the --out of `gradattr score`.")
@@ -111,17 +109,10 @@ def load_scores(path_or_array: Any) -> tuple[ScoreSource, np.ndarray, np.ndarray
 def _load_recorded(path: Path, record: TensorFile) -> tuple[ScoreSource, np.ndarray, np.ndarray]:
     content, usable = record.content, record.read("usable")
     matrix = np.asarray(np.load(path, mmap_mode="r")).reshape(len(usable), -1)
-    method = ScoringMethod(**{item.name: content[item.name] for item in fields(ScoringMethod) if item.name in content})
-    method = replace(  # JSON has turned its tuples into lists
-        method,
-        weights=tuple(method.weights),
-        checkpoint_weights=tuple(method.checkpoint_weights),
-        groups=tuple(map(tuple, method.groups)),
-    )
     by_set = record.read("by_set") if "by_set" in record.entries else None
     best_groups = record.read("best_groups") if "best_groups" in record.entries else None
     source = ScoreSource(
-        method=method,
+        method=_method_from_json(content),
         train=_recorded_train(record),
         targets=_recorded_targets(record),
         usable_targets=record.read("target_usable") if content["targets"] else np.zeros(0, bool),
@@ -152,6 +143,33 @@ def _recorded_targets(record: TensorFile) -> tuple[RowSet, ...]:
         target_sets.append(replace(row_set, read_fact=columns.get))
         start += row_set.count
     return tuple(target_sets)
+
+
+def _load_token_sums(tokens: TokenScoreFile) -> tuple[ScoreSource, np.ndarray, np.ndarray]:
+    """Load a token score file as the scores of its rows."""
+    columns, name, matrix = tokens.facts, str(tokens.path), tokens.row_scores[:, None]
+
+    def facts(rows: np.ndarray) -> RowFacts:
+        return RowFacts(**{key: columns[key][rows] for key in FACT_TYPES}, preview=columns["preview"][rows].tolist())
+
+    source, _, _ = _load_plain(BareRows(matrix, name), (name,))
+    if content := tokens.description:
+        with parsing(tokens.path):
+            targets = zip(content["targets"], content["target_origin"], strict=True)
+            source = replace(
+                source,
+                method=_method_from_json(content),
+                train=_row_set_from_json(content["train"]),
+                targets=tuple(
+                    replace(_row_set_from_json(item), read_fact={"origin": np.array(origins, int)}.get)
+                    for item, origins in targets
+                ),
+                usable_targets=np.array(content["target_usable"], bool),
+                exact=content["all_exact"],
+            )
+    train = replace(source.train, facts=facts, hashes=lambda: columns["hash"].view(np.uint64), read_fact=columns.get)
+    source = replace(source, train=train, blocks=_block_reader(matrix, columns["usable"]), token_file=tokens.path)
+    return source, columns["usable"], matrix
 
 
 def _load_plain(rows: BareRows, files: tuple[str, ...]) -> tuple[ScoreSource, np.ndarray, np.ndarray]:

@@ -5,8 +5,9 @@ functions at the end describe a source in words, for listings, plots and reports
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,6 +70,7 @@ class ScoreSource:
     uncertainty_note: str | None = None  # says which rankings --exact-rows left uncertain
     rounding: float = 0.0  # the largest quantization error of a training row, relative to its norm
     name: str = "the scores"  # how messages refer to these scores
+    token_file: Path | None = None  # the file that splits these scores by token
 
     @property
     def per_target(self) -> bool:
@@ -84,12 +86,30 @@ class ScoreSource:
         """For each column, whether its scores can be ranked."""
         return self.usable_targets if self.per_target else np.ones(1, bool)
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the description that is saved with the scores."""
+        return asdict(self.method) | {
+            "train": _row_set_to_json(self.train),
+            "targets": [_row_set_to_json(row_set) for row_set in self.targets],
+            "all_exact": self.exact is True,
+        }
+
     def with_short_names(self) -> "ScoreSource":
         """Return a copy in which the training rows and target sets have short names in place of paths."""
         row_sets = (self.train, *self.targets)
         names = short_names([row_set.name for row_set in row_sets])
         train, *targets = (replace(row_set, name=name) for row_set, name in zip(row_sets, names, strict=True))
         return replace(self, train=train, targets=tuple(targets))
+
+
+def _row_set_to_json(row_set: RowSet) -> dict[str, Any]:
+    return {
+        "header": None,
+        **(row_set.manifest_json or {}),
+        "name": row_set.name,
+        "rows": row_set.count,
+        "data": row_set.data,
+    }
 
 
 def introduction(source: ScoreSource, unranked: int, legends: Sequence[str] = ()) -> list[str]:

@@ -14,6 +14,7 @@ from gradattr.attribution.ranking import Ranking, Rankings, TopAndBottom, rankin
 from gradattr.attribution.score_arrays import load_scores, save_array
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource, column_titles, error_legend, introduction
 from gradattr.attribution.score_tables import check_scores_output, save_every_row, save_rankings
+from gradattr.attribution.token_scores import TokenScoreFile
 from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
 from gradattr.store.array_record import is_npy
@@ -162,6 +163,29 @@ class Scores:
             )
         return rows_frame(source.train, rows, numbers, data)
 
+    def tokens(self) -> "pandas.DataFrame":
+        """Return the score of every labelled token, as a data frame. A row's token scores add up to its score.
+
+        Returns:
+            A frame with the columns `row`, `position` (the token's index in the row's input_ids), `text` and `score`.
+                For preference pairs it also has `side`, which is 0 in the chosen reply and 1 in the rejected one.
+
+        Raises:
+            GradattrError: If these scores were not computed with `token_scores=FILE`.
+
+        Example:
+            scores.tokens().nlargest(20, "score")
+        """
+        import pandas
+
+        if self.source.token_file is None:
+            raise GradattrError("These scores are not split by token. Score again with token_scores='tokens.parquet'.")
+        file = TokenScoreFile(self.source.token_file)
+        if len(file.row_scores) != self.shape[0] or not _are_close(file.row_scores, self.matrix()[:, 0]):
+            raise GradattrError(f"{file.path} has been replaced by other scores since these were computed.")
+        frame = pandas.DataFrame(file.read()._asdict())
+        return frame.drop(columns=["label"] if file.has_pairs else ["label", "side"])
+
     def matrix(self) -> np.ndarray:
         """Return every score as a [rows, columns] matrix, which then stays in memory."""
         if self._matrix is None:
@@ -273,6 +297,10 @@ def check_target(scores: Scores, target: Any) -> int:
     if not isinstance(target, (int, np.integer)) or not 0 <= target < count:
         raise GradattrError(f"There is no target {target!r:.40}: these scores have 0 to {count - 1}.")
     return int(target)
+
+
+def _are_close(scores: np.ndarray, others: np.ndarray) -> bool:
+    return np.allclose(scores, others, rtol=0, atol=0.01 * np.abs(others).max())
 
 
 def _empty_matrix(source: ScoreSource) -> np.ndarray:

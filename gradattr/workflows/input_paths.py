@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.attribution.scores import Scores
+from gradattr.attribution.token_scores import is_token_file, read_description
 from gradattr.config.declare import declared_options
 from gradattr.config.recipes import with_recipe
 from gradattr.store.array_record import ArrayRecord, record_path
@@ -91,6 +92,9 @@ def _referenced_paths(path: Path, loads_model: bool) -> Iterator[Path]:
         yield record_path(path)
         content = ArrayRecord(path).tensors.content
         for row_set in (content["train"], *content["targets"]):
+            yield from _data_files(row_set["data"])
+    elif is_token_file(path) and (description := read_description(path)):
+        for row_set in (description["train"], *description["targets"]):
             yield from _data_files(row_set["data"])
     elif kind in (PathKind.STORE, PathKind.RECORDED_ARRAY, PathKind.UNFINISHED_ARRAY):
         header = read_header(path)
