@@ -56,6 +56,7 @@ def save_every_row(source: ScoreSource, blocks: Iterable[ScoreBlock], out: Path)
             for index, row in enumerate(rows.tolist()):
                 by_set = [None if math.isnan(score) else score for score in block.by_set[index].tolist()]
                 numbers = [block.scores[index, 0].item(), errors[index] if errors else None, *by_set]
+                numbers += [None] * (len(columns) - 1 - len(numbers))  # unrolling scores only the sum of the sets
                 if not block.usable[index]:
                     numbers = [None] * len(numbers)
                 yield row, *numbers, texts[row]

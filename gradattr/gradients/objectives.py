@@ -174,36 +174,45 @@ class Dpo(CrossEntropy):
     beta: float = field()
     losses: tuple[tuple[str, float], ...] = (("sigmoid", 1.0),)  # a name in PREFERENCE_LOSSES, and its weight
     smoothing: float = 0.0
-    _reference_S: Tensor | None = None  # each sequence's summed cross-entropy under the reference
+    reference_S: Tensor | None = None  # each sequence's summed cross-entropy under the reference
 
     def for_batch(self, forward: ForwardPass, batch: Batch) -> Objective:
+        return replace(self, reference_S=self.reference_losses(forward, batch))
+
+    def reference_losses(self, forward: ForwardPass, batch: Batch) -> Tensor:
+        """Return each sequence's summed cross-entropy under the reference."""
         parts = logit_parts(forward, batch)
-        return replace(self, _reference_S=_summed_losses(self.reference.logits(batch, parts), parts, batch))
+        return _summed_losses(self.reference.logits(batch, parts), parts, batch)
+
+    def preference_losses(self, log_ratios_B2: Tensor, batch: Batch) -> Tensor:
+        """Return each pair's loss, from the log-probabilities of its replies minus those under the reference."""
+        counts_B2 = (batch.next_ST != IGNORED).sum(1).reshape(-1, 2).clip(min=1)
+        means_B2 = log_ratios_B2 / upload(counts_B2, log_ratios_B2.device)
+        pairs = Preference(
+            log_ratios_B2[:, 0], log_ratios_B2[:, 1], means_B2[:, 0] - means_B2[:, 1], self.beta, self.smoothing
+        )
+        terms = (weight * PREFERENCE_LOSSES[name](pairs) for name, weight in self.losses)
+        return sum(terms, 0 * pairs.chosen_B)
 
     def backward(
         self, forward: ForwardPass, batch: Batch, scale_S: np.ndarray, capture: GradientCapture
     ) -> tuple[Tensor, Tensor]:
-        assert self._reference_S is not None
+        assert self.reference_S is not None
         rows, sequences_per_row = len(batch.rows_B), batch.sequences_per_row
         # Sharded ranks must call the model equally often, so single sequences take the same path as pairs.
         with labeled_logits(forward, batch, capture) as logits:
             losses_S = _summed_losses(logits.preview(), logits.parts, batch).to(forward.device)
             values_B, factors_S = losses_S, torch.ones_like(losses_S)
             if sequences_per_row == 2:
-                values_B, factors_S = self._pair_losses(self._reference_S.to(forward.device) - losses_S, batch)
+                values_B, factors_S = self.pair_losses(self.reference_S.to(forward.device) - losses_S, batch)
             values_ST = self._backpropagate(logits, batch.weights_S * scale_S, factors_S)
         largest_B = factors_S.view(rows, -1).abs().amax(1) * self.largest_gradients(values_ST.view(rows, -1))
         return values_B * upload(batch.weights_S[::sequences_per_row].copy(), forward.device), largest_B
 
-    def _pair_losses(self, log_ratios_S: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def pair_losses(self, log_ratios_S: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return each pair's loss, and its derivatives by the chosen reply's loss and minus the rejected one's."""
         log_ratios_B2 = log_ratios_S.view(-1, 2).requires_grad_()
-        means_B2 = log_ratios_B2 / upload((batch.next_ST != IGNORED).sum(1).reshape(-1, 2), log_ratios_S.device)
-        pairs = Preference(
-            log_ratios_B2[:, 0], log_ratios_B2[:, 1], means_B2[:, 0] - means_B2[:, 1], self.beta, self.smoothing
-        )
-        terms = (weight * PREFERENCE_LOSSES[name](pairs) for name, weight in self.losses)
-        values_B = sum(terms, 0 * pairs.chosen_B)
+        values_B = self.preference_losses(log_ratios_B2, batch)
         (slopes_B2,) = torch.autograd.grad(values_B.sum(), log_ratios_B2)
         return values_B.detach(), torch.stack([-slopes_B2[:, 0], slopes_B2[:, 1]], 1).flatten()
 
@@ -273,7 +282,7 @@ class Direction(Objective):
             return output
 
         is_last = self.layer == len(blocks)
-        module, keep = (_decoder(forward), keep_output) if is_last else (blocks[self.layer], keep_input)
+        module, keep = (decoder(forward), keep_output) if is_last else (blocks[self.layer], keep_input)
         # Sharding engines need the backward pass to start from the root's output, so one position of each row
         # gets logits, whose gradient is zero.
         capture.logits_per_row = [1] * len(batch.rows_B)
@@ -305,10 +314,10 @@ class Direction(Objective):
 
 def decoder_blocks(forward: ForwardPass) -> list[nn.Module]:
     """Return the transformer blocks of the language model, or an empty list if they cannot be found."""
-    return transformer_blocks(_decoder(forward), required=False)
+    return transformer_blocks(decoder(forward), required=False)
 
 
-def _decoder(forward: ForwardPass) -> nn.Module:
+def decoder(forward: ForwardPass) -> nn.Module:
     return language_model(forward.model).get_decoder()
 
 

@@ -22,12 +22,11 @@ class RecordedObjective(ObjectiveOptions):
 def recorded_objective(spec: GradientSpec, record: RunRecord) -> ObjectiveOptions:
     """Return the loss of a version 2 record. If it is not supported, the user must name one to use instead."""
     loss, requested = record.loss, spec.objective
-    types = loss.get("loss_type", ())
-    unsupported = [f"DPO's loss_type {name}" for name in types if name not in (*PREFERENCE_LOSSES, "sft")]
-    if loss["kind"] == "unknown" or unsupported or spec.loss_fn:
+    unsupported = unsupported_loss(record)
+    if unsupported or spec.loss_fn:
         if spec.like is None and "objective" not in spec.given and not spec.loss_fn:
             raise GradattrError(
-                f"{record.run} was trained with {loss.get('name') or unsupported[0]}, which gradattr cannot "
+                f"{record.run} was trained with {unsupported}, which gradattr cannot "
                 "differentiate. To follow it with another loss in its place, name that with --objective."
             )
         return requested
@@ -49,6 +48,14 @@ def recorded_objective(spec: GradientSpec, record: RunRecord) -> ObjectiveOption
     if "reference" in spec.given:
         note(f"The rows are compared with the reference that {record.run} recorded, so --reference is not needed.")
     return objective
+
+
+def unsupported_loss(record: RunRecord) -> str | None:
+    """Return words that name the run's loss if gradattr cannot differentiate it, and otherwise None."""
+    if record.loss["kind"] == "unknown":
+        return record.loss["name"]
+    names = (name for name, _ in _weighted_losses(record) if name not in (*PREFERENCE_LOSSES, "sft"))
+    return next((f"DPO's loss_type {name}" for name in names), None)
 
 
 def supervised_weight(record: RunRecord) -> float:

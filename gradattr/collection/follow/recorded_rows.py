@@ -107,13 +107,13 @@ def _distinct_pieces(
     pieces: dict[tuple[int, int, bool, bool], _Piece] = {}
     for step, parts in matches.steps():
         rate, snapshot = steps.rates[step.number - 1], steps.snapshots[step.number - 1]
-        sft_factors = _sft_factors(step) if sft_weight else {}
+        factors = sft_factors(step) if sft_weight else {}
         for example, example_parts in zip(step.examples, parts, strict=True):
             key = example_key(example)
             for part in example_parts:
                 if part.row >= count:
                     continue
-                for weight, is_supervised in _loss_terms(example, part, sft_weight, sft_factors):
+                for weight, is_supervised in _loss_terms(example, part, sft_weight, factors):
                     if row_weights is not None and part.row < len(row_weights):
                         weight *= row_weights[part.row]
                     # Rates also scale gradient norms and must not be negative, so the sign goes on the piece.
@@ -137,9 +137,7 @@ def add_rate(rates_S: np.ndarray, snapshot: int, rate: float) -> None:
     rates_S[snapshot] = rate if np.isnan(rates_S[snapshot]) else rates_S[snapshot] + rate
 
 
-def _loss_terms(
-    example: RecordedExample, part: Part, sft_weight: float, sft_factors: dict[int, float]
-) -> Iterator[_Term]:
+def _loss_terms(example: RecordedExample, part: Part, sft_weight: float, factors: dict[int, float]) -> Iterator[_Term]:
     """Yield the terms that this part contributed to its step's loss."""
     first = example.sequences[0]
     assert first.labels is not None and first.place is not None
@@ -152,10 +150,10 @@ def _loss_terms(
     if first.labelled and rejected.labelled and not np.array_equal(first.ids, rejected.ids):
         yield _Term(example.weight)
     if sft_weight and first.labelled:
-        yield _Term(example.weight * sft_weight * first.labelled * sft_factors[first.place[0]], is_supervised=True)
+        yield _Term(example.weight * sft_weight * first.labelled * factors[first.place[0]], is_supervised=True)
 
 
-def _sft_factors(step: RecordedStep) -> dict[int, float]:
+def sft_factors(step: RecordedStep) -> dict[int, float]:
     """Return pairs / chosen tokens for each batch. TRL averages the sft term over tokens, and the rest over pairs."""
     tokens = Counter[int]()
     for chosen, _ in (example.sequences for example in step.examples):

@@ -7,7 +7,7 @@ Here r is Adam's denominator at a snapshot, and a piece is a sequence that the m
 parameter.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,37 +17,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradattr.collection.follow.snapshot_files import MIN_DENOMINATOR, read_denominators, read_weights
 from gradattr.collection.loaded_model import LoadedModel, empty_transform
 from gradattr.collection.output import Computed, Output, OutputThread
 from gradattr.collection.spec import GradientSpec
 from gradattr.data import Examples
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.gradients.optimizer_state import load_moments
 from gradattr.gradients.pieces import Dense
 from gradattr.gradients.reducers import ProjectionReducer, Reducer
 from gradattr.gradients.transforms import Transform
 from gradattr.gradients.transforms.base import Arrays
-from gradattr.models import adapter_folder, named_weights
-from gradattr.models.adapters import saved_adapter_values
+from gradattr.models import named_weights
 from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.distributed.sharded import (
     fsdp1_units,
     full_shape,
     gather_weight,
-    load_memory_mapped,
     reshard,
     set_weight,
 )
-from gradattr.store.serialization import TensorFile
-from gradattr.training.record.run_record import SCALE, WEIGHT
 from gradattr.utils.console import format_bytes
 from projectors import Whole
 
 # Rows are summed in memory, a window at a time. A larger one swaps weights less often, but loses more if interrupted.
 _WINDOW_BATCHES, _WINDOW_BYTES = 64, 1 << 28
 _MAX_GRADIENT_BYTES = 1 << 31
-_MIN_DENOMINATOR = 1.001e-8  # a denominator no larger than Adam's usual epsilon means that it has seen no gradient
 
 RunRows = Callable[[Examples, np.ndarray, Transform | None, Reducer, Output], None]  # this is `Collector.run`
 
@@ -175,24 +170,12 @@ class Following(Transform):
             return
         reshard(self._model.module)
         weights = named_weights(self._model.module)
-        for name, value in self._read_weights(snapshot):
+        for name, value in read_weights(snapshot, self._model.module, self._spec.loading):
             if name not in weights or full_shape(weights[name]) != value.shape:
                 raise GradattrError(f"{snapshot} has a weight that the run's final model does not have: {name}.")
             if name not in self._originals:
                 self._originals[name] = gather_weight(weights[name]).to("cpu", copy=True)
             set_weight(weights[name], value)
-
-    def _read_weights(self, snapshot: Path) -> Iterable[tuple[str, Tensor]]:
-        """Read a snapshot, which is a file in the run's record or a checkpoint folder."""
-        if snapshot.is_file():
-            file = TensorFile(snapshot, "snapshot")
-            keys = [key for key in file.entries if key.startswith(WEIGHT)]
-            return ((key.removeprefix(WEIGHT), torch.from_numpy(file.read(key))) for key in keys)
-        if adapter := adapter_folder(snapshot):
-            return saved_adapter_values(self._model.module, str(adapter)).items()
-        return named_weights(
-            load_memory_mapped(replace(self._spec.loading, model=str(snapshot), revision=None))
-        ).items()
 
     def _scaling(self, number: int) -> Transform | None:
         """Build a snapshot's transform: sqrt(r_final) / r, times each parameter's relative learning rate."""
@@ -200,7 +183,8 @@ class Following(Transform):
         if self._final is None and set(relative.values()) <= {1}:
             return None
         scaling = empty_transform(replace(self._spec.gradient, transform="adam-scale"), self._model, self._ranks)
-        denominator = self._denominators(snapshot) if self._final else None
+        names = list(self._model.selection.shapes)
+        denominator = read_denominators(snapshot, self._model.module, names) if self._final else None
         for name, size in self._model.selection.sizes.items():
             scale_1P = torch.ones(1, size)
             if self._final and denominator:
@@ -208,20 +192,12 @@ class Following(Transform):
                 # Where Adam had seen no gradient yet, dividing by its epsilon would let one weight outweigh all.
                 if (snapshot_denominator := denominator(name)) is not None:
                     scale_1P = torch.where(
-                        snapshot_denominator.view(1, -1) > _MIN_DENOMINATOR,
+                        snapshot_denominator.view(1, -1) > MIN_DENOMINATOR,
                         1 / (scale_1P * snapshot_denominator.view(1, -1)),
                         scale_1P,
                     )
             scaling.state[name] = scale_1P * relative.get(name, 1)
         return scaling
-
-    def _denominators(self, snapshot: Path) -> Callable[[str], Tensor | None]:
-        """Return a function from a parameter's name to Adam's denominator, or to None if Adam had not updated it."""
-        if snapshot.is_dir():
-            moments = load_moments(snapshot, self._model.module, list(self._model.selection.shapes))
-            return lambda name: moments[name].denominator()
-        file = TensorFile(snapshot, "snapshot")
-        return lambda name: torch.from_numpy(file.read(SCALE + name)) if SCALE + name in file.entries else None
 
     def _whole_gradients(self) -> Reducer:
         if (size := 4 * self._model.selection.numel) > _MAX_GRADIENT_BYTES:

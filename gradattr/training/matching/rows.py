@@ -55,6 +55,10 @@ class RowMatches:
         """The number of extra rows."""
         return self.count - len(self.seen)
 
+    def parts_of(self, key: int) -> tuple[Part, ...]:
+        """Return the parts of the recorded example with this `example_key`."""
+        return self._parts[key]
+
     def steps(self) -> Iterator[tuple[RecordedStep, list[tuple[Part, ...]]]]:
         """Yield each step, with the parts of each of its examples."""
         uses = Counter[tuple[int, ...]]()

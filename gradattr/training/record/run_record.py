@@ -134,6 +134,11 @@ class RunRecord:
                 if step.number <= last:
                     yield as_version_1(step) if self.version == 1 else step
 
+    def steps_backward(self, last: int) -> Iterator[RecordedStep]:
+        """Yield the steps of a version 2 record from `last` down to 1."""
+        for file in reversed(self.step_files(last)):
+            yield from (step for step in reversed(read_steps(file)) if step.number <= last)
+
     def check_base_model(self, model: nn.Module) -> None:
         """Raise if the model's frozen weights are not the run's. Every rank of a sharded model must call this."""
         if self.version == 1:
@@ -163,6 +168,6 @@ def _read_index(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         raise GradattrError(f"{path} is damaged, or is another program's. Move {path.parent} away.") from None
     if is_newer:
-        raise GradattrError(f"{path} is of version {index['version']}, and this gradattr reads {VERSION}. Upgrade it.")
+        raise GradattrError(f"{path} has version {index['version']}, but only {VERSION} can be read. Upgrade gradattr.")
     check_fields(path, index, _VERSION_1_FIELDS if index["version"] == 1 else _FIELDS)
     return index

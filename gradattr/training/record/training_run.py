@@ -39,15 +39,15 @@ class TrainingRun:
         return {step: paths[step] for step in sorted(paths) if step < self.step} | {self.step: self.final}
 
 
-def open_run(path: str | Path, checkpoint: str | Path | None = None) -> TrainingRun:
+def open_run(path: str | Path, checkpoint: str | Path | None = None, *, flag: str = "--follow") -> TrainingRun:
     """Open the run at `path`, which is its output folder or one of its checkpoints.
 
     The run ends at `checkpoint`, which may be a copy of one of its checkpoints. By default it ends at the checkpoint
-    that `path` names, or else at the final one.
+    that `path` names, or else at the final one. `flag` is the option that gave `path`, for errors.
     """
     folder = Path(path).resolve()
     if not folder.is_dir():
-        raise GradattrError(f"The training run {path} is not a folder. Give the trainer's output folder to --follow.")
+        raise GradattrError(f"The training run {path} is not a folder. Give the trainer's output folder to {flag}.")
     if not _is_run(folder) and _has_weights(folder):
         enclosing_run = next(filter(_is_run, folder.parents[:2]), None)
         if enclosing_run:
@@ -60,7 +60,7 @@ def open_run(path: str | Path, checkpoint: str | Path | None = None) -> Training
     final = recorded.get(record.index.get("final", ""))
     if end := _choose_checkpoint(list(recorded.values()), wanted, final):
         if wanted is None:
-            _check_no_later_run(record, end.path)
+            _check_no_later_run(record, end.path, flag)
         if record.step_count() < end.step:
             return TrainingRun(folder, end.path, end.step, None, f"has no record of step {record.step_count() + 1:,}")
         is_unfinished = wanted is None and final is None
@@ -73,9 +73,10 @@ def open_run(path: str | Path, checkpoint: str | Path | None = None) -> Training
         return TrainingRun(folder, end.path, end.step, None, remark)
     if wanted is not None and _is_run(folder):
         raise GradattrError(f"{checkpoint} is not among the checkpoints of {folder}. Name the run alone.")
+    alternative = "--transform auto" if flag == "--follow" else "--exact and --model"
     raise GradattrError(
         f"{folder} holds no checkpoint-N folder, and no finished record of gradattr.Recorder. "
-        "For a final model alone, use --transform auto in place of --follow."
+        f"For a final model alone, use {alternative} in place of {flag}."
     )
 
 
@@ -141,7 +142,7 @@ def _logged_losses(state: dict[str, Any]) -> dict[str, str]:
     return {str(line.get("step")): str(line["loss"]) for line in state["log_history"] if "loss" in line}
 
 
-def _check_no_later_run(record: RunRecord, final: Path) -> None:
+def _check_no_later_run(record: RunRecord, final: Path, flag: str) -> None:
     """Raise if the folder holds weights that neither the recorded run nor an earlier one saved."""
     listed = record.index["checkpoints"]
     known = {*record.index.get("earlier_weights", ()), *(entry["weights"] for entry in listed.values())}
@@ -158,7 +159,7 @@ def _check_no_later_run(record: RunRecord, final: Path) -> None:
         if record.version > 1 or _saved_at(path) > _saved_at(final):
             raise GradattrError(
                 f"{path} holds weights of a later run, which was not recorded, so {record.run} holds two runs. "
-                f"For the recorded one, use --follow {final}. For the later one, give its folder as --model."
+                f"For the recorded one, use {flag} {final}. For the later one, give its folder as --model."
             )
 
 

@@ -198,11 +198,17 @@ class _TrainerWatcher:
             return None if has_adapter and "ref" not in self._model.peft_config else START
         reference = self._trainer.accelerator.unwrap_model(self._trainer.ref_model)
         with unflatten_fsdp1(self._trainer.ref_model):
-            theirs, ours = sample_weights(reference), sample_weights(self._model)
-            if all(name in ours and (theirs[name] == ours[name]).all() for name in theirs):
-                if theirs.keys() == ours.keys():
+            reference_weights, model_weights = sample_weights(reference), sample_weights(self._model)
+            if all(
+                name in model_weights and (reference_weights[name] == model_weights[name]).all()
+                for name in reference_weights
+            ):
+                if reference_weights.keys() == model_weights.keys():
                     return START
-                if has_adapter and theirs.keys() == ours.keys() - adapter_weights(self._model).keys():
+                if (
+                    has_adapter
+                    and reference_weights.keys() == model_weights.keys() - adapter_weights(self._model).keys()
+                ):
                     return None
             self._recorder.add_model(REFERENCE, reference, self._trainer.processing_class)
         return REFERENCE
