@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradattr.attribution.aggregation import Groups, group_targets, one_group_per_target, scoring_method
-from gradattr.attribution.exact.scorer import ExactScorer, to_score_columns, work_folder
+from gradattr.attribution.exact.scorer import ExactScorer, ExactScores, to_score_columns, work_folder
 from gradattr.attribution.exact.target_gradients import TargetMean, target_means
 from gradattr.attribution.exact.tokenized_rows import row_set_of_examples
+from gradattr.attribution.exact.tokens import score_tokens_at_checkpoints
 from gradattr.attribution.from_stores.open_stores import normalize_checkpoint_weights
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource
 from gradattr.attribution.score_tables import check_scores_output
+from gradattr.attribution.token_scores import save_token_scores
 from gradattr.collection.checkpoints import specs_by_checkpoint, trained_token_options, with_token_defaults
 from gradattr.collection.follow.row_weights import with_followed_rows
 from gradattr.collection.follow.saved_settings import with_saved_settings
@@ -22,15 +24,17 @@ from gradattr.collection.loaded_model import find_optimizer_state
 from gradattr.collection.objective import check_objective
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import ModelTokenizer
-from gradattr.config.collect import WorkOptions
+from gradattr.config.collect import LINEAR_TRANSFORMS, WorkOptions
 from gradattr.config.score import ScoreOptions
 from gradattr.data import Examples, Rows
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
 from gradattr.models.distributed.ranks import Ranks
+from gradattr.store.paths import as_path
 from gradattr.store.shard import spans
 from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import note
+from gradattr.utils.outputs import check_output
 
 
 class _Targets(NamedTuple):
@@ -73,6 +77,8 @@ def score_data_files(
                 first, train = with_followed_rows(first, train_rows, train, tokenizer.tokenizer, stack)
                 weighted_specs = [(weights[0], first)]
             check_objective(first, first.objective, train, "")
+            if options.token_scores:
+                _check_transform_is_linear(first.gradient.transform)
 
             source = ScoreSource(
                 method=scoring_method(options, targets.groups, checkpoint_weights=weights),
@@ -85,7 +91,9 @@ def score_data_files(
             )
             if out and ranks.first:
                 check_scores_output(source, out, options.overwrite)
-        if out is None:
+            if options.token_scores and ranks.first:
+                check_output(as_path(options.token_scores), overwrite=options.overwrite)
+        if out is None and not options.token_scores:
             note("Without --out, nothing is kept if this run is stopped.")
         scorer = ExactScorer(
             specs=weighted_specs,
@@ -97,7 +105,17 @@ def score_data_files(
             target_memory=options.recomputing.target_memory,
             folder=stack.enter_context(work_folder(out)),
         )
+        if options.token_scores:
+            return _score_all_tokens(scorer, source, targets.groups, options, tokenizer.tokenizer)
         return _score_all_rows(scorer, source, targets.groups, options.top_k)
+
+
+def _check_transform_is_linear(name: str) -> None:
+    if name not in ("none", *LINEAR_TRANSFORMS):
+        raise GradattrError(
+            f"--transform {name} is not linear, so --token-scores would not add up to the rows' scores. "
+            "Use --transform none, adam-scale or rms."
+        )
 
 
 def _prepare_targets(
@@ -124,10 +142,37 @@ def _score_all_rows(scorer: ExactScorer, source: ScoreSource, groups: list[Group
     # Only the mean is linear in the targets, so only then can the sets' vectors be summed before scoring.
     sum_weights = [weight / scale for weight in weights] if source.method.aggregate == "mean" else []
     result = scorer.score(np.arange(len(scorer.train)), sum_weights=sum_weights)
+    summed = result.scores.shape[1] < len(scorer.means)
+    if summed:
+        note(
+            "The TARGETs' vectors did not fit in --target-memory together, so one pass took their weighted sum. "
+            "The score against each TARGET is computed only for the rows that are listed."
+        )
+    return _with_scores(scorer, source, result, groups, top_k, scale if summed else None)
 
-    listed_by_set = None
-    if result.scores.shape[1] < len(scorer.means):  # they were summed, so treat them as one set
+
+def _score_all_tokens(
+    scorer: ExactScorer, source: ScoreSource, groups: list[Groups], options: ScoreOptions, tokenizer: Any
+) -> ScoreSource:
+    """Score and save every token, and return `source` with the rows' sums filled in."""
+    assert options.token_scores
+    tokens, result = score_tokens_at_checkpoints(scorer, source.method.weights)
+    source = _with_scores(scorer, source, result, groups, options.top_k, 1.0)
+    path = as_path(options.token_scores)
+    scorer.ranks.run_on_first(
+        lambda: save_token_scores(path, source, scorer.train, tokens.values, tokenizer, overwrite=options.overwrite)
+    )
+    return replace(source, token_file=path)
+
+
+def _with_scores(
+    scorer: ExactScorer, source: ScoreSource, result: ExactScores, groups: list[Groups], top_k: int, scale: float | None
+) -> ScoreSource:
+    """Fill in `source`. With a `scale`, the result times that is the weighted sum over the target sets."""
+    weights, listed_by_set = source.method.weights, None
+    if scale is not None:  # treat the sum as one set
         groups, weights = groups[:1], (scale,)
+    if len(groups) < len(source.targets):
         totals, _, _ = to_score_columns(result.scores, groups, weights, source.usable_targets)
         listed_by_set = _score_listed_rows_by_set(scorer, totals[:, 0], top_k)
     usable_targets = source.usable_targets
@@ -147,10 +192,6 @@ def _score_all_rows(scorer: ExactScorer, source: ScoreSource, groups: list[Group
 
 def _score_listed_rows_by_set(scorer: ExactScorer, totals: np.ndarray, top_k: int) -> np.ndarray:
     """Return [rows, target sets] scores for the `top_k` rows at each end of the ranking, with NaN for other rows."""
-    note(
-        "The TARGETs' vectors did not fit in --target-memory together, so one pass took their weighted sum. "
-        "The score against each TARGET is computed only for the rows that are listed."
-    )
     scored = np.flatnonzero(~np.isnan(totals))
     listed = np.unique([scored[np.argsort(sign * totals[scored], kind="stable")[:top_k]] for sign in (1, -1)])
     by_set = np.full((len(totals), len(scorer.means)), np.nan, np.float32)

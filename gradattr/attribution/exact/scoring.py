@@ -32,6 +32,7 @@ def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, exp
     out = as_path(options.out) if options.out else None
 
     if holds_gradients(train):
+        _refuse_options(explicit, ["token_scores"], "is for data files, with --model, but TRAIN is a store")
         recorded = [option.key for option in declared_options(DataFileOptions)]
         for key in ("objective", "beta", "direction_layer"):
             recorded += [key, f"target_{key}"]

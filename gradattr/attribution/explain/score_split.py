@@ -5,18 +5,19 @@ positions.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from gradattr.attribution.explain.predicted_tokens import shares_by_prediction
 from gradattr.attribution.explain.read_tokens import SharesByPosition, find_token_axes
 from gradattr.collection.collector import Collector
 from gradattr.collection.follow.snapshots import Following
-from gradattr.data import Batch, Examples
+from gradattr.data import IGNORED, Batch, Examples
 from gradattr.gradients.forward import TOLERANCE
+from gradattr.gradients.forward_mode_objectives import objective_slopes
+from gradattr.gradients.forward_mode_weights import NoForwardMode
 from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.pieces import GradientPiece
 from gradattr.gradients.reducers import DotProductReducer, Reducer
@@ -74,8 +75,8 @@ def split_score(
     by_parameter = linear_shares if transform is linear else parameter_shares(transform, None)[0]
 
     by_position = tokens.shares_ST * factor
-    by_prediction = shares_by_prediction(collector, row, vector) * factor
-    # A kernel that has no second derivative may silently give zeros, so check that the shares add up.
+    by_prediction = _shares_by_prediction(collector, row, vector) * factor
+    # A kernel that has no forward-mode derivative may silently give zeros, so check that the shares add up.
     tolerance = 4 * TOLERANCE[collector.gradients.forward.dtype] * np.abs(by_prediction).sum()
     if not abs(by_prediction.sum() - token_score) <= tolerance:
         by_prediction = np.full_like(by_prediction, np.nan)
@@ -89,6 +90,19 @@ def split_score(
         by_prediction=by_prediction,
         unplaced=tokens.unplaced * factor + sum(linear_shares[name] for name in unhooked),
     )
+
+
+def _shares_by_prediction(collector: Collector, row: Examples, vector: Callable[[str], Tensor]) -> np.ndarray:
+    """Return [sequences, positions + 1] shares, which are NaN if the model has no forward-mode derivative."""
+    gradients, batch = collector.gradients, collector.make_batch(row, np.zeros(1, int))
+    shares_ST = np.zeros((len(batch.ids_ST), batch.ids_ST.shape[1] + 1))
+    tangents = {name: vector(name)[None] for name in collector.model.selection.shapes}
+    try:
+        _, slopes_N = objective_slopes(gradients.forward, batch, tangents, gradients.objective)
+    except NoForwardMode:
+        return np.full_like(shares_ST, np.nan)
+    shares_ST[:, 1:][batch.next_ST != IGNORED] = slopes_N.cpu().numpy()
+    return shares_ST
 
 
 def _split_over_snapshots(
