@@ -5,18 +5,21 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from peft.utils.integrations import dequantize_module_weight
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 
+from gradattr import GradattrError
+from gradattr.config.model import ModelOptions
 from gradattr.data import IGNORED, Batch
 from gradattr.gradients import forward_mode_rules, logits
 from gradattr.gradients.forward import find_forward
 from gradattr.gradients.forward_mode import token_slopes
-from gradattr.models import select_parameters
+from gradattr.models import load_model, select_parameters
 from gradattr.models.distributed.ranks import ONE_PROCESS
 from gradattr.models.state import freeze_parameters
 from tests.exact import with_lora
-from tests.tiny import VOCABULARY, tiny_model
+from tests.tiny import VOCABULARY, save_tiny, tiny_model
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 MODELS = {
@@ -145,3 +148,30 @@ def test_half_precision_is_close_to_float32(name, dtype):
 @pytest.mark.parametrize("name", ["lora", "tied", "window", "neox"])
 def test_on_cuda(name, count):
     check_against_autograd(MODELS[name]().cuda(), count, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("quantize", ["nf4", "int8"])
+def test_a_quantized_base_is_differentiated_as_its_dequantized_weights(tmp_path, quantize, count):
+    pytest.importorskip("bitsandbytes")
+    folder = save_tiny(tmp_path, hidden_size=64, intermediate_size=64, head_dim=16)
+    quantized = load_model(ModelOptions(model=folder, quantize=quantize, dtype="float32", device="cpu"))
+    plain = load_model(ModelOptions(model=folder, dtype="float32", device="cpu"))
+    for path, layer in quantized.named_modules():
+        if type(layer).__module__.startswith("bitsandbytes"):
+            plain.get_submodule(path).weight.data = dequantize_module_weight(layer).float()
+    # int8 also rounds the activations.
+    tolerance = 0.1 if quantize == "int8" else 1e-3
+    check_against_autograd(with_lora(quantized), count, reference=with_lora(plain), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_kernel_without_a_forward_mode_derivative_is_refused(count):
+    class Kernel(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: gradient)
+
+    model = tiny_model()
+    model.model.norm.register_forward_hook(lambda _, __, output: Kernel.apply(output))
+    with frozen(model) as forward, pytest.raises(GradattrError, match="--attention"):
+        token_slopes(forward, random_batch(), random_tangents(model, count))
