@@ -171,6 +171,11 @@ def _rms_norm(layer: Any, _: Any, input: Tensor) -> Tensor:
     return _pack(weight * rounded, dy)
 
 
+def _dequantized(layer: nn.Module) -> Tensor:
+    with torch._C._DisableFuncTorch():  # bitsandbytes assigns to `.data`, which torch.func forbids
+        return dequantize_module_weight(layer)
+
+
 class _QuantizedProduct(torch.autograd.Function):
     """Multiplies by a bitsandbytes layer's weight, which is dequantized for each use and never kept."""
 
@@ -178,7 +183,7 @@ class _QuantizedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, layer: nn.Module) -> Tensor:
-        return linear(x, dequantize_module_weight(layer).to(x))
+        return linear(x, _dequantized(layer).to(x))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -190,7 +195,7 @@ class _QuantizedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ dequantize_module_weight(ctx.layer).to(gradient), None
+        return gradient @ _dequantized(ctx.layer).to(gradient), None
 
 
 def _quantized_linear(layer: Any, _: Any, x: Tensor) -> Tensor:
