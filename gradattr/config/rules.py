@@ -110,6 +110,7 @@ _READ_BY_BM25 += [f"target_{key}" for key in _READ_BY_BM25]
 # The record of a run says how its model was trained, so --unroll takes only these of the options of --exact.
 _READ_BY_UNROLL = [
     "batch_tokens",
+    "target_memory",
     "plain_autograd",
     "parallel",
     *keys(ModelOptions, RowOptions, TokenOptions),

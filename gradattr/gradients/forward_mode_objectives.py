@@ -17,9 +17,8 @@ from gradattr.gradients.forward import ForwardPass, LogitMask
 from gradattr.gradients.forward_mode import ForwardModePass, forward_mode
 from gradattr.gradients.forward_mode_weights import DualWeights, Tensors
 from gradattr.gradients.logits import logit_parts
-from gradattr.gradients.objectives import CustomLoss, Direction, Dpo, Objective, decoder_blocks
+from gradattr.gradients.objectives import CustomLoss, Direction, Dpo, Objective, decoder, decoder_blocks
 from gradattr.models.memory import upload
-from gradattr.models.names import language_model
 from gradattr.models.state import wrapped_forward
 
 
@@ -43,9 +42,9 @@ def objective_slopes(
     values_S = torch.zeros_like(weights_S).index_add_(0, sequences_N, values_N.double())
     values_B = (values_S * weights_S).view(len(batch.rows_B), -1).sum(1)
     if isinstance(objective, Dpo) and batch.sequences_per_row == 2:
-        assert objective._reference_S is not None
+        assert objective.reference_S is not None
         with torch.enable_grad():
-            losses_B, factors_S = objective._pair_losses(objective._reference_S.to(device) - values_S, batch)
+            losses_B, factors_S = objective.pair_losses(objective.reference_S.to(device) - values_S, batch)
         values_B, weights_S = losses_B * weights_S[::2], weights_S * factors_S
     return values_B, (slopes_N * weights_S[sequences_N]).float()
 
@@ -79,7 +78,7 @@ def _direction_slopes(
         return output
 
     def values(_: Tensors) -> Tensor:
-        module = language_model(forward.model).get_decoder() if is_last else blocks[objective.layer]
+        module = decoder(forward) if is_last else blocks[objective.layer]
         with wrapped_forward(module, keep):
             forward.logits(ids_ST, LogitMask.at(np.zeros(1, int), ids_ST))
         hidden_NF = hidden_states[0].flatten(0, 1)[positions_N.to(hidden_states[0].device)].float()

@@ -37,7 +37,7 @@ from gradattr.utils.console import note
 from gradattr.utils.outputs import check_output
 
 
-class _Targets(NamedTuple):
+class Targets(NamedTuple):
     """The tokenized target sets, divided into the means that rows are scored against."""
 
     row_sets: list[RowSet]
@@ -71,7 +71,7 @@ def score_data_files(
             defaults |= trained_token_options(first)
             target_tokens = with_token_defaults(options.recomputing.files.target_tokens, defaults, spec, "target_")
             target_sets = [stack.enter_context(tokenizer(rows, target_tokens)) for rows in target_rows]
-            targets = _prepare_targets(first, target_sets, target_paths, options)
+            targets = prepare_targets(first, target_sets, target_paths, options)
             train = stack.enter_context(tokenizer(train_rows, with_token_defaults(spec.tokens, defaults, spec, "")))
             if spec.follow:
                 first, train = with_followed_rows(first, train_rows, train, tokenizer.tokenizer, stack)
@@ -118,9 +118,10 @@ def _check_transform_is_linear(name: str) -> None:
         )
 
 
-def _prepare_targets(
+def prepare_targets(
     spec: GradientSpec, target_sets: Sequence[Examples], target_paths: Sequence[Any], options: ScoreOptions
-) -> _Targets:
+) -> Targets:
+    """Check the target sets, and divide them into means as --aggregate asks."""
     objective = options.recomputing.target_differentiated
     for examples in target_sets:
         check_objective(spec, objective, examples, "target_")
@@ -132,7 +133,7 @@ def _prepare_targets(
         means += target_means(row_set.name, examples, set_groups, objective)
     if not means:
         raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
-    return _Targets(row_sets, np.concatenate(usable), groups, means)
+    return Targets(row_sets, np.concatenate(usable), groups, means)
 
 
 def _score_all_rows(scorer: ExactScorer, source: ScoreSource, groups: list[Groups], top_k: int) -> ScoreSource:
@@ -198,3 +199,6 @@ def _score_listed_rows_by_set(scorer: ExactScorer, totals: np.ndarray, top_k: in
     if len(listed):
         by_set[listed] = scorer.score(listed).scores
     return by_set
+
+
+_Targets, _prepare_targets = Targets, prepare_targets
