@@ -19,7 +19,7 @@ def watch_tokenizing(monkeypatch):
     names, tokenize = [], tokenizer.tokenize
 
     def watched(rows, *arguments, **more):
-        if not isinstance(rows, tokenizer.SomeRows):
+        if not isinstance(rows, tokenizer.RowSubset):
             names.append(rows.sources[0]["name"])
         return tokenize(rows, *arguments, **more)
 

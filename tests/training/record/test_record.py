@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from datasets import Dataset
 from huggingface_hub.utils import filter_repo_objects
 from peft import LoraConfig, PeftModel
 from torch.nn.functional import cross_entropy
@@ -111,7 +110,9 @@ def test_the_end_token_keeps_its_loss_when_it_is_also_the_padding(adapted):
 @pytest.mark.parametrize("strategy", [None, "bfd", "bfd_split", "wrapped"])
 def test_trl_packing(adapted, strategy):
     trl, start = pytest.importorskip("trl"), adapted()
-    rows = Dataset.from_list([{"prompt": a, "completion": b * 3} for a, b in zip(WORDS, WORDS[9:], strict=False)])
+    rows = pytest.importorskip("datasets").Dataset.from_list(
+        [{"prompt": a, "completion": b * 3} for a, b in zip(WORDS, WORDS[9:], strict=False)]
+    )
     packing = {"packing": True, "packing_strategy": strategy} if strategy else {}
     config = trl.SFTConfig(**settings(RUN, max_length=40, gradient_accumulation_steps=2, **packing))
     trainer = trl.SFTTrainer(copy.deepcopy(start), config, None, rows, processing_class=tiny_tokenizer())
@@ -123,7 +124,9 @@ def test_trl_packing(adapted, strategy):
 @pytest.mark.parametrize("reference", ["adapter off", "continued adapter", "whole model", "another model"])
 def test_dpo_keeps_its_reference(llama_folder, adapted, reference):
     trl, base = pytest.importorskip("trl"), AutoModelForCausalLM.from_pretrained(llama_folder)
-    rows = Dataset.from_list([{"prompt": WORDS[n], "chosen": WORDS[n + 5], "rejected": WORDS[n + 9]} for n in range(5)])
+    rows = pytest.importorskip("datasets").Dataset.from_list(
+        [{"prompt": WORDS[n], "chosen": WORDS[n + 5], "rejected": WORDS[n + 9]} for n in range(5)]
+    )
     given = {
         "adapter off": {"peft_config": LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)},
         "another model": {"ref_model": tiny_model(seed=5)},
