@@ -1,6 +1,6 @@
 """How the time and memory of `select`, `audit` and ranking grow, from one size to ten times that size.
 
-Each run is a process of its item. Time is CPU time, the better of two runs at the smaller size. Memory is how far the
+Each run is a process of its own. Time is CPU time, the better of two runs at the smaller size. Memory is how far the
 resident peak rises, which counts the pages of a mapped file of scores too. A ratio of 10 means growth in proportion,
 and 100 with the square.
 """
@@ -25,7 +25,7 @@ from pathlib import Path
 import numpy as np
 
 import gradattr
-from benchmarks.speed.scoring import make_store
+from benchmarks.support.random_stores import random_header, write_random_store
 
 Work = Callable[[], object]
 TEMPLATE = "Please tell me where my parcel is now, its code is "
@@ -83,7 +83,7 @@ def ranking(rows: int, targets: int, top_k: int) -> Work:
 
 def audit(rows: int) -> Work:
     write_pool(prose(random.Random(0), rows))
-    make_store(Path(f"store-{rows}"), rows, 1024)
+    write_random_store(Path(f"store-{rows}"), rows, random_header(1024, "float16"))
     return partial(gradattr.audit, f"store-{rows}", data="pool.jsonl")
 
 
@@ -123,6 +123,10 @@ def measure(make: Callable[[int], Work], size: int, repeats: int) -> tuple[float
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             costs.append(process.submit(cost, work).result())
     return min(costs)
+
+
+def time_ratio(make: Callable[[int], Work], size: int) -> float:
+    return measure(make, 10 * size, 1)[0] / measure(make, size, 2)[0]
 
 
 def main(size: int, only: str) -> None:

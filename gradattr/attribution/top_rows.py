@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gradattr.attribution.score_source import ScoreBlock
+from gradattr.store.shard import spans
 
-_PART_OVERHEAD = 32  # the three array objects of a part take about as much memory as this many rows
+_PRUNED_SHARE = 64  # pruning takes 1/64 of a block of candidates at a time, which fits in the cache
 
 
 class Candidates(NamedTuple):
@@ -18,9 +19,6 @@ class Candidates(NamedTuple):
     rows: np.ndarray
     scores: np.ndarray
     by_set: np.ndarray
-
-    def take(self, indices: np.ndarray) -> "Candidates":
-        return Candidates(self.rows[indices], self.scores[indices], self.by_set.take(indices, axis=0))
 
 
 class TopRows:
@@ -33,39 +31,60 @@ class TopRows:
         self._count, self._sign, self._row_type = count, np.float32(sign), row_type
         # A score times the sign must exceed its column's threshold to become a candidate.
         self._thresholds = np.where(usable_columns & (count > 0), -np.inf, np.inf)
-        # Candidates are pruned only when there are twice as many as needed, which keeps the cost per row constant.
-        self._parts: list[list[Candidates]] = [[] for _ in usable_columns]
-        self._sizes = [0] * len(usable_columns)
+        # A part has the candidates of all columns, as [columns, width] arrays in row order, so that no step loops over
+        # the columns. Its scores are multiplied by the sign, and -inf pads the columns that have fewer candidates.
+        self._parts: list[Candidates] = []
+        self._width = 0
 
     def add(self, block: ScoreBlock) -> None:
-        is_better = (block.scores * self._sign > self._thresholds.astype(block.scores.dtype)) & block.usable[:, None]
-        for column in np.flatnonzero(is_better.any(axis=0)).tolist():
-            new = is_better[:, column].nonzero()[0]
-            rows = (block.start + new).astype(self._row_type)
-            self._parts[column].append(Candidates(rows, block.scores[:, column][new], block.by_set.take(new, axis=0)))
-            self._sizes[column] += len(new) + _PART_OVERHEAD
-            if self._sizes[column] >= 2 * self._count:
-                self._prune(column)
+        signed = block.scores * self._sign
+        is_better = (signed > self._thresholds.astype(signed.dtype)) & block.usable[:, None]
+        columns, indices = np.divmod(np.flatnonzero(is_better.T), len(signed))
+        if not len(columns):
+            return
+        sizes = np.bincount(columns, minlength=len(self._thresholds))
+        is_filled = np.arange(sizes.max()) < sizes[:, None]
+        part = Candidates(
+            np.zeros(is_filled.shape, self._row_type),
+            np.full(is_filled.shape, -np.inf, signed.dtype),
+            np.zeros((*is_filled.shape, block.by_set.shape[1]), block.by_set.dtype),
+        )
+        part.rows[is_filled], part.scores[is_filled] = block.start + indices, signed[indices, columns]
+        if block.by_set.size:
+            part.by_set[is_filled] = block.by_set[indices]
+        self._parts.append(part)
+        self._width += is_filled.shape[1]
+        # Pruning only when there are twice as many candidates as needed keeps the cost per row constant.
+        if self._width >= 2 * self._count:
+            self._prune()
 
     def best(self, column: int) -> Candidates:
         """Return a column's best rows, with the very best first."""
-        if not self._parts[column]:
+        if not self._parts:
             return Candidates(np.empty(0, self._row_type), np.empty(0, np.float32), np.empty((0, 0)))
-        kept = self._prune(column)
-        ranked = kept.take(np.argsort(-self._sign * kept.scores, kind="stable"))
-        self._parts[column] = [ranked]  # so that only one copy stays in memory
-        return ranked
+        if len(self._parts) > 1 or self._width > self._count:
+            self._prune()
+        rows, signed, by_set = (array[column] for array in self._parts[0])
+        order = np.argsort(-signed, kind="stable")[: np.count_nonzero(signed > -np.inf)]
+        return Candidates(rows[order], self._sign * signed[order], by_set.take(order, axis=0))
 
-    def _prune(self, column: int) -> Candidates:
-        """Merge a column's parts into one that has its best `count` rows, without changing their order."""
-        merged = Candidates(*map(np.concatenate, zip(*self._parts[column], strict=True)))
-        signed = self._sign * merged.scores
-        if len(signed) >= self._count:
-            threshold = np.partition(signed, -self._count)[-self._count]
-            self._thresholds[column] = threshold
-            keep = signed > threshold
-            ties = (signed == threshold).nonzero()[0]
-            keep[ties[: self._count - np.count_nonzero(keep)]] = True
-            merged = merged.take(keep.nonzero()[0])
-        self._parts[column], self._sizes[column] = [merged], len(merged.rows)
-        return merged
+    def _prune(self) -> None:
+        """Merge the parts into one that has each column's best `count` rows, without changing their order."""
+        columns, width = len(self._thresholds), min(self._width, self._count)
+        kept = Candidates(*(np.empty((columns, width, *array.shape[2:]), array.dtype) for array in self._parts[0]))
+        for start, stop in spans(columns, _PRUNED_SHARE * self._width):
+            by_field = zip(*self._parts, strict=True)
+            rows, signed, by_set = (np.hstack([array[start:stop] for array in arrays]) for arrays in by_field)
+            thresholds = np.partition(signed, -width, axis=1)[:, -width, None]
+            keep = signed >= thresholds
+            if np.count_nonzero(keep) > len(keep) * width:  # drop the last of the rows that are tied
+                is_tied = signed == thresholds
+                room = width - np.count_nonzero(signed > thresholds, axis=1, keepdims=True)
+                keep &= ~is_tied | (is_tied.cumsum(axis=1) <= room)
+            indices = np.flatnonzero(keep).reshape(-1, width)
+            kept.rows[start:stop], kept.scores[start:stop] = rows.take(indices), signed.take(indices)
+            if by_set.size:
+                kept.by_set[start:stop] = by_set.reshape(keep.size, -1)[indices]
+            if width == self._count:
+                self._thresholds[start:stop] = np.maximum(self._thresholds[start:stop], thresholds[:, 0])
+        self._parts, self._width = [kept], width

@@ -160,7 +160,7 @@ class LowBit(NumberFormat):
             rows64 = xp.asarray(rows[chunk], dtype=xp.float64, device=device, copy=True)  # squares cannot overflow
             sums[0, chunk] = _row_products(rows64, rows64, xp)
             unpacked, sums[1, chunk], sums[2, chunk] = self._quantize(rows[chunk], rows64, sums[0, chunk], xp)
-            codes[chunk] = self._pack(unpacked, xp)
+            codes[chunk] = self.pack(unpacked, xp)
         squares, products, level_squares = sums
         products = xp.where(squares > 0, products, 1.0)
         scales = squares / products
@@ -191,7 +191,7 @@ class LowBit(NumberFormat):
         # Quantizing the rows a second time would give different codes, so divide by the original scales.
         rows, steps, half = block.plain(), columns["step"], 2 ** (self.bits - 1)
         levels = np.divide(rows, steps[:, None], out=np.zeros(rows.shape), where=steps[:, None] > 0)
-        codes = self._pack((np.floor(levels) + half).clip(0, 2 * half - 1), np).astype(np.uint8)
+        codes = self.pack((np.floor(levels) + half).clip(0, 2 * half - 1), np).astype(np.uint8)
         return Quantized(codes, steps, block.norms, columns["rounding"])
 
     def _quantize(self, rows: Any, rows64: Any, squares: Any, xp: ModuleType) -> tuple[Any, Any, Any]:
@@ -206,7 +206,7 @@ class LowBit(NumberFormat):
         levels += half - 0.5
         return levels, products, level_squares
 
-    def _pack(self, codes: Any, xp: ModuleType) -> Any:
+    def pack(self, codes: Any, xp: ModuleType) -> Any:
         """Pack codes into bytes. Those that share a byte are viewed as one word, and shifted into its first byte."""
         (count, dim), per_byte = codes.shape, 8 // self.bits
         padded = xp.zeros((count, self.width(dim) * per_byte), dtype=xp.uint8, device=codes.device)

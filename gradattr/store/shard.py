@@ -14,7 +14,7 @@ import xxhash
 
 from gradattr.errors import GradattrError
 from gradattr.store.number_formats import NUMBER_FORMATS, NumberFormat, RowBlock, Vectors
-from gradattr.store.serialization import Damaged, TensorFile, bytes_of, read_array, write_tensors
+from gradattr.store.serialization import Damaged, TensorFile, read_array, write_tensors
 from gradattr.utils.files import UnchangedFile, atomic_write
 
 BLOCK_BYTES = 32_000_000
@@ -70,6 +70,10 @@ class VectorLocation(NamedTuple):
     offset: int
     number_format: NumberFormat
 
+    def layout(self, dim: int, start: int, stop: int) -> tuple[int, tuple[int, int]]:
+        """Return the offset in the file, and the shape, of the values from position `start` to `stop`."""
+        return self.offset + start * self.number_format.row_bytes(dim), (stop - start, self.number_format.width(dim))
+
 
 class Shard:
     """An open shard or record. Its columns are checked now, and its vectors row by row when they are read."""
@@ -92,23 +96,34 @@ class Shard:
                 raise Damaged(tensors.path, f"its column {name} has the wrong shape or type")
         tensors.read("preview")
 
-    def read(self, dim: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the stored values, scales and norms from position `start` to `stop` within this shard."""
+    def read(self, dim: int, start: int, stop: int) -> RowBlock:
+        """Return the rows from position `start` to `stop` within this shard, checked but not decoded."""
         location = self.vectors[dim]
-        number_format = location.number_format
         with location.file.open() as file:
-            offset = location.offset + start * number_format.row_bytes(dim)
-            values = read_array(file, offset, (stop - start, number_format.width(dim)), number_format.dtype)
-        scales, norms, checksums = self.tensors.read_spans(
-            [f"scale.{dim}", f"norm.{dim}", f"checksum.{dim}"], start, stop
-        )
+            values = read_array(file, *location.layout(dim, start, stop), location.number_format.dtype)
+        scales, norms, checksums = self._read_columns(dim, start, stop)
+        self.check(dim, start, values, checksums)
+        return RowBlock(values, scales, norms)
+
+    def map(self, dim: int, start: int, stop: int) -> tuple[RowBlock, np.ndarray]:
+        """Like `read`, but memory-map the values. The caller must `check` them with the checksums that it gets."""
+        location = self.vectors[dim]
+        with location.file.open() as file:
+            values = np.memmap(file, location.number_format.dtype, "r", *location.layout(dim, start, stop))
+        scales, norms, checksums = self._read_columns(dim, start, stop)
+        return RowBlock(np.asarray(values), scales, norms), checksums
+
+    def check(self, dim: int, start: int, values: np.ndarray, checksums: np.ndarray) -> None:
+        """Raise an error if the stored values that begin at position `start` do not have these checksums."""
         wrong = np.flatnonzero(row_checksums(values) != checksums)
         if len(wrong):
-            path, row = location.file.path, self.rows[start + wrong[0]]
+            path, row = self.vectors[dim].file.path, self.rows[start + wrong[0]]
             if path != self.tensors.path:
                 raise record_mismatch_error(path, self.tensors.path, f"row {row} has changed")
             raise Damaged(path, f"row {row} fails its checksum")
-        return values, scales, norms
+
+    def _read_columns(self, dim: int, start: int, stop: int) -> list[np.ndarray]:
+        return self.tensors.read_spans([f"scale.{dim}", f"norm.{dim}", f"checksum.{dim}"], start, stop)
 
     def verify(self) -> None:
         for dim in self.vectors:
@@ -177,9 +192,8 @@ def write_shard(folder: Path, metadata: dict[str, Any], batches: Sequence[Encode
 
 
 def row_checksums(values: np.ndarray) -> np.ndarray:
-    data, size = bytes_of(values), values[:1].nbytes
-    checksums = (xxhash.xxh3_64_intdigest(data[index * size : (index + 1) * size]) for index in range(len(values)))
-    return np.fromiter(checksums, "<u8", len(values))
+    rows = np.ascontiguousarray(values).reshape(len(values), values[:1].size)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), "<u8", len(values))
 
 
 def spans(rows: int, width: int) -> Iterator[tuple[int, int]]:
@@ -196,17 +210,25 @@ class ShardRows:
         self._first_rows = np.array([shard.rows[0] for shard in shards])
         self._last_rows = np.array([shard.rows[-1] for shard in shards])
 
+    @property
+    def interleaving(self) -> float:
+        """How many shards hold the rows around a typical row. It is n for a store that was collected in n parts."""
+        return float((self._last_rows - self._first_rows + 1).sum() / self.count)
+
+    def pieces(self, start: int, stop: int) -> list[tuple[Shard, int, int]]:
+        """Return each shard that has some of these rows, with the positions in it where they start and stop."""
+        overlapping = np.flatnonzero((self._first_rows < stop) & (self._last_rows >= start))
+        shards = [self.shards[index] for index in overlapping.tolist()]
+        ranges = [shard.rows.searchsorted((start, stop)).tolist() for shard in shards]
+        return [(shard, first, last) for shard, (first, last) in zip(shards, ranges, strict=True) if first < last]
+
     def block(self, dim: int, start: int, stop: int) -> RowBlock:
         block = RowBlock(np.empty((stop - start, dim), np.float32), np.empty(stop - start), np.empty(stop - start))
-        overlapping = np.flatnonzero((self._first_rows < stop) & (self._last_rows >= start))
-        for index in overlapping.tolist():
-            shard = self.shards[index]
-            first, last = shard.rows.searchsorted((start, stop)).tolist()
-            if first == last:
-                continue
+        pieces = self.pieces(start, stop)
+        for shard, first, last in pieces:
             values, scales, norms = shard.read(dim, first, last)
             values = shard.vectors[dim].number_format.decode(values, dim)
-            if len(overlapping) == 1:  # no copy is needed
+            if len(pieces) == 1:  # no copy is needed
                 return RowBlock(values, scales, norms)
             positions = shard.rows[first:last] - start
             block.values[positions], block.scales[positions], block.norms[positions] = values, scales, norms

@@ -1,36 +1,50 @@
 """Scores stored training rows against stored targets, for `gradattr score`, sessions and exact reranking.
 
 For each block of training rows, it applies the metric at every checkpoint, takes the weighted mean over the
-checkpoints, and aggregates over the targets.
+checkpoints, and aggregates over the targets. Small stores, bare arrays and influence decode each block to floats.
+scan.py scores large stores without doing so, and parallel.py divides the blocks among threads and ranks.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from gradattr.attribution.aggregation import Groups, aggregate_scores, group_targets, scoring_method, target_data_paths
+from gradattr.attribution.from_stores.kernels import MAX_PACKED_TARGETS
 from gradattr.attribution.from_stores.open_stores import OpenedStores
-from gradattr.attribution.from_stores.similarity import TargetGradients, choose_products, cosine, dot, target_blocks
+from gradattr.attribution.from_stores.parallel import Workers, available_threads
+from gradattr.attribution.from_stores.scan import StoreScan
+from gradattr.attribution.from_stores.similarity import (
+    TargetGradients,
+    choose_device,
+    choose_products,
+    cosine,
+    dot,
+    target_blocks,
+)
 from gradattr.attribution.from_stores.standard_errors import KNOWN_PROJECTORS, StandardErrors
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource, ScoringMethod
 from gradattr.config.score import ScoreOptions
 from gradattr.errors import GradattrError
 from gradattr.store.number_formats import RowBlock, rescale_extreme_rows
-from gradattr.store.reader import Store, quantized_format, read_block, read_quantization_errors
+from gradattr.store.reader import Store, quantized_format, read_block, read_quantization_errors, shard_rows_of
 from gradattr.store.shard import spans
 from gradattr.utils.console import Progress, note, progress
 
 # If the targets take more memory than this, they are read again for each block of training rows.
 MAX_TARGET_BYTES = 512_000_000
+# A store with fewer numbers than this takes a moment anyway, so it is not worth threads or preparing a scan.
+MIN_SCAN_NUMBERS = 1 << 26
+# Each thread holds a block in memory. On a GPU, a few are enough to verify blocks while others are multiplied.
+_MAX_THREADS, _MAX_GPU_THREADS = 32, 4
 
-# Takes the number of a block's first training row and the block, and returns its float64 [rows, targets] scores.
-BlockMetric = Callable[[int, RowBlock], np.ndarray]
+# Takes the start and stop of a range of training rows, and returns their float64 [rows, targets] scores and norms.
+BlockMetric = Callable[[int, int], tuple[np.ndarray, np.ndarray]]
 
 
-def score_stores(inputs: OpenedStores, options: ScoreOptions) -> ScoreSource:
+def score_stores(inputs: OpenedStores, options: ScoreOptions, workers: Workers | None = None) -> ScoreSource:
     """Return the scores of stored training rows against stored targets. They are computed as the source is read."""
     _check_quantization(inputs, options.metric)
     target_count = sum(targets.count for targets in inputs.targets)
@@ -51,12 +65,16 @@ def score_stores(inputs: OpenedStores, options: ScoreOptions) -> ScoreSource:
     is_measurable = inputs.projector in KNOWN_PROJECTORS and (inputs.dim > 1 or inputs.projector == "none")
     if method.metric in ("cosine", "dot") and is_measurable:
         errors = StandardErrors(inputs, method.metric == "cosine", target_sets, groups, method.weights)
+    # Scores that are added up may cancel, and then even a small error in each could exceed their sum's standard error.
+    is_summed = len(inputs.checkpoints) > 1 or (method.aggregate and target_count > 1)
+    listed = None if is_summed or errors is None else max(options.top_k, 2)
+    scorer = _StoreScorer(inputs, method, target_sets, groups, usable_targets, in_memory, listed, workers or Workers())
     return ScoreSource(
         method=method,
         train=inputs.train,
         targets=inputs.targets,
         usable_targets=usable_targets,
-        blocks=_StoreScorer(inputs, method, target_sets, groups, usable_targets).blocks,
+        blocks=scorer.blocks,
         errors=errors,
         files=tuple(files),
         rounding=max(
@@ -74,35 +92,71 @@ class _StoreScorer:
     target_sets: list[list[TargetGradients]]
     groups: list[Groups]
     usable_targets: np.ndarray
+    targets_in_memory: bool
+    listed: int | None  # how many rows at each end of a ranking need their scores in full, or None if all do
+    workers: Workers
 
     def blocks(self) -> Iterator[ScoreBlock]:
-        inputs, metrics = self.inputs, self._metrics
-        # A row takes memory for its coordinates, or for its float64 scores and their copies, whichever is more.
-        ranges = list(spans(inputs.train.count, max(inputs.dim, 4 * len(self.usable_targets))))
-        train_blocks = _prefetch(
-            partial(read_block, checkpoint.train, inputs.dim, start, stop)
-            for start, stop in ranges
-            for checkpoint in inputs.checkpoints
-        )
+        ranges = list(spans(self.inputs.train.count, self._row_width()))
+        target_norms = [f"{targets.norms.sum():.6g}" for sets in self.target_sets for targets in sets]
+        self.workers.check_same((ranges, self.method, self.inputs.train.manifest_json, target_norms))
+        self.workers.first_then_others(lambda: self._metrics)  # before the threads start
+        max_threads = _MAX_GPU_THREADS if self._device else _MAX_THREADS
+        threads = min(available_threads(), len(ranges), max_threads) if self._is_large else 1
         has_warned = False
-        bar: Progress[None] = progress("Scoring", total=inputs.train.count)
+        bar: Progress[None] = progress("Scoring", total=self.inputs.train.count)
         with bar:
-            for start, stop in ranges:
-                with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-                    by_target, usable = self._mean_over_checkpoints(start, stop, train_blocks, metrics)
-                    scores64, by_set, best_groups = aggregate_scores(by_target, self.groups, self.method.weights)
-                    scores, by_set = scores64.astype(np.float32), by_set.astype(np.float32)
-                is_finite = np.isfinite(scores).all(axis=1) & np.isfinite(by_set).all(axis=1)
-                if not is_finite.all():
-                    raise GradattrError(
-                        f"The score of row {start + np.argmin(is_finite)} is too large for float32. "
-                        "Use --metric cosine, or smaller --weights."
-                    )
-                if not has_warned and np.count_nonzero(scores) < np.count_nonzero(scores64):
+            for block, has_underflow in self.workers.map(self._score_range, ranges, threads):
+                if has_underflow and not has_warned:
                     note("Some scores are too small for float32 and became 0. --metric cosine avoids this.")
                     has_warned = True
-                yield ScoreBlock(start, scores + np.float32(0), usable, by_set, best_groups)  # adding 0 clears -0.0
-                bar.update(stop - start)
+                yield block
+                bar.update(len(block.scores))
+
+    @property
+    def _is_large(self) -> bool:
+        return self.inputs.train.count * self.inputs.dim >= MIN_SCAN_NUMBERS
+
+    @property
+    def _uses_scan(self) -> bool:
+        has_shards = all(shard_rows_of(checkpoint.train) for checkpoint in self.inputs.checkpoints)
+        return self._is_large and has_shards and self.targets_in_memory and self.method.damping is None
+
+    @cached_property
+    def _device(self) -> str | None:
+        """The GPU for a scan. With few targets, the CPU has scored a row before it could be copied there."""
+        count = len(self.usable_targets)
+        if not self._uses_scan or count <= MAX_PACKED_TARGETS:
+            return None
+        return choose_device(self.inputs.train.count * self.inputs.dim * count)
+
+    def _row_width(self) -> int:
+        """Return the memory that a training row takes while its block is scored, counted in float32 numbers."""
+        dim = width = self.inputs.dim
+        if self._uses_scan and (rows := shard_rows_of(self.inputs.checkpoints[0].train)):
+            # The rows stay in their number format, and only one shard's are mapped at a time.
+            width = rows.shards[0].vectors[dim].number_format.row_bytes(dim) // 4
+            if len(self.usable_targets) > MAX_PACKED_TARGETS:  # rows take longer, so share them out in smaller blocks
+                width = max(width, dim // 4)
+            width = int(width / rows.interleaving)
+        return max(width, 4 * len(self.usable_targets), 4)  # float64 scores and their copies may take more
+
+    def _score_range(self, rows: tuple[int, int]) -> tuple[ScoreBlock, bool]:
+        """Return the scores of a range of rows, and whether any of them was too small for float32."""
+        start, stop = rows
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            by_target, usable = self._mean_over_checkpoints(start, stop)
+            scores64, by_set, best_groups = aggregate_scores(by_target, self.groups, self.method.weights)
+            scores, by_set = scores64.astype(np.float32), by_set.astype(np.float32)
+        is_finite = np.isfinite(scores).all(axis=1) & np.isfinite(by_set).all(axis=1)
+        if not is_finite.all():
+            raise GradattrError(
+                f"The score of row {start + np.argmin(is_finite)} is too large for float32. "
+                "Use --metric cosine, or smaller --weights."
+            )
+        scores += np.float32(0)  # clears -0.0
+        has_underflow = bool(scores64[scores == 0].any())
+        return ScoreBlock(start, scores, usable, by_set, best_groups), has_underflow
 
     @cached_property
     def _metrics(self) -> list[BlockMetric]:
@@ -117,7 +171,11 @@ class _StoreScorer:
             from gradattr.attribution.from_stores.influence import prepare_influence  # scipy is slow to import
 
             multiply = choose_products(len(train) * dim * min(len(train), dim))
-            return prepare_influence(target_sets, train, dim, damping, multiply)
+            return _on_decoded_rows(train, dim, prepare_influence(target_sets, train, dim, damping, multiply))
+
+        if self._uses_scan and (rows := shard_rows_of(train)):
+            targets = RowBlock(*map(np.concatenate, zip(*target_blocks(target_sets), strict=True)))
+            return StoreScan(rows, dim, targets, self.method.metric == "cosine", self._device, self.listed)
 
         similarity = {"cosine": cosine, "dot": dot}[self.method.metric]
         multiply = choose_products(len(train) * dim * len(self.usable_targets))
@@ -125,24 +183,32 @@ class _StoreScorer:
         def score_block(start: int, block: RowBlock) -> np.ndarray:
             return np.hstack([similarity(block, targets, multiply) for targets in target_blocks(target_sets)])
 
-        return score_block
+        return _on_decoded_rows(train, dim, score_block)
 
-    def _mean_over_checkpoints(
-        self, start: int, stop: int, train_blocks: Iterator[RowBlock], metrics: Sequence[BlockMetric]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _mean_over_checkpoints(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the weighted mean of the scores of these rows, and which rows have a gradient at every checkpoint.
 
         A row or target that lacks one at any checkpoint scores 0, because part of its mean is missing.
         """
         total = np.zeros((stop - start, len(self.usable_targets) or 1))
         usable = np.ones(stop - start, bool)
-        for checkpoint, metric in zip(self.inputs.checkpoints, metrics, strict=True):
-            block = rescale_extreme_rows(next(train_blocks))
-            total += checkpoint.weight * metric(start, block)
-            usable &= block.norms > 0
+        for checkpoint, metric in zip(self.inputs.checkpoints, self._metrics, strict=True):
+            scores, norms = metric(start, stop)
+            total += checkpoint.weight * scores
+            usable &= norms > 0
         total[~usable] = 0
         total[:, np.flatnonzero(~self.usable_targets)] = 0
         return total, usable
+
+
+def _on_decoded_rows(train: Store, dim: int, score_block: Callable[[int, RowBlock], np.ndarray]) -> BlockMetric:
+    """Make a metric from a function that takes the number of a block's first row, and the block in float32."""
+
+    def metric(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        block = rescale_extreme_rows(read_block(train, dim, start, stop))
+        return score_block(start, block), block.norms
+
+    return metric
 
 
 def _check_quantization(inputs: OpenedStores, metric: str) -> None:
@@ -163,13 +229,3 @@ def _check_quantization(inputs: OpenedStores, metric: str) -> None:
                 "round the same way, which would inflate their scores. Collect the targets with: "
                 f"gradattr collect --like {train} --data TARGETS --store-dtype float16 --out NEW.npy"
             )
-
-
-def _prefetch(reads: Iterator[Callable[[], RowBlock]]) -> Iterator[RowBlock]:
-    """Read each block in a thread while the previous one is being scored, which hides the time spent on the disk."""
-    with ThreadPoolExecutor(1) as reader:
-        pending = reader.submit(next(reads))
-        for read in reads:
-            block, pending = pending.result(), reader.submit(read)
-            yield block
-        yield pending.result()

@@ -5,6 +5,7 @@ and run on a GPU when there is enough work to repay importing torch.
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -20,20 +21,32 @@ Multiply = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # A few cores do this many multiplications in about the time that torch takes to start on a GPU.
 GPU_WORK = 3e11
+STARTED_GPU_WORK = 1e10  # enough if this process already uses the GPU, as a session does
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
+
+
+def choose_device(multiplications: float) -> str | None:
+    """Return the GPU if there is one and this many multiplications repay using it, and otherwise None."""
+    is_started = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if multiplications < (STARTED_GPU_WORK if is_started else GPU_WORK):
+        return None
+    if hidden or not any(map(os.path.exists, GPU_DRIVERS)):
+        return None
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    if not is_started:
+        note('Scoring on the GPU. CUDA_VISIBLE_DEVICES="" keeps it on the CPU.')
+    # With its index, because other threads do not share this one's current device.
+    return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda"
 
 
 def choose_products(multiplications: float) -> Multiply:
     """Return the CPU or the GPU version of the matrix product, for a job of this many multiplications."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if multiplications < GPU_WORK or hidden or not any(map(os.path.exists, GPU_DRIVERS)):
-        return cpu_products
-    import torch
-
-    if not torch.cuda.is_available():
-        return cpu_products
-    note('Scoring on the GPU. CUDA_VISIBLE_DEVICES="" keeps it on the CPU.')
-    return partial(torch_products, device="cuda")
+    device = choose_device(multiplications)
+    return partial(torch_products, device=device) if device else cpu_products
 
 
 def cpu_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -63,8 +76,8 @@ def torch_products(left: np.ndarray, right: np.ndarray, device: str) -> np.ndarr
 def cosine(train: RowBlock, targets: RowBlock, multiply: Multiply) -> np.ndarray:
     """Return the [train, targets] cosines. Both blocks must have been through `rescale_extreme_rows`."""
     products = multiply(train.values, targets.values)
-    products *= _unit_scales(train)[:, None]
-    products *= _unit_scales(targets)
+    products *= unit_scales(train)[:, None]
+    products *= unit_scales(targets)
     return products.clip(-1, 1, out=products)
 
 
@@ -76,14 +89,14 @@ def dot(train: RowBlock, targets: RowBlock, multiply: Multiply) -> np.ndarray:
     return products
 
 
-def _unit_scales(block: RowBlock) -> np.ndarray:
+def unit_scales(block: RowBlock) -> np.ndarray:
     """Return the factors that turn a block's `values` into unit vectors, or 0 for a row of zeros."""
     return np.divide(block.scales, block.norms, out=np.zeros(len(block.norms)), where=block.norms > 0)
 
 
 def as_float64(block: RowBlock, unit: bool = False) -> np.ndarray:
     """Return a block's rows as a float64 matrix, normalized to length 1 if `unit` is set."""
-    return block.values * (_unit_scales(block) if unit else block.scales)[:, None]
+    return block.values * (unit_scales(block) if unit else block.scales)[:, None]
 
 
 class TargetGradients:
