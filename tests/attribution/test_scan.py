@@ -86,8 +86,10 @@ def test_signs_agree_for_any_shape_of_target_and_for_rows_that_resemble_it(shape
         result = gradattr.score(store, target, metric=metric, top_k=2)
         expected, sizes = plain_scores(store, rows, target, metric)
         assert (np.abs(np.asarray(result) - expected) <= result.errors() / 5).all()
+        # As in float32, the precision is relative to the stored row, which is far longer than a row with a spike.
+        lengths = sizes[:, 0] * np.linalg.norm(np.asarray(store), axis=1) / np.linalg.norm(rows, axis=1)
         for item in (*result.top(), *result.bottom()):
-            assert abs(item.score - expected[item.row, 0]) <= 1e-6 * sizes[item.row, 0]
+            assert abs(item.score - expected[item.row, 0]) <= 1e-6 * lengths[item.row]
 
 
 @each_format

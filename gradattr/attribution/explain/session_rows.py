@@ -22,11 +22,17 @@ from gradattr.store.source_rows import RowSet, SourceRows
 MAX_KEPT_BYTES = 2_000_000_000
 
 
-def open_target_rows(target: Any, prompt: str | None, reply: str | None, weight_column: str | None) -> Rows:
+def open_target_rows(
+    target: Any, prompt: str | None, reply: str | None, weight_column: str | None, span: Any = None
+) -> Rows:
     """Return the targets of a call, given either as a prompt and a reply, or as one row, a list or a file."""
     if target is None and isinstance(prompt, str) and isinstance(reply, str):
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        if span is not None:
+            return open_rows([{"messages": turns, "span": span}], RowOptions(span_column="span"))
         return rows_from_objects([{"messages": turns}])
+    if span is not None:
+        raise GradattrError("span= marks a part of reply=, so give it together with prompt= and reply=.")
     if target is None or prompt is not None or reply is not None:
         raise GradattrError("Give either prompt= and reply=, both as text, or a target: one row, a list or a file.")
     if isinstance(target, Store):
