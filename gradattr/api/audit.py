@@ -21,7 +21,7 @@ def audit(store: Any, **options: Unpack[AuditKeywords]) -> Audit:
 
     Args:
         store: A store of training rows, or its path. It works best with a model that was fine-tuned on those rows.
-        out: A file to write the findings to.
+        out: A file to write the findings to. A .html file is a report that says why each row is listed.
 
     Returns:
         The findings. Print them to read the top rows of each kind.
@@ -32,4 +32,4 @@ def audit(store: Any, **options: Unpack[AuditKeywords]) -> Audit:
     parsed = parse(AuditOptions, options)
     if isinstance(store, (str, os.PathLike)) and kind_of(store) is PathKind.DATA:
         raise GradattrError(f"{store} is data, not gradients. Collect it first, at a model that was fine-tuned on it.")
-    return audit_rows(open_stores(store, (), parsed.proj_dim, strict=False), parsed)
+    return audit_rows(open_stores(store, (), parsed.proj_dim, parsed.checkpoint_weights), parsed)

@@ -24,6 +24,12 @@ _LABELS = {
     "unroll": MetricLabels(
         "Unrolled scores", "masking the row in this run would raise the target's objective more", "+.3e"
     ),
+    "unroll-damped": MetricLabels(
+        "Damped unrolled scores",
+        "masking the row in this run would raise the target's objective more. Training was unstable, so a score does "
+        "not predict by how much",
+        "+.3e",
+    ),
     "self-influence": MetricLabels(
         "Self-influence scores", "the row is more unusual", "+.3e", table_headings=("Most unusual", "Least unusual")
     ),

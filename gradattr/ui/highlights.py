@@ -75,8 +75,10 @@ def excerpt(pieces: Sequence[Piece], max_characters: int) -> list[Piece]:
 
 
 def _join_unscored(pieces: Sequence[Piece]) -> list[Piece]:
+    """Join adjacent pieces of the same style, unless they have scores of their own."""
     joined: list[Piece] = []
-    for (style, has_score), run in groupby(pieces, lambda piece: (piece.style, piece.score is not None)):
+    nonempty = (piece for piece in pieces if piece.text)
+    for (style, has_score), run in groupby(nonempty, lambda piece: (piece.style, piece.score is not None)):
         alike = list(run)
         joined += alike if has_score else [Piece("".join(piece.text for piece in alike), style)]
-    return [piece for piece in joined if piece.text]
+    return joined

@@ -12,7 +12,7 @@ from gradattr.ui.page import clip, read_assets, write_page
 from gradattr.ui.trace_findings import Findings, LeadingRow
 from gradattr.utils.text import render
 
-_MAX_ROWS = 150
+_MAX_ROWS = 100
 _MAX_REPLIES = 20
 _ROW_CHARACTERS = 2000
 _REPLY_CHARACTERS = 600

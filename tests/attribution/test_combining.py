@@ -59,7 +59,12 @@ def test_weights_are_equal_only_if_no_rate_is_known(capsys):
     partly_known = series_of("partly", rows, series_header("ab", [1e-5, None]))
     with pytest.raises(GradattrError, match="checkpoint_weights="):
         gradattr.score(partly_known, partly_known)
-    assert gradattr.audit(partly_known).scores.shape == (4,)
+    with pytest.raises(GradattrError, match="checkpoint_weights="):
+        gradattr.audit(partly_known)
+    assert gradattr.audit(partly_known, checkpoint_weights=(1, 3)).scores.source.method.checkpoint_weights == (
+        0.25,
+        0.75,
+    )
     result = gradattr.score(store, store)
     assert np.allclose(result, np.mean([reference(values, values) for values in rows], 0), atol=1e-6)
     assert "equal weights" in capsys.readouterr().err and "at 2 checkpoints (weights 0.5, 0.5)" in str(result)

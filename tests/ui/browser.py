@@ -19,6 +19,34 @@ _KEY_CODES = {"Tab": 9, "Enter": 13, "End": 35, "ArrowDown": 40}
 
 
 class Browser:
+    """What the tests do with any browser. A subclass provides `open`, `value`, `_click_at`, `type` and `press`."""
+
+    def texts(self, selector):
+        """Return the text of the elements that a reader can see."""
+        nodes = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.value(f"{nodes}.filter(node => node.checkVisibility()).map(node => node.textContent)")
+
+    def boxes(self, selector):
+        nodes = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.value(f"{nodes}.map(node => node.getBoundingClientRect().toJSON())")
+
+    def click(self, selector):
+        self.value(f"document.querySelector({json.dumps(selector)}).scrollIntoView({{block: 'center'}})")
+        box = self.boxes(selector)[0]
+        self._click_at(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        self.settle()
+
+    def settle(self):
+        self.value("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+
+    def focused(self):
+        return self.value("document.activeElement.id || document.activeElement.textContent")
+
+    def scrolls_sideways(self):
+        return self.value("document.documentElement.scrollWidth > document.documentElement.clientWidth")
+
+
+class Chromium(Browser):
     def __init__(self, program, profile):
         flags = [*_FLAGS, f"--user-data-dir={profile}"]
         if os.geteuid() == 0:
@@ -71,20 +99,9 @@ class Browser:
         assert "exceptionDetails" not in result, result
         return result["result"].get("value")
 
-    def texts(self, selector):
-        """Of the elements that a reader can see."""
-        nodes = f"[...document.querySelectorAll({json.dumps(selector)})]"
-        return self.value(f"{nodes}.filter(node => node.checkVisibility()).map(node => node.textContent)")
-
-    def click(self, selector):
-        box = self.value(
-            f"{{ const node = document.querySelector({json.dumps(selector)});"
-            "node.scrollIntoView({block: 'nearest'}); node.getBoundingClientRect().toJSON() }"
-        )
-        place = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+    def _click_at(self, x, y):
         for kind in ("mousePressed", "mouseReleased"):
-            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
-        self.value("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, x=x, y=y)
 
     def type(self, selector, text):
         """In place of what the box holds."""
@@ -99,11 +116,8 @@ class Browser:
         event |= {"modifiers": 2 * ctrl + 8 * shift}
         self.call("Input.dispatchKeyEvent", type="keyDown", **event, text="\r" if key == "Enter" else "")
         self.call("Input.dispatchKeyEvent", type="keyUp", **event)
-        self.value("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        self.settle()
         return self.value("lastKey.defaultPrevented")
-
-    def focused(self):
-        return self.value("document.activeElement.id || document.activeElement.textContent")
 
     def requests(self):
         return [event["request"]["url"] for event in self.seen("Network.requestWillBeSent")]

@@ -3,7 +3,7 @@
 A row's neighbors are the rows with the most similar gradients. Its label is suspect if its loss is far above theirs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,10 @@ from gradattr.store.paths import as_path
 from gradattr.store.reader import quantized_format
 from gradattr.store.shard import spans
 from gradattr.store.source_rows import RowSet, SourceRows, read_source_data
-from gradattr.utils.console import format_count, note, printable
-from gradattr.utils.text import one_line
+from gradattr.ui.audit_findings import AuditFindings, audit_listing
+from gradattr.ui.audit_report import write_audit_report
+from gradattr.utils.console import format_count, note
 from gradattr.workflows.audit.neighbors import nearest_rows, paired_cosines
-
-_TEXT_WIDTH = 110
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -48,14 +47,14 @@ class Audit:
     copy_of: np.ndarray
     neighbours: np.ndarray
     agreement: np.ndarray
-    _report: str
+    _listing: str
 
     def __repr__(self) -> str:
-        return self._report
+        return self._listing
 
 
 def audit_rows(inputs: OpenedStores, options: AuditOptions) -> Audit:
-    """Audit the training store, write the findings to --out if it is given, and format the report."""
+    """Audit the training store, and write the findings to --out if it is given."""
     train, store, out = inputs.train, inputs.checkpoints[-1].train, options.out and as_path(options.out)
     losses, usable = stored_losses(inputs)
     if np.count_nonzero(usable) < 2:
@@ -94,35 +93,39 @@ def audit_rows(inputs: OpenedStores, options: AuditOptions) -> Audit:
     suspicion = np.where(usable, np.log1p(losses) - np.log1p(neighbor_loss), 0).astype(np.float32)
     source = source_from_row_scores(inputs, "audit", suspicion, usable)
     scores = compute_scores(source, options.top_k, out if out and is_npy(out) else None, options.overwrite)
-    if out and not is_npy(out):
-        columns = {"score": suspicion, "loss": losses, "neighbours_loss": neighbor_loss, "agreement": agreement}
-        _save_findings(
-            out,
-            train,
-            usable,
-            columns | {"nearest": nearest.rows[:, 0], "copy_of": copy_of, "copy_cosine": copy_cosine},
-        )
 
-    lines = [f"Audit of {format_count(train.count, 'row')} in {train.name}. Rows count from 0."]
+    notes = []
     if not usable.all():
-        lines.append(f"Not checked: {format_count(int((~usable).sum()), 'row')} with no gradient.")
+        notes.append(f"Not checked: {format_count(int((~usable).sum()), 'row')} with no gradient.")
     if len(candidates) < len(distinct):
-        lines.append(f"Only {len(candidates):,} random rows were searched for neighbours. Raise --sample for more.")
-    lines += ["", "Likely wrong labels: the rows whose loss is furthest above that of their neighbours."]
-    suspects = [item.row for item in scores.top() if item.score > 0]
-    lines += _format_rows(train, suspects, lambda row: f"loss {losses[row]:.2f}, theirs {neighbor_loss[row]:.2f}", None)
+        notes.append(f"Only {len(candidates):,} random rows were searched for neighbours. Raise --sample for more.")
     if originals is None:
-        lines += ["", "Near-copies were not checked, because the data was not found. Name it with --data."]
-    else:
-        lines += ["", f"Near-copies of an earlier row: {len(copies):,}. A low cosine means that the replies differ."]
-        shown = copies[np.argsort(copy_cosine[copies], kind="stable")][: options.top_k].tolist()
-        lines += _format_rows(train, shown, lambda row: f"{copy_cosine[row]:+.3f}", ("copies", copy_of))
-    opposed = np.argsort(agreement, kind="stable")[: np.count_nonzero(agreement < 0)]
-    lines += ["", f"Rows whose gradients oppose their neighbours', with the mean cosine: {len(opposed):,}."]
-    most_opposed = np.take_along_axis(nearest.rows, nearest.cosines.argmin(axis=1)[:, None], 1)[:, 0]
-    shown = opposed[: options.top_k].tolist()
-    lines += _format_rows(train, shown, lambda row: f"{agreement[row]:+.3f}", ("opposes", most_opposed))
-    return Audit(scores, copy_of, nearest.rows, agreement, printable("\n".join(lines), keep="\n"))
+        notes.append("Near-copies were not checked, because the data was not found. Name it with --data.")
+    found = AuditFindings(
+        train=train,
+        losses=losses,
+        neighbor_loss=neighbor_loss,
+        neighbors=nearest.rows,
+        neighbor_cosines=nearest.cosines,
+        agreement=agreement,
+        copy_of=copy_of,
+        copy_cosine=copy_cosine,
+        suspects=_negative_rows(-suspicion),
+        copies=None if originals is None else copies[np.argsort(copy_cosine[copies], kind="stable")],
+        opposed=_negative_rows(agreement),
+        top_k=options.top_k,
+        notes=notes,
+    )
+    if out and out.suffix.lower() == ".html":
+        write_audit_report(found, out, options.data, options.overwrite)
+    elif out and not is_npy(out):
+        _save_table(found, suspicion, usable, out)
+    return Audit(scores, copy_of, nearest.rows, agreement, audit_listing(found))
+
+
+def _negative_rows(values: np.ndarray) -> np.ndarray:
+    """Return the rows whose value is below 0, lowest first."""
+    return np.argsort(values, kind="stable")[: np.count_nonzero(values < 0)]
 
 
 def _find_originals(data: SourceRows, train: RowSet, usable: np.ndarray, threshold: float) -> np.ndarray:
@@ -135,28 +138,18 @@ def _find_originals(data: SourceRows, train: RowSet, usable: np.ndarray, thresho
     return np.where(copy_of < 0, origins, copy_of)
 
 
-def _format_rows(
-    train: RowSet,
-    rows: Sequence[int],
-    format_numbers: Callable[[int], str],
-    related_rows: tuple[str, np.ndarray] | None,
-) -> Iterator[str]:
-    """Yield a report line for each row. `related_rows` adds a line such as "copies row 7" from a word and an array."""
-
-    def text(row: int) -> str:
-        """Shorten the row's text in the middle, since its label is at the end."""
-        full, half = one_line(train.texts(np.array([row]))[0], 10_000), _TEXT_WIDTH // 2
-        return full if len(full) <= _TEXT_WIDTH else f"{full[: half - 3]}...{full[-half:]}"
-
-    for row in rows:
-        yield f"  row {row}  {format_numbers(row)}  {text(row)}"
-        if related_rows:
-            relation, related = related_rows
-            yield f"    {relation} row {related[row]}  {text(related[row])}"
-
-
-def _save_findings(out: Path, train: RowSet, usable: np.ndarray, columns: dict[str, np.ndarray]) -> None:
+def _save_table(found: AuditFindings, suspicion: np.ndarray, usable: np.ndarray, out: Path) -> None:
     """Write a table with a line for every row. NaN, -1 and the values of unusable rows become empty cells."""
+    train = found.train
+    columns = {
+        "score": suspicion,
+        "loss": found.losses,
+        "neighbours_loss": found.neighbor_loss,
+        "agreement": found.agreement,
+        "nearest": found.neighbors[:, 0],
+        "copy_of": found.copy_of,
+        "copy_cosine": found.copy_cosine,
+    }
 
     def cell(value: np.generic) -> Any:
         is_missing = value < 0 if isinstance(value, np.integer) else np.isnan(value)
