@@ -1,5 +1,7 @@
 """The `gradattr` program. It splits the command line into arguments and flags, and calls a function of the API."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -21,9 +23,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # If torchao is installed, transformers imports it, and that logs warnings about parts that gradattr never uses.
-    for library in ("torchao", "torch.utils._pytree"):
-        logging.getLogger(library).setLevel(logging.ERROR)
+    if argv is None:
+        _configure_process()
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -39,6 +40,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(130)
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _configure_process() -> None:
+    """Change the settings that affect the whole process, which a library call must leave alone."""
+    # Importing torch and transformers creates a million objects that stay alive. Searching them for garbage, several
+    # times during the imports and again at exit, would take about two seconds.
+    youngest, middle, _ = gc.get_threshold()
+    gc.set_threshold(youngest, middle, 200)
+    atexit.register(gc.freeze)
+    # If torchao is installed, transformers imports it, and that logs warnings about parts that gradattr never uses.
+    for library in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(library).setLevel(logging.ERROR)
 
 
 def _run(words: list[str]) -> None:
