@@ -22,6 +22,7 @@ from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from gradattr.gradients.attention import causal_attention
 from gradattr.gradients.fused_llama.block import adapters
 from gradattr.gradients.parameters import substitute_parameters
 from gradattr.models.state import has_hooks, is_library_code, wrapped_forward
@@ -44,8 +45,17 @@ def _attention(
 ) -> Tensor:
     """The rule for `scaled_dot_product_attention`, whose fused kernels have no forward-mode derivative."""
     (q, dq), (k, dk), (v, dv) = map(unpack_dual, (query, key, value))
-    mask, dmask = (None, None) if attn_mask is None else unpack_dual(attn_mask)
-    output = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    mask, dmask = _unpack(attn_mask)
+    # torch.func hides that the inputs require a gradient, and a CUDA kernel would not save what its backward pass needs.
+    with torch._C._DisableFuncTorch():
+        plain_q, plain_k, plain_v = map(torch.func.debug_unwrap, (q, k, v))
+        if is_causal:
+            output = causal_attention(plain_q, plain_k, plain_v, scale, None)
+        else:
+            plain_mask = None if mask is None else torch.func.debug_unwrap(mask)
+            output = scaled_dot_product_attention(
+                plain_q, plain_k, plain_v, plain_mask, scale=scale, enable_gqa=enable_gqa
+            )
     if dq is None and dk is None and dv is None and dmask is None:
         return output
     sequences, heads, positions, _ = q.shape
