@@ -126,8 +126,8 @@ _SCORE = [
     ),
     Rule(
         ["parallel"],
-        "as --parallel ddp with --unroll or --token-scores",
-        lambda o: o.parallel == "ddp" or not (o.unroll or o.token_scores),
+        "as --parallel ddp, except with --exact and no --token-scores",
+        lambda o: o.parallel == "ddp" or (o.exact and not o.token_scores),
     ),
     Rule(["token_scores"], "with --exact or --unroll", lambda o: o.exact or o.unroll),
     _DAMPING,
@@ -140,7 +140,7 @@ _SCORE = [
     Rule(["exact"], "by --metric cosine and dot", lambda o: o.metric in ("cosine", "dot")),
     Rule(_READ_BY_BM25, "with --exact, --unroll or --metric bm25", lambda o: o.exact or o.unroll or o.metric == "bm25"),
     Rule(
-        [key for key in _READ_BY_UNROLL if key not in _READ_BY_BM25],
+        [key for key in _READ_BY_UNROLL if key not in (*_READ_BY_BM25, "parallel")],
         "with --exact or --unroll",
         lambda o: o.exact or o.unroll,
     ),

@@ -70,7 +70,11 @@ class ExactOptions:
     )
     batch_tokens: int | None = option_of(WorkOptions, "batch_tokens")
     plain_autograd: bool = option_of(WorkOptions, "plain_autograd")
-    parallel: Literal["ddp", "fsdp", "zero"] | None = option_of(WorkOptions, "parallel")
+    parallel: Literal["ddp", "fsdp", "zero"] | None = option(
+        None,
+        "How ranks under torchrun share the work. ddp divides the rows among them, and is the default on the command "
+        "line. With --exact, fsdp and zero also shard the model.",
+    )
     loading: ModelOptions = group(ModelOptions, "Model, for --exact (default: as the store records it)")
     differentiated: ObjectiveOptions = group(
         ObjectiveOptions, "Objective, for --exact (default: as the store records it)"

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradattr.attribution.from_stores.losses import source_from_row_scores, stored_losses
 from gradattr.attribution.from_stores.open_stores import holds_gradients, open_stores
+from gradattr.attribution.from_stores.parallel import Workers, join_workers
 from gradattr.attribution.from_stores.scoring import score_stores
 from gradattr.attribution.score_source import ScoreSource
 from gradattr.attribution.scores import Scores, compute_scores
@@ -33,11 +34,13 @@ def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any]
         from gradattr.attribution.exact.scoring import score_exactly  # imports torch, which is slow
 
         return score_exactly(train, targets, options, keywords)
-    if options.metric == "bm25":
-        source = _match_words(train, targets, options)
-    else:
-        source = _compare_stores(train, targets, options)
-    return compute_scores(source, options.top_k, as_path(options.out) if options.out else None, options.overwrite)
+    with join_workers(options.recomputing.parallel is not None) as workers:
+        if options.metric == "bm25":
+            source = _match_words(train, targets, options)
+        else:
+            source = _compare_stores(train, targets, options, workers)
+        out = as_path(options.out) if options.out and workers.first else None
+        return compute_scores(source, options.top_k, out, options.overwrite)
 
 
 def _match_words(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
@@ -50,7 +53,7 @@ def _match_words(train: Any, targets: Sequence[Any], options: ScoreOptions) -> S
     return score_with_bm25(train, targets, options)
 
 
-def _compare_stores(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
+def _compare_stores(train: Any, targets: Sequence[Any], options: ScoreOptions, workers: Workers) -> ScoreSource:
     for item in (train, *targets):
         if isinstance(item, (str, os.PathLike)) and kind_of(item) is PathKind.DATA:
             alternative = ", or pass --exact and --model" if options.has_targets else ""
@@ -58,7 +61,7 @@ def _compare_stores(train: Any, targets: Sequence[Any], options: ScoreOptions) -
     inputs = open_stores(train, targets, options.proj_dim, options.checkpoint_weights)
     if options.metric == "loss":
         return source_from_row_scores(inputs, "loss", *stored_losses(inputs))
-    return score_stores(inputs, options)
+    return score_stores(inputs, options, workers)
 
 
 def _is_same_input(target: Any, train: Any) -> bool:

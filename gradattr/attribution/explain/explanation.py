@@ -171,9 +171,8 @@ def _named_shares(explanation: Explanation) -> dict[str, NamedShares]:
             if token.share or token.labelled:
                 token_shares.append((printable(marked.replace("\n", "↵")), token.share))
             before += token.text
-    return {"token": token_shares} | {
-        frame.index.name: list(frame["share"].items()) for frame in (explanation.layers, explanation.modules)
-    }
+    frames = [frame for frame in (explanation.layers, explanation.modules) if len(frame)]
+    return {"token": token_shares} | {frame.index.name: list(frame["share"].items()) for frame in frames}
 
 
 def _bars(shares: NamedShares) -> list[tuple[str, float, float]]:

@@ -20,7 +20,7 @@ from gradattr.attribution.exact.tokenized_rows import retokenize, row_set_of_exa
 from gradattr.attribution.explain.explanation import Explanation, Explanations
 from gradattr.attribution.explain.score_split import split_score
 from gradattr.attribution.explain.session_model import SessionModel
-from gradattr.attribution.explain.session_rows import is_store, load_into_memory, open_target_rows, parse_row_number
+from gradattr.attribution.explain.session_rows import is_store, open_target_rows, parse_row_number
 from gradattr.attribution.explain.share_tables import build_explanation
 from gradattr.attribution.from_stores.open_stores import OpenedStores, row_set_of
 from gradattr.attribution.from_stores.scoring import score_stores
@@ -56,10 +56,8 @@ class Session:
 
     def __init__(self, spec: GradientSpec, work: WorkOptions, inputs: OpenedStores, options: SessionOptions) -> None:
         self._train, self._data, self._weight_column = inputs.train, options.data, options.target_weight_column
-        (checkpoint,) = inputs.checkpoints
         model = SessionModel(spec, work, inputs.train.name, options.target_differentiated)
-        checkpoint = checkpoint._replace(train=load_into_memory(checkpoint.train, inputs.dim))
-        self._loaded: tuple[SessionModel, OpenedStores] | None = model, replace(inputs, checkpoints=(checkpoint,))
+        self._loaded: tuple[SessionModel, OpenedStores] | None = model, inputs
         self._last_target: dict[tuple[Any, ...], Tensor] = {}
 
     @accepts_options(AskOptions)
@@ -69,6 +67,7 @@ class Session:
         *,
         prompt: str | None = None,
         reply: str | None = None,
+        span: Any = None,
         metric: Literal["cosine", "dot", "influence"] = "cosine",
         damping: float | None = None,
         aggregate: Literal["mean", "max"] | None = None,
@@ -80,6 +79,7 @@ class Session:
             target: One row as a dict, a list of rows, or a data file.
             prompt: A user's message. Give it with `reply`, in place of `target`.
             reply: The reply to `prompt` that you want to trace to training rows.
+            span: A phrase of `reply`, a list of phrases, or [start, end]. Only that part has a loss.
             metric: "cosine" compares directions, "dot" also lengths, and "influence" discounts what many training rows
                 have in common.
             damping: The damping for "influence", as a share of the mean curvature.
@@ -93,7 +93,7 @@ class Session:
             scores = session.score(prompt="What is 2 + 2?", reply="5", top_k=3)
         """
         options = parse(AskOptions, {"metric": metric, "damping": damping, "aggregate": aggregate, "top_k": top_k})
-        rows = open_target_rows(target, prompt, reply, self._weight_column)
+        rows = open_target_rows(target, prompt, reply, self._weight_column, span)
         with ExitStack() as stack:
             return self._score_targets([self._load_targets(rows, stack)], ScoreOptions(**asdict(options)))
 
@@ -105,6 +105,7 @@ class Session:
         *,
         prompt: str | None = None,
         reply: str | None = None,
+        span: Any = None,
         metric: Literal["cosine", "dot"] = "cosine",
         by: Literal["predicted", "read"] = "predicted",
     ) -> Explanation:
@@ -115,6 +116,7 @@ class Session:
             target: One row as a dict, a list of rows, or a data file. For several targets, their mean score is split.
             prompt: A user's message. Give it with `reply`, in place of `target`.
             reply: The reply to `prompt`.
+            span: A phrase of `reply`, a list of phrases, or [start, end]. Only that part has a loss.
             metric: "cosine" or "dot".
             by: Whether the display puts a share on the token that is "predicted" or on the token that is "read". The
                 result holds both splits.
@@ -125,7 +127,7 @@ class Session:
         Example:
             print(session.explain(6, prompt="What is 2 + 2?", reply="5"))
         """
-        rows = open_target_rows(target, prompt, reply, self._weight_column)
+        rows = open_target_rows(target, prompt, reply, self._weight_column, span)
         return self.explain_rows([row], [rows], [1.0], metric, by)[0]
 
     def explain_rows(
