@@ -46,7 +46,7 @@ def _attention(
     """The rule for `scaled_dot_product_attention`, whose fused kernels have no forward-mode derivative."""
     (q, dq), (k, dk), (v, dv) = map(unpack_dual, (query, key, value))
     mask, dmask = _unpack(attn_mask)
-    # torch.func hides that the inputs require a gradient, and a CUDA kernel would not save what its backward pass needs.
+    # torch.func hides that the inputs require a gradient, so a CUDA kernel would not prepare for its backward pass.
     with torch._C._DisableFuncTorch():
         plain_q, plain_k, plain_v = map(torch.func.debug_unwrap, (q, k, v))
         if is_causal:
