@@ -78,7 +78,7 @@ def measure(
     results, chosen = [], {}
     for name, (tool, recipe) in {OURS: ("gradattr", ours), **RECIPES}.items():
         if tool == "gradattr":
-            scores = methods.scores_of(truth.parent, setting, recipe)
+            scores = methods.scores_of(truth.parent, SETTINGS[setting], recipe)
         elif tool in pythons and recipe in (recipes or [recipe]):
             scores = scores_of(pythons[tool], tool, recipe, truth.parent, pattern, seed)
         else:

@@ -25,18 +25,19 @@ METHODS = {
 DIFFERENCES = [(name, "cosine") for name in ("follow", "adam-scale", "kfac", "ekfac")] + [("follow", "ekfac-whole")]
 
 
-def stores_of(folder: Path, setting: str, method: str) -> tuple:
-    options = {key: SETTINGS[setting].get(key) for key in ("model", "attention", "chat_format", "params")}
+def stores_of(folder: Path, training: dict, method: str) -> tuple:
+    options = {key: training.get(key) for key in ("model", "attention", "chat_format", "params")}
+    options["dtype"] = "float32"
     options["adapter" if options["params"] == "lora" else "model"] = folder / "truth/checkpoint"
     options |= {"data": folder / "train.jsonl", "target": folder / "targets.jsonl"}
     options |= {"out": folder / method / "train", "target_out": folder / method / "targets"} | METHODS[method]
     return gradattr.collect(**options | ({"follow": folder / "truth"} if "follow" in options else {}))
 
 
-def scores_of(folder: Path, setting: str, method: str) -> dict[str, np.ndarray]:
+def scores_of(folder: Path, training: dict, method: str) -> dict[str, np.ndarray]:
     files = {metric: folder / f"{method}/{metric}.npy" for metric in ("cosine", "dot")}
     if not all(map(Path.exists, files.values())):
-        stores = stores_of(folder, setting, method)
+        stores = stores_of(folder, training, method)
         for metric, file in files.items():
             gradattr.score(*stores, metric=metric, out=file)
     return {metric: np.load(file) for metric, file in files.items()}
@@ -50,7 +51,7 @@ def main(work: Path, setting: str, methods: list[str], errors: bool) -> None:
     folder, reported = work / setting, SETTINGS[setting]["report_on"]
     chosen, choosing = {}, choosing_targets(setting)
     for method in methods:
-        scores = scores_of(folder, setting, method)
+        scores = scores_of(folder, SETTINGS[setting], method)
         tried, both = (
             gradattr.evaluate("lds", out=folder / "truth", scores=scores, report_on=item).estimates
             for item in (choosing, reported)
@@ -67,7 +68,10 @@ def main(work: Path, setting: str, methods: list[str], errors: bool) -> None:
         if {"kfac", other} <= chosen.keys():
             print(f"kfac / {other}: {np.round(result.ratio('kfac', other), 3)}", flush=True)
     for method in ("ekfac", "cosine") if errors else ():
-        print(gradattr.evaluate("projection", store=stores_of(folder, setting, method)[0], sample=16), flush=True)
+        print(
+            gradattr.evaluate("projection", store=stores_of(folder, SETTINGS[setting], method)[0], sample=16),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import random
 from contextlib import nullcontext
 from pathlib import Path
 
+import torch
 from transformers import AutoTokenizer
 
 import gradattr
@@ -38,14 +39,14 @@ SETTINGS = {
     "smol-chat-3": LORA | UPPER | IN_PLACE | OWN_FORMAT | {"epochs": 3, "batch_size": 8},
     "smol-upper-1": LORA | UPPER | IN_PLACE | {"epochs": 1, "batch_size": 4},
 }
-SHARED = {"schedule": "linear", "max_grad_norm": 0}
+SHARED = {"schedule": "linear", "max_grad_norm": 0, "dtype": "float32"}
 
 
-def wikitext_chunks(data):
+def wikitext_chunks(data, count=256):
     ids = AutoTokenizer.from_pretrained(PYTHIA)((data / "wikitext2_valid.txt").read_text())["input_ids"]
     chunks = [ids[start : start + 64] for start in range(0, len(ids) - 63, 64)]
-    rows = [{"input_ids": chunk, "labels": chunk} for chunk in random.Random(0).sample(chunks, 256 + 130)]
-    return rows[:256], rows[256:]
+    rows = [{"input_ids": chunk, "labels": chunk} for chunk in random.Random(0).sample(chunks, count + 130)]
+    return rows[:count], rows[count:]
 
 
 def dolly_rows(data):
@@ -59,6 +60,12 @@ def dolly_rows(data):
     return rows[:128], rows[128:]
 
 
+def write_rows(folder, rows, targets):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, lines in (("train.jsonl", rows), ("targets.jsonl", targets)):
+        (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -70,13 +77,14 @@ def main():
     folder = arguments.work / arguments.setting
     files = {"data": folder / "train.jsonl", "target": folder / "targets.jsonl"}
     if not files["target"].exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        sets = (wikitext_chunks if arguments.setting == "pythia" else dolly_rows)(arguments.data)
-        for path, rows in zip(files.values(), sets, strict=True):
-            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_rows(folder, *(wikitext_chunks if arguments.setting == "pythia" else dolly_rows)(arguments.data))
     options = SHARED | SETTINGS[arguments.setting] | files | {"out": folder / "truth"}
     options["runs"] = arguments.runs or options["runs"]
-    with cached_lower_blocks(FROZEN_BLOCKS) if "lora_targets" in options else nullcontext():
+    # A GPU is bound by the number of its kernel launches, so it gets whole batches and gains nothing from the cache.
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        options["micro_batch_size"] = options["batch_size"]
+    with cached_lower_blocks(FROZEN_BLOCKS) if "lora_targets" in options and not on_gpu else nullcontext():
         print(gradattr.evaluate("lds", scores=arguments.scores, **options))
 
 

@@ -72,7 +72,7 @@ class Objective:
         for call, positions in enumerate(logits.parts):
             self.before_logits()
             logits_LV, labels_L, positions_L = logits.part(call)
-            weights_L = capture.weights(weights_S[positions // width], positions + 1, logits_LV.device)
+            weights_L = upload(weights_S[positions // width].astype(np.float32), logits_LV.device)
             if factors_S is not None:
                 weights_L = weights_L * factors_S[positions_L // width].to(weights_L)
             values_L, grad_logits_LV = self.per_token(logits_LV.detach(), labels_L, weights_L)
@@ -304,7 +304,7 @@ class Direction(Objective):
             device = hidden_STF.device
             hidden_LF = hidden_STF.flatten(0, 1).index_select(0, positions_L.to(device)).float()
             values_L = -(hidden_LF * self.vector_F.to(device)).sum(1)
-            weights_L = capture.weights((batch.weights_S * scale_S)[positions // width], positions, device)
+            weights_L = upload((batch.weights_S * scale_S)[positions // width].astype(np.float32), device)
             capture.backward(values_L + 0 * logits_BV.float().mean().to(device), weights_L)
         values_ST = torch.zeros(ids_ST.shape, dtype=torch.float64, device=forward.device)
         values_ST.view(-1).index_copy_(0, positions_L, values_L.detach().to(values_ST))

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradattr.attribution.aggregation import scoring_method, target_set_weights
-from gradattr.attribution.exact.data_files import _prepare_targets as prepare_targets
-from gradattr.attribution.exact.data_files import _Targets as Targets
+from gradattr.attribution.exact.data_files import Targets, prepare_targets
 from gradattr.attribution.exact.scorer import to_score_columns
 from gradattr.attribution.exact.target_gradients import TargetMean, mean_gradients, means_digest
 from gradattr.attribution.exact.target_memory import gpu_budget
@@ -23,7 +22,7 @@ from gradattr.attribution.score_tables import check_scores_output
 from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.attribution.token_scores import save_token_scores
 from gradattr.attribution.unroll.optimizer import ReverseOptimizer, unsupported_optimizer
-from gradattr.attribution.unroll.step_loss import StepLoss
+from gradattr.attribution.unroll.step_loss import StepLoss, averages_tokens
 from gradattr.attribution.unroll.sweep import Sweep, SweepState, UnstableRun
 from gradattr.attribution.unroll.totals import TrainingRows
 from gradattr.attribution.unroll.trajectory import Trajectory
@@ -43,6 +42,7 @@ from gradattr.store.paths import as_path
 from gradattr.store.serialization import array_digest, digest
 from gradattr.store.shard import spans
 from gradattr.training.matching.rows import match_rows
+from gradattr.training.record.rates import is_adam
 from gradattr.training.record.training_run import TrainingRun, open_run
 from gradattr.utils.console import format_count, note
 from gradattr.utils.outputs import check_output
@@ -207,6 +207,8 @@ def _run_sweeps(
                 file=folder and folder / f"{digest(key)}.safetensors",
             )
             states.append(sweep.run(gradients))
+            if is_adam(run.record) and not averages_tokens(run.record):
+                rows.allow_for_adam(states[-1].totals)
     return states
 
 

@@ -39,6 +39,11 @@ class _Slopes(NamedTuple):
     pair_factors_N: np.ndarray | float  # the derivative of the step's preference loss by each token's cross-entropy
 
 
+def averages_tokens(record: RunRecord) -> bool:
+    """Return whether the run's loss was a mean over labelled tokens, as a Trainer's is, and not a mean over rows."""
+    return record.loss.get("average") == "token"
+
+
 class StepLoss:
     """The loss of a recorded run, at whatever weights the collector's model has."""
 
@@ -48,7 +53,7 @@ class StepLoss:
         self._dpo = objective if isinstance(objective, Dpo) else None
         self._sft_weight = supervised_weight(record)
         self._smoothing = 0.0 if self._dpo else record.loss.get("label_smoothing") or 0.0
-        self._averages_tokens = record.trainer["class"] != "gradattr"
+        self._subtracts_mean = averages_tokens(record) or bool(self._sft_weight)
         self._longest_batched, _ = longest_batched(collector.model)
         self._batch_tokens = collector.batch_tokens
         if collector.work.batch_tokens is None and collector.model.device.type == "cuda":
@@ -95,7 +100,7 @@ class StepLoss:
         for members in means.values():
             mean_K1: Any = 0.0
             total_weight = sum(token_weights[index].sum() for index in members)
-            if self._averages_tokens and total_weight:
+            if self._subtracts_mean and total_weight:
                 mean_K1 = (
                     sum(slopes[index].slopes_KN @ token_weights[index][:, None] for index in members) / total_weight
                 )

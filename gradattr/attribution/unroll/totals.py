@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradattr.attribution.recorded_tokens import RecordedTokens
-from gradattr.attribution.token_scores import TokenScoreBuffer
+from gradattr.attribution.token_scores import TokenScoreBuffer, first_token_numbers
 from gradattr.data import IGNORED
+from gradattr.data.flags import EMPTY
 from gradattr.training.matching.rows import RowMatches, example_key
 from gradattr.training.record.steps import RecordedStep
 
@@ -45,3 +46,17 @@ class TrainingRows:
                 for row in part.rows if "tokens" in totals else ():
                     numbers = np.concatenate(self.tokens.numbers(example, [part._replace(row=row)]))
                     totals["tokens"][numbers[positions_N[inside]]] += shares_KN[0]
+
+    def allow_for_adam(self, totals: Totals) -> None:
+        """Correct the final totals of a run of Adam whose loss was a mean over rows.
+
+        Masking a row leaves such a loss's normalizer unchanged, but it takes the row's share out of Adam's second
+        moment. That lengthens all steps by half of this share, which gives back half of the mean row's effect.
+        """
+        rows = self.tokens.rows
+        is_trained = rows.flags & int(EMPTY) == 0
+        offset_K = totals["rows"].sum(axis=0, dtype=np.float64) / (2 * is_trained.sum())
+        totals["rows"][is_trained] -= offset_K
+        first = first_token_numbers(rows.labelled)
+        for row in np.flatnonzero(is_trained) if "tokens" in totals else ():
+            totals["tokens"][first[row] : first[row + 1]] -= offset_K[0] / rows.labelled[row]

@@ -19,6 +19,10 @@ from gradattr.errors import GradattrError
 from gradattr.training.record.rates import is_adam
 from gradattr.training.record.training_run import TrainingRun
 
+# In Adam's first updates, a denominator is tiny wherever a few gradients happened to cancel. Any change to the batch
+# changes it too, so treating it as a constant would inflate those steps' scores. A later one is used in its place.
+_NOISY_UPDATES = 4
+
 
 class Trajectory:
     """The path of a recorded run through weight space. Steps count from 1."""
@@ -36,6 +40,10 @@ class Trajectory:
         # A snapshot file has the weights from before its step, and a checkpoint has those from after it.
         self._weight_files = {step + path.is_dir(): path for step, path in snapshots.items()} | {1: run.record.start}
         self._scale_files = {step: path for step, path in snapshots.items() if has_denominators(path)}
+        later_files = {
+            step: path for step, path in self._scale_files.items() if self.update_count(step) > _NOISY_UPDATES
+        }
+        self._scale_files = later_files or self._scale_files
         self._is_adam = is_adam(run.record)
         if self._is_adam and not self._scale_files:
             raise GradattrError(

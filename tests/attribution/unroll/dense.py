@@ -94,7 +94,8 @@ def unrolled(steps, clips, step_loss, target_gradients, is_decoupled=True):
     size = target_gradients.shape[1]
     adjoint, scores = torch.cat([target_gradients, torch.zeros_like(target_gradients)], 1), {}
     for number in range(len(steps), 0, -1):
-        step = steps[number - 1]
+        # The denominators of Adam's first four updates are replaced by that of the fifth.
+        step = steps[number - 1] | {"denominator": steps[max(number, min(5, len(steps))) - 1]["denominator"]}
         adjoint, by_gradient = (adjoint @ step_matrix(step, number, is_decoupled)).split([2 * size, size], 1)
         by_gradient = by_gradient * clips.get(number, 1.0)
         curvature, changes = step_loss(number, step["weights"])

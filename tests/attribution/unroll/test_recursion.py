@@ -45,7 +45,11 @@ def with_optimizer(monkeypatch, model, kind, **settings):
     ("kind", "optimizer", "trainer"),
     [
         (torch.optim.AdamW, {"lr": 0.004, "weight_decay": 10.0}, {"max_grad_norm": 0.3, "warmup_steps": 2}),
-        (torch.optim.Adam, {"lr": 0.004, "weight_decay": 0.1}, {"gradient_accumulation_steps": 2}),
+        (
+            torch.optim.Adam,
+            {"lr": 0.004, "weight_decay": 0.1},
+            {"gradient_accumulation_steps": 2, "num_train_epochs": 3},
+        ),
         (torch.optim.SGD, {"lr": 0.05, "momentum": 0.7, "dampening": 0.2, "weight_decay": 1.0}, {}),
         (torch.optim.SGD, {"lr": 0.05, "momentum": 0.7, "nesterov": True}, {"label_smoothing_factor": 0.2}),
     ],
