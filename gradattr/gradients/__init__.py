@@ -13,6 +13,8 @@ parameter and has `self_check.py` compare it with autograd. Besides the layer ru
 are `experts.py` for mixtures of experts, `copies.py` for small parameters without a rule, and `fused_llama/`, a
 faster backward pass for Llama-like blocks.
 
+`forward_mode/` is a second kind of pass, which gives a slope for every token and forms no gradient.
+
 To add:
 
     a layer rule    write a function in rules.py, and return it from `rule_for`

@@ -1,5 +1,7 @@
 """The forward-mode pass, against one autograd call for each token and against dense Gauss-Newton products."""
 
+import gc
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,13 +10,14 @@ import torch
 from peft.utils.integrations import dequantize_module_weight
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradattr import GradattrError
 from gradattr.config.model import ModelOptions
 from gradattr.data import IGNORED, Batch
-from gradattr.gradients import forward_mode_rules, logits
+from gradattr.gradients import logits
 from gradattr.gradients.forward import find_forward
-from gradattr.gradients.forward_mode import token_slopes
+from gradattr.gradients.forward_mode import tangent_rules, token_slopes
 from gradattr.models import load_model, select_parameters
 from gradattr.models.distributed.ranks import ONE_PROCESS
 from gradattr.models.state import freeze_parameters
@@ -119,7 +122,7 @@ def check_against_autograd(model, count, *, checkpointing=False, tolerance=1e-4,
 def small_parts(monkeypatch):
     for device in ("cpu", "cuda"):
         monkeypatch.setitem(logits.LOGITS_AT_ONCE, device, 6 * VOCABULARY)
-        monkeypatch.setitem(forward_mode_rules.ATTENTION_WEIGHTS_AT_ONCE, device, 1)
+        monkeypatch.setitem(tangent_rules.ATTENTION_WEIGHTS_AT_ONCE, device, 1)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -175,3 +178,35 @@ def test_a_kernel_without_a_forward_mode_derivative_is_refused(count):
     model.model.norm.register_forward_hook(lambda _, __, output: Kernel.apply(output))
     with frozen(model) as forward, pytest.raises(GradattrError, match="--attention"):
         token_slopes(forward, random_batch(), random_tangents(model, count))
+
+
+@pytest.mark.parametrize("name", ["lora", "window"])
+def test_no_tensor_holds_a_whole_attention_matrix_or_all_logits(name, monkeypatch):
+    monkeypatch.setattr("gradattr.gradients.attention._BAND", 16)
+    model, length, sizes = MODELS[name](), 200, []
+    ids = np.random.default_rng(0).integers(VOCABULARY, size=(1, length))
+    batch = Batch(np.arange(1), ids, ids, np.full(1, length), np.ones(1, np.float32))
+
+    class RecordSizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    with frozen(model) as forward, RecordSizes():
+        token_slopes(forward, batch, random_tangents(model, 1), curvature_N=torch.ones(length))
+    assert max(sizes) < length * min(length, VOCABULARY)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_activations_are_freed_without_the_garbage_collector(count):
+    model, batch, outputs = MODELS["lora"](), random_batch(), []
+    model.get_decoder().norm.register_forward_hook(lambda _, __, output: outputs.append(weakref.ref(output)))
+    curvature = torch.ones(int((batch.next_ST != IGNORED).sum()))
+    with frozen(model) as forward:
+        gc.disable()
+        try:
+            token_slopes(forward, batch, random_tangents(model, count), curvature_N=curvature)
+            assert outputs[-1]() is None
+        finally:
+            gc.enable()

@@ -23,7 +23,7 @@ from gradattr.collection.collector import Collector, open_collector
 from gradattr.collection.follow.snapshots import Following
 from gradattr.data import IGNORED, Batch, Examples
 from gradattr.data.flags import EMPTY, RowFlag
-from gradattr.gradients.forward_mode_objectives import objective_slopes
+from gradattr.gradients.forward_mode import objective_slopes
 from gradattr.gradients.per_example import PerExampleGradients
 from gradattr.gradients.reducers import DotProductReducer, Reducer
 from gradattr.gradients.transforms import Transform

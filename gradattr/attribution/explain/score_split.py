@@ -16,8 +16,7 @@ from gradattr.collection.collector import Collector
 from gradattr.collection.follow.snapshots import Following
 from gradattr.data import IGNORED, Batch, Examples
 from gradattr.gradients.forward import TOLERANCE
-from gradattr.gradients.forward_mode_objectives import objective_slopes
-from gradattr.gradients.forward_mode_weights import NoForwardMode
+from gradattr.gradients.forward_mode import NoForwardMode, objective_slopes
 from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.pieces import GradientPiece
 from gradattr.gradients.reducers import DotProductReducer, Reducer

@@ -1,7 +1,7 @@
-"""One forward-mode pass, which gives the slope of every labeled token's loss along some directions in weight space.
+"""`token_slopes`, which differentiates every labeled token's cross-entropy along K tangents in one forward pass.
 
-A direction is called a tangent. Token scores, `explain` and unrolling all call `token_slopes`. The model's blocks run
-once for all tangents, and its head runs on a few positions at a time, so that the logits never exist all at once.
+The model's blocks run once for all tangents. Its head runs on a few positions at a time, so that the logits never exist
+all at once.
 
 Shape suffixes: K tangents, S sequences, T positions, N the batch's labeled positions, L those of one part, F hidden
 features, V vocabulary.
@@ -19,7 +19,7 @@ from torch import Tensor
 from gradattr.data import IGNORED, Batch
 from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.gradients.forward import ForwardPass, LogitMask
-from gradattr.gradients.forward_mode_weights import DualWeights, Tensors
+from gradattr.gradients.forward_mode.dual_weights import DualWeights, Tensors
 from gradattr.gradients.logits import LOGITS_AT_ONCE
 from gradattr.models.memory import empty_float32, upload
 from gradattr.models.state import wrapped_forward
@@ -110,14 +110,13 @@ class ForwardModePass:
 
     def logits(self, part: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Return the logits of one part of the tokens, their [K, L, V] tangents in float32, and their labels."""
-        self._inputs = self._head_inputs(part)
-        logits_LV, tangent_KLV = self._weights.push(self._head, self._inputs, {_HIDDEN: self._tangent_KNF[:, part]})
-        return logits_LV, self._weights.unscaled(tangent_KLV), self._labels_N[part].to(logits_LV.device)
+        return self._push_head(self._head_inputs(part), part)
 
     def head_slopes(self, part: slice, curvature_N: Tensor | None, smoothing: float) -> tuple[Tensor, Tensor]:
         """Return the losses and slopes of one part of the tokens, and start their Gauss-Newton product."""
         with torch.set_grad_enabled(curvature_N is not None):
-            logits_LV, tangent_KLV, labels_L = self.logits(part)
+            inputs = self._head_inputs(part)
+            logits_LV, tangent_KLV, labels_L = self._push_head(inputs, part)
         probs_LV, losses_L = _softmax_and_losses(logits_LV.detach(), labels_L, smoothing)
         # Subtracting first keeps the slope accurate for a token that the model is almost sure of.
         tangent_KLV.sub_(tangent_KLV.gather(2, labels_L.expand(len(tangent_KLV), -1)[..., None]))
@@ -125,18 +124,18 @@ class ForwardModePass:
         slopes_KL = tangent_KLV.mul_(probs_LV).sum(2)
         if curvature_N is not None:
             gradient_KLV = tangent_KLV.addcmul_(probs_LV, slopes_KL[..., None], value=-1)
-            self._head_backward(logits_LV, gradient_KLV.mul_(curvature_N[part, None].to(probs_LV)), part)
+            self._head_backward(inputs, logits_LV, gradient_KLV.mul_(curvature_N[part, None].to(probs_LV)), part)
         return losses_L, slopes_KL - smoothing_KL
 
     def head_gradients(self, part: slice, weights_KL: Tensor, smoothing: float) -> None:
         """Start K backward passes from the weighted losses of one part of the tokens."""
-        self._inputs = self._head_inputs(part)
-        logits_LV = self._weights.call(self._head, self._inputs)
+        inputs = self._head_inputs(part)
+        logits_LV = self._weights.call(self._head, inputs)
         labels_L = self._labels_N[part].to(logits_LV.device)
         gradient_LV, losses_L = _softmax_and_losses(logits_LV.detach(), labels_L, 0.0)
         gradient_LV.scatter_(1, labels_L[:, None], (torch.expm1(-losses_L) + smoothing)[:, None])
         gradient_LV.sub_(smoothing / gradient_LV.shape[1])
-        self._head_backward(logits_LV, gradient_LV * weights_KL[..., None].to(gradient_LV), part)
+        self._head_backward(inputs, logits_LV, gradient_LV * weights_KL[..., None].to(gradient_LV), part)
 
     def products(self) -> Tensors:
         """Finish the backward passes that the head started, by running them through the blocks."""
@@ -164,6 +163,10 @@ class ForwardModePass:
         hidden_LF = self._hidden_NF[part].detach().requires_grad_(torch.is_grad_enabled())
         return {_HIDDEN: hidden_LF} | self._weights.in_head
 
+    def _push_head(self, inputs: Tensors, part: slice) -> tuple[Tensor, Tensor, Tensor]:
+        logits_LV, tangent_KLV = self._weights.push(self._head, inputs, {_HIDDEN: self._tangent_KNF[:, part]})
+        return logits_LV, self._weights.unscaled(tangent_KLV), self._labels_N[part].to(logits_LV.device)
+
     def _head(self, inputs: Tensors) -> Tensor:
         """Return the logits of some hidden states, by calling the model with its blocks skipped."""
         if self._forward.backbone is None:
@@ -173,8 +176,8 @@ class ForwardModePass:
         with wrapped_forward(self._forward.backbone, lambda *_, **__: self._output):
             return self._forward.logits(ids_1L, LogitMask.of(np.ones(ids_1L.shape, bool), ids_1L.device))
 
-    def _head_backward(self, logits_LV: Tensor, gradient_KLV: Tensor, part: slice) -> None:
-        gradients = self._weights.pull(logits_LV, self._inputs, gradient_KLV)
+    def _head_backward(self, inputs: Tensors, logits_LV: Tensor, gradient_KLV: Tensor, part: slice) -> None:
+        gradients = self._weights.pull(logits_LV, inputs, gradient_KLV)
         self._gradient_KNF[:, part] += gradients.pop(_HIDDEN)
         self._accumulate(gradients)
 

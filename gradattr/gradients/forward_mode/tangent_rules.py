@@ -1,4 +1,4 @@
-"""Forward-mode derivatives for the operations where torch has none, or a slow one. `forward_mode.py` applies them.
+"""Forward-mode derivatives for the operations where torch has none, or a slow one. `dual_weights.py` applies them.
 
 A rule takes a dual tensor apart into its value and its tangent. It computes the output's value with the usual kernel,
 which autograd records, and the output's tangent by hand, which autograd does not record. A name that starts with `d` is

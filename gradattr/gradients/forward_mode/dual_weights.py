@@ -1,11 +1,12 @@
-"""`DualWeights`, which runs a model with tangents attached to its weights. `forward_mode.py` is built on it.
+"""`DualWeights`, which runs a model with tangents attached to its weights. `slopes.py` is built on it.
 
 Shape suffix: K tangents.
 """
 
+import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 
 from gradattr.errors import GradattrError
 from gradattr.gradients.forward import ForwardPass
-from gradattr.gradients.forward_mode_rules import TangentRules
+from gradattr.gradients.forward_mode.tangent_rules import TangentRules
 from gradattr.gradients.parameters import SelectedParameters, substitute_parameters
 from gradattr.models.names import named_weights
 from gradattr.models.state import is_checkpointed
@@ -41,7 +42,15 @@ class _Layers:
         self.rules = TangentRules(forward.model)
 
 
-_LAYERS: WeakKeyDictionary[ForwardPass, _Layers] = WeakKeyDictionary()
+_LAYERS: dict[int, _Layers] = {}  # by the id of a ForwardPass, since an equal one may come after the model has changed
+
+
+def _layers_of(forward: ForwardPass, names: Sequence[str]) -> _Layers:
+    key = id(forward)
+    if key not in _LAYERS or list(_LAYERS[key].selection.parameters) != names:
+        _LAYERS[key] = _Layers(forward, names)
+        weakref.finalize(forward, _LAYERS.pop, key, None)
+    return _LAYERS[key]
 
 
 class DualWeights:
@@ -50,9 +59,7 @@ class DualWeights:
     def __init__(self, forward: ForwardPass, tangents: Mapping[str, Tensor]) -> None:
         if forward.sharded:
             raise GradattrError("Scoring tokens needs the whole model on each rank. Use --parallel ddp.")
-        if forward not in _LAYERS or _LAYERS[forward].selection.parameters.keys() != tangents.keys():
-            _LAYERS[forward] = _Layers(forward, list(tangents))
-        self._layers = _LAYERS[forward]
+        self._layers = _layers_of(forward, list(tangents))
         self.checkpointed = self._layers.checkpointed
         self.count = len(next(iter(tangents.values())))
         self.values = {
@@ -126,7 +133,10 @@ def _push_forward(function: ModelFunction, inputs: Tensors, tangents: Tensors) -
     if len(next(iter(tangents.values()))) > 1:
         # Under vmap, whatever does not depend on the tangent is computed only once.
         push = torch.func.vmap(lambda tangent: torch.func.jvp(function, (inputs,), (tangent,)), out_dims=(None, 0))
-        output, tangents_K = push(tangents)
+        with warnings.catch_warnings():
+            # vmap loops over the tangents for the experts' grouped product, and a user can do nothing about that.
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            output, tangents_K = push(tangents)
         return output, tangents_K.detach().contiguous()
     with forward_ad.dual_level():  # the same for one tangent, without the overhead of torch.func
         duals = {name: forward_ad.make_dual(value, tangents[name][0]) for name, value in inputs.items()}

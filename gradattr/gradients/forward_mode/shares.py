@@ -14,8 +14,8 @@ from torch import Tensor
 from gradattr.data import IGNORED, Batch
 from gradattr.errors import GradattrError
 from gradattr.gradients.forward import ForwardPass, LogitMask
-from gradattr.gradients.forward_mode import ForwardModePass, forward_mode
-from gradattr.gradients.forward_mode_weights import DualWeights, Tensors
+from gradattr.gradients.forward_mode.dual_weights import DualWeights, Tensors
+from gradattr.gradients.forward_mode.slopes import ForwardModePass, forward_mode
 from gradattr.gradients.logits import logit_parts
 from gradattr.gradients.objectives import CustomLoss, Direction, Dpo, Objective, decoder, decoder_blocks
 from gradattr.models.memory import upload
