@@ -203,6 +203,9 @@ class SelectOptions:
 
     SCORES is the .npy file that `gradattr score --out` wrote. Give one of --fraction, --count, --tokens, --ranks
     and --threshold. With --drop, the chosen rows are the ones that are left out.
+
+    SCORES can also be the file of `--token-scores`. With --drop, tokens are then chosen instead of rows, and --out gets
+    every row as input_ids and labels, with the chosen tokens masked.
     """
 
     data: Any = option(

@@ -10,14 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gradattr.errors import GradattrError
 from gradattr.gradients.pieces import Dense, Factors, RoutedFactors, Sink
 from gradattr.gradients.rules import Rule, bias_piece, layer_input
-from gradattr.models.memory import upload
 
 # How a layer's tokens are arranged:
 #   sequences  [S, ...]           the usual
@@ -123,10 +121,6 @@ class GradientCapture:
             yield
             for name, parameter in self._autograd_parameters.items():
                 self._deliver_autograd_gradient(name, parameter)
-
-    def weights(self, weights_L: np.ndarray, positions_L: np.ndarray, device: torch.device) -> Tensor:
-        """Upload the weights of an objective's terms. A subclass may use their positions in the flattened batch."""
-        return upload(weights_L.astype(np.float32), device)
 
     def backward(self, output: Any, gradient: Tensor) -> None:
         """Run the backward pass from `output`, which is a tensor or its `GradientEdge`."""

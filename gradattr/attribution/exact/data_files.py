@@ -199,6 +199,3 @@ def _score_listed_rows_by_set(scorer: ExactScorer, totals: np.ndarray, top_k: in
     if len(listed):
         by_set[listed] = scorer.score(listed).scores
     return by_set
-
-
-_Targets, _prepare_targets = Targets, prepare_targets
