@@ -13,9 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
+from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
 
@@ -26,7 +28,6 @@ import gradattr
 from benchmarks.speed.growth import CASES, time_ratio
 from benchmarks.support.random_stores import random_header, write_random_store
 from gradattr.store.reader import read_header, shard_rows_of
-from gradattr.store.shard import Shard
 
 DIMS = {"int1": 131_072, "int4": 32_768, "int8": 16_384, "float16": 8192}  # 16 KB a row
 GOALS = {"int1": 10, "int4": 10, "int8": 10, "float16": 4}
@@ -49,12 +50,20 @@ def best_time(work: Callable[[], object], repeats: int = 3, clock: Callable[[], 
     return min(times)
 
 
-def sum_bytes(shards: Sequence[Shard]) -> None:
-    """Map each shard's vectors and sum them as 64-bit integers, which is about the least that reading them takes."""
-    for shard in shards:
+def map_vectors(folder: Path) -> list[np.ndarray]:
+    """Memory-map each shard's vectors as 64-bit integers."""
+    maps = []
+    for shard in shard_rows_of(gradattr.open_store(folder)).shards:
         for dim, location in shard.vectors.items():
             words = len(shard.rows) * location.number_format.row_bytes(dim) // 8
-            np.memmap(location.file.path, np.uint64, "r", location.offset, (words,)).sum()
+            maps.append(np.memmap(location.file.path, np.uint64, "r", location.offset, (words,)))
+    return maps
+
+
+def sum_bytes(maps: list[np.ndarray]) -> None:
+    """After the first call, which pays for the page faults, this is the least that reading the bytes can take."""
+    for words in maps:
+        words.sum()
 
 
 def run_command(*arguments: object) -> None:
@@ -75,7 +84,7 @@ def one_target(folder: Path, rows: int) -> Iterator[str]:
         gradattr.collect(model, token_rows(16), out=small, proj_dim=dim, store_dtype=number_format)
         gradattr.collect(model, target_rows, out=target, proj_dim=dim, store_dtype="float32")
         write_random_store(large, rows, read_header(small))
-        floor = best_time(partial(sum_bytes, shard_rows_of(gradattr.open_store(large)).shards), 5)
+        floor = best_time(partial(sum_bytes, map_vectors(large)), 5)
         function = [best_time(partial(gradattr.score, store, target), 5) for store in (small, large)]
         command = [best_time(partial(run_command, store, target)) for store in (small, large)]
         session = []
@@ -136,9 +145,8 @@ def cold_and_warm(folder: Path, rows: int = 1_000_000) -> Iterator[str]:
     write_random_store(target, 1, replace(header, number_format="float32"))
     seconds = best_time(partial(write_random_store, train, rows, header), 1, time.perf_counter)
     yield f"Wrote {rows:,} rows of int1 in {seconds:.0f} s."
-    shards = shard_rows_of(gradattr.open_store(train)).shards
     for name, work in {
-        "summing the bytes in one thread": partial(sum_bytes, shards),
+        "summing the bytes in one thread": lambda: sum_bytes(map_vectors(train)),
         "gradattr score": partial(run_command, train, target),
     }.items():
         evict(train)
@@ -193,8 +201,9 @@ def main() -> None:
             table = one_target(folder, scaled(65_536)), hundred_targets(folder, scaled(100_000)), growth(scaled(10_000))
             parts = [part for name, part in zip(PARTS, table, strict=True) if args.only in (None, name)]
         for part in parts:
-            for line in part:
-                print(line, flush=True)
+            with redirect_stderr(StringIO()):  # hides the commands' notes
+                for line in part:
+                    print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -61,18 +61,18 @@ def prepare_output(
     overwrite: bool,
     manifest: Manifest | None,
     *,
-    named: bool = True,
+    named_by_user: bool = True,
 ) -> None:
     """Check that a .npy file may be written and that the disk has room, and create its folder.
 
-    `manifest` describes the rows to be written, and is None for scores. `named` is false for the files of further
-    checkpoints, which the user did not name and to which `overwrite` therefore does not apply.
+    `manifest` describes the rows to be written, and is None for scores. `named_by_user` is false for the files of
+    further checkpoints, to which `overwrite` does not apply.
     """
     with protect_inputs(inputs):
-        check_output(out, overwrite=True)
+        check_output(out, overwrite=True)  # refuses only inputs and folders; the record decides the rest below
     check_record_replaceable(out)
     is_unchanged = not os.path.lexists(out) or is_unchanged_array(out)
-    if not (named or is_unchanged):
+    if not (named_by_user or is_unchanged):
         raise not_owned_error(out)
     if not overwrite and not (is_unchanged and _holds_same_content(out, manifest)):
         raise OutputExists(

@@ -70,10 +70,6 @@ class VectorLocation(NamedTuple):
     offset: int
     number_format: NumberFormat
 
-    def layout(self, dim: int, start: int, stop: int) -> tuple[int, tuple[int, int]]:
-        """Return the offset in the file, and the shape, of the values from position `start` to `stop`."""
-        return self.offset + start * self.number_format.row_bytes(dim), (stop - start, self.number_format.width(dim))
-
 
 class Shard:
     """An open shard or record. Its columns are checked now, and its vectors row by row when they are read."""
@@ -96,39 +92,27 @@ class Shard:
                 raise Damaged(tensors.path, f"its column {name} has the wrong shape or type")
         tensors.read("preview")
 
-    def read(self, dim: int, start: int, stop: int) -> RowBlock:
-        """Return the rows from position `start` to `stop` within this shard, checked but not decoded."""
-        location = self.vectors[dim]
+    def read(self, dim: int, ranges: Sequence[tuple[int, int]]) -> Iterator[RowBlock]:
+        """Yield the rows at each of these ascending (start, stop) positions in this shard, checked but not decoded."""
+        location, first = self.vectors[dim], ranges[0][0]
+        number_format = location.number_format
+        columns = self.tensors.read_spans([f"scale.{dim}", f"norm.{dim}", f"checksum.{dim}"], first, ranges[-1][1])
         with location.file.open() as file:
-            values = read_array(file, *location.layout(dim, start, stop), location.number_format.dtype)
-        scales, norms, checksums = self._read_columns(dim, start, stop)
-        self.check(dim, start, values, checksums)
-        return RowBlock(values, scales, norms)
-
-    def map(self, dim: int, start: int, stop: int) -> tuple[RowBlock, np.ndarray]:
-        """Like `read`, but memory-map the values. The caller must `check` them with the checksums that it gets."""
-        location = self.vectors[dim]
-        with location.file.open() as file:
-            values = np.memmap(file, location.number_format.dtype, "r", *location.layout(dim, start, stop))
-        scales, norms, checksums = self._read_columns(dim, start, stop)
-        return RowBlock(np.asarray(values), scales, norms), checksums
-
-    def check(self, dim: int, start: int, values: np.ndarray, checksums: np.ndarray) -> None:
-        """Raise an error if the stored values that begin at position `start` do not have these checksums."""
-        wrong = np.flatnonzero(row_checksums(values) != checksums)
-        if len(wrong):
-            path, row = self.vectors[dim].file.path, self.rows[start + wrong[0]]
-            if path != self.tensors.path:
-                raise record_mismatch_error(path, self.tensors.path, f"row {row} has changed")
-            raise Damaged(path, f"row {row} fails its checksum")
-
-    def _read_columns(self, dim: int, start: int, stop: int) -> list[np.ndarray]:
-        return self.tensors.read_spans([f"scale.{dim}", f"norm.{dim}", f"checksum.{dim}"], start, stop)
+            for start, stop in ranges:
+                offset = location.offset + start * number_format.row_bytes(dim)
+                values = read_array(file, offset, (stop - start, number_format.width(dim)), number_format.dtype)
+                scales, norms, checksums = (column[start - first : stop - first] for column in columns)
+                if (is_wrong := row_checksums(values) != checksums).any():
+                    path, row = location.file.path, self.rows[start + is_wrong.argmax()]
+                    if path != self.tensors.path:
+                        raise record_mismatch_error(path, self.tensors.path, f"row {row} has changed")
+                    raise Damaged(path, f"row {row} fails its checksum")
+                yield RowBlock(values, scales, norms)
 
     def verify(self) -> None:
         for dim in self.vectors:
-            for start, stop in spans(len(self.rows), dim):
-                self.read(dim, start, stop)
+            for _ in self.read(dim, list(spans(len(self.rows), dim))):
+                pass
 
 
 def record_mismatch_error(array: Path, record: Path, cause: str) -> GradattrError:
@@ -226,7 +210,7 @@ class ShardRows:
         block = RowBlock(np.empty((stop - start, dim), np.float32), np.empty(stop - start), np.empty(stop - start))
         pieces = self.pieces(start, stop)
         for shard, first, last in pieces:
-            values, scales, norms = shard.read(dim, first, last)
+            [(values, scales, norms)] = shard.read(dim, [(first, last)])
             values = shard.vectors[dim].number_format.decode(values, dim)
             if len(pieces) == 1:  # no copy is needed
                 return RowBlock(values, scales, norms)

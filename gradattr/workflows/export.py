@@ -25,7 +25,7 @@ def export_as_arrays(source: Store, options: ExportOptions) -> Store:
     inputs = [item.path for item in (source, *checkpoints_by_output.values())]
     # Every output is checked before the first one is written.
     for path in checkpoints_by_output:
-        prepare_output(path, (count, len(store), dim), inputs, options.overwrite, manifest, named=path == out)
+        prepare_output(path, (count, len(store), dim), inputs, options.overwrite, manifest, named_by_user=path == out)
     for path, checkpoint in checkpoints_by_output.items():
         with wrap_os_errors(path):
             export_dimension(checkpoint, manifest, dim, path)

@@ -115,7 +115,7 @@ def test_a_damaged_row_is_noticed_even_if_it_is_not_listed(name, number_format, 
     monkeypatch.setattr("gradattr.attribution.from_stores.kernels._CACHED_BYTES", 64)
     store = plain_store(name, normal(50, 64), number_format=number_format)
     location = shard_rows_of(store).shards[0].vectors[64]
-    flip_byte(location.file.path, location.layout(64, 37, 38)[0] + 3)
+    flip_byte(location.file.path, location.offset + 37 * location.number_format.row_bytes(64) + 3)
     with pytest.raises(GradattrError, match="row 37"):
         gradattr.score(name, normal(target_count, 64, seed=1), top_k=0)
 

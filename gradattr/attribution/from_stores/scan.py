@@ -1,8 +1,8 @@
-"""Computes cosine and dot scores of a large store straight from its memory-mapped shards.
+"""Computes cosine and dot scores of a large store at about the speed at which its bytes can be read.
 
-Each chunk of rows is multiplied with the targets and then, while it is still in the cache, checked against its
-checksums. All scores have the precision of float32, with one exception. A 1-bit store is first multiplied with targets
-that were rounded to about 8 bits, which changes a score by about a fiftieth of its standard error. The rows for which
+Rows are read, checked against their checksums and multiplied with the targets in chunks that fit in a core's cache.
+All scores have the precision of float32, with one exception. A 1-bit store is first multiplied with targets that were
+rounded to about 8 bits, which changes a score by about a fiftieth of its standard error. The rows for which
 even that could matter are then multiplied again in full.
 """
 
@@ -56,29 +56,32 @@ class StoreScan:
         return scores, norms
 
     def _score_piece(self, shard: Shard, first: int, last: int) -> tuple[np.ndarray, np.ndarray]:
-        stored, checksums = shard.map(self._dim, first, last)
-        # The other formats store values of a safe size.
-        block = rescale_extreme_rows(stored) if isinstance(self._format, Float32) else stored
-        kernel = self._rounded_kernel or self._kernel
-        products = np.empty((last - first, len(self._targets.norms)))
-        for start in range(0, last - first, kernel.chunk_rows):
-            chunk = slice(start, start + kernel.chunk_rows)
-            # Multiplying goes first because it releases the GIL, so threads wait for memory or the disk in parallel.
-            products[chunk] = kernel.multiply(block.values[chunk])
-            shard.check(self._dim, first + start, stored.values[chunk], checksums[chunk])
-        if self._rounded_kernel:
-            rows = self._rows_to_score_in_full(block, products, self._rounded_kernel)
-            if len(rows):
-                products[rows] = self._kernel.multiply(block.values[rows])
+        # Rounding saves nothing if a good part of the rows would have to be scored again.
+        rounded_kernel = self._rounded_kernel if last - first > 16 * self._listed else None
+        kernel = rounded_kernel or self._kernel
+        chunks = [(start, min(start + kernel.chunk_rows, last)) for start in range(first, last, kernel.chunk_rows)]
+        block = self._multiply(shard, chunks, kernel)
+        products = block.values
+        if rounded_kernel and len(rows := self._rows_to_score_in_full(block, rounded_kernel)):
+            single_rows = [(row, row + 1) for row in (first + rows).tolist()]
+            products[rows] = self._multiply(shard, single_rows, self._kernel).values
         products *= self._factors(block)[:, None]
         products *= self._factors(self._targets)
         return products.clip(-1, 1, out=products) if self._normalize else products, block.norms
 
+    def _multiply(self, shard: Shard, ranges: list[tuple[int, int]], kernel: Kernel) -> RowBlock:
+        """Return the rows in these ranges of a shard, with their products in place of their values."""
+        blocks = shard.read(self._dim, ranges)
+        if isinstance(self._format, Float32):  # the other formats store values of a safe size
+            blocks = map(rescale_extreme_rows, blocks)
+        results = [(kernel.multiply(values), scales, norms) for values, scales, norms in blocks]
+        return RowBlock(*map(np.concatenate, zip(*results, strict=True)))
+
     def _factors(self, block: RowBlock) -> np.ndarray:
         return unit_scales(block) if self._normalize else block.scales
 
-    def _rows_to_score_in_full(self, block: RowBlock, products: np.ndarray, kernel: Kernel) -> np.ndarray:
-        """Return the rows that are very like or unlike a target, or that may be listed.
+    def _rows_to_score_in_full(self, block: RowBlock, kernel: Kernel) -> np.ndarray:
+        """Return the rows that are very like or unlike a target, or that may be listed. `block` is from `_multiply`.
 
         A row can be at an end of the whole ranking only if it is at that end of its own block.
         """
@@ -87,7 +90,7 @@ class StoreScan:
         if len(rows) <= 2 * self._listed:
             return rows
         columns = self._targets.norms > 0
-        products, factors = products[rows][:, columns], self._factors(block)[rows, None]
+        products, factors = block.values[rows][:, columns], self._factors(block)[rows, None]
         cosines = products * unit_scales(block)[rows, None] * unit_scales(self._targets)[columns]
         needed = np.abs(cosines) > _MAX_ROUNDED_COSINE
         margins = _MARGIN * factors * kernel.errors[columns] / 2  # every stored number is 1/2 or -1/2

@@ -131,10 +131,10 @@ class _StoreScorer:
         return choose_device(self.inputs.train.count * self.inputs.dim * count)
 
     def _row_width(self) -> int:
-        """Return the memory that a training row takes while its block is scored, counted in float32 numbers."""
+        """Return the size of a training row in float32 numbers, which decides how many rows make a block."""
         dim = width = self.inputs.dim
         if self._uses_scan and (rows := shard_rows_of(self.inputs.checkpoints[0].train)):
-            # The rows stay in their number format, and only one shard's are mapped at a time.
+            # A scan holds few rows at once, so its blocks only need to be of a good size for reading from each shard.
             width = rows.shards[0].vectors[dim].number_format.row_bytes(dim) // 4
             if len(self.usable_targets) > MAX_PACKED_TARGETS:  # rows take longer, so share them out in smaller blocks
                 width = max(width, dim // 4)
