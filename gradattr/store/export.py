@@ -1,5 +1,6 @@
 """Writes a store as float32 .npy files with records, for `gradattr export` and for `collect --out NAME.npy`.
 
+A record is the file beside the .npy file that says what it holds (see array_record.py).
 Saved scores have the same kind of record, so `gradattr score` uses `prepare_output` and `row_tensors` too.
 """
 
@@ -33,6 +34,7 @@ def export_dimension(store: Store, manifest: Manifest, dim: int, out: Path, scra
         tensors[f"scale.{dim}"] = np.ones(len(store))
         tensors[f"norm.{dim}"] = rows.column(f"norm.{dim}")
         for record_name, shard_name in NUMBER_FORMATS[manifest.header.number_format].record_columns.items():
+            # A store that is itself a .npy file already has its columns under the names that records use.
             source_name = record_name if first_shard.kind == "record" else shard_name
             tensors[f"{record_name}.{dim}"] = rows.column(f"{source_name}.{dim}")
         return tensors | {ATTACHMENT_PREFIX + name: array for name, array in store.attachments.items()}

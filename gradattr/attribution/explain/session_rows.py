@@ -1,4 +1,4 @@
-"""Reads the rows that a `Session` works on: its targets, single training rows, and the store's vectors."""
+"""Reads the rows that a `Session` works on: its targets, and single training rows."""
 
 import operator
 import os
@@ -12,14 +12,9 @@ from gradattr.config.data import RowOptions
 from gradattr.data import Examples, Rows, open_rows, rows_from_objects
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.store.number_formats import RowBlock
 from gradattr.store.paths import PathKind, kind_of
-from gradattr.store.reader import CheckpointRows, Store, manifest_of, shard_rows_of
-from gradattr.store.shard import ShardRows, spans
+from gradattr.store.reader import Store
 from gradattr.store.source_rows import RowSet, SourceRows
-
-# A larger store is read from disk for each call.
-MAX_KEPT_BYTES = 2_000_000_000
 
 
 def open_target_rows(
@@ -83,26 +78,3 @@ def read_training_row(train: RowSet, row: int, data: Any, tokenize: Callable[[Ro
         f"Row {row} of the data does not have the tokens and labels that {train.name} was collected from. "
         "Start the session with the original data= and tokenizer=."
     )
-
-
-class _RowsInMemory(ShardRows):
-    """A store's rows, with the vectors of one projection dimension read into memory."""
-
-    def __init__(self, rows: ShardRows, dim: int) -> None:
-        super().__init__(rows.shards, rows.count)
-        self._block = RowBlock(np.empty((rows.count, dim), np.float32), np.empty(rows.count), np.empty(rows.count))
-        for start, stop in spans(rows.count, dim):
-            for array, part in zip(self._block, rows.block(dim, start, stop), strict=True):
-                array[start:stop] = part
-
-    def block(self, dim: int, start: int, stop: int) -> RowBlock:
-        # Return copies, because callers may modify a block in place.
-        return RowBlock(*(array[start:stop].copy() for array in self._block))
-
-
-def load_into_memory(store: Store, dim: int) -> Store:
-    """Return the store with its vectors of dimension `dim` in memory, or unchanged if it is too large for that."""
-    rows = shard_rows_of(store)
-    if rows is None or 4 * len(store) * dim > MAX_KEPT_BYTES:
-        return store
-    return Store(store.path, [CheckpointRows(_RowsInMemory(rows, dim))], manifest_of(store))

@@ -63,14 +63,13 @@ def holds_gradients(item: Any) -> bool:
 
 
 def open_stores(
-    train: Any, targets: Sequence[Any], dim: int | None, weights: Sequence[float] | None = None, *, strict: bool = True
+    train: Any, targets: Sequence[Any], dim: int | None, weights: Sequence[float] | None = None
 ) -> OpenedStores:
     """Open the training rows and the target sets, each of which is a path, a store or an array.
 
     Args:
         dim: The projection dimension to use. By default, the first of the training store's that all inputs have.
         weights: One weight for each checkpoint. By default, their learning rates.
-        strict: If false, all checkpoints get equal weights when some learning rate is unknown, instead of an error.
     """
     opened = [_open_input(train, "the training array")]
     for number, target in enumerate(targets, 1):
@@ -93,8 +92,6 @@ def open_stores(
 
     header = opened[0].store.header
     rates = [checkpoint.learning_rate for checkpoint in header.checkpoints] if header else [None] * len(series[0])
-    if None in rates and not strict:
-        weights = [1.0] * len(rates)
     weights = normalize_checkpoint_weights(opened[0].name, rates, weights)
     checkpoints = []
     for weight, train_store, *target_stores in zip(weights, *series, strict=True):

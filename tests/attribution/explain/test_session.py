@@ -92,13 +92,13 @@ def test_other_kinds_of_store(llama_folder, data, tmp_path, options):
     assert_as_collected(gradattr.session(train), train, tmp_path)
 
 
-def test_a_second_dimension_and_a_store_too_large_to_keep(llama_folder, data, tmp_path, monkeypatch):
+def test_a_second_dimension_in_a_small_and_a_large_store(llama_folder, data, tmp_path, monkeypatch):
     train, target = gradattr.collect(
         llama_folder, data, target=[TARGET], out=tmp_path / "a.npy", target_out=tmp_path / "b.npy", proj_dim="32,64"
     )
     expected = np.asarray(gradattr.score(train, target, proj_dim=64))
     for limit in (10**9, 0):
-        monkeypatch.setattr("gradattr.attribution.explain.session_rows.MAX_KEPT_BYTES", limit)
+        monkeypatch.setattr("gradattr.attribution.from_stores.scoring.MIN_SCAN_NUMBERS", limit)
         np.testing.assert_allclose(gradattr.session(train, proj_dim=64).score(TARGET), expected, atol=1e-3)
 
 
