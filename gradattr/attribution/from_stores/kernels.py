@@ -5,8 +5,8 @@ converted instead: each becomes a weighted sum of a few vectors in the store's o
 kernels multiply with the stored bytes. For many targets, the conversion is repaid by BLAS or by a GPU.
 """
 
+import threading
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -90,31 +90,37 @@ def _packed_kernel(terms: np.ndarray, dtype: str, weights: np.ndarray, offsets: 
 def blas_kernel(number_format: NumberFormat, targets: np.ndarray) -> Kernel:
     """Convert the rows to float32, and multiply them with numpy."""
     count, dim = targets.shape
-    decode = _decode_half if isinstance(number_format, Float16) else partial(number_format.decode, dim=dim)
-    # BLAS copies the targets in every call, so many targets need many rows to repay that.
-    chunk_bytes = min(_CACHED_BYTES * count, _DECODED_BYTES)
-    return Kernel(lambda values: cpu_products(decode(values), targets), max(1, chunk_bytes // (4 * dim)))
+    # BLAS copies the targets in every call, so more targets need more rows to repay that.
+    chunk_rows = max(1, _CACHED_BYTES // (4 * dim), min(count, _DECODED_BYTES // (4 * dim)))
+    decode = _half_decoder(chunk_rows, dim) if isinstance(number_format, Float16) else number_format.decode
+    return Kernel(lambda values: cpu_products(targets, decode(values, dim)).T, chunk_rows)
 
 
-def _decode_half(values: np.ndarray) -> np.ndarray:
-    """Convert float16 to float32, several times faster than numpy does."""
+def _half_decoder(max_rows: int, dim: int) -> Callable[[np.ndarray, int], np.ndarray]:
+    """Return a faster `Float16.decode`. Each thread has one buffer, which its next call overwrites."""
     import numkong
 
-    decoded = np.empty(values.shape, np.float32)
-    numkong.astype(values, "float32", out=decoded)
-    return decoded
+    local = threading.local()
+
+    def decode(values: np.ndarray, _: int) -> np.ndarray:
+        if not hasattr(local, "buffer"):
+            local.buffer = np.empty((max_rows, dim), np.float32)
+        numkong.astype(values, "float32", out=local.buffer[: len(values)])
+        return local.buffer[: len(values)]
+
+    return decode
 
 
 def torch_kernel(number_format: NumberFormat, targets: np.ndarray, device: str) -> Kernel:
     """Copy the stored bytes to a device, and decode and multiply them there. Without memory there, use the CPU."""
     import torch
 
-    dim, on_cpu = targets.shape[1], blas_kernel(number_format, targets)
+    dim = targets.shape[1]
     try:
         # Use float64, so that the caller's TF32 or autocast setting cannot lower the precision.
         targets_TD = torch.tensor(targets, device=device).double()
     except torch.OutOfMemoryError:  # a model may be filling the GPU
-        return on_cpu
+        return blas_kernel(number_format, targets)
 
     def multiply(values: np.ndarray) -> np.ndarray:
         try:
@@ -126,6 +132,6 @@ def torch_kernel(number_format: NumberFormat, targets: np.ndarray, device: str) 
             codes = ((rows[:, :, None] >> shifts) & largest).flatten(1)[:, :dim]
             return (codes.double().sub_(largest / 2) @ targets_TD.T).cpu().numpy()
         except torch.OutOfMemoryError:
-            return on_cpu.multiply(values)
+            return cpu_products(number_format.decode(values, dim), targets)
 
     return Kernel(multiply, max(1, _GPU_DECODED_BYTES // (8 * dim)))
