@@ -17,7 +17,7 @@ from gradattr.config.model import ModelOptions
 from gradattr.data import IGNORED, Batch
 from gradattr.gradients import logits
 from gradattr.gradients.forward import find_forward
-from gradattr.gradients.forward_mode import tangent_rules, token_slopes
+from gradattr.gradients.forward_mode import chunked_attention, token_slopes
 from gradattr.models import load_model, select_parameters
 from gradattr.models.distributed.ranks import ONE_PROCESS
 from gradattr.models.state import freeze_parameters
@@ -32,6 +32,7 @@ MODELS = {
     "dora": lambda: with_lora(tiny_model(), target_modules=["q_proj", "lm_head"], use_dora=True),
     "tied": lambda: tiny_model("qwen3", tie_word_embeddings=True),
     "soft-capped": lambda: tiny_model("gemma2", final_logit_softcapping=2.0, sliding_window=5),
+    "eager": lambda: with_attention(tiny_model("gemma2", attn_logit_softcapping=0.5, sliding_window=5), "eager"),
     "window": lambda: tiny_model("mistral", sliding_window=5),
     "experts": lambda: tiny_model("mixtral", **EXPERTS),
     "expert-lora": lambda: with_lora(
@@ -42,6 +43,11 @@ MODELS = {
     "opt": lambda: tiny_model("opt"),
     "bloom": lambda: tiny_model("bloom"),
 }
+
+
+def with_attention(model, name):
+    model.config._attn_implementation = name
+    return model
 
 
 def random_batch():
@@ -122,7 +128,7 @@ def check_against_autograd(model, count, *, checkpointing=False, tolerance=1e-4,
 def small_parts(monkeypatch):
     for device in ("cpu", "cuda"):
         monkeypatch.setitem(logits.LOGITS_AT_ONCE, device, 6 * VOCABULARY)
-        monkeypatch.setitem(tangent_rules.ATTENTION_WEIGHTS_AT_ONCE, device, 1)
+        monkeypatch.setitem(chunked_attention.ATTENTION_WEIGHTS_AT_ONCE, device, 1)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -180,7 +186,7 @@ def test_a_kernel_without_a_forward_mode_derivative_is_refused(count):
         token_slopes(forward, random_batch(), random_tangents(model, count))
 
 
-@pytest.mark.parametrize("name", ["lora", "window"])
+@pytest.mark.parametrize("name", ["lora", "window", "eager"])
 def test_no_tensor_holds_a_whole_attention_matrix_or_all_logits(name, monkeypatch):
     monkeypatch.setattr("gradattr.gradients.attention._BAND", 16)
     model, length, sizes = MODELS[name](), 200, []
@@ -195,7 +201,8 @@ def test_no_tensor_holds_a_whole_attention_matrix_or_all_logits(name, monkeypatc
 
     with frozen(model) as forward, RecordSizes():
         token_slopes(forward, batch, random_tangents(model, 1), curvature_N=torch.ones(length))
-    assert max(sizes) < length * min(length, VOCABULARY)
+    # Eager attention needs a mask with one number for each pair of positions, which all heads share.
+    assert max(sizes) < length * length + (name == "eager")
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -210,3 +217,14 @@ def test_activations_are_freed_without_the_garbage_collector(count):
             assert outputs[-1]() is None
         finally:
             gc.enable()
+
+
+@pytest.mark.parametrize("name", ["lora", "eager"])
+def test_flash_attention_is_replaced_for_the_pass(name):
+    model, batch = MODELS[name](), random_batch()
+    tangents = random_tangents(model, 1)
+    expected = flat(tangents) @ by_autograd(model, batch, tangents)[1].T
+    with frozen(model) as forward:
+        with_attention(model, "flash_attention_2")
+        assert_close(token_slopes(forward, batch, tangents).slopes_KN, expected)
+    assert model.config._attn_implementation == "flash_attention_2"

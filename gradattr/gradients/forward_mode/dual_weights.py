@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,7 +100,7 @@ class DualWeights:
                 raise
             raise NoForwardMode(
                 f"This model's tokens cannot be scored, because it uses a kernel with no forward-mode derivative "
-                f"({error!s:.120}). Try --attention sdpa, and load the model without custom kernels."
+                f"({error!s:.120}). Load the model without custom kernels, and with --attention sdpa or eager."
             ) from error
 
     def unscaled(self, tangent_K: Tensor) -> Tensor:
@@ -132,7 +133,8 @@ class DualWeights:
 def _push_forward(function: ModelFunction, inputs: Tensors, tangents: Tensors) -> tuple[Tensor, Tensor]:
     if len(next(iter(tangents.values()))) > 1:
         # Under vmap, whatever does not depend on the tangent is computed only once.
-        push = torch.func.vmap(lambda tangent: torch.func.jvp(function, (inputs,), (tangent,)), out_dims=(None, 0))
+        out_dims: Any = (None, 0)
+        push = torch.func.vmap(lambda tangent: torch.func.jvp(function, (inputs,), (tangent,)), out_dims=out_dims)
         with warnings.catch_warnings():
             # vmap loops over the tangents for the experts' grouped product, and a user can do nothing about that.
             warnings.filterwarnings("ignore", "There is a performance drop")
@@ -140,8 +142,8 @@ def _push_forward(function: ModelFunction, inputs: Tensors, tangents: Tensors) -
         return output, tangents_K.detach().contiguous()
     with forward_ad.dual_level():  # the same for one tangent, without the overhead of torch.func
         duals = {name: forward_ad.make_dual(value, tangents[name][0]) for name, value in inputs.items()}
-        output, tangent = forward_ad.unpack_dual(function(duals))
-    return output, (torch.zeros_like(output) if tangent is None else tangent).detach()[None]
+        dual = forward_ad.unpack_dual(function(duals))
+    return dual.primal, (torch.zeros_like(dual.primal) if dual.tangent is None else dual.tangent).detach()[None]
 
 
 def _scale(x_K: Tensor, scales_K: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from torch import Tensor
 from gradattr.data import IGNORED, Batch
 from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.gradients.forward import ForwardPass, LogitMask
+from gradattr.gradients.forward_mode.chunked_attention import without_external_kernels
 from gradattr.gradients.forward_mode.dual_weights import DualWeights, Tensors
 from gradattr.gradients.logits import LOGITS_AT_ONCE
 from gradattr.models.memory import empty_float32, upload
@@ -75,6 +76,7 @@ def forward_mode(forward: ForwardPass, batch: Batch, *, backward: bool = False) 
     with (
         torch.set_grad_enabled(backward),
         cudnn_attention_disabled(forward.device),
+        without_external_kernels(forward.model),
         forward.attention_kernels(batch.ids_ST.shape[1]),
     ):
         yield

@@ -3,8 +3,6 @@
 A rule takes a dual tensor apart into its value and its tangent. It computes the output's value with the usual kernel,
 which autograd records, and the output's tangent by hand, which autograd does not record. A name that starts with `d` is
 a tangent, and is None where it would be zero.
-
-Shape suffixes: S sequences, H heads, T positions, Q the queries of one chunk, D head size.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,88 +20,10 @@ from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from gradattr.gradients.attention import causal_attention
+from gradattr.gradients.forward_mode.chunked_attention import eager_attention_in_chunks, fused_attention
 from gradattr.gradients.fused_llama.block import adapters
 from gradattr.gradients.parameters import substitute_parameters
 from gradattr.models.state import has_hooks, is_library_code, wrapped_forward
-
-# The largest number of attention weights that exist at a time, by device type.
-ATTENTION_WEIGHTS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 25}
-_FEWEST_QUERIES = 16
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """The rule for `scaled_dot_product_attention`, whose fused kernels have no forward-mode derivative."""
-    (q, dq), (k, dk), (v, dv) = map(unpack_dual, (query, key, value))
-    mask, dmask = _unpack(attn_mask)
-    # torch.func hides that the inputs require a gradient, so a CUDA kernel would not prepare for its backward pass.
-    with torch._C._DisableFuncTorch():
-        plain_q, plain_k, plain_v = map(torch.func.debug_unwrap, (q, k, v))
-        if is_causal:
-            output = causal_attention(plain_q, plain_k, plain_v, scale, None)
-        else:
-            plain_mask = None if mask is None else torch.func.debug_unwrap(mask)
-            output = scaled_dot_product_attention(
-                plain_q, plain_k, plain_v, plain_mask, scale=scale, enable_gqa=enable_gqa
-            )
-    if dq is None and dk is None and dv is None and dmask is None:
-        return output
-    sequences, heads, positions, _ = q.shape
-    step = max(_FEWEST_QUERIES, ATTENTION_WEIGHTS_AT_ONCE[q.device.type] // (sequences * heads * k.shape[2]))
-    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        # The logits need float32. In bfloat16, one of size 30 would be off by 0.1, and its weight by 10%.
-        dtype = torch.promote_types(q.dtype, torch.float32)
-        q, k, v, dq, dk, dv = (
-            torch.zeros_like(like, dtype=dtype) if x is None else x.to(dtype)
-            for x, like in zip((q, k, v, dq, dk, dv), (q, k, v) * 2, strict=True)
-        )
-        scale = q.shape[-1] ** -0.5 if scale is None else scale
-        q = q * scale
-        queries_SHTD, keys_SHTD = torch.cat([dq * scale, q], -1), torch.cat([k, dk], -1)
-        chunks = []
-        for start in range(0, positions, step):
-            rows = slice(start, start + step)
-            seen = slice(start + step if is_causal else None)
-            logits_SHQT = _grouped_product(q[:, :, rows], k[:, :, seen].mT)
-            dlogits_SHQT = _grouped_product(queries_SHTD[:, :, rows], keys_SHTD[:, :, seen].mT)
-            if is_causal:
-                future_QT = logits_SHQT.new_full(logits_SHQT.shape[2:], -torch.inf).triu_(start + 1)
-                logits_SHQT += future_QT
-            elif mask is not None:
-                mask_QT = _query_rows(mask, rows)
-                is_boolean = mask.dtype == torch.bool
-                logits_SHQT = logits_SHQT.masked_fill_(~mask_QT, -torch.inf) if is_boolean else logits_SHQT + mask_QT
-                if dmask is not None:
-                    dlogits_SHQT = dlogits_SHQT + _query_rows(dmask, rows)
-            weights_SHQT = logits_SHQT.softmax(-1)
-            dlogits_SHQT *= weights_SHQT
-            dweights_SHQT = torch.addcmul(dlogits_SHQT, weights_SHQT, dlogits_SHQT.sum(-1, keepdim=True), value=-1)
-            chunks.append(
-                _grouped_product(dweights_SHQT, v[:, :, seen]) + _grouped_product(weights_SHQT, dv[:, :, seen])
-            )
-        doutput = torch.cat(chunks, 2).to(output.dtype)
-    return make_dual(output, doutput)
-
-
-def _query_rows(mask: Tensor, rows: slice) -> Tensor:
-    return mask if mask.shape[-2] == 1 else mask[..., rows, :]
-
-
-def _grouped_product(left_SHQA: Tensor, right_SHAB: Tensor) -> Tensor:
-    """Multiply matrices head by head, where several heads on the left may share one on the right."""
-    sequences, heads, queries, size = left_SHQA.shape
-    product = left_SHQA.reshape(sequences, right_SHAB.shape[1], -1, size) @ right_SHAB
-    return product.view(sequences, heads, queries, -1)
 
 
 def _unpack(x: Any) -> tuple[Any, Tensor | None]:
@@ -229,7 +149,7 @@ def _bloom_gelu(layer: nn.Module, _: Any, x: Tensor) -> Tensor:
 
 
 _FUNCTION_RULES: dict[Any, Callable[..., Tensor]] = {
-    scaled_dot_product_attention: _attention,
+    scaled_dot_product_attention: fused_attention,
     linear: _linear,
     Tensor.mul: partial(_product, Tensor.mul),
     torch._grouped_mm: partial(_product, torch._grouped_mm),
@@ -279,6 +199,7 @@ class TangentRules(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
+        self._sources = {type(layer).__module__ for layer in model.modules()}
         self._layers = {layer: partial(rule, layer) for layer in model.modules() if (rule := _layer_rule(layer))}
 
     @contextmanager
@@ -286,7 +207,7 @@ class TangentRules(TorchFunctionMode):
         with ExitStack() as stack:
             for layer, rule in self._layers.items():
                 stack.enter_context(wrapped_forward(layer, rule))
-            with self:
+            with eager_attention_in_chunks(self._sources), self:
                 yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
