@@ -35,6 +35,8 @@ from benchmarks.support.models import MODEL, load, run_floor, run_minimal_loop
 from benchmarks.support.stores import make_store, make_store_like
 
 SMALL_MODEL = "EleutherAI/pythia-14m"
+GROUPS = ("stores", "gradients", "training")
+SIZES = ("small", "large")
 TARGETS = 20
 AUDIT_SAMPLE = 10_000  # the default of `audit --sample`
 REPLY_TOKENS = 16
@@ -192,23 +194,23 @@ def run_python(*words: str) -> None:
         sys.exit(result.stderr)
 
 
-def all_cases(rows: list[dict[str, str]], groups: list[str], sizes: list[int]) -> Iterator[Case]:
-    for index in sizes:
+def all_cases(rows: list[dict[str, str]], groups: list[str], sizes: list[str]) -> Iterator[Case]:
+    for index in map(SIZES.index, sizes):
         if "stores" in groups:
             yield from store_cases(rows, (1000, 50_000)[index])
         if "gradients" in groups:
             yield from gradient_cases(rows, (1, 6)[index], (100, 20_000)[index])
         if "training" in groups:
             yield from training_cases(rows, (8, 48)[index])
-    if "gradients" in groups:
+    if "gradients" in groups and "small" in sizes:
         yield Case("doctor", "no model", "", lambda: None, *call("doctor"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="folder with gsm8k_train.jsonl")
-    parser.add_argument("--groups", nargs="+", default=["stores", "gradients", "training"])
-    parser.add_argument("--quick", action="store_true", help="only the small inputs")
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     args = parser.parse_args()
     lines = (args.data / "gsm8k_train.jsonl").read_text().splitlines()[:500]
     rows = [{"prompt": row["question"], "completion": row["answer"]} for row in map(json.loads, lines)]
@@ -221,7 +223,7 @@ def main() -> None:
             seconds = cpu_seconds(partial(run_python, "-c", "import torch, peft, transformers"))
             print(f"A process that only imports torch, transformers and peft takes {seconds:.1f} s.\n", file=table)
         print("| | Input | Command, s | Function, s | Work, s | The work |\n|---|---|---|---|---|---|", file=table)
-        for case in all_cases(rows, args.groups, [0] if args.quick else [0, 1]):
+        for case in all_cases(rows, args.groups, args.sizes):
             command = case.command and partial(run_python, "-m", "gradattr", *case.command)
             parts = (command, case.function, case.work if case.work_name else None)
             cells = [f"{cpu_seconds(part):.2f}" if part else "" for part in parts]
