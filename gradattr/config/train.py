@@ -245,7 +245,8 @@ class EvaluateOptions:
     scores: Any = option(
         None,
         "The files from `score --out` to evaluate, joined by commas. In Python, they can also be arrays, or a dict "
-        "from names to either.",
+        "from names to either. For removal with --follow, they can also be token scores, or the masked data that "
+        "select or trace wrote.",
     )
     follow: str | None = option(
         None, "For removal, a recorded training run to replay. It replaces --model and the training options.", path=True
@@ -271,7 +272,10 @@ class EvaluateOptions:
         maximum=1,
     )
     count: int | None = option(
-        None, "The number of rows that removal leaves out, or that selection trains on.", minimum=1
+        None,
+        "The number of rows that removal leaves out, or that selection trains on. For token scores, it is the number "
+        "of tokens that removal masks.",
+        minimum=1,
     )
     quota: bool = option(
         False,
@@ -338,7 +342,7 @@ class EvaluateOptions:
         needed = {"--model": model, "--data": self.data, "--target": self.target}
         if measure == "removal":
             needed = {"--model or --follow": model or self.follow, "--data": self.data, "--scores": self.scores}
-            needed |= {"--count": self.count or self.fraction} | behaviour
+            needed |= behaviour
         elif measure == "compare":
             needed = {"--model": model, "--fixed": self.fixed} | behaviour
         if missing := [name for name, value in needed.items() if value is None]:
