@@ -63,6 +63,7 @@ def plain_signature(text):
 
 def watch_copies(monkeypatch):
     """Return a list that gains, for each --dedupe, the selected row that each row copies, or -1."""
+    assert gradattr.select  # imported first, since its annotations need the class
     copies, original = [], duplicates.DuplicateFilter
 
     def watched(*arguments):
