@@ -81,6 +81,9 @@ def _run(words: list[str]) -> None:
         hint = " Join a flag's several values with commas, and put a pattern in quotes." if flags else ""
         raise GradattrError(f"Unexpected argument {arguments[len(needed)]!r}.{hint} Usage: {usage(name)}")
 
+    if name == "score" and os.environ.get("WORLD_SIZE", "1") != "1":
+        # In Python this must be asked for, since a script may well score on one rank alone.
+        flags.setdefault("parallel", "ddp")
     result = getattr(gradattr, name)(*arguments, **flags)
     if command.prints_result and os.environ.get("RANK", "0") == "0":
         print(result)
