@@ -32,7 +32,9 @@ from transformers import AutoTokenizer
 
 import gradattr
 from benchmarks.support.models import MODEL, load, run_floor, run_minimal_loop
-from benchmarks.support.stores import make_store, make_store_like
+from benchmarks.support.random_stores import write_random_store
+from benchmarks.support.stores import make_store
+from gradattr.store.reader import read_header
 
 SMALL_MODEL = "EleutherAI/pythia-14m"
 GROUPS = ("stores", "gradients", "training")
@@ -113,7 +115,7 @@ def gradient_cases(rows: list[dict[str, str]], count: int, stored: int) -> Itera
     collect = call("collect", model=MODEL, data="train.jsonl", out=f"{OUT}/store")
     yield Case("collect", size, "load, frozen passes", lambda: run_floor(load(), tokens), *collect)
 
-    explained = range(min(count, 3))
+    explained = range(min(count, 2))
     gradattr.collect(MODEL, "train.jsonl", limit=len(explained), out=store, proj_dim=8192)
     yield Case(
         "explain",
@@ -124,7 +126,7 @@ def gradient_cases(rows: list[dict[str, str]], count: int, stored: int) -> Itera
     )
 
     size, large = f"{stored:,} rows, 135M", f"{store}-enlarged"
-    make_store_like(Path(store), Path(large), stored)
+    write_random_store(Path(large), stored, read_header(gradattr.open_store(store)))
     yield Case("session", size, "load", load, lambda: gradattr.session(large).close())
     model = load()
     with gradattr.session(large) as session:
@@ -199,9 +201,9 @@ def all_cases(rows: list[dict[str, str]], groups: list[str], sizes: list[str]) -
         if "stores" in groups:
             yield from store_cases(rows, (1000, 50_000)[index])
         if "gradients" in groups:
-            yield from gradient_cases(rows, (1, 6)[index], (100, 20_000)[index])
+            yield from gradient_cases(rows, (1, 4)[index], (100, 20_000)[index])
         if "training" in groups:
-            yield from training_cases(rows, (8, 48)[index])
+            yield from training_cases(rows, (8, 24)[index])
     if "gradients" in groups and "small" in sizes:
         yield Case("doctor", "no model", "", lambda: None, *call("doctor"))
 

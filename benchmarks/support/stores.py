@@ -1,4 +1,4 @@
-"""Large stores of random vectors, for timing the commands that read stores."""
+"""A large store of random vectors with its data file, for timing the commands that read stores."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,6 @@ import numpy as np
 from gradattr.config.data import RowOptions
 from gradattr.data import open_rows
 from gradattr.store.header import Checkpoint, Header, Projection
-from gradattr.store.reader import open_store, read_header
 from gradattr.store.shard import RowFacts
 from gradattr.store.writer import open_writer
 
@@ -52,14 +51,3 @@ def make_store(out: Path, count: int, words: list[str]) -> np.ndarray:
         writer.add(numbers, {DIM: vectors}, facts)
         writer.finish()
     return vectors
-
-
-def make_store_like(like: Path, out: Path, count: int) -> None:
-    """Write a store of `count` random vectors that has the header of `like`, so that a session can open it."""
-    store, random = open_store(like), np.random.default_rng(0)
-    (dim,) = store.dims
-    with open_writer(out, read_header(store), hashes=np.arange(count), overwrite=False, shard_rows=None) as writer:
-        for rows in np.array_split(writer.pending(), -(-count // 1000)):
-            facts = RowFacts(*np.zeros((7, len(rows))), [""] * len(rows))
-            writer.add(rows, {dim: random.random((len(rows), dim), np.float32) - 0.5}, facts)
-        writer.finish()
