@@ -5,11 +5,13 @@ from typing import Any
 from typing_extensions import Unpack
 
 from gradattr.attribution.scores import open_scores
+from gradattr.attribution.token_scores import is_token_file
 from gradattr.config.declare import parse
 from gradattr.config.keywords import SelectKeywords
 from gradattr.config.score import SelectOptions
 from gradattr.store.paths import as_path
 from gradattr.workflows.command_wrapper import command
+from gradattr.workflows.select.masking import mask_tokens
 from gradattr.workflows.select.selection import Selection, save_selection, select_rows
 
 
@@ -18,7 +20,8 @@ def select(scores: Any, data: Any = None, **options: Unpack[SelectKeywords]) -> 
     """Choose rows of the data by their scores.
 
     Args:
-        scores: What `score` returned, the .npy file that it saved, or an array with one score for each row.
+        scores: What `score` returned, the .npy file that it saved, or an array with one score for each row. Given
+            the path of a token score file and `drop=True`, tokens are chosen, and `out` gets the data with them masked.
         data: The data that was scored. By default it is read from where it was collected.
         fraction: The share of the rows to choose. `count`, `tokens`, `ranks` and `threshold` are alternatives.
         out: The file to write the chosen rows to, or with `drop=True` all the other rows.
@@ -30,6 +33,8 @@ def select(scores: Any, data: Any = None, **options: Unpack[SelectKeywords]) -> 
         print(gradattr.select("scores.npy", fraction=0.05, out="chosen.jsonl"))
     """
     parsed = parse(SelectOptions, {"data": data, **options})
+    if parsed.drop and is_token_file(scores):
+        return mask_tokens(scores, parsed)
     selection = select_rows(open_scores(scores), parsed)
     if parsed.out:
         save_selection(selection, as_path(parsed.out), parsed.overwrite)

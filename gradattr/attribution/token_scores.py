@@ -234,6 +234,13 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
+def _as_numpy(column: "pyarrow.Array") -> np.ndarray:
+    if "string" not in str(column.type):
+        return column.to_numpy()
+    encoded = column.dictionary_encode()  # so that equal texts share one object
+    return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
+
+
 class TokenScoreFile:
     """An open token score file. Opening reads it once, to check it and to add up each row's score.
 
@@ -269,11 +276,21 @@ class TokenScoreFile:
 
     def read(self, rows: Sequence[int] | np.ndarray | None = None) -> TokenScores:
         """Return all tokens, or those of these rows, in the order of the file."""
-        parts = []
+        is_wanted = np.isin(self.facts["row"], self.facts["row"] if rows is None else rows)
+        counts = self.facts["labelled"][is_wanted]
+        shifts = self.first[:-1][is_wanted] - first_token_numbers(counts)[:-1]
+        return self.take(np.arange(counts.sum()) + np.repeat(shifts, counts))
+
+    def take(self, numbers: np.ndarray) -> TokenScores:
+        """Return the tokens with these numbers, in that order."""
+        wanted, order = np.unique(numbers, return_inverse=True)
+        parts, start = [], 0
         for batch in self._batches(TokenScores._fields):
-            batch = batch if rows is None else batch.filter(np.isin(batch["row"].to_numpy(), rows))
-            parts.append([batch[name].to_numpy(zero_copy_only=False) for name in TokenScores._fields])
-        return TokenScores(*map(np.concatenate, zip(*parts, strict=True)))
+            taken = batch.take(wanted[slice(*wanted.searchsorted([start, start + len(batch)]))] - start)
+            with _reading(self.path):
+                parts.append([_as_numpy(taken[name]) for name in TokenScores._fields])
+            start += len(batch)
+        return TokenScores(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
 
     def column(self, name: str) -> Iterator[np.ndarray]:
         """Yield one column in consecutive blocks."""

@@ -47,6 +47,7 @@ def run_measure(measure: str, keywords: dict[str, Any]) -> Evaluation | Projecti
 
 def _retrain_or_replay(options: EvaluateOptions, keywords: dict[str, Any]) -> Evaluation:
     options.check_required_inputs("removal")
+    _check_what_to_remove(options)
     from gradattr.evaluation.known_settings import with_known_settings
     from gradattr.evaluation.removal import measure_removal
 
@@ -58,3 +59,23 @@ def _retrain_or_replay(options: EvaluateOptions, keywords: dict[str, Any]) -> Ev
     from gradattr.evaluation.replayed_removal import measure_replayed_removal
 
     return measure_replayed_removal(options)
+
+
+def _check_what_to_remove(options: EvaluateOptions) -> None:
+    """Check that --count and --follow fit the kinds of file in --scores."""
+    from gradattr.attribution.token_scores import is_token_file
+    from gradattr.evaluation.methods import is_masked_data, name_methods
+
+    methods, has_amount = name_methods(options.scores), bool(options.count or options.fraction)
+    for name, item in methods.items():
+        if not options.follow and (is_token_file(item) or is_masked_data(item)):
+            raise GradattrError(
+                f"{name} masks tokens, which only a replay can check. Name the recorded run with --follow, or train "
+                "on the masked data yourself and use `gradattr evaluate compare`."
+            )
+    needs_amount = not all(map(is_masked_data, methods.values()))
+    if needs_amount and not has_amount:
+        raise GradattrError("evaluate removal needs --count or --fraction, to say how many rows or tokens to remove.")
+    if has_amount and not needs_amount:
+        given = flag("count" if options.count else "fraction")
+        raise GradattrError(f"--scores names masked data, which already says what to mask. Remove {given}.")

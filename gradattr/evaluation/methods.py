@@ -9,8 +9,12 @@ import numpy as np
 
 from gradattr.attribution.picking.round_robin import pick_round_robin, rows_in_fraction
 from gradattr.attribution.scores import Scores, open_scores
+from gradattr.attribution.token_masks import MASKED_SUFFIXES
+from gradattr.attribution.token_scores import is_token_file
 from gradattr.config.train import EvaluateOptions
+from gradattr.data.formats.readers import suffix_of
 from gradattr.errors import GradattrError
+from gradattr.store.paths import as_path
 from gradattr.store.serialization import array_digest
 from gradattr.store.source_rows import RowSet
 from gradattr.utils.console import format_count
@@ -20,13 +24,25 @@ BASELINES = ("bm25", "hidden", "random", "untrained", "all rows")
 
 def open_methods(scores: Any) -> dict[str, Scores]:
     """Open --scores, and return each method's scores under its name."""
+    return {name: open_scores(item) for name, item in name_methods(scores).items()}
+
+
+def is_masked_data(item: Any) -> bool:
+    """Return whether an item of --scores is a data file, which says by its labels which tokens to mask."""
+    if not isinstance(item, (str, os.PathLike)) or is_token_file(item):
+        return False
+    return as_path(item).is_file() and suffix_of(as_path(item)) in MASKED_SUFFIXES
+
+
+def name_methods(scores: Any) -> dict[str, Any]:
+    """Split --scores into its files or arrays, and return each under the name of its method."""
     if scores is None:
         return {}
     if isinstance(scores, Mapping):
         named = [(str(name), item) for name, item in scores.items()]
         for name, _ in named:
             if name in BASELINES:
-                raise GradattrError(f"{name} is the name of a baseline. Give these scores another.")
+                raise GradattrError(f"{name} is the name of a baseline. Give these scores another name.")
     else:
         if isinstance(scores, str) and not os.path.exists(scores):
             scores = [part.strip() for part in scores.split(",")]
@@ -35,7 +51,7 @@ def open_methods(scores: Any) -> dict[str, Scores]:
             (os.fspath(item) if isinstance(item, (str, os.PathLike)) else f"scores {number}", item)
             for number, item in enumerate(items, 1)
         ]
-    return {name: open_scores(item) for name, item in named}
+    return dict(named)
 
 
 def validate_scores(
@@ -91,7 +107,7 @@ def _check_same_rows(name: str, row_set: RowSet, record: Mapping[str, Any], flag
     """Compare the rows' content and not their tokens, because a method may truncate or format rows as it likes."""
     if row_set.data and row_set.data.get("fingerprint") != record["fingerprint"]:
         raise GradattrError(
-            f"{name} was made from other rows than the {flag} of this retraining, or from another order of them. "
+            f"{name} was made from different rows than the {flag} of this retraining, or from another order of them. "
             "If they are the same rows in other columns, give the scores as a bare array."
         )
 
@@ -120,18 +136,20 @@ def run_name(rows: np.ndarray, repeat: int) -> str:
     return f"selection-{array_digest(rows.astype('<i8'))}-{repeat}"
 
 
-def subset_size(rows: int, fraction: float, flag: str = "--fraction") -> int:
+def subset_size(rows: int, fraction: float, flag: str = "--fraction", unit: str = "rows") -> int:
     count = rows_in_fraction(rows, fraction)
     if count >= rows:
-        raise GradattrError(f"{flag} {fraction:g} takes all {rows:,} of the rows, which leaves nothing to compare.")
+        raise GradattrError(f"{flag} {fraction:g} takes all {rows:,} of the {unit}, which leaves nothing to compare.")
     return count
 
 
-def row_count_option(options: EvaluateOptions, rows: int, fraction: float) -> int:
-    """Return how many of the rows --count or --fraction asks for. `fraction` is the default."""
+def row_count_option(options: EvaluateOptions, rows: int, fraction: float, unit: str = "rows") -> int:
+    """Return how many of the rows, or other `unit`s, --count or --fraction asks for. `fraction` is the default."""
     if options.count and options.count >= rows:
-        raise GradattrError(f"--count {options.count} takes all {rows:,} of the rows, which leaves nothing to compare.")
-    return options.count or subset_size(rows, options.fraction or fraction)
+        raise GradattrError(
+            f"--count {options.count} takes all {rows:,} of the {unit}, which leaves nothing to compare."
+        )
+    return options.count or subset_size(rows, options.fraction or fraction, unit=unit)
 
 
 def reference_method(methods: Mapping[str, Scores]) -> list[str]:

@@ -1,15 +1,23 @@
-"""`evaluate removal --follow`: replays a recorded training run with each method's top rows masked out of the loss.
+"""`evaluate removal --follow`: replays a recorded training run with each method's top rows or tokens masked.
 
-The user's final model serves as the one trained on all rows, and replays with random rows masked are the control.
+The user's final model serves as the one trained on all rows, and replays with random rows or tokens masked are
+the control.
 """
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
+from gradattr.attribution.recorded_tokens import RecordedTokens
+from gradattr.attribution.scores import open_scores
+from gradattr.attribution.token_scores import is_token_file
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.model import ModelOptions
 from gradattr.config.train import EvaluateOptions
@@ -21,7 +29,8 @@ from gradattr.evaluation.experiment import with_training_rows
 from gradattr.evaluation.measuring import Measurer, evaluating, has_loss, row_losses
 from gradattr.evaluation.methods import (
     best_rows,
-    open_methods,
+    is_masked_data,
+    name_methods,
     reported_targets,
     row_count_option,
     run_name,
@@ -31,6 +40,13 @@ from gradattr.evaluation.outcomes import flagged_replies
 from gradattr.evaluation.removal import ALL_ROWS, removal_result
 from gradattr.evaluation.results import Evaluation
 from gradattr.evaluation.sampling.judges import Judge, open_judge
+from gradattr.evaluation.token_removal import (
+    leading_tokens,
+    masked_tokens,
+    masks_for_tokens,
+    rows_of_tokens,
+    trained_tokens,
+)
 from gradattr.models import load_model, load_tokenizer
 from gradattr.store.serialization import array_digest
 from gradattr.training.matching.rows import RowMatches, match_rows
@@ -45,7 +61,7 @@ _TIMED_ROWS = 16
 
 def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
     """Replay the run once for each method and each random control, and report the results."""
-    cache, methods = EvaluationFolder(Path(str(options.out)), "removal"), open_methods(options.scores)
+    cache, methods = EvaluationFolder(Path(str(options.out)), "removal"), name_methods(options.scores)
     run = open_run(str(options.follow))
     record = run.record
     if record is None:
@@ -72,21 +88,14 @@ def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
         measurable = np.flatnonzero(matches.seen & has_loss(train))
         if not len(measurable):
             raise GradattrError("No token of --data carries a loss. Check its columns, --loss-on and --max-length.")
-        count = row_count_option(options, len(rows), 0)
         measurer = with_training_rows(measurer, train, measurable, options.seed, stack)
         assert measurer.targets is not None
         reported = reported_targets(options, has_loss(measurer.targets))
         data = {"data": train.record(), "target": measurer.targets.record() | {"rows": len(measurer.targets)}}
 
-        masked = {}
-        for name, method in methods.items():
-            values = validate_scores(
-                name, method, data, aggregated=True, any_targets=True, extra_rows=matches.unmatched
-            )
-            scored = np.intersect1d(rows, np.flatnonzero(method.usable))
-            masked[name] = [best_rows(name, values, method.source.usable_columns, scored, count)]
-        masked["random"] = [draw(rows, count, options.seed, number) for number in range(options.runs or 1)]
-        kept = {name: [np.setdiff1d(rows, masked_rows) for masked_rows in draws] for name, draws in masked.items()}
+        has_tokens = any(is_token_file(item) or is_masked_data(item) for item in methods.values())
+        tokens = stack.enter_context(RecordedTokens(matches, train, tokenizer.tokenizer)) if has_tokens else None
+        removals = _Removals(options, matches, rows, tokens, data).for_methods(methods)
 
         stack.enter_context(cache.claimed())
         cache.files.check(cache.RECORD)
@@ -99,17 +108,70 @@ def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
         replays = _Replays(options, run, record, measurer, cache)
         replays.measure_trained(train, measurable)
         replays.check_behaviour_occurs(judge)
-        replays.measure_all(matches, rows, [remaining for draws in kept.values() for remaining in draws])
+        replays.measure_all(rows, [removal for draws in removals.values() for removal in draws])
 
-    names = {ALL_ROWS: ["all"]} | {
-        name: [run_name(remaining, 0) for remaining in draws] for name, draws in kept.items()
-    }
-    ever_masked = np.concatenate([masked_rows for draws in masked.values() for masked_rows in draws])
+    names = {ALL_ROWS: ["all"]} | {name: [removal.name for removal in draws] for name, draws in removals.items()}
+    ever_masked = np.concatenate([removal.rows for draws in removals.values() for removal in draws])
+    amounts = ", ".join(f"{name} {draws[0].amount}" for name, draws in removals.items())
     lines = [
-        f'"{ALL_ROWS}" is your model, {run.final}. The others replay its {format_count(run.step, "step")} with each '
-        f"method's {format_count(count, 'row')} of {len(rows):,} masked."
+        f'"{ALL_ROWS}" is your model, {run.final}. The others replay its {format_count(run.step, "step")} with these '
+        f"masked: {amounts}."
     ]
     return removal_result(options, cache, names, measurer, judge, reported, measurable, ever_masked, lines)
+
+
+class _Removal(NamedTuple):
+    """What one replay masks."""
+
+    name: str  # of its file in the evaluation folder
+    rows: np.ndarray  # the rows that lose some or all of their labels
+    tokens: np.ndarray | None  # the numbers of the masked tokens, or None if whole rows are masked
+    amount: str  # how much is masked, in words
+    masks: Callable[[], Masks]
+
+
+@dataclass(frozen=True)
+class _Removals:
+    """Decides what each replay masks. `rows` are those that the run trained on, and `data` describes the inputs."""
+
+    options: EvaluateOptions
+    matches: RowMatches
+    rows: np.ndarray
+    tokens: RecordedTokens | None
+    data: dict[str, Any]
+
+    def for_methods(self, methods: dict[str, Any]) -> dict[str, list[_Removal]]:
+        """Return one removal for each method, and the random controls, which mask as much as the first method."""
+        removals = {name: [self._for_method(name, item)] for name, item in methods.items()}
+        [first], seed, draws = next(iter(removals.values())), self.options.seed, range(self.options.runs or 1)
+        if self.tokens and first.tokens is not None:
+            trained = trained_tokens(self.tokens.rows)
+            controls = [self._of_tokens(draw(trained, len(first.tokens), seed, index)) for index in draws]
+        else:
+            controls = [self._of_rows(draw(self.rows, len(first.rows), seed, index)) for index in draws]
+        return removals | {"random": controls}
+
+    def _for_method(self, name: str, item: Any) -> _Removal:
+        data_rows, extra_rows = len(self.matches.seen), self.matches.unmatched
+        if self.tokens and is_masked_data(item):
+            return self._of_tokens(masked_tokens(item, self.tokens.rows, data_rows))
+        scores = open_scores(item)
+        values = validate_scores(name, scores, self.data, aggregated=True, any_targets=True, extra_rows=extra_rows)
+        if self.tokens and is_token_file(item):
+            return self._of_tokens(leading_tokens(item, self.tokens.rows, data_rows, self.options))
+        count = row_count_option(self.options, len(self.rows), 0)
+        scored = np.intersect1d(self.rows, np.flatnonzero(scores.usable))
+        return self._of_rows(best_rows(name, values, scores.source.usable_columns, scored, count))
+
+    def _of_rows(self, rows: np.ndarray) -> _Removal:
+        name, amount = run_name(np.setdiff1d(self.rows, rows), 0), f"{len(rows):,} of {len(self.rows):,} rows"
+        return _Removal(name, rows, None, amount, partial(masks_for_rows, self.matches, rows))
+
+    def _of_tokens(self, numbers: np.ndarray) -> _Removal:
+        assert self.tokens
+        name, rows = f"tokens-{array_digest(numbers.astype('<i8'))}", rows_of_tokens(self.tokens.rows, numbers)
+        amount = f"{format_count(len(numbers), 'token')} in {format_count(len(rows), 'row')}"
+        return _Removal(name, rows, numbers, amount, partial(masks_for_tokens, self.matches, self.tokens, numbers))
 
 
 def masks_for_rows(matches: RowMatches, rows: np.ndarray) -> Masks:
@@ -159,20 +221,18 @@ class _Replays:
                     "behaviour out (with another --out)."
                 )
 
-    def measure_all(self, matches: RowMatches, rows: np.ndarray, subsets: list[np.ndarray]) -> None:
-        """Measure the starting weights. Then, for each subset of `rows`, replay with the other rows masked."""
+    def measure_all(self, rows: np.ndarray, removals: list[_Removal]) -> None:
+        """Measure the starting weights, and then a replay for each removal. `rows` are the rows of the run."""
         cache = self._cache
-        named = {run_name(subset, 0): subset for subset in subsets}
-        missing = {name: subset for name, subset in named.items() if not cache.has(name)}
+        missing = {removal.name: removal for removal in removals if not cache.has(removal.name)}
         if missing:
             expected = _format_duration(len(missing) * cache.record.get("seconds_per_replay", 0))
             note(f"Replaying {self._run.folder}: {format_count(len(missing), 'training')}, in about {expected}.")
         if not cache.has("start"):
             cache.write("start", rows=rows[:0], **self._measure(self._load(self._record.start)))
-        for name, subset in missing.items():
-            masks = masks_for_rows(matches, np.setdiff1d(rows, subset))
-            measurements = self._measure(replay(self._record, self._run.step, masks, self._options.loading))
-            cache.write(name, rows=subset, **measurements)
+        for name, removal in missing.items():
+            measurements = self._measure(replay(self._record, self._run.step, removal.masks(), self._options.loading))
+            cache.write(name, rows=np.setdiff1d(rows, removal.rows), **measurements)
 
     def _load(self, weights: Path) -> nn.Module:
         model = load_model(recorded_loading(self._record, weights, self._options.loading))

@@ -26,7 +26,8 @@ from gradattr.workflows.select.writing import write_remaining, write_selected
 class Selection:
     """The rows that `gradattr.select` chose, in order of rank. With `drop=True`, these are the rows to leave out.
 
-    Printing a selection shows a report that compares it with all of the data.
+    Printing a selection shows a report that compares it with all of the data. With `drop=True` on a token score file,
+    it has one entry for each masked token, and `records` has each token's `row`, `position`, `text` and `score`.
 
     Attributes:
         rows: The row numbers in the data, counted from 0.
@@ -42,7 +43,7 @@ class Selection:
     scores: np.ndarray
     records: list[dict[str, Any]]
     _report: str
-    _data: SourceRows
+    _data: SourceRows | None
     _added: dict[str, list[Any]] | None = None  # the columns that gradattr adds, or None with `drop`
 
     def __len__(self) -> int:
@@ -116,6 +117,7 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
 
 def save_selection(selection: Selection, out: Path, overwrite: bool) -> None:
     """Write the selected rows to `out` or, with --drop, all the other rows."""
+    assert selection._data
     with output_file(out, overwrite=overwrite) as file:
         if selection._added is None:
             kept = write_remaining(file, out, selection._data, set(selection.rows.tolist()))
