@@ -7,7 +7,8 @@ those parts, so all appearances of a token have one number (see token_scores.py)
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,19 @@ from gradattr.data.examples import TokenFile, serialize
 from gradattr.data.shapes.content import Tokens
 from gradattr.training.matching.rows import Part, RowMatches, example_key
 from gradattr.training.record.steps import RecordedExample
+
+
+class _SeenPart(NamedTuple):
+    """A distinct part of a row that the run trained on."""
+
+    part: Part
+    key: int  # the `example_key` of the example that it is in
+    number: int  # its place in the temporary file of parts
+    ends_row: bool  # another row follows it in its sequence, so packing did not cut it short
+
+    @property
+    def length(self) -> int:
+        return self.part.stop - self.part.start
 
 
 class RecordedTokens:
@@ -35,11 +49,14 @@ class RecordedTokens:
             parts_by_row = _distinct_parts(matches, part_file)
             parts = Examples(part_file, None, {})
             for row in range(matches.count):
-                by_offset = sorted(parts_by_row[row], key=lambda item: (item[0].offset, item[0].start - item[0].stop))
-                may_overlap = sum(part.offset == by_offset[0][0].offset for part, _, _ in by_offset) > 1
+                in_order = sorted(parts_by_row[row], key=lambda seen: (seen.part.offset, -seen.length))
+                may_overlap = any(
+                    earlier.ends_row or earlier.part.offset == later.part.offset
+                    for earlier, later in pairwise(in_order)
+                )
                 joined: list[Tokens] = []
                 start = 0
-                for part, key, number in by_offset:
+                for part, key, number, _ in in_order:
                     sides = [Tokens(sequence.ids, sequence.labels) for sequence in parts.sequences(number)]
                     joined, start = _join(joined, sides, start, may_overlap)
                     self._starts[row, key, part.start] = start
@@ -72,8 +89,8 @@ class RecordedTokens:
         return numbers
 
 
-def _distinct_parts(matches: RowMatches, file: TokenFile) -> dict[int, list[tuple[Part, int, int]]]:
-    """Write each distinct part to `file`. Return each row's parts, with their example's key and number in the file."""
+def _distinct_parts(matches: RowMatches, file: TokenFile) -> dict[int, list[_SeenPart]]:
+    """Write each distinct part to `file`, and return the parts of each row."""
     parts_by_row, seen = defaultdict(list), set()
     for step, parts_by_example in matches.steps():
         for example, parts in zip(step.examples, parts_by_example, strict=True):
@@ -82,8 +99,9 @@ def _distinct_parts(matches: RowMatches, file: TokenFile) -> dict[int, list[tupl
                 continue
             seen.add(key)
             for part in parts:
+                ends_row = part.stop < len(example.sequences[0].ids)
                 for row in part.rows:
-                    parts_by_row[row].append((part, key, len(file)))
+                    parts_by_row[row].append(_SeenPart(part, key, len(file), ends_row))
                 file.append(serialize(_part_tokens(example, part), 0, ""), source=0, line=0, origin=0, weight=1.0)
     return parts_by_row
 

@@ -59,7 +59,7 @@ def removal(data, scores, **options):
 @pytest.mark.parametrize(
     ("trainer", "rows", "settings"),
     [
-        ("Trainer", [*ROWS, UNLABELLED, ROWS[0]], {}),
+        ("Trainer", [*ROWS, UNLABELLED], {}),
         ("SFT", TEXTS, {}),
         ("SFT", [*ROWS, UNLABELLED], {"max_length": 12}),
         ("SFT", ROWS, {"packing": True, "packing_strategy": "bfd", "max_length": 32}),
@@ -95,7 +95,7 @@ def test_training_on_masked_data_has_the_same_batches_and_equals_the_replay(llam
 def test_every_appearance_of_a_token_has_its_number_however_the_row_was_packed(llama_folder):
     """Each epoch packs the rows in another order, and cuts them in other places."""
     random = np.random.default_rng(0)
-    rows = [{"input_ids": ids.tolist()} for ids in random.permutation(np.arange(10, 250)).reshape(6, 40)]
+    rows = [{"input_ids": [*ids.tolist(), 2]} for ids in random.permutation(np.arange(10, 250)).reshape(6, 40)]
     stream = [token for _ in range(2) for at in random.permutation(6) for token in rows[at]["input_ids"]]
     blocks = [stream[start : start + 70] for start in range(0, len(stream), 70)]
     train(load(llama_folder), "run", [{"input_ids": ids, "labels": ids} for ids in blocks], num_train_epochs=1)

@@ -106,7 +106,7 @@ def _find_phrases(tokens: TokenScores, effect: float) -> list[Phrase]:
             if len(rows) < _MIN_ROWS or share < _MIN_SHARE:
                 failed.add(label)
             else:
-                grower.is_free[numbers] = False
+                grower.take(numbers)
                 text = "".join(tokens.text[spans[0]]).strip()
                 phrases.append(Phrase(text, share, _highest_first(rows, by_row), np.unique(numbers)))
     return sorted(phrases, key=lambda phrase: -phrase.share)
@@ -117,10 +117,16 @@ class _PhraseGrower:
 
     def __init__(self, tokens: TokenScores) -> None:
         self._tokens = tokens
-        self._mean, self._deviation = tokens.score.mean(dtype=np.float64), tokens.score.std(dtype=np.float64)
         labels, first = np.unique(tokens.label, return_index=True)
         is_special = [bool(_SPECIAL_TOKEN.fullmatch(text)) for text in tokens.text[first]]
-        self.is_free = ~np.isin(tokens.label, labels[is_special])
+        self.is_free = np.ones(len(tokens.label), bool)
+        self.take(np.flatnonzero(np.isin(tokens.label, labels[is_special])))
+
+    def take(self, numbers: np.ndarray) -> None:
+        """Keep these tokens out of later phrases, and out of the noise that those are compared with."""
+        self.is_free[numbers] = False
+        others = self._tokens.score[self.is_free] if self.is_free.any() else np.zeros(1)
+        self._mean, self._deviation = others.mean(dtype=np.float64), others.std(dtype=np.float64)
 
     def harmful_spans(self, label: int) -> list[range]:
         """Return the token numbers of each harmful occurrence of the phrase around this token, whole ones first."""
