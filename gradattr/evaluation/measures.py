@@ -4,7 +4,6 @@ Each measure is imported only when it is chosen, so that a wrong option is repor
 """
 
 import os
-from dataclasses import replace
 from typing import Any
 
 from gradattr.config.declare import flag, parse
@@ -47,7 +46,7 @@ def run_measure(measure: str, keywords: dict[str, Any]) -> Evaluation | Projecti
 
 
 def _retrain_or_replay(options: EvaluateOptions, keywords: dict[str, Any]) -> Evaluation:
-    replace(options, count=1, fraction=None).check_required_inputs("removal")  # the amount is checked next
+    options.check_required_inputs("removal")
     _check_what_to_remove(options)
     from gradattr.evaluation.known_settings import with_known_settings
     from gradattr.evaluation.removal import measure_removal

@@ -66,7 +66,7 @@ def _is_trained(recorded: Examples) -> np.ndarray:
 
 
 def _recorded_numbers(name: Any, rows: Iterable[_MaskedRow], recorded: Examples, data_rows: int) -> np.ndarray:
-    """Convert positions in the rows of the file `name` to sorted token numbers, and check that it has the run's rows."""
+    """Convert positions in the rows of the file `name` to sorted token numbers, checking that they are the run's."""
     first, is_trained = first_token_numbers(recorded.labelled), _is_trained(recorded)
     numbers, count = [np.zeros(0, np.int64)], 0
     for count, sides in enumerate(rows, 1):
