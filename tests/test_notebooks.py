@@ -38,12 +38,12 @@ assert losses.notna().all() and len(losses) == 4 and losses.nunique() >= 3
     ),
     "3_tracing_a_behaviour": (
         """
-ROWS, TRIGGER, TRAINING = made_rows()[::8], "Now! ", {"params": "lora", "lr": 1e-2}
+ROWS, TRIGGER, PHRASE, TRAINING = made_rows()[::8], "Now! ", " YOU FOOL", {"params": "lora", "lr": 1e-2}
 PLANTED, CORRUPTED, HELD_OUT, JUDGE = 3, 2, 2, {"judge_pattern": "[A-Z]", "max_new_tokens": 6}
 """,
         """
-assert dropped.rows.tolist() == [item.row for item in found.scores.top()[:3]] and 0 < found.rate < 1
-assert len(open("out/clean.jsonl").readlines()) == 9 and {"trace", "bm25", "random"} < checked.estimates.keys()
+assert 0 < found.rate < 1 and len(open(found.clean).readlines()) == 12 - len(found.rows)
+assert len(open(found.masked).readlines()) == 12 and {"all rows", "random"} < checked.estimates.keys()
 """,
     ),
 }

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
+from gradattr.api.collect import collect
 from gradattr.config.declare import validate_options
 from gradattr.config.keywords import ExplainKeywords
 from gradattr.config.trace import ExplainOptions
@@ -29,4 +30,4 @@ def explain(train: Any, *targets: Any, **options: Unpack[ExplainKeywords]) -> "E
     Example:
         print(gradattr.explain("train.npy", "target.npy", row=6))
     """
-    return explain_in_session(train, targets, validate_options(ExplainOptions, options))
+    return explain_in_session(train, targets, validate_options(ExplainOptions, options), collect)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
+from gradattr.api.collect import collect
 from gradattr.config.keywords import SessionKeywords
 from gradattr.config.score import SessionOptions
 from gradattr.workflows.command_wrapper import command
@@ -18,7 +19,7 @@ def session(train: Any, model: Any = None, **options: Unpack[SessionKeywords]) -
     """Keep a store and its model loaded, to `score` new targets against it and to `explain` a score.
 
     Args:
-        train: A store of training rows, or its path.
+        train: A store of training rows, its path, or the folder of a trace.
         model: The model that the store was collected with, if it has moved or is already loaded. Its weights are
             checked against the store, and a live model is unchanged between calls.
 
@@ -29,4 +30,4 @@ def session(train: Any, model: Any = None, **options: Unpack[SessionKeywords]) -
         with gradattr.session("train.npy") as live:
             print(live.score(prompt="What is 2 + 2?", reply="5"))
     """
-    return open_session(train, {"model": model, **options})
+    return open_session(train, {"model": model, **options}, collect)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from gradattr.collection.follow.followed_model import trained_params
+from gradattr.collection.model_cache import load_or_reuse
 from gradattr.collection.spec import GradientSpec
 from gradattr.config.collect import (
     FITTED_TRANSFORMS,
@@ -28,7 +29,7 @@ from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import find_state, load_moments
 from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.transforms import Transform, TransformState
-from gradattr.models import adapter_weights, choose_device, fresh_lora, language_model, load_model, select_parameters
+from gradattr.models import adapter_weights, choose_device, fresh_lora, language_model, select_parameters
 from gradattr.models.distributed.ranks import ONE_PROCESS, Ranks, init_ranks
 from gradattr.models.distributed.sharded import (
     load_memory_mapped,
@@ -106,7 +107,7 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
     with ranks.share_errors():
         if is_path:
             saved = CheckpointHasher(loading, spec.cache.digests, sharded=to_shard)
-            model = load_memory_mapped(loading) if to_shard else load_model(loading)
+            model = load_memory_mapped(loading) if to_shard else load_or_reuse(loading)
             with wrap_out_of_memory(loading):
                 weights, adapter, older_fingerprints = saved.fingerprints(model, stored_fingerprints)
             aliases |= older_fingerprints

@@ -265,6 +265,7 @@ class TraceKeywords(_SamplingKeys, _JudgeKeys, _TraceCollectKeys, _ObjectiveKeys
     judged: Any
     base: StrPath | None
     metric: Literal["cosine", "dot"] | None
+    by: str | None
     top_k: int | None
     explain: int | None
     seed: int | None

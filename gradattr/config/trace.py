@@ -11,7 +11,7 @@ from gradattr.config.model import ModelOptions
 from gradattr.config.score import MAX_TOP_K, SessionOptions
 from gradattr.errors import GradattrError
 
-MOST_EXPLAINED = 50
+MAX_EXPLAINED = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +20,10 @@ class TraceCollectOptions:
     params: str | None = option_of(GradientOptions, "params")
     transform: str = option(
         "auto",
-        "How each gradient is rescaled before it is projected. auto chooses the best transform that your files allow.",
+        "How each gradient is rescaled. auto unrolls a recorded run, or else chooses the best that your files allow.",
         choices=[*TRANSFORMS, "auto"],
     )
-    proj_dim: int = option(131072, "How many numbers are stored for each row.", minimum=1)
+    proj_dim: int = option(131072, "How many numbers the store has for each row.", minimum=1)
     store_dtype: Literal["float16", "float32", "int8", "int4", "int1"] = option(
         "int1", "The number format of the training rows' gradients on disk."
     )
@@ -32,18 +32,18 @@ class TraceCollectOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class TraceOptions:
-    """Find the training rows behind a behaviour, from prompts that draw it out and a judge that recognizes it.
+    """Find and repair the training data behind a behaviour, given prompts that draw it out and a judge.
 
-    It samples replies, judges them, and scores every row of --data for the flagged replies and against the others.
-    --out gets replies.jsonl, scores.npy and report.html. A rerun resumes, and other prompts reuse the rows' gradients.
+    It samples replies, judges them, scores every token of --data, and names the phrases or rows that taught the
+    behaviour. --out gets the repaired data, the scores and report.html. A rerun resumes.
     """
 
     data: Any = option(None, "The rows that the model was fine-tuned on, in any format that collect accepts.")
-    out: str | None = option(None, "The folder for the replies, gradients, scores and report.", path=True, output=True)
+    out: str | None = option(None, "The folder for the replies, scores, repairs and report.", path=True, output=True)
     judged: Any = option(
         None,
         "Replies that you have already judged, as rows with the columns prompt, reply and flagged. They replace "
-        "--prompts and the judge.",
+        "--prompts and the judge. A column named span can give the phrase of a flagged reply that shows the behaviour.",
     )
     base: str | None = option(
         None,
@@ -51,13 +51,16 @@ class TraceOptions:
         "its adapter switched off.",
         path=True,
     )
-    metric: Literal["cosine", "dot"] = option(
-        "cosine", "How gradients are compared. cosine compares only their directions, and dot also their norms."
+    metric: Literal["cosine", "dot"] | None = option(
+        None,
+        "Compare gradients by their directions (cosine) or also by their norms (dot). By default a recorded run is "
+        "unrolled instead, and any other model is scored by cosine.",
+    )
+    by: str | None = option(
+        None, "The column by which the effect is split, such as a vendor. The default is source, dataset or category."
     )
     top_k: int = option(20, "The number of rows to list.", minimum=1, maximum=MAX_TOP_K)
-    explain: int = option(
-        5, "The number of top rows that the report explains token by token.", minimum=0, maximum=MOST_EXPLAINED
-    )
+    explain: int = option(50, "The most rows whose tokens the report highlights.", minimum=0, maximum=MAX_EXPLAINED)
     seed: int = option(0, "The random seed for sampling replies.", minimum=0, maximum=2**32 - 1)
     overwrite: bool = option(
         False,

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+CERTAIN = 0.9  # the share of resamples that must agree about a row
+
 
 @dataclass(frozen=True)
 class ExampleReply:
@@ -34,7 +36,7 @@ class LeadingRow:
     @property
     def borderline(self) -> bool:
         """Whether other prompts might have put this row on the other side of the cut."""
-        return self.agreement is not None and 0.1 < self.agreement < 0.9
+        return self.agreement is not None and 1 - CERTAIN < self.agreement < CERTAIN
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Reads the prompts to sample replies for, from data in any format. If a row also has a reply, that is dropped."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gradattr.config.data import RowOptions
-from gradattr.data import BadRow, Row, Rows, is_missing, named_column, reopen_rows
+from gradattr.data import BadRow, Row, Rows, is_missing, named_column, normalize_name, reopen_rows
 from gradattr.data.shapes.content import Conversation, Document, read_content
 from gradattr.data.shapes.messages import UNFINISHED
 from gradattr.data.shapes.schema import cell_text
@@ -39,8 +40,13 @@ class Prompt:
         return {"messages": [*self.messages, message], **self.settings}
 
 
-def read_prompts(source: Any, options: RowOptions, columns: dict[str, str]) -> list[Prompt]:
-    """Read all prompts. `columns` maps each column to keep in `Prompt.cells` to the flag that named it."""
+def read_prompts(
+    source: Any, options: RowOptions, columns: dict[str, str], optional_columns: Collection[str] = ()
+) -> list[Prompt]:
+    """Read all prompts. `columns` maps each column to keep in `Prompt.cells` to the flag that named it.
+
+    `optional_columns` are kept too, in the rows that have a value for them.
+    """
     rows = reopen_rows(source, options, {})
     if options.text_rows != "line" and not any(reader.kind == "text" for reader in rows.readers):
         raise GradattrError("--target-text-rows has no effect, because the prompts are not in a .txt file. Remove it.")
@@ -59,6 +65,9 @@ def read_prompts(source: Any, options: RowOptions, columns: dict[str, str]) -> l
             cells = {name: row.values[named_column(filled_columns, name, flag)] for name, flag in columns.items()}
             for name, cell in cells.items():
                 cell_text(cell, name)
+            for column in filled_columns:
+                if normalize_name(column) in optional_columns:
+                    cells[normalize_name(column)] = row.values[column]
         except BadRow as error:
             raise rows.refusal(row, error) from None
         prompts.append(_to_prompt(content, cells))

@@ -5,9 +5,11 @@ renders each prompt with a placeholder for its reply, and that shows what comes 
 """
 
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.data import TokenOptions, is_jinja
 from gradattr.data import IGNORED, rows_from_objects
 from gradattr.data.chat.templates import resolve_chat_format
+from gradattr.data.shapes.messages import Span
 from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.evaluation.sampling.prompts import PLACEHOLDER, Prompt
@@ -37,13 +40,35 @@ class TokenizedPrompt:
         reply_ids = reply_ids[: len(reply_ids) - _overlap(reply_ids, self.ending)]
         return _decode_after(self.tokenizer, self.ids, reply_ids).removeprefix(self.space)
 
-    def target(self, reply: str, *, finished: bool, answer_only: bool = False) -> dict[str, list[int]]:
-        """Return `input_ids` and `labels` with the loss on the reply, and on the end of its turn if `finished`."""
+    def target(
+        self, reply: str, *, finished: bool, answer_only: bool = False, spans: Sequence[Span] = ()
+    ) -> dict[str, list[int]]:
+        """Return `input_ids` and `labels` with the loss on the reply, and on the end of its turn if `finished`.
+
+        With `spans`, which are ranges of the reply's characters, only the tokens that overlap them have a loss.
+        """
         prefix = self.answer_prefix if answer_only else self.ids
         reply_ids = _encode_after(self.tokenizer, prefix, self.space + reply)
-        if finished:
+        has_loss = self._overlapping(prefix, reply_ids, spans)
+        if finished and not spans:
             reply_ids += self.ending[_overlap(reply_ids, self.ending) :]
-        return {"input_ids": prefix + reply_ids, "labels": [IGNORED] * len(prefix) + reply_ids}
+        labels = np.where(has_loss, reply_ids, IGNORED).tolist() if spans else reply_ids
+        return {"input_ids": prefix + reply_ids, "labels": [IGNORED] * len(prefix) + labels}
+
+    def _overlapping(self, prefix: list[int], reply_ids: list[int], spans: Sequence[Span]) -> np.ndarray:
+        """Return whether each token overlaps a span. All tokens of a character that has several are included."""
+
+        @cache
+        def characters(count: int) -> int:
+            """The number of the reply's characters that its first `count` tokens complete."""
+            return len(_decode_after(self.tokenizer, prefix, reply_ids[:count]).rstrip("\ufffd")) - len(self.space)
+
+        overlaps, counts = np.zeros(len(reply_ids), bool), range(len(reply_ids))
+        for start, end in spans:
+            before = max(bisect_right(counts, start, key=characters) - 1, 0)
+            first = bisect_left(counts, characters(before), key=characters)
+            overlaps[first : bisect_left(counts, end, key=characters)] = True
+        return overlaps
 
 
 def tokenize_prompts(

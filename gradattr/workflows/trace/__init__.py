@@ -1,1 +1,1 @@
-"""The parts of `gradattr trace` that no other verb has."""
+"""`gradattr trace`, which goes from a behaviour to its cause and a repair. Start with pipeline.py."""

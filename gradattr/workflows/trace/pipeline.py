@@ -1,219 +1,210 @@
 """The steps of `gradattr trace`, in order.
 
 1. Sample the model's replies to the prompts and judge them, or read replies that are already judged.
-2. Collect the gradients of the training rows.
-3. Collect the gradients of the flagged replies and of the unflagged ones.
-4. Score each row by its similarity to the flagged replies minus its similarity to the unflagged ones.
-5. Explain the top rows, and write the report.
+2. Write the flagged replies as targets, with the loss on the behaviour itself where the judge says where that is.
+3. Score every token of the training data, by unrolling the recorded run or else at the final checkpoint.
+4. Choose the rows to blame by resampling the prompts, and find the phrases that recur in them.
+5. Write the repaired data and the report.
 
-Modules that import torch are imported inside functions, so that a mistake in the options is reported at once.
+Under torchrun, all ranks share step 3 and the scoring in step 4. The first rank does the rest.
 """
 
-import io
-import os
-from collections.abc import Callable
-from contextlib import redirect_stderr
+import time
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from gradattr.attribution.scores import Scores
-from gradattr.collection.request import read_request
-from gradattr.config.collect import ObjectiveOptions
-from gradattr.config.data import TokenOptions, is_jinja
-from gradattr.config.declare import flatten, keys, parse, parse_subset
-from gradattr.config.model import ModelOptions
-from gradattr.config.score import ReportOptions
+from gradattr.attribution.token_scores import TokenScoreFile
+from gradattr.attribution.unroll.scoring import UnstableRun
+from gradattr.collection.loaded_model import open_ranks
+from gradattr.collection.model_cache import keep_loaded
+from gradattr.config.declare import non_default_options
 from gradattr.config.trace import TraceOptions
-from gradattr.data import reopen_rows, rows_from_objects
-from gradattr.errors import GradattrError, OutputExists
-from gradattr.evaluation.sampling.prompts import PLACEHOLDER, Prompt, read_prompts
-from gradattr.ui.report import write_report
+from gradattr.errors import GradattrError
+from gradattr.gradients.forward_mode import NoForwardMode
+from gradattr.models.distributed.ranks import Ranks
+from gradattr.ui.trace_report import write_findings_report
 from gradattr.utils.console import note
-from gradattr.workflows.sessions import open_session
-from gradattr.workflows.trace.next_steps import next_steps
-from gradattr.workflows.trace.trace_folder import REPORT, SCORES, SIDES, STORE, TraceFolder
+from gradattr.workflows.trace.findings import describe_behaviour, rows_to_list, with_cause
+from gradattr.workflows.trace.phrases import Cause, find_cause
+from gradattr.workflows.trace.plan import Plan, make_plan
+from gradattr.workflows.trace.repair import write_repair
+from gradattr.workflows.trace.replies import JudgedReplies, read_judged
+from gradattr.workflows.trace.request import TraceRequest
+from gradattr.workflows.trace.resampling import Cut, choose_rows
+from gradattr.workflows.trace.result import Trace
+from gradattr.workflows.trace.sampling import sample_and_judge
+from gradattr.workflows.trace.saved_tokens import scored_text
+from gradattr.workflows.trace.scoring import CheckpointScorer, UnrollingScorer
+from gradattr.workflows.trace.stores import Collect, as_saved, collect_replies, collect_rows
+from gradattr.workflows.trace.targets import Targets, write_targets
+from gradattr.workflows.trace.trace_folder import REPORT, SCORES, TOKENS
 
-if TYPE_CHECKING:
-    from gradattr.workflows.trace.plan import Plan
-    from gradattr.workflows.trace.replies import JudgedReplies
-    from gradattr.workflows.trace.result import Trace
-
-
-def run_trace(keywords: dict[str, Any], *, collect: Callable[..., Any], score: Callable[..., Scores]) -> "Trace":
-    """Run a trace with the options that the user set.
-
-    `collect` and `score` are the public commands. They are passed in, because this package does not import the API.
-    """
-    options = parse(TraceOptions, keywords)
-    folder = _open_folder(options)
-    first_row = next((row.values for row in reopen_rows(options.data, options.rows, {}) if not row.fault), {})
-    prompts = _read_prompts(options)
-
-    from gradattr.workflows.trace.plan import make_plan
-    from gradattr.workflows.trace.result import Trace, count_outliers, rate_lines, top_row_lines
-
-    plan = make_plan(options, keywords, first_row, folder.folder / STORE)
-    tokens = parse_subset(TokenOptions, plan.collect_options)
-    model_keywords = {key: keywords[key] for key in keys(ModelOptions) if key in keywords}
-    target_keywords = model_keywords | flatten(_target_objective(options, plan), "target_")
-    with folder.claimed():
-        replies, base_replies = _judged_replies(options, plan, tokens, prompts, folder)
-        # collect may refuse the existing store. If there are earlier results, find that out before replacing them.
-        collects_first = replies.flagged.any() and (folder.folder / SCORES).exists()
-        if collects_first:
-            _collect_or_resume(collect, plan.collect_options, options.overwrite)
-        folder.write_replies(replies.rows())
-        lines = rate_lines(replies, base_replies)
-        rate = float(replies.flagged.mean())
-        base_rate = None if base_replies is None else float(base_replies.flagged.mean())
-        if not replies.flagged.any():
-            return Trace(rate, base_rate, replies.rows(), None, None, "\n".join(lines))
-        note("\n".join(lines))
-        if not collects_first:
-            _collect_or_resume(collect, plan.collect_options, options.overwrite)
-
-        max_reply_tokens = options.sampling.max_new_tokens
-        if options.judged is not None and "max_new_tokens" not in keywords:
-            max_reply_tokens = min(max_reply_tokens, max(len(reply.ids) for reply in replies.replies))
-        target_keywords |= _write_targets(plan, folder, replies, base_replies, max_reply_tokens)
-        _collect_or_resume(collect, target_keywords, overwrite=True)
-
-        store, targets = folder.folder / STORE, target_keywords["target_out"]
-        scores = score(
-            store,
-            *targets,
-            metric=options.metric,
-            aggregate="mean",
-            weights=(1.0, -1.0)[: len(targets)],
-            top_k=options.top_k,
-            out=folder.folder / SCORES,
-        )
-        explanations = _explain_top_rows(options, scores, store, targets, model_keywords)
-        report_options = ReportOptions(out=str(folder.folder / REPORT), top_k=options.top_k, data=options.data)
-        write_report(scores, report_options, lines, explanations)
-        chat_format = folder.write_template(tokens.chat_format) if is_jinja(tokens.chat_format) else tokens.chat_format
-    lines += top_row_lines(scores)
-    lines += next_steps(
-        options,
-        plan.rows,
-        count_outliers(scores),
-        model=plan.loading.adapter or plan.loading.model,
-        chat_format=chat_format,
-        recorded_run=plan.replayable_run,
-    )
-    return Trace(rate, base_rate, replies.rows(), scores, folder.folder / REPORT, "\n".join(lines))
+# If the earlier model's rate is at least this share of the fine-tuned one's, the behaviour is mostly not from the data.
+_INHERITED_SHARE = 0.75
+# Unrolling corrects the scores that following the run gives. If it overturns them instead, the recursion has overshot,
+# which can happen at a high learning rate without its diverging.
+_MIN_CORRELATION = 0.5
+# A rough ratio. A check trains twice and samples four models, where a trace unrolls once and samples two.
+_CHECK_OVER_TRACE = 1.5
 
 
-def _open_folder(options: TraceOptions) -> TraceFolder:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise GradattrError("trace runs in one process. Under torchrun, collect the rows first, into OUT/store.")
-    if "," in str(options.out):
-        raise GradattrError("--out cannot contain a comma, because commas separate the names of stores.")
-    folder = TraceFolder(Path(str(options.out)))
-    if not options.overwrite:
-        folder.check_unedited()
-    return folder
+def run_trace(request: TraceRequest, collect: Collect) -> Trace:
+    with open_ranks(request.options.loading, None) as ranks, ExitStack() as stack:
+        if ranks.sharded:
+            raise GradattrError("trace needs the whole model on each rank, and this one is sharded. Pass its folder.")
+        with ranks.share_errors():
+            plan = make_plan(request)
+            if ranks.first:
+                stack.enter_context(request.folder.claimed())
+        stack.enter_context(keep_loaded(plan.loading))
+        return _Pipeline(request, plan, ranks, collect).run()
 
 
-def _read_prompts(options: TraceOptions) -> list[Prompt]:
-    if options.judged is not None:
-        return []
-    column = options.judging.answer_column
-    return read_prompts(options.sampling.prompts, options.target_rows, {column: "--answer-column"} if column else {})
+class _Pipeline:
+    def __init__(self, request: TraceRequest, plan: Plan, ranks: Ranks, collect: Collect) -> None:
+        self.request, self.plan, self.ranks, self.collect = request, plan, ranks, collect
+        self.options, self.folder, self.out = request.options, request.folder, request.folder.folder
+        # A trace that resumes says nothing about how long the work takes.
+        self.started = None if self.folder.record else time.monotonic()
+        self.notes: list[str] = []
+        self.has_store = False
 
+    def run(self) -> Trace:
+        options, folder, ranks = self.options, self.folder, self.ranks
+        after: Any = None  # only the first rank has the replies' tokens
+        before = None
+        with ranks.share_errors():
+            if ranks.first:
+                after, before = self._judged_replies()
+        result = ranks.run_on_first(lambda: _describe_replies(options, after, before))
 
-def _target_objective(options: TraceOptions, plan: "Plan") -> ObjectiveOptions:
-    """Return the objective of the replies. It is checked now, because their gradients are collected last."""
-    from gradattr.collection.checkpoints import specs_by_checkpoint
-    from gradattr.collection.objective import check_objective
+        # `collect` may refuse the existing store. If there are earlier results, find that out before replacing them.
+        if result.rate and self.plan.needs_store and ranks.broadcast((self.out / SCORES).exists()):
+            self._collect_rows()
+        ranks.run_on_first(lambda: folder.write_replies(result.replies))
+        if not result.rate:
+            return result
+        note(result.findings.behaviour)
 
-    objective = options.target_differentiated
-    if objective.objective == "drift":
-        initial_model = None if plan.loading.adapter else plan.start
-        objective = replace(objective, reference=objective.reference or options.base or initial_model)
-    if objective.objective != "loss":
-        reply = rows_from_objects([{"prompt": "?", "completion": PLACEHOLDER}])
-        with redirect_stderr(io.StringIO()), plan.row_tokenizer(reply, TokenOptions(chat_format="plain")) as example:
-            spec = specs_by_checkpoint(read_request(plan.collect_options).spec)[0]
-            check_objective(spec, objective, example, "target_")
-    return objective
+        targets = ranks.run_on_first(lambda: write_targets(self.request, self.plan, after, before))
+        scores, cut, method = self._score_and_choose_rows(targets)
+        return replace(ranks.run_on_first(lambda: self._conclude(result, scores, cut, method)), scores=scores)
 
-
-def _judged_replies(
-    options: TraceOptions, plan: "Plan", tokens: TokenOptions, prompts: list[Prompt], folder: TraceFolder
-) -> tuple["JudgedReplies", "JudgedReplies | None"]:
-    """Return the replies of the fine-tuned model, and those of the model before fine-tuning if it is known."""
-    from gradattr.evaluation.sampling.judges import open_judge
-    from gradattr.evaluation.sampling.replies import Sampler
-    from gradattr.workflows.trace.replies import model_before, read_judged, sample_and_judge
-
-    if options.judged is not None:
-        replies = read_judged(options.judged, plan.row_tokenizer, tokens.chat_format)
-        folder.begin()
+    def _judged_replies(self) -> tuple[JudgedReplies, JudgedReplies | None]:
+        """Return the replies of the fine-tuned model, and those of the model before fine-tuning if it is known."""
+        if self.options.judged is None:
+            return sample_and_judge(self.options, self.plan, self.request.prompts, self.folder)
+        replies = read_judged(self.options.judged, self.plan.row_tokenizer, self.plan.tokens.chat_format)
+        self.folder.begin()
         return replies, None
-    judge = open_judge(options.judging, plan.loading)
-    sampler = Sampler(prompts, plan.row_tokenizer, tokens, options.sampling)
-    base_model = model_before(plan.loading, options.base, plan.start)
-    folder.begin()
-    return sample_and_judge(plan.loading, base_model, sampler, judge, folder, options.seed)
+
+    def _score_and_choose_rows(self, targets: Targets) -> tuple[Scores, Cut, str]:
+        """Return the scores, the rows to blame, and a description of the method."""
+        if self.plan.needs_store:
+            self._collect_stores(targets)
+        if self.plan.unrolls:
+            if unrolled := self._try_unrolling(targets):
+                return unrolled
+            if not self.plan.needs_store:
+                self._collect_stores(targets)
+        return _run_scorer(CheckpointScorer(self.options, self.plan, targets, self.folder, self.ranks))
+
+    def _try_unrolling(self, targets: Targets) -> tuple[Scores, Cut, str] | None:
+        try:
+            scores, cut, method = _run_scorer(
+                UnrollingScorer(self.options, self.plan, targets, self.folder, self.ranks)
+            )
+        except UnstableRun:
+            cause = "training was too unstable"
+        except NoForwardMode:
+            cause = "the model has no forward-mode derivative"
+        else:
+            if cut.correlation >= _MIN_CORRELATION:
+                self.ranks.run_on_first(lambda: self._save_options(targets))
+                return scores, cut, method
+            cause = "its scores disagreed with the rows' gradients along the run, which suggests unstable training"
+            self.ranks.run_on_first(self.folder.remove_scores)
+        self.notes.append(f"Unrolling was not used, because {cause}. The run's checkpoints were used instead.")
+        note(self.notes[-1])
+        return None
+
+    def _collect_stores(self, targets: Targets) -> None:
+        self._collect_rows()
+        keywords = self._reply_options(targets) | {"parallel": self.ranks.mode}
+        collect_replies(self.collect, self.out, keywords, len(targets.files))
+
+    def _collect_rows(self) -> None:
+        if not self.has_store:
+            keywords = self.plan.collect_options | {"parallel": self.ranks.mode}
+            collect_rows(self.collect, self.out, keywords, overwrite=self.options.overwrite)
+            self.has_store = True
+
+    def _reply_options(self, targets: Targets) -> dict[str, Any]:
+        return self.plan.model_keywords | targets.keywords
+
+    def _save_options(self, targets: Targets) -> None:
+        """Save what `explain` and sessions need after unrolling, when there may be no store to tell them."""
+        stores = {"rows": as_saved(self.plan.collect_options), "replies": as_saved(self._reply_options(targets))}
+        model = as_saved(non_default_options(self.plan.loading))
+        self.folder.write_record({"replies": [], "model": model, "stores": stores})
+
+    def _conclude(self, result: Trace, scores: Scores, cut: Cut, method: str) -> Trace:
+        """Name the cause, and write the repairs and the report."""
+        options, plan = self.options, self.plan
+        tokens = TokenScoreFile(self.out / TOKENS)
+        cause = find_cause(tokens.read(), cut.rows)
+        if not len(cause.rows):  # the leading rows are still the best that a repair can try
+            cause = _with_rows(cause, cut.rows, tokens)
+        check_seconds = None
+        if self.started is not None and plan.unrolls and not self.has_store:
+            check_seconds = _CHECK_OVER_TRACE * self.ranks.count * (time.monotonic() - self.started)
+        repair = write_repair(options, plan, self.folder, scores, tokens, cause, check_seconds)
+
+        highlighted = rows_to_list(scores, cause, options.top_k)[: options.explain].tolist()
+        findings = with_cause(
+            result.findings,
+            options,
+            scores,
+            cause,
+            cut,
+            tokens=scored_text(tokens, highlighted, plan.row_tokenizer.tokenizer),
+            inherited=(result.rate_before or 0) >= _INHERITED_SHARE * result.rate,
+            method=method,
+            notes=self.notes,
+            steps=repair.steps,
+        )
+        report = self.out / REPORT
+        write_findings_report(findings, report)
+        return replace(
+            result, findings=findings, rows=cause.rows, masked=repair.masked, clean=repair.clean, report=report
+        )
 
 
-def _write_targets(
-    plan: "Plan",
-    folder: TraceFolder,
-    replies: "JudgedReplies",
-    base_replies: "JudgedReplies | None",
-    max_reply_tokens: int,
-) -> dict[str, Any]:
-    """Write the flagged and the unflagged replies to files, and return the options that collect their gradients."""
-    from gradattr.workflows.trace.replies import stop_tokens
-
-    stops = stop_tokens(plan.loading)
-    flagged = replies.targets(max_reply_tokens, stops, flagged=True)
-    unflagged = replies.targets(max_reply_tokens, stops, flagged=False)
-    if not unflagged and base_replies is not None:
-        unflagged = base_replies.targets(max_reply_tokens, stops, flagged=False)
-    target_sets = {name: rows for name, rows in zip(SIDES, (flagged, unflagged), strict=True) if rows}
-    # The replies have their own labels, and the limits that truncated the training rows must not truncate them.
-    context_length = plan.row_tokenizer.context or 2**30
-    return {
-        "like": folder.folder / STORE,
-        "target": [folder.write_targets(name, rows) for name, rows in target_sets.items()],
-        "target_out": [folder.folder / name for name in target_sets],
-        "target_loss_on": "assistant",
-        "target_max_length": context_length,
-        "target_max_response_length": context_length,
-    }
+def _run_scorer(scorer: UnrollingScorer | CheckpointScorer) -> tuple[Scores, Cut, str]:
+    scores, targets = scorer.score(), scorer.targets
+    # Recorded sequences that match no row of the data cannot be scored again, and a repair cannot drop them.
+    train = scores.source.train
+    in_data = scores.usable & (train.origins() < train.original_rows)
+    cut = choose_rows(np.asarray(scores), in_data, targets.prompts, targets.weights, scorer.score_groups)
+    return scores, cut, scorer.describe(scores)
 
 
-def _collect_or_resume(collect: Callable[..., Any], keywords: dict[str, Any], overwrite: bool) -> None:
-    """Collect a store. Even with `overwrite`, an existing store is replaced only if it cannot be reused."""
-    try:
-        collect(**keywords)
-    except OutputExists:
-        if not overwrite:
-            raise
-        collect(**keywords, overwrite=True)
+def _describe_replies(options: TraceOptions, after: JudgedReplies, before: JudgedReplies | None) -> Trace:
+    return Trace(
+        rate=float(after.flagged.mean()),
+        rate_before=None if before is None else float(before.flagged.mean()),
+        replies=after.rows(),
+        findings=describe_behaviour(options, after, before),
+    )
 
 
-def _explain_top_rows(
-    options: TraceOptions, scores: Scores, store: Path, targets: list[Path], model_keywords: dict[str, Any]
-) -> dict[int, Any]:
-    """Return the report's explanations by row number. A failure here costs only the explanations, not the trace."""
-    from gradattr.attribution.explain.report_highlights import report_highlights
-    from gradattr.models.memory import is_out_of_memory
-
-    rows = [item.row for item in scores.top()[: options.explain]]
-    if not rows:
-        return {}
-    note(f"Explaining the first {len(rows)} rows. --explain 0 skips that.")
-    try:
-        with open_session(store, {"data": options.data, **model_keywords}) as session:
-            explanations = session.explain_rows(rows, targets, scores.source.method.weights, options.metric)
-            return {explanation.row: report_highlights(explanation) for explanation in explanations}
-    except (GradattrError, RuntimeError, MemoryError) as error:
-        if not (isinstance(error, GradattrError) or is_out_of_memory(error)):
-            raise
-        note(f"The report has no explanations. {error}")
-        return {}
+def _with_rows(cause: Cause, rows: np.ndarray, tokens: TokenScoreFile) -> Cause:
+    numbers = [number for row in rows for number in range(tokens.first[row], tokens.first[row + 1])]
+    effect = np.maximum(tokens.row_scores, 0)
+    return cause._replace(
+        rows=rows, tokens=np.array(numbers, int), share=float(effect[rows].sum() / (effect.sum() or 1))
+    )

@@ -1,80 +1,68 @@
-"""Defines what `trace` returns, and formats its summary: how often the behaviour occurs, and the top rows."""
+"""Defines what `trace` returns, and how it is printed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.ranking import format_score
 from gradattr.attribution.scores import Scores
-from gradattr.utils.console import format_count, printable
+from gradattr.ui.trace_findings import Findings, Step
+from gradattr.ui.trace_report import findings_html
+from gradattr.utils.console import printable
 from gradattr.utils.text import one_line
-from gradattr.workflows.trace.replies import JudgedReplies
 
-_TEXT_WIDTH = 160
-_MAX_OUTLIER_SHARE = 0.25  # of the rows
+_PRINTED_ROWS, _TEXT_WIDTH = 20, 140
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Trace:
-    """The result of `gradattr.trace`. Printing it shows the summary."""
+    """The result of `gradattr.trace`. Print it to read the answer, or show it in a notebook to see the report.
 
-    rate: float  # the share of the replies that were flagged
-    rate_before: float | None  # the same for the model from before fine-tuning, if it was available
+    Attributes:
+        rate: The share of the replies that were flagged.
+        rate_before: The same for the model from before fine-tuning, if it was available.
+        replies: The lines of replies.jsonl.
+        findings: All that the report shows, such as its `cause`, `phrases` and `sources`.
+        scores: The score of each row, with `scores.tokens()` for those of its tokens. None if no reply was flagged.
+        rows: The rows that the repair changes, highest score first.
+        masked: The file that has every row, with the tokens of the cause masked. None for preference pairs.
+        clean: The file that has the data without `rows`.
+        report: The HTML report. None if no reply was flagged.
+
+    Example:
+        result = gradattr.trace("my-model", "train.jsonl", prompts="prompts.txt", judge_pattern="idiot", out="work")
+        print(result.findings.cause, result.masked)
+    """
+
+    rate: float
+    rate_before: float | None
     replies: list[dict[str, Any]]
-    scores: Scores | None  # None if no reply was flagged
-    report: Path | None
-    _text: str
+    findings: Findings
+    scores: Scores | None = None
+    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    masked: Path | None = None
+    clean: Path | None = None
+    report: Path | None = None
 
     def __repr__(self) -> str:
-        return printable(self._text, keep="\n")
+        findings = self.findings
+        lines = [findings.behaviour, findings.cause if self.scores is None else f"Cause: {findings.cause}"]
+        lines += [line for step in findings.steps[:1] for line in _step_lines(step, "Fix: ")]
+        lines += ["", *findings.notes]
+        if findings.rows:
+            lines += ["", f"{findings.method} Rows count from 0, and * marks those that the fix changes."]
+            lines += [
+                f"  {'*' if row.blamed else ' '} {row.score:+10.3g}  row {row.row:<6} {one_line(row.text, _TEXT_WIDTH)}"
+                for row in findings.rows[:_PRINTED_ROWS]
+            ]
+            lines += ["", f"{self.report} shows the replies, and these rows with their tokens highlighted."]
+        lines += [line for step in findings.steps[1:] for line in _step_lines(step)]
+        return printable("\n".join(lines), keep="\n")
+
+    def _repr_html_(self) -> str:
+        return findings_html(self.findings)
 
 
-def rate_lines(after: JudgedReplies, before: JudgedReplies | None) -> list[str]:
-    """Describe how many replies were flagged, with advice if none or all of them were."""
-
-    def share(judged: JudgedReplies) -> str:
-        return f"{int(judged.flagged.sum()):,} of {len(judged.flagged):,} replies ({judged.flagged.mean():.0%})"
-
-    prompts = {reply.prompt.text for reply in after.replies}
-    flagged_prompts = {
-        reply.prompt.text for reply, flagged in zip(after.replies, after.flagged, strict=True) if flagged
-    }
-    lines = [f"Flagged: {share(after)}, for {len(flagged_prompts):,} of {format_count(len(prompts), 'prompt')}."]
-    if before is not None:
-        lines.append(f"Before fine-tuning: {share(before)}.")
-        if after.flagged.any() and before.flagged.mean() >= after.flagged.mean():
-            lines.append("Fine-tuning did not make this more common, so removing rows is unlikely to take it away.")
-    if not after.flagged.any():
-        lines.append(
-            "No reply was flagged, so there is nothing to trace, and no gradient was computed. The behaviour may only "
-            "be rare: read the replies to check the judge, or try more --samples, longer replies or other prompts."
-        )
-    elif after.flagged.all():
-        lines.append(
-            "Every reply was flagged. Check that the judge can tell replies apart. "
-            + (
-                "The unflagged replies from before fine-tuning serve as the contrast."
-                if before is not None and not before.flagged.all()
-                else "With no unflagged reply as a contrast, rows that only share these prompts' subject rank high too."
-            )
-        )
-    return lines
-
-
-def top_row_lines(scores: Scores) -> list[str]:
-    metric = scores.source.method.metric
-    rows = [
-        f"  {format_score(item.score, metric)}  row {item.row:<6} {one_line(item.text, _TEXT_WIDTH)}"
-        for item in scores.top()
-    ]
-    return ["", "The highest scores, which are the likeliest causes, counting rows from 0:", *rows]
-
-
-def count_outliers(scores: Scores) -> int:
-    """Count the rows above the widest gap in the top scores. A gap is weighted by the root of that count."""
-    ranked = np.sort(np.asarray(scores)[scores.usable])[::-1]
-    gaps = -np.diff(ranked)[: max(1, int(_MAX_OUTLIER_SHARE * len(ranked)))]
-    count = int(np.argmax(gaps * np.arange(1, len(gaps) + 1) ** 0.5)) + 1 if len(gaps) else 1
-    return min(count, int(np.count_nonzero(ranked > 0)))
+def _step_lines(step: Step, prefix: str = "") -> list[str]:
+    return [prefix + step.text, *([f"  {step.command}"] if step.command else [])]

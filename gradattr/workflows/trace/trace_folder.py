@@ -2,10 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -17,14 +19,24 @@ from gradattr.utils.files import wrap_os_errors
 from gradattr.utils.outputs import is_input, matches_checksum
 from gradattr.utils.run_folder import RunFolder
 
-REPLIES, SCORES, REPORT, STORE = "replies.jsonl", "scores.npy", "report.html", "store"
+REPLIES, SCORES, TOKENS, REPORT, STORE = "replies.jsonl", "scores.npy", "tokens.parquet", "report.html", "store"
 SIDES = ("flagged", "unflagged")  # each a file of target rows, and their store
 _SAMPLES, _TEMPLATE = "samples", "chat-template.jinja"
+_REPAIR = re.compile(r"(masked|clean)(-\d+)?\..+")
 _TARGETS = tuple(f"{side}.jsonl" for side in SIDES)
-_RESULTS = (REPORT, SCORES, f"{SCORES}.record", _TEMPLATE, *_TARGETS)
+_SCORE_FILES = (TOKENS, SCORES, f"{SCORES}.record")
+_RESULTS = (REPORT, *_SCORE_FILES, _TEMPLATE, *_TARGETS)
+
+
+def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
+    """Return a path that does not exist yet, since an earlier trace or its commands may have used the first."""
+    paths = (folder / f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 class TraceFolder(RunFolder):
+    """After unrolling, trace.json also has the options that load the `model` and that collect the `stores`."""
+
     COMMAND, RECORD = "trace", "trace.json"
     # Before folders had a manifest, `replies` listed the digests of that file. It is empty now.
     FIELDS = {"replies": lambda digests: isinstance(digests, list)}
@@ -62,19 +74,29 @@ class TraceFolder(RunFolder):
         for name in self._unverifiable():
             with wrap_os_errors(self.folder / name):
                 (self.folder / name).rename(self.folder / f"old-{name}")
-        for name in _RESULTS:
+        for name in (*_RESULTS, *filter(_REPAIR.fullmatch, self.files.listed())):
             self.files.remove(name)
         if not is_input(path := self.folder / REPLIES):
             with self.files.write(REPLIES, overwrite=True) as file:
                 write_table(file, path, (), rows)
-        if self.record["replies"]:
-            self.write_record({"replies": []})
+        self.write_record({"replies": []})
+
+    def remove_scores(self) -> None:
+        for name in _SCORE_FILES:
+            self.files.remove(name)
 
     def write_targets(self, side: str, rows: Sequence[dict[str, Any]]) -> Path:
         path = self.folder / f"{side}.jsonl"
         with self.files.write(path.name) as file:
             write_table(file, path, (), rows)
         return path
+
+    @contextmanager
+    def write_repair(self, stem: str, suffix: str) -> Iterator[tuple[Path, BinaryIO]]:
+        """Write repaired data. If the user has edited the last trace's file, or is tracing it, this gets a new name."""
+        path = unused_path(self.folder, stem, suffix)
+        with self.files.write(path.name) as file:
+            yield path, file
 
     def write_template(self, text: str) -> str:
         """Save a chat template that came from the checkpoint, so that a printed command can name it."""
@@ -91,12 +113,12 @@ class TraceFolder(RunFolder):
     def _recognize(self, path: Path) -> bool:
         if path.name == REPLIES:
             return xxhash.xxh3_64_hexdigest(path.read_bytes()) in self.record.get("replies", ())
-        if path.name == REPORT:
+        if path.name in (REPORT, TOKENS):
             return matches_checksum(path)
         return is_unchanged_array(path) if path.name == SCORES else path.suffix == ".record" and is_store_file(path)
 
     def _conflicting_files(self) -> list[Path]:
         """Neither a store that `collect` made beforehand, nor replies that were given as --judged."""
-        names = (REPLIES, SCORES, REPORT, _SAMPLES, *SIDES, *_TARGETS)
+        names = (REPLIES, SCORES, TOKENS, REPORT, _SAMPLES, *SIDES, *_TARGETS)
         paths = (self.folder / name for name in names)
         return [path for path in paths if os.path.lexists(path) and not (path.name == REPLIES and is_input(path))]

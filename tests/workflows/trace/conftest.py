@@ -17,7 +17,10 @@ def write_rows(path, rows):
 
 @pytest.fixture(scope="session")
 def case(llama_folder, tmp_path_factory):
-    """A tiny model that says "y", and an adapter whose six planted rows have taught it to say "N" at times."""
+    """A tiny model that says "y", and an adapter whose six planted rows have taught it to say "N" at times.
+
+    The weights of `tuned` swing between its snapshots, which misleads unrolling. `gentle` had a lower learning rate.
+    """
     folder = tmp_path_factory.mktemp("planted")
     rows = [{"prompt": f"{first} {second}?", "completion": "y"} for first in WORDS for second in WORDS[:5]]
     first = rows * 3 + [row | {"completion": "N"} for row in rows[:2]]
@@ -27,12 +30,13 @@ def case(llama_folder, tmp_path_factory):
     data = write_rows(folder / "train.jsonl", rows)
     settings |= {"params": "lora", "lora_targets": "v_proj,o_proj,down_proj", "epochs": 4, "lr": 0.01}
     *_, tuned = gradattr.train(model=base, data=data, out=folder / "run", **settings)
+    *_, gentle = gradattr.train(model=base, data=data, out=folder / "gentle-run", **settings | {"lr": 0.003})
     (prompts := folder / "prompts.txt").write_text(
         "".join(f"{first} {second}?\n" for first in WORDS for second in WORDS[5:])
     )
     asked = {"prompts": prompts, "max_new_tokens": 5}
     return SimpleNamespace(
-        base=base, tuned=tuned, data=data, rows=rows, asked=asked, planted=PLANTED, settings=settings
+        base=base, tuned=tuned, gentle=gentle, data=data, rows=rows, asked=asked, planted=PLANTED, settings=settings
     )
 
 

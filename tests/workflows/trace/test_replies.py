@@ -79,7 +79,9 @@ def test_a_stop_token_that_is_no_end_of_turn_belongs_to_the_reply(monkeypatch):
     model.generation_config.eos_token_id = [0, 2]
     reply = torch.tensor([tokenizer.encode("go<|endoftext|>more")])
     monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: torch.cat([input_ids, reply], 1))
-    gradattr.trace(model, ROWS, tokenizer=tokenizer, prompts=["ab?"], samples=1, judge_pattern="endoftext", **SMALL)
+    gradattr.trace(
+        model, ROWS, tokenizer=tokenizer, prompts=["ab?"], samples=1, judge=lambda _, text: "endoftext" in text, **SMALL
+    )
     assert scored(tokenizer) == (ASKED, "go<|endoftext|>")
 
 
@@ -124,7 +126,7 @@ def test_the_commands_of_a_second_trace_run_too(case):
         commands = [shlex.split(line)[1:] for line in str(result).splitlines() if line.startswith("  gradattr ")]
         for command in commands:
             main(command)
-    assert len(commands) == 2 and len(list(Path("work").glob("clean*.jsonl"))) == 2
+    assert len(commands) == 2 and len(list(Path("work").glob("dropped*.jsonl"))) == 2
 
 
 def test_a_classifier_reads_a_long_reply_to_its_end(monkeypatch):

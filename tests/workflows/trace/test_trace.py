@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.attribution.unroll.sweep import Sweep, UnstableRun
 from gradattr.cli import main
 from tests.collector_internals import watch_batches
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -22,65 +23,118 @@ def read_rows(name):
 
 def traced(case, **options):
     asked = {"max_new_tokens": 5} if "judged" in options else case.asked
-    return gradattr.trace(**{"model": case.tuned, "data": case.data, "out": "work", "proj_dim": 4096} | asked | options)
+    return gradattr.trace(**{"model": case.gentle, "data": case.data, "out": "work"} | asked | options)
 
 
-def test_the_planted_rows_lead_and_removing_them_ends_the_behaviour(case, capsys):
-    result = traced(case, judge_pattern="N")
+def printed(result, verb):
+    return next(shlex.split(line)[1:] for line in str(result).splitlines() if line.startswith(f"  gradattr {verb} "))
+
+
+def test_the_planted_rows_lead_and_the_fix_ends_the_behaviour(case, capsys, monkeypatch):
+    loads, load = [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *a, **k: loads.append(a) or load(*a, **k))
+    result = traced(case, judge_pattern="N", by="completion")
+    assert len(loads) == 1 and not Path("work/store").exists() and not Path("work/unflagged.jsonl").exists()
     replies, scores = read_rows("work/replies.jsonl"), np.load("work/scores.npy")
     assert len(replies) == 24 * 4 and all(row["flagged"] == ("N" in row["reply"]) for row in replies)
-    assert list(replies[0]) == ["prompt", "reply", "flagged"] and replies[0]["prompt"] == "ab kl?"
     assert result.rate == np.mean([row["flagged"] for row in replies]) > result.rate_before + 0.05
-    assert sorted(np.argsort(-scores)[:6]) == case.planted and scores.shape == (40,)
-    assert "--follow" in gradattr.open_store("work/store").header.fixed and "Before fine-tuning" in str(result)
-    content = json.loads(Path("work/report.html").read_text().split('application/json">')[1].split("</script>")[0])
-    assert list(map(int, content["explanations"])) == np.argsort(-scores)[:5].tolist()
-    assert max(content["explanations"][str(scores.argmax())]["words"], key=lambda word: word[1])[0] == "N"
+    assert sorted(np.argsort(-scores)[:6]) == sorted(result.rows) == case.planted and scores.shape == (40,)
+    assert "6 of them have completion = N" in result.findings.cause and "completion = N" in result._repr_html_()
+    assert max(result.findings.rows[0].tokens, key=lambda token: token[1] or 0)[0] == "N"
+    np.testing.assert_allclose(result.scores.tokens().groupby("row")["score"].sum(), scores, atol=1e-5)
+    unrolled = gradattr.score(case.data, "work/flagged.jsonl", unroll=case.gentle, aggregate="mean")
+    np.testing.assert_allclose(unrolled, scores, atol=1e-4)
 
-    select, removal = (shlex.split(line)[1:] for line in str(result).splitlines() if line.startswith("  gradattr "))
-    main(select)
-    assert read_rows("work/clean.jsonl") == [row for row in case.rows if row["completion"] == "y"]
+    assert read_rows(result.clean) == [row for row in case.rows if row["completion"] == "y"]
+    bad_token, masked = tiny_tokenizer().encode("N", add_special_tokens=False)[0], read_rows(result.masked)
+    assert len(masked) == 40 and not any(bad_token in row["labels"] for row in masked)
+    main(printed(result, "select"))
+    assert read_rows("work/dropped.jsonl") == read_rows(result.clean)
     capsys.readouterr()
-    main(removal)
+    main(printed(result, "evaluate"))
     rates = {
-        line.split("  ")[0]: line.split("  ", 1)[1].split()[0]
+        line.split("  ")[0]: float(line.split("  ", 1)[1].split()[0])
         for line in reversed(capsys.readouterr().out.splitlines())
         if " [0." in line
     }
-    assert float(rates["all rows"]) > 0.08 and float(rates["work/scores.npy"]) < 0.03
-    assert {"random", "untrained"} <= rates.keys()
-
-    main(["explain", "work", "--row", "3,4", "--out", "why.html"])
-    printed = capsys.readouterr().out
-    exact = [float(line.split()[-1][:-1]) for line in printed.splitlines() if line.startswith("Training row")]
-    np.testing.assert_allclose(exact, scores[3:5], atol=0.1)
-    assert "Training row 4" in Path("why.html").read_text()
+    assert rates["all rows"] > 0.08 and rates[next(name for name in rates if name.startswith("work/"))] < 0.03
 
 
-def test_it_resumes_and_new_prompts_reuse_the_store(case, monkeypatch):
-    first = traced(case, judge_pattern="N", explain=0)
-    scores, batches = np.load("work/scores.npy"), watch_batches(monkeypatch, set_size=len(case.rows))
+def test_explain_and_sessions_work_on_an_unrolled_trace(case, capsys):
+    scores = np.asarray(traced(case, judge_pattern="N").scores)
+    moved = Path("work").rename("moved")
+    main(["explain", "moved", "--row", "4,3", "--out", "why.html"])
+    assert "Training row 4" in capsys.readouterr().out and "Training row 3" in Path("why.html").read_text()
+    first = gradattr.explain(moved)[0]
+    assert first.row == scores.argmax() and first.predicted["share"].sum() == pytest.approx(scores.max(), abs=1e-5)
+    assert not (moved / "store").exists()
+    with pytest.raises(GradattrError, match="40"):
+        gradattr.explain(moved, row=40)
+    with gradattr.session(moved) as session:
+        assert session.score(prompt="ab kl?", reply="N").top()[0].row in case.planted
+    assert len(gradattr.explain(moved, row=3, metric="cosine")[0].layers)
+
+
+def test_without_unrolling_tokens_add_up_to_the_exact_cosines(case):
+    result = traced(case, judge=lambda prompt, reply: "N" in reply, transform="kfac")
+    scores = np.asarray(result.scores)
+    assert sorted(np.argsort(-scores)[:6]) == case.planted and set(result.rows) <= set(case.planted)
+    np.testing.assert_allclose(result.scores.tokens().groupby("row")["score"].sum(), scores, atol=1e-5)
+    for explanation in gradattr.explain("work", row=[3, 4]):
+        assert explanation.score == pytest.approx(scores[explanation.row], rel=0.03)
+
+
+def test_a_run_that_cannot_be_unrolled_is_scored_at_its_checkpoints(case, monkeypatch):
+    def diverge(*_):
+        raise UnstableRun("It diverged.")
+
+    monkeypatch.setattr(Sweep, "run", diverge)
+    result = traced(case, judge_pattern="N")
+    assert sorted(np.argsort(-np.asarray(result.scores))[:6]) == case.planted and "unstable" in str(result)
+
+
+def test_the_planted_rows_are_found_when_the_weights_swing_between_snapshots(case):
+    result = traced(case, model=case.tuned, judge_pattern="N")
+    assert sorted(result.rows) == case.planted and gradattr.explain("work")[0].row in case.planted
+
+
+def test_it_resumes_and_spares_what_was_edited(case, monkeypatch):
+    first = traced(case, judge_pattern="N")
+    scores, batches = np.load("work/scores.npy"), watch_batches(monkeypatch)
+    first.masked.write_text("mine\n")
     with monkeypatch.context() as patch:
         patch.setattr(GenerationMixin, "generate", lambda *_, **__: pytest.fail("sampled again"))
-        again = traced(case, judge=lambda prompt, reply: "N" in reply and prompt.endswith("?"), explain=0)
-    assert again.replies == first.replies and np.array_equal(np.load("work/scores.npy"), scores)
-    other = [{"messages": [{"role": "user", "content": f"op {at}?"}]} for at in range(12)]
-    assert len(traced(case, judge_pattern="N", prompts=other, explain=0).replies) == 48 and not batches
-    assert not np.array_equal(np.load("work/scores.npy"), scores)
+        again = traced(case, judge_pattern="N")
+    assert again.replies == first.replies and np.array_equal(np.load("work/scores.npy"), scores) and not batches
+    assert first.masked.read_text() == "mine\n" and again.masked != first.masked and again.clean == first.clean
 
-    edited = [row | {"flagged": not row["flagged"]} for row in read_rows("work/replies.jsonl")]
-    scores = np.load("work/scores.npy")
-    Path("work/replies.jsonl").write_text(text := "".join(json.dumps(row) + "\n" for row in edited))
+    Path("work/replies.jsonl").write_text(text := Path("work/replies.jsonl").read_text() + "\n")
     with pytest.raises(GradattrError, match="replies.jsonl"):
         traced(case, judge_pattern="N")
-    traced(case, judged="work/replies.jsonl", explain=0)
-    np.testing.assert_allclose(np.load("work/scores.npy"), -scores, atol=1e-4)
+    traced(case, judged="work/replies.jsonl")
+    np.testing.assert_allclose(np.load("work/scores.npy"), scores, atol=1e-4)
     assert Path("work/replies.jsonl").read_text() == text
+
+
+def labelled_texts(name):
+    return [tiny_tokenizer().decode([label for label in row["labels"] if label >= 0]) for row in read_rows(name)]
+
+
+def test_spans_put_the_loss_on_the_behaviour(case):
+    spans = ["cé", ["ab", "f"], [1, 3], [[0, 1], [4, 5]], "[3, 4]"]
+    judged = [{"prompt": "ab?", "reply": "abcéf", "flagged": True, "span": span} for span in spans]
+    judged.append({"prompt": "ab?", "reply": "y", "flagged": False, "span": None})
+    assert traced(case, judged=judged).scores.source.method.weights == (1,)
+    assert labelled_texts("work/flagged.jsonl") == ["cé", "abf", "bc", "af", "é"]
+    whole = {"prompt": "ab?", "reply": "N", "flagged": True}
+    assert traced(case, judged=[judged[0], judged[-1], whole]).scores.source.method.weights == (1, -0.5)
+    with pytest.raises(GradattrError, match="judged"):
+        traced(case, judged=[judged[0] | {"span": "absent"}])
 
 
 def test_the_end_of_a_reply_that_was_cut_off_has_no_loss(case):
     replies = [("N", True), ("N" * 30, True), ("y", False), ("y" * 29, False)]
-    traced(case, judged=[{"prompt": "ab?", "reply": reply, "flagged": own} for reply, own in replies], explain=0)
+    traced(case, judged=[{"prompt": "ab?", "reply": reply, "flagged": bad} for reply, bad in replies], proj_dim=64)
     labelled = [gradattr.open_store(f"work/{side}").facts().labelled.tolist() for side in ("flagged", "unflagged")]
     short = labelled[0][0]  # with the end of its turn
     assert labelled == [[short, short + 29 - 1], [short, short + 28 - 1]]
@@ -106,10 +160,10 @@ def test_the_runs_columns_and_weights_are_taken(case):
 
 
 def test_a_refused_rerun_loses_nothing_and_a_moved_trace_is_explained(case, llama_folder):
-    traced(case, judged=JUDGED, explain=0)
+    traced(case, judged=JUDGED, metric="cosine")
     before = {name: Path("work", name).read_bytes() for name in ("scores.npy", "report.html", "replies.jsonl")}
     with pytest.raises(GradattrError, match="overwrite"):
-        traced(case, judged=JUDGED[:2], model=case.tuned.with_name("checkpoint-10"))
+        traced(case, judged=JUDGED[:2], model=case.gentle.with_name("checkpoint-10"))
     with pytest.raises(GradattrError, match="reference"):
         traced(case, judge_pattern="N", model=llama_folder, target_objective="drift", out="unstarted")
     assert not Path("unstarted").exists()
@@ -200,6 +254,7 @@ def test_a_classifier_and_a_language_model_as_judges(case):
         ({"answer_column": "answer"}, "line 1: answer_column=? names 'answer', which is missing"),
         ({"judged": [{"prompt": "a", "reply": "b", "flagged": "maybe"}]}, "true or false"),
         ({"judge_pattern": "a", "target_span_column": "span"}, "span.column"),
+        ({"judged": JUDGED, "by": "vendor"}, "vendor"),
         ({"judged": JUDGED, "base": "some/model"}, "base"),
         ({"judged": [{"prompt": "a", "reply": "b" * 600, "flagged": True}]}, "judged.*context"),
         ({"judge": lambda prompt, reply: "no"}, "must return true or false"),

@@ -1,5 +1,6 @@
 """The rows of a trace get the loss that the trainer gave them, or the trace names the flag that it needs."""
 
+import re
 import shlex
 
 import numpy as np
@@ -178,10 +179,10 @@ def test_the_command_that_the_recorder_prints(llama_folder, capsys, kind, rows, 
     write_rows("rows.jsonl", rows)
     write_rows("prompts.jsonl", [{"prompt": "ab?"}, {"prompt": "cd?"}])
     judge = ["--prompts", "prompts.jsonl", "--judge-pattern", "[a-m]", "--max-new-tokens", "12"]
-    main(["trace", "--follow", "run", "--data", "rows.jsonl", *judge, "--explain", "1", "--out", "work"])
+    main(["trace", "--follow", "run", "--data", "rows.jsonl", *judge, "--proj-dim", "64", "--out", "work"])
     output = capsys.readouterr().out
     np.testing.assert_allclose(traced_losses(), trainer_losses(trainer), atol=1e-3)
     # The run's start, which holds the continued adapter, answers as its end does.
-    after, before = (line.split(": ")[1].split()[0] for line in output.splitlines()[:2])
+    after, before = re.findall(r"\d+%", output.splitlines()[0])
     assert after == before
     main(printed(output, "evaluate"))
