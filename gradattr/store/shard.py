@@ -177,7 +177,7 @@ def write_shard(folder: Path, metadata: dict[str, Any], batches: Sequence[Encode
 
 def row_checksums(values: np.ndarray) -> np.ndarray:
     rows = np.ascontiguousarray(values).reshape(len(values), values[:1].size)
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), "<u8", len(values))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), "<u8", len(values))  # type: ignore[arg-type]
 
 
 def spans(rows: int, width: int) -> Iterator[tuple[int, int]]:
