@@ -138,7 +138,7 @@ def _push_forward(function: ModelFunction, inputs: Tensors, tangents: Tensors) -
         with warnings.catch_warnings():
             # vmap loops over the tangents for the experts' grouped product, and a user can do nothing about that.
             warnings.filterwarnings("ignore", "There is a performance drop")
-            output, tangents_K = push(tangents)
+            output, tangents_K = push(tangents)[:2]
         return output, tangents_K.detach().contiguous()
     with forward_ad.dual_level():  # the same for one tangent, without the overhead of torch.func
         duals = {name: forward_ad.make_dual(value, tangents[name][0]) for name, value in inputs.items()}
