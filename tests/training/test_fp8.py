@@ -1,6 +1,7 @@
 """Training with --fp8. A CPU emulates the kernels' rounding, and the last test runs the real ones."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import gradattr
 from gradattr import GradattrError
 from gradattr.models.distributed.ranks import Ranks
 from gradattr.training.trainable_model import build_model
-from tests.evaluation.recorded import replay_error
+from tests.evaluation.recorded import PAIRS, replay_error
 from tests.tiny import save_tiny
 from tests.training.runs import ROWS, assert_agree, interrupted_after, logged, parsed, train, weights
 
@@ -71,6 +72,22 @@ def test_collect_reads_the_checkpoints(runs, tmp_path, kind):
     assert torch.cosine_similarity(*vectors).min() > 0.9
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "bfloat16"},
+        {"dtype": "float16", "params": "lora"},
+        {"objective": "dpo", "params": "lora", "data": PAIRS},
+    ],
+    ids=["bfloat16", "float16", "dpo"],
+)
+def test_other_precisions_and_objectives_follow_too(llama_folder, tmp_path, options):
+    pytest.importorskip("torchao")
+    train(llama_folder, tmp_path / "fp8", fp8=True, steps=3, lr=1e-3, **options)
+    train(llama_folder, tmp_path / "plain", steps=3, lr=1e-3, **options)
+    assert logged(tmp_path / "fp8", "loss") == pytest.approx(logged(tmp_path / "plain", "loss"), rel=0.02)
+
+
 def test_only_aligned_layers_of_the_base_models_blocks_are_converted(tmp_path):
     float8 = pytest.importorskip("torchao.float8.float8_linear")
     folder = save_tiny(tmp_path, intermediate_size=40, vocab_size=272, num_hidden_layers=1)
@@ -79,7 +96,14 @@ def test_only_aligned_layers_of_the_base_models_blocks_are_converted(tmp_path):
     assert converted == [f"base_model.model.model.layers.0.self_attn.{name}_proj.base_layer" for name in "qkvo"]
 
 
+def test_a_missing_extra_is_named(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    with pytest.raises(GradattrError, match="torchao"):
+        train(llama_folder, tmp_path / "run", fp8=True)
+
+
 def test_a_model_without_such_layers_is_refused(tmp_path):
+    pytest.importorskip("torchao")
     with pytest.raises(GradattrError, match="fp8"):
         train(save_tiny(tmp_path / "model", "gpt2"), tmp_path / "run", fp8=True)
 
