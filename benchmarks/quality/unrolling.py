@@ -16,6 +16,7 @@ import dataclasses
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -23,7 +24,7 @@ import torch
 
 import gradattr
 from benchmarks.quality import lds, retraining
-from gradattr.attribution.unroll.sweep import Sweep, UnstableRun
+from gradattr.attribution.unroll.sweep import GAIN_LIMITS, Sweep, UnstableRun
 from gradattr.config.declare import parse
 from gradattr.config.train import EvaluateOptions
 from gradattr.evaluation.baselines import draw
@@ -37,7 +38,9 @@ SETTINGS = {
     "smol-chat-3": retraining.SETTINGS["smol-chat-3"],
     "pythia": PYTHIA,
     "pythia-gentle": PYTHIA | {"params": "full", "lr": 1e-5, "warmup": 0.1},
-    "pythia-long": PYTHIA | {"params": "lora", "lr": 3e-4, "warmup": 0.1, "batch_size": 4, "rows": 2048, "runs": 16},
+    "pythia-long": PYTHIA
+    | {"params": "lora", "lr": 3e-4, "warmup": 0.1, "runs": 16}
+    | {"rows": 1024, "epochs": 4, "batch_size": 4},
 }
 TARGETS = 24  # the first of those that the setting reports on
 BASELINES = ("follow", "adam-scale", "ekfac")
@@ -91,9 +94,14 @@ def retrain(folder: Path, data: Path, setting: str, task: str, part: tuple[int, 
         experiment.train_missing(runs, zero_weight=in_place)
 
 
-def unroll(folder: Path, name: str, **options) -> float | None:
-    """Saves the scores under `name`, and returns the seconds that the sweeps took. A refused run gives None."""
-    seconds, growths, run, take_step = [], [1.0], Sweep.run, Sweep._take_step
+class Unrolled(NamedTuple):
+    seconds: float  # of the sweeps, without loading the model
+    was_damped: bool
+
+
+def unroll(folder: Path, name: str, **options) -> Unrolled | None:
+    """Saves the scores under `name`. A refused run gives None."""
+    seconds, attempts, run, begin = [], [], Sweep.run, Sweep._start
 
     def timed(sweep, gradients):
         start = now()
@@ -101,25 +109,26 @@ def unroll(folder: Path, name: str, **options) -> float | None:
         seconds.append(now() - start)
         return state
 
-    def watched(sweep, state, step):
-        take_step(sweep, state, step)
-        growths.append(state.growth_K.max())
+    def counted(sweep, gradients, previous):
+        state = begin(sweep, gradients, previous)
+        attempts.append(f"{len(state.targets_K)} with a gain limit of {GAIN_LIMITS[state.attempt]}")
+        return state
 
     files, start = (folder / "train.jsonl", folder / "targets.jsonl"), now()
     try:
-        with patch.object(Sweep, "run", timed), patch.object(Sweep, "_take_step", watched):
+        with patch.object(Sweep, "run", timed), patch.object(Sweep, "_start", counted):
             scores = gradattr.score(*files, unroll=folder / "truth", **options)
     except UnstableRun as error:
-        print(f"{folder.parent.name}, {name}: refused. {error}", flush=True)
+        print(f"{folder.parent.name}, {name}: refused after {', '.join(attempts)}. {error}", flush=True)
         return None
     print(
-        f"{folder.parent.name}, {name}: {scores.source.method.metric}, largest growth {max(growths):.2f}, "
+        f"{folder.parent.name}, {name}: {scores.source.method.metric}, targets: {', '.join(attempts)}; "
         f"{len(seconds)} sweeps in {sum(seconds):.1f} s, and {now() - start:.1f} s with loading",
         flush=True,
     )
     if not options.get("aggregate"):
         np.save(folder / f"{name}.npy", scores.matrix())
-    return sum(seconds)
+    return Unrolled(sum(seconds), len(attempts) > len(seconds))
 
 
 def score(folder: Path, data: Path, setting: str, quick: bool) -> None:
@@ -135,16 +144,17 @@ def score(folder: Path, data: Path, setting: str, quick: bool) -> None:
     options = {"attention": settings.get("attention"), "dtype": "float32", "target_memory": 8}
     every = unroll(folder, "unroll", **options)
     if is_timed and every and (one := unroll(folder, "the mean of the targets", aggregate="mean", **options)):
-        print(
-            f"{setting}: training takes {training:.1f} s. Over that, one target takes {one / training:.2f}, and each "
-            f"further one {(every - one) / (count - 1) / training:.2f}.",
-            flush=True,
-        )
+        first, further = one.seconds / training, (every.seconds - one.seconds) / (count - 1) / training
+        ratios = f"one target takes {first:.2f}, and each further one {further:.2f}"
+        print(f"{setting}: training takes {training:.1f} s. Over that, {ratios}.", flush=True)
     if is_timed:
         unroll(folder, "unroll-bfloat16", **options | {"dtype": "bfloat16"})
     for method in BASELINES:
         for metric, scores in lds.scores_of(folder, settings, method).items():
             np.save(folder / f"{method}, {metric}.npy", scores)
+    if every is None or every.was_damped:  # this shows whether the damping helped
+        with patch("gradattr.attribution.unroll.sweep.MAX_GROWTH", 1e15):
+            unroll(folder, "unroll-undamped", **options)
 
 
 @dataclasses.dataclass

@@ -51,7 +51,7 @@ __all__ = ["UnstableRun", "score_by_unrolling", "why_not_unrollable"]
 
 _VECTORS_PER_TARGET = 7  # the adjoint's two parts before and after a step, the direction, and the product with a copy
 _HOST_BYTES = 4e9  # the default of --target-memory without a GPU
-_MAX_TARGETS_PER_SWEEP = 32  # each has a tangent of every activation
+_MAX_TARGETS_PER_SWEEP = 32  # more would hardly save time, and need more memory
 
 
 def why_not_unrollable(run: TrainingRun) -> str | None:
@@ -199,7 +199,7 @@ def _run_sweeps(
                 last_step=run.step,
                 trajectory=trajectory,
                 optimizer=optimizer,
-                loss=StepLoss(collector, run.record, 1 if sum_weights else len(share)),
+                loss=StepLoss(collector, run.record),
                 rows=rows,
                 ranks=ranks,
                 device=model.device,
@@ -237,9 +237,9 @@ def _with_scores(
                 )
             yield ScoreBlock(start, scores, usable[start:stop], by_set, best_groups)
 
-    if any(sweep.is_damped for sweep in sweeps):
+    if any(sweep.attempt for sweep in sweeps):
         note(
-            "Training was unstable, so these scores are damped. They rank the rows, but do not predict the size of an "
+            "Training was unstable, so scores had to be damped. They rank the rows, but do not predict the size of an "
             "effect. Check a conclusion with `gradattr evaluate removal --follow`."
         )
         method = replace(method, metric="unroll-damped")

@@ -24,6 +24,8 @@ from gradattr.models.memory import is_out_of_memory, upload
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.steps import RecordedExample, RecordedStep
 
+_MEMORY_FACTOR = 3  # of a pass with tangents, over the pass that the collector's batch size allows for
+
 
 class StepResult(NamedTuple):
     """The result of `StepLoss.differentiate`. It is the same on every rank."""
@@ -47,7 +49,7 @@ def averages_tokens(record: RunRecord) -> bool:
 class StepLoss:
     """The loss of a recorded run, at whatever weights the collector's model has."""
 
-    def __init__(self, collector: Collector, record: RunRecord, targets: int) -> None:
+    def __init__(self, collector: Collector, record: RunRecord) -> None:
         self._collector, self._forward = collector, collector.gradients.forward
         objective = collector.gradients.objective
         self._dpo = objective if isinstance(objective, Dpo) else None
@@ -57,7 +59,7 @@ class StepLoss:
         self._longest_batched, _ = longest_batched(collector.model)
         self._batch_tokens = collector.batch_tokens
         if collector.work.batch_tokens is None and collector.model.device.type == "cuda":
-            self._batch_tokens //= 1 + targets  # each target has a tangent of every activation
+            self._batch_tokens //= _MEMORY_FACTOR
 
     def differentiate(self, step: RecordedStep, direction_KP: Tensor) -> StepResult:
         """Return each token's score along these directions, and the Gauss-Newton product. Ranks share the examples."""
@@ -164,7 +166,8 @@ class StepLoss:
             self._forward,
             batch,
             tangents,
-            curvature_N=upload(weights_N, device) if pairs is None or self._sft_weight else None,
+            # A row with a negative weight has negative curvature, which would make the recursion grow.
+            curvature_N=upload(weights_N.clip(min=0), device) if pairs is None or self._sft_weight else None,
             loss_cotangents=pairs.cotangents if pairs else None,
             label_smoothing=self._smoothing,
         )

@@ -26,14 +26,16 @@ class TrainingRows:
     matches: RowMatches
     tokens: RecordedTokens
 
-    def zeros(self, targets: int, *, with_tokens: bool) -> Totals:
+    def zeros(self, targets: int, with_tokens: bool) -> Totals:
         """Return the totals before any step has been added."""
         totals: Totals = {"rows": np.zeros((self.matches.count, targets), np.float32)}
         if with_tokens:
             totals["tokens"] = TokenScoreBuffer(self.tokens.rows).values
         return totals
 
-    def add(self, totals: Totals, step: RecordedStep, token_scores: Sequence[np.ndarray]) -> None:
+    def add(
+        self, totals: Totals, targets_K: np.ndarray, step: RecordedStep, token_scores: Sequence[np.ndarray]
+    ) -> None:
         """Add the [K, N] scores of each of the step's examples. Duplicate rows cannot be told apart, so they share."""
         for example, scores_KN in zip(step.examples, token_scores, strict=True):
             labels = np.concatenate([np.asarray(sequence.labels) for sequence in example.sequences])
@@ -42,7 +44,7 @@ class TrainingRows:
                 stop = part.stop if len(example.sequences) == 1 else len(labels)
                 inside = slice(*positions_N.searchsorted([part.start, stop]))
                 shares_KN = scores_KN[:, inside] / len(part.rows)
-                totals["rows"][list(part.rows)] += shares_KN.sum(axis=1)
+                totals["rows"][np.ix_(part.rows, targets_K)] += shares_KN.sum(axis=1)
                 for row in part.rows if "tokens" in totals else ():
                     numbers = np.concatenate(self.tokens.numbers(example, [part._replace(row=row)]))
                     totals["tokens"][numbers[positions_N[inside]]] += shares_KN[0]

@@ -32,8 +32,9 @@ class Steps(TrainerCallback):
             step[key] = flat(torch.full(weight.shape, groups[weight][key], dtype=torch.float64) for weight in weights)
         step["group"], step["denominator"] = optimizer.param_groups[0].copy(), 1.0
         if "betas" in step["group"]:
+            count = float(optimizer.state[weights[0]]["step"])
             second = flat(optimizer.state[weight]["exp_avg_sq"] for weight in weights)
-            step["denominator"] = (second / (1 - step["group"]["betas"][1] ** len(self.steps))).sqrt() + 1e-8
+            step["denominator"] = (second / (1 - step["group"]["betas"][1] ** count)).sqrt() + 1e-8
 
 
 class Dense:
