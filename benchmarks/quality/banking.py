@@ -19,7 +19,7 @@ import yaml
 from scipy import stats
 
 import gradattr
-from benchmarks.quality.behaviours import short_rows
+from benchmarks.quality.plantings import short_rows
 from benchmarks.quality.retraining import BLOCK_WEIGHTS, PYTHIA
 
 TASK_INTENTS, OTHER_INTENTS = 10, 20
