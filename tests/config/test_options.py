@@ -307,6 +307,8 @@ def outcome(mode, options):
         files = [file for path in written for file in sorted([path, *path.rglob("*")]) if file.is_file()]
         # Records, and the commands that train and trace suggest, would repeat an option that had no other effect.
         results = {file: file.read_bytes() for file in files if any(map(file.match, RESULT_FILES))}
+        # An unrolled trace does not score with its store, but keeps it for sessions.
+        results["store bytes"] = sum(file.stat().st_size for file in files if file.match("store/*/shard-*"))
         return written, len(files), results, "" if mode.command in ("collect", "train", "trace") else str(result)
     finally:
         for path in set(Path().iterdir()) - before:
