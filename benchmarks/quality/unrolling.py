@@ -40,9 +40,10 @@ SETTINGS = {
     "pythia-gentle": PYTHIA | {"params": "full", "lr": 1e-5, "warmup": 0.1},
     "pythia-long": PYTHIA
     | {"params": "lora", "lr": 3e-4, "warmup": 0.1, "runs": 16}
-    | {"rows": 1024, "epochs": 4, "batch_size": 4},
+    | {"rows": 1024, "epochs": 4, "batch_size": 4, "targets": 8},
 }
 TARGETS = 24  # the first of those that the setting reports on
+NOT_FOR_TRAINING = ("rows", "targets", "runs", "report_on", "zero_weight")
 BASELINES = ("follow", "adam-scale", "ekfac")
 QUICK = {"rows": 24, "targets": 3, "runs": 3}
 
@@ -72,8 +73,8 @@ def experiment_in(folder: Path, data: Path, setting: str, quick: bool):
     else:
         rows, targets = retraining.dolly_rows(data)
     rows, targets = rows[: QUICK["rows"] if quick else None], targets[first_target(setting) :]
-    retraining.write_rows(folder, rows, targets[: QUICK["targets"] if quick else TARGETS])
-    given = {key: value for key, value in settings.items() if key not in ("rows", "runs", "report_on", "zero_weight")}
+    retraining.write_rows(folder, rows, targets[: QUICK["targets"] if quick else settings.get("targets", TARGETS)])
+    given = {key: value for key, value in settings.items() if key not in NOT_FOR_TRAINING}
     given |= retraining.SHARED | {"micro_batch_size": settings["batch_size"], "out": str(folder / "truth")}
     given |= {"data": str(folder / "train.jsonl"), "target": str(folder / "targets.jsonl")}
     cache = EvaluationFolder(folder / "truth", "lds")
@@ -141,7 +142,7 @@ def score(folder: Path, data: Path, setting: str, quick: bool) -> None:
             experiment.retrainer.train(experiment.data.rows)
         training = now() - start
     del experiment
-    options = {"attention": settings.get("attention"), "dtype": "float32", "target_memory": 8}
+    options = {"attention": settings.get("attention"), "dtype": "float32", "target_memory": 4}
     every = unroll(folder, "unroll", **options)
     if is_timed and every and (one := unroll(folder, "the mean of the targets", aggregate="mean", **options)):
         first, further = one.seconds / training, (every.seconds - one.seconds) / (count - 1) / training
