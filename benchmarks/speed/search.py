@@ -152,6 +152,9 @@ def cold_and_warm(folder: Path, rows: int = 1_000_000) -> Iterator[str]:
         evict(train)
         cold, warm = best_time(work, 1, time.perf_counter), best_time(work, 2, time.perf_counter)
         yield f"One target, {name}: {cold:.2f} s cold, {warm:.2f} s warm"
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        seconds = best_time(partial(run_command, train, target), 1, time.perf_counter)
+    yield f"The same in one thread: {seconds:.2f} s warm"
     shutil.rmtree(train)
 
 

@@ -17,7 +17,7 @@ from gradattr.store.number_formats import Float16, LowBit, NumberFormat, rescale
 # With more targets than this, it is faster to convert the rows to float32.
 MAX_PACKED_TARGETS = 16
 FULL_BITS = 24  # a target with this many bits is as precise as float32
-_CACHED_BYTES = 1 << 20  # this much stays in a core's cache while it is read, checked and multiplied
+_CACHED_BYTES = 1 << 21  # this much stays in the CPU's cache while it is read, checked and multiplied
 _DECODED_BYTES, _GPU_DECODED_BYTES = 32_000_000, 256_000_000
 _MAX_TERMS = 1 << 15  # a sum of this many products of bytes fits in int32, and stays accurate in float32
 

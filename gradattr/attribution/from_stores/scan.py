@@ -1,9 +1,9 @@
 """Computes cosine and dot scores of a large store at about the speed at which its bytes can be read.
 
-Rows are read, checked against their checksums and multiplied with the targets in chunks that fit in a core's cache.
+Rows are read, checked against their checksums and multiplied with the targets in chunks that fit in the CPU's cache.
 All scores have the precision of float32, with one exception. A 1-bit store is first multiplied with targets that were
-rounded to about 8 bits, which changes a score by about a fiftieth of its standard error. The rows for which
-even that could matter are then multiplied again in full.
+rounded to about 8 bits, which changes a score by about a fiftieth of its standard error. The rows for which even that
+could matter are then multiplied again in full.
 """
 
 import numpy as np

@@ -36,7 +36,7 @@ from gradattr.utils.console import Progress, note, progress
 # If the targets take more memory than this, they are read again for each block of training rows.
 MAX_TARGET_BYTES = 512_000_000
 # A store with fewer numbers than this takes a moment anyway, so it is not worth threads or preparing a scan.
-MIN_SCAN_NUMBERS = 1 << 26
+MIN_SCAN_NUMBERS = 1 << 24
 # Each thread holds a block in memory. On a GPU, a few are enough to verify blocks while others are multiplied.
 _MAX_THREADS, _MAX_GPU_THREADS = 32, 4
 
