@@ -79,7 +79,7 @@ def open_ranks(loading: ModelOptions, parallel: str | None) -> Iterator[Ranks]:
     """Start the ranks that --parallel asks for, or join those that a live model is already sharded over."""
     engine = parallel_mode_of(loading.model)
     if not isinstance(loading.model, (str, type(None))) and parallel not in (None, engine or "ddp"):
-        state = f"is already under {engine}" if engine else "is taken as it is: shard it yourself, or pass its name"
+        state = f"is already under {engine}" if engine else "is never changed: shard it yourself, or pass its name"
         raise GradattrError(f"--parallel {parallel} cannot be applied, since a live model {state}.")
     mode = engine or parallel
     if mode is None and torch.distributed.is_initialized():
@@ -126,9 +126,11 @@ def open_model(spec: GradientSpec, ranks: Ranks) -> Iterator[LoadedModel]:
         params = trained_params(model, gradient.params, params, spec.record)
     fresh_adapter = params == "lora" and not has_adapter and gradient.features == "gradient"
     if not fresh_adapter and spec.lora != LoraOptions() and spec.like is None:
-        raise GradattrError("The --lora-* options shape a fresh adapter, which needs --params lora and no --adapter.")
+        raise GradattrError("The --lora-* options are for a fresh adapter, which needs --params lora and no --adapter.")
     if fresh_adapter and ranks.sharded and not to_shard:
-        raise GradattrError("A fresh adapter cannot join a model that is already sharded. Attach it before sharding.")
+        raise GradattrError(
+            "A fresh adapter cannot be added to a model that is already sharded. Attach it before sharding."
+        )
     with ExitStack() as stack:
         if fresh_adapter:
             include_towers = _adapts_other_towers(model, is_path, headers)

@@ -40,7 +40,7 @@ from gradattr.workflows.trace.sampling import sample_and_judge
 from gradattr.workflows.trace.saved_tokens import scored_text
 from gradattr.workflows.trace.scoring import CheckpointScorer, UnrollingScorer
 from gradattr.workflows.trace.stores import Collect, as_saved, collect_replies, collect_rows
-from gradattr.workflows.trace.targets import Targets, write_targets
+from gradattr.workflows.trace.targets import ReplyTargets, write_targets
 from gradattr.workflows.trace.trace_folder import REPORT, SCORES, TOKENS
 
 # If the earlier model's rate is at least this share of the fine-tuned one's, the behaviour is mostly not from the data.
@@ -102,7 +102,7 @@ class _Pipeline:
         self.folder.begin()
         return replies, None
 
-    def _score_and_choose_rows(self, targets: Targets) -> tuple[Scores, Cut, str]:
+    def _score_and_choose_rows(self, targets: ReplyTargets) -> tuple[Scores, Cut, str]:
         """Return the scores, the rows to blame, and a description of the method."""
         if self.plan.needs_store:
             self._collect_stores(targets)
@@ -113,7 +113,7 @@ class _Pipeline:
                 self._collect_stores(targets)
         return _run_scorer(CheckpointScorer(self.options, self.plan, targets, self.folder, self.ranks))
 
-    def _try_unrolling(self, targets: Targets) -> tuple[Scores, Cut, str] | None:
+    def _try_unrolling(self, targets: ReplyTargets) -> tuple[Scores, Cut, str] | None:
         try:
             scores, cut, method = _run_scorer(
                 UnrollingScorer(self.options, self.plan, targets, self.folder, self.ranks)
@@ -132,7 +132,7 @@ class _Pipeline:
         note(self.notes[-1])
         return None
 
-    def _collect_stores(self, targets: Targets) -> None:
+    def _collect_stores(self, targets: ReplyTargets) -> None:
         self._collect_rows()
         keywords = self._reply_options(targets) | {"parallel": self.ranks.mode}
         collect_replies(self.collect, self.out, keywords, len(targets.files))
@@ -143,10 +143,10 @@ class _Pipeline:
             collect_rows(self.collect, self.out, keywords, overwrite=self.options.overwrite)
             self.has_store = True
 
-    def _reply_options(self, targets: Targets) -> dict[str, Any]:
+    def _reply_options(self, targets: ReplyTargets) -> dict[str, Any]:
         return self.plan.model_keywords | targets.keywords
 
-    def _save_options(self, targets: Targets) -> None:
+    def _save_options(self, targets: ReplyTargets) -> None:
         """Save what `explain` and sessions need after unrolling, when there may be no store to tell them."""
         stores = {"rows": as_saved(self.plan.collect_options), "replies": as_saved(self._reply_options(targets))}
         model = as_saved(non_default_options(self.plan.loading))

@@ -39,7 +39,7 @@ from gradattr.utils.console import note
 from gradattr.workflows.scoring import score_by_metric
 from gradattr.workflows.trace.plan import Plan
 from gradattr.workflows.trace.resampling import PromptGroup
-from gradattr.workflows.trace.targets import Targets
+from gradattr.workflows.trace.targets import ReplyTargets
 from gradattr.workflows.trace.trace_folder import SCORES, STORE, TOKENS, TraceFolder
 
 
@@ -47,7 +47,7 @@ from gradattr.workflows.trace.trace_folder import SCORES, STORE, TOKENS, TraceFo
 class _Scorer:
     options: TraceOptions
     plan: Plan
-    targets: Targets
+    targets: ReplyTargets
     folder: TraceFolder
     ranks: Ranks
 

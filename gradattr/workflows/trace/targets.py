@@ -16,7 +16,7 @@ from gradattr.workflows.trace.trace_folder import SIDES
 
 
 @dataclass(frozen=True)
-class Targets:
+class ReplyTargets:
     """The flagged replies and, if they need a contrast, the unflagged ones. Each list has an entry for each set."""
 
     files: list[Path]
@@ -49,7 +49,7 @@ class Targets:
 
 def write_targets(
     request: TraceRequest, plan: Plan, replies: JudgedReplies, base_replies: JudgedReplies | None
-) -> Targets:
+) -> ReplyTargets:
     """Write the sets of targets to the folder.
 
     The loss of a whole reply is mostly about its subject, so the unflagged replies are subtracted to cancel that. A
@@ -65,7 +65,7 @@ def write_targets(
     contrast = base_replies if replies.flagged.all() else replies
     if share_without_spans and contrast is not None and not contrast.flagged.all():
         sets.append(contrast.targets(max_reply_tokens, stops, flagged=False))
-    return Targets(
+    return ReplyTargets(
         files=[request.folder.write_targets(side, rows) for side, rows in zip(SIDES, sets, strict=False)],
         weights=[1.0, -share_without_spans][: len(sets)],
         prompts=[[row["prompt"] for row in rows] for rows in sets],

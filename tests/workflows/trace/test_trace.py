@@ -13,6 +13,8 @@ import gradattr
 from gradattr import GradattrError
 from gradattr.attribution.unroll.sweep import Sweep, UnstableRun
 from gradattr.cli import main
+from gradattr.gradients.forward_mode import NoForwardMode
+from gradattr.workflows.trace import scoring
 from tests.collector_internals import watch_batches
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -96,6 +98,16 @@ def test_a_run_that_cannot_be_unrolled_is_scored_at_its_checkpoints(case, monkey
 def test_the_planted_rows_are_found_when_the_weights_swing_between_snapshots(case):
     result = traced(case, model=case.tuned, judge_pattern="N")
     assert sorted(result.rows) == case.planted and gradattr.explain("work")[0].row in case.planted
+
+
+def test_a_model_without_forward_mode_still_gets_row_scores(case, monkeypatch):
+    def refuse(*_, **__):
+        raise NoForwardMode("No rule.")
+
+    monkeypatch.setattr(scoring, "score_tokens", refuse)
+    scores = traced(case, judge_pattern="N", metric="cosine").scores
+    assert sorted(np.argsort(-np.asarray(scores))[:6]) == case.planted
+    np.testing.assert_allclose(scores.tokens().groupby("row")["score"].sum(), scores, atol=1e-5)
 
 
 def test_it_resumes_and_spares_what_was_edited(case, monkeypatch):
