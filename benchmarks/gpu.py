@@ -1,11 +1,12 @@
-"""Everything that needs a GPU, offline, in one run: `gradattr doctor`, `collect` beside the floor, and the GPU tests.
+"""Everything that needs a GPU, offline, in one run: doctor, collection, unrolling, search, and the GPU tests.
 
-The model has random weights of Llama-3-8B's shapes, in bfloat16, and needs 24 GB. `--cpu` runs the same steps on small
-shapes. The figures are written to --out as they come, and the exit code is 1 if a step failed.
+The models have random weights in bfloat16: Llama-3-8B's shapes for collection, and Llama-3.2-1B's for unrolling.
+`--cpu` runs the same steps on small shapes. Figures go to --out as they come. It exits with 1 if a step failed.
 """
 
 import argparse
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -30,15 +31,19 @@ import torch  # noqa: E402
 from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
 
 import gradattr  # noqa: E402
+from benchmarks.speed.search import gpu_figures  # noqa: E402
 from benchmarks.support.interleaving import peak_bytes  # noqa: E402
 from benchmarks.support.models import DEVICE, now, run_floor, with_adapter  # noqa: E402
+from gradattr.attribution.unroll.sweep import Sweep  # noqa: E402
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 LLAMA_3_8B = dict(zip(KEYS, (4096, 14336, 32, 32, 8), strict=True)) | {"vocab_size": 128256}
+LLAMA_3_1B = dict(zip(KEYS, (2048, 8192, 16, 32, 8), strict=True)) | {"vocab_size": 128256}
 SMALL = dict(zip(KEYS, (160, 320, 2, 4, 2), strict=True)) | {"vocab_size": 512}
 COLLECTS = {"8,192 float16": {"proj_dim": 8192}, "131,072 int1": {"proj_dim": 131072, "store_dtype": "int1"}}
 FLOOR_BYTES_A_TOKEN = 8e6  # the model's own blocks and the logits, with room to spare
 PROBE_TOKENS = 21  # in the batch on which `collect` tries a model out
+STEPS = ["doctor", "speed", "unrolling", "search", "tests"]
 STEP_SECONDS = 150
 PYTEST_FLAGS = ("-q", "-p", "no:cacheprovider", "--continue-on-collection-errors")
 
@@ -136,6 +141,43 @@ def speed_table(shapes: dict[str, int], count: int, typical: int, peak: float | 
             )
 
 
+def unrolling_figures(shapes: dict[str, int], steps: int, typical: int) -> Iterator[str]:
+    """Train a recorded LoRA adapter, and time the sweep back over that run for one target and for three."""
+    dtype = "bfloat16" if DEVICE.type == "cuda" else "float32"
+    rows = random_rows(8 * steps + 3, typical, shapes["vocab_size"])
+    rows, targets, sweeps, run_sweep = rows[3:], rows[:3], [], Sweep.run
+
+    def timed_sweep(*arguments: object) -> object:
+        start = now()
+        state = run_sweep(*arguments)
+        sweeps.append(now() - start)
+        return state
+
+    with tempfile.TemporaryDirectory() as folder:
+        with DEVICE:
+            config = LlamaConfig(**shapes, max_position_embeddings=8192)
+            AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).save_pretrained(f"{folder}/model")
+        layers = [f"{name}_proj" for name in (*"qkvo", "gate", "up", "down")]
+        lora = {"params": "lora", "lora_targets": layers, "lr": 1e-4, "batch_size": 8, "micro_batch_size": 8}
+        gradattr.train(model=f"{folder}/model", data=rows, out=f"{folder}/run", dtype=dtype, **lora)
+        metrics = Path(folder, "run/metrics.jsonl").read_text().splitlines()
+        seconds = [json.loads(line)["seconds"] for line in metrics]
+        training = sum(seconds[1:]) * steps / (steps - 1)  # the first step also starts the GPU's libraries
+        yield f"Training LoRA on every linear layer for {steps} steps of 8 rows takes {training:.1f} s, in {dtype}."
+        gradattr.score(rows, targets[:1], unroll=f"{folder}/run", dtype=dtype)  # the first call imports modules
+        with patch.object(Sweep, "run", timed_sweep):
+            gradattr.score(rows, targets[:1], unroll=f"{folder}/run", dtype=dtype)
+            one_target = sum(sweeps)
+            yield f"Unrolling it for one target takes {one_target / training:.2f} times as long."
+            gradattr.score(rows, targets, unroll=f"{folder}/run", dtype=dtype)
+            yield f"Each further target takes {(sum(sweeps) - 2 * one_target) / 2 / training:.2f} times as long."
+
+
+def search_figures(rows: int) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield from gpu_figures(Path(folder), rows, DEVICE.type)
+
+
 def output_of(*arguments: str) -> Iterator[str]:
     """Run a Python module, and yield its lines as they come, so that a step which is stopped keeps its output."""
     command = [sys.executable, "-u", "-m", *arguments]
@@ -156,9 +198,7 @@ if __name__ == "__main__":
     parser.add_argument("--cpu", action="store_true", help="small shapes on the CPU, to try this script")
     parser.add_argument("--rows", type=int, help="default: 512, or 24 with --cpu")
     parser.add_argument("--peak-tflops", type=float, help="the data sheet's figure, in place of a measured one")
-    parser.add_argument(
-        "--steps", nargs="+", choices=["doctor", "speed", "tests"], default=["doctor", "speed", "tests"]
-    )
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     args = parser.parse_args()
     if DEVICE.type != "cuda" and not args.cpu:
         sys.exit("torch sees no GPU. To try this script without one, give --cpu.")
@@ -167,6 +207,8 @@ if __name__ == "__main__":
     steps = {
         "doctor": output_of("gradattr", "doctor"),
         "speed": speed_table(shapes, args.rows or count, typical, args.peak_tflops and args.peak_tflops * 1e12),
+        "unrolling": unrolling_figures(*((SMALL, 2, 24) if args.cpu else (LLAMA_3_1B, 16, 320))),
+        "search": search_figures(64 if args.cpu else 65_536),
         "tests": output_of("pytest", *PYTEST_FLAGS, "-m", "gpu and not real_model", *marked),
     }
     failed, began = [], time.perf_counter()
