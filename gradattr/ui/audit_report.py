@@ -58,7 +58,7 @@ def write_audit_report(found: AuditFindings, out: Path, data_path: Any, overwrit
     rows |= {item.counterpart for item in listed if item.counterpart is not None}
     # The audit has already said if the data is missing, so do not look for it again.
     train = found.train if has_data else replace(found.train, data=None)
-    excerpts = read_excerpts(train, np.array(sorted(rows), int), _ROW_BYTES, None, data_path, "--data")
+    excerpts = read_excerpts(train, np.array(sorted(rows), int), _ROW_BYTES, data_path, "--data")
     write_page(
         out,
         "audit.html",

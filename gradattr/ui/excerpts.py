@@ -16,6 +16,8 @@ from gradattr.utils.console import printable
 
 _MAX_FIELDS = 40
 _NAME_BYTES = 60
+_PREVIEW_BYTES = 300
+_PREVIEW_SOURCE_BYTES = 2000  # the passages are first fitted into this, so that a huge row is not joined whole
 _SMALLEST_FIELD = 24
 _FIELD_PUNCTUATION = len('["",""],')
 
@@ -32,16 +34,17 @@ def read_excerpts(
     row_set: RowSet,
     rows: np.ndarray,
     max_bytes: int,
-    column: str | None,
-    location: Any,
-    flag: str,
-    optional: str | None = None,
+    data_path: Any,
+    data_flag: str,
+    group_column: str | None = None,
+    optional_column: str | None = None,
 ) -> Excerpts:
     """Read the text of these rows, at most `max_bytes` of each, and the groupings of all rows.
 
-    `location` is where the data is now, as set by `flag`. `column` and `optional` are passed to `read_groupings`.
+    `data_path` is where the data is now, as set by the option `data_flag`. The rows are grouped by `group_column`,
+    which must exist. Without one, they are grouped by `optional_column` and the usual columns, where those exist.
     """
-    entries: list[dict[str, Any]] = [{"text": cut(text, max_bytes)} for text in row_set.texts(rows)]
+    entries: list[dict[str, Any]] = [{"text": truncate(text, max_bytes)} for text in row_set.texts(rows)]
     indices_by_origin: dict[int, list[int]] = {}
     for index, origin in enumerate(row_set.origins(rows).tolist()):
         indices_by_origin.setdefault(origin, []).append(index)
@@ -55,18 +58,19 @@ def read_excerpts(
                 for row in (filled[index] for index in indices_by_origin.get(origin, ())):
                     passages = trained_passages(source_rows.rows, record)
                     # The rows of a bare array, and the targets of saved scores, have no preview of their own.
-                    row["text"] = cut(row["text"], max_bytes // 2) or _preview(passages, max_bytes // 2)
+                    row["text"] = truncate(row["text"], max_bytes // 2) or _preview(passages, max_bytes // 2)
                     row["fields"], row["cut"] = _fit_fields(passages, max_bytes - _page_bytes(row["text"]))
                 yield record
 
-        groupings = read_groupings(row_set, records(), column, optional)
+        groupings = read_groupings(row_set, records(), group_column, optional_column)
         return Excerpts(filled, groupings, True)
 
-    return read_source_data(row_set, location, flag, read, bool(column)) or Excerpts(entries, {}, False)
+    return read_source_data(row_set, data_path, data_flag, read, bool(group_column)) or Excerpts(entries, {}, False)
 
 
 def _preview(passages: list[Passage], max_bytes: int) -> str:
-    return cut(" · ".join(text for _, text in _fit_fields(passages, 2000)[0]), min(max_bytes, 300))
+    fields, _ = _fit_fields(passages, _PREVIEW_SOURCE_BYTES)
+    return truncate(" · ".join(text for _, text in fields), min(max_bytes, _PREVIEW_BYTES))
 
 
 def script_json(value: Any) -> str:
@@ -75,10 +79,11 @@ def script_json(value: Any) -> str:
 
 
 def _page_bytes(text: str) -> int:
+    """Return the bytes that the text takes as JSON in the page, without its quotes."""
     return len(script_json(text).encode()) - 2
 
 
-def cut(text: str, max_bytes: int) -> str:
+def truncate(text: str, max_bytes: int) -> str:
     """Truncate the text so that it takes at most `max_bytes` in the page."""
     if len(text) > max_bytes + 1:
         text = text[: max_bytes + 1] + "…"
@@ -88,15 +93,15 @@ def cut(text: str, max_bytes: int) -> str:
     return text
 
 
-def cut_apart(names: Sequence[str], max_bytes: int) -> list[str]:
+def truncate_distinct(names: Sequence[str], max_bytes: int) -> list[str]:
     """Truncate names but keep them distinct, by showing where they differ or else by numbering them."""
-    short, alike = [cut(name, max_bytes) for name in names], defaultdict(list)
+    short, alike = [truncate(name, max_bytes) for name in names], defaultdict(list)
     for index, name in enumerate(short):
         alike[name].append(index)
     for clash in (indices for indices in alike.values() if len(indices) > 1):
         start = max(0, len(commonprefix([names[index] for index in clash])) - 4)
         for index in clash:
-            short[index] = cut(names[index], max_bytes // 3) + cut(names[index][start:], max_bytes - max_bytes // 3)
+            short[index] = truncate(names[index], max_bytes // 3) + truncate(names[index][start:], max_bytes - max_bytes // 3)
     repeats = Counter(short)
     return [name if repeats[name] == 1 else f"{name} ({index + 1})" for index, name in enumerate(short)]
 
@@ -104,12 +109,12 @@ def cut_apart(names: Sequence[str], max_bytes: int) -> list[str]:
 def _fit_fields(passages: list[Passage], max_bytes: int) -> tuple[list[list[str]], bool]:
     """Return [role, text] pairs that fit, and whether any was cut. Long texts get the space that short ones leave."""
     kept = passages[: min(_MAX_FIELDS, max_bytes // (_NAME_BYTES + _FIELD_PUNCTUATION + _SMALLEST_FIELD))]
-    entries = [[cut(name, _NAME_BYTES), text] for name, text in kept]
+    entries = [[truncate(name, _NAME_BYTES), text] for name, text in kept]
     max_bytes -= sum(_page_bytes(name) + _FIELD_PUNCTUATION for name, _ in entries)
     is_cut = len(kept) < len(passages)
     for done, field in enumerate(sorted(entries, key=lambda field: len(field[1]))):
         whole = field[1]
-        field[1] = cut(whole, max_bytes // (len(entries) - done))
+        field[1] = truncate(whole, max_bytes // (len(entries) - done))
         max_bytes -= _page_bytes(field[1])
         is_cut |= field[1] != whole and field[1].endswith("…")
     return entries, is_cut

@@ -16,7 +16,7 @@ from matplotlib.patheffects import Normal, withStroke
 from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from gradattr.ui.excerpts import cut_apart
+from gradattr.ui.excerpts import truncate_distinct
 from gradattr.ui.groupings import Grouping
 from gradattr.ui.summaries import Distribution, Lengths, mean_texts, spread
 from gradattr.utils.text import one_line
@@ -130,7 +130,7 @@ def _group_labels(groups: Grouping) -> list[str]:
     names = [one_line(name, 1000) for name in groups.names]
     short = [_shorten(name) for name in names]
     if len(set(short)) < len(names):
-        short = cut_apart(names, _NAME_CHARACTERS + 8)
+        short = truncate_distinct(names, _NAME_CHARACTERS + 8)
     return [_escape(f"{name} ({len(rows):,})") for name, rows in zip(short, groups.members(), strict=True)]
 
 

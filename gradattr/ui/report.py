@@ -1,12 +1,8 @@
-"""Writes the HTML report: one page that holds a JSON summary of the scores and the script that displays it.
+"""Writes the ranking report of `gradattr report`: one page with the scores as JSON and a script that shows them.
 
 The limits here keep the file under 10 MB.
 """
 
-import base64
-import hashlib
-from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +18,12 @@ from gradattr.store.frames import provenance
 from gradattr.store.header import header_from_json
 from gradattr.store.paths import as_path
 from gradattr.store.source_rows import RowSet
-from gradattr.ui.excerpts import Excerpts, cut, cut_apart, read_excerpts, script_json
+from gradattr.ui.excerpts import Excerpts, truncate, truncate_distinct, read_excerpts, script_json
 from gradattr.ui.groupings import Grouping, choose_grouping, target_grouping
+from gradattr.ui.page import read_assets, write_page
 from gradattr.ui.summaries import Lengths, distribution, evenly_spaced, group_means, mean_texts, spread
-from gradattr.utils.console import format_bytes, format_count, note
-from gradattr.utils.outputs import CHECKSUM, check_output, output_file
-from gradattr.utils.text import render
-from gradattr.version import __version__
+from gradattr.utils.console import format_count
+from gradattr.utils.outputs import check_output
 
 MOST_TARGETS = 200
 MOST_LISTED = 8000  # entries in all rankings together
@@ -40,35 +35,20 @@ _NAME_BYTES = 200
 _LABEL_BYTES = 48
 
 
-def write_report(
-    scores: Scores, options: ReportOptions, findings: Sequence[str] = (), explanations: Mapping[int, Any] | None = None
-) -> None:
-    """Write the report. `findings` are sentences for the top of the page, and `explanations` are keyed by row."""
+def write_report(scores: Scores, options: ReportOptions) -> None:
+    """Write the report to `options.out`."""
     out = as_path(options.out)
     check_output(out, overwrite=options.overwrite)
-    report = _Report(scores, options)
-    style, script = _asset("report.css"), _asset("charts.js") + _asset("report.js")
-    page = render(
+    content = _Report(scores, options).content()
+    write_page(
+        out,
         "report.html",
-        content_json=script_json(report.content() | {"findings": list(findings), "explanations": explanations or {}}),
-        checksum=CHECKSUM,
-        style=style,
-        style_hash=_policy_hash(style),
-        script=script,
-        script_hash=_policy_hash(script),
+        title=content["title"],
+        style=read_assets("report.css"),
+        script=read_assets("dom.js", "search.js", "charts.js", "report.js"),
+        overwrite=options.overwrite,
+        content_json=script_json(content),
     )
-    with output_file(out, overwrite=options.overwrite, checksum=True) as file:
-        size = file.write(page.encode())
-    note(f"Wrote {out} ({format_bytes(size)}). Open it in a browser.")
-
-
-def _asset(name: str) -> str:
-    return (files("gradattr") / "templates" / name).read_text("utf-8")
-
-
-def _policy_hash(text: str) -> str:
-    """Return the hash by which the page's Content Security Policy allows this inline script or style."""
-    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 class _Report:
@@ -87,7 +67,7 @@ class _Report:
         self._rows = np.unique([item.row for ends in self._ends.values() for end in ends for item in end])
 
         max_bytes = min(_MAX_ROW_BYTES, TEXT_BYTES // (len(self._rows) + len(self._ends)))
-        self._train = read_excerpts(source.train, self._rows, max_bytes, options.by, options.data, "--data")
+        self._train = read_excerpts(source.train, self._rows, max_bytes, options.data, "--data", options.by)
         self._targets = self._read_targets(max_bytes) if source.per_target else []
 
         self._all_groups = choose_grouping(source.train, self._train.groupings, options.by)
@@ -106,8 +86,8 @@ class _Report:
         if named.targets:
             title += " against " + ", ".join(row_set.name for row_set in named.targets)
         return {
-            "title": cut(title, _NAME_BYTES),
-            "introduction": cut(" ".join(introduction(source, source.train.count - len(self._ranked))), 2000),
+            "title": truncate(title, _NAME_BYTES),
+            "introduction": truncate(" ".join(introduction(source, source.train.count - len(self._ranked))), 2000),
             "limits": self._limits(),
             "metric": source.method.metric,
             "ends": ranking_headings(source),
@@ -119,7 +99,6 @@ class _Report:
             "lengths": {"centres": lengths.centres.tolist(), "wide": lengths.is_wide} if lengths else None,
             "map": self._map(),
             "stores": [_describe_store(row_set) for row_set in (named.train, *named.targets)[:_MAX_STORES]],
-            "version": __version__,
         }
 
     def _listed_ends(self) -> dict[int, TopAndBottom]:
@@ -143,7 +122,7 @@ class _Report:
         for row_set, location in zip(row_sets, target_data_paths(options.target_data, len(row_sets)), strict=True):
             rows = shown[(shown >= 0) & (shown < row_set.count)]
             excerpts.append(
-                read_excerpts(row_set, rows, max_bytes, options.target_by, location, "--target-data", options.by)
+                read_excerpts(row_set, rows, max_bytes, location, "--target-data", options.target_by, options.by)
             )
             shown = shown - row_set.count
         return excerpts
@@ -172,7 +151,7 @@ class _Report:
 
     def _listed_rows(self) -> dict[int, dict[str, Any]]:
         rows, groups = dict(zip(self._rows.tolist(), self._train.rows, strict=True)), self._all_groups
-        names = cut_apart(groups.names, _LABEL_BYTES) if groups else []
+        names = truncate_distinct(groups.names, _LABEL_BYTES) if groups else []
         for row, shown in rows.items():
             if groups:
                 shown["group"] = names[groups.labels[row]]
@@ -182,16 +161,16 @@ class _Report:
 
     def _headings(self) -> list[dict[str, Any]]:
         if not self._source.per_target:
-            return [{"name": cut(column_titles(self._named)[0], 1000), "text": ""}]
+            return [{"name": truncate(column_titles(self._named)[0], 1000), "text": ""}]
         names = target_names(self._named)
         rows = (row for excerpts in self._targets for row in excerpts.rows)
-        return [row | {"name": cut(names[target], _NAME_BYTES)} for row, target in zip(rows, self._ends, strict=True)]
+        return [row | {"name": truncate(names[target], _NAME_BYTES)} for row, target in zip(rows, self._ends, strict=True)]
 
     def _ranking(self, target: int) -> dict[str, Any]:
         metric, (top, bottom) = self._source.method.metric, self._ends[target]
 
         def entry(item: RankedRow) -> list[Any]:
-            sets = cut(" ".join(format_score(score, metric) for score in item.by_set), 100)
+            sets = truncate(" ".join(format_score(score, metric) for score in item.by_set), 100)
             is_noise = abs(item.score) < 2 * (item.error or 0)
             return [
                 item.row,
@@ -236,9 +215,9 @@ class _Report:
 
 def _describe_groups(groups: Grouping) -> dict[str, Any]:
     return {
-        "by": cut(groups.by, _NAME_BYTES),
-        "names": cut_apart(groups.names, _NAME_BYTES),
-        "labels": cut_apart(groups.names, _LABEL_BYTES),
+        "by": truncate(groups.by, _NAME_BYTES),
+        "names": truncate_distinct(groups.names, _NAME_BYTES),
+        "labels": truncate_distinct(groups.names, _LABEL_BYTES),
         "counts": list(map(len, groups.members())),
     }
 
@@ -250,7 +229,7 @@ def _describe_store(row_set: RowSet) -> dict[str, Any]:
     if len(lines) > _MAX_STORE_LINES:
         half = _MAX_STORE_LINES // 2
         lines[half:-half] = [("…", f"{format_count(len(lines) - 2 * half, 'line')} left out")]
-    return {"name": cut(row_set.name, _NAME_BYTES), "lines": [[name, cut(text, 400)] for name, text in lines]}
+    return {"name": truncate(row_set.name, _NAME_BYTES), "lines": [[name, truncate(text, 400)] for name, text in lines]}
 
 
 def _round(numbers: np.ndarray) -> list[list[float]]:

@@ -15,7 +15,7 @@ def page(corpus, browser):
 
 
 def listed(browser):
-    return list(map(int, browser.texts("#ranking .place td:nth-child(2)")))
+    return list(map(int, browser.texts("#ranking .row td:nth-child(2)")))
 
 
 def at_both_ends(browser, read):
@@ -97,7 +97,7 @@ def test_the_page_works_by_keyboard(corpus, browser, page):
 
 
 def test_keys_keep_their_meaning_after_a_click_on_a_row(browser, page):
-    browser.click("#ranking .place")
+    browser.click("#ranking .row")
     assert not any([browser.press("c", ctrl=True), browser.press("f", ctrl=True), browser.press("ArrowDown")])
     before = browser.value("scrollY")
     browser.press("End")
@@ -123,6 +123,7 @@ def test_search_covers_all_lists_and_a_row_links_to_each(corpus, browser):
     browser.press("Enter")
     lines = [f"Target {target}: {name}, rank {rank}, {score:+.4f}" for target, name, rank, score in expected]
     assert browser.texts("#elsewhere li") == lines
+    assert browser.texts("#elsewhere th") == ["Row", "source", "Text"]
     browser.press("Tab")
     browser.press("Enter")
     assert browser.texts("#target-name") == [f"Target {expected[0][0]}"] and browser.focused() == f"row-{row}"
@@ -183,7 +184,7 @@ def test_sorting_is_by_value_and_can_be_reversed(corpus, browser, page):
 
 def test_a_row_opens_to_its_whole_text(corpus, browser, page):
     assert browser.texts("#ranking dd") == []
-    browser.click("#ranking .place")
+    browser.click("#ranking .row")
     assert browser.texts("#ranking dd") == [corpus.rows[ranked_rows(corpus, 0)[0]]["prompt"], "yes"]
 
 
@@ -194,7 +195,7 @@ def test_markup_stays_text_and_nothing_is_fetched(browser, tmp_path):
     browser.open(page := gradattr.report(store, store, out=tmp_path / "report.html", by=name))
     shown = at_both_ends(browser, lambda own: own.texts("#ranking td.text"))
     assert sorted(shown) == sorted([*AWKWARD[:5], "reversed \\u202e text \\x1b[31m", AWKWARD[6][:200]])
-    assert browser.texts("#target-record dd") == [AWKWARD[0], "c"]
+    assert browser.texts("#target-text dd") == [AWKWARD[0], "c"]
     assert browser.texts("#sort-group") == [name] and "<img" in browser.texts("h1")[0]
     assert any(text.startswith(AWKWARD[0][:15]) for text in browser.texts("#map bdi"))
     assert AWKWARD[0] in browser.value("[...document.querySelectorAll('#map th')].map(node => node.title)")
@@ -209,7 +210,7 @@ def test_a_narrow_screen_shows_the_text_in_either_theme(browser, page, theme, pa
     assert browser.value("getComputedStyle(document.body).backgroundColor") == paper
     assert browser.value("document.documentElement.scrollWidth") <= 380
     edges = browser.value("[...document.querySelectorAll('td.text')].map(node => node.getBoundingClientRect().right)")
-    assert browser.value("document.querySelector('.place').getBoundingClientRect().bottom < innerHeight")
+    assert browser.value("document.querySelector('.row').getBoundingClientRect().bottom < innerHeight")
     assert len(edges) == 30 and max(edges) <= 380
 
 
