@@ -274,6 +274,10 @@ showControls();
 showMap();
 showStores();
 followAddress();
+// Once the target's text has scrolled out of view, the bar above the rows shows its start.
+new IntersectionObserver((changes) => {
+  byId("target-bar").classList.toggle("scrolled", !changes.at(-1).isIntersecting);
+}).observe(byId("target-text"));
 addEventListener("hashchange", followAddress);
 // A link to the current address raises no hashchange event.
 addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && followAddress());

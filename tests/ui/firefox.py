@@ -64,6 +64,7 @@ class Firefox(Browser):
         return json.loads(self._stream.read(int(length)))
 
     def open(self, path, fragment="", width=1280, height=900):
+        """Firefox makes no window narrower than 500 pixels."""
         self.call("WebDriver:SetWindowRect", width=width, height=height)
         for url in ("about:blank", path.as_uri() + fragment):
             self.call("WebDriver:Navigate", url=url)
