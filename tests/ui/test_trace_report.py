@@ -19,7 +19,9 @@ def written(findings, folder):
 
 def in_notebook(findings, folder):
     page = folder / "notebook.html"
-    page.write_text(f'<!doctype html><meta charset="utf-8"><h2 id="other">Other</h2>{findings_html(findings)}', "utf-8")
+    # JupyterLab puts an output in a table cell, which is only as wide as its content.
+    output = f'<div style="display:table-cell">{findings_html(findings)}</div>'
+    page.write_text(f'<!doctype html><meta charset="utf-8"><h2 id="other">Other</h2>{output}', "utf-8")
     return page
 
 
@@ -59,7 +61,7 @@ def test_a_notebook_shows_the_same_and_styles_nothing_else(each_browser, tmp_pat
     each_browser.open(written(make_findings(), tmp_path))
     story = each_browser.texts("article")
     each_browser.open(in_notebook(make_findings(), tmp_path))
-    assert each_browser.texts("article") == story
+    assert each_browser.texts("article") == story and each_browser.boxes("article")[0]["width"] > 600
     assert each_browser.value("document.querySelectorAll('.gradattr [id], a, script').length") == 0
     assert each_browser.value("getComputedStyle(document.getElementById('other')).fontSize") == "24px"
 
