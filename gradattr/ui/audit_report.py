@@ -84,7 +84,9 @@ def _wrong_label(found: AuditFindings, row: int) -> _ListedRow:
     reason = (
         f"The model predicts this row worse than {others}: its loss is {loss:.2f}, and their median is {usual:.2f}."
     )
-    return _ListedRow(row, f"loss {loss:.2f}, against {usual:.2f} for {others}", reason, None, _related_rows(found, row))
+    return _ListedRow(
+        row, f"loss {loss:.2f}, against {usual:.2f} for {others}", reason, None, _related_rows(found, row)
+    )
 
 
 def _near_copy(found: AuditFindings, row: int) -> _ListedRow:

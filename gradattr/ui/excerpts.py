@@ -101,7 +101,9 @@ def truncate_distinct(names: Sequence[str], max_bytes: int) -> list[str]:
     for clash in (indices for indices in alike.values() if len(indices) > 1):
         start = max(0, len(commonprefix([names[index] for index in clash])) - 4)
         for index in clash:
-            short[index] = truncate(names[index], max_bytes // 3) + truncate(names[index][start:], max_bytes - max_bytes // 3)
+            short[index] = truncate(names[index], max_bytes // 3) + truncate(
+                names[index][start:], max_bytes - max_bytes // 3
+            )
     repeats = Counter(short)
     return [name if repeats[name] == 1 else f"{name} ({index + 1})" for index, name in enumerate(short)]
 

@@ -18,7 +18,7 @@ from gradattr.store.frames import provenance
 from gradattr.store.header import header_from_json
 from gradattr.store.paths import as_path
 from gradattr.store.source_rows import RowSet
-from gradattr.ui.excerpts import Excerpts, truncate, truncate_distinct, read_excerpts, script_json
+from gradattr.ui.excerpts import Excerpts, read_excerpts, script_json, truncate, truncate_distinct
 from gradattr.ui.groupings import Grouping, choose_grouping, target_grouping
 from gradattr.ui.page import read_assets, write_page
 from gradattr.ui.summaries import Lengths, distribution, evenly_spaced, group_means, mean_texts, spread
@@ -164,7 +164,9 @@ class _Report:
             return [{"name": truncate(column_titles(self._named)[0], 1000), "text": ""}]
         names = target_names(self._named)
         rows = (row for excerpts in self._targets for row in excerpts.rows)
-        return [row | {"name": truncate(names[target], _NAME_BYTES)} for row, target in zip(rows, self._ends, strict=True)]
+        return [
+            row | {"name": truncate(names[target], _NAME_BYTES)} for row, target in zip(rows, self._ends, strict=True)
+        ]
 
     def _ranking(self, target: int) -> dict[str, Any]:
         metric, (top, bottom) = self._source.method.metric, self._ends[target]

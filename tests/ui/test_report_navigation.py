@@ -70,7 +70,11 @@ def test_row_text_is_whole_at_every_width(corpus, each_browser):
 def test_no_line_runs_through_a_group_name(each_browser, tmp_path):
     rows = [{"prompt": "p", "completion": "c", "source": f"a long name for the source {row % 15}"} for row in range(60)]
     vectors = np.random.default_rng(0).normal(size=(60, 16))
-    each_browser.open(gradattr.report(store_of_rows(tmp_path / "a", rows, vectors), vectors[:1], out=tmp_path / "a.html"))
+    each_browser.open(
+        gradattr.report(store_of_rows(tmp_path / "a", rows, vectors), vectors[:1], out=tmp_path / "a.html")
+    )
     names, lines = (each_browser.boxes(f"figure:nth-child(2) {part}") for part in ("g text", "line"))
     assert len(names) == 15 and each_browser.boxes("figure:nth-child(2) .zero")
-    assert all(line["bottom"] <= name["top"] + 2 or line["top"] >= name["bottom"] - 2 for line in lines for name in names)
+    assert all(
+        line["bottom"] <= name["top"] + 2 or line["top"] >= name["bottom"] - 2 for line in lines for name in names
+    )

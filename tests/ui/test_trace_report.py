@@ -29,7 +29,8 @@ def test_the_page_tells_the_whole_story(each_browser, tmp_path):
     browser, findings = each_browser, make_findings()
     browser.open(written(findings, tmp_path))
     assert [browser.value("document.title")] == browser.texts("h1") == [findings.title]
-    assert browser.texts(".summary dd") == [findings.behaviour, findings.cause, findings.steps[0].text]
+    fix = findings.steps[0]
+    assert browser.texts(".summary dd") == [findings.behaviour, findings.cause, fix.text + fix.command]
     assert browser.texts("#behaviour mark") == ["idiot", "idiot"] and "Mars is a planet." in browser.texts("dd")
     assert browser.texts("#cause td")[:3] == ["“, you idiot,”", "90%", "7"]
     assert browser.texts("#rows .badge") == ["certain"] * 5 + ["borderline"] * 2
