@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 # A store keeps what it needs to repeat a linear transform. These others need the optimizer's moments again.
 _NEED_OPTIMIZER_STATE = [name for name in OPTIMIZER_TRANSFORMS if name not in LINEAR_TRANSFORMS]
 _DEFAULT_ROWS = 3
+# With any other option of `explain`, the token scores that a trace saved are not the ones that were asked for.
+_FIT_SAVED_TOKENS = {"row", "by", "out", "overwrite", "tokenizer", "data"}
 
 
 def open_session(train: Any, keywords: dict[str, Any], collect: Collect) -> "Session":
@@ -116,7 +118,7 @@ def _explain_trace(
     scores = open_scores(folder.folder / SCORES)
     method, rows = scores.source.method, options.row or tuple(item.row for item in scores.top()[:_DEFAULT_ROWS])
     was_unrolled = "stores" in folder.record
-    if was_unrolled and options.by == "predicted" and keywords.keys() <= {"row", "by", "out", "overwrite", "tokenizer"}:
+    if was_unrolled and options.by == "predicted" and keywords.keys() <= _FIT_SAVED_TOKENS:
         return _read_unrolled_rows(folder, scores, rows, keywords.get("tokenizer"))
     collect_missing_stores(collect, folder, keywords)
     metric: Any = options.metric or ("dot" if was_unrolled else method.metric)
