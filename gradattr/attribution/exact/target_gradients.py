@@ -102,20 +102,25 @@ def mean_gradients(
     mean_of_row: dict[Examples, dict[int, int]] = {}  # for each target set, the index in `means` of each of its rows
     for index, mean in enumerate(means):
         mean_of_row.setdefault(mean.examples, {}).update(dict.fromkeys(mean.rows.tolist(), index))
+    # A vector that holds a single gradient can be normalized afterwards, so its norm need not be known beforehand.
+    is_one_row_each = len(means) == len(vectors_DP) and all(len(mean.rows) == 1 for mean in means)
+    needs_norms = unit and not is_one_row_each
 
     def destination(indices: dict[int, int], row: int, norm: float) -> tuple[Tensor, float] | None:
         if not _MIN_NORM < norm < np.inf:
             return None
         index = indices[row]
         vector_P, weight = (vectors_DP[0], weights[index]) if weights else (vectors_DP[index], 1.0)
-        return vector_P, weight / (len(means[index].rows) * (norm if unit else 1))
+        return vector_P, weight / (len(means[index].rows) * (norm if needs_norms else 1))
 
     for examples, indices in mean_of_row.items():
         first = means[min(indices.values())]  # all means of a set have the same name and objective
         with collector.using_objective(first.objective):
-            norms = _add_gradients(collector, examples, sorted(indices), partial(destination, indices))
+            norms = _add_gradients(collector, examples, sorted(indices), partial(destination, indices), needs_norms)
         for row, norm in norms.items():
             _check_norm(first.name, row, norm)
+            if unit and is_one_row_each:
+                vectors_DP[indices[row]] /= norm
     if ranks.count > 1:
         for part in vectors_DP.view(-1).split(_ALL_REDUCE_NUMBERS):
             dist.all_reduce(part, group=None if part.is_cuda else ranks.control)
@@ -134,9 +139,12 @@ def _check_norm(name: str, row: int, norm: float) -> None:
 
 
 def _add_gradients(
-    collector: Collector, examples: Examples, rows: list[int], destination: Destination
+    collector: Collector, examples: Examples, rows: list[int], destination: Destination, needs_norms: bool
 ) -> dict[int, float]:
-    """Add these rows' gradients to their destinations, and return their norms. Each rank adds its share of the rows."""
+    """Add these rows' gradients to their destinations, and return their norms. Each rank adds its share of the rows.
+
+    `needs_norms` says whether the weight that `destination` returns depends on the norm.
+    """
     selection = collector.model.selection
 
     def run(reducer: Reducer) -> dict[int, float]:
@@ -146,9 +154,9 @@ def _add_gradients(
     # float16 may throw a pass away and repeat it at another scale, so nothing can be added before its end.
     if selection.numel <= BUFFER_NUMBERS or collector.gradients.float16:
         return run(_AddWholeGradients(selection, destination))
-    norms = run(DotProductReducer(selection, torch.zeros(0, selection.numel, device=collector.model.device)))
-    run(_AddByParameter(selection, destination, norms))
-    return norms
+    no_vectors_DP = torch.zeros(0, selection.numel, device=collector.model.device)
+    norms = run(DotProductReducer(selection, no_vectors_DP)) if needs_norms else dict.fromkeys(rows, 1.0)
+    return run(_AddByParameter(selection, no_vectors_DP, destination, norms))
 
 
 class _AddWholeGradients(Reducer):
@@ -177,12 +185,16 @@ class _AddWholeGradients(Reducer):
         return pending(norms_B[:, None])
 
 
-class _AddByParameter(Reducer):
-    """Adds gradients one parameter at a time, when they are too large to hold. An earlier pass gives their norms."""
+class _AddByParameter(DotProductReducer):
+    """Adds gradients one parameter at a time, when they are too large to hold. Its results are the norms.
 
-    dense = True
+    The weights are fixed before the pass, from `norms`.
+    """
 
-    def __init__(self, selection: SelectedParameters, destination: Destination, norms: dict[int, float]) -> None:
+    def __init__(
+        self, selection: SelectedParameters, no_vectors_DP: Tensor, destination: Destination, norms: dict[int, float]
+    ) -> None:
+        super().__init__(selection, no_vectors_DP)
         self._parts = {}  # for each row, its destination vector split by parameter, and its weight
         for row, norm in norms.items():
             if vector_and_weight := destination(row, norm):
@@ -193,6 +205,7 @@ class _AddByParameter(Reducer):
         self._rows = batch.rows_B.tolist()
 
     def add(self, buffers: Sequence[Tensor], name: str, rows: slice, piece: GradientPiece) -> None:
+        super().add(buffers, name, rows, piece)
         for row, gradient in zip(self._rows[rows], piece[0], strict=True):
             parts, weight = self._parts.get(row, ({}, 0.0))
             # Remove the part, so that a batch that is retried does not add its gradient twice.
