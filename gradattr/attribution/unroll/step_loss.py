@@ -115,7 +115,8 @@ class StepLoss:
     ) -> tuple[dict[int, _Slopes], Tensor]:
         """Run these examples of the step in batches. If memory runs out, start again with smaller ones."""
         while True:
-            slopes, product_KP, batch = {}, torch.zeros_like(direction_KP), indices
+            slopes: dict[int, _Slopes] = {}
+            product_KP, batch = torch.zeros_like(direction_KP), indices
             try:
                 with cudnn_attention_disabled(self._forward.device):
                     for batch in self._batches(step, indices):

@@ -184,9 +184,9 @@ class Sweep:
         content, arrays = saved
         tensors = [torch.from_numpy(arrays.pop(name)).to(self.device) for name in Adjoint._fields if name in arrays]
         note(f"{self.last_step - content['next_step']:,} of {self.last_step:,} steps are already in {self.file}.")
-        by_target = {name: arrays.pop(name) for name in _STATE_ARRAYS}
+        targets_K, diverged, growth_K = (arrays.pop(name) for name in _STATE_ARRAYS)
         adjoint = Adjoint(*tensors) if tensors else None
-        return SweepState(content["attempt"], content["next_step"], arrays, **by_target, adjoint=adjoint)
+        return SweepState(content["attempt"], content["next_step"], arrays, targets_K, diverged, growth_K, adjoint)
 
 
 def _damping(direction_KP: Tensor, product_KP: Tensor, step_size_P: Tensor, limit: float) -> Tensor:

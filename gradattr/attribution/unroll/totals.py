@@ -44,7 +44,7 @@ class TrainingRows:
                 stop = part.stop if len(example.sequences) == 1 else len(labels)
                 inside = slice(*positions_N.searchsorted([part.start, stop]))
                 shares_KN = scores_KN[:, inside] / len(part.rows)
-                totals["rows"][np.ix_(part.rows, targets_K)] += shares_KN.sum(axis=1)
+                totals["rows"][np.ix_(np.array(part.rows), targets_K)] += shares_KN.sum(axis=1)
                 for row in part.rows if "tokens" in totals else ():
                     numbers = np.concatenate(self.tokens.numbers(example, [part._replace(row=row)]))
                     totals["tokens"][numbers[positions_N[inside]]] += shares_KN[0]

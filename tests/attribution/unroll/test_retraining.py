@@ -84,6 +84,8 @@ def test_an_unstable_run_is_damped_and_the_saved_scores_say_so(unstable, monkeyp
     damped = gradattr.score(rows, targets, unroll=folder, out="scores.npy").matrix()
     assert open_scores("scores.npy").source.method.metric == "unroll-damped"
     np.testing.assert_allclose(gradattr.score(rows, targets[1:2], unroll=folder), damped[:, 1:2], atol=1e-3)
+    again = gradattr.score(rows, targets, unroll=folder, out="scores.npy")  # from the saved sweep
+    assert again.source.method.metric == "unroll-damped" and np.array_equal(again, damped)
     monkeypatch.setattr(sweep, "MAX_GROWTH", 1e30)
     assert np.abs(gradattr.score(rows, targets, unroll=folder)).max() > 10 * np.abs(damped).max()
 
