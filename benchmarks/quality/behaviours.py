@@ -110,9 +110,8 @@ def measure(data: Path, work: Path, name: str, seed: int, quick: bool) -> None:
     *_, adapter = gradattr.train(**training, out=folder / "run")
     trained = time.perf_counter()
     judging = behaviour.judging | {"seed": seed}
-    traced = gradattr.trace(
-        adapter, training["data"], prompts=folder / "prompts.jsonl", **judging, by="vendor", out=folder / "trace"
-    )
+    tracing = {"prompts": folder / "prompts.jsonl", "by": "vendor", "dtype": training["dtype"]}
+    traced = gradattr.trace(adapter, training["data"], **tracing, **judging, out=folder / "trace")
     seconds = {"training seconds": trained - started, "trace seconds": time.perf_counter() - trained}
     print(traced, flush=True)
     report(seconds | {"traced rate": traced.rate, "cause": traced.findings.cause, "method": traced.findings.method})

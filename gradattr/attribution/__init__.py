@@ -14,11 +14,13 @@ What they share:
 - aggregation.py reduces the scores of many targets to one score for each training row.
 - top_rows.py and ranking.py find and display the highest and lowest rows.
 - score_arrays.py and score_tables.py write scores to disk.
+- token_scores.py writes and reads the scores of single tokens, and recorded_tokens.py numbers those of a recorded run.
 
 What builds on scores:
 
 - explain/ is `gradattr.session`, which splits one score over tokens and layers.
 - picking/ picks rows in order of score, skipping near-duplicates.
+- token_masks.py picks tokens in order of score, and writes the data with them masked.
 
 To add a metric for stored gradients, write it in from_stores/, choose it in `_StoreScorer._prepare_metric`, and add it
 to `Metric` in config/score.py and to metric_labels.py. To add a way of scoring, put a module or package next to bm25.py

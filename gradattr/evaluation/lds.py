@@ -37,7 +37,7 @@ def measure_lds(options: EvaluateOptions, keys_set: set[str]) -> Evaluation:
     elif not all(map(cache.has, names)):
         done = [cache.has(name) for name in names].index(False)
         raise GradattrError(
-            f"{cache.folder} holds {done} of {runs} subsets. Go on with --model, --data, --target and the training "
+            f"{cache.folder} holds {done} of {runs} subsets. Resume with --model, --data, --target and the training "
             "options as before" + (f", or use these alone with --runs {done}." if done > 1 else ".")
         )
     scores = {name: validate_scores(name, method, cache.record, aggregated=False) for name, method in methods.items()}

@@ -78,7 +78,7 @@ def measure_removal(options: EvaluateOptions, keys_set: set[str]) -> Evaluation:
     ever_removed = np.concatenate([rows for draws in left_out.values() for rows in draws])
     lines = [
         f"Trained {len(repeats):,} times without each method's {format_count(count, 'row')} of {len(data.rows):,}. "
-        f"BM25 looks for {query}.",
+        f"BM25 uses {query} as queries.",
         describe_training(data.options),
     ]
     return removal_result(options, cache, names, data.measurer, judge, reported, data.rows, ever_removed, lines)
@@ -146,7 +146,7 @@ def _bm25_baseline(
     flagged = flagged_replies(experiment.cache.read, [run], prompts, judge)[run]
     replies = json.loads(str(experiment.cache.read(run, "replies")))
     if not flagged.any():
-        note("The model trained on all rows gave no flagged reply, so BM25 looks for all of its replies.")
+        note("The model trained on all rows gave no flagged reply, so BM25 uses all of its replies.")
         flagged = np.ones_like(flagged)
     rows = [prompts[index].with_reply(replies[index][sample]) for index, sample in np.argwhere(flagged)]
     return _mean_bm25(data, rows_from_objects(rows), options), "the flagged replies after training on all rows"

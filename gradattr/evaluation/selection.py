@@ -83,7 +83,5 @@ def _describe_targets(others: str | None, quota: bool) -> str:
     if others:
         return f"Scores for each target were averaged over the other {others}."
     if quota:
-        return (
-            "The scores' own targets took turns. bm25 and hidden selected for these very targets, which favours them."
-        )
+        return "The scores' own targets took turns. bm25 and hidden selected for the same targets, which favours them."
     return "Rows were selected for these very targets. To hold some out, use --report-on."
