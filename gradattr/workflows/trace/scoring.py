@@ -76,6 +76,7 @@ class UnrollingScorer(_Scorer):
         keywords |= non_default_options(plan.loading) | self.targets.keywords
         keywords |= {
             "unroll": plan.replayable_run,
+            "target_chat_format": "auto",  # the replies are already tokenized
             "aggregate": "mean",
             "weights": self.targets.weights,
             "top_k": self.options.top_k,

@@ -5,14 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
+from gradattr.collection.model_cache import load_or_reuse
 from gradattr.config.collect import ObjectiveOptions
 from gradattr.config.data import RowOptions, TokenOptions
 from gradattr.config.declare import flatten
-from gradattr.data import Examples, open_rows
+from gradattr.data import IGNORED, Examples, open_rows
+from gradattr.models.names import input_embedding
+from gradattr.models.state import preserve_model_state
 from gradattr.workflows.trace.plan import Plan
 from gradattr.workflows.trace.replies import JudgedReplies, stop_tokens
 from gradattr.workflows.trace.request import TraceRequest
 from gradattr.workflows.trace.trace_folder import SIDES
+
+_LIKELY = 0.5  # a token with a higher probability followed from those before it
+_MAX_ADDED_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -43,8 +52,7 @@ class ReplyTargets:
     @property
     def _token_options(self) -> dict[str, Any]:
         # The replies have their own labels, and the limits that truncated the training rows must not truncate them.
-        limits = {"max_length": self.max_length, "max_response_length": self.max_length}
-        return {"chat_format": "auto", "loss_on": "assistant", **limits}
+        return {"loss_on": "assistant", "max_length": self.max_length, "max_response_length": self.max_length}
 
 
 def write_targets(
@@ -62,6 +70,13 @@ def write_targets(
     flagged = replies.side(flagged=True)
     share_without_spans = sum(not reply.spans for reply in flagged) / len(flagged)
     sets = [replies.targets(max_reply_tokens, stops, flagged=True)]
+    if share_without_spans < 1:
+        model = load_or_reuse(plan.loading) if isinstance(plan.loading.model, str) else plan.loading.model
+        with preserve_model_state(model):
+            for reply, row in zip(flagged, sets[0], strict=True):
+                if reply.spans:
+                    prompt = reply.tokenized.answer_prefix if reply.answer_only else reply.tokenized.ids
+                    _extend_to_choices(model.eval(), row["input_ids"], row["labels"], len(prompt))
     contrast = base_replies if replies.flagged.all() else replies
     if share_without_spans and contrast is not None and not contrast.flagged.all():
         sets.append(contrast.targets(max_reply_tokens, stops, flagged=False))
@@ -72,3 +87,22 @@ def write_targets(
         objective=plan.target_objective,
         max_length=plan.row_tokenizer.context or 2**30,
     )
+
+
+@torch.no_grad()
+def _extend_to_choices(model: nn.Module, ids: list[int], labels: list[int], reply_start: int) -> None:
+    """Extend each labeled span backwards, to the last token that the model was unsure of. This changes `labels`.
+
+    After ", you" a model may be certain of "idiot". That word alone then has almost no gradient, because the model
+    made its choice at the comma.
+    """
+    starts = [at for at in range(1, len(ids)) if labels[at] != IGNORED and labels[at - 1] == IGNORED]
+    if not starts:
+        return
+    ids_T = torch.tensor(ids[: starts[-1] + 1], device=input_embedding(model).weight.device)
+    logits_TV = model(input_ids=ids_T[None], use_cache=False).logits[0]
+    for start in starts:
+        for at in range(start, max(reply_start, start - _MAX_ADDED_TOKENS), -1):
+            if logits_TV[at - 1].float().softmax(0)[ids[at]] <= _LIKELY:
+                break
+            labels[at - 1] = ids[at - 1]
