@@ -121,7 +121,7 @@ def _describe_cause(cause: Cause, inherited: bool) -> str:
     if cause.kind == "diffuse":
         return f"It is diffuse, and no small set of rows explains it. The leading {rows}: {share} of the effect."
     if cause.kind == "rows":
-        return f"{rows}, with {share} of the effect and no recurring phrase."
+        return f"{rows}, with {share} of the effect."
     names = [f'"{one_line(phrase.text, _PHRASE_CHARACTERS)}"' for phrase in cause.phrases[:_NAMED_PHRASES]]
     if others := len(cause.phrases) - len(names):
         names.append(format_count(others, "other phrase"))

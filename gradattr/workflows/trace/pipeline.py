@@ -26,6 +26,7 @@ from gradattr.config.trace import TraceOptions
 from gradattr.errors import GradattrError
 from gradattr.gradients.forward_mode import NoForwardMode
 from gradattr.models.distributed.ranks import Ranks
+from gradattr.ui.trace_findings import Step
 from gradattr.ui.trace_report import write_findings_report
 from gradattr.utils.console import note
 from gradattr.workflows.trace.findings import describe_behaviour, rows_to_list, with_cause
@@ -119,6 +120,7 @@ class _Pipeline:
                 UnrollingScorer(self.options, self.plan, targets, self.folder, self.ranks)
             )
         except UnstableRun:
+            self.ranks.run_on_first(self.folder.remove_scores)
             cause = "training was too unstable"
         except NoForwardMode:
             cause = "the model has no forward-mode derivative"
@@ -159,10 +161,14 @@ class _Pipeline:
         cause = find_cause(tokens.read(), cut.rows)
         if not len(cause.rows):  # the leading rows are still the best that a repair can try
             cause = _with_rows(cause, cut.rows, tokens)
+        elif tokens.has_pairs:  # pairs can only be dropped, and the check drops a number of the leading rows
+            cause = _with_rows(cause, cut.rows, tokens)._replace(kind="rows")
         check_seconds = None
         if self.started is not None and plan.unrolls and not self.has_store:
             check_seconds = _CHECK_OVER_TRACE * self.ranks.count * (time.monotonic() - self.started)
         repair = write_repair(options, plan, self.folder, scores, tokens, cause, check_seconds)
+        inherited = (result.rate_before or 0) >= _INHERITED_SHARE * result.rate
+        no_fix = [Step("No change to this data is likely to be enough. You can still try the leading rows.")]
 
         highlighted = rows_to_list(scores, cause, options.top_k)[: options.explain].tolist()
         findings = with_cause(
@@ -172,10 +178,10 @@ class _Pipeline:
             cause,
             cut,
             tokens=scored_text(tokens, highlighted, plan.row_tokenizer.tokenizer),
-            inherited=(result.rate_before or 0) >= _INHERITED_SHARE * result.rate,
+            inherited=inherited,
             method=method,
             notes=self.notes,
-            steps=repair.steps,
+            steps=[*no_fix, *repair.steps] if repair.steps and (inherited or cause.kind == "diffuse") else repair.steps,
         )
         report = self.out / REPORT
         write_findings_report(findings, report)

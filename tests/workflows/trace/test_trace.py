@@ -128,6 +128,12 @@ def test_it_resumes_and_spares_what_was_edited(case, monkeypatch):
     assert Path("work/replies.jsonl").read_text() == text
 
 
+def test_a_span_reaches_back_to_the_token_that_the_model_chose(case):
+    """The model always ends its turn after a reply, so it is certain of that token but not of "N"."""
+    traced(case, judged=[{"prompt": "ab?", "reply": "N<|im_end|>", "flagged": True, "span": "<|im_end|>"}])
+    assert labelled_texts("work/flagged.jsonl") == ["N<|im_end|>"]
+
+
 def labelled_texts(name):
     return [tiny_tokenizer().decode([label for label in row["labels"] if label >= 0]) for row in read_rows(name)]
 
