@@ -1,1 +1,1 @@
-"""Defines the files of a run record, and reads them. docs/record.md describes the format."""
+"""Defines the files of a run record, and reads them. docs/formats.md describes the format."""
