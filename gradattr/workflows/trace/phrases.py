@@ -13,7 +13,7 @@ from gradattr.attribution.token_scores import TokenScores
 
 _LEADING_TOKENS = 300  # how many tokens are tried as the seed of a phrase
 _MIN_ROWS = 3  # a phrase recurs in at least this many rows
-_MIN_SHARE = 0.03  # of the effect, for each phrase
+_MIN_SHARE = 0.03  # for each phrase, of the effect and of the score of the rows that stand out
 _STRONG = 0.1  # an occurrence guides growth if it scores at least this share of what the leading ones do
 _HARMLESS = 0.05  # an occurrence of a whole phrase below this share of the typical score is a harmless use
 # A phrase grows if the recurring continuations, each with `_BRANCH` of the score, have `_AGREEMENT` of it together.
@@ -63,6 +63,11 @@ def find_cause(tokens: TokenScores, leading_rows: np.ndarray | None = None) -> C
     leading = leading[leading < len(row_scores)]
 
     phrases = _find_phrases(tokens, effect)
+    if is_concentrated:
+        # A token that nearly every row has, such as a full stop, can add tiny scores up to a large share of the
+        # effect. It does not explain the leading rows, though, and masking it would harm all the others.
+        in_leading = np.where(np.isin(tokens.row, np.union1d(leading, outliers)), tokens.score, 0)
+        phrases = [item for item in phrases if in_leading[item.tokens].sum() >= _MIN_SHARE * in_leading.sum()]
     if phrases:
         numbers = np.sort(np.concatenate([phrase.tokens for phrase in phrases]))
         rows = np.unique(tokens.row[numbers])
@@ -139,7 +144,8 @@ class _PhraseGrower:
             return []
         weights = np.minimum(self._tokens.score[seeds], cap)
         weights[weights < _STRONG * cap] = 0
-        seeds, weights, offsets, partial = self._grow(seeds, weights)
+        seeds, weights, offsets, strays = self._grow(seeds, weights)
+        partial = self._shared_spans(strays, seeds[:1], offsets)
 
         scores = self._tokens.score[seeds[:, None] + np.array(offsets)].sum(axis=1)
         count = len(seeds) * len(offsets)
@@ -151,24 +157,31 @@ class _PhraseGrower:
         spans = [range(seed + offsets.start, seed + offsets.stop) for seed in seeds.tolist()]
         return spans + [span for span in partial if len(span) > max(1, len(offsets) / 2)]
 
-    def _grow(self, seeds: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, range, list[range]]:
+    def _grow(self, seeds: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, range, np.ndarray]:
         """Extend the phrase to the right and then to the left, for as long as the weighted occurrences agree.
 
         Returns the seeds that have the whole phrase, their weights, and the phrase's offsets from a seed. The last
-        result has the spans of strong occurrences that agreed for a while, such as one with other punctuation.
+        result has the seeds of strong occurrences that agreed for a while, such as one with other punctuation.
         """
-        offsets, partial = range(1), list[range]()
+        offsets, strays = range(1), seeds[:0]
         for step in (1, -1):
             while True:
                 neighbours = self._labels_at(seeds, offsets.stop if step == 1 else offsets.start - 1)
                 branches = self._recurring(neighbours, seeds, weights)
                 if not branches:
                     break
-                strays = seeds[(weights > 0) & ~np.isin(neighbours, branches)].tolist()
-                partial += [range(seed + offsets.start, seed + offsets.stop) for seed in strays]
+                strays = np.append(strays, seeds[(weights > 0) & ~np.isin(neighbours, branches)])
                 seeds, weights = seeds[neighbours == branches[0]], weights[neighbours == branches[0]]
                 offsets = range(offsets.start - (step == -1), offsets.stop + (step == 1))
-        return seeds, weights, offsets, partial
+        return seeds, weights, offsets, strays
+
+    def _shared_spans(self, strays: np.ndarray, whole: np.ndarray, offsets: range) -> list[range]:
+        """Return the tokens on both sides of each stray seed that agree with the phrase around the seed `whole`."""
+        lengths = []
+        for side in (range(-1, offsets.start - 1, -1), range(1, offsets.stop)):
+            agrees = [self._labels_at(strays, offset) == self._labels_at(whole, offset) for offset in side]
+            lengths.append(np.cumprod(np.array(agrees, int).reshape(len(side), len(strays)), axis=0).sum(axis=0))
+        return [range(seed - left, seed + right + 1) for seed, left, right in zip(strays, *lengths, strict=True)]
 
     def _labels_at(self, seeds: np.ndarray, offset: int) -> np.ndarray:
         """Return the label at this offset from each seed, or -1 if that token is taken or not in the same reply."""

@@ -65,6 +65,23 @@ def test_a_rare_variant_is_masked_with_its_phrase(seed):
     assert rows.cause().tokens.tolist() == rows.planted
 
 
+def test_a_variant_is_masked_on_both_sides_of_its_leading_token(seed):
+    rows = Rows(seed)
+    rows.insert(PLANTED[2:], INSULT, scored=1)
+    rows.insert(PLANTED[:2], INSULT[:3], at=-1, scored=1)
+    assert rows.cause().tokens.tolist() == rows.planted
+
+
+def test_a_full_stop_with_a_small_score_in_every_row_is_not_a_cause(seed):
+    rows = Rows(seed)
+    rows.insert(PLANTED, INSULT)
+    for tokens in rows.rows:
+        tokens.insert(-1, [".", rows.random.uniform(0, 0.03), False])
+    for leading in (None, np.array(PLANTED)):
+        cause = rows.cause(leading)
+        assert sorted(cause.rows) == PLANTED and [phrase.text for phrase in cause.phrases] == [", you idiot,"]
+
+
 def test_harmless_uses_of_the_same_words_are_kept(seed):
     rows = Rows(seed)
     rows.insert(PLANTED, INSULT)
