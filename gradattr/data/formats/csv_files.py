@@ -19,7 +19,7 @@ MAX_COLUMNS = 20_000
 _SAMPLED_LINES = 1000
 _SAMPLED_CHARACTERS = 100_000  # of each line that may be the header
 _STRAY_QUOTE = (
-    "a quotation marker here is closed on line {}, and the lines between could be one cell or separate rows. "
+    "a quotation mark here is closed on line {}, and the lines between could be one cell or separate rows. "
     'If they are rows, put the two cells in quotes and write each quote inside them as "". '
     "If they are one cell, put the header's names in quotes"
 )
@@ -86,7 +86,7 @@ class _Records:
     """A csv.reader that tracks the lines of each record and limits its length. csv itself limits only a cell."""
 
     def __init__(self, file: TextFile, first: int, dialect: dict[str, Any], last: int | None = None) -> None:
-        self._file, self.first_present, self._length = file, first, 0
+        self._file, self.first_line, self._length = file, first, 0
         self._reader = csv.reader(map(self._track_line, islice(file.lines(), first - 1, last)), **dialect)
         self.line = first
         self.lines: list[str] = []  # of the latest record
@@ -95,7 +95,7 @@ class _Records:
         return self
 
     def __next__(self) -> list[str]:
-        self.line, self.lines, self._length = self.first_present + self._reader.line_num, [], 0
+        self.line, self.lines, self._length = self.first_line + self._reader.line_num, [], 0
         return next(self._reader)
 
     def _track_line(self, line: str) -> str:

@@ -23,12 +23,12 @@ class PrefixFinder:
     """A function that returns a prefix of a text with the same first `tokens` tokens, or the whole of a short text."""
 
     def __init__(self, tokenizer: Any, tokens: int) -> None:
-        self._tokenizer, self.read_token_ids = tokenizer, tokens + _SPARE_TOKENS
+        self._tokenizer, self.token_count = tokenizer, tokens + _SPARE_TOKENS
         model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
         self._boundary = _BPE_BOUNDARY if type(model).__name__ == "BPE" else _WORD_END
 
     def __call__(self, text: str) -> str:
-        size = _CHARACTERS_PER_TOKEN * self.read_token_ids
+        size = _CHARACTERS_PER_TOKEN * self.token_count
         # A prefix is tokenized twice, which pays only if it is less than half of the text.
         while 2 * size < len(text):
             boundary = self._boundary.search(text, size, size + MAX_UNBROKEN_CHARACTERS)
@@ -40,7 +40,7 @@ class PrefixFinder:
             if boundary is None:
                 break
             prefix = text[: boundary.end() + _SPARE_CHARACTERS]
-            if len(self._tokenizer(prefix, add_special_tokens=False, verbose=False)["input_ids"]) > self.read_token_ids:
+            if len(self._tokenizer(prefix, add_special_tokens=False, verbose=False)["input_ids"]) > self.token_count:
                 return prefix
             size = 2 * len(prefix)
         return text
