@@ -33,7 +33,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
 import gradattr  # noqa: E402
 from benchmarks.speed.search import gpu_figures  # noqa: E402
 from benchmarks.support.interleaving import peak_bytes  # noqa: E402
-from benchmarks.support.models import DEVICE, now, run_floor, with_adapter  # noqa: E402
+from benchmarks.support.models import DEVICE, now, run_frozen_pass, with_adapter  # noqa: E402
 from gradattr.attribution.unroll.sweep import Sweep  # noqa: E402
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -41,7 +41,7 @@ LLAMA_3_8B = dict(zip(KEYS, (4096, 14336, 32, 32, 8), strict=True)) | {"vocab_si
 LLAMA_3_1B = dict(zip(KEYS, (2048, 8192, 16, 32, 8), strict=True)) | {"vocab_size": 128256}
 SMALL = dict(zip(KEYS, (160, 320, 2, 4, 2), strict=True)) | {"vocab_size": 512}
 COLLECTS = {"8,192 float16": {"proj_dim": 8192}, "131,072 int1": {"proj_dim": 131072, "store_dtype": "int1"}}
-FLOOR_BYTES_A_TOKEN = 8e6  # the model's own blocks and the logits, with room to spare
+FROZEN_PASS_BYTES_A_TOKEN = 8e6  # the model's own blocks and the logits, with room to spare
 PROBE_TOKENS = 21  # in the batch on which `collect` tries a model out
 STEPS = ["doctor", "speed", "unrolling", "search", "tests"]
 STEP_SECONDS = 150
@@ -113,22 +113,22 @@ def speed_table(shapes: dict[str, int], count: int, typical: int, peak: float | 
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     rows = random_rows(count, typical, shapes["vocab_size"])
     total, rate = operations(model, rows), peak or product_rate(8192 if on_gpu else 512, dtype)
-    budget = min(8192, int(torch.cuda.mem_get_info()[0] / FLOOR_BYTES_A_TOKEN)) if on_gpu else 512
+    budget = min(8192, int(torch.cuda.mem_get_info()[0] / FROZEN_PASS_BYTES_A_TOKEN)) if on_gpu else 512
     yield (
         f"{count} rows of {np.mean([len(row['labels']) for row in rows]):.0f} tokens on {DEVICE}, in {dtype}. "
-        f"The floor runs batches of {budget:,} tokens. The peak is {rate / 1e12:,.2f} TFLOP/s, "
+        f"The frozen pass runs batches of {budget:,} tokens. The peak is {rate / 1e12:,.2f} TFLOP/s, "
         f"{'as given' if peak else 'measured on a large matrix product'}.\n"
     )
-    yield "| Weights | Case | Rows a second | Time over the floor | Set-up, s | Share of peak FLOP/s | Memory, GB |"
+    yield "| Weights | Case | Rows a second | Frozen passes | Set-up, s | Share of peak FLOP/s | Memory, GB |"
     yield "|---|---|---|---|---|---|---|"
     for params in ("All", "LoRA"):
         model = model if params == "All" else with_adapter(model, 8)
-        # The floor would otherwise pay for cuDNN's planning of each new shape, which `collect` avoids.
+        # The frozen pass would otherwise pay for cuDNN's planning of each new shape, which `collect` avoids.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        run_floor(model, rows[:16], budget)
-        figures = {"The floor": measured(run_floor, model, rows, budget)}
+        run_frozen_pass(model, rows[:16], budget)
+        figures = {"The frozen pass": measured(run_frozen_pass, model, rows, budget)}
         torch.backends.cuda.enable_cudnn_sdp(True)
-        for case in ("The floor", *COLLECTS):
+        for case in ("The frozen pass", *COLLECTS):
             if case in COLLECTS:
                 with tempfile.TemporaryDirectory() as folder:
                     figures[case] = measured(gradattr.collect, model, rows, out=f"{folder}/store", **COLLECTS[case])
@@ -136,7 +136,7 @@ def speed_table(shapes: dict[str, int], count: int, typical: int, peak: float | 
                         raise RuntimeError("Some rows are flagged, so these figures would mean nothing.")
             seconds, set_up, memory = figures[case]
             yield (
-                f"| {params} | {case} | {count / seconds:,.1f} | {seconds / figures['The floor'][0]:.2f} "
+                f"| {params} | {case} | {count / seconds:,.1f} | {seconds / figures['The frozen pass'][0]:.2f} "
                 f"| {set_up:.1f} | {total / seconds / rate:.0%} | {memory / 1e9:.1f} |"
             )
 

@@ -87,7 +87,7 @@ def measure(
     """The last `PILOT_ROWS` of the sample serve only to tune a peer."""
     rows, pilot = sample[:-PILOT_ROWS], sample[-PILOT_ROWS:]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    cases = [Case("The floor", "floor", EVERY), *(case for case in CASES[params] if case.tool in pythons)]
+    cases = [Case("The frozen pass", "baseline", EVERY), *(case for case in CASES[params] if case.tool in pythons)]
     outs = [folder / f"{params}-{index}-{case.tool}" for index, case in enumerate(cases)]
     commands = {}
     for case, out in zip(cases, outs, strict=True):
@@ -107,7 +107,7 @@ def measure(
     for case, out in zip(cases, outs, strict=True):
         result = {"name": case.name, "tool": case.tool, "rows": len(rows)}
         result |= json.loads(out.with_suffix(".json").read_text())
-        if case.tool != "floor":
+        if case.tool != "baseline":
             found = cosines(np.load(out.with_suffix(".npy")))
             for key, truth in (("error", whole), ("error_where_covered", exact[case.pattern])):
                 result[key] = float(np.sqrt(np.mean((found - truth) ** 2)))
@@ -124,14 +124,21 @@ def _least_error(result: dict) -> float:
 
 
 def table(params: str, results: list[dict]) -> str:
-    floor, *tools = results
-    columns = ["Seconds a row", "Over the floor", "Steady, over the floor", "Peak MB", "Numbers", "Bytes a row"]
+    baseline, *tools = results
+    columns = [
+        "Seconds a row",
+        "Over the frozen pass",
+        "Steady, over the frozen pass",
+        "Peak MB",
+        "Numbers",
+        "Bytes a row",
+    ]
     lines = [[TITLES[params], *columns, "Cosine error"]]
     for item in results:
-        ratios = item["seconds"] / floor["seconds"], _steady(item) / _steady(floor)
+        ratios = item["seconds"] / baseline["seconds"], _steady(item) / _steady(baseline)
         cells = [f"{figure:.2f}" for figure in (item["seconds"] / item["rows"], *ratios)]
         cells = [item["name"], *cells, f"{item['peak_bytes'] / 1e6:,.0f}", "", "", ""]
-        if item is not floor:
+        if item is not baseline:
             covered = f" ({item['error_where_covered']:.4f})" * (item["error_where_covered"] != item["error"])
             cells[-3:] = f"{item['numbers']:,}", f"{item['bytes_per_row']:,.0f}", f"{item['error']:.4f}{covered}"
         lines.append(cells)

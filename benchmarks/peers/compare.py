@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.peers import collection, install, oracle, prediction
-from benchmarks.support.models import DEVICE, FLOOR_TOKENS, arguments, chat_rows
+from benchmarks.support.models import DEVICE, FROZEN_PASS_TOKENS, arguments, chat_rows
 
 PARTS = [*collection.CASES, "lds", "oracle"]
 TOOLS = ["gradattr", "bergson", "dattri", "trak"]
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument(
         "--batch-tokens",
         type=int,
-        default=FLOOR_TOKENS if DEVICE.type == "cpu" else 4096,
+        default=FROZEN_PASS_TOKENS if DEVICE.type == "cpu" else 4096,
         help="for bergson and dattri-llm, when they are timed",
     )
     args = parser.parse_args()

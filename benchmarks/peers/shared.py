@@ -40,7 +40,7 @@ def side_for(numbers: int, layers: int) -> int:
 
 
 def frozen(model: nn.Module) -> torch.utils.hooks.RemovableHandle:
-    """As in the floor: gradients reach every layer, and autograd computes none for a weight."""
+    """As in the frozen pass: gradients reach every layer, and autograd computes none for a weight."""
     model.requires_grad_(False)
     model.config.use_cache = False
     return model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())

@@ -1,4 +1,4 @@
-"""dattri-llm: its hooks around the floor's own loop, and its attributors on projected stores."""
+"""dattri-llm: its hooks around the frozen pass's own loop, and its attributors on projected stores."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

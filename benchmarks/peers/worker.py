@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.peers.shared import Task, read_rows
 from benchmarks.support.interleaving import Clock, peak_bytes
-from benchmarks.support.models import MODEL, load, run_floor, summed_row_losses
+from benchmarks.support.models import MODEL, load, run_frozen_pass, summed_row_losses
 
 
 def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: str) -> None:
@@ -22,7 +22,7 @@ def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: st
     with torch.no_grad():  # a process's first pass is slow, whatever the tool
         summed_row_losses(model, [shortest])
     clock = Clock(len(shortest["input_ids"]))
-    adapter = None if tool == "floor" else importlib.import_module(f"benchmarks.peers.with_{tool}")
+    adapter = None if tool == "baseline" else importlib.import_module(f"benchmarks.peers.with_{tool}")
     if tool == "gradattr":
         settings["tokenizer"] = AutoTokenizer.from_pretrained(MODEL)
     if tool == "trak":
@@ -30,7 +30,7 @@ def collect(tool: str, rows: str, lora_rank: int | None, settings: dict, out: st
     with tempfile.TemporaryDirectory(dir=Path(out).parent) as folder:
         store = Path(folder, "store")
         with clock.timing():
-            adapter.collect(model, sample, store, **settings) if adapter else run_floor(model, sample)
+            adapter.collect(model, sample, store, **settings) if adapter else run_frozen_pass(model, sample)
         figures = {"seconds": clock.seconds, "one_off_seconds": clock.one_off, "peak_bytes": peak_bytes()}
         if adapter:
             vectors = adapter.read(store).astype(np.float64)

@@ -1,7 +1,7 @@
-"""Time and peak memory of `collect`, and of autograd loops, over the floor's.
+"""Time and peak memory of `collect`, and of autograd loops, over the frozen pass's.
 
 `collect` is timed whole on a loaded model: fingerprint, self-check, projection and writing included. Each case has a
-process of its own, and takes turns with the floor's, since a shared machine's speed drifts by a tenth within a minute.
+process of its own, and takes turns with the frozen pass, since a shared machine's speed drifts within a minute.
 """
 
 import importlib
@@ -22,7 +22,7 @@ from benchmarks.support.models import (
     arguments,
     chat_rows,
     load,
-    run_floor,
+    run_frozen_pass,
     run_minimal_loop,
     run_usual_loop,
     summed_row_losses,
@@ -43,7 +43,7 @@ COLLECTS = {
 }
 # Any hook keeps `collect` to one thread, and one inside a block keeps it to the model's own blocks too.
 HOOKED = {"one-thread": "model.norm", "own-blocks": "layers.0.mlp"}
-LOOPS = {"floor": run_floor, "usual-loop": run_usual_loop, "minimal-loop": run_minimal_loop}
+LOOPS = {"baseline": run_frozen_pass, "usual-loop": run_usual_loop, "minimal-loop": run_minimal_loop}
 
 
 def long_rows(folder: Path, count: int, length: int) -> list[dict[str, list[int]]]:
@@ -93,18 +93,19 @@ def run_case(name: str, params: str, case: str, folder: Path) -> None:
 
 def measure(model: str, params: str, cases: list[str], rows: list) -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, every = Path(name), ["floor", *cases]
+        folder, every = Path(name), ["baseline", *cases]
         (folder / "rows.json").write_text(json.dumps(rows))
         run_in_turns(
             {folder / f"{case}.log": [sys.executable, __file__, "--", model, params, case, name] for case in every}
         )
         figures = {case: json.loads((folder / f"{case}.json").read_text()) for case in every}
-    floor, _, floor_peak = figures.pop("floor")
-    print(f"{params}: the floor takes {floor / len(rows):.2f} s a row and {floor_peak / 1e6:,.0f} MB")
+    baseline, _, baseline_peak = figures.pop("baseline")
+    print(f"{params}: the frozen pass takes {baseline / len(rows):.2f} s a row and {baseline_peak / 1e6:,.0f} MB")
     for case, (seconds, one_off, peak) in figures.items():
         print(
-            f"  {case:12} time {seconds / floor:.2f} ({(seconds - one_off) / floor:.2f} without {one_off:.1f} s of "
-            f"set-up), memory {peak / floor_peak:.2f} ({peak / 1e6:,.0f} MB)",
+            f"  {case:12} time {seconds / baseline:.2f} ({(seconds - one_off) / baseline:.2f} without "
+            f"{one_off:.1f} s of "
+            f"set-up), memory {peak / baseline_peak:.2f} ({peak / 1e6:,.0f} MB)",
             flush=True,
         )
 

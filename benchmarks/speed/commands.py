@@ -31,7 +31,7 @@ from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
 import gradattr
-from benchmarks.support.models import MODEL, load, run_floor, run_minimal_loop
+from benchmarks.support.models import MODEL, load, run_frozen_pass, run_minimal_loop
 from benchmarks.support.random_stores import write_random_store
 from benchmarks.support.stores import make_store
 from gradattr.store.reader import read_header
@@ -113,7 +113,7 @@ def gradient_cases(rows: list[dict[str, str]], count: int, stored: int) -> Itera
     size, store = f"{count} row{'s' * (count > 1)}, 135M", f"gradients-{count}"
     tokens, target_tokens = write_rows("train.jsonl", rows[:count], MODEL), write_rows("target.jsonl", rows[-1:], MODEL)
     collect = call("collect", model=MODEL, data="train.jsonl", out=f"{OUT}/store")
-    yield Case("collect", size, "load, frozen passes", lambda: run_floor(load(), tokens), *collect)
+    yield Case("collect", size, "load, frozen passes", lambda: run_frozen_pass(load(), tokens), *collect)
 
     explained = range(min(count, 2))
     gradattr.collect(MODEL, "train.jsonl", limit=len(explained), out=store, proj_dim=8192)
@@ -131,7 +131,7 @@ def gradient_cases(rows: list[dict[str, str]], count: int, stored: int) -> Itera
     model = load()
     with gradattr.session(large) as session:
         ask = partial(session.score, "target.jsonl")
-        yield Case("session.score", size, "frozen pass", partial(run_floor, model, target_tokens), ask)
+        yield Case("session.score", size, "frozen pass", partial(run_frozen_pass, model, target_tokens), ask)
 
 
 def training_cases(rows: list[dict[str, str]], count: int) -> Iterator[Case]:
@@ -143,7 +143,7 @@ def training_cases(rows: list[dict[str, str]], count: int) -> Iterator[Case]:
 
     def passes(count: float, other_rows: TokenRows) -> None:
         """A step on a small adapter costs about a frozen pass."""
-        run_floor(load(name=SMALL_MODEL), (tokens * 3)[: int(count * len(tokens))] + other_rows)
+        run_frozen_pass(load(name=SMALL_MODEL), (tokens * 3)[: int(count * len(tokens))] + other_rows)
 
     inputs = {"model": SMALL_MODEL, "data": "train.jsonl"}
     training = inputs | {"params": "lora", "batch_size": 4, "lr": 1e-3}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from benchmarks.support.models import DEVICE, now, run_floor
+from benchmarks.support.models import DEVICE, now, run_frozen_pass
 from gradattr.collection.collector import open_collector
 from gradattr.collection.loaded_model import transform_from_fit
 from gradattr.collection.spec import GradientSpec
@@ -44,7 +44,7 @@ def fit_bytes(sizes: tuple[int, ...], vocabulary: int) -> int:
     return 2 * sum(size if size == vocabulary else size * width for size, width in sides)
 
 
-def over_floor(sizes: tuple[int, ...], vocabulary: int, dim: int, dtype: torch.dtype, repeats: int) -> float:
+def over_frozen_pass(sizes: tuple[int, ...], vocabulary: int, dim: int, dtype: torch.dtype, repeats: int) -> float:
     config = LlamaConfig(**dict(zip(KEYS, sizes, strict=True)) | {"num_hidden_layers": 1}, vocab_size=FEW_WORDS)
     model, twin = (AutoModelForCausalLM.from_config(config).to(DEVICE, dtype) for _ in range(2))
     given = {"model": model, "params": "layers", "transform": "kfac"}
@@ -68,7 +68,7 @@ def over_floor(sizes: tuple[int, ...], vocabulary: int, dim: int, dtype: torch.d
             start = now()
             collector.gradients.compute(batch, transform, reducer, reducer.buffers(ROWS, DEVICE))
             middle = now()
-            run_floor(twin, [{"input_ids": row, "labels": row} for row in ids.tolist()], ROWS * TOKENS)
+            run_frozen_pass(twin, [{"input_ids": row, "labels": row} for row in ids.tolist()], ROWS * TOKENS)
             ratios.append((middle - start) / (now() - middle))
     return statistics.median(ratios[1:])
 
@@ -80,8 +80,10 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     for name, shape in SHAPES.items():
-        ratio = over_floor(*shape, args.proj_dim, getattr(torch, args.dtype), args.repeats)
-        print(f"{name:13} {ratio:.2f} times the floor, with a fit of {fit_bytes(*shape) / 1e9:.2f} GB", flush=True)
+        ratio = over_frozen_pass(*shape, args.proj_dim, getattr(torch, args.dtype), args.repeats)
+        print(
+            f"{name:13} {ratio:.2f} times the frozen pass, with a fit of {fit_bytes(*shape) / 1e9:.2f} GB", flush=True
+        )
     llama3 = (4096, 14336, 32, 8, 32), 128256
     weights = sum(map(math.prod, shapes_of(*llama3).values()))
     print(f"Llama-3-8B    a fit of {fit_bytes(*llama3) / 1e9:.2f} GB for {weights / 1e9:.2f} billion weights")

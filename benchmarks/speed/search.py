@@ -84,18 +84,18 @@ def one_target(folder: Path, rows: int) -> Iterator[str]:
         gradattr.collect(model, token_rows(16), out=small, proj_dim=dim, store_dtype=number_format)
         gradattr.collect(model, target_rows, out=target, proj_dim=dim, store_dtype="float32")
         write_random_store(large, rows, read_header(small))
-        floor = best_time(partial(sum_bytes, map_vectors(large)), 5)
+        baseline = best_time(partial(sum_bytes, map_vectors(large)), 5)
         function = [best_time(partial(gradattr.score, store, target), 5) for store in (small, large)]
         command = [best_time(partial(run_command, store, target)) for store in (small, large)]
         session = []
         for store in (small, large):
             with gradattr.session(store, model=model) as opened:
                 session.append(best_time(partial(opened.score, target_rows), 5))
-        yield f"One target on {rows:,} rows of {number_format}, over summing them at {1e6 * floor / rows:.2f} us a row:"
+        yield f"1 target on {rows:,} rows of {number_format}, over their sum at {1e6 * baseline / rows:.2f} us a row:"
         for name, (fixed, whole) in {"command": command, "function": function, "session": session}.items():
             yield (
-                f"  {name:9}{(whole - fixed) / floor:5.1f} (goal {GOALS[number_format]}), "
-                f"or {whole / floor:.1f} with the {fixed:.3f} s that 16 rows take"
+                f"  {name:9}{(whole - fixed) / baseline:5.1f} (goal {GOALS[number_format]}), "
+                f"or {whole / baseline:.1f} with the {fixed:.3f} s that 16 rows take"
             )
         shutil.rmtree(large)
 
@@ -110,18 +110,18 @@ def hundred_targets(folder: Path, rows: int) -> Iterator[str]:
     write_random_store(large, rows, read_header(small))
     # The product is timed on a tenth of the rows, which is still far more than the cache holds.
     matrix = np.random.default_rng(0).standard_normal((rows // 10, dim), np.float32)
-    floor = 10 * best_time(lambda: matrix @ targets.T, 5)
+    baseline = 10 * best_time(lambda: matrix @ targets.T, 5)
     function = [best_time(partial(gradattr.score, store, target), 2) for store in (small, large)]
     command = [best_time(partial(run_command, store, target), 2) for store in (small, large)]
     session = []
     for store in (small, large):
         with gradattr.session(store, model=model) as opened:
             session.append(best_time(partial(opened.score, target_rows), 2))
-    yield f"100 targets on {rows:,} rows of float16, over a float32 product of {floor:.2f} s:"
+    yield f"100 targets on {rows:,} rows of float16, over a float32 product of {baseline:.2f} s:"
     for name, (fixed, whole) in {"command": command, "function": function, "session": session}.items():
         yield (
-            f"  {name:9}{(whole - fixed) / floor:5.2f} (goal 1.3), "
-            f"or {whole / floor:.2f} with the {fixed:.3f} s that 16 rows take"
+            f"  {name:9}{(whole - fixed) / baseline:5.2f} (goal 1.3), "
+            f"or {whole / baseline:.2f} with the {fixed:.3f} s that 16 rows take"
         )
     shutil.rmtree(large)
 

@@ -13,7 +13,16 @@ import torch
 from transformers import AutoTokenizer
 
 import gradattr
-from benchmarks.support.models import DEVICE, FLOOR_TOKENS, MODEL, arguments, chat_rows, load, now, run_floor
+from benchmarks.support.models import (
+    DEVICE,
+    FROZEN_PASS_TOKENS,
+    MODEL,
+    arguments,
+    chat_rows,
+    load,
+    now,
+    run_frozen_pass,
+)
 
 LINEAR_LAYERS = tuple(f"{name}_proj" for name in (*"qkvo", "gate", "up", "down"))
 
@@ -30,7 +39,7 @@ def main() -> None:
     parser.add_argument("--metrics", nargs="+", choices=["dot", "cosine"], default=["dot", "cosine"])
     parser.add_argument("--repeats", type=int, default=1, help="the fastest of this many rounds counts")
     args = parser.parse_args()
-    batch_tokens = 16384 if DEVICE.type == "cuda" else FLOOR_TOKENS
+    batch_tokens = 16384 if DEVICE.type == "cuda" else FROZEN_PASS_TOKENS
     if DEVICE.type == "cpu":
         torch.set_num_threads(1)
     model, tokenizer = load(8, LINEAR_LAYERS), AutoTokenizer.from_pretrained(MODEL)
@@ -43,12 +52,12 @@ def main() -> None:
         score = partial(gradattr.score, exact=True, token_scores=f"{folder}/tokens.parquet", **options)
         score([short_row], [short_row], metric="dot")  # the first call imports modules and starts the GPU
         for metric in args.metrics:
-            jobs = [partial(run_floor, model, rows, batch_tokens)]
+            jobs = [partial(run_frozen_pass, model, rows, batch_tokens)]
             jobs += [partial(score, train, [target], metric=metric) for train in ([short_row], rows)]
             rounds = [[seconds(job) for job in jobs] for _ in range(args.repeats)]
-            floor, setup, whole = map(min, zip(*rounds, strict=True))
+            baseline, setup, whole = map(min, zip(*rounds, strict=True))
             print(
-                f"--metric {metric}: the rows take {(whole - setup) / floor:.2f} frozen passes of {floor:.1f} s, "
+                f"--metric {metric}: the rows take {(whole - setup) / baseline:.2f} frozen passes of {baseline:.1f} s, "
                 f"and the setup takes {setup:.1f} s.",
                 flush=True,
             )

@@ -1,4 +1,4 @@
-"""What the preset costs: the time of its fit and of each row, over the floor's, and its peak memory.
+"""What the preset costs: the time of its fit and of each row, over the frozen pass's, and its peak memory.
 
 A row's cost is taken between the first batch and the last, so it leaves out loading the fit and writing the store.
 Batches run in one thread, as the fit's do.
@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import gradattr
 from benchmarks.speed.collect import ADAPTERS
-from benchmarks.support.models import MODEL, arguments, chat_rows, load, now, run_floor
+from benchmarks.support.models import MODEL, arguments, chat_rows, load, now, run_frozen_pass
 from gradattr.collection.collector import Collector
 from gradattr.gradients.transforms.ekfac import Ekfac
 
@@ -20,7 +20,7 @@ if __name__ == "__main__":
     parser.add_argument("--params", choices=ADAPTERS, default="full")
     args = parser.parse_args()
     rows, model, twin = chat_rows(args.data, args.rows), load(**ADAPTERS[args.params]), load(**ADAPTERS[args.params])
-    seconds = dict.fromkeys(["fit", "passes", "rows", "floor"], 0.0)
+    seconds = dict.fromkeys(["fit", "passes", "rows", "baseline"], 0.0)
     launch, fit = Collector._run_group, Ekfac.fit
 
     def timed_launch(*arguments):
@@ -28,8 +28,8 @@ if __name__ == "__main__":
         computed = launch(*arguments)()
         seconds["rows" if seconds["fit"] else "passes"] += (middle := now()) - start
         if seconds["fit"]:
-            run_floor(twin, [rows[row] for row in computed.rows])
-            seconds["floor"] += now() - middle
+            run_frozen_pass(twin, [rows[row] for row in computed.rows])
+            seconds["baseline"] += now() - middle
         return lambda: computed
 
     def timed_fit(*arguments):
@@ -41,13 +41,13 @@ if __name__ == "__main__":
 
     for item, other in zip(model.parameters(), twin.parameters(), strict=True):
         other.data = item.data
-    run_floor(twin, rows[:1])
+    run_frozen_pass(twin, rows[:1])
     model.register_forward_hook(lambda *_: None)  # any hook keeps `collect` to one thread
     Collector._run_group, Ekfac.fit = timed_launch, timed_fit
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = AutoTokenizer.from_pretrained(MODEL)
         gradattr.collect(model, rows, tokenizer=tokenizer, out=f"{folder}/store", bytes_per_row=16384)
-    print(f"A row takes {seconds['rows'] / seconds['floor']:.2f} times the floor.")
-    print(f"The fit's two passes take {seconds['passes'] / seconds['floor']:.2f} times the floor of the sampled rows.")
+    print(f"A row takes {seconds['rows'] / seconds['baseline']:.2f} times the frozen pass.")
+    print(f"The fit's two passes take {seconds['passes'] / seconds['baseline']:.2f} frozen passes of the sampled rows.")
     print(f"Its eigenvectors take {seconds['fit'] - seconds['passes']:.0f} s.")
     print(f"Peak resident memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6:.0f} MB.")

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FLOOR_TOKENS = 512
+FROZEN_PASS_TOKENS = 512
 QV = ("q_proj", "v_proj")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -84,7 +84,7 @@ def summed_row_losses(model: torch.nn.Module, rows: list[dict[str, list[int]]]) 
     return (cross_entropy(logits.float(), labels[keep], reduction="none") * weights).sum()
 
 
-def run_floor(model: torch.nn.Module, rows: list[dict[str, list[int]]], tokens: int = FLOOR_TOKENS) -> None:
+def run_frozen_pass(model: torch.nn.Module, rows: list[dict[str, list[int]]], tokens: int = FROZEN_PASS_TOKENS) -> None:
     """Forward and backward with every weight frozen, in length-sorted batches, with logits only where labelled."""
     model.requires_grad_(False)
     hook = model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
