@@ -41,9 +41,9 @@ class Fold:
     def __call__(self, x: Tensor, axis: int = -1, dtype: torch.dtype = torch.float32) -> Tensor:
         """Fold `x` along `axis`, which is -1 or -2, into a new tensor. A GPU may round the sums to `dtype`."""
         if axis == -1 and x.dim() == 3 and _runs_in_triton(x):
-            folded = x.new_empty((*x.shape[:-1], self.width), dtype=dtype)
-            self._fold_in_triton(x, folded, accumulate=False)
-            return folded
+            out = x.new_empty((*x.shape[:-1], self.width), dtype=dtype)
+            self._fold_in_triton(x, out, accumulate=False)
+            return out
         if self.size == self.width and self.signs is not None:
             return x * self.signs_along(axis, x.device)
         x = x.float() if x.element_size() < 4 else x
