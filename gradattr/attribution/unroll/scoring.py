@@ -68,14 +68,14 @@ def why_not_unrollable(run: TrainingRun) -> str | None:
 
 
 def score_by_unrolling(
-    train: Any, targets: Sequence[Any], options: ScoreOptions, explicit: Mapping[str, Any]
+    train: Any, targets: Sequence[Any], options: ScoreOptions, explicit: Mapping[str, Any], *, damp: bool = True
 ) -> Scores:
     """Score the rows of the run `options.unroll`. `explicit` holds only the options that the user gave.
 
     `explicit["model"]` may be a loaded model. Its trained weights are changed during the work, and then restored.
 
     Raises:
-        UnstableRun: If the recursion diverges even with damping.
+        UnstableRun: If the recursion diverges even with damping, or diverges at all and `damp` is False.
     """
     if any(map(holds_gradients, (train, *targets))):
         raise GradattrError("--unroll computes its own gradients, so TRAIN and each TARGET must be data, not stores.")
@@ -119,7 +119,7 @@ def score_by_unrolling(
 
         collector = stack.enter_context(open_collector(spec, parse_subset(WorkOptions, given), ranks))
         folder = next((path.with_name(path.name + ".unroll") for path in (out, token_file) if path), None)
-        sweeps = _run_sweeps(run, collector, rows, prepared.means, source.method.weights, options, folder)
+        sweeps = _run_sweeps(run, collector, rows, prepared.means, source.method.weights, options, folder, damp)
         source = _with_scores(source, sweeps, prepared, rows)
         with ranks.share_errors():
             if token_file and ranks.first:
@@ -170,6 +170,7 @@ def _run_sweeps(
     set_weights: Sequence[float],
     options: ScoreOptions,
     folder: Path | None,
+    damp: bool,
 ) -> list[SweepState]:
     """Unroll the run for every mean of targets, as many at a time as fit. Saved work goes into `folder`."""
     assert run.record
@@ -202,6 +203,7 @@ def _run_sweeps(
                 loss=StepLoss(collector, run.record),
                 rows=rows,
                 ranks=ranks,
+                damp=damp,
                 device=model.device,
                 with_tokens=bool(options.token_scores),
                 file=folder and folder / f"{digest(key)}.safetensors",

@@ -73,12 +73,15 @@ class Sweep:
     ranks: Ranks
     device: torch.device
     with_tokens: bool
+    damp: bool  # whether to try again with damping if the recursion diverges
     file: Path | None  # where the state is saved; its name must identify the run, the rows and the targets
 
     def run(self, target_gradients: Callable[[], Tensor]) -> SweepState:
         """Finish the sweep, or start it from the [K, P] gradients that the function computes at the final weights."""
         state = self._load() or self._start(target_gradients, None)
         self._take_steps(state)
+        if not self.damp and (state.attempt or len(state.diverged)):
+            raise UnstableRun(f"{self.record.run} cannot be unrolled without damping.")
         while len(state.diverged):
             if state.attempt + 1 == len(GAIN_LIMITS):
                 raise UnstableRun(

@@ -22,7 +22,6 @@ from gradattr.attribution.from_stores.scoring import score_stores
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource
 from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.attribution.token_scores import save_token_scores
-from gradattr.attribution.unroll.scoring import UnstableRun
 from gradattr.collection.checkpoints import specs_by_checkpoint
 from gradattr.collection.collector import open_collector
 from gradattr.collection.follow.row_weights import with_followed_rows
@@ -84,11 +83,8 @@ class UnrollingScorer(_Scorer):
             "token_scores": self._path(TOKENS),
         }
         given = {key: value for key, value in keywords.items() if value is not None}
-        scores = score_by_metric(self.options.data, self.targets.files, given)
         # On planted behaviours, damped scores missed rows that following the run found.
-        if scores.source.method.metric != "unroll":
-            raise UnstableRun("The run could be unrolled only with damping.")
-        return scores
+        return score_by_metric(self.options.data, self.targets.files, given, damp=False)
 
     def score_groups(self, rows: np.ndarray, groups: list[PromptGroup]) -> np.ndarray:
         """Follow the run in place of unrolling it, which takes one pass over these rows for all groups."""

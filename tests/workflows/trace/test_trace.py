@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import gradattr
 from gradattr import GradattrError
-from gradattr.attribution.unroll.sweep import Sweep, UnstableRun
 from gradattr.cli import main
 from gradattr.gradients.forward_mode import NoForwardMode
 from gradattr.workflows.trace import scoring
@@ -86,12 +85,10 @@ def test_without_unrolling_tokens_add_up_to_the_exact_cosines(case):
         assert explanation.score == pytest.approx(scores[explanation.row], rel=0.03)
 
 
-def test_a_run_that_cannot_be_unrolled_is_scored_at_its_checkpoints(case, monkeypatch):
-    def diverge(*_):
-        raise UnstableRun("It diverged.")
-
-    monkeypatch.setattr(Sweep, "run", diverge)
+def test_a_run_that_cannot_be_unrolled_is_scored_at_its_checkpoints(case, monkeypatch, capsys):
+    monkeypatch.setattr("gradattr.attribution.unroll.sweep.MAX_GROWTH", 0)
     result = traced(case, judge_pattern="N")
+    assert "damping" not in capsys.readouterr().err  # trace has no use for damped scores, so it computes none
     assert sorted(np.argsort(-np.asarray(result.scores))[:6]) == case.planted and "unstable" in str(result)
 
 
