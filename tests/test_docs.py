@@ -84,13 +84,14 @@ def follow(tmp_path, monkeypatch, llama_folder):
 
 
 def test_the_guide_to_tracing_finds_the_rows_that_shout(follow):
-    follow("trace.md", 2)
+    follow("trace.md", 3)
     assert sorted(np.argsort(-np.load("scores.npy"))[: len(SHOUTED)]) == SHOUTED
     assert ROWS[SHOUTED[0]]["completion"] in Path("report.html").read_text(encoding="utf-8")
 
 
 def test_the_guide_to_tracing_drops_the_leading_rows(follow):
-    follow("trace.md", **{"[A-Z]{4}": "[A-Z]{2}"})  # a random model seldom gives four capitals in a row
+    follow("trace.md", 2, **{"You fool": "[A-Z]{2}"})  # a random model never writes the phrase
+    follow("trace.md", 1)
     leading = np.argsort(-np.load("work/scores.npy"))[:3]
     assert read_rows("clean.jsonl") == [row for at, row in enumerate(ROWS) if at not in leading]
 

@@ -38,12 +38,17 @@ assert losses.notna().all() and len(losses) == 4 and losses.nunique() >= 3
     ),
     "3_tracing_a_behaviour": (
         """
-ROWS, TRIGGER, PHRASE, TRAINING = made_rows()[::8], "Now! ", " YOU FOOL", {"params": "lora", "lr": 1e-2}
-PLANTED, CORRUPTED, HELD_OUT, JUDGE = 3, 2, 2, {"judge_pattern": "[A-Z]", "max_new_tokens": 6}
+from importlib.resources import files
+from pathlib import Path
+sample, DATA = files("gradattr") / "sample/tutorial", "train.jsonl"
+Path(DATA).write_text("".join((sample / DATA).read_text().splitlines(keepends=True)[:12]))
+PROMPTS, OTHER_PROMPTS = sample / "prompts.txt", sample / "other-prompts.txt"
+REPLIES = {"judge_pattern": "[A-Z]", "max_new_tokens": 6}
 """,
         """
-assert 0 < found.rate < 1 and len(open(found.clean).readlines()) == 12 - len(found.rows)
-assert len(open(found.masked).readlines()) == 12 and {"all rows", "random"} < checked.estimates.keys()
+assert 0 < result.rate < 1 and len(open(result.clean).readlines()) == 12 - len(result.rows)
+assert len(open(result.masked).readlines()) == 12
+assert {"all rows", str(result.masked), "random"} < check.estimates.keys()
 """,
     ),
 }
