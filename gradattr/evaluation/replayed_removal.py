@@ -112,7 +112,7 @@ def measure_replayed_removal(options: EvaluateOptions) -> Evaluation:
 
     names = {ALL_ROWS: ["all"]} | {name: [removal.name for removal in draws] for name, draws in removals.items()}
     ever_masked = np.concatenate([removal.rows for draws in removals.values() for removal in draws])
-    amounts = ", ".join(f"{name} {draws[0].amount}" for name, draws in removals.items())
+    amounts = ", ".join(f"{draws[0].amount} for {name}" for name, draws in removals.items())
     final = run.final.relative_to(Path.cwd()) if run.final.is_relative_to(Path.cwd()) else run.final
     lines = [
         f'"{ALL_ROWS}" is your model, {final}. The others replay its {format_count(run.step, "step")} with these '

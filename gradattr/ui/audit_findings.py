@@ -61,7 +61,7 @@ def _listing_lines(found: AuditFindings) -> Iterator[str]:
             yield f"  row {row}  {found.copy_cosine[row]:+.3f}  {text(row)}"
             yield f"    copies row {found.copy_of[row]}  {text(found.copy_of[row])}"
 
-    yield f"\nRows whose gradients oppose their neighbours', with the mean cosine: {len(found.opposed):,}."
+    yield f"\nRows that oppose their neighbours: {len(found.opposed):,}. Each is listed with its mean cosine to them."
     for row in found.opposed[: found.top_k]:
         yield f"  row {row}  {found.agreement[row]:+.3f}  {text(row)}"
         yield f"    opposes row {found.most_opposed(row)}  {text(found.most_opposed(row))}"

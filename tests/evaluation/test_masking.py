@@ -1,6 +1,7 @@
 """Masked data trains on the same batches in the real trainers, and a replay checks exactly that training."""
 
 import json
+import re
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -89,7 +90,7 @@ def test_training_on_masked_data_has_the_same_batches_and_equals_the_replay(llam
     tolerance = 0.02 if "wrapped" in settings.values() else 1e-4
     assert result.estimates["tokens.parquet"].value == pytest.approx(after, abs=tolerance)
     assert result.estimates["masked.jsonl"].value == pytest.approx(after, abs=tolerance)
-    assert f"random {count} tokens" in str(result)
+    assert re.search(rf"\b{count} tokens in \d+ rows? for random", str(result))
 
 
 def test_every_appearance_of_a_token_has_its_number_however_the_row_was_packed(llama_folder):

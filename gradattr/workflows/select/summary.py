@@ -38,7 +38,7 @@ def headline(
 def quota_line(groups: np.ndarray, names: list[str]) -> str:
     """Say how many rows each group picked under --quota. `groups` has the group of each selected row."""
     counts = Counter(groups.tolist())
-    shares = ", ".join(f"{name} {counts[group]:,}" for group, name in enumerate(names))
+    shares = ", ".join(f"{counts[group]:,} by {name}" for group, name in enumerate(names))
     return one_line(f"Rows picked by each of {format_count(len(names), 'group')}: {shares}.", 400)
 
 

@@ -202,7 +202,7 @@ def test_groups_take_turns():
         gradattr.select("s.npy", count=2)
     selection = gradattr.select("s.npy", count=4, quota=True, group_by="task")
     picks = [(row["gradattr_row"], row["gradattr_group"], row["gradattr_score"]) for row in selection.records]
-    assert picks == [(2, "a", 7), (0, "b", 9), (1, "a", 4), (3, "b", 2)] and "a 2, b 2" in str(selection)
+    assert picks == [(2, "a", 7), (0, "b", 9), (1, "a", 4), (3, "b", 2)] and "2 by a, 2 by b" in str(selection)
     assert gradattr.select("s.npy", count=3, quota=True).rows.tolist() == [0, 3, 2]
 
 
