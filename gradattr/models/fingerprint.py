@@ -9,8 +9,7 @@ too, so that its stores still match their models.
 
 import dataclasses
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from torch import Tensor, nn
 
 from gradattr.config.model import ModelOptions
 from gradattr.models.adapters import changed_weights, read_adapter, saved_adapter_values
-from gradattr.models.distributed.sharded import gather_weight, is_sharded
+from gradattr.models.distributed.sharded import gather_weight
 from gradattr.models.load import load_base, load_config, load_model
 from gradattr.models.names import (
     adapter_weights,
@@ -41,8 +40,7 @@ from gradattr.models.saved_weights import (
 )
 from gradattr.models.settings import config_settings
 
-_TRANSFER_SIZE = 1 << 22  # elements copied from a GPU at a time
-_GPU_THREADS = 4  # one core hashes several times slower than a GPU delivers
+_TRANSFER_SIZE = 1 << 24  # elements copied from a GPU at a time
 _CHUNK_SIZE = 1 << 19  # elements converted to float32 at a time, few enough to stay in the CPU's cache
 # Settings that affect training but cannot be seen in an adapter's weights.
 _ADAPTER_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout", "init_lora_weights")
@@ -51,22 +49,10 @@ _ADAPTER_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout"
 def tensor_digest(tensor: Tensor) -> str:
     """Hash a tensor's shape and values. Floats are hashed as float32, so an exact upcast keeps the digest."""
     digest = xxhash.xxh3_128(str(tuple(tensor.shape)).encode())
-    for chunk in _chunks_on_cpu(tensor.detach().reshape(-1)):
-        digest.update(chunk.numpy().data)
+    for part in tensor.detach().reshape(-1).split(_TRANSFER_SIZE):
+        for chunk in part.cpu().split(_CHUNK_SIZE):
+            digest.update((chunk.float() if chunk.is_floating_point() else chunk).contiguous().numpy().data)
     return digest.hexdigest()
-
-
-def _chunks_on_cpu(values: Tensor) -> Iterator[Tensor]:
-    """Yield a vector in pieces, with floats as float32. Each piece is valid only until the next is asked for."""
-    dtype = torch.float32 if values.is_floating_point() else values.dtype
-    if values.is_cuda:
-        # One pinned buffer is much faster to copy into than newly allocated memory.
-        buffer = torch.empty(min(len(values), _TRANSFER_SIZE), dtype=dtype, device="cpu", pin_memory=True)
-        for chunk in values.split(_TRANSFER_SIZE):
-            yield buffer[: len(chunk)].copy_(chunk.to(dtype))
-    else:
-        for chunk in values.split(_CHUNK_SIZE):
-            yield chunk.to("cpu", dtype).contiguous()
 
 
 def combine_digests(digests: Mapping[str, object]) -> str:
@@ -134,12 +120,7 @@ def _describe_settings(settings: Mapping[str, Any], file: str) -> dict[str, str]
 
 def _tensor_digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """Hash each tensor. If they are sharded, every rank must pass the same tensors in the same order."""
-    if not all(tensor.is_cuda and not is_sharded(tensor) for tensor in tensors.values()):
-        return {name: tensor_digest(gather_weight(tensor)) for name, tensor in tensors.items()}
-    for device in {tensor.device for tensor in tensors.values()}:
-        torch.cuda.synchronize(device)  # other threads do not wait for this thread's stream
-    with ThreadPoolExecutor(_GPU_THREADS) as threads:
-        return dict(zip(tensors, threads.map(tensor_digest, tensors.values()), strict=True))
+    return {name: tensor_digest(gather_weight(tensor)) for name, tensor in tensors.items()}
 
 
 class Fingerprints(NamedTuple):
@@ -255,10 +236,10 @@ class CheckpointHasher:
 
     def _hash_values(self, weights: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> dict[str, _Digests]:
         """Hash the saved `values` of the loaded `weights`."""
-        values = {name: _resize_like(value, weights[name]) for name, value in values.items()}
         digests = {}
-        for name, saved in _tensor_digests(values).items():
-            value, legacy = values[name], saved
+        for name, value in values.items():
+            value = _resize_like(value, weights[name])
+            saved = legacy = tensor_digest(value)
             if not is_lossless(value.dtype, self._legacy_dtype):
                 # Prefer the loaded weight, since transformers keeps some weights in float32 whatever the dtype.
                 legacy = tensor_digest(weights[name] if self._loaded_as_legacy else self._round(value))

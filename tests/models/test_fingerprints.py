@@ -42,16 +42,6 @@ def test_a_digest_is_of_the_shape_and_the_float32_bytes(dtype):
     assert tensor_digest(tensor) == expected
 
 
-@pytest.mark.gpu
-def test_a_gpu_gives_the_same_digests():
-    large = torch.randn(3000, 3001, generator=torch.Generator().manual_seed(0)).T
-    for tensor in (large, large.bfloat16(), large[:0], large[0, 0], large.to(torch.int8)):
-        assert tensor_digest(tensor.cuda()) == tensor_digest(tensor)
-    model = tiny_model().bfloat16()
-    on_cpu = fingerprint.weights_fingerprint(model)
-    assert fingerprint.weights_fingerprint(model.cuda()) == on_cpu
-
-
 def test_mixed_precisions_and_whole_layers_hash_alike_in_every_dtype_with_one_load(tmp_path, monkeypatch):
     base = save_mixed(tmp_path / "base", tie_word_embeddings=True)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)

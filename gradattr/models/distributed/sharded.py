@@ -126,11 +126,6 @@ def full_shape(weight: Tensor) -> tuple[int, ...]:
     return tuple(getattr(weight, "ds_shape", weight.shape))
 
 
-def is_sharded(weight: Any) -> bool:
-    """Return whether `gather_weight` may need other ranks to get this tensor's value."""
-    return isinstance(weight, DTensor) or hasattr(weight, "gather_from_fsdp1") or hasattr(weight, "ds_id")
-
-
 def gather_weight(weight: Any) -> Tensor:
     """Return the full value of a weight or other tensor, however it is sharded. The result may be a view of it.
 
