@@ -243,7 +243,7 @@ def uneven_targets(folder, mode):
         scores = gradattr.score(rows, targets, model=folder / "tied", **options)
     counts = [None, None]
     dist.all_gather_object(counts, len(batches))
-    assert sorted(counts) == [2, 4]  # in two passes
+    assert sorted(counts) == [1, 2]  # a dot product needs no norms, so one pass is enough
     assert_rows_equal(
         np.asarray(scores).reshape(1, -1), [exact_rows(model, rows) @ exact_rows(model, targets).mean(0)], 1e-4
     )

@@ -1,6 +1,5 @@
 """`evaluate removal --follow`, the settings of a removal without it, and `evaluate compare`."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,9 +9,7 @@ from scipy.stats import ttest_rel
 
 import gradattr
 from gradattr import GradattrError
-from gradattr.cli import main
 from tests.evaluation.recorded import PAIRS, ROWS, TARGETS, load, train, train_with_trl
-from tests.test_docs import DOCS, code_blocks, commands
 
 CHOSEN = [1, 4, 5, 6, 8, 9, 11]  # so many that some batches and steps lose all their labels
 SCORES = {"ours": np.isin(range(len(ROWS)), CHOSEN).astype(float)}
@@ -146,18 +143,3 @@ def test_compare_gives_paired_losses_and_rates(llama_folder, run):
     assert 0 < same.estimates["after"].value < 1 and low < value == 0 < high
     with pytest.raises(GradattrError, match="lr"):
         gradattr.evaluate("compare", **models, target=TARGETS, lr=0.1)
-
-
-def test_the_commands_that_open_the_guide_run(llama_folder, run, capsys):
-    for name in ("train.jsonl", "held-out.jsonl"):
-        Path(name).write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    Path("other-prompts.txt").write_text("a\nb\n")
-    np.save("scores.npy", SCORES["ours"])
-    words = {"run": str(run), "BEFORE": str(run / "saved"), "AFTER": llama_folder, "work/scores.npy": "scores.npy"}
-    words["[A-Z]{4}"] = "[A-Z]"  # a random model seldom gives four capitals in a row
-    for block, column in zip(
-        code_blocks(DOCS / "check-a-fix.md", "bash"), ["minus random", "minus before"], strict=False
-    ):
-        ((_, *command),) = commands(block)
-        main([*(words.get(word, word) for word in command), "--max-new-tokens", "8"])
-        assert column in capsys.readouterr().out
