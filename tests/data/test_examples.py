@@ -201,6 +201,7 @@ def test_memory_grows_by_a_few_numbers_a_row(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
+    peak(600)  # the first call also imports modules and fills caches
     assert peak(600) - peak(200) < 400 * 100
 
 
