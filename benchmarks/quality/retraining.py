@@ -66,6 +66,12 @@ def write_rows(folder, rows, targets):
         (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
+def without_frozen_blocks(settings):
+    """Saves a CPU from running the blocks below the adapter. A GPU is bound by kernel launches, and gains nothing."""
+    is_useful = settings.get("lora_targets") == UPPER["lora_targets"] and not torch.cuda.is_available()
+    return cached_lower_blocks(FROZEN_BLOCKS) if is_useful else nullcontext()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -80,11 +86,9 @@ def main():
         write_rows(folder, *(wikitext_chunks if arguments.setting == "pythia" else dolly_rows)(arguments.data))
     options = SHARED | SETTINGS[arguments.setting] | files | {"out": folder / "truth"}
     options["runs"] = arguments.runs or options["runs"]
-    # A GPU is bound by the number of its kernel launches, so it gets whole batches and gains nothing from the cache.
-    on_gpu = torch.cuda.is_available()
-    if on_gpu:
+    if torch.cuda.is_available():
         options["micro_batch_size"] = options["batch_size"]
-    with cached_lower_blocks(FROZEN_BLOCKS) if "lora_targets" in options and not on_gpu else nullcontext():
+    with without_frozen_blocks(options):
         print(gradattr.evaluate("lds", scores=arguments.scores, **options))
 
 

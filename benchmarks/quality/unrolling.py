@@ -88,7 +88,10 @@ def experiment_in(folder: Path, data: Path, setting: str, quick: bool):
 def retrain(folder: Path, data: Path, setting: str, task: str, part: tuple[int, int], quick: bool) -> None:
     index, parts = part
     numbers = range(index - 1, QUICK["runs"] if quick else SETTINGS[setting]["runs"], parts)
-    with experiment_in(folder / f"{task}-{index}", data, setting, quick) as experiment:
+    with (
+        retraining.without_frozen_blocks(SETTINGS[setting]),
+        experiment_in(folder / f"{task}-{index}", data, setting, quick) as experiment,
+    ):
         rows, in_place = experiment.data.rows, task == "tenth"
         kept = len(rows) - round(len(rows) / 10) if in_place else len(rows) // 2
         runs = {f"subset-{number}": (draw(rows, kept, 0, number), 0 if in_place else number + 1) for number in numbers}
