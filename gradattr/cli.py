@@ -14,7 +14,7 @@ from gradattr.config.command import COMMAND_OPTIONS
 from gradattr.config.declare import declared_options, flag, validate_options
 from gradattr.config.help import COMMANDS, full_help, short_help, usage
 from gradattr.errors import GradattrError, did_you_mean
-from gradattr.utils.console import alarm
+from gradattr.utils.console import note_on_every_rank
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -33,10 +33,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (GradattrError, OSError) as error:
-        alarm(f"gradattr: error: {error.message if isinstance(error, GradattrError) else error}")
+        note_on_every_rank(f"gradattr: error: {error.message if isinstance(error, GradattrError) else error}")
         sys.exit(2)
     except KeyboardInterrupt:
-        alarm("gradattr: interrupted.")
+        note_on_every_rank("gradattr: interrupted.")
         sys.exit(130)
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.config.declare import flag, group, option, option_of
+from gradattr.config.declare import flag, group, option, option_of, parse_range
 from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.errors import GradattrError
 
@@ -20,7 +20,11 @@ class TransformKind(NamedTuple):
     made_from: Literal["optimizer state", "fit"] | None = None  # "fit": statistics of a sample of training rows
     linear: bool = False  # a linear transform is also applied to targets, from state that the store keeps
     options: tuple[str, ...] = ()  # the options that only this transform uses
-    kept_once: bool = False  # if so, only the first checkpoint of the training store holds the fitted arrays
+    shares_fit: bool = False  # if so, only the first checkpoint of the training store holds the fitted arrays
+
+    @property
+    def kept_once(self) -> bool:
+        return self.shares_fit
 
 
 TRANSFORMS = {
@@ -31,7 +35,7 @@ TRANSFORMS = {
     "rms": TransformKind("optimizer state", linear=True),
     "adam-scale": TransformKind("optimizer state", linear=True),
     "ekfac": TransformKind("fit", linear=True, options=("ekfac_rows", "ekfac_damping")),
-    "kfac": TransformKind("fit", linear=True, options=("kfac_rows", "kfac_damping"), kept_once=True),
+    "kfac": TransformKind("fit", linear=True, options=("kfac_rows", "kfac_damping"), shares_fit=True),
 }
 LINEAR_TRANSFORMS = [name for name, kind in TRANSFORMS.items() if kind.linear]
 OPTIMIZER_TRANSFORMS = [name for name, kind in TRANSFORMS.items() if kind.made_from == "optimizer state"]
@@ -186,12 +190,7 @@ class WorkOptions:
 
     def part_numbers(self) -> tuple[int, int] | None:
         """Return the two numbers of --part, or None if it is not set."""
-        if self.part is None:
-            return None
-        match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", self.part)
-        if not match or not 1 <= int(match[1]) <= int(match[2]):
-            raise GradattrError(f"--part must look like 3/16, with parts numbered from 1, not {self.part!r}.")
-        return int(match[1]), int(match[2])
+        return parse_range("part", self.part, "3/16") if self.part else None
 
 
 @dataclass(frozen=True, kw_only=True)

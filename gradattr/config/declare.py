@@ -10,6 +10,7 @@ import json
 import math
 import operator
 import os
+import re
 import shlex
 import types
 import typing
@@ -31,6 +32,7 @@ def option(
     minimum: float | None = None,
     maximum: float | None = None,
     choices: Iterable[str] = (),
+    suffixes: tuple[str, ...] = (),
     python_only: bool = False,
     path: bool = False,
     output: bool = False,
@@ -40,11 +42,11 @@ def option(
     The annotation can be bool, int, float, str, a Literal or tuple[X, ...] (written with commas), each with or without
     `| None`. It can also be Any, which passes Python objects through. With `path`, a leading `~` is expanded.
     Files that a `path` or Any option names count as inputs, which no command overwrites, unless `output` is set.
+    With `suffixes`, the value must end in one of them.
     """
     metadata = {"help": help, "minimum": minimum, "maximum": maximum, "python_only": python_only, "path": path}
-    return dataclasses.field(
-        default=default, metadata=metadata | {"declared_choices": tuple(choices), "output": output}
-    )
+    metadata |= {"declared_choices": tuple(choices), "suffixes": suffixes, "output": output}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def option_of(options_class: type, name: str) -> Any:
@@ -85,6 +87,7 @@ class Declared:
     path: bool
     output: bool
     declared_choices: tuple[str, ...]
+    suffixes: tuple[str, ...]
     title: str  # the heading of its group in the help, or "" if it is in no group
     prefix: str  # the start of `key` that its group added, such as "target_"
 
@@ -174,6 +177,15 @@ def parse_subset(options_class: type[T], values: Mapping[str, Any]) -> T:
     return parse(options_class, {item.key: values.get(item.key) for item in declared_options(options_class)})
 
 
+def parse_range(key: str, value: str, example: str) -> tuple[int, int]:
+    """Read an option whose value is two numbers in order, counting from 1, with the separator that `example` has."""
+    separator = example.strip("0123456789")
+    match = re.fullmatch(f"([0-9]{{1,12}}){separator}([0-9]{{1,12}})", value)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise GradattrError(f"{flag(key)} must look like {example}, counting from 1, not {value!r:.40}.")
+    return int(match[1]), int(match[2])
+
+
 def flatten(options: Any, prefix: str = "") -> dict[str, Any]:
     """Return all values of an options instance as a flat dict. This is the inverse of `parse`."""
     values: dict[str, Any] = {}
@@ -232,6 +244,8 @@ def _convert(item: Declared, value_type: Any, value: Any) -> Any:
         value = str(value) if type(value).__name__ == "device" else value  # accepts a torch.device
         if not isinstance(value, str) or not value:
             raise invalid("some text")
+        if item.suffixes and not value.lower().endswith(item.suffixes):
+            raise GradattrError(f"{flag(item.key)} must end in {', '.join(item.suffixes)}, and {value} does not.")
         return value
 
     number = _parse_number(value_type, value)

@@ -14,7 +14,7 @@ from gradattr.config.collect import (
     WorkOptions,
 )
 from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.config.declare import group, option, option_of
+from gradattr.config.declare import group, option, option_of, parse_range
 from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.errors import GradattrError
 
@@ -88,12 +88,6 @@ DAMPING = 0.1
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".parquet")
 
 
-def _check_score_file(out: str | None, *other_suffixes: str) -> None:
-    suffixes = (*other_suffixes, ".npy", *TABLE_SUFFIXES)
-    if out and not out.lower().endswith(suffixes):
-        raise GradattrError(f"--out must end in {', '.join(suffixes)}, and {out} does not.")
-
-
 @dataclass(frozen=True, kw_only=True)
 class ScoreOptions:
     """Score every training row against every target, and list the most and least similar.
@@ -153,6 +147,7 @@ class ScoreOptions:
         None,
         "Also write a score for every labelled token to this .parquet file. A row's token scores add up to its score. "
         "This needs --aggregate mean, and --unroll or --exact on data files.",
+        suffixes=(".parquet",),
     )
     top_k: int = option(10, "The number of rows to list at each end of a ranking.", minimum=0)
     proj_dim: int | None = option(
@@ -165,6 +160,7 @@ class ScoreOptions:
         None,
         "The file to write. A .npy file gets every score. A .csv, .jsonl, .json or .parquet file gets a table with "
         "the rows' text.",
+        suffixes=(".npy", *TABLE_SUFFIXES),
     )
     overwrite: bool = option(
         False, "Allow an output to replace a table, or a .npy file that holds something other than earlier scores."
@@ -174,23 +170,17 @@ class ScoreOptions:
     def __post_init__(self) -> None:
         if self.aggregate == "group-max" and not self.group_by:
             raise GradattrError("--aggregate group-max needs groups of targets. Name their column with --group-by.")
-        _check_score_file(self.out)
-        if self.token_scores:
-            self._check_token_scores(self.token_scores)
+        if self.token_scores and self.aggregate != "mean":
+            raise GradattrError("--token-scores gives each token one score, so it needs --aggregate mean.")
+        outputs = [os.path.realpath(os.path.expanduser(path)) for path in (self.out, self.token_scores) if path]
+        if len(set(outputs)) < len(outputs):
+            raise GradattrError(f"--out and --token-scores both name {self.out}. Give each its own file.")
         writes_table = (self.out or "").lower().endswith(TABLE_SUFFIXES)
         if writes_table and self.has_targets and not self.aggregate and not self.top_k:
             raise GradattrError(
                 f"{self.out} would hold the --top-k rows of each target, and so be empty. "
                 "For every score, write a .npy file, or pass --aggregate."
             )
-
-    def _check_token_scores(self, path: str) -> None:
-        if not path.lower().endswith(".parquet"):
-            raise GradattrError(f"--token-scores must end in .parquet, and {path} does not.")
-        if self.aggregate != "mean":
-            raise GradattrError("--token-scores gives each token one score, so it needs --aggregate mean.")
-        if self.out and os.path.realpath(os.path.expanduser(self.out)) == os.path.realpath(os.path.expanduser(path)):
-            raise GradattrError(f"--out and --token-scores both name {path}. Give each its own file.")
 
     @property
     def has_targets(self) -> bool:
@@ -245,10 +235,8 @@ class SelectOptions:
     overwrite: bool = option(False, "Allow --out to replace a file that holds something else.")
 
     def __post_init__(self) -> None:
-        if (
-            sum(amount is not None for amount in (self.fraction, self.count, self.tokens, self.ranks, self.threshold))
-            != 1
-        ):
+        amounts = (self.fraction, self.count, self.tokens, self.ranks, self.threshold)
+        if sum(amount is not None for amount in amounts) != 1:
             raise GradattrError(
                 "Say how much to select with exactly one of --fraction, --count, --tokens, --ranks and --threshold."
             )
@@ -265,10 +253,7 @@ class SelectOptions:
             raise GradattrError(f"--out must end in one of {', '.join(TABLE_SUFFIXES)}, and {self.out} does not.")
 
     def rank_range(self) -> tuple[int, int]:
-        match = re.fullmatch(r"([0-9]{1,12})-([0-9]{1,12})", self.ranks or "")
-        if not match or not 1 <= int(match[1]) <= int(match[2]):
-            raise GradattrError(f"--ranks must be FIRST-LAST, counted from 1, such as 101-200, not {self.ranks!r:.40}.")
-        return int(match[1]), int(match[2])
+        return parse_range("ranks", self.ranks or "", "101-200")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -297,11 +282,9 @@ class AuditOptions:
         None,
         "The file to write. A .html file gets a report to read in a browser, a .npy file the wrong-label scores, and "
         "a .csv, .jsonl, .json or .parquet file all findings.",
+        suffixes=(".html", ".npy", *TABLE_SUFFIXES),
     )
     overwrite: bool = option_of(ScoreOptions, "overwrite")
-
-    def __post_init__(self) -> None:
-        _check_score_file(self.out, ".html")
 
 
 MAX_TOP_K = 500
@@ -315,7 +298,7 @@ class ReportOptions:
     network and stays under 10 MB. Of the rows that it lists, it holds the text that was trained on and the group.
     """
 
-    out: str = option("report.html", "The .html file to write.")
+    out: str = option("report.html", "The .html file to write.", suffixes=(".html", ".htm"))
     top_k: int = option(20, "The number of rows to list at each end of a ranking.", minimum=1, maximum=MAX_TOP_K)
     by: str | None = option(
         None,
@@ -339,10 +322,6 @@ class ReportOptions:
         "Allow --out to replace any file. Without this, it replaces only an earlier report that has not been edited.",
     )
 
-    def __post_init__(self) -> None:
-        if not self.out.lower().endswith((".html", ".htm")):
-            raise GradattrError(f"--out must end in .html, and {self.out} does not.")
-
 
 @dataclass(frozen=True, kw_only=True)
 class SessionOptions:
@@ -359,9 +338,7 @@ class SessionOptions:
     follow: str | None = option(
         None, "Where the training run that the store followed is now, if it has moved.", path=True
     )
-    proj_dim: int | None = option(
-        None, "The dimension to score in, if the store holds several. The default is its first.", minimum=1
-    )
+    proj_dim: int | None = option_of(AuditOptions, "proj_dim")
     batch_tokens: int | None = option_of(WorkOptions, "batch_tokens")
     plain_autograd: bool = option_of(WorkOptions, "plain_autograd")
     reference: str | None = option(None, "Where the store's reference model is now, if it has moved.", path=True)
@@ -400,14 +377,10 @@ class InfoOptions:
 class ExportOptions:
     """Write a store as one float32 [rows, dimensions] file for numpy.load, with its record beside it."""
 
-    out: str = option(None, "The .npy file to write. This option is required.")
-    proj_dim: int | None = option(
-        None, "The dimension to write, if the store holds several. The default is its first.", minimum=1
-    )
+    out: str = option(None, "The .npy file to write. This option is required.", suffixes=(".npy",))
+    proj_dim: int | None = option_of(AuditOptions, "proj_dim")
     overwrite: bool = option(False, "Allow --out to replace a file that holds something else.")
 
     def __post_init__(self) -> None:
         if self.out is None:
             raise GradattrError("--out is missing. Name the file to write, such as --out train.npy.")
-        if not self.out.lower().endswith(".npy"):
-            raise GradattrError(f"--out must end in .npy, and {self.out} does not.")

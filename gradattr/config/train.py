@@ -1,12 +1,11 @@
 """The options of `gradattr train`, and of `gradattr evaluate`, which retrains a model many times."""
 
-import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gradattr.config.collect import GradientOptions, ObjectiveOptions
+from gradattr.config.collect import CollectOptions, GradientOptions, ObjectiveOptions
 from gradattr.config.data import RowOptions, TokenOptions
-from gradattr.config.declare import flag, group, option, option_of
+from gradattr.config.declare import flag, group, option, option_of, parse_range
 from gradattr.config.judging import JudgeOptions, SamplingOptions
 from gradattr.config.model import LoraOptions, ModelOptions
 from gradattr.errors import GradattrError
@@ -75,11 +74,7 @@ class TrainOptions:
     Running an unfinished command again resumes it from its last checkpoint.
     """
 
-    config: str | None = option(
-        None,
-        "A YAML file of options, or the name of a recipe that ships with gradattr. Flags override its values.",
-        path=True,
-    )
+    config: str | None = option_of(CollectOptions, "config")
     data: Any = option(None, "The rows to train on, in any format that collect accepts.")
     out: str | None = option(None, "The folder for the checkpoints and logs.", path=True, output=True)
     params: Literal["full", "lora"] | None = option(
@@ -355,9 +350,4 @@ class EvaluateOptions:
 
     def reported(self) -> tuple[int, int] | None:
         """Return the first and the last target of --report-on, counting from 1."""
-        if self.report_on is None:
-            return None
-        match = re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})", self.report_on)
-        if not match or not 1 <= int(match[1]) <= int(match[2]):
-            raise GradattrError(f"--report-on must look like 31-130, counting from 1, not {self.report_on!r:.40}.")
-        return int(match[1]), int(match[2])
+        return parse_range("report_on", self.report_on, "31-130") if self.report_on else None

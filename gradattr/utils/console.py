@@ -45,17 +45,15 @@ def printable(text: str, keep: str = "") -> str:
 def note(message: str) -> None:
     """Print a message on stderr, above any progress bar. Under torchrun, only rank 0 prints it."""
     if os.environ.get("RANK", "0") == "0":
-        alarm(message)
+        note_on_every_rank(message)
 
 
-def alarm(message: str) -> None:
+def note_on_every_rank(message: str) -> None:
     """Print a message on stderr like `note`, but on every rank that calls it."""
     tqdm.write(printable(message, keep="\n"), file=sys.stderr)
 
 
-def _progress_is_disabled() -> bool:
-    """Return whether the user has switched progress off with TQDM_DISABLE."""
-    return os.environ.get("TQDM_DISABLE", "") not in ("", "0")
+alarm = note_on_every_rank
 
 
 class _Bar(tqdm):
@@ -73,10 +71,23 @@ class Progress(Generic[T]):
         self._description = description
         self._total = total
         self._unit = unit
-        self._hidden = hidden
         self._done = 0
         self._started = self._last_line = time.monotonic()
         self._bar: _Bar | None = None
+        if hidden or Progress._shown is not None:
+            return
+        Progress._shown = self
+        if _can_draw_bars():
+            self._bar = _Bar(
+                desc=description,
+                total=total,
+                unit=f" {unit}",
+                unit_scale=(total or 0) >= 10_000,
+                smoothing=0.05,
+                delay=SECONDS_BEFORE_BAR,
+                leave=False,
+                disable=False,
+            )
 
     def __iter__(self) -> Iterator[T]:
         try:
@@ -91,23 +102,6 @@ class Progress(Generic[T]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def start(self) -> None:
-        """Start showing this task, unless it is hidden or another task is being shown."""
-        if self._hidden or Progress._shown is not None:
-            return
-        Progress._shown = self
-        if _can_draw_bars():
-            self._bar = _Bar(
-                desc=self._description,
-                total=self._total,
-                unit=f" {self._unit}",
-                unit_scale=(self._total or 0) >= 10_000,
-                smoothing=0.05,
-                delay=SECONDS_BEFORE_BAR,
-                leave=False,
-                disable=False,
-            )
 
     def update(self, count: int = 1) -> None:
         """Record that `count` more units are done."""
@@ -143,10 +137,8 @@ def progress(
     """
     if total is None and isinstance(items, Sized):
         total = len(items) or None
-    hidden = hidden or _progress_is_disabled() or os.environ.get("RANK", "0") != "0"
-    task = Progress(items, description, total, unit, hidden)
-    task.start()
-    return task
+    hidden = hidden or os.environ.get("TQDM_DISABLE", "") not in ("", "0") or os.environ.get("RANK", "0") != "0"
+    return Progress(items, description, total, unit, hidden)
 
 
 def _can_draw_bars() -> bool:
