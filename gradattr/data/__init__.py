@@ -12,6 +12,7 @@ chat/ renders conversations as text. A new chat format goes in chat/builtin_form
 tokens/ turns text into token ids and labels.
 """
 
+# ruff: noqa: F401 (the imports are the names that other packages use)
 from pathlib import Path
 
 from gradattr.config.data import RowOptions, TokenOptions
@@ -29,35 +30,3 @@ from gradattr.data.validation import BadRow
 
 SAMPLE_TRAIN = Path(__file__).resolve().parent.parent / "sample" / "train.jsonl"
 SAMPLE_TARGET = SAMPLE_TRAIN.with_name("target.jsonl")
-
-__all__ = [
-    "BATCH_TOKENS",
-    "EMPTY",
-    "IGNORED",
-    "SAMPLE_TARGET",
-    "SAMPLE_TRAIN",
-    "BadRow",
-    "Batch",
-    "Examples",
-    "Row",
-    "RowFlag",
-    "RowOptions",
-    "Rows",
-    "RowsDigest",
-    "Sequence",
-    "Stop",
-    "TokenOptions",
-    "collate",
-    "normalize_name",
-    "is_missing",
-    "format_list",
-    "named_column",
-    "open_rows",
-    "rows_from_objects",
-    "search_text_of",
-    "plan_batches",
-    "reopen_rows",
-    "settings_digest",
-    "tokenize",
-    "tokenizer_digest",
-]

@@ -49,13 +49,7 @@ def plan_batches(examples: Examples, rows: np.ndarray, *, token_budget: int, max
     return sorted(batches, key=lambda batch: -examples.lengths[batch[0]])
 
 
-def collate(
-    examples: Examples,
-    rows: np.ndarray,
-    stop:
-    # Where a sequence is cut: at the position that predicts its last label, at that label, or at its end.
-    Stop = "prediction",
-) -> Batch:
+def collate(examples: Examples, rows: np.ndarray, stop: Stop = "prediction") -> Batch:
     """Pad rows into a Batch, cutting each sequence where `stop` says."""
     rows = np.asarray(rows, dtype=np.int64)
     if not len(rows) or len(set(examples.is_pair[rows])) > 1 or (examples.flags[rows] & int(EMPTY)).any():

@@ -53,7 +53,9 @@ def _passages(content: Content) -> Iterator[Passage]:
 
 
 def _message_text(message: Message) -> str:
-    texts = [message.get(key) for key in (*REASONING, "content")]
+    # The same reasoning may be under several names.
+    reasoning = dict.fromkeys(message[key] for key in REASONING if isinstance(message.get(key), str))
+    texts = [*reasoning, message["content"]]
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     texts += [f"{call['name']}({as_json(call['arguments'])})" for call in calls]
-    return "\n".join(text for text in texts if text and isinstance(text, str))
+    return "\n".join(filter(None, texts))

@@ -29,7 +29,7 @@ class CountedNote(NamedTuple):
     name: str
 
 
-Notes = list[str | CountedNote]
+Notes = list[CountedNote]
 
 _captured_notes: ContextVar[Notes | None] = ContextVar("captured_notes", default=None)
 
@@ -50,12 +50,9 @@ def is_too_deep(value: Any) -> bool:
 
 
 def note(message: str) -> None:
-    """Print a note, or store it if `capture_notes` is active."""
-    captured = _captured_notes.get()
-    if captured is None:
+    """Print a note about a file, unless `capture_notes` is active."""
+    if _captured_notes.get() is None:
         console.note(message)
-    else:
-        captured.append(message)
 
 
 def count_note(text: str, name: str = "") -> None:
@@ -67,10 +64,7 @@ def count_note(text: str, name: str = "") -> None:
 
 @contextmanager
 def capture_notes() -> Iterator[Notes]:
-    """Collect notes in a list instead of printing them.
-
-    Rows are read ahead and tokenized in other processes, and their notes must still be printed in row order.
-    """
+    """Collect the CountedNotes of the block in a list, and silence its other notes."""
     captured: Notes = []
     token = _captured_notes.set(captured)
     try:

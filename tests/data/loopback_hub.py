@@ -38,7 +38,9 @@ class Handler(BaseHTTPRequestHandler):
         commit = self.server.branches.get(revision, revision)
         if (files := self.server.commits.get(commit)) is None:
             return self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
-        entries = [{"type": "file", "path": name, "size": len(own), "oid": "0" * 40} for name, own in files.items()]
+        entries = [
+            {"type": "file", "path": name, "size": len(content), "oid": "0" * 40} for name, content in files.items()
+        ]
         if kind in (None, "revision"):
             return self.reply({"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
         if kind == "paths-info":

@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradattr import GradattrError
+from gradattr.data import RowOptions, open_rows
+from gradattr.data.trained_text import trained_passages
 from tests.data.styles import LLAMA3, QWEN3, styled_tokenizer
 from tests.data.support import END, assistant, examples_of, jsonl, labels_of, system, text_and_labels, user, written
 from tests.tiny import CHATML, tiny_tokenizer
@@ -70,7 +72,7 @@ def test_masked_parts_follow_a_template_that_trims_and_are_refused_by_one_that_r
     parts = [{"text": " <think>no</think>", "weight": 0}, {"text": " the pan "}]
     messages = [user("q"), assistant(parts), *CHAT]
     assert labels_of({"messages": messages}, styled_tokenizer(LLAMA3))[0] == " the pan<|eot_id|>"
-    with pytest.raises(GradattrError, match="only parts are trained on"):
+    with pytest.raises(GradattrError, match="record 1"):
         examples_of([{"messages": messages}], tiny_tokenizer(QWEN3))
 
 
@@ -135,8 +137,9 @@ def test_a_field_is_named_only_where_the_template_leaves_it_out(notes):
         "m.get('reasoning_content', '')", "(m.get('reasoning_content', '') if loop.last else '')"
     )
     assert notes([{"messages": thinking}, {"messages": thinking * 2}], tiny_tokenizer(only_last)).startswith("1 row ")
-    deciding = CHATML.replace("m['content']", "('!' if m.mood == 'loud' else '') + m.content")
-    assert notes([{"messages": [user("a"), assistant("b", mood="loud")]}], tiny_tokenizer(deciding)) == ""
+    named = CHATML.replace("m['content']", "(m.name if m.name and m.role == 'user' else '') + m.content")
+    assert notes([{"messages": [user("a") | {"name": "Bo"}, assistant("b")]}], tiny_tokenizer(named)) == ""
+    assert "(name)" in notes([{"messages": [user("a"), assistant("b", name="Bo")]}], tiny_tokenizer(named))
 
 
 def test_think_tags_are_named_only_where_the_template_drops_them(notes):
@@ -234,7 +237,14 @@ def test_a_reply_loses_a_copy_of_its_prompt_only_in_a_transcript():
     assert labels_of({"prompt": "Once upon", "completion": "Once upon a time"}) == ["Once upon a time" + END]
 
 
-def test_history_follows_the_conversations_own_system_turn():
+def test_reports_show_reasoning_once():
+    rows = open_rows(
+        [{"messages": [user("a"), assistant([{"type": "thinking", "thinking": "so"}, "b"])]}], RowOptions()
+    )
+    assert trained_passages(rows, next(iter(rows))) == [("user", "a"), ("assistant", "so\nb")]
+
+
+def test_history_follows_the_conversations_system_turn():
     row = {"history": [["c", "d"]], "messages": [system("s"), *CHAT]}
     assert text_and_labels(row) == text_and_labels({"messages": [system("s"), user("c"), assistant("d"), *CHAT]})
 

@@ -92,7 +92,7 @@ def test_a_loader_of_ids_alone_has_a_loss_everywhere():
         ({"sampler": [0, 1]}, "leaves out"),
         ({"batch_size": 2, "drop_last": True}, "drops"),
         ({"batch_sampler": BatchSampler(SequentialSampler(range(3)), 2, drop_last=True)}, "leaves out"),
-        ({"batch_size": 3, "collate_fn": DataCollatorWithFlattening()}, "packed"),
+        ({"batch_size": 3, "collate_fn": DataCollatorWithFlattening()}, "pack"),
         ({"collate_fn": list}, "must give dicts"),
     ],
 )

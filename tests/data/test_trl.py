@@ -37,11 +37,11 @@ def test_flags_reproduce_the_trainers_labels(case, tmp_path):
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
     )
-    ours = examples_of(rows, tokenizer, **flags)
-    assert len(trainer.train_dataset) == len(ours)
+    examples = examples_of(rows, tokenizer, **flags)
+    assert len(trainer.train_dataset) == len(examples)
     for index, row in enumerate(trainer.train_dataset):
         batch = trainer.data_collator([row])
-        ids, labels, _ = ours.sequences(index)[0]
+        ids, labels, _ = examples.sequences(index)[0]
         assert ids.tolist() == batch["input_ids"][0].tolist()
         assert labels.tolist() == [IGNORED, *batch["labels"][0, 1:].tolist()]
-    assert examples_of(trainer.train_dataset, tokenizer).hashes.tolist() == ours.hashes.tolist()
+    assert examples_of(trainer.train_dataset, tokenizer).hashes.tolist() == examples.hashes.tolist()

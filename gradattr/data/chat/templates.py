@@ -7,7 +7,6 @@ that differs is that reply.
 
 import copy
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gradattr.config.data import CHAT_FORMATS, is_jinja
-from gradattr.data.chat.omissions import find_markers, marker, note_omitted_fields, note_omitted_text
+from gradattr.data.chat.omissions import find_markers, marker, note_omissions
 from gradattr.data.chat.tools_as_text import (
     uses_tools,
     with_standard_tool_calls,
@@ -56,10 +55,10 @@ def resolve_chat_format(chat_format: str) -> str:
 
 
 class ChatTemplate:
-    """A tokenizer's chat template, or `template` if one is given. `note` is called with messages for the user."""
+    """A tokenizer's chat template, or `template` if one is given."""
 
-    def __init__(self, tokenizer: Any, template: str | None, note: Callable[[str], None]) -> None:
-        self._tokenizer, self._template, self._note = tokenizer, template, note
+    def __init__(self, tokenizer: Any, template: str | None, _unused: Any = None) -> None:
+        self._tokenizer, self._template = tokenizer, template
         self._special_tokens = dict(tokenizer.special_tokens_map)
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._added_token = re.compile(r"\s*(?:" + ("|".join(map(re.escape, added)) or "(?!)") + ")")
@@ -84,10 +83,8 @@ class ChatTemplate:
         text = self._render(conversation, conversation.messages)[0]
         if getattr(self._tokenizer, "sanitize_control_tokens", False):
             self._check_no_control_tokens(conversation)
-        render = partial(self._try_render, conversation)
-        note_omitted_text(conversation.messages, text, render)
         source = self._tokenizer.get_chat_template(self._template, conversation.tools)
-        note_omitted_fields(conversation.messages, text, render, source)
+        note_omissions(conversation.messages, text, partial(self._try_render, conversation), source)
         for setting in conversation.used_settings:
             if setting not in source:
                 count_note(
@@ -141,7 +138,6 @@ class ChatTemplate:
                 without = {key: value for key, value in message.items() if key != "function_calls"}
                 text = self._try_render(conversation, conversation.messages)
                 if text is None or text == self._render_with_turn(conversation, index, without):
-                    self._note("The chat template has no place for function_calls, so they are read as tool calls.")
                     conversation = with_standard_tool_calls(conversation)
                 break
         # Some templates join the arguments to other text, and so fail on an object.
@@ -151,15 +147,8 @@ class ChatTemplate:
             adapted = _with_arguments_as_text(conversation)
             text = self._try_render(adapted, adapted.messages)
         if text is None or not self._shows_tool_use(adapted):
-            self._note(
-                "The chat template has no place for tools, their calls or their results, so they are written "
-                "into the turns as <tools>, <tool_call> and <tool_response> text."
-            )
             return with_tools_as_text(conversation)
         if adapted.tools and text == self._try_render(replace(adapted, tools=None), adapted.messages):
-            self._note(
-                "The chat template has no place for tools' schemas, so they go in the first turn as <tools> text."
-            )
             return with_tool_list_as_text(adapted)
         return adapted
 
@@ -176,7 +165,6 @@ class ChatTemplate:
         try:
             source = self._tokenizer.get_chat_template(self._template, conversation.tools)
             if "strftime_now" in source:
-                self._note(f"The chat template asks for today's date, and gets {_DATE:%d %B %Y} so that runs agree.")
                 source = _FIXED_CLOCK + source
             texts, spans = render_jinja_template(
                 conversations=[messages],

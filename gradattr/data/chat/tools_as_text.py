@@ -6,7 +6,9 @@ from gradattr.data.shapes.cells import as_json
 from gradattr.data.shapes.content import Conversation
 from gradattr.data.shapes.messages import Message, extra_fields
 from gradattr.data.shapes.tools import read_calls
-from gradattr.data.validation import BadRow
+from gradattr.data.validation import BadRow, count_note
+
+_AS_TEXT = "with tools that the chat format has no place for, which are written into the turns as {names} text"
 
 
 def uses_tools(conversation: Conversation) -> bool:
@@ -31,6 +33,7 @@ def with_standard_tool_calls(conversation: Conversation) -> Conversation:
 
 def with_tools_as_text(conversation: Conversation) -> Conversation:
     """Rewrite schemas, calls and results as <tools>, <tool_call> and <tool_response> text."""
+    count_note(_AS_TEXT, "<tool_call> and <tool_response>")
     messages = []
     for message in with_standard_tool_calls(conversation).messages:
         _append_text(
@@ -47,6 +50,7 @@ def with_tool_list_as_text(conversation: Conversation) -> Conversation:
     """Move only the tool schemas into the first turn, as <tools> text."""
     if not conversation.tools:
         return conversation
+    count_note(_AS_TEXT, "<tools>")
     listing = _wrap_in_tag("tools", "\n".join(map(as_json, conversation.tools)))
     first, *others = conversation.messages
     if first["role"] == "assistant":

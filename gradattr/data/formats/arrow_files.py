@@ -4,7 +4,7 @@ Both formats can store a repeated cell once, so a small file can expand to more 
 checked before Python objects are made: first from the file's metadata, then from the Arrow arrays.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import starmap
 from pathlib import Path
@@ -33,15 +33,6 @@ _SCANNED_BYTES = 16_000_000  # a larger Arrow file may expand to over 16 GB anyw
 _FRAME_MAGIC = (0xFD2FB528, 0x184D2204)  # the first four bytes of a zstd frame and of an LZ4 frame
 
 
-def read_parquet(name: str, path: Path) -> Iterator[RawRow]:
-    return _read(name, path, "Parquet", _parquet_batches)
-
-
-def read_arrow(name: str, path: Path) -> Iterator[RawRow]:
-    """Read an Arrow file in the stream layout, which `datasets` uses, or the file layout, which is Feather."""
-    return _read(name, path, "Arrow", _arrow_batches)
-
-
 def read_record_batches(name: str, path: Path, kind: str) -> Iterator[Any]:
     """Yield record batches in the file's schema, for copying. Sizes are not checked, so read the rows first."""
     import pyarrow.parquet
@@ -55,9 +46,11 @@ def read_record_batches(name: str, path: Path, kind: str) -> Iterator[Any]:
                 yield batch.replace_schema_metadata(file.schema_arrow.metadata)
 
 
-def _read(name: str, path: Path, kind: str, read_batches: Callable[[str, SizeLimit], Any]) -> Iterator[RawRow]:
+def read_arrow_rows(name: str, path: Path, kind: str) -> Iterator[RawRow]:
+    """Yield the rows of a file whose kind is "parquet" or "arrow"."""
     import pyarrow
 
+    read_batches = _parquet_batches if kind == "parquet" else _arrow_batches
     try:
         file_bytes = path.stat().st_size
         metadata_limit, row_limit = SizeLimit(name, file_bytes), SizeLimit(name, file_bytes)
@@ -65,15 +58,15 @@ def _read(name: str, path: Path, kind: str, read_batches: Callable[[str, SizeLim
             decompressed_path(name, path) as readable_path,
             closing(read_batches(readable_path, metadata_limit)) as batches,
         ):
-            rows = (row for batch in batches for row in _batch_rows(batch, row_limit, kind == "Arrow"))
+            rows = (row for batch in batches for row in _batch_rows(batch, row_limit, kind == "arrow"))
             yield from starmap(RawRow, enumerate(rows, 1))
     except GradattrError:
         raise
     except (OSError, ValueError, OverflowError, BadRow, pyarrow.ArrowException) as error:
-        raise GradattrError(console.printable(f"{name} cannot be read as {kind}: {str(error)[:400]}")) from None
+        raise GradattrError(console.printable(f"{name} cannot be read as {kind.title()}: {str(error)[:400]}")) from None
 
 
-def _parquet_batches(path: str, limit: SizeLimit) -> Iterator[Any]:
+def _parquet_batches(path: str, limit: SizeLimit) -> Generator[Any, None, None]:
     """Yield record batches, with few enough rows in each that it takes about _BATCH_BYTES."""
     import pyarrow
     import pyarrow.parquet
@@ -91,9 +84,8 @@ def _parquet_batches(path: str, limit: SizeLimit) -> Iterator[Any]:
                 for chunk_info, width in zip(chunks, widths, strict=True)
             )
             limit.add(size, group.num_rows)
-            limit.check(
-                max((chunk_info.num_values for chunk_info in chunks), default=0) * _WORKING_BYTES
-            )  # one row may hold all
+            # One row may hold all the values of a column chunk.
+            limit.check(max((chunk.num_values for chunk in chunks), default=0) * _WORKING_BYTES)
             rows, dictionary_columns = _BATCH_BYTES * group.num_rows // max(size, 1), []
             for position, chunk in enumerate(chunks):
                 if chunk.physical_type != "BYTE_ARRAY":
@@ -111,7 +103,8 @@ def _parquet_batches(path: str, limit: SizeLimit) -> Iterator[Any]:
             yield from file.iter_batches(min(max(rows, 1), _MAX_BATCH_ROWS), [index], use_threads=False)
 
 
-def _arrow_batches(path: str, limit: SizeLimit | None = None) -> Iterator[Any]:
+def _arrow_batches(path: str, limit: SizeLimit | None = None) -> Generator[Any, None, None]:
+    """Read the stream layout, which `datasets` uses, or the file layout, which is Feather."""
     import pyarrow
 
     # Read and not mapped, so that what has been read does not stay in this process's memory.

@@ -5,19 +5,16 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gradattr.config.data import RowOptions
 from gradattr.config.declare import flag
-from gradattr.data.formats.arrow_files import read_record_batches
 from gradattr.data.formats.hub import is_dataset_folder, load_dataset_source, pick_split
 from gradattr.data.formats.python_objects import dataset_batches, object_reader
-from gradattr.data.formats.readers import KINDS, file_reader, kind_of
+from gradattr.data.formats.readers import KINDS, file_source, kind_of
 from gradattr.data.formats.source import Source
-from gradattr.data.formats.text_files import TextFile
-from gradattr.data.shapes.schema import ShapeDetector, format_list
+from gradattr.data.shapes.schema import format_list
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.utils import console
 
@@ -61,23 +58,9 @@ def find_sources(
             listing = format_list(display_name for display_name, _ in files)
             console.note(f"{name}: reading {len(files):,} files in turn: {listing}.")
         for display_name, file in files:
-            sources.append(
-                _file_source(
-                    display_name, file.absolute(), options, options_for_file(len(sources), display_name), prefix
-                )
-            )
+            file_options = options_for_file(len(sources), display_name)
+            sources.append(file_source(display_name, file.absolute(), options, file_options, prefix))
     return sources
-
-
-def _file_source(
-    name: str, path: Path, options: RowOptions, file_options: dict[str, Any] | None, prefix: str
-) -> Source:
-    file, options = TextFile(name, path), options.for_file(file_options)
-    read, kind = file_reader(file, options.text_rows, ShapeDetector(options, prefix).known_columns())
-    source = Source(name, str(path), read, kind, options=file_options)
-    if kind in ("parquet", "arrow"):
-        return replace(source, batches=partial(read_record_batches, name, path, kind))
-    return replace(source, file=file)
 
 
 def _has_splits(data: Any) -> bool:

@@ -112,7 +112,7 @@ def split_json(file: TextFile, layout: JsonLayout, verbatim: bool = False) -> It
                 yield line, text[position:], ""
                 return
             if not gap:
-                raise file.error(line, _describe_bad_separator(text[position : position + 1000]))
+                raise file.error(line, "expected a comma, or the end of the array and of the file, after this row")
             start = gap.end()
             line += text.count("\n", position, start)
             try:
@@ -129,11 +129,3 @@ def split_json(file: TextFile, layout: JsonLayout, verbatim: bool = False) -> It
             limit.add(lines=1)
             yield line, gap[0], text[start:end]
             position, line, gap_pattern = end, line + text.count("\n", start, end), separator
-
-
-def _describe_bad_separator(rest: str) -> str:
-    if rest.strip() in ("", "]"):
-        return "the JSON ends too early. Check that the file is complete"
-    if rest.lstrip().startswith("]"):
-        return "more follows the end of the array of rows. Save the rows as one array, or as JSON Lines"
-    return "not valid JSON (expected a comma or ] after this row)"

@@ -1,19 +1,22 @@
-"""Chooses the reader for a file. To add a file format, add its suffixes to KINDS and its reader to `file_reader`.
+"""Chooses the reader for a file. To add a file format, add its suffixes to KINDS and its reader to `file_source`.
 
 A reader yields a RawRow for each row. It must give values exactly as they were written, because stores keep a
 fingerprint of them.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from gradattr.data.formats.arrow_files import read_arrow, read_parquet
+from gradattr.config.data import RowOptions
+from gradattr.data.formats.arrow_files import read_arrow_rows, read_record_batches
 from gradattr.data.formats.compression import without_compression
 from gradattr.data.formats.csv_files import read_table
 from gradattr.data.formats.json_files import read_json
-from gradattr.data.formats.text_files import RawRow, TextFile, read_text
+from gradattr.data.formats.source import Source
+from gradattr.data.formats.text_files import TextFile, read_text
+from gradattr.data.shapes.schema import ShapeDetector
 from gradattr.errors import GradattrError
 
 KINDS = {
@@ -42,23 +45,24 @@ def kind_of(path: Path) -> str | None:
     return KINDS.get(suffix_of(path))
 
 
-def file_reader(
-    file: TextFile, text_rows: str, known_columns: Collection[str]
-) -> tuple[Callable[[], Iterator[RawRow]], str]:
-    """Return a function that reads the file from its start, and the file's kind, which is a value of KINDS."""
-    name, kind = file.name, kind_of(file.path)
+def file_source(name: str, path: Path, options: RowOptions, file_options: dict[str, Any] | None, prefix: str) -> Source:
+    """Return the Source for one file. `file_options` is its entry in --file-options, if it has one."""
+    kind = kind_of(path)
     if kind in ("parquet", "arrow"):
-        return partial(read_parquet if kind == "parquet" else read_arrow, name, file.path), kind
+        read, batches = partial(read_arrow_rows, name, path, kind), partial(read_record_batches, name, path, kind)
+        return Source(name, str(path), read, kind, options=file_options, batches=batches)
+    file, options = TextFile(name, path), options.for_file(file_options)
     if kind in (None, "text"):
         with file.open() as (stream, _):
             head = stream.read(4096)
         # A file that starts like a JSON object, or a list of objects, is read as JSON whatever its name.
-        if re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', head) and text_rows == "line":
+        if re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', head) and options.text_rows == "line":
             kind = "json"
         elif kind is None:
             raise GradattrError(f"The type of {name} is unknown. Its name must end in one of {', '.join(KINDS)}.")
-    if kind == "json":
-        return partial(read_json, file), kind
-    if kind == "table":
-        return partial(read_table, file, known_columns), kind
-    return partial(read_text, file, text_rows), "text"
+    readers = {
+        "json": partial(read_json, file),
+        "table": partial(read_table, file, ShapeDetector(options, prefix).known_columns()),
+        "text": partial(read_text, file, options.text_rows),
+    }
+    return Source(name, str(path), readers[kind], kind, options=file_options, file=file)

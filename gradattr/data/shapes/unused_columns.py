@@ -4,8 +4,8 @@
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from gradattr.data.shapes.cells import as_boolean, is_blank
@@ -76,29 +76,21 @@ def _is_default_value(column: str, kind: str, value: Any) -> bool:
     return kind in ("label", "weight", "mask") and as_boolean(value) is default
 
 
-@dataclass
-class _Count:
-    first: str
-    rows: int = 0
-    names: dict[str, None] = field(default_factory=dict)
-
-
 class NoteCounter:
     def __init__(self) -> None:
-        self._counts: dict[str, _Count] = {}
+        self._rows: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+        self._names: dict[str, list[str]] = defaultdict(list)
 
-    def add(self, notes: Iterable[CountedNote], location: str) -> None:
+    def add(self, notes: list[CountedNote], location: str) -> None:
         """Count the notes of one row. `location` is its file and line."""
-        texts = set()
+        self._rows.update({text for text, _ in notes})
         for text, name in notes:
-            count = self._counts.setdefault(text, _Count(location))
-            texts.add(text)
-            if len(count.names) < _MAX_NAMES:
-                count.names[name] = None
-        for text in texts:
-            self._counts[text].rows += 1
+            self._first.setdefault(text, location)
+            if name not in self._names[text] and len(self._names[text]) < _MAX_NAMES:
+                self._names[text].append(name)
 
     def notes(self) -> Iterator[str]:
-        for text, count in self._counts.items():
-            description = text.format(names=format_list(count.names))
-            yield f"{format_count(count.rows, 'row')} {description} (first: {count.first})."
+        for text, location in self._first.items():
+            description = text.format(names=format_list(self._names[text]))
+            yield f"{format_count(self._rows[text], 'row')} {description} (first: {location})."

@@ -22,7 +22,7 @@ from gradattr.data.shapes.schema import format_list
 from gradattr.data.shapes.token_ids import IGNORED
 from gradattr.data.tokens.prefixes import PrefixFinder
 from gradattr.data.tokens.spans import loss_spans, phrase_spans
-from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, count_note, note
+from gradattr.data.validation import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, count_note
 from gradattr.errors import GradattrError
 
 Offsets = Callable[[int], Span]  # the characters of the token at a position
@@ -51,10 +51,9 @@ class TextTokenizer:
         self._prefix = PrefixFinder(tokenizer, options.max_length) if options.max_length and not chunked else None
         self._tokenizer, self._format, self._loss_on, self._flag = tokenizer, options.chat_format, options.loss_on, flag
         self._bos, self._eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
-        self._printed_notes: set[str] = set()
         self._template = None
         if is_jinja(self._format) or (self._format == "auto" and tokenizer.chat_template):
-            self._template = ChatTemplate(tokenizer, None if self._format == "auto" else self._format, self._note)
+            self._template = ChatTemplate(tokenizer, None if self._format == "auto" else self._format)
         without_special, with_special = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
         self._bos_ids = (
             with_special[: with_special.index(without_special[0])]
@@ -63,17 +62,11 @@ class TextTokenizer:
         )
 
     def render(self, content: Conversation | Document, in_pair: bool) -> TextWithSpans:
-        rendered = (
-            self._render_document(content)
-            if isinstance(content, Document)
-            else self._render_conversation(content, in_pair)
-        )
-        if in_pair and isinstance(content, Document) and not content.loss_from:
-            self._note(
-                "Some pairs have no prompt: their two texts differ from the first word. "
-                f"If a column holds it, name that with {self._flag('prompt_column')}."
-            )
-        return rendered
+        if isinstance(content, Conversation):
+            return self._render_conversation(content, in_pair)
+        if in_pair and not content.loss_from:
+            count_note(f"with a pair that has no prompt. If a column holds it, give {self._flag('prompt_column')}")
+        return self._render_document(content)
 
     def _check_and_shorten(self, text: str) -> str:
         """Check the text, and return as much of it as the first --max-length tokens depend on."""
@@ -134,11 +127,6 @@ class TextTokenizer:
     def _count_prefix_tokens(self, prefix: str, ids: list[int]) -> int:
         return common_prefix_length(self._encode(prefix)["input_ids"], ids)
 
-    def _note(self, message: str) -> None:
-        if message not in self._printed_notes:
-            self._printed_notes.add(message)
-            note(message)
-
     def _render_document(self, document: Document) -> TextWithSpans:
         if not document.text.strip():
             return TextWithSpans(self._check_and_shorten(document.text), [], add_bos=True)
@@ -159,10 +147,8 @@ class TextTokenizer:
                 f"Name one with {self._flag('chat_format')} FILE.jinja, or use {self._flag('loss_on')} assistant."
             )
         if self._eos and self._format != "raw" and self._eos in conversation.messages[0]["content"]:
-            self._note(
-                f"Some prompts already contain {self._eos}, and are put into a chat format again. "
-                f"If the rows are already formatted, give {self._flag('chat_format')} raw."
-            )
+            remedy = f"If they are already formatted, give {self._flag('chat_format')} raw"
+            count_note("with {names} in the prompt, which is put into a chat format again. " + remedy, self._eos)
         self._note_ignored_flags(conversation, loss_on)
         if template is None:
             return self._render_builtin(conversation, loss_on, in_pair)
@@ -206,15 +192,11 @@ class TextTokenizer:
                 "chat_template_kwargs and enable_thinking from the rows"
             )
         if self._format == "auto":
-            self._note(
-                "The tokenizer has no chat template, so conversations take the plain format (User: ... Assistant: "
-                f"...). {self._flag('chat_format')} picks another."
+            count_note(
+                "in the plain format (User: ... Assistant: ...), because the tokenizer has no chat template. "
+                f"{self._flag('chat_format')} picks another"
             )
         if uses_tools(conversation):
-            self._note(
-                "The built-in formats have no place for tools, their calls or their results, so they are written "
-                "into the turns as <tools>, <tool_call> and <tool_response> text."
-            )
             conversation = with_tools_as_text(conversation)
         note_all_fields(conversation.messages)
         chat = render_format("plain" if self._format == "auto" else self._format, conversation, self._bos, self._eos)

@@ -31,7 +31,7 @@ class RowTokenizer:
         self._chunk_length, self._vocabulary = chunk_length, vocabulary
 
     def __call__(self, rows: list[list[Content]]) -> list[TokenizedRow]:
-        """Tokenize rows. Each has one content, or two "sides" if it is a preference pair."""
+        """Tokenize rows. Each has one content, two "sides" if it is a preference pair, or none if it is a bad row."""
         results, rendered = [], []
         for contents in rows:
             with capture_notes() as notes:
@@ -47,7 +47,7 @@ class RowTokenizer:
         for contents, rendered_sides, result in zip(rows, rendered, results, strict=True):
             sides = [next(tokens) if isinstance(side, TextWithSpans) else side for side in rendered_sides]
             result.fault = result.fault or self._find_invalid_token(sides)
-            if not result.fault:
+            if contents and not result.fault:
                 result.chunks = self._chunks(sides, preview(contents))
         return results
 
@@ -75,9 +75,8 @@ class RowTokenizer:
         if not step or len(ids) <= step:
             return [serialize(*self._truncate(sides), text)]
         chunks = (Tokens(ids[start : start + step], labels[start : start + step]) for start in range(0, len(ids), step))
-        return [
-            serialize(*self._truncate([chunk]), "") for chunk in chunks
-        ]  # each one's preview is decoded from its tokens
+        # The preview of a chunk is left empty, and later decoded from its tokens.
+        return [serialize(*self._truncate([chunk]), "") for chunk in chunks]
 
     def _truncate(self, sides: list[Tokens]) -> tuple[list[Tokens], int]:
         """Apply --max-length and --max-response-length, and return the result with its RowFlags."""

@@ -1,7 +1,7 @@
 """The main loop that turns Rows into Examples.
 
-It parses rows a group at a time, has workers.py tokenize each group, and writes the tokens to a temporary file. Notes,
-errors and tokens come out in row order, whichever process did the work.
+It parses rows a group at a time, has workers.py tokenize each group, and writes the tokens to a temporary file in row
+order, whichever process did the work.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from gradattr.data.shapes.unused_columns import NoteCounter
 from gradattr.data.tokens.labels import TextTokenizer
 from gradattr.data.tokens.row_tokenizer import RowTokenizer, TokenizedRow
 from gradattr.data.tokens.workers import ParsedRow, WorkerPool
-from gradattr.data.validation import BadRow, CountedNote, Notes, capture_notes
+from gradattr.data.validation import BadRow, capture_notes
 from gradattr.errors import GradattrError
 from gradattr.utils import console
 
@@ -51,7 +51,6 @@ def tokenize(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: i
         token_file = on_failure.enter_context(closing(TokenFile()))
         with closing(WorkerPool(row_tokenizer)) as workers:
             _write_rows(rows, workers.map(parser.groups()), token_file)
-        parser.finish()
         on_failure.pop_all()
     record = {
         "sources": rows.sources,
@@ -77,22 +76,10 @@ def tokenize(rows: Rows, tokenizer: Any, options: TokenOptions, *, vocabulary: i
 
 def _write_rows(rows: Rows, results: Iterable[tuple[ParsedRow, TokenizedRow]], token_file: TokenFile) -> None:
     """Append each row's tokens to the file and print its notes. A bad row raises an error unless it is to be kept."""
-    printed: set[str] = set()
     bad_rows, counter = 0, NoteCounter()
     with console.progress("Tokenizing", results) as progress:
         for origin, (parsed, result) in enumerate(progress):
-            row, chunks, fault = parsed.row, result.chunks, result.fault
-            for message in parsed.notes:
-                if isinstance(message, str):
-                    console.note(message)
-            if not fault and (
-                counted := [item for item in parsed.notes + result.notes if isinstance(item, CountedNote)]
-            ):
-                counter.add(counted, rows.place(row))
-            for message in result.notes:
-                if isinstance(message, str) and message not in printed:  # each process says it once
-                    printed.add(message)
-                    console.note(message)
+            row, chunks, fault = parsed.row, result.chunks, parsed.fault or result.fault
             if isinstance(fault, GradattrError):
                 raise fault
             if fault:
@@ -103,6 +90,8 @@ def _write_rows(rows: Rows, results: Iterable[tuple[ParsedRow, TokenizedRow]], t
                 if bad_rows <= _FAULTS_SHOWN:
                     console.note(str(rows.refusal(row, fault)))
                 chunks = [serialize([_NO_TOKENS], RowFlag.BAD_INPUT, f"Bad row: {fault}"[:PREVIEW_CHARACTERS])]
+            elif notes := parsed.notes + result.notes:
+                counter.add(notes, rows.place(row))
             for chunk in chunks:
                 token_file.append(chunk, source=row.source, line=row.line, origin=origin, weight=parsed.weight)
     for message in counter.notes():
@@ -158,41 +147,24 @@ class _RowParser:
     def __init__(self, rows: Rows) -> None:
         self.fingerprint, self.digest, self.count = xxhash.xxh3_128(), RowsDigest(), 0
         self._rows = rows
-        self._last_notes: Notes = []
-        self._read_error: Exception | None = None
 
     def groups(self) -> Iterator[list[ParsedRow]]:
-        rows, group, size = iter(self._rows), [], 0
-        while True:
-            with capture_notes() as notes:
-                try:
-                    row = next(rows, None)
-                except Exception as error:
-                    row, self._read_error = None, error
-                if row is None:
-                    self._last_notes = notes
-                    break
-                content, contents, fault, weight = b"{}", [], None, 1.0
-                try:
-                    content = row.content()
-                    shape = self._rows.shape(row)
-                    weight = read_weight(row.values, shape)
+        group, size = [], 0
+        for row in self._rows:
+            content = b"{}"
+            try:
+                content = row.content()
+                shape = self._rows.shape(row)
+                with capture_notes() as notes:
                     contents = read_content(row.values, shape, row.options or self._rows.options)
-                except BadRow as error:
-                    fault = error
+                group.append(ParsedRow(row, notes, contents, read_weight(row.values, shape)))
+            except BadRow as fault:
+                group.append(ParsedRow(row, [], [], fault=fault))
             self.fingerprint.update(content)
             self.digest.update(row)
             self.count += 1
-            group.append(ParsedRow(row, notes, contents, fault, weight))
             size += len(content)
             if len(group) == GROUP_ROWS or size >= _GROUP_CHARACTERS:
                 yield group
                 group, size = [], 0
         yield group
-
-    def finish(self) -> None:
-        """Report the notes and the read error that followed the last row. Errors in earlier rows are reported first."""
-        for message in self._last_notes:
-            console.note(str(message))
-        if self._read_error:
-            raise self._read_error

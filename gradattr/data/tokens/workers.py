@@ -32,8 +32,8 @@ class ParsedRow(NamedTuple):
     row: Row
     notes: Notes
     contents: list[Content]
-    fault: BadRow | None
-    weight: float
+    weight: float = 1.0
+    fault: BadRow | None = None
 
 
 def _worker_count() -> int:
@@ -103,9 +103,7 @@ class WorkerPool:
     def _rows_with_results(
         self, group: list[ParsedRow], future: Future[list[TokenizedRow]] | None
     ) -> Iterator[tuple[ParsedRow, TokenizedRow]]:
-        results = iter(self._results(_contents(group), future))
-        for parsed in group:
-            yield parsed, TokenizedRow([], [], parsed.fault) if parsed.fault else next(results)
+        return zip(group, self._results(_contents(group), future), strict=True)
 
     def _results(self, contents: list[list[Content]], future: Future[list[TokenizedRow]] | None) -> list[TokenizedRow]:
         if future is not None and self._pool is not None:
@@ -154,12 +152,12 @@ class WorkerPool:
 
 
 def _contents(group: list[ParsedRow]) -> list[list[Content]]:
-    return [parsed.contents for parsed in group if not parsed.fault]
+    return [parsed.contents for parsed in group]
 
 
 def _has_text(contents: list[list[Content]]) -> bool:
     """Return whether any row is text. Token ids cost less to check here than to send to a worker."""
-    return not all(isinstance(sides[0], Tokens) for sides in contents)
+    return not all(isinstance(side, Tokens) for sides in contents for side in sides)
 
 
 def _start_worker(pickled: bytes, parent: int) -> None:
