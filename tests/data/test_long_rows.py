@@ -67,8 +67,8 @@ def test_chats_give_the_first_labels_of_the_whole(flags):
     ]
     cut, whole = (examples_of(rows, tokenizer_of("bytes"), context=context, **flags) for context in (64, None))
     for row in range(len(rows)):
-        for short, full in zip(cut.sequences(row), whole.sequences(row), strict=True):
-            assert np.array_equal(short.ids, full.ids[:64]) and np.array_equal(short.labels, full.labels[:64])
+        for kept, full in zip(cut.sequences(row), whole.sequences(row), strict=True):
+            assert np.array_equal(kept.ids, full.ids[:64]) and np.array_equal(kept.labels, full.labels[:64])
 
 
 def test_the_tokenizer_sees_no_more_of_a_longer_row():
