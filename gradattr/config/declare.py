@@ -44,8 +44,8 @@ def option(
     Files that a `path` or Any option names count as inputs, which no command overwrites, unless `output` is set.
     With `suffixes`, the value must end in one of them.
     """
-    metadata = {"help": help, "minimum": minimum, "maximum": maximum, "python_only": python_only, "path": path}
-    metadata |= {"declared_choices": tuple(choices), "suffixes": suffixes, "output": output}
+    checks = {"minimum": minimum, "maximum": maximum, "declared_choices": tuple(choices), "suffixes": suffixes}
+    metadata = {"help": help, "python_only": python_only, "path": path, "output": output, **checks}
     return dataclasses.field(default=default, metadata=metadata)
 
 
