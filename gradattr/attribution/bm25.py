@@ -12,7 +12,7 @@ import numpy as np
 import regex
 from scipy import sparse
 
-from gradattr.attribution.aggregation import aggregate_scores, group_targets, scoring_method, target_set_weights
+from gradattr.attribution.aggregation import aggregate_scores, group_targets, scoring_method
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource
 from gradattr.config.score import ScoreOptions
 from gradattr.data import BadRow, Rows, open_rows, search_text_of
@@ -39,8 +39,6 @@ def bm25_weights(counts: sparse.csr_array, lengths: np.ndarray) -> sparse.csr_ar
 
 def score_with_bm25(train: Any, targets: Sequence[Any], options: ScoreOptions) -> ScoreSource:
     """Return the BM25 score of every training row, with each target as a query. All inputs are data, not stores."""
-    if options.aggregate:
-        target_set_weights(options.weights, len(targets))  # refuse wrong weights before reading any data
     files = options.recomputing.files
     train_rows = open_rows(train, files.rows)
 

@@ -22,7 +22,6 @@ from gradattr.attribution.score_source import (
     ranking_headings,
 )
 from gradattr.attribution.top_rows import Candidates, TopRows
-from gradattr.errors import GradattrError
 from gradattr.store.frames import rows_frame
 from gradattr.utils.console import format_count, printable
 from gradattr.utils.text import one_line, render
@@ -72,8 +71,6 @@ class Rankings:
 
     def end(self, target: int, *, is_top: bool) -> "Ranking":
         """Return the top or the bottom of one target's ranking."""
-        if not isinstance(target, (int, np.integer)) or not 0 <= target < len(self._tops):
-            raise GradattrError(f"There is no ranking {target!r:.40}: these scores have 0 to {len(self._tops) - 1}.")
         kept = self._tops[target] if is_top else self._bottoms[target]
         return Ranking(kept[: self.top_k], _RankingContext(self.source, target, is_top, kept, self.ranked_rows))
 
@@ -244,9 +241,7 @@ def ranking_tables(rankings: Sequence[Ranking]) -> list[RankingTable]:
     """Return a table for each of these rankings that has rows. If none has, return one that only says why."""
     if any(rankings):
         return [_ranking_table(ranking) for ranking in rankings if ranking]
-    reason = "Nothing is listed: top_k is 0, or this target or every training row has no gradient."
-    if any(len(ranking._context.kept) > 1 for ranking in rankings):
-        reason = "No rows."  # an empty slice
+    reason = "Nothing is listed: the slice is empty, top_k is 0, or this target or every training row has no gradient."
     return [RankingTable([], [], [reason])]
 
 

@@ -77,7 +77,7 @@ class Scores:
         Example:
             best = scores.top(0)[0]
         """
-        return self._get_rankings().end(target, is_top=True)
+        return self._get_rankings().end(check_target(self, target), is_top=True)
 
     def bottom(self, target: int = 0) -> Ranking:
         """Return the `top_k` training rows with the lowest scores for a target, lowest first.
@@ -91,7 +91,7 @@ class Scores:
         Example:
             worst = scores.bottom(0)[0]
         """
-        return self._get_rankings().end(target, is_top=False)
+        return self._get_rankings().end(check_target(self, target), is_top=False)
 
     def ends(self, target: int = 0) -> TopAndBottom:
         """Return both ends of a target's ranking, shortened if necessary so that no row is in both.

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from gradattr.errors import GradattrError
 from gradattr.store.paths import as_path
 from gradattr.store.shard import FACT_TYPES
 from gradattr.utils.console import format_count, note
-from gradattr.utils.outputs import CHECKSUM, fill_checksum, output_file
+from gradattr.utils.outputs import CHECKSUM, output_file
 
 if TYPE_CHECKING:
     import pyarrow
@@ -33,7 +33,8 @@ VERSION = 1
 TOKENS_PER_GROUP = 250_000
 _METADATA_KEY = b"gradattr"
 _ROW_DATA = "row_data"
-_MAX_CHARACTER_BYTES = 4
+# If this many tokens in a row do not end at the end of a character, the text is taken to be invalid.
+_MAX_PARTIAL_TOKENS = 16
 
 
 class TokenScores(NamedTuple):
@@ -94,7 +95,7 @@ class TokenTexts:
         for token in ids.tolist():
             pending += (token,)
             text = self._decode(pending)
-            if text.endswith("\ufffd") and len(pending) < _MAX_CHARACTER_BYTES and len(texts) + 1 < len(ids):
+            if text.endswith("\ufffd") and len(pending) < _MAX_PARTIAL_TOKENS and len(texts) + 1 < len(ids):
                 texts.append("")
             else:
                 texts.append(text)
@@ -113,15 +114,6 @@ class TokenTexts:
 def save_token_scores(
     out: Path, source: ScoreSource, examples: Examples, values: np.ndarray, tokenizer: Any, *, overwrite: bool = False
 ) -> None:
-    """Write the token score file `out`. The arguments are those of `write_token_scores`."""
-    with output_file(out, overwrite=overwrite) as file:
-        write_token_scores(file, source, examples, values, tokenizer)
-    note(f"Wrote the scores of {format_count(len(values), 'token')} to {out}.")
-
-
-def write_token_scores(
-    file: BinaryIO, source: ScoreSource, examples: Examples, values: np.ndarray, tokenizer: Any
-) -> None:
     """Write `values`, the scores of the labelled tokens of `examples`. `source` has the scores of the same rows."""
     import pyarrow
     import pyarrow.parquet
@@ -135,17 +127,18 @@ def write_token_scores(
     description["target_origin"] = [row_set.origins().tolist() for row_set in source.targets]
     schema, texts = _schema().with_metadata({_METADATA_KEY: json.dumps(description)}), TokenTexts(tokenizer)
 
-    sink = pyarrow.PythonFile(file, mode="w")
-    with pyarrow.parquet.ParquetWriter(sink, schema, compression="zstd") as writer:
-        # Parquet readers find everything by its offset, so they skip these bytes.
-        sink.write(CHECKSUM.encode())
-        for rows in _row_groups(examples):
-            lines = first[rows] - first[rows[0]]
-            scores = np.asarray(values[first[rows[0]] : first[rows[-1] + 1]], np.float32)
-            columns = _token_columns(examples, rows, texts) | {"score": scores}
-            columns[_ROW_DATA] = _row_data(source, examples, rows, usable, lines, len(scores))
-            writer.write_table(pyarrow.table(columns, schema=schema))
-    fill_checksum(file)
+    with output_file(out, overwrite=overwrite, checksum=True) as file:
+        sink = pyarrow.PythonFile(file, mode="w")
+        with pyarrow.parquet.ParquetWriter(sink, schema, compression="zstd") as writer:
+            # Parquet readers find everything by its offset, so they skip these bytes.
+            sink.write(CHECKSUM.encode())
+            for rows in _row_groups(examples):
+                lines = first[rows] - first[rows[0]]
+                scores = np.asarray(values[first[rows[0]] : first[rows[-1] + 1]], np.float32)
+                columns = _token_columns(examples, rows, texts) | {"score": scores}
+                columns[_ROW_DATA] = _row_data(source, examples, rows, usable, lines, len(scores))
+                writer.write_table(pyarrow.table(columns, schema=schema))
+    note(f"Wrote the scores of {format_count(len(values), 'token')} to {out}.")
 
 
 def _schema() -> "pyarrow.Schema":
@@ -234,11 +227,10 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _as_numpy(column: "pyarrow.Array") -> np.ndarray:
-    if "string" not in str(column.type):
-        return column.to_numpy()
-    encoded = column.dictionary_encode()  # so that equal texts share one object
-    return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
+def _as_arrays(table: "pyarrow.Table") -> TokenScores:
+    texts = table["text"].combine_chunks().dictionary_encode()  # so that equal texts share one object
+    text = texts.dictionary.to_numpy(zero_copy_only=False)[texts.indices.to_numpy()]
+    return TokenScores(*(text if name == "text" else table[name].to_numpy() for name in TokenScores._fields))
 
 
 class TokenScoreFile:
@@ -276,21 +268,18 @@ class TokenScoreFile:
 
     def read(self, rows: Sequence[int] | np.ndarray | None = None) -> TokenScores:
         """Return all tokens, or those of these rows, in the order of the file."""
-        is_wanted = np.isin(self.facts["row"], self.facts["row"] if rows is None else rows)
-        counts = self.facts["labelled"][is_wanted]
-        shifts = self.first[:-1][is_wanted] - first_token_numbers(counts)[:-1]
-        return self.take(np.arange(counts.sum()) + np.repeat(shifts, counts))
+        import pyarrow.dataset
+
+        wanted = None if rows is None else pyarrow.dataset.field("row").isin(np.asarray(rows, np.int64))
+        with _reading(self.path):
+            return _as_arrays(pyarrow.dataset.dataset(self.path).to_table(list(TokenScores._fields), filter=wanted))
 
     def take(self, numbers: np.ndarray) -> TokenScores:
         """Return the tokens with these numbers, in that order."""
-        wanted, order = np.unique(numbers, return_inverse=True)
-        parts, start = [], 0
-        for batch in self._batches(TokenScores._fields):
-            taken = batch.take(wanted[slice(*wanted.searchsorted([start, start + len(batch)]))] - start)
-            with _reading(self.path):
-                parts.append([_as_numpy(taken[name]) for name in TokenScores._fields])
-            start += len(batch)
-        return TokenScores(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
+        import pyarrow.dataset
+
+        with _reading(self.path):
+            return _as_arrays(pyarrow.dataset.dataset(self.path).take(numbers, columns=list(TokenScores._fields)))
 
     def column(self, name: str) -> Iterator[np.ndarray]:
         """Yield one column in consecutive blocks."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from gradattr.attribution.aggregation import target_set_weights
 from gradattr.attribution.from_stores.losses import source_from_row_scores, stored_losses
 from gradattr.attribution.from_stores.open_stores import holds_gradients, open_stores
 from gradattr.attribution.from_stores.parallel import Workers, join_workers
@@ -22,12 +23,12 @@ def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any]
     `damp` says whether unrolling may try again with damping if it diverges.
     """
     options = parse(ScoreOptions, {"metric": "dot", **keywords} if keywords.get("unroll") else keywords)
-    if not options.has_targets:
-        if not all(_is_same_input(target, train) for target in targets):
-            raise GradattrError(f"{options.metric.capitalize()} scores TRAIN by itself, so it takes no other TARGET.")
-        targets = ()
-    elif not targets:
+    if targets and not options.has_targets:
+        raise GradattrError(f"--metric {options.metric} scores TRAIN by itself, so it takes no TARGET. Remove it.")
+    if options.has_targets and not targets:
         raise GradattrError("There is nothing to score against. Give one TARGET or more after the training rows.")
+    if options.aggregate:
+        target_set_weights(options.weights, len(targets))  # refuse wrong weights before any work
 
     if options.unroll:
         from gradattr.attribution.unroll.scoring import score_by_unrolling  # imports torch, which is slow
@@ -65,9 +66,3 @@ def _compare_stores(train: Any, targets: Sequence[Any], options: ScoreOptions, w
     if options.metric == "loss":
         return source_from_row_scores(inputs, "loss", *stored_losses(inputs))
     return score_stores(inputs, options, workers)
-
-
-def _is_same_input(target: Any, train: Any) -> bool:
-    if isinstance(target, (str, os.PathLike)) and isinstance(train, (str, os.PathLike)):
-        return os.path.realpath(as_path(target)) == os.path.realpath(as_path(train))
-    return target is train

@@ -109,9 +109,7 @@ def test_self_influence_finds_the_odd_row(capsys):
     rows[17] = [0, 0, 0, 1.5, 0, 0, 0, 0]
     store_of("s", rows)
     main(["score", "s", "--metric", "self-influence", "--top-k", "1"])
-    alone = capsys.readouterr().out
-    main(["score", "s", "./s/", "--metric", "self-influence", "--top-k", "1"])
-    assert capsys.readouterr().out == alone and "row 17" in alone.split("highest")[1].split("lowest")[0]
+    assert "row 17" in capsys.readouterr().out.split("highest")[1].split("lowest")[0]
 
 
 @pytest.mark.parametrize("value, message", [(0, "all zeros"), (1e200, "too large")])

@@ -54,7 +54,11 @@ def test_the_file_has_a_line_for_each_labelled_token_and_rebuilds_every_row(tmp_
     assert list(zip(frame["row"], frame["position"], strict=True)) == places
     assert np.array_equal(frame["score"], values)
     assert (pyarrow.parquet.read_metadata(path).num_row_groups > 1) == (group < 100)
-    rebuilt = [(side.ids.tolist(), side.labels.tolist()) for [side] in TokenScoreFile(path).rows()]
+    file, numbers = TokenScoreFile(path), np.array([5, 0, len(values) - 1, 5])
+    assert np.array_equal(file.take(numbers).score, values[numbers])
+    assert np.array_equal(file.read([9, 0, 2]).score, values[frame["row"].isin([2, 9])])
+    assert not len(file.take(numbers[:0]).text) and not len(file.read([]).text)
+    rebuilt = [(side.ids.tolist(), side.labels.tolist()) for [side] in file.rows()]
     assert rebuilt == [(row["input_ids"], row["labels"]) for row in rows]
 
     scores = open_scores(path)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradattr.attribution.from_stores.standard_errors import max_normal_bound
-from gradattr.attribution.ranking import TopRows
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource
+from gradattr.attribution.top_rows import TopRows
 
 # A row is ruled out only if it misses a cutoff by more than this many standard errors. With normal noise, that happens
 # to at most 0.13% of the rows that truly belong in the list.

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradattr.attribution.aggregation import Groups, group_targets, one_group_per_target, scoring_method
 from gradattr.attribution.exact.scorer import ExactScorer, ExactScores, to_score_columns, work_folder
-from gradattr.attribution.exact.target_gradients import TargetMean, target_means
+from gradattr.attribution.exact.target_gradients import TargetMean
 from gradattr.attribution.exact.tokenized_rows import row_set_of_examples
 from gradattr.attribution.exact.tokens import score_tokens_at_checkpoints
 from gradattr.attribution.from_stores.open_stores import normalize_checkpoint_weights
@@ -77,8 +77,11 @@ def score_data_files(
                 first, train = with_followed_rows(first, train_rows, train, tokenizer.tokenizer, stack)
                 weighted_specs = [(weights[0], first)]
             check_objective(first, first.objective, train, "")
-            if options.token_scores:
-                _check_transform_is_linear(first.gradient.transform)
+            if options.token_scores and first.gradient.transform not in ("none", *LINEAR_TRANSFORMS):
+                raise GradattrError(
+                    f"--transform {first.gradient.transform} is not linear, so --token-scores would not add up to the "
+                    "rows' scores. Use --transform none, adam-scale or rms."
+                )
 
             source = ScoreSource(
                 method=scoring_method(options, targets.groups, checkpoint_weights=weights),
@@ -105,17 +108,15 @@ def score_data_files(
             target_memory=options.recomputing.target_memory,
             folder=stack.enter_context(work_folder(out)),
         )
-        if options.token_scores:
-            return _score_all_tokens(scorer, source, targets.groups, options, tokenizer.tokenizer)
-        return _score_all_rows(scorer, source, targets.groups, options.top_k)
-
-
-def _check_transform_is_linear(name: str) -> None:
-    if name not in ("none", *LINEAR_TRANSFORMS):
-        raise GradattrError(
-            f"--transform {name} is not linear, so --token-scores would not add up to the rows' scores. "
-            "Use --transform none, adam-scale or rms."
-        )
+        if not options.token_scores:
+            return _score_all_rows(scorer, source, targets.groups, options.top_k)
+        tokens, result = score_tokens_at_checkpoints(scorer, source.method.weights)
+        source = _with_scores(scorer, source, result, targets.groups, options.top_k, 1.0)
+        path = as_path(options.token_scores)
+        with ranks.share_errors():
+            if ranks.first:
+                save_token_scores(path, source, train, tokens.values, tokenizer.tokenizer, overwrite=options.overwrite)
+        return replace(source, token_file=path)
 
 
 def prepare_targets(
@@ -130,7 +131,7 @@ def prepare_targets(
     groups = group_targets(options, row_sets, usable, target_paths) or list(map(one_group_per_target, usable))
     means = []
     for row_set, examples, set_groups in zip(row_sets, target_sets, groups, strict=True):
-        means += target_means(row_set.name, examples, set_groups, objective)
+        means += [TargetMean(row_set.name, examples, rows, objective) for rows in set_groups.members()]
     if not means:
         raise GradattrError("No target has a token that carries a loss, so there is nothing to score against.")
     return Targets(row_sets, np.concatenate(usable), groups, means)
@@ -150,20 +151,6 @@ def _score_all_rows(scorer: ExactScorer, source: ScoreSource, groups: list[Group
             "The score against each TARGET is computed only for the rows that are listed."
         )
     return _with_scores(scorer, source, result, groups, top_k, scale if summed else None)
-
-
-def _score_all_tokens(
-    scorer: ExactScorer, source: ScoreSource, groups: list[Groups], options: ScoreOptions, tokenizer: Any
-) -> ScoreSource:
-    """Score and save every token, and return `source` with the rows' sums filled in."""
-    assert options.token_scores
-    tokens, result = score_tokens_at_checkpoints(scorer, source.method.weights)
-    source = _with_scores(scorer, source, result, groups, options.top_k, 1.0)
-    path = as_path(options.token_scores)
-    scorer.ranks.run_on_first(
-        lambda: save_token_scores(path, source, scorer.train, tokens.values, tokenizer, overwrite=options.overwrite)
-    )
-    return replace(source, token_file=path)
 
 
 def _with_scores(

@@ -30,7 +30,7 @@ from gradattr.attribution.exact.candidates import (
     with_exact_scores,
 )
 from gradattr.attribution.exact.scorer import ExactScorer, model_differences, to_score_columns, work_folder
-from gradattr.attribution.exact.target_gradients import TargetMean, target_means
+from gradattr.attribution.exact.target_gradients import TargetMean
 from gradattr.attribution.exact.tokenized_rows import retokenize, retokenize_training_rows
 from gradattr.attribution.from_stores.open_stores import OpenedStores
 from gradattr.attribution.score_source import ScoreSource
@@ -104,7 +104,8 @@ def _prepare_targets(
         header = read_header(inputs.checkpoints[0].targets[index])
         objective = replace(objective_of(header), **overrides)
         objective.check_objective_options("target_")
-        means += target_means(targets.name, examples, groups[index], objective, objective_identity(header))
+        recorded = objective_identity(header)
+        means += [TargetMean(targets.name, examples, rows, objective, recorded) for rows in groups[index].members()]
     return groups, means
 
 
@@ -123,16 +124,10 @@ def _recompute_ends(
         rows, wanted, _ = contenders.nearest(None if rows_left is None else math.ceil(share * rows_left))
         if not len(rows):
             break
-        message = (
+        note(
             f"Computing the exact scores of {format_count(len(rows), 'more row' if known else 'row')}, out of "
-            f"{source.train.count:,}, that could be among the {top_k:,} at either end."
+            f"{source.train.count:,}, that could be among the {top_k:,} at either end. --exact-rows N sets a limit."
         )
-        if len(rows) < len(contenders.rows):
-            message += f" They are the likeliest of {len(contenders.rows):,} such rows."
-        if budget is None and known is None:
-            message += " --exact-rows N sets a limit."
-        note(message)
-
         by_mean = scorer.score(rows, None if source.method.aggregate else wanted[:, source.usable_targets]).scores
         scores, by_set, _ = to_score_columns(by_mean, groups, source.method.weights, source.usable_targets)
         if failed := int((np.isnan(scores) & wanted).any(axis=1).sum()):

@@ -17,7 +17,6 @@ from gradattr.attribution.aggregation import Groups, aggregate_group_means, spli
 from gradattr.attribution.exact.target_gradients import (
     TargetMean,
     check_objective_matches,
-    check_target_objectives,
     mean_gradients,
     means_digest,
 )
@@ -81,11 +80,17 @@ class ExactScorer:
         for index, (weight, spec) in enumerate(self.specs):
             with open_collector(spec, self.work, self.ranks) as collector:
                 checkpoint = self._start_checkpoint(collector, index)
-                parameters, budget = collector.model.selection.numel, self._memory_budget(collector)
-                if sum_weights and len(self.means) > _vectors_that_fit(parameters, budget):
+                parameters, per_pass = collector.model.selection.numel, self._vectors_per_pass(collector)
+                passes = [slice(start, start + per_pass) for start in range(0, len(self.means), per_pass)]
+                used_weights: Sequence[float] = ()
+                if len(passes) > 1 and sum_weights:
                     used_weights, passes = sum_weights, [slice(None)]
-                else:
-                    used_weights, passes = (), self._plan_passes(parameters, budget, announce=index == 0)
+                elif len(passes) > 1 and index == 0:
+                    note(
+                        f"The {len(self.means):,} target vectors take {format_bytes(4 * parameters)} each, and only "
+                        f"{per_pass:,} fit in --target-memory, so there will be {len(passes):,} passes at each "
+                        "checkpoint. --aggregate mean needs only one vector for each TARGET."
+                    )
 
                 for columns in passes:
                     needed = wanted[:, columns].any(axis=1)
@@ -110,24 +115,10 @@ class ExactScorer:
             note(f"Checkpoint {index + 1} of {len(self.specs)}: {collector.model.checkpoint.name}")
         return collector.model.checkpoint_with(collector.transform, probe)
 
-    def _memory_budget(self, collector: Collector) -> float:
-        if self.target_memory is None:
-            return default_budget(collector.model.device, self.folder, self.ranks)
-        return self.target_memory * 1e9
-
-    def _plan_passes(self, parameters: int, budget: float, announce: bool) -> list[slice]:
-        """Divide the means into slices that each fit in `budget` bytes."""
-        count, step = len(self.means), _vectors_that_fit(parameters, budget)
-        passes = [slice(start, start + step) for start in range(0, count, step)]
-        if announce and len(passes) > 1:
-            message = (
-                f"The {count:,} target vectors take {format_bytes(4 * parameters)} each, so {step:,} fit in "
-                f"--target-memory {budget / 1e9:.3g} and there will be {len(passes):,} passes at each checkpoint."
-            )
-            if count > len({mean.examples for mean in self.means}):
-                message += " --aggregate mean needs only one vector for each TARGET."
-            note(message)
-        return passes
+    def _vectors_per_pass(self, collector: Collector) -> int:
+        model, gigabytes = collector.model, self.target_memory
+        budget = default_budget(model.device, self.ranks) if gigabytes is None else gigabytes * 1e9
+        return max(1, int(budget // (4 * model.selection.numel)))
 
     def _run_pass(
         self,
@@ -182,7 +173,6 @@ class ExactScorer:
     ) -> Header:
         """Describe a pass's store, whose rows hold one product for each target vector and then the gradient norm."""
         objectives = [collector.objective(mean.objective).identity for mean in means]
-        check_target_objectives(collector, means)
         vectors = 1 if sum_weights else len(means)
         key = [means_digest(means), self.unit, *sum_weights]
         if any(objectives):
@@ -219,10 +209,6 @@ def _can_resume(saved: Header | None, header: Header) -> bool:
     if saved is None:
         return True
     return not resume_probe_differences(saved.checkpoints[0].probe, header.checkpoints[0].probe, "", loss_fn=False)
-
-
-def _vectors_that_fit(parameters: int, budget: float) -> int:
-    return max(1, int(budget // (4 * parameters)))
 
 
 def model_differences(

@@ -6,14 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gradattr.attribution.aggregation import target_set_weights
 from gradattr.attribution.from_stores.open_stores import holds_gradients, open_stores
 from gradattr.attribution.from_stores.scoring import score_stores
 from gradattr.attribution.score_source import ScoreSource
 from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.collection.spec import GradientSpec
 from gradattr.config.collect import CollectOptions, WorkOptions
-from gradattr.config.declare import declared_options, flag, parse, parse_subset
+from gradattr.config.declare import flag, keys, parse, parse_subset
 from gradattr.config.score import DataFileOptions, ExactOptions, ScoreOptions
 from gradattr.data import open_rows
 from gradattr.errors import GradattrError
@@ -24,16 +23,20 @@ from gradattr.utils.console import note
 
 def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, explicit: Mapping[str, Any]) -> Scores:
     """Score data files exactly, or rerank stores. `explicit` holds only the options that the user gave."""
-    _check_all_stores_or_all_data([train, *targets])
-    if options.aggregate:
-        target_set_weights(options.weights, len(targets))  # refuse wrong weights before any work
-    keys = {option.key for option in declared_options(ExactOptions)} - {"data", "target_memory", "exact_rows"}
-    collect_options = {key: value for key, value in explicit.items() if key in keys}
+    data = [item for item in (train, *targets) if not holds_gradients(item)]
+    if 0 < len(data) <= len(targets):
+        name = data[0] if isinstance(data[0], (str, os.PathLike)) else "One of the inputs"
+        raise GradattrError(
+            f"{name} is not a store, and --exact needs either only stores or only data files. To score a store against "
+            "new targets, collect them first: gradattr collect --like TRAIN --data TARGETS"
+        )
+    passed_on = set(keys(ExactOptions)) - {"data", "target_memory", "exact_rows"}
+    collect_options = {key: value for key, value in explicit.items() if key in passed_on}
     out = as_path(options.out) if options.out else None
 
     if holds_gradients(train):
         _refuse_options(explicit, ["token_scores"], "is for data files, with --model, but TRAIN is a store")
-        recorded = [option.key for option in declared_options(DataFileOptions)]
+        recorded = list(keys(DataFileOptions))
         for key in ("objective", "beta", "direction_layer"):
             recorded += [key, f"target_{key}"]
         _refuse_options(explicit, recorded, "comes from the stores' records")
@@ -51,22 +54,6 @@ def score_exactly(train: Any, targets: Sequence[Any], options: ScoreOptions, exp
 
     compute = partial(score_data_files, spec, work, train_rows, target_rows, targets, options, out)
     return _run_on_all_ranks(spec, options, out, compute)
-
-
-def _check_all_stores_or_all_data(inputs: Sequence[Any]) -> None:
-    data = [item for item in inputs if not holds_gradients(item)]
-    if len(data) in (0, len(inputs)):
-        return
-    if not isinstance(data[0], (str, os.PathLike)):
-        cause = "One of the inputs is data"
-    elif as_path(data[0]).exists():
-        cause = f"{data[0]} is not a store"
-    else:
-        cause = f"There is no store at {data[0]}"
-    raise GradattrError(
-        f"{cause}, and --exact needs either only stores or only data files. To score a store against new targets, "
-        "collect them first: gradattr collect --like TRAIN --data TARGETS"
-    )
 
 
 def _rerank_stores(
@@ -113,7 +100,7 @@ def _run_on_all_ranks(
             return compute_scores(source, options.top_k, out if ranks.first else None, options.overwrite)
 
 
-def _refuse_options(explicit: Mapping[str, Any], keys: Sequence[str], reason: str) -> None:
-    for key in keys:
+def _refuse_options(explicit: Mapping[str, Any], refused: Sequence[str], reason: str) -> None:
+    for key in refused:
         if key in explicit:
             raise GradattrError(f"{flag(key)} {reason}. Remove it.")

@@ -14,7 +14,6 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from gradattr.attribution.aggregation import Groups
 from gradattr.attribution.exact.target_memory import allocate_vectors
 from gradattr.collection.collector import Collector
 from gradattr.config.collect import ObjectiveOptions
@@ -54,17 +53,6 @@ class TargetMean(NamedTuple):
     recorded: Mapping[str, Any] | None = None  # the objective that the targets' store recorded, if they have a store
 
 
-def target_means(
-    name: str,
-    examples: Examples,
-    groups: Groups,
-    objective: ObjectiveOptions,
-    recorded: Mapping[str, Any] | None = None,
-) -> list[TargetMean]:
-    """Return one mean for each group of a target set."""
-    return [TargetMean(name, examples, rows, objective, recorded) for rows in groups.members()]
-
-
 def check_objective_matches(identity: Mapping[str, Any], recorded: Mapping[str, Any], name: str, prefix: str) -> None:
     """Raise if the objective's `identity`, such as its reference model, is not the one that the store `name` recorded.
 
@@ -74,13 +62,6 @@ def check_objective_matches(identity: Mapping[str, Any], recorded: Mapping[str, 
         if identity.get(key) != recorded.get(key):
             option = flag(prefix + key.removeprefix("--"))
             raise GradattrError(f"{name} was made with a different {key[2:]}. If it has moved, name it with {option}.")
-
-
-def check_target_objectives(collector: Collector, means: Sequence[TargetMean]) -> None:
-    """Raise if any targets would be differentiated with another objective than their store recorded."""
-    for mean in means:
-        if mean.recorded is not None:
-            check_objective_matches(collector.objective(mean.objective).identity, mean.recorded, mean.name, "target_")
 
 
 def means_digest(means: Sequence[TargetMean]) -> str:
@@ -116,26 +97,21 @@ def mean_gradients(
     for examples, indices in mean_of_row.items():
         first = means[min(indices.values())]  # all means of a set have the same name and objective
         with collector.using_objective(first.objective):
+            if first.recorded is not None:
+                check_objective_matches(collector.identity, first.recorded, first.name, "target_")
             norms = _add_gradients(collector, examples, sorted(indices), partial(destination, indices), needs_norms)
         for row, norm in norms.items():
-            _check_norm(first.name, row, norm)
+            if not _MIN_NORM < norm < np.inf:
+                raise GradattrError(
+                    f"Row {row} of {first.name} has a gradient that is zero or not finite, so nothing can be scored "
+                    "against it. Leave it out, or in half precision, try --dtype float32."
+                )
             if unit and is_one_row_each:
                 vectors_DP[indices[row]] /= norm
     if ranks.count > 1:
         for part in vectors_DP.view(-1).split(_ALL_REDUCE_NUMBERS):
             dist.all_reduce(part, group=None if part.is_cuda else ranks.control)
     return vectors_DP
-
-
-def _check_norm(name: str, row: int, norm: float) -> None:
-    if not np.isfinite(norm):
-        raise GradattrError(
-            f"Row {row} of {name} has a gradient that is not finite. Leave it out, or try --dtype bfloat16 or float32."
-        )
-    if norm <= _MIN_NORM:
-        raise GradattrError(
-            f"Row {row} of {name} has a gradient of zero, so nothing can be scored against it. Leave it out."
-        )
 
 
 def _add_gradients(

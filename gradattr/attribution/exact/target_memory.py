@@ -3,9 +3,6 @@
 Each vector has one float32 number for every parameter, so a large model may have room for only one at a time.
 """
 
-import json
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
@@ -15,9 +12,9 @@ from gradattr.models.memory import free_bytes, is_out_of_memory
 from gradattr.utils.console import format_bytes, note
 
 _HOST_BYTES = 4e9  # the budget without a GPU
-_BUDGET_FILE = "target-memory.json"
 # The share of free GPU memory to use. One vector of an 8B model then fits next to its 16-bit weights in 80 GB.
 _GPU_SHARE = 0.6
+_REMEDY = "Lower --target-memory, select fewer --params, or shard the model with --parallel fsdp."
 
 
 def gpu_budget(device: torch.device) -> float | None:
@@ -25,27 +22,11 @@ def gpu_budget(device: torch.device) -> float | None:
     return _GPU_SHARE * free_bytes(device) if device.type == "cuda" else None
 
 
-def default_budget(device: torch.device, folder: Path, ranks: Ranks) -> float:
-    """Return how many bytes the target vectors of one pass may use, when --target-memory is not given.
-
-    Finished work is saved in `folder` pass by pass, so a resumed run must divide the targets into the same passes. The
-    first run therefore saves its budget there.
-    """
+def default_budget(device: torch.device, ranks: Ranks) -> float:
+    """Return how many bytes the target vectors of one pass may use, when --target-memory is not given."""
     budget = _smallest_gpu_budget(device, ranks)
-
-    def read_or_save() -> float:
-        budget_file = folder / _BUDGET_FILE
-        try:
-            return float(int(json.loads(budget_file.read_bytes())))
-        except (OSError, ValueError, TypeError, OverflowError, RecursionError):
-            # Work that has no saved budget was planned with the budget for the host.
-            if budget is None or any(path.is_dir() for path in folder.glob("*")):
-                return _HOST_BYTES
-        folder.mkdir(parents=True, exist_ok=True)
-        budget_file.write_text(json.dumps(budget))
-        return budget
-
-    return ranks.run_on_first(read_or_save)
+    # A run resumes only if it divides the targets into the same passes, so small changes in free memory are ignored.
+    return _HOST_BYTES if budget is None else float(f"{budget:.2g}")
 
 
 def allocate_vectors(count: int, size: int, device: torch.device, ranks: Ranks) -> Tensor:
@@ -53,13 +34,9 @@ def allocate_vectors(count: int, size: int, device: torch.device, ranks: Ranks) 
     needed, budget = 4 * count * size, _smallest_gpu_budget(device, ranks)
     # Allow a margin, because free memory changes a little after the passes have been planned.
     if budget is not None and needed > 1.1 * budget:
-        if count == 1:
-            remedy = "Select fewer --params, or free the GPU with --parallel fsdp."
-        else:
-            remedy = "Lower --target-memory."
         note(
             f"The target vectors take {format_bytes(needed)}, but the GPU has room for {format_bytes(int(budget))}. "
-            f"The targets stay on the host and are uploaded for each batch, which is much slower. {remedy}"
+            f"The targets stay on the host and are uploaded for each batch, which is much slower. {_REMEDY}"
         )
         device = torch.device("cpu")
     with ranks.share_errors():
@@ -68,10 +45,7 @@ def allocate_vectors(count: int, size: int, device: torch.device, ranks: Ranks) 
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise GradattrError(
-                f"Out of memory for {format_bytes(needed)} of target vectors. "
-                "Lower --target-memory, or select fewer --params."
-            ) from None
+            raise GradattrError(f"Out of memory for {format_bytes(needed)} of target vectors. {_REMEDY}") from None
 
 
 def _smallest_gpu_budget(device: torch.device, ranks: Ranks) -> float | None:

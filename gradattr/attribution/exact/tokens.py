@@ -74,6 +74,19 @@ def score_tokens_at_checkpoints(scorer: ExactScorer, weights: Sequence[float]) -
     return tokens, ExactScores(scores[:, None], np.where(non_finite, np.float32(0), losses), flags, parameters)
 
 
+def target_by_parameter(collector: Collector, transform: Transform | None, target_P: Tensor) -> dict[str, Tensor]:
+    """Split the targets' vector into one tensor for each parameter, on the model's device.
+
+    A linear `transform` is moved from the row's gradient to this vector, so that the row stays a sum over its tokens.
+    """
+    selection, parts = collector.model.selection, {}
+    for name, part in selection.split(target_P).items():
+        # Forward mode copies a tangent that is a view of a larger tensor. DLPack shares its memory without being one.
+        part = torch.from_dlpack(part.view(selection.shapes[name])).to(collector.model.device)
+        parts[name] = transform.transposed(name, part) if transform else part
+    return parts
+
+
 def _add_token_scores(
     tokens: TokenScoreBuffer,
     collector: Collector,
@@ -168,11 +181,8 @@ def _run_rows(
     add: Callable[[Batch, np.ndarray], None],
 ) -> np.ndarray:
     """Call `add` with each of this rank's batches and its tokens' slopes, and return the losses of all `rows`."""
-    gradients, tangents = collector.gradients, {}
-    for name, part in gradients.selection.split(target_P).items():
-        part = part.view(gradients.selection.shapes[name]).to(collector.model.device)
-        # A linear transform is moved from the row's gradient to the target, so that the row stays a sum over tokens.
-        tangents[name] = (transform.transposed(name, part) if transform else part)[None]
+    gradients = collector.gradients
+    tangents = {name: part[None] for name, part in target_by_parameter(collector, transform, target_P).items()}
     collector = copy(collector)
     collector.backend = _TokenBackend(
         gradients.layer_map, gradients.selection, gradients.objective, gradients.float16, None, tangents, add

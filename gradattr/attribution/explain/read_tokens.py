@@ -8,7 +8,7 @@ is input features.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -30,12 +30,12 @@ _PROBED_WIDTHS = (2, 3)  # the sequence lengths that `find_token_axes` tries
 class SharesByPosition:
     """Receives each layer's inputs and output gradients during one row's backward pass, and sums their shares.
 
-    `axes` comes from `find_token_axes`. `vector` returns the part of the target's vector for a parameter's name. The
+    `axes` comes from `find_token_axes`. `target` has the part of the targets' vector for each parameter. The
     result is `shares_ST`, and `unplaced` for layers whose output has no axis of tokens.
     """
 
-    def __init__(self, axes: dict[str, int], vector: Callable[[str], Tensor]) -> None:
-        self._axes, self._vector = axes, vector
+    def __init__(self, axes: dict[str, int], target: dict[str, Tensor]) -> None:
+        self._axes, self._target = axes, target
 
     def start(self, batch: Batch) -> None:
         self._labelled = np.flatnonzero(batch.next_ST != IGNORED)
@@ -55,13 +55,13 @@ class SharesByPosition:
         x_L1N, g_L1M = x.reshape(-1, 1, *features), g.float().reshape(-1, 1, g.shape[-1])
         for attribute, name in hooked.names.items():
             piece = hooked.rule(hooked.layer, x_L1N, g_L1M) if attribute == "weight" else bias_piece(g_L1M)
-            shares = _token_products(piece, self._vector(name).to(g.device)).cpu().double().numpy()
+            shares = _token_products(piece, self._target[name].to(g.device)).cpu().double().numpy()
             self._add_at_positions(hooked, shares.reshape(g.shape[:-1]))
 
     def add_routed(self, name: str, piece: Factors | RoutedFactors) -> None:
         """Add the shares of a mixture-of-experts parameter, summed over the experts that each token was routed to."""
         by_token = type(piece)(*(tensor.transpose(0, 1) for tensor in piece))
-        shares = _token_products(by_token, self._vector(name).to(piece.left_BTM.device)).cpu().double().numpy()
+        shares = _token_products(by_token, self._target[name].to(piece.left_BTM.device)).cpu().double().numpy()
         self.shares_ST += shares.reshape(len(self.shares_ST), -1, len(self.shares_ST[0])).sum(1)
 
     def _add_at_positions(self, hooked: HookedLayer, shares: np.ndarray) -> None:

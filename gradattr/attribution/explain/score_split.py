@@ -5,13 +5,14 @@ positions.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from gradattr.attribution.explain.read_tokens import SharesByPosition, find_token_axes
+from gradattr.attribution.exact.tokens import target_by_parameter
+from gradattr.attribution.explain.read_tokens import SharesByPosition
 from gradattr.collection.collector import Collector
 from gradattr.collection.follow.snapshots import Following
 from gradattr.data import IGNORED, Batch, Examples
@@ -21,36 +22,36 @@ from gradattr.gradients.parameters import SelectedParameters
 from gradattr.gradients.pieces import GradientPiece
 from gradattr.gradients.reducers import DotProductReducer, Reducer
 from gradattr.gradients.transforms import Transform
+from gradattr.models.memory import is_out_of_memory
 
 
 class ScoreSplit(NamedTuple):
     """One score and three ways of splitting it."""
 
-    score: float
-    by_parameter: dict[str, float]  # sums to `score`
-    token_score: float  # equal to `score`, or the plain gradient's score if the transform is not linear
+    by_parameter: dict[str, float]  # sums to the score
+    token_score: float  # the same score, or the plain gradient's score if the transform is not linear
     by_position: np.ndarray  # [sequences, positions]; with `unplaced`, sums to `token_score`
     unplaced: float  # the share that belongs to no position
     by_prediction: np.ndarray  # [sequences, positions + 1]; sums to `token_score`, or is NaN if it is unavailable
 
 
 def split_score(
-    collector: Collector, transform: Transform | None, row: Examples, target_P: Tensor, metric: str
+    collector: Collector,
+    transform: Transform | None,
+    row: Examples,
+    target_P: Tensor,
+    metric: str,
+    token_axes: dict[str, int],
 ) -> ScoreSplit:
     """Split the score of the single row in `row` against the vector `target_P`.
 
-    For a cosine, `target_P` must already be built from normalized gradients.
+    For a cosine, `target_P` must already be built from normalized gradients. `token_axes` is from `find_token_axes`.
     """
     if isinstance(transform, Following):
-        return _split_over_snapshots(collector, transform, row, target_P, metric)
+        return _split_over_snapshots(collector, transform, row, target_P, metric, token_axes)
     selection, layer_map = collector.model.selection, collector.gradients.layer_map
-    parts = selection.split(target_P)
     linear = transform if transform and transform.linear else None
-
-    def vector(name: str) -> Tensor:
-        # Apply a linear transform to the target instead of the row, so that the row's gradient stays a sum over tokens.
-        part = parts[name].view(selection.shapes[name])
-        return linear.transposed(name, part.to(collector.model.device)) if linear else part
+    target = target_by_parameter(collector, linear, target_P)
 
     def parameter_shares(
         transform: Transform | None, tokens: SharesByPosition | None
@@ -68,13 +69,13 @@ def split_score(
             factor = 1.0
         return dict(zip(selection.shapes, (products * factor).tolist(), strict=True)), factor
 
-    tokens = SharesByPosition(find_token_axes(layer_map), vector)
+    tokens = SharesByPosition(token_axes, target)
     linear_shares, factor = parameter_shares(linear, tokens)
     token_score = sum(linear_shares.values())
     by_parameter = linear_shares if transform is linear else parameter_shares(transform, None)[0]
 
     by_position = tokens.shares_ST * factor
-    by_prediction = _shares_by_prediction(collector, row, vector) * factor
+    by_prediction = _shares_by_prediction(collector, row, target) * factor
     # A kernel that has no forward-mode derivative may silently give zeros, so check that the shares add up.
     tolerance = 4 * TOLERANCE[collector.gradients.forward.dtype] * np.abs(by_prediction).sum()
     if not abs(by_prediction.sum() - token_score) <= tolerance:
@@ -82,7 +83,6 @@ def split_score(
 
     unhooked = [*layer_map.autograd_parameters, *layer_map.copies.weights]
     return ScoreSplit(
-        score=sum(by_parameter.values()),
         by_parameter=by_parameter,
         token_score=token_score,
         by_position=by_position,
@@ -91,21 +91,23 @@ def split_score(
     )
 
 
-def _shares_by_prediction(collector: Collector, row: Examples, vector: Callable[[str], Tensor]) -> np.ndarray:
-    """Return [sequences, positions + 1] shares, which are NaN if the model has no forward-mode derivative."""
+def _shares_by_prediction(collector: Collector, row: Examples, target: dict[str, Tensor]) -> np.ndarray:
+    """Return [sequences, positions + 1] shares, or NaN without a forward-mode derivative or the memory for it."""
     gradients, batch = collector.gradients, collector.make_batch(row, np.zeros(1, int))
     shares_ST = np.zeros((len(batch.ids_ST), batch.ids_ST.shape[1] + 1))
-    tangents = {name: vector(name)[None] for name in collector.model.selection.shapes}
+    tangents = {name: part[None] for name, part in target.items()}
     try:
         _, slopes_N = objective_slopes(gradients.forward, batch, tangents, gradients.objective)
-    except NoForwardMode:
+    except (NoForwardMode, RuntimeError, MemoryError) as error:
+        if not isinstance(error, NoForwardMode) and not is_out_of_memory(error):
+            raise
         return np.full_like(shares_ST, np.nan)
     shares_ST[:, 1:][batch.next_ST != IGNORED] = slopes_N.cpu().numpy()
     return shares_ST
 
 
 def _split_over_snapshots(
-    collector: Collector, following: Following, row: Examples, target_P: Tensor, metric: str
+    collector: Collector, following: Following, row: Examples, target_P: Tensor, metric: str, token_axes: dict[str, int]
 ) -> ScoreSplit:
     """Split a score that follows a training run.
 
@@ -123,11 +125,10 @@ def _split_over_snapshots(
         for scaling, numbers, rates in following.passes(pieces.of(row, row_numbers)[0]):
             for number, rate in zip(numbers, rates.tolist(), strict=True):
                 with pieces.examples.take(np.array([number])) as piece:
-                    split = split_score(collector, scaling, piece, target_P, "dot")
+                    split = split_score(collector, scaling, piece, target_P, "dot", token_axes)
                 parts.append((rate / norm, _align_with_row(split, row, pieces.starts[number], pieces.offsets[number])))
 
     return ScoreSplit(
-        score=sum(factor * split.score for factor, split in parts),
         by_parameter={
             name: sum(factor * split.by_parameter[name] for factor, split in parts)
             for name in collector.model.selection.shapes

@@ -12,17 +12,17 @@ from torch import Tensor
 from gradattr.attribution.exact.target_gradients import (
     TargetMean,
     check_objective_matches,
-    check_target_objectives,
     mean_gradients,
     means_digest,
 )
 from gradattr.attribution.exact.tokenized_rows import retokenize, row_set_of_examples
 from gradattr.attribution.explain.explanation import Explanation, Explanations
+from gradattr.attribution.explain.read_tokens import find_token_axes
 from gradattr.attribution.explain.score_split import split_score
 from gradattr.attribution.explain.session_model import SessionModel
-from gradattr.attribution.explain.session_rows import is_store, open_target_rows, parse_row_number
+from gradattr.attribution.explain.session_rows import open_target_rows, parse_row_number
 from gradattr.attribution.explain.share_tables import build_explanation
-from gradattr.attribution.from_stores.open_stores import OpenedStores, row_set_of
+from gradattr.attribution.from_stores.open_stores import OpenedStores, holds_gradients, row_set_of
 from gradattr.attribution.from_stores.scoring import score_stores
 from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.collection.collector import Collector
@@ -158,9 +158,10 @@ class Session:
             target_P = self._target_vector(means, weights, metric, collector)
             stack.enter_context(collector.using_objective(model.row_objective))
             check_objective_matches(collector.identity, objective_identity(header), name, "")
+            token_axes = find_token_axes(collector.gradients.layer_map)
             for number, example in zip(numbers, examples, strict=True):
-                split = split_score(collector, transform, example, target_P, metric)
-                if not np.isfinite([split.score, split.token_score]).all():
+                split = split_score(collector, transform, example, target_P, metric, token_axes)
+                if not np.isfinite([*split.by_parameter.values(), split.token_score]).all():
                     raise GradattrError(
                         f"The gradient of row {number} is zero or not finite, so it has no score to explain. "
                         "In half precision, try dtype='float32'."
@@ -202,7 +203,7 @@ class Session:
     def _load_targets(self, source: Any, cleanup: ExitStack) -> TargetMean:
         """Tokenize one target set. The rows of a store are read again, with the options that it recorded."""
         model, _ = self._get_loaded()
-        if is_store(source):
+        if holds_gradients(source):
             store = open_store(source)
             header, row_set = read_header(store), row_set_of(store, str(store.path))
             data_path = _data_next_to(store, row_set.data)
@@ -210,7 +211,7 @@ class Session:
             usable = np.flatnonzero(read_norms(store, store.dims[0]) > 0)
             return TargetMean(row_set.name, examples, usable, objective_of(header), objective_identity(header))
         rows = source if isinstance(source, Rows) else open_target_rows(source, None, None, self._weight_column)
-        targets = cleanup.enter_context(model.tokenize_targets(rows))
+        targets = model.tokenize_targets(rows, cleanup)
         empty = np.flatnonzero(targets.flags & int(EMPTY))
         if len(empty):
             raise GradattrError(
@@ -247,7 +248,6 @@ class Session:
         key = means_digest(means), metric, tuple(weights), tuple(mean.objective for mean in means)
         if key not in self._last_target:
             self._last_target.clear()
-            check_target_objectives(collector, means)
             self._last_target[key] = mean_gradients(collector, means, weights, unit=metric == "cosine")[0]
         return self._last_target[key]
 

@@ -74,12 +74,10 @@ class SessionModel:
     def tokenize(self, rows: Rows) -> Examples:
         return self.row_tokenizer(rows, self._spec.tokens)
 
-    def tokenize_targets(self, rows: Rows) -> Examples:
-        """Tokenize targets, and check that they suit the target objective. The caller closes the result."""
-        with ExitStack() as on_failure:
-            targets = on_failure.enter_context(self.tokenize(rows))
-            check_objective(self._spec, self.target_objective, targets, "target_")
-            on_failure.pop_all()
+    def tokenize_targets(self, rows: Rows, cleanup: ExitStack) -> Examples:
+        """Tokenize targets, and check that they suit the target objective. `cleanup` closes the result."""
+        targets = cleanup.enter_context(self.tokenize(rows))
+        check_objective(self._spec, self.target_objective, targets, "target_")
         return targets
 
     @contextmanager

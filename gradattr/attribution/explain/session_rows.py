@@ -1,7 +1,6 @@
 """Reads the rows that a `Session` works on: its targets, and single training rows."""
 
 import operator
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,6 @@ from gradattr.config.data import RowOptions
 from gradattr.data import Examples, Rows, open_rows, rows_from_objects
 from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.store.paths import PathKind, kind_of
 from gradattr.store.reader import Store
 from gradattr.store.source_rows import RowSet, SourceRows
 
@@ -26,10 +24,10 @@ def open_target_rows(
         if span is not None:
             return open_rows([{"messages": turns, "span": span}], RowOptions(span_column="span"))
         return rows_from_objects([{"messages": turns}])
-    if span is not None:
-        raise GradattrError("span= marks a part of reply=, so give it together with prompt= and reply=.")
-    if target is None or prompt is not None or reply is not None:
-        raise GradattrError("Give either prompt= and reply=, both as text, or a target: one row, a list or a file.")
+    if target is None or any(value is not None for value in (prompt, reply, span)):
+        raise GradattrError(
+            "Give either a target (one row, a list or a file), or prompt= and reply= as text, with an optional span=."
+        )
     if isinstance(target, Store):
         raise GradattrError("A session computes its targets' gradients itself. Give the rows, not their store.")
     is_one_row = isinstance(target, Mapping) and not type(target).__name__.endswith("DatasetDict")
@@ -38,13 +36,6 @@ def open_target_rows(
         RowOptions(weight_column=weight_column),
         prefix="target_" if weight_column else "",
     )
-
-
-def is_store(target: Any) -> bool:
-    """Return whether a target is a store that gradattr wrote, or the path of one."""
-    if isinstance(target, (str, os.PathLike)):
-        return kind_of(target) in (PathKind.STORE, PathKind.RECORDED_ARRAY)
-    return isinstance(target, Store)
 
 
 def parse_row_number(train: RowSet, row: Any) -> int:

@@ -57,20 +57,12 @@ def test_float16_sums_only_the_pass_that_it_keeps(case, monkeypatch):
     assert scored(case, dtype="float16", aggregate="mean").ravel() == pytest.approx(expected(case).mean(1), abs=0.01)
 
 
-def test_passes_fit_the_device_and_a_rerun_cuts_the_same_ones(case, tmp_path, monkeypatch, capsys):
-    for vectors in (2.1, 50):
+def test_passes_fit_the_device_and_a_rerun_reuses_them(case, tmp_path, monkeypatch):
+    made = watch_target_vectors(monkeypatch)
+    for vectors in (2.5, 2.6):
         set_gpu_room(monkeypatch, vectors * vector_bytes(case))
         assert scored(case, out=tmp_path / "s.npy", overwrite=True) == pytest.approx(expected(case), abs=1e-5)
-        stderr = capsys.readouterr().err
-        assert "2 passes" in stderr and "on the host" not in stderr
-    assert stderr.count("are already in") == 2
-
-
-def test_work_from_before_a_gpu_was_used_is_resumed(case, tmp_path, monkeypatch, capsys):
-    first = scored(case, out=tmp_path / "s.npy")
-    set_gpu_room(monkeypatch, vector_bytes(case))
-    assert np.array_equal(scored(case, out=tmp_path / "s.npy", overwrite=True), first)
-    assert "are already in" in capsys.readouterr().err
+        assert list(map(len, made)) == [2, 1]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

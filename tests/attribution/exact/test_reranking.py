@@ -73,7 +73,7 @@ def test_a_budget_takes_the_likeliest_rows_and_says_what_is_left(case, stores):
     assert_reranked(scores, projected, expected)
 
 
-def test_each_pass_takes_only_its_own_targets_rows_and_files_mark_them(case, stores, tmp_path):
+def test_each_pass_takes_only_the_rows_of_its_targets_and_files_mark_them(case, stores, tmp_path):
     expected, projected = products(case.gradients["train"], case.gradients["a"]), gradattr.score(*stores[:2])
     assert not np.array_equal(np.argsort(projected, axis=0)[-TOP:], np.argsort(expected, axis=0)[-TOP:])
     options = {"exact": True, "top_k": TOP, "target_memory": 0}

@@ -214,3 +214,13 @@ def test_half_precision(tmp_path, dtype):
     why = explained(tmp_path, model.to(dtype))
     assert_close(why.tokens["share"], expected, 0.1)
     assert_sums(why, why.score)
+
+
+def test_without_the_memory_for_forward_mode_tokens_are_shown_where_they_are_read(tmp_path, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(torch.autograd.forward_ad, "make_dual", out_of_memory)
+    why = explained(tmp_path, tiny_model())
+    assert why.predicted["share"].isna().all() and "nan" not in str(why)
+    assert_sums(why, why.score)
