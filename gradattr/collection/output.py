@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradattr.data import Examples
-from gradattr.data.flags import EMPTY, RowFlag
+from gradattr.data.flags import EMPTY
 from gradattr.errors import GradattrError
-from gradattr.store.number_formats import finite_rows
 from gradattr.store.shard import RowFacts
 from gradattr.store.writer import Writer
 from gradattr.utils.console import Progress, format_count, note, progress
@@ -56,7 +55,7 @@ class StoreOutput(Output):
 
     def __init__(self, title: str, writer: Writer, examples: Examples) -> None:
         super().__init__(title)
-        self._writer, self._examples, self._non_finite = writer, examples, 0
+        self._writer, self._examples = writer, examples
 
     def add_empty(self, rows: np.ndarray, dims: tuple[int, ...]) -> None:
         """Store zeros for those of `rows` that have no labels, since they are not in any batch."""
@@ -65,26 +64,24 @@ class StoreOutput(Output):
 
     def add(self, computed: Computed) -> None:
         rows, examples = computed.rows, self._examples
-        finite = np.logical_and.reduce([finite_rows(vectors) for vectors in computed.vectors.values()])
         metadata = RowFacts(
-            loss=np.where(finite, computed.losses, 0).astype(np.float32),
+            loss=computed.losses,
             tokens=examples.tokens[rows],
             labelled=examples.labelled[rows],
-            flags=examples.flags[rows] | np.where(finite, 0, RowFlag.NON_FINITE),
+            flags=examples.flags[rows],
             source=examples.source[rows],
             line=examples.line[rows],
             origin=examples.origin[rows],
             preview=[examples.preview(row) for row in rows],
         )
         self._writer.add(rows, computed.vectors, metadata)
-        self._non_finite += int((~finite).sum())
 
     def close(self) -> None:
         with suppress(GradattrError):  # the writer tries again when it is closed, and reports the error then
             self._writer.commit()
-        if self._non_finite:
+        if count := self._writer.non_finite_rows:
             note(
-                f"{self.title}: {format_count(self._non_finite, 'row')} had a gradient that is not finite. Such rows "
+                f"{self.title}: {format_count(count, 'row')} had a gradient that is not finite. Such rows "
                 "are flagged, stored as zeros and never ranked. If the run was in float16, start again with "
                 "--overwrite --dtype bfloat16."
             )

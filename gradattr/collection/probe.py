@@ -1,7 +1,7 @@
 """Takes a probe: a few of a model's outputs, on fixed tokens and on some of the user's rows.
 
 A probe is saved in a store's header. It reveals changes that a hash of the weights misses, such as an edited config,
-a hook or another loss_fn, so that a changed model cannot resume the store. `store/probe.py` compares two probes.
+a hook or another loss_fn, so that a changed model cannot resume the store. `store/compare.py` compares two probes.
 
 In tensor names, S is sequences, T is tokens, V is the vocabulary and F is the hidden size.
 """
@@ -33,8 +33,7 @@ from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.memory import is_out_of_memory, upload
 from gradattr.models.names import input_embedding, text_config
 from gradattr.models.settings import config_settings, describe_user_hooks, flatten_settings, is_custom_code
-from gradattr.store.header import Checkpoint, Header
-from gradattr.store.probe import Probe
+from gradattr.store.header import Checkpoint, Header, Probe
 from projectors import Sketch
 
 T = TypeVar("T")

@@ -52,9 +52,11 @@ class EvaluationFolder(RunFolder):
         """Return whether the results of the model `name` are cached."""
         return self._path(name).is_file()
 
-    def write(self, name: str, **arrays: Any) -> None:
+    def save(self, name: str, **arrays: Any) -> None:
         with self.files.write(f"{name}.npz") as file:
             np.savez(file, **arrays)
+
+    write = save
 
     def read(self, name: str, key: str) -> np.ndarray:
         """Return one array from the file of the model `name`."""

@@ -3,21 +3,48 @@
 The record is a safetensors file with a checksum for every row. Exported stores and saved scores both have one.
 """
 
+import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gradattr.errors import GradattrError
+from gradattr.errors import GradattrError, OutputExists
 from gradattr.store.header import Header
 from gradattr.store.number_formats import NUMBER_FORMATS
 from gradattr.store.serialization import Damaged, TensorFile, bytes_of, parsing, read_array, write_tensors
-from gradattr.store.shard import Shard, ShardRows, VectorLocation, row_checksums, spans
-from gradattr.store.shard_folder import Manifest, manifest_from_json
-from gradattr.utils.files import UnchangedFile, atomic_write, read_first_bytes, sync
-from gradattr.utils.outputs import CHECKSUM, fill_checksum, matches_checksum
+from gradattr.store.shard import (
+    FACT_TYPES,
+    RowFacts,
+    Shard,
+    ShardRows,
+    VectorLocation,
+    pack_texts,
+    row_checksums,
+    spans,
+)
+from gradattr.store.shard_folder import Manifest, is_store_file, manifest_from_json
+from gradattr.utils.files import (
+    UnchangedFile,
+    atomic_write,
+    check_free_space,
+    read_first_bytes,
+    remove_temporary_files,
+    sync,
+    wrap_os_errors,
+)
+from gradattr.utils.outputs import (
+    CHECKSUM,
+    check_not_input,
+    check_output,
+    fill_checksum,
+    matches_checksum,
+    not_owned_error,
+)
 
 _NPY_HEADER_BYTES = 128
 _NPY_HEADER_END = re.compile(rb", +\}( # \S+)? *\n")  # earlier releases put extra spaces before the brace
@@ -70,6 +97,46 @@ def output_paths(out: Path, dims: tuple[int, ...], count: int) -> list[Path]:
     return [*arrays, *map(record_path, arrays), work_folder(out)]
 
 
+def prepare_array(path: Path, shape: tuple[int, ...], overwrite: bool, manifest: Manifest | None = None) -> None:
+    """Check that a .npy file may be written and that the disk has room, and create its folder.
+
+    `manifest` describes the store that will be written, and is None for scores. Without `overwrite`, a store only
+    replaces an unedited export of itself, and scores only replace unedited scores.
+    """
+    check_output(path, overwrite=True)  # refuses an input or a folder
+    check_record_replaceable(path)
+    if os.path.lexists(path) and not overwrite:
+        is_replaceable = False
+        with suppress(Damaged, FileNotFoundError):
+            record = ArrayRecord(path)
+            is_same_kind = record.describes(manifest) if manifest else record.tensors.kind == "scores"
+            is_replaceable = is_same_kind and is_unchanged_array(path)
+        if not is_replaceable:
+            raise OutputExists(
+                f"{path} was edited, or holds something else. Choose another --out, or pass --overwrite to replace it."
+            )
+    with wrap_os_errors(path):
+        remove_temporary_files(path.parent)
+        check_free_space(path, 4 * math.prod(shape), "Free some, or choose another --out.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def check_record_replaceable(array: Path) -> None:
+    path = record_path(array)
+    check_not_input(path)
+    if os.path.lexists(path) and not is_store_file(path):
+        raise not_owned_error(path)
+
+
+def row_tensors(facts: RowFacts, hashes: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the columns in which a record describes its rows."""
+    columns = {name: np.asarray(getattr(facts, name), dtype) for name, dtype in FACT_TYPES.items()}
+    columns["row"] = np.arange(len(hashes), dtype="<i8")
+    columns["hash"] = hashes
+    columns["preview"], columns["preview_end"] = pack_texts(facts.preview)
+    return columns
+
+
 def write_array(
     path: Path,
     shape: tuple[int, ...],
@@ -82,6 +149,7 @@ def write_array(
     """Stream blocks of rows into a .npy file, and then write its record, of the kind "record" or "scores".
 
     `content` is the record's JSON. `tensors` returns its tensors, and is called after the last block.
+    `scratch` is the work folder of `collect`. It takes the temporary files, and shows a rerun that it was interrupted.
     """
     with atomic_write(path, scratch) as file:
         file.write(_npy_header(shape, f" # {CHECKSUM}" if kind == "scores" else ""))

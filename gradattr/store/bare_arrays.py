@@ -4,10 +4,7 @@
 """
 
 import glob
-import io
-import math
 import os
-import pickle
 import re
 from pathlib import Path
 from typing import Any
@@ -17,10 +14,7 @@ import numpy as np
 from gradattr.errors import GradattrError
 from gradattr.store.less_and_trak import check_trak_finished
 from gradattr.store.number_formats import RowBlock, rescale_rows, row_norms
-from gradattr.store.serialization import read_array
 from gradattr.utils.files import UnchangedFile
-
-_MAX_NPY_HEADER_BYTES = 10_000
 
 
 class BareRows:
@@ -29,26 +23,16 @@ class BareRows:
     def __init__(self, source: Path | Any, name: str) -> None:
         self.name, self.on_disk = name, isinstance(source, Path)
         self._file = UnchangedFile(source) if self.on_disk else None
-        if self._file:
-            self._shape, self._fortran_order, self._dtype, self._offset = _read_npy_header(self._file)
-        else:
-            self._array = _as_array(source, name)
-            self._shape, self._dtype = self._array.shape, self._array.dtype
-        if self._dtype.hasobject:
+        self._array = None if self._file else _as_array(source, name)
+        array = self._open()
+        self._shape = array.shape
+        if array.dtype.kind not in "fiub":
+            raise GradattrError(f"{name} holds {array.dtype} values, not real numbers. Save it as an array of floats.")
+        if array.ndim not in (1, 2) or not array.size:
             raise GradattrError(
-                f"{name} holds pickled Python objects, which gradattr never loads. Save it as an array of floats."
+                f"{name} has shape {list(array.shape)}. It must be [rows, dimensions], with neither empty."
             )
-        if self._dtype.kind not in "fiub":
-            raise GradattrError(f"{name} holds {self._dtype} values, not real numbers. Save it as an array of floats.")
-        if len(self._shape) not in (1, 2) or min(self._shape) < 1:
-            raise GradattrError(
-                f"{name} has shape {list(self._shape)}. It must be [rows, dimensions], with neither empty."
-            )
-        self.count, self.dim = self._shape if len(self._shape) == 2 else (1, self._shape[0])
-        if self._file:
-            size, expected = self._file.size, self._offset + math.prod(self._shape) * self._dtype.itemsize
-            if size < expected:
-                raise GradattrError(f"{name} is cut short: it has {size:,} of {expected:,} bytes. Copy it again.")
+        self.count, self.dim = np.atleast_2d(array).shape
 
     def block(self, start: int, stop: int) -> RowBlock:
         rows = self._read(start, stop)
@@ -56,7 +40,7 @@ class BareRows:
             if rows.dtype.kind == "f" and rows.dtype.itemsize > 4:  # float64 may be out of float32's range
                 values, scales = rescale_rows(rows, np.dtype(np.float32))
             else:
-                values, scales = np.ascontiguousarray(rows, np.float32), np.ones(len(rows))
+                values, scales = np.require(rows, np.float32, ["C_CONTIGUOUS", "WRITEABLE"]), np.ones(len(rows))
             norms = row_norms(values) * scales
         if not np.isfinite(norms).all():
             row = start + np.flatnonzero(~np.isfinite(norms))[0]
@@ -65,19 +49,25 @@ class BareRows:
 
     def as_original_array(self) -> np.ndarray:
         """Return the whole array with its original shape and type. A .npy file is memory-mapped."""
-        if not self._file:
-            return self._read(0, self.count).reshape(self._shape)
-        with self._file.open() as file:
-            return np.memmap(file, self._dtype, "r", self._offset, self._shape, "F" if self._fortran_order else "C")
+        return self._read(0, self.count).reshape(self._shape)
 
     def _read(self, start: int, stop: int) -> np.ndarray:
+        return np.atleast_2d(self._open())[start:stop]
+
+    def _open(self) -> np.ndarray:
+        """Return the array. A file is mapped again for each block, so that its pages do not pile up in memory."""
         if not self._file:
-            return self._array.reshape(self.count, self.dim)[start:stop]
-        if self._fortran_order:  # mapped again for each block, so that its pages do not pile up in memory
-            return np.array(self.as_original_array().reshape(self.count, self.dim)[start:stop])
+            return np.asarray(self._array)
         with self._file.open() as file:
-            offset = self._offset + start * self.dim * self._dtype.itemsize
-            return read_array(file, offset, (stop - start, self.dim), self._dtype)
+            try:
+                return np.asarray(np.lib.format.open_memmap(file.name, "r"))
+            except OSError:
+                raise
+            except Exception as error:  # numpy parses the header as Python source, which can raise many kinds
+                raise GradattrError(
+                    f"{self.name} is neither a store nor a whole .npy file of numbers ({error!s:.100}). "
+                    "Copy it again, or make one with `gradattr collect` or numpy.save."
+                ) from None
 
 
 class TensorRows(BareRows):
@@ -90,12 +80,11 @@ class TensorRows(BareRows):
             with open(path, "rb") as file:
                 is_zip = file.read(2) == b"PK"  # torch cannot map its older format
             tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
-        except pickle.UnpicklingError:
-            raise GradattrError(
-                f"{path} is damaged or holds pickled Python objects, which gradattr never loads. Save one tensor."
-            ) from None
         except Exception:  # torch raises many kinds of exception for a file that it did not write
-            raise GradattrError(f"{path} is not a whole file of torch.save. Copy it again.") from None
+            raise GradattrError(
+                f"{path} is damaged, or holds pickled Python objects, which gradattr never loads. "
+                "Copy it again, or save one tensor with torch.save."
+            ) from None
         if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or tensor.layout != torch.strided:
             raise GradattrError(f"{path} must hold one dense tensor of floats, [rows, dimensions].")
         # numpy has no bfloat16, so the base class checks a placeholder of the same shape that takes no memory.
@@ -145,19 +134,3 @@ def _as_array(source: Any, name: str) -> np.ndarray:
     if array.dtype.hasobject:
         raise GradattrError(f"{name} must be a path, a store or an array of numbers, not a {type(source).__name__}.")
     return array
-
-
-def _read_npy_header(source: UnchangedFile) -> tuple[tuple[int, ...], bool, np.dtype, int]:
-    """Return the array's shape, whether it is in Fortran order, its type, and the offset of its data."""
-    if not source.size:
-        raise GradattrError(f"{source.path} is an empty file. Collect or copy it again.")
-    with source.open() as file:
-        head = io.BytesIO(file.read(_MAX_NPY_HEADER_BYTES))  # numpy would read a header of any claimed length
-    try:
-        is_version_1 = np.lib.format.read_magic(head) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
-        return *read_header(head), head.tell()
-    except Exception:  # numpy parses the header as Python source, which can raise many kinds of exception
-        raise GradattrError(
-            f"{source.path} is neither a store nor a .npy file. Make one with `gradattr collect` or numpy.save."
-        ) from None

@@ -8,10 +8,11 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
+
 from gradattr.config.collect import FITTED_TRANSFORMS, LINEAR_TRANSFORMS, TRANSFORMS, target_transform
 from gradattr.errors import GradattrError
-from gradattr.store.header import Checkpoint, Header
-from gradattr.store.probe import probe_differences, resume_probe_differences
+from gradattr.store.header import MAX_LISTED, Checkpoint, Header, Probe
 from gradattr.store.serialization import digest
 from gradattr.store.shard_folder import Manifest
 from gradattr.utils.console import format_count
@@ -21,6 +22,8 @@ from gradattr.utils.text import format_setting
 # `text_config`. For such models, `header.settings[ALIASES]` maps each fingerprint, and the key "variant", to what that
 # release would have recorded, so that its stores still match the same model.
 ALIASES = "aliases"
+# The last digits of a float32 result depend on the number of threads. One rounding step in half precision is far more.
+_PROBE_TOLERANCE = 3e-5
 
 
 class NotComparable(GradattrError):
@@ -97,18 +100,61 @@ def resume_differences(stored: Manifest, current: Manifest, store_name: str) -> 
     current_key = resume_key(current.header) | {"attachments": current.attachments}
     if lines := differences(stored_key, current_key, store_name, "this run", (stored.header, current.header)):
         return lines
-    has_loss_fn = bool(current.header.fixed.get("loss_fn"))
-    for before, now in zip(stored.header.checkpoints, current.header.checkpoints, strict=True):
-        if lines := resume_probe_differences(before.probe, now.probe, store_name, loss_fn=has_loss_fn):
+    before, now = stored.header.checkpoints[0].probe, current.header.checkpoints[0].probe
+    runs_user_code = now and now.rows and (now.config["hooks"] or current.header.fixed.get("loss_fn"))
+    if runs_user_code and not (before and before.rows):
+        return [f"  model's probe: {store_name} has no record of what the model's hooks or the loss_fn computed"]
+    return header_probe_differences(stored.header, current.header, store_name, "this run", resuming=True)
+
+
+def header_probe_differences(
+    left: Header, right: Header, left_name: str, right_name: str, *, resuming: bool = False
+) -> list[str]:
+    """Compare the probes of two headers that have the same weights, up to the first checkpoint that differs."""
+    for first, second in zip(left.checkpoints, right.checkpoints, strict=True):
+        if lines := probe_differences(first.probe, second.probe, left_name, right_name, resuming=resuming):
             return lines
     return []
 
 
-def header_probe_differences(left: Header, right: Header, left_name: str, right_name: str) -> list[str]:
-    """Compare the probes of two headers that have the same weights, up to the first checkpoint that differs."""
-    for left_checkpoint, right_checkpoint in zip(left.checkpoints, right.checkpoints, strict=True):
-        if lines := probe_differences(left_checkpoint.probe, right_checkpoint.probe, left_name, right_name):
-            return lines
+def probe_differences(
+    left: Probe | None, right: Probe | None, left_name: str, right_name: str, *, resuming: bool = False
+) -> list[str]:
+    """Decide whether two models with the same weights are the same model. Stores of release 0.1.0 have no probe.
+
+    Their configs must be equal. If either is live, so must their results for fixed tokens. When `resuming`, both
+    have the same data and loss, so the config of the --reference model and the results of the probed rows count too.
+    """
+    if left is None or right is None:
+        return []
+    compares_rows = bool(resuming and left.rows and right.rows)
+    left_config, right_config = (probe.config | {"pad_token_id": probe.padding} for probe in (left, right))
+    keys = left_config.keys() | right_config.keys()
+    if left.transformers != right.transformers:  # a later version may have added settings
+        keys = left_config.keys() & right_config.keys()
+    if compares_rows:  # the rows show whether a hook that was added or removed has changed anything
+        keys.discard("hooks")
+    settings = {f"model's {key}": (left_config.get(key), right_config.get(key)) for key in keys}
+    if resuming and left.reference_config and right.reference_config:
+        for key in left.reference_config.keys() & right.reference_config.keys():
+            settings[f"reference model's {key}"] = left.reference_config[key], right.reference_config[key]
+    lines = [
+        f"  {name}: {format_setting(first)} in {left_name}, but {format_setting(second)} in {right_name}"
+        for name, (first, second) in sorted(settings.items())
+        if first != second
+    ]
+    if lines:
+        return lines[:MAX_LISTED]
+
+    # Results from different devices or precisions never match, so weights and config have to be enough to compare
+    # such stores. Hooks are the exception, because only the results show what they do.
+    same_environment = left.environment == right.environment
+    compares_tokens = (left.live or right.live) and (resuming or same_environment or left.config["hooks"])
+    if (compares_tokens and not _same_token_results(left, right)) or (compares_rows and not _same_rows(left, right)):
+        cause = "A hook, a module, the attention kernel or a loss_fn has changed"
+        if left.environment and right.environment and not same_environment:
+            cause = f"One ran in {left.environment}, and the other in {right.environment}"
+        return [f"  model's probe: the same tokens gave different results in {left_name} and {right_name}. {cause}"]
     return []
 
 
@@ -237,6 +283,27 @@ def _vocabulary_differences(train: Mapping[str, Any], target: Mapping[str, Any])
                 f"  --tokenizer: the token {token!r:.80} has the id {train_id} in one, but {target_id} in the other"
             ]
     return []
+
+
+def _same_token_results(left: Probe, right: Probe) -> bool:
+    if left.gradient and right.gradient and not _is_close(left.gradient, right.gradient):
+        return False
+    return all(map(_is_close, left.logits, right.logits))
+
+
+def _same_rows(left: Probe, right: Probe) -> bool:
+    """Compare each probed row's loss, which is its first number, and then its gradient."""
+    left_rows, right_rows = left.rows or {}, right.rows or {}
+    return left_rows.keys() == right_rows.keys() and all(
+        _is_close(numbers[:1], right_rows[row][:1]) and _is_close(numbers[1:], right_rows[row][1:])
+        for row, numbers in left_rows.items()
+    )
+
+
+def _is_close(left: list[float], right: list[float]) -> bool:
+    if len(left) != len(right):
+        return False
+    return bool(np.linalg.norm(np.subtract(left, right)) <= _PROBE_TOLERANCE * np.linalg.norm(left))
 
 
 def _describe_parameters(left: Header, right: Header) -> list[str]:

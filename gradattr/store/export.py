@@ -1,106 +1,74 @@
-"""Writes a store as float32 .npy files with records, for `gradattr export` and for `collect --out NAME.npy`.
+"""Copies a store to float32 .npy files, for `gradattr export` and at the end of `collect --out NAME.npy`.
 
-A record is the file beside the .npy file that says what it holds (see array_record.py).
-Saved scores have the same kind of record, so `gradattr score` uses `prepare_output` and `row_tensors` too.
+A .npy file holds one array, so each dimension and checkpoint gets its own file. Everything else that the store knows,
+such as its header and each row's loss, goes into a record beside that file (see array_record.py).
 """
 
-import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from gradattr.errors import OutputExists
-from gradattr.store.array_record import ArrayRecord, is_unchanged_array, record_path, write_array
+from gradattr.errors import GradattrError
+from gradattr.store.array_record import checkpoint_path, is_unchanged_array, prepare_array, row_tensors, write_array
 from gradattr.store.attachments import ATTACHMENT_PREFIX
 from gradattr.store.number_formats import NUMBER_FORMATS
-from gradattr.store.reader import Store, checkpoint_count, shard_rows_of
-from gradattr.store.serialization import Damaged
-from gradattr.store.shard import FACT_TYPES, RowFacts, pack_texts
-from gradattr.store.shard_folder import Manifest, is_store_file
-from gradattr.utils.files import check_free_space, remove_temporary_files, wrap_os_errors
-from gradattr.utils.outputs import check_not_input, check_output, not_owned_error, protect_inputs
+from gradattr.store.reader import Store, checkpoint_count, manifest_of, open_store, shard_rows_of, with_dimension
+from gradattr.utils.console import format_count, note
+from gradattr.utils.files import wrap_os_errors
+from gradattr.utils.outputs import not_owned_error, protect_inputs
 
 
-def export_dimension(store: Store, manifest: Manifest, dim: int, out: Path, scratch: Path | None = None) -> None:
-    """Write one dimension of a store to the .npy file `out`. Temporary files go in `scratch`, or beside `out`."""
-    rows = shard_rows_of(store)
-    assert rows is not None
+def export_store(store: Store, out: Path, dim: int | None, overwrite: bool) -> Store:
+    """Run `gradattr export`: write one dimension of the store at every checkpoint, and open the result."""
+    dim = dim or store.dims[0]
+    store = with_dimension(store, dim)
+    if store.header is None:
+        raise GradattrError(f"{store.path} is a bare array already, so there is nothing to export.")
+    count = checkpoint_count(store)
+    paths = [checkpoint_path(out, checkpoint, count) for checkpoint in range(count)]
+    sources = [store.checkpoint(checkpoint).path for checkpoint in range(count)]
+
+    # Every file is checked before the first is written. --overwrite gives up only the one that --out names.
+    for path in paths:
+        if path != out and path.exists() and not is_unchanged_array(path):
+            raise not_owned_error(path)
+        with protect_inputs(sources):
+            prepare_array(path, (count, len(store), dim), overwrite, manifest_of(store))
+    for checkpoint, path in enumerate(paths):
+        with wrap_os_errors(path):
+            export_array(store, dim, checkpoint, path)
+    note(f"Wrote {format_count(len(store), 'row')} x {dim} to {', '.join(map(str, paths))}.")
+    return open_store(out)
+
+
+def export_array(store: Store, dim: int, checkpoint: int, path: Path, scratch: Path | None = None) -> None:
+    """Write the vectors of one dimension and checkpoint to `path`, and their record beside it."""
+    source = store.checkpoint(checkpoint)
+    manifest, rows = manifest_of(source), shard_rows_of(source)
+    assert manifest and rows
     first_shard = rows.shards[0].tensors
 
-    def record_tensors() -> dict[str, np.ndarray]:
-        tensors = row_tensors(store.facts(), rows.column("hash"))
-        tensors[f"scale.{dim}"] = np.ones(len(store))
-        tensors[f"norm.{dim}"] = rows.column(f"norm.{dim}")
-        for record_name, shard_name in NUMBER_FORMATS[manifest.header.number_format].record_columns.items():
-            # A store that is itself a .npy file already has its columns under the names that records use.
-            source_name = record_name if first_shard.kind == "record" else shard_name
-            tensors[f"{record_name}.{dim}"] = rows.column(f"{source_name}.{dim}")
-        return tensors | {ATTACHMENT_PREFIX + name: array for name, array in store.attachments.items()}
-
-    content = manifest.to_json() | {
+    description = manifest.to_json() | {
         "checkpoint": rows.checkpoint,
         "attached": manifest.attachments_digest_for(first_shard),
-        "series": checkpoint_count(store) > 1,
+        # Opening the last checkpoint's file opens the whole series.
+        "series": checkpoint > 0 and checkpoint == checkpoint_count(store) - 1,
     }
-    write_array(out, (len(store), dim), store.blocks(dim), "record", content, record_tensors, scratch)
+
+    tensors = row_tensors(source.facts(), rows.column("hash"))
+    tensors[f"scale.{dim}"] = np.ones(len(source))  # the exported vectors have their scales multiplied in
+    tensors[f"norm.{dim}"] = rows.column(f"norm.{dim}")
+    # Quantized rows also keep their rounding error and their original scale, under other names than in a shard.
+    for record_name, shard_name in NUMBER_FORMATS[manifest.header.number_format].record_columns.items():
+        source_name = record_name if first_shard.kind == "record" else shard_name
+        tensors[f"{record_name}.{dim}"] = rows.column(f"{source_name}.{dim}")
+    for name, array in source.attachments.items():
+        tensors[ATTACHMENT_PREFIX + name] = array
+
+    write_array(path, (len(source), dim), source.blocks(dim), "record", description, lambda: tensors, scratch)
 
 
-def row_tensors(facts: RowFacts, hashes: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the columns in which a record describes its rows."""
-    columns = {name: np.asarray(getattr(facts, name), dtype) for name, dtype in FACT_TYPES.items()}
-    columns["row"] = np.arange(len(hashes), dtype="<i8")
-    columns["hash"] = hashes
-    columns["preview"], columns["preview_end"] = pack_texts(facts.preview)
-    return columns
-
-
-def prepare_output(
-    out: Path,
-    shape: tuple[int, ...],
-    inputs: Sequence[str | Path],
-    overwrite: bool,
-    manifest: Manifest | None,
-    *,
-    named_by_user: bool = True,
-) -> None:
-    """Check that a .npy file may be written and that the disk has room, and create its folder.
-
-    `manifest` describes the rows to be written, and is None for scores. `named_by_user` is false for the files of
-    further checkpoints, to which `overwrite` does not apply.
-    """
+def prepare_output(out: Path, shape: tuple[int, ...], inputs: Sequence[str], overwrite: bool, manifest: None) -> None:
     with protect_inputs(inputs):
-        check_output(out, overwrite=True)  # refuses only inputs and folders; the record decides the rest below
-    check_record_replaceable(out)
-    is_unchanged = not os.path.lexists(out) or is_unchanged_array(out)
-    if not (named_by_user or is_unchanged):
-        raise not_owned_error(out)
-    if not overwrite and not (is_unchanged and _holds_same_content(out, manifest)):
-        raise OutputExists(
-            f"{out} was edited, or holds something else. Choose another --out, or pass --overwrite to replace it."
-        )
-    with wrap_os_errors(out):
-        remove_temporary_files(out.parent)
-        check_free_space(out, 4 * math.prod(shape), "Free some, or choose another --out.")
-        out.parent.mkdir(parents=True, exist_ok=True)
-
-
-def check_record_replaceable(array: Path) -> None:
-    path = record_path(array)
-    check_not_input(path)
-    if os.path.lexists(path) and not is_store_file(path):
-        raise not_owned_error(path)
-
-
-def _holds_same_content(out: Path, manifest: Manifest | None) -> bool:
-    """Return whether `out` is absent, or holds scores (if `manifest` is None) or an export of the same rows."""
-    if not record_path(out).exists():
-        return not out.exists()
-    try:
-        record = ArrayRecord(out)
-    except Damaged:
-        return False
-    if not out.exists():
-        return True
-    return record.describes(manifest) if manifest else record.tensors.kind == "scores"
+        prepare_array(out, shape, overwrite)

@@ -20,7 +20,7 @@ from gradattr.store.paths import as_path
 from gradattr.store.reader import Store, open_store, read_header
 from gradattr.store.resume import check_store_or_absent
 from gradattr.store.serialization import Damaged, array_digest
-from gradattr.store.shard_folder import HEADER, NEXT_HEADER, Manifest, shard_paths, try_header_file
+from gradattr.store.shard_folder import HEADER, NEXT_HEADER, Manifest, read_header_file, shard_paths
 from gradattr.store.write_plan import WritePlan
 
 
@@ -98,7 +98,7 @@ def _existing_stores(out: Path, checkpoint: int, checkpoint_count: int) -> Itera
     check_store_or_absent(root)
     if root.is_dir():
         for name in (NEXT_HEADER, HEADER):
-            if folder := try_header_file(root, name):
+            if folder := read_header_file(root, name):
                 has_rows = name == HEADER and bool(shard_paths(folder.path))
                 yield folder.manifest, folder.attachments_path(checkpoint), has_rows
     if not is_npy(out):

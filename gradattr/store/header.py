@@ -10,11 +10,29 @@ import numpy as np
 
 from gradattr.config.collect import FITTED_TRANSFORMS
 from gradattr.store.number_formats import NUMBER_FORMATS
-from gradattr.store.probe import Probe
 from gradattr.store.serialization import Damaged, parsing, unsupported_version_error
 from gradattr.utils.console import format_count
 
 MAX_LISTED = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """A model's config and its results on fixed inputs, which can change while its weights stay the same.
+
+    Older stores lack the fields that have defaults.
+    """
+
+    config: dict[str, Any]  # the settings that can change what the model computes, and under "hooks", the user's hooks
+    transformers: str  # its version, since a later one may add settings
+    padding: int | None  # the token whose embedding gets no gradient, if the embedding is collected
+    live: bool  # passed as an object, or loaded with remote code
+    logits: list[list[float]] = field(repr=False)  # a few at each position of a fixed sequence
+    environment: str = ""  # the precision, device and torch version, which all change the rounding
+    gradient: list[float] | None = field(default=None, repr=False)  # for fixed tokens, if the model has hooks
+    # By row number, the loss and a small projection of the gradient, for a live model or a loss_fn.
+    rows: dict[str, list[float]] | None = field(default=None, repr=False)
+    reference_config: dict[str, Any] | None = field(default=None, repr=False)  # of the --reference model, if any
 
 
 @dataclass(frozen=True)

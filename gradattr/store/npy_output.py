@@ -12,12 +12,19 @@ from pathlib import Path
 import numpy as np
 
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.store.array_record import ArrayRecord, array_paths, is_unchanged_array, record_path, work_folder
+from gradattr.store.array_record import (
+    ArrayRecord,
+    array_paths,
+    check_record_replaceable,
+    is_unchanged_array,
+    record_path,
+    work_folder,
+)
 from gradattr.store.attachments import attachments_match
-from gradattr.store.export import check_record_replaceable, export_dimension
+from gradattr.store.export import export_array
 from gradattr.store.locks import remove_locks
 from gradattr.store.number_formats import NUMBER_FORMATS
-from gradattr.store.reader import Store, store_to_export
+from gradattr.store.reader import Store
 from gradattr.store.serialization import Damaged
 from gradattr.store.shard import ShardRows, encode_rows, slice_facts, spans, write_shard
 from gradattr.store.shard_folder import (
@@ -26,13 +33,12 @@ from gradattr.store.shard_folder import (
     Manifest,
     ShardFolder,
     has_shards,
+    read_header_file,
     remove_shard_folder,
     shard_folders,
     shard_paths,
-    try_header_file,
 )
 from gradattr.store.write_plan import WritePlan
-from gradattr.utils.console import format_count, note
 from gradattr.utils.files import remove_temporary_files
 from gradattr.utils.outputs import check_not_input, is_input, not_owned_error
 
@@ -41,19 +47,18 @@ from gradattr.utils.outputs import check_not_input, is_input, not_owned_error
 class ExistingArrays:
     """What a run can keep from the .npy files that are already at its --out."""
 
-    reusable: np.ndarray  # for each row, whether it is intact in every dimension at the run's checkpoint
+    intact_rows: int  # how many of the first rows are intact in every dimension, at the run's checkpoint
     finished: bool = True  # whether nothing is left to do
-    lost_rows: int = 0  # rows that a record lists, but that were cut off its array
     rows_by_dim: dict[int, ShardRows] = field(default_factory=dict)
 
 
 def inspect_arrays(plan: WritePlan) -> ExistingArrays:
     """Find the rows that need not be computed again, and raise an error for any file that may not be replaced."""
     root = work_folder(plan.out)
-    work = try_header_file(root)
+    work = read_header_file(root)
     resumed = work.manifest if work and plan.matches(work.manifest) else None
     has_resumed_rows = bool(work and resumed and shard_paths(work.path))
-    existing = ExistingArrays(np.ones(len(plan.hashes), bool))
+    existing = ExistingArrays(len(plan.hashes))
 
     for (dim, checkpoint), path in array_paths(plan.out, plan.manifest.header).items():
         record = _open_existing_record(path, plan.overwrite)
@@ -65,7 +70,7 @@ def inspect_arrays(plan: WritePlan) -> ExistingArrays:
         if record is None or plan.overwrite:
             existing.finished = False
             if checkpoint == plan.checkpoint:
-                existing.reusable[:] = False
+                existing.intact_rows = 0
             continue
 
         stored = record.manifest()
@@ -77,12 +82,11 @@ def inspect_arrays(plan: WritePlan) -> ExistingArrays:
                 f"{path} was edited or damaged: it is no longer the array that its record describes. "
                 "Choose another --out, or replace it with --overwrite."
             )
-        reusable = np.pad(intact, (0, len(plan.hashes) - len(intact)))
+        intact_rows = len(intact) if intact.all() else int(intact.argmin())
         if checkpoint == plan.checkpoint:
-            existing.reusable &= reusable
-            existing.lost_rows = max(existing.lost_rows, int((~intact).sum()))
+            existing.intact_rows = min(existing.intact_rows, intact_rows)
             existing.rows_by_dim[dim] = record.shard_rows()
-        is_whole = reusable.all() and record.has_recorded_layout()
+        is_whole = intact_rows == len(plan.hashes) and record.has_recorded_layout()
         if not (is_whole and attachments_match(record.tensors.path, stored.attachments_digest_for(record.tensors))):
             existing.finished = False
 
@@ -94,30 +98,23 @@ def inspect_arrays(plan: WritePlan) -> ExistingArrays:
 
 def copy_reusable_rows(plan: WritePlan, existing: ExistingArrays, folder: ShardFolder) -> None:
     """Copy intact rows from the existing arrays into shards of the work folder. Needs the folder's lock."""
-    if existing.lost_rows:
-        note(f"{plan.out} has lost {format_count(existing.lost_rows, 'row')}, which will be collected again.")
-    to_copy = existing.reusable & ~folder.stored_mask(len(plan.hashes))[plan.checkpoint]
-    if not to_copy.any():
+    in_shards = folder.stored_mask(existing.intact_rows)[plan.checkpoint]
+    if in_shards.all():
         return
-    header = plan.manifest.header
-    number_format = NUMBER_FORMATS[header.number_format]
-    first_rows = existing.rows_by_dim[header.projection.dims[0]]
-    facts = first_rows.facts(np.arange(first_rows.count))
-    for shard_start, shard_stop in spans(len(to_copy), sum(header.projection.dims)):
-        # The mask changes value at the start and at the end of each run of consecutive rows.
-        edges = shard_start + np.flatnonzero(np.diff(to_copy[shard_start:shard_stop], prepend=False, append=False))
-        batches = []
-        for start, stop in edges.reshape(-1, 2).tolist():
-            vectors = {}
-            for dim, rows in existing.rows_by_dim.items():
-                names = list(number_format.record_columns)
-                columns = rows.shards[0].tensors.read_spans([f"{name}.{dim}" for name in names], start, stop)
-                block = rows.block(dim, start, stop)
-                vectors[dim] = number_format.from_export(block, dict(zip(names, columns, strict=True)))
-            batch_facts = slice_facts(facts, slice(start, stop))
-            batches.append(encode_rows(np.arange(start, stop), plan.hashes, vectors, batch_facts, number_format))
-        if batches:
-            write_shard(folder.path, plan.shard_metadata(folder.manifest.key), batches)
+    dims, number_format = plan.manifest.header.projection.dims, NUMBER_FORMATS[plan.manifest.header.number_format]
+    facts = existing.rows_by_dim[dims[0]].facts(np.arange(existing.intact_rows))
+    for start, stop in spans(existing.intact_rows, sum(dims)):
+        if in_shards[start:stop].all():
+            continue
+        vectors = {}
+        for dim, rows in existing.rows_by_dim.items():
+            names = list(number_format.record_columns)
+            columns = rows.shards[0].tensors.read_spans([f"{name}.{dim}" for name in names], start, stop)
+            block = rows.block(dim, start, stop)
+            vectors[dim] = number_format.from_export(block, dict(zip(names, columns, strict=True)))
+        batch_facts = slice_facts(facts, slice(start, stop))
+        batch = encode_rows(np.arange(start, stop), plan.hashes, vectors, batch_facts, number_format)
+        write_shard(folder.path, plan.shard_metadata(folder.manifest.key), [batch])
     folder.open_shards()
 
 
@@ -132,7 +129,7 @@ def export_work_folder(store: Store, manifest: Manifest) -> None:
             record_path(path).unlink()
     # NAME.npy is written last, so that if it exists, so do the others.
     for (dim, checkpoint), path in reversed(paths.items()):
-        export_dimension(store_to_export(store, checkpoint), manifest, dim, path, scratch=root)
+        export_array(store, dim, checkpoint, path, scratch=root)
     for path in shard_folders(root):
         remove_shard_folder(path)
     for name in (NEXT_HEADER, HEADER):

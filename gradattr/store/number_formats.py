@@ -90,9 +90,6 @@ class NumberFormat(ABC):
         """Return the number of bytes that are copied to the CPU for each row."""
         return 4 * dim
 
-    def has_shape(self, vectors: Vectors, count: int, dim: int) -> bool:
-        return not isinstance(vectors, Quantized) and np.shape(vectors) == (count, dim)
-
     def zero_rows(self, vectors: Any, mask: np.ndarray, dim: int) -> Vectors:
         """Return a copy in which the rows in the mask are zero."""
         return np.where(mask[:, None], np.float32(0), vectors)
@@ -173,11 +170,6 @@ class LowBit(NumberFormat):
 
     def transfer_bytes(self, dim: int) -> int:
         return self.row_bytes(dim)
-
-    def has_shape(self, vectors: Vectors, count: int, dim: int) -> bool:
-        if isinstance(vectors, Quantized):
-            return np.shape(vectors.codes) == (count, self.width(dim))
-        return super().has_shape(vectors, count, dim)
 
     def zero_rows(self, vectors: Vectors, mask: np.ndarray, dim: int) -> Vectors:
         if not isinstance(vectors, Quantized):

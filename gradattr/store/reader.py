@@ -230,15 +230,8 @@ def store_from_shards(path: Path, folder: ShardFolder) -> Store:
     manifest = folder.manifest
     if folder.damaged:
         raise folder.damaged[0]
-    if not folder.is_complete:
-        cause = "a file is missing"
-        row_counts = folder.stored_mask(folder.row_count).sum(axis=1)
-        for checkpoint, row_count in zip(manifest.header.checkpoints, row_counts, strict=True):
-            if row_count < folder.row_count:
-                where = f" of checkpoint {checkpoint.name}" if len(row_counts) > 1 else ""
-                cause = f"it holds {row_count:,} of {format_count(folder.row_count, 'row')}{where}"
-                break
-        raise GradattrError(f"{path} is unfinished: {cause}. {RESUME_ADVICE}")
+    if missing := folder.describe_missing():
+        raise GradattrError(f"{path} is unfinished: it lacks {missing[0]}. {RESUME_ADVICE}")
     checkpoints = []
     for index in manifest.checkpoints:
         rows = ShardRows(folder.shards_of(index), manifest.rows)
@@ -308,11 +301,6 @@ def manifest_of(store: Store) -> Manifest | None:
 
 def checkpoint_count(store: Store) -> int:
     return len(store.header.checkpoints) if store.header else 1
-
-
-def store_to_export(store: Store, checkpoint: int) -> Store:
-    """Return the store to export for a checkpoint. The last checkpoint's file stands for the whole store."""
-    return store if checkpoint == checkpoint_count(store) - 1 else store.checkpoint(checkpoint)
 
 
 def shard_rows_of(store: Store) -> ShardRows | None:

@@ -11,21 +11,19 @@ from pathlib import Path
 from gradattr.errors import GradattrError, OutputExists
 from gradattr.store.array_record import is_npy
 from gradattr.store.attachments import attachments_match, write_attachments
-from gradattr.store.serialization import Damaged
 from gradattr.store.shard_folder import (
     HEADER,
     NEXT_HEADER,
     ShardFolder,
     has_shards,
-    is_header_file,
     is_store_file,
     is_store_folder,
+    missing_header_error,
     next_shard_folder,
     read_header_file,
     remove_shard_folder,
     replaced_shard_folders,
     shard_paths,
-    try_header_file,
 )
 from gradattr.store.write_plan import WritePlan
 from gradattr.utils.console import note
@@ -43,7 +41,7 @@ def check_store_or_absent(root: Path) -> None:
 
 def is_finished(root: Path, plan: WritePlan) -> bool:
     """Return whether the folder already holds the planned store, intact and with nothing left to clean up."""
-    folder = try_header_file(root)
+    folder = read_header_file(root)
     if folder is None or not plan.matches(folder.manifest) or replaced_shard_folders(root):
         return False
     folder.open_shards()
@@ -73,7 +71,8 @@ def prepare_shard_folder(root: Path, plan: WritePlan, other_writers: bool) -> Sh
     delete_damaged_files(folder)
     if folder.manifest.rows < plan.manifest.rows:
         note(f"{plan.out}: appending {plan.manifest.rows - folder.manifest.rows:,} new rows.")
-        folder.write_append(replace(plan.manifest, key=folder.manifest.key))
+        folder.manifest = replace(plan.manifest, key=folder.manifest.key)
+        folder.write_header(HEADER)
     attachments_path = folder.attachments_path(plan.checkpoint)
     if not attachments_match(attachments_path, plan.attachments_digest):
         if os.path.lexists(attachments_path) and not is_store_file(attachments_path):
@@ -94,7 +93,7 @@ def delete_damaged_files(folder: ShardFolder) -> None:
 
 def make_current(root: Path, folder: ShardFolder) -> None:
     """Switch the store to a complete folder of shards, and delete the older ones. Needs the folder's lock."""
-    replacement = try_header_file(root, NEXT_HEADER)
+    replacement = read_header_file(root, NEXT_HEADER)
     if replacement and replacement.path == folder.path:
         os.replace(root / NEXT_HEADER, root / HEADER)
         sync_folder(root)
@@ -104,20 +103,17 @@ def make_current(root: Path, folder: ShardFolder) -> None:
 
 def _choose_shard_folder(root: Path, plan: WritePlan, other_writers: bool) -> ShardFolder:
     """Return an existing folder of shards to continue, or start a new one."""
-    headers = _read_headers(root)
-    current, replacement = headers.get(HEADER), headers.get(NEXT_HEADER)
+    current = read_header_file(root)
     if not plan.overwrite:
         if current and (other_writers or plan.continues(current.manifest) or shard_paths(current.path)):
             return _open_to_continue(current, plan)
         if not current and has_shards(root):
-            raise OutputExists(
-                f"{root / HEADER} is missing or damaged. Put it back, or collect the store again with --overwrite. "
-                "On a shared disk, if another part has only just started, rerun this command in a minute."
-            )
-        return _start_shard_folder(root, plan, HEADER, headers)  # no rows are stored, so nothing is lost
+            raise missing_header_error(root)
+        return _start_shard_folder(root, plan, HEADER, current)  # no rows are stored, so nothing is lost
 
     # Even with --overwrite, an unfinished run with the same settings is resumed. Otherwise the parts of one run, or
     # a restarted job, would delete each other's work.
+    replacement = read_header_file(root, NEXT_HEADER)
     for folder in (replacement, current):
         if folder and plan.matches(folder.manifest):
             with suppress(GradattrError):  # if its shards do not match, start a new folder
@@ -128,21 +124,12 @@ def _choose_shard_folder(root: Path, plan: WritePlan, other_writers: bool) -> Sh
         raise GradattrError(
             f"{plan.out} is in use by a run with other settings. Wait for it or stop it, or choose another --out."
         )
-    return _start_shard_folder(root, plan, NEXT_HEADER if current and has_shards(root) else HEADER, headers)
-
-
-def _read_headers(root: Path) -> dict[str, ShardFolder | None]:
-    """Read the header files that exist, by name. A damaged one maps to None."""
-    headers: dict[str, ShardFolder | None] = {}
-    for name in (HEADER, NEXT_HEADER):
-        try:
-            if folder := read_header_file(root, name):
-                headers[name] = folder
-        except Damaged:
-            if not is_header_file(root / name):
-                raise not_owned_error(root / name) from None
-            headers[name] = None
-    return headers
+    if not (current and has_shards(root)):
+        return _start_shard_folder(root, plan, HEADER, current)
+    folder = _start_shard_folder(root, plan, NEXT_HEADER, replacement)
+    if replacement:
+        remove_shard_folder(replacement.path)
+    return folder
 
 
 def _open_to_continue(folder: ShardFolder, plan: WritePlan) -> ShardFolder:
@@ -153,18 +140,13 @@ def _open_to_continue(folder: ShardFolder, plan: WritePlan) -> ShardFolder:
     return folder
 
 
-def _start_shard_folder(
-    root: Path, plan: WritePlan, header_name: str, headers: dict[str, ShardFolder | None]
-) -> ShardFolder:
+def _start_shard_folder(root: Path, plan: WritePlan, header_name: str, previous: ShardFolder | None) -> ShardFolder:
+    """Write a header that names a new folder of shards. `previous` is what that header has named so far."""
     plan.check_disk_space()
-    reserved = [folder.path for folder in headers.values() if folder]
-    folder = ShardFolder(next_shard_folder(root, reserved), plan.manifest)
+    folder = ShardFolder(next_shard_folder(root), plan.manifest)
     try:
         # NFS may not yet show a header that another machine has just written, and that header must not be replaced.
-        folder.write_header(header_name, new=header_name not in headers)
+        folder.write_header(header_name, new=previous is None)
     except FileExistsError:
         raise GradattrError(f"Another part has just started to write {root}. Rerun this command in a minute.") from None
-    abandoned = headers.get(NEXT_HEADER)
-    if abandoned and header_name == NEXT_HEADER:
-        remove_shard_folder(abandoned.path)
     return folder

@@ -15,11 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from gradattr.errors import GradattrError
-from gradattr.store.header import Header, header_from_json, header_to_json
+from gradattr.errors import GradattrError, OutputExists
+from gradattr.store.header import MAX_LISTED, Header, first_few, header_from_json, header_to_json
 from gradattr.store.serialization import Damaged, TensorFile, encode_document, parsing, read_document
 from gradattr.store.shard import Shard, open_shard
-from gradattr.utils.files import TEMPORARY_NAME, atomic_write, read_first_bytes
+from gradattr.utils.console import format_count
+from gradattr.utils.files import TEMPORARY_NAME, atomic_write, read_first_bytes, remove_temporary_files
 from gradattr.utils.outputs import is_input
 
 HEADER = "header.json"
@@ -28,12 +29,12 @@ LOCKS = ".locks"
 MAX_ROWS = 2**31 - 1
 _SHARD_FOLDER = re.compile(r"shards-[1-9][0-9]{0,8}")
 _SHARD = re.compile(r"shard-.*\.safetensors")
-_APPEND = re.compile(r"append-[0-9]+\.json")
+_APPEND = re.compile(r"append-[0-9]+\.json")  # earlier releases wrote a longer store's header to such a file
 _ATTACHMENTS = re.compile(r"attachments(-[0-9]+)?\.safetensors")
 _NFS_DELETED = re.compile(r"\.nfs[0-9a-fA-F]+")  # NFS keeps a deleted file under such a name until it is closed
 _HEADER_START = b'{"format": "gradattr-store"'
-_APPEND_START = b'{"format": "gradattr-append"'
-_TENSOR_MARKS = (b'"__metadata__": {"gradattr"', rb"\"format\": \"gradattr-")  # two, in case one is damaged
+# A safetensors file starts with both of the first two, so it is recognized even if one is damaged.
+_MARKS = (b'"__metadata__": {"gradattr"', rb"\"format\": \"gradattr-", b'{"format": "gradattr-append"')
 
 
 @dataclass(frozen=True)
@@ -112,14 +113,26 @@ class ShardFolder:
 
     @property
     def row_count(self) -> int:
-        """The manifest's number of rows, or more if rows were appended and the append file was lost."""
+        """The manifest's number of rows, or more if the header of appended rows was lost."""
         return max([self.manifest.rows, *(int(shard.rows[-1]) + 1 for shard in self.shards)])
 
     @property
     def is_complete(self) -> bool:
-        if self.damaged or self.row_count != self.manifest.rows:
-            return False
-        return bool(self.stored_mask(self.row_count).all())
+        return not self.damaged and not self.describe_missing()
+
+    def describe_missing(self) -> list[str]:
+        """Describe the rows that no shard has, with one text for each checkpoint that lacks some."""
+        texts, masks = [], self.stored_mask(self.row_count)
+        for checkpoint, stored in enumerate(masks):
+            missing = np.flatnonzero(~stored)
+            if len(missing):
+                where = f" of checkpoint {checkpoint}" if len(masks) > 1 else ""
+                texts.append(
+                    f"{len(missing):,} of {format_count(len(stored), 'row')}{where}: {_format_ranges(missing)}"
+                )
+        if self.row_count > self.manifest.rows:
+            texts.append("the header of its appended rows")
+        return texts
 
     def stored_mask(self, row_count: int) -> np.ndarray:
         """Return a [checkpoints, row_count] mask of the rows that are in some shard."""
@@ -139,46 +152,37 @@ class ShardFolder:
         shards = self.shards_of(checkpoint)
         return self.manifest.attachments_digest_for(shards[0].tensors) if shards else self.manifest.attachments
 
-    def write_header(self, name: str, *, new: bool) -> None:
+    def write_header(self, name: str, *, new: bool = False) -> None:
         with atomic_write(self.path.parent / name, new=new) as file:
             file.write(encode_document("store", {"folder": self.path.name, **self.manifest.to_json()}).encode())
 
-    def write_append(self, manifest: Manifest) -> None:
-        """Record that the store now has more rows. Headers never change, so this manifest gets a new file."""
-        with atomic_write(self.path / f"append-{manifest.rows}.json") as file:
-            file.write(encode_document("append", manifest.to_json()).encode())
-        self.manifest = manifest
-
 
 def read_header_file(root: Path, name: str = HEADER) -> ShardFolder | None:
-    """Read a header and any append files that extend it. Returns None if there is no such header."""
+    """Return the folder of shards that a header describes, or None if there is no such header."""
     path = root / name
     try:
         content = read_document(path, "store")
+        manifest = manifest_from_json(content, path)
+        if not _SHARD_FOLDER.fullmatch(str(content.get("folder"))):
+            raise Damaged(path, "it names no folder of shards")
+        for append in files_in(root / content["folder"], _APPEND):
+            appended = manifest_from_json(read_document(append, "append"), append)
+            _check_key(append, appended.key, manifest)
+            manifest = max(manifest, appended, key=lambda item: item.rows)
     except FileNotFoundError:
         return None
-    manifest = manifest_from_json(content, path)
-    if not _SHARD_FOLDER.fullmatch(str(content.get("folder"))):
-        raise Damaged(path, "it names no folder of shards")
-    folder = ShardFolder(root / content["folder"], manifest)
-    for append_path in files_in(folder.path, _APPEND):
-        try:
-            appended = manifest_from_json(read_document(append_path, "append"), append_path)
-        except Damaged as error:
-            folder.damaged.append(error)
-            continue
-        _check_key(append_path, appended.key, manifest)
-        if appended.rows > folder.manifest.rows:
-            folder.manifest = appended
-    return folder
+    except Damaged as error:
+        raise GradattrError(
+            f"{error.path} is damaged: {error.cause}. Put back a copy of it, or remove it and run collect again."
+        ) from None
+    return ShardFolder(root / content["folder"], manifest)
 
 
-def try_header_file(root: Path, name: str = HEADER) -> ShardFolder | None:
-    """Like `read_header_file`, but also returns None if the header is damaged."""
-    try:
-        return read_header_file(root, name)
-    except Damaged:
-        return None
+def missing_header_error(root: Path) -> GradattrError:
+    return OutputExists(
+        f"{root / HEADER} is missing. Put it back, or collect the store again with --overwrite. "
+        "On a shared disk, if another part has only just started, rerun this command in a minute."
+    )
 
 
 def current_shard_folder(root: Path) -> ShardFolder:
@@ -188,7 +192,7 @@ def current_shard_folder(root: Path) -> ShardFolder:
     if folder := read_header_file(root):
         return folder
     if has_shards(root):
-        raise GradattrError(f"{root / HEADER} is missing. Put it back, or collect the store again with --overwrite.")
+        raise missing_header_error(root)
     raise GradattrError(f"{root} is not a store yet: it has no {HEADER}. Run or rerun `gradattr collect`.")
 
 
@@ -197,7 +201,7 @@ def is_store_folder(root: Path) -> bool:
     if not root.is_dir():
         return False
     names = os.listdir(root)
-    if is_header_file(root / HEADER):
+    if read_first_bytes(root / HEADER, len(_HEADER_START)) == _HEADER_START:
         return True
     if any(is_store_file(path) for folder in shard_folders(root) for path in shard_paths(folder)):
         return True
@@ -211,24 +215,12 @@ def is_store_name(name: str) -> bool:
     return name in (HEADER, NEXT_HEADER, LOCKS) or bool(_SHARD_FOLDER.fullmatch(name))
 
 
-def is_header_file(path: Path) -> bool:
-    return read_first_bytes(path, len(_HEADER_START)) == _HEADER_START
-
-
 def is_store_file(path: Path) -> bool:
     """Return whether gradattr wrote this shard, record or append file, even if it is now damaged or empty."""
-    if TEMPORARY_NAME.fullmatch(path.name):
-        return True
     if not path.is_file():
         return False
-    if _APPEND.fullmatch(path.name):
-        with suppress(Damaged):
-            return bool(read_document(path, "append"))
-        text = path.read_bytes()
-        is_truncated = text.count(b"{") > text.count(b"}")
-        return is_truncated and _APPEND_START.startswith(text[: len(_APPEND_START)])
     head = read_first_bytes(path, 128)
-    return any(mark in head for mark in _TENSOR_MARKS) or not head.strip(b"\0")
+    return any(mark in head for mark in _MARKS) or not head.strip(b"\0")
 
 
 def files_in(folder: Path, pattern: re.Pattern[str] | None = None) -> list[Path]:
@@ -252,15 +244,15 @@ def has_shards(root: Path) -> bool:
     return any(map(shard_paths, shard_folders(root)))
 
 
-def next_shard_folder(root: Path, reserved: list[Path]) -> Path:
-    """Return an unused `shards-N` path. `reserved` are those that headers name, which may not exist yet."""
-    highest = max(map(_folder_number, shard_folders(root) + reserved), default=0)
-    return root / f"shards-{highest + 1}"
+def next_shard_folder(root: Path) -> Path:
+    """Return a `shards-N` path that is newer than any that exists, or that a header names."""
+    named = [folder.path for name in (HEADER, NEXT_HEADER) if (folder := read_header_file(root, name))]
+    return root / f"shards-{max(map(_folder_number, shard_folders(root) + named), default=0) + 1}"
 
 
 def replaced_shard_folders(root: Path) -> list[Path]:
     """List the folders of shards that are older than the current one, and so can be deleted."""
-    current, replacement = try_header_file(root), try_header_file(root, NEXT_HEADER)
+    current, replacement = read_header_file(root), read_header_file(root, NEXT_HEADER)
     if current is None:
         return []
     older = [path for path in shard_folders(root) if _folder_number(path) < _folder_number(current.path)]
@@ -269,13 +261,20 @@ def replaced_shard_folders(root: Path) -> list[Path]:
 
 def remove_shard_folder(folder: Path) -> None:
     """Delete the files that gradattr wrote, and then the folder unless the user keeps something else in it."""
-    for pattern in (_SHARD, _APPEND, _ATTACHMENTS, TEMPORARY_NAME):
+    remove_temporary_files(folder, alone=True)
+    for pattern in (_SHARD, _APPEND, _ATTACHMENTS):
         for path in files_in(folder, pattern):
             with suppress(FileNotFoundError):
                 if is_store_file(path) and not is_input(path):
                     path.unlink()
     with suppress(OSError):
         folder.rmdir()
+
+
+def _format_ranges(rows: np.ndarray) -> str:
+    """Format ascending row numbers like "2-4, 6, 8-9"."""
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1)[: MAX_LISTED + 1] + 1)
+    return first_few([f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs], MAX_LISTED)
 
 
 def _folder_number(folder: Path) -> int:

@@ -10,7 +10,7 @@ from gradattr.data.flags import EMPTY, RowFlag
 from gradattr.errors import GradattrError
 from gradattr.store.array_record import ArrayRecord, work_folder
 from gradattr.store.attachments import ATTACHMENT_PREFIX, read_attachments
-from gradattr.store.header import MAX_LISTED, first_few, header_lines
+from gradattr.store.header import header_lines
 from gradattr.store.paths import PathKind, features_path, has_replacement, kind_of
 from gradattr.store.reader import (
     RESUME_ADVICE,
@@ -24,7 +24,7 @@ from gradattr.store.reader import (
 )
 from gradattr.store.serialization import Damaged, parsing
 from gradattr.store.shard import Shard
-from gradattr.store.shard_folder import ShardFolder, current_shard_folder
+from gradattr.store.shard_folder import current_shard_folder
 from gradattr.utils.console import format_bytes, format_count, printable
 
 _FLAG_LABELS = {
@@ -76,7 +76,9 @@ def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
                 folder.damaged.append(error)
 
     problems = [("damaged", f"{error.path}: {error.cause}") for error in folder.damaged]
-    problems += [("missing", text) for text in _missing_parts(folder, needs_export=root != path)]
+    problems += [("missing", text) for text in folder.describe_missing()]
+    if root != path and not problems:
+        problems = [("missing", "only the export")]
     if not problems:
         store_from_shards(path, folder)  # checks that the shards are of the header's data
         state = _complete_state(verify)
@@ -98,21 +100,6 @@ def _folder_lines(path: Path, root: Path, verify: bool) -> Lines:
         *header_lines(header),
         *_statistics_lines(folder.shards_of(last_checkpoint)),
     ]
-
-
-def _missing_parts(folder: ShardFolder, needs_export: bool) -> list[str]:
-    texts = []
-    stored_mask = folder.stored_mask(folder.row_count)
-    for checkpoint, stored in enumerate(stored_mask):
-        missing = np.flatnonzero(~stored)
-        if len(missing):
-            where = f" of checkpoint {checkpoint}" if len(stored_mask) > 1 else ""
-            texts.append(f"{len(missing):,} of {format_count(len(stored), 'row')}{where}: {_format_ranges(missing)}")
-    if not texts and folder.row_count > folder.manifest.rows:
-        return ["the file that records the appended rows"]
-    if not texts and needs_export:
-        return ["only the export"]
-    return texts
 
 
 def _array_lines(path: Path, verify: bool) -> Lines:
@@ -195,9 +182,3 @@ def _statistics_lines(shards: Sequence[Shard]) -> Lines:
     counts = {label: np.count_nonzero(flags & int(flag)) for flag, label in _FLAG_LABELS.items()}
     lines.append(("flagged", ", ".join(f"{count:,} {label}" for label, count in counts.items() if count) or "none"))
     return lines
-
-
-def _format_ranges(rows: np.ndarray) -> str:
-    """Format ascending row numbers like "2-4, 6, 8-9"."""
-    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1)[: MAX_LISTED + 1] + 1)
-    return first_few([f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs], MAX_LISTED)

@@ -31,15 +31,15 @@ from gradattr.store.resume import (
     prepare_shard_folder,
 )
 from gradattr.store.serialization import array_digest
-from gradattr.store.shard import FACT_TYPES, EncodedRows, RowFacts, encode_rows, slice_facts, write_shard
+from gradattr.store.shard import EncodedRows, RowFacts, encode_rows, slice_facts, write_shard
 from gradattr.store.shard_folder import (
     HEADER,
     MAX_ROWS,
     NEXT_HEADER,
     Manifest,
     ShardFolder,
+    read_header_file,
     shard_folders,
-    try_header_file,
 )
 from gradattr.store.write_plan import WritePlan, shard_row_bytes
 from gradattr.utils.console import note
@@ -74,8 +74,6 @@ def open_writer(
     out, hashes = as_path(out), np.array(hashes, "<u8")
     if hashes.ndim != 1 or not 0 < len(hashes) <= MAX_ROWS:
         raise GradattrError(f"A store holds between 1 and {MAX_ROWS:,} rows, and the data has {hashes.size:,}.")
-    if part and not 1 <= part[0] <= part[1]:
-        raise GradattrError(f"There is no part {part[0]}/{part[1]}: parts are numbered from 1 up to their count.")
     check_storable(header.number_format, header.projection.kind)
     tensors = {name: np.asarray(array) for name, array in (attachments or {}).items()}
     if tensors and header.transform in OPTIMIZER_TRANSFORMS:
@@ -95,6 +93,7 @@ class Writer:
         self._format = NUMBER_FORMATS[self._header.number_format]
         self._root = shards_root(plan.out)
         self._shard_rows = shard_rows or max(1, SHARD_BYTES // shard_row_bytes(self._header))
+        self.non_finite_rows = 0  # how many of the added rows held NaN or infinity, and were stored as zeros
         self._buffer: list[EncodedRows] = []
         self._buffered_rows = 0
         self._pending = np.zeros(len(plan.hashes), bool)
@@ -130,7 +129,6 @@ class Writer:
     def add(self, rows: np.ndarray, vectors: Mapping[int, Vectors], facts: RowFacts) -> None:
         """Add pending rows. `vectors` maps each dimension to float32 [rows, dim], or to rows already quantized."""
         rows = np.asarray(rows, np.int64)
-        self._check_batch(rows, vectors, facts)
         vectors, facts = self._zero_bad_rows(vectors, facts)
         start = 0
         while start < len(rows):
@@ -197,7 +195,7 @@ class Writer:
                 remove_locks(self._root)
             return True
         for name in (NEXT_HEADER, HEADER):  # read the manifest again, because another writer may have appended rows
-            latest = try_header_file(self._root, name)
+            latest = read_header_file(self._root, name)
             if latest and latest.path == folder.path:
                 folder = latest
         folder.open_shards()
@@ -213,28 +211,19 @@ class Writer:
             export_work_folder(store, folder.manifest)
         return True
 
-    def _check_batch(self, rows: np.ndarray, vectors: Mapping[int, Vectors], facts: RowFacts) -> None:
-        in_range = rows.ndim == 1 and ((rows >= 0) & (rows < len(self._pending))).all()
-        if not in_range or not self._pending[rows].all() or len(np.unique(rows)) != len(rows):
-            raise ValueError(f"Rows {rows} are not all pending, or one is repeated.")
-        dims = self._header.projection.dims
-        if set(vectors) != set(dims) or not all(self._format.has_shape(vectors[dim], len(rows), dim) for dim in dims):
-            raise ValueError(f"The vectors do not fit {len(rows)} rows of {dims} in {self._format.name}.")
-        if any(len(column) != len(rows) for column in vars(facts).values()):
-            raise ValueError(f"Every column of facts must have {len(rows)} entries.")
-
     def _zero_bad_rows(self, vectors: Mapping[int, Vectors], facts: RowFacts) -> tuple[dict[int, Vectors], RowFacts]:
         """Flag the rows that are not finite, and set to zero every row whose flags say that it has no gradient."""
-        flags = np.array(facts.flags, FACT_TYPES["flags"])
-        cleaned: dict[int, Vectors] = {}
+        batches: dict[int, Vectors] = {}
         for dim in self._header.projection.dims:
             batch = vectors[dim]
-            cleaned[dim] = batch if isinstance(batch, Quantized) else np.asarray(batch, np.float32)
-            flags[~finite_rows(cleaned[dim])] |= int(RowFlag.NON_FINITE)
+            batches[dim] = batch if isinstance(batch, Quantized) else np.asarray(batch, np.float32)
+        is_finite = np.logical_and.reduce([finite_rows(batch) for batch in batches.values()])
+        self.non_finite_rows += int((~is_finite).sum())
+        flags = facts.flags | np.where(is_finite, 0, RowFlag.NON_FINITE)
         is_empty = (flags & int(EMPTY)) != 0
         if is_empty.any():
-            cleaned = {dim: self._format.zero_rows(batch, is_empty, dim) for dim, batch in cleaned.items()}
-        return cleaned, replace(facts, flags=flags)
+            batches = {dim: self._format.zero_rows(batch, is_empty, dim) for dim, batch in batches.items()}
+        return batches, replace(facts, flags=flags, loss=np.where(is_finite, facts.loss, 0))
 
     def _release_lock(self) -> None:
         if self._lock is not None:

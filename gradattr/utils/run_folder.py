@@ -64,6 +64,9 @@ class RunFolder:
             if is_new and not any(self.folder.iterdir()):
                 self.folder.rmdir()
 
+    def check(self, *names: str) -> None:
+        self.files.check(*names)
+
     def write_record(self, record: Mapping[str, Any], name: str | None = None) -> None:
         """Write the settings file or, with `name`, another versioned JSON file."""
         with self.files.write(name or self.RECORD) as file:
