@@ -1,6 +1,5 @@
 """Resolves the model that a spec names into one spec for each checkpoint. This comes before any model is loaded."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from gradattr.config.data import TokenOptions
 from gradattr.config.declare import as_flags
 from gradattr.config.model import ModelOptions
 from gradattr.models import choose_device, resolve_names
-from gradattr.models.checkpoint import commit_of, is_hub_name
+from gradattr.models.checkpoint import commit_of, is_hub_name, read_state
 from gradattr.models.load import with_default_dtype
 from gradattr.utils.console import note
 
@@ -28,6 +27,8 @@ def specs_by_checkpoint(spec: GradientSpec) -> list[GradientSpec]:
     folders = [Path(name) for name in spec.checkpoints or ()]
     loadings = [with_checkpoint(spec.loading, folder) for folder in folders] or [spec.loading]
     learning_rates = mean_learning_rates(folders) or [None]
+    if len(folders) > 1 and None in learning_rates:
+        note("Not every checkpoint shows its learning rate. To weight them, give score --checkpoint-weights.")
     existing = next(iter(spec.stores.values()), None)  # a store keeps the quantization that it was made with
     quantize_as_trained = (
         bool(existing.settings.get("quantize")) if existing else spec.gradient.params in (None, "lora")
@@ -65,10 +66,8 @@ def _match_existing_store(loading: ModelOptions, spec: GradientSpec) -> ModelOpt
 def trained_token_options(spec: GradientSpec) -> dict[str, Any]:
     """Return the token options that `gradattr train` saved with the model, except those that the user gave."""
     checkpoint = spec.loading.adapter or spec.loading.model
-    try:
-        trained = dict(json.loads(Path(checkpoint, "checkpoint.json").read_bytes())["tokens"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return {}
+    state = read_state(Path(checkpoint, "checkpoint.json")) if isinstance(checkpoint, str) else {}
+    trained = state["tokens"] if isinstance(state.get("tokens"), dict) else {}
     defaults = {key: value for key, value in trained.items() if key not in spec.given}
     if spec.stores:  # a store that is resumed keeps the options that it was started with
         stored = next(iter(spec.stores.values())).data.get("token_options", {})

@@ -8,21 +8,19 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gradattr.collection.auto_transform import with_best_transform
 from gradattr.collection.checkpoints import specs_by_checkpoint, trained_token_options, with_token_defaults
 from gradattr.collection.collector import Collector, open_collector
-from gradattr.collection.fit import FittedSet, load_or_fit
+from gradattr.collection.fit import load_or_fit
 from gradattr.collection.follow.row_weights import with_followed_rows
 from gradattr.collection.follow.saved_settings import with_saved_settings
 from gradattr.collection.header import (
     check_same_on_all_ranks,
     keep_stored_max_length,
     make_header,
-    note_changed_learning_rates,
     projection_of,
 )
 from gradattr.collection.loaded_model import find_optimizer_state, open_ranks, transform_from_fit
@@ -82,8 +80,7 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
             specs = _choose_method(request, specs, tasks[0], sets[0], row_tokenizer, cleanup)
             for task in tasks:
                 objective = request.spec_of(task.job, specs[0]).objective
-                if objective.objective != "loss":
-                    check_objective(specs[0], objective, task.examples, task.job.prefix)
+                check_objective(specs[0], objective, task.examples, task.job.prefix)
 
         # A header lists all of a store's checkpoints, so each checkpoint of a series is loaded once beforehand.
         series = [probed_checkpoint(spec, ranks) for spec in specs] if len(specs) > 1 else []
@@ -93,7 +90,8 @@ def collect_sets(request: Request, sets: list[Rows]) -> list[Store | None]:
                 fit = _fit(request, collector, tasks, series)
             del collector
             specs = [replace(spec, fit=fit) for spec in specs]
-            series = _with_fit_fingerprint(series, attachments_digest(fit))
+            fingerprint = attachments_digest(fit)
+            series = [replace(checkpoint, optimizer=fingerprint) for checkpoint in series]
 
         for index, spec in enumerate(specs):
             if series:
@@ -113,7 +111,6 @@ def _apply_training_settings(
     request: Request, specs: list[GradientSpec], sets: list[Rows], row_tokenizer: ModelTokenizer
 ) -> tuple[Request, list[GradientSpec], list[Rows]]:
     """Use the settings that were saved with the model in place of options that the user did not give."""
-    job = request.jobs[0]
     first_spec, rows, token_defaults = with_saved_settings(specs[0], sets[0], row_tokenizer)
     token_defaults |= trained_token_options(first_spec)
     options = replace(
@@ -122,8 +119,7 @@ def _apply_training_settings(
         target_tokens=with_token_defaults(request.options.target_tokens, token_defaults, request.spec, "target_"),
     )
     specs = [replace(spec, tokens=options.tokens) for spec in [first_spec, *specs[1:]]]
-    if rows is not sets[0]:
-        job = replace(job, rows=rows.options)
+    job = request.jobs[0] if rows is sets[0] else replace(request.jobs[0], rows=rows.options)
     return replace(request, options=options, jobs=[job, *request.jobs[1:]]), specs, [rows, *sets[1:]]
 
 
@@ -181,14 +177,9 @@ def _collect_checkpoint(
     if series and checkpoint != series[index]:
         raise GradattrError(f"{checkpoint.name} changed during the run. Wait until training has finished.")
 
-    headers = []
-    for task in tasks:
-        header = _make_header(request, collector, task, series or [checkpoint])
-        request.spec_of(task.job, collector.spec).check_like(header)
-        existing = request.spec.stores.get(task.job.out)
-        if existing and index == 0 and not options.dry_run:
-            note_changed_learning_rates(task.job.out, existing, header)
-        headers.append(header)
+    headers = [_make_header(request, collector, task, series or [checkpoint]) for task in tasks]
+    for header in headers:
+        collector.spec.check_like(header)
     if options.dry_run:
         _print_dry_run(collector, tasks, headers)
         return
@@ -241,16 +232,8 @@ def _needs_fit(request: Request, spec: GradientSpec) -> bool:
 
 def _fit(request: Request, collector: Collector, tasks: list[_Task], checkpoints: Sequence[Checkpoint]) -> Arrays:
     """Fit the preconditioner (K-FAC or EK-FAC) on the training rows, or load the one that an earlier run fitted."""
-
-    def header(task: _Task, fingerprint: str | None) -> Header:
-        return _make_header(request, collector, task, _with_fit_fingerprint(checkpoints, fingerprint))
-
-    sets = [FittedSet(task.job.out, task.examples, partial(header, task)) for task in tasks]
+    sets = [(task.job.out, task.examples, _make_header(request, collector, task, checkpoints)) for task in tasks]
     return load_or_fit(collector, sets, overwrite=request.options.overwrite)
-
-
-def _with_fit_fingerprint(checkpoints: Sequence[Checkpoint], fingerprint: str | None) -> list[Checkpoint]:
-    return [replace(checkpoint, optimizer=fingerprint) for checkpoint in checkpoints]
 
 
 def _open_writer(
@@ -259,7 +242,7 @@ def _open_writer(
     """Open a store for writing at the checkpoint with this index. Ranks other than the first get None."""
     options, ranks, transform = request.options, collector.ranks, _transform_for(task, collector)
     # A large preconditioner is saved only once, with the first checkpoint of the training rows.
-    saved_elsewhere = TRANSFORMS[header.transform].kept_once and (index > 0 or not request.holds_rows(task.job))
+    saved_elsewhere = TRANSFORMS[header.transform].shares_fit and (index > 0 or not request.holds_rows(task.job))
     attachments = transform.attachments(keep=ranks.first) if transform and not saved_elsewhere else None
     with ranks.share_errors():
         if not ranks.first:

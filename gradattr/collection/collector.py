@@ -11,7 +11,7 @@ In tensor names, B is the rows of a batch, S its sequences and T their tokens.
 import gc
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from gradattr.collection.loaded_model import LoadedModel, load_transform, open_m
 from gradattr.collection.objective import LoadedObjective, load_objective
 from gradattr.collection.output import Computed, Output, OutputThread, Pending, StoreOutput, work_then_save
 from gradattr.collection.spec import GradientSpec
-from gradattr.collection.threads import WorkerThreads, why_one_thread
+from gradattr.collection.threads import WorkerThreads, is_thread_safe
 from gradattr.config.collect import ObjectiveOptions, WorkOptions
 from gradattr.data import IGNORED, Batch, Examples, collate
 from gradattr.errors import GradattrError
@@ -37,9 +37,8 @@ from gradattr.gradients.reducers import BUFFER_NUMBERS, Reducer
 from gradattr.gradients.transforms import Transform
 from gradattr.models.distributed.ranks import ONE_PROCESS, Ranks
 from gradattr.models.memory import download, is_out_of_memory
-from gradattr.models.state import is_checkpointed
 from gradattr.store.writer import Writer
-from gradattr.utils.console import alarm, format_count, note
+from gradattr.utils.console import format_count, note, note_on_every_rank
 from projectors import Projector, Rademacher, Sketch, Whole
 
 # This many rows at a time are sorted by length, which keeps both the padding and the list of batches small.
@@ -79,7 +78,6 @@ class Collector:
         # Longer rows are run alone and at full length, because their results would depend on the batch's length.
         self._longest_batched, _ = longest_batched(model)
         self.batch_tokens = work.batch_tokens or self._tokens_that_fit()
-        self._notes_shown: set[str] = set()
         self._objectives: dict[ObjectiveOptions, LoadedObjective] = {}
         self._references = ExitStack()
         self.identity: dict[str, Any] = {}  # identifies the current objective in a store's header
@@ -182,9 +180,7 @@ class Collector:
             results.wait(_BATCHES_AHEAD if ranks.count == 1 else 1)
             return next(rounds, [])
 
-        with self._worker_threads(
-            reducer, total_tokens // ranks.count, explain=results.output.notes_slow_paths
-        ) as workers:
+        with self._worker_threads(reducer, total_tokens // ranks.count) as workers:
             while groups_by_rank := ranks.run_on_first(next_round):
                 # Sharded ranks cannot tell each other of an error, because the others are waiting inside the model.
                 with nullcontext() if ranks.sharded else ranks.share_errors():
@@ -264,20 +260,13 @@ class Collector:
                 rows_per_group=reducer.rows_per_group,
             )
 
-    @contextmanager
-    def _worker_threads(self, reducer: Reducer, tokens: int, *, explain: bool) -> Iterator[WorkerThreads | None]:
-        """Start two worker threads if that is faster and safe. With `explain`, say why it is not safe."""
+    def _worker_threads(self, reducer: Reducer, tokens: int) -> AbstractContextManager[WorkerThreads | None]:
+        """Start two worker threads if that is faster and safe."""
         possible = self.backend.fused and self.model.device.type == "cpu" and not self.ranks.sharded
-        if not possible or torch.get_num_threads() < 2 or tokens < LEAST_THREADED_BATCHES * self.batch_tokens:
-            yield None
-        elif reason := why_one_thread(self.gradients, reducer):
-            if explain and reason not in self._notes_shown:
-                self._notes_shown.add(reason)
-                note(f"Batches run one after another, not two at once, since {reason}.")
-            yield None
-        else:
-            with closing(WorkerThreads(self.gradients)) as workers:
-                yield workers
+        faster = torch.get_num_threads() > 1 and tokens >= LEAST_THREADED_BATCHES * self.batch_tokens
+        if possible and faster and is_thread_safe(self.gradients, reducer):
+            return closing(WorkerThreads(self.gradients))
+        return nullcontext()
 
     def _dispatch_group(
         self,
@@ -372,21 +361,16 @@ class Collector:
         cause = f"Only some rows reach {name}, which therefore needs plain autograd."
         if self.ranks.sharded:
             raise GradattrError(f"{cause} Sharded ranks cannot use that: resume with --parallel ddp.")
-        alarm(f"{cause} The remaining rows are run one at a time, which is exact but slower.")
+        note_on_every_rank(f"{cause} The remaining rows are run one at a time, which is exact but slower.")
         self.gradients.layer_map = self.gradients.layer_map.with_autograd_for_unreached()
 
     def _halve_batches(self, rows: np.ndarray, tokens: int) -> None:
         """Lower the batch size after running out of memory, or raise an error if that cannot help."""
         if len(rows) == 1:
-            resume = "on more GPUs with --parallel fsdp" if self.model.device.type == "cuda" else "with more memory"
-            if not any(map(is_checkpointed, self.model.module.modules())):
-                resume = f"with --activation-checkpointing, or {resume}"
-            smaller = "a lower --max-length"
-            if self.backend.forward.dtype.itemsize > 2:
-                smaller += " or --dtype bfloat16"
             raise GradattrError(
                 f"Out of memory on row {rows[0]} alone, which has {tokens:,} tokens. To keep the rows so far, rerun "
-                f"{resume}. To start again, give --overwrite with {smaller}."
+                "with --activation-checkpointing, or on more GPUs with --parallel fsdp. To start again, give "
+                "--overwrite with a lower --max-length or --dtype bfloat16."
             ) from None
         if self.ranks.sharded:
             raise GradattrError(
@@ -394,4 +378,4 @@ class Collector:
                 f"Rerun with --batch-tokens {tokens // 2} to resume."
             ) from None
         self.batch_tokens = tokens // 2
-        alarm(f"Out of memory: continuing with --batch-tokens {self.batch_tokens}.")
+        note_on_every_rank(f"Out of memory: continuing with --batch-tokens {self.batch_tokens}.")

@@ -3,9 +3,8 @@
 The result is called a fit. All ranks and all parts of a store must use exactly the same one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,35 +24,27 @@ from gradattr.store.fit import find_stored_fit
 from gradattr.store.header import Header
 
 
-class FittedSet(NamedTuple):
-    """A set that will be collected with the fit."""
+def load_or_fit(collector: Collector, sets: Sequence[tuple[str, Examples, Header]], *, overwrite: bool) -> Arrays:
+    """Return the fit that is saved with the first set, which has the training rows, or else fit one on those rows.
 
-    out: str
-    examples: Examples
-    header: Callable[[str | None], Header]  # makes its header, given the fit's fingerprint
+    Each set is given as its output path, its rows and its header.
+    """
+    ranks, (_, training_rows, training_header) = collector.ranks, sets[0]
 
-
-def load_or_fit(collector: Collector, sets: Sequence[FittedSet], *, overwrite: bool) -> Arrays:
-    """Return the fit that is saved with the first set, which has the training rows, or else fit one on those rows."""
-    ranks, training = collector.ranks, sets[0]
-
-    def load_saved(fitted_set: FittedSet) -> Arrays | None:
-        header = fitted_set.header(None)
+    def load_saved(out: str, examples: Examples, header: Header) -> Arrays | None:
         with ranks.share_errors():
-            return (
-                find_stored_fit(fitted_set.out, header, fitted_set.examples.hashes, overwrite) if ranks.first else None
-            )
+            return find_stored_fit(out, header, examples.hashes, overwrite) if ranks.first else None
 
-    saved = load_saved(training)
+    saved = load_saved(*sets[0])
     for targets in sets[1:]:
-        load_saved(targets)  # if their output path cannot be used, say so before the slow fit
+        load_saved(*targets)  # if their output path cannot be used, say so before the slow fit
     if ranks.broadcast(saved is None):
-        fit = _fit(collector, training.examples)
-        return _broadcast(load_saved(training) or fit, ranks)  # another part may have saved one meanwhile
+        fit = _fit(collector, training_rows)
+        return _broadcast(load_saved(*sets[0]) or fit, ranks)  # another part may have saved one meanwhile
     # A series is fitted at its last checkpoint, but a changed loss_fn is only detected later, at its first.
-    if overwrite and collector.spec.loss_fn and len(training.header(None).checkpoints) > 1:
+    if overwrite and collector.spec.loss_fn and len(training_header.checkpoints) > 1:
         del saved
-        return _broadcast(_fit(collector, training.examples), ranks)
+        return _broadcast(_fit(collector, training_rows), ranks)
     return _broadcast(saved or {}, ranks)
 
 

@@ -185,7 +185,7 @@ def load_transform(spec: GradientSpec, model: LoadedModel, ranks: Ranks) -> Tran
         return transform_from_fit(spec, model, ranks, spec.fit)
     if name == "none" or (name in FITTED_TRANSFORMS and like is None):
         return None
-    if TRANSFORMS[name].kept_once:
+    if TRANSFORMS[name].shares_fit:
         return transform_from_fit(spec, model, ranks, read_fit(spec.like))
     transform = empty_transform(spec.gradient, model, ranks)
     if state is not None:

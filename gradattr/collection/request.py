@@ -70,7 +70,7 @@ class Request:
             options, differentiated=spec.objective, follow=spec.follow, optimizer_state=spec.optimizer_state
         )
         settings = {key: value for key, value in flatten(options).items() if not key.startswith("target")}
-        if TRANSFORMS[spec.gradient.transform].kept_once and not self.holds_rows(job):
+        if TRANSFORMS[spec.gradient.transform].shares_fit and not self.holds_rows(job):
             like = spec.like_header
             fit_store = like.settings.get("fit", spec.like_name) if like else self.jobs[0].out
             settings["fit"] = os.path.abspath(fit_store)

@@ -66,20 +66,18 @@ class WorkerThreads:
         torch.set_num_threads(self._threads)
 
 
-def why_one_thread(gradients: PerExampleGradients, reducer: Reducer) -> str | None:
-    """Return the reason why two batches cannot safely run at once, or None if they can."""
+def is_thread_safe(gradients: PerExampleGradients, reducer: Reducer) -> bool:
+    """Tell whether two batches can run at once."""
     assert gradients.fused
     if any(map(has_hooks, gradients.forward.model.modules())):
-        return "the model has a hook, which would be run on a copy and in another thread"
-    if not gradients.fused.fused_attention:
-        return "unfused attention changes a setting that all threads share"
+        return False  # the user's hook would run on a copy, and in another thread
     if gradients.layer_map.unreached or gradients.layer_map.copies.weights:
-        return "some parameters are outside the layers that gradattr supports directly"
-    if (reference := gradients.objective.reference) and reference.forward.window is not None:
-        return "the reference's sliding window changes a setting that all threads share"
-    if not reducer.thread_safe:
-        return "two sets of buffers fit in memory only with --projector sketch"
-    return None
+        return False  # these parameters are outside the layers that gradattr supports directly
+    # Unfused attention and a reference's sliding window both change a setting that all threads share.
+    reference = gradients.objective.reference
+    if not gradients.fused.fused_attention or (reference and reference.forward.window is not None):
+        return False
+    return reducer.thread_safe
 
 
 def _copy_for_worker(gradients: PerExampleGradients, closed: threading.Event) -> PerExampleGradients:

@@ -1,8 +1,10 @@
 """Finds the files of a model or adapter, in a folder or on the Hugging Face Hub, for the code that loads them."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from transformers.utils import cached_file, extract_commit_hash
 
@@ -24,6 +26,14 @@ def find_file(folder_or_repo: str, file: str, revision: str | None = None) -> Pa
     except (OSError, ValueError):
         return None
     return Path(path) if path else None
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    """Read a JSON file in which a trainer describes a checkpoint. The result is empty if there is no such file."""
+    try:
+        return {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (OSError, ValueError, TypeError, RecursionError):
+        raise GradattrError(f"{path} is damaged. Remove it, and give the training's settings as flags.") from None
 
 
 def adapter_folder(checkpoint: str | Path) -> Path | None:

@@ -158,20 +158,10 @@ def wrap_out_of_memory(options: ModelOptions) -> Iterator[None]:
     except (RuntimeError, MemoryError, OSError) as error:
         if not is_out_of_memory(error):
             raise
-        dtype, remedies = options.dtype or "float32", []
-        if dtype == "float32":
-            remedies.append(
-                "--dtype bfloat16 (if --out already holds float32 results, also --overwrite or a new --out)"
-            )
-        if not options.quantize:
-            remedies.append("--quantize nf4 with --params lora (which also starts new results)")
-        on_gpu = isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error)
-        if on_gpu:
-            remedies.append("several GPUs, by torchrun with --parallel fsdp and no --quantize")
-        remedies.append("a larger GPU" if on_gpu else "more RAM, or fewer ranks on this machine")
-        memory = "the GPU's memory" if on_gpu else "main memory"
         raise GradattrError(
-            f"{options.model} does not fit in {memory} in {options.quantize or dtype}. Use {'; or '.join(remedies)}."
+            f"{options.model} does not fit in memory in {options.quantize or options.dtype or 'float32'}. Make it "
+            "smaller with --dtype bfloat16, or with --quantize nf4 and --params lora (existing results then need "
+            "--overwrite or a new --out). Or use more RAM, or several GPUs by torchrun with --parallel fsdp."
         ) from None
 
 

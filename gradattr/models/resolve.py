@@ -4,7 +4,6 @@ Every command calls `resolve_names` before it loads a model or records where the
 """
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from peft import PeftConfig
 from gradattr.config.declare import flag, validate_options
 from gradattr.config.model import ModelOptions
 from gradattr.errors import GradattrError
-from gradattr.models.checkpoint import adapter_folder, commit_of, find_file, is_hub_name, wrap_load_errors
+from gradattr.models.checkpoint import adapter_folder, commit_of, find_file, is_hub_name, read_state, wrap_load_errors
 from gradattr.utils.console import note
 
 
@@ -54,14 +53,12 @@ def resolve_names(options: ModelOptions, *, quantize_as_trained: bool = False) -
 
 def training_settings(folder: str) -> dict[str, Any]:
     """Return the loading options that `gradattr train` recorded in a checkpoint folder. Other folders have none."""
-    record = Path(folder, "checkpoint.json")
-    if not record.is_file():
-        return {}
+    path = Path(folder, "checkpoint.json")
     try:
-        settings = json.loads(record.read_bytes()).get("settings", {})
+        settings = read_state(path).get("settings", {})
         return validate_options(ModelOptions, {key: settings.get(key) for key in ("rope_scaling", "quantize", "dtype")})
-    except (OSError, ValueError, AttributeError, RecursionError):
-        raise GradattrError(f"{record} is damaged. Remove it, and give the model's options yourself.") from None
+    except (ValueError, AttributeError):
+        raise GradattrError(f"{path} is damaged. Remove it, and give the model's options yourself.") from None
 
 
 def _adapter_subfolder(name: Any) -> Any:

@@ -75,8 +75,8 @@ class Job:
         group = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         self.processes = []
         for rank, log in enumerate(self._logs):
-            own = group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
-            started = (ONE_CPU_THREAD | own, log, (mishaps or {}).get(rank), work, arguments)
+            variables = group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
+            started = (ONE_CPU_THREAD | variables, log, (mishaps or {}).get(rank), work, arguments)
             self.processes.append(_SERVER.Process(target=_run, args=started, daemon=True))
             self.processes[-1].start()
 

@@ -121,11 +121,11 @@ def test_targets_inherit_tokens_but_not_rows(llama_folder):
     options = {"loss_on": "all", "max_response_length": 9, "limit": 2, "proj_dim": 16}
     train, target = gradattr.collect(llama_folder, CHATS, target=CHATS, **options)
     later = gradattr.collect(data=CHATS, like="train.npy", out="later.npy")
-    own = gradattr.collect(data=CHATS, like="train.npy", out="own.npy", max_response_length=3)
+    shorter = gradattr.collect(data=CHATS, like="train.npy", out="shorter.npy", max_response_length=3)
     _, beside = gradattr.collect(
         llama_folder, CHATS, target=CHATS, target_out="b", target_max_response_length=2, **options
     )
-    labelled = [store.facts().labelled.tolist() for store in (train, target, later, own, beside)]
+    labelled = [store.facts().labelled.tolist() for store in (train, target, later, shorter, beside)]
     assert labelled == [[9] * 2, [9] * 4, [9] * 4, [3] * 4, [2] * 4]
 
 

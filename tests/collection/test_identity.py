@@ -71,14 +71,11 @@ def test_an_attention_kernel_that_leaves_out_the_soft_cap_is_another_model(monke
     assert np.array_equal(collect("s", attention="eager"), collect("s", attention="sdpa"))
 
 
-def test_every_checkpoint_of_a_series_is_probed(capsys):
+def test_every_checkpoint_of_a_series_is_probed():
     for step in (1, 2):
         save_tiny(f"run/checkpoint-{step}", seed=step)
     series = partial(gradattr.collect, checkpoints="run", data="rows.jsonl", proj_dim=64)
     series(out="train")
-    Path("run/checkpoint-1/checkpoint.json").write_text('{"mean_lr": 0.5}')
-    series(out="train")
-    assert "[0.5, None]" in capsys.readouterr().err
     edit("run/checkpoint-2/config.json", "hidden_act", "gelu")
     with pytest.raises(GradattrError, match="hidden_act"):
         series(out="train")

@@ -58,22 +58,21 @@ def test_two_worker_threads_give_autograds_rows_every_time(tmp_path, threads, lo
     assert np.array_equal(whole_rows(tmp_path, model, ROWS, **OPTIONS | options), rows)
 
 
-def test_a_callers_hook_stays_in_the_callers_thread(tmp_path, threads, capsys):
+def test_a_callers_hook_stays_in_the_callers_thread(tmp_path, threads):
     model = tiny_model()
     model.lm_head.register_forward_hook(lambda *_: None)
     whole_rows(tmp_path, model, ROWS, **OPTIONS)
     assert set(threads) == {(threading.get_ident(), 2)}
-    assert capsys.readouterr().err.count("one after another, not two at once, since the model has a hook") == 1
 
 
-def test_a_fit_and_a_session_do_not_say_that_they_use_one_thread(tmp_path, threads, capsys):
+def test_a_fit_and_a_session_work_beside_worker_threads(tmp_path, threads):
     model = tiny_model()
     store = gradattr.collect(model, ROWS, out=tmp_path / "store", transform="ekfac", **OPTIONS)
     with gradattr.session(store, model, data=ROWS, batch_tokens=50) as session:
         scores = session.score(ROWS)
         assert session.explain(20, ROWS[20]).score == pytest.approx(1, abs=1e-4)
     assert np.diag(scores) == pytest.approx(1, abs=1e-3)
-    assert {count for _, count in threads} == {1, 2} and "one after another" not in capsys.readouterr().err
+    assert {count for _, count in threads} == {1, 2}
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])

@@ -1,4 +1,4 @@
-"""`collect --checkpoints` over our own runs and a Trainer's."""
+"""`collect --checkpoints` over runs of `gradattr train` and a Trainer's."""
 
 import gc
 import shutil
@@ -115,16 +115,23 @@ def test_rates_that_were_not_logged_come_from_the_schedule(tmp_path, capsys, set
     folders, expected = trainers_run(tmp_path, **settings)
     assert learning_rates(folders) == pytest.approx(expected)
     assert learning_rates(folders[:1]) == pytest.approx(expected[:1])
-    assert "learning rate" not in capsys.readouterr().err
+    assert "--checkpoint-weights" not in capsys.readouterr().err
 
 
 def test_rates_of_a_custom_scheduler_are_not_guessed(tmp_path, capsys):
-    folders, _ = trainers_run(tmp_path, lambda own: torch.optim.lr_scheduler.ExponentialLR(own, 0.97))
+    folders, _ = trainers_run(tmp_path, lambda adam: torch.optim.lr_scheduler.ExponentialLR(adam, 0.97))
     assert learning_rates(folders) == [None] * 3
     assert "--checkpoint-weights" in capsys.readouterr().err
     (folders[1] / "trainer_state.json").write_text("[")
     with pytest.raises(GradattrError, match="checkpoint-8/trainer_state.json"):
         learning_rates(folders)
+
+
+def test_saved_token_options_that_cannot_be_read_are_not_ignored(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "model")
+    (tmp_path / "model/checkpoint.json").write_text('{"tokens": {"max_length": 3')
+    with pytest.raises(GradattrError, match="checkpoint.json"):
+        gradattr.collect(tmp_path / "model", ROWS, out=tmp_path / "store", device="cpu")
 
 
 def test_what_is_no_run_is_refused(tmp_path):

@@ -50,8 +50,8 @@ def recorded_rows(
     cleanup: ExitStack,
     *,
     with_unmatched: bool,
-    sft_weight: float,
-    row_weights: np.ndarray | None,
+    sft_weight: float = 0.0,
+    row_weights: np.ndarray | None = None,
 ) -> tuple[Examples, Pieces]:
     """Return the rows as a version 2 record has them, and their pieces. A row's tokens are its pieces joined.
 
@@ -197,12 +197,11 @@ def _append_matched(file: TokenFile, examples: Examples, row: int, sequences: li
         ids, original_ids = sequences[0].ids, original[0].ids
         is_cut = len(ids) < len(original_ids) or bool(flags & RowFlag.TRUNCATED)
         flags = RowFlag.TRUNCATED if is_cut and np.array_equal(ids, original_ids[: len(ids)]) else 0
-    location = {
-        "source": int(examples.source[row]),
-        "line": int(examples.line[row]),
-        "origin": int(examples.origin[row]),
-    }
-    file.append(serialize(sequences, flags, examples.preview(row)), **location, weight=1.0)
+    file.append(serialize(sequences, flags, examples.preview(row)), **_location(examples, row), weight=1.0)
+
+
+def _location(examples: Examples, row: int) -> dict[str, int]:
+    return {key: int(getattr(examples, key)[row]) for key in ("source", "line", "origin")}
 
 
 def as_plain_rows(recorded: Examples, original: Examples, tokenizer: Any) -> Examples:
@@ -217,7 +216,6 @@ def as_plain_rows(recorded: Examples, original: Examples, tokenizer: Any) -> Exa
                 flags |= RowFlag.TRUNCATED
             if len(ids) and (sequences[-1].labels == IGNORED).all():
                 flags |= RowFlag.NO_LABELS
-        location = {key: int(getattr(recorded, key)[row]) for key in ("source", "line", "origin")}
         weight = float(original.weights[row]) if row < len(original) else 1.0
-        file.append(serialize(sequences, flags, recorded.preview(row)), **location, weight=weight)
+        file.append(serialize(sequences, flags, recorded.preview(row)), **_location(recorded, row), weight=weight)
     return Examples(file, tokenizer, recorded.record())

@@ -4,8 +4,7 @@ A version 2 record also supplies the rows' tokens, labels and loss. Without any 
 checkpoint. In array names, R is rows, S is snapshots, T is steps and G is the optimizer's parameter groups.
 """
 
-import json
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from gradattr.collection.follow.pieces import FollowedRows, Pieces
 from gradattr.collection.follow.recorded_loss import RecordedObjective, recorded_objective, supervised_weight
 from gradattr.collection.follow.recorded_rows import StepRates, as_plain_rows, recorded_rows
 from gradattr.collection.follow.version_1 import version_1_rates
-from gradattr.collection.learning_rates import mean_learning_rates
+from gradattr.collection.learning_rates import checkpoint_state, mean_learning_rates
 from gradattr.collection.spec import GradientSpec
 from gradattr.config.data import TokenOptions
 from gradattr.config.declare import flag
@@ -130,16 +129,7 @@ def _at_final_weights(
         raise GradattrError(f"{run.folder} mixed DPO with the loss sft, which needs --follow {run.folder}.")
     matches = matches or match_rows(run.record, run.step, rows, examples, tokenizer)
     steps = StepRates(np.ones(run.step), np.zeros(run.step, int), 1)
-    recorded, _ = recorded_rows(
-        matches,
-        examples,
-        steps,
-        tokenizer,
-        cleanup,
-        with_unmatched=rows.options.limit is None,
-        sft_weight=0.0,
-        row_weights=None,
-    )
+    recorded, _ = recorded_rows(matches, examples, steps, tokenizer, cleanup, with_unmatched=rows.options.limit is None)
     return spec, cleanup.enter_context(as_plain_rows(recorded, examples, tokenizer))
 
 
@@ -217,8 +207,8 @@ def _checksums(path: Path, kind: str) -> list[str | None]:
 
 def _rates_of_checkpoints(run: TrainingRun, checkpoints: tuple[Path, ...]) -> list[float]:
     """Return the total rate that a row can expect at each checkpoint: the mean rate times the epochs since the last."""
-    rates = mean_learning_rates(list(checkpoints), of_series=False)
-    epochs = [_epoch(checkpoint) for checkpoint in checkpoints]
+    rates = mean_learning_rates(list(checkpoints))
+    epochs: list[Any] = [checkpoint_state(checkpoint).get("epoch") for checkpoint in checkpoints]
     if None in rates or not any(rates):
         if len(checkpoints) == 1:
             return [1.0]
@@ -226,12 +216,6 @@ def _rates_of_checkpoints(run: TrainingRun, checkpoints: tuple[Path, ...]) -> li
             f"{run.folder} {run.remark}, and its checkpoints do not show their learning rates, so they cannot be "
             "weighted. Use --checkpoints in place of --follow, and give score --checkpoint-weights."
         )
-    spans = np.diff([0, *epochs]) if all(epochs) and epochs == sorted(set(epochs)) else np.ones(len(epochs))
+    has_epochs = all(isinstance(epoch, (int, float)) and epoch for epoch in epochs) and epochs == sorted(set(epochs))
+    spans = np.diff([0, *epochs]) if has_epochs else np.ones(len(epochs))
     return (np.array(rates) * spans).tolist()
-
-
-def _epoch(checkpoint: Path) -> float:
-    for name in ("checkpoint.json", "trainer_state.json"):
-        with suppress(OSError, LookupError, TypeError, ValueError):
-            return float(json.loads((checkpoint / name).read_bytes())["epoch"])
-    return 0

@@ -5,13 +5,13 @@ Nothing is guessed: if the result would depend on something that was not saved, 
 """
 
 import json
-import pickle
 from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gradattr.collection.learning_rates import read_trainer_arguments
 from gradattr.collection.spec import GradientSpec
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.collect import ObjectiveOptions
@@ -23,7 +23,6 @@ from gradattr.data.shapes.messages import holds_messages
 from gradattr.data.shapes.schema import EXCHANGE, IDS, MESSAGES, PAIR, SYSTEMS, TEXT
 from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
-from gradattr.gradients.optimizer_state.unpickle import load_tensors
 from gradattr.models.checkpoint import find_file
 from gradattr.training.record.training_run import TrainingRun, numbered_checkpoints, open_run
 from gradattr.utils.console import note
@@ -34,6 +33,12 @@ COLUMN_OPTIONS = {
     *("prompt_column", "response_column", "prompt_template", "response_template"),
 }
 _DATA_OPTIONS = {"limit", "split", "subset", "data_revision"}  # which rows are read, and not what is done with them
+# Each of TRL's trainers is recognized by arguments that only it has.
+_TRL_TRAINERS = {
+    "SFT": {"dataset_text_field", "completion_only_loss"},
+    "KTO": {"desirable_weight"},
+    "DPO": {"f_divergence_type"},
+}
 # The arguments of TRL's trainers that change the loss, with the values that leave it the usual one.
 _USUAL_SFT_LOSS: dict[str, list[Any]] = {"loss_type": ["nll", "chunked_nll"], "label_smoothing_factor": [0]}
 _USUAL_DPO_LOSS: dict[str, list[Any]] = {
@@ -52,7 +57,7 @@ class Settings:
     """The options of `collect` that a checkpoint makes certain, and those that the user has to give."""
 
     certain: dict[str, Any] = field(default_factory=dict)  # options of collect
-    unknown: list[tuple[str, str]] = field(default_factory=list)  # an option, and the error if it is not given
+    unknown: dict[str, str] = field(default_factory=dict)  # for each option, the error if it is not given
 
     def token_options(self, user_options: Set[str]) -> dict[str, Any]:
         """Return the certain token options that are not defaults, and that the user did not give."""
@@ -70,11 +75,8 @@ class Settings:
             options |= {key: self.certain.get(key) for key in keys(ObjectiveOptions)}
         if objective in ("dpo", "drift") and reference:
             options["reference"] = reference
-        settled = set(user_options)
-        if reference or objective != "dpo":
-            settled.add("reference")
-        messages = [message for key, message in self.unknown if key not in settled]
-        if messages:
+        settled = user_options | {"reference"} if reference or objective != "dpo" else user_options
+        if messages := [message for key, message in self.unknown.items() if key not in settled]:
             raise GradattrError("\n".join(dict.fromkeys(messages)))
         return {key: value for key, value in options.items() if key not in user_options and value is not None}
 
@@ -93,8 +95,7 @@ def with_saved_settings(
     if run.record or not saved.is_from_trainer:
         return spec, rows, {}
     first_row = next((row.values for row in rows if not row.fault), {})
-    columns = saved.default_columns(first_row, spec.given)
-    if columns:
+    if columns := saved.default_columns(first_row, spec.given):
         rows = Rows(rows.readers, replace(rows.options, **columns), prefix="")
         rows.check()
     settings = saved.settings(rows, first_row, row_tokenizer, is_adapter=spec.loading.adapter is not None)
@@ -121,11 +122,16 @@ class SavedTraining:
         self.record = run.record if run and run.record and run.record.version > 1 else None
         path = find_file(checkpoint, "checkpoint.json") if checkpoint else None
         self._gradattr = read_record(path) if path else {}
-        self._arguments: dict[str, Any] | None = None  # of a Trainer; empty if they cannot be read
+        arguments = None
         if self.record and self.record.trainer["class"] != "gradattr":
-            self._arguments = self.record.trainer["arguments"]
+            arguments = self.record.trainer["arguments"]
         elif checkpoint and (path := find_file(checkpoint, "training_args.bin")):
-            self._arguments = _read_arguments(path)
+            arguments = read_trainer_arguments(path)
+        self.is_from_trainer = arguments is not None  # a Hugging Face Trainer, such as one of TRL's
+        self._arguments: dict[str, Any] = arguments or {}
+        self._trainer = next((name for name, marks in _TRL_TRAINERS.items() if marks <= self._arguments.keys()), None)
+        # KTO's gradient is that of the plain loss, signed by the row's label and scaled, so it needs no record.
+        self.is_kto = self._trainer == "KTO"
 
     @property
     def start(self) -> str | None:
@@ -135,16 +141,6 @@ class SavedTraining:
         if settings := self._gradattr.get("settings"):
             return None if settings.get("from_scratch") else settings.get("adapter") or settings.get("model")
         return self._reference_adapter()
-
-    @property
-    def is_from_trainer(self) -> bool:
-        """Whether a Hugging Face Trainer, such as one of TRL's, saved the checkpoint."""
-        return self._arguments is not None
-
-    @property
-    def is_kto(self) -> bool:
-        """KTO's gradient is that of the plain loss, signed by the row's label and scaled, so it needs no record."""
-        return self._trainer == "KTO"
 
     def default_columns(self, first_row: dict[str, Any], user_options: Set[str]) -> dict[str, Any]:
         """Return the trainer's row options that still apply. Naming any column replaces all of the trainer's."""
@@ -158,22 +154,21 @@ class SavedTraining:
                 parse_subset(RowOptions, read_record(path).get("data", {}).get("row_options", {}))
             )
             return {key: value for key, value in options.items() if key not in _DATA_OPTIONS}
-        arguments, kind = self._arguments or {}, self._trainer
         filled = {name for name, value in first_row.items() if not is_missing(value)}
-        if kind is None or "input_ids" in filled:
+        if self._trainer is None or "input_ids" in filled:
             return {}
-        if kind == "DPO":
+        if self._trainer == "DPO":
             prompt = {"prompt_column": "prompt"} if "prompt" in filled else {}
             return {"pair_columns": ("chosen", "rejected"), **prompt} if {"chosen", "rejected"} <= filled else {}
         if {"prompt", "completion"} <= filled:
-            weights = {"weight_column": "label"} if kind == "KTO" else {}
+            weights = {"weight_column": "label"} if self.is_kto else {}
             return {"prompt_column": "prompt", "response_column": "completion", **weights}
-        if kind == "KTO":
+        if self.is_kto:
             return {}
         for name in ("messages", "conversations"):
             if holds_messages(first_row.get(name)):
                 return {"messages_column": name}
-        return {"text_column": name} if (name := arguments["dataset_text_field"]) in filled else {}
+        return {"text_column": name} if (name := self._arguments["dataset_text_field"]) in filled else {}
 
     def settings(
         self, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer, *, is_adapter: bool
@@ -187,139 +182,110 @@ class SavedTraining:
             return settings
         if self._trainer is not None:
             self._add_trl_tokens(settings, rows, first_row, row_tokenizer)
-        elif self._arguments is not None and kind in (EXCHANGE, MESSAGES):
-            message = (
+        elif self.is_from_trainer and kind in (EXCHANGE, MESSAGES):
+            settings.unknown["loss_on"] = (
                 f"{self.checkpoint} does not say which tokens of a conversation it was trained on. Give --loss-on "
                 "(assistant or all), and --chat-format and --max-length unless training used the defaults."
             )
-            settings.unknown.append(("loss_on", message))
         if self._trainer == "DPO":
             self._add_dpo_objective(settings, is_adapter=is_adapter)
         elif kind == PAIR:
-            message = (
+            settings.unknown["objective"] = (
                 f"{self.checkpoint or 'The model'} does not say which loss these pairs were trained with. Give "
                 "--objective dpo with its --beta, or --objective loss for the chosen reply's minus the rejected one's."
             )
-            settings.unknown.append(("objective", message))
-        elif self._trainer != "KTO":
+        elif not self.is_kto:
             self._check_loss(settings, _USUAL_SFT_LOSS, "loss")
         return settings
-
-    @property
-    def _trainer(self) -> str | None:
-        """Which of TRL's trainers it was, by arguments that only that one has."""
-        names = (self._arguments or {}).keys()
-        if {"dataset_text_field", "completion_only_loss"} <= names:
-            return "SFT"
-        if "desirable_weight" in names:
-            return "KTO"
-        return "DPO" if "f_divergence_type" in names else None
 
     def _add_trl_tokens(
         self, settings: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer
     ) -> None:
-        arguments, shape = self._arguments or {}, rows.shapes[0]
-        if (arguments.get("dataset_kwargs") or {}).get("skip_prepare_dataset"):
-            reason: str | None = "its script prepared the rows itself (skip_prepare_dataset)"
-        else:
+        shape = rows.shapes[0]
+        prepared_by_trl = not (self._arguments.get("dataset_kwargs") or {}).get("skip_prepare_dataset")
+        if prepared_by_trl:
             self._add_trl_length(settings, rows, row_tokenizer)
-            reason = self._difference_from_trl(rows, first_row)
         if shape.kind == IDS:
             masked = "completion_mask" in first_row and "labels" not in first_row
-            if masked and self._trainer == "SFT" and not arguments["completion_only_loss"]:
-                message = (
+            if masked and self._trainer == "SFT" and not self._arguments["completion_only_loss"]:
+                settings.unknown["loss_on"] = (
                     f"{self.checkpoint} was trained without completion_only_loss, so TRL ignored the column "
                     "completion_mask. Remove it from --data, or give --loss-on completion to use it anyway."
                 )
-                settings.unknown.append(("loss_on", message))
         elif shape.kind == TEXT:
             return
-        elif reason:
-            message = (
-                f"It is not known how {self.checkpoint} formatted these rows, because {reason}. Give the formatted "
-                "text with --text-column, or say how it was made with --chat-format and --loss-on."
-            )
-            settings.unknown += [("chat_format", message), ("loss_on", message)]
-        else:
+        elif prepared_by_trl and self._trl_reads(rows, first_row):
             self._add_trl_labels(settings, rows, first_row, row_tokenizer)
+        else:
+            settings.unknown["chat_format"] = settings.unknown["loss_on"] = (
+                f"It is not known how {self.checkpoint} formatted the columns {', '.join(shape.used)}, because TRL "
+                "did not read them itself. Give the formatted text with --text-column, or say how it was made with "
+                "--chat-format and --loss-on."
+            )
 
-    def _difference_from_trl(self, rows: Rows, first_row: dict[str, Any]) -> str | None:
-        """Return the reason why TRL cannot have read these rows as gradattr does, or None if it did."""
+    def _trl_reads(self, rows: Rows, first_row: dict[str, Any]) -> bool:
+        """Tell whether TRL reads all the columns that gradattr uses of these rows, and in the same roles."""
         shape = rows.shapes[0]
         if not self._columns(first_row) and not non_default_options(rows.options).keys() & COLUMN_OPTIONS:
-            return f"TRL does not read the columns {', '.join(shape.used)}"
-        for part in (*SYSTEMS, "history"):
-            cell = first_row.get(shape.extras.get(part, ""))
-            if isinstance(cell, (str, list)) and cell and shape.kind != MESSAGES:
-                return f"TRL does not read the column {shape.extras[part]}"
-        if shape.kind == EXCHANGE and shape.columns != {"prompt": "prompt", "response": "completion"}:
-            return "TRL reads a prompt and its reply only from the columns prompt and completion"
-        return None
+            return False
+        extras = (first_row.get(shape.extras.get(part, "")) for part in (*SYSTEMS, "history"))
+        if shape.kind != MESSAGES and any(isinstance(cell, (str, list)) and cell for cell in extras):
+            return False
+        return shape.kind != EXCHANGE or shape.columns == {"prompt": "prompt", "response": "completion"}
 
     def _add_trl_labels(
         self, settings: Settings, rows: Rows, first_row: dict[str, Any], row_tokenizer: ModelTokenizer
     ) -> None:
-        arguments, shape = self._arguments or {}, rows.shapes[0]
+        shape = rows.shapes[0]
         if not any(holds_messages(first_row.get(column)) for column in shape.columns.values()):
             settings.certain["chat_format"] = "raw"
-        loss_on_all = shape.kind == MESSAGES or arguments.get("completion_only_loss") is False
+        loss_on_all = shape.kind == MESSAGES or self._arguments.get("completion_only_loss") is False
         settings.certain["loss_on"] = "all" if loss_on_all else "completion"
-        if not arguments.get("assistant_only_loss"):
+        if not self._arguments.get("assistant_only_loss"):
             return
-        if (chat_format := _template_with_tags(row_tokenizer.tokenizer)) is None:
-            message = (
-                f"{self.checkpoint} was trained with assistant_only_loss, and its chat template has no generation "
-                "tags. Name the template that it used with --chat-format FILE.jinja and --loss-on generation, or "
-                "give --loss-on assistant."
+        if chat_format := _template_with_tags(row_tokenizer.tokenizer):
+            settings.certain |= {"chat_format": chat_format, "loss_on": "generation"}
+        if not chat_format or not (loss_on_all or _tags_lie_in_completions(rows, row_tokenizer, chat_format)):
+            settings.unknown["loss_on"] = (
+                f"It is not known which tokens assistant_only_loss selected when {self.checkpoint} was trained. Give "
+                "the nearest value of --loss-on (assistant, last or completion), or --loss-on generation with the "
+                "template that it used as --chat-format FILE.jinja."
             )
-            settings.unknown.append(("loss_on", message))
-            return
-        settings.certain |= {"chat_format": chat_format, "loss_on": "generation"}
-        if not loss_on_all and not self.record and not _tags_lie_in_completions(rows, row_tokenizer, chat_format):
-            message = (
-                f"{self.checkpoint} was trained on the tokens that are both in the completion and inside generation "
-                "tags (assistant_only_loss), which no option selects. Give the nearest, --loss-on last or completion."
-            )
-            settings.unknown.append(("loss_on", message))
 
     def _add_trl_length(self, settings: Settings, rows: Rows, row_tokenizer: ModelTokenizer) -> None:
-        arguments = self._arguments or {}
-        length, packed = arguments.get("max_length"), arguments.get("packing")
-        if packed and (strategy := arguments.get("packing_strategy")) != "bfd":
+        length, packed = self._arguments.get("max_length"), self._arguments.get("packing")
+        if packed and (strategy := self._arguments.get("packing_strategy")) != "bfd":
             if not self.record:
                 note(f"Packing ({strategy}) split long rows over several blocks. Here each row is scored whole.")
-        elif packed or arguments.get("truncation_mode", "keep_start") == "keep_start":
+        elif packed or self._arguments.get("truncation_mode", "keep_start") == "keep_start":
             settings.certain["max_length"] = length
-        elif length and not self.record:
+        elif length:
             with capture_notes(), row_tokenizer(rows, TokenOptions(max_length=length)) as examples:
                 if examples.count(RowFlag.TRUNCATED):
-                    message = (
+                    settings.unknown["max_length"] = (
                         f"{self.checkpoint} was trained on the last {length:,} tokens of long rows (truncation_mode), "
                         "and gradattr keeps the first. Give rows of input_ids as they were cut, or set --max-length."
                     )
-                    settings.unknown.append(("max_length", message))
 
     def _add_dpo_objective(self, settings: Settings, *, is_adapter: bool) -> None:
         self._check_loss(settings, _USUAL_DPO_LOSS, "dpo")
         reference = self._reference_adapter()
-        settings.certain |= {"objective": "dpo", "beta": (self._arguments or {})["beta"], "reference": reference}
+        settings.certain |= {"objective": "dpo", "beta": self._arguments["beta"], "reference": reference}
         # The final weights in a version 1 record were saved without TRL's reference.
         if reference is None and not (is_adapter and self._trainer_saves()):
-            message = (
+            settings.unknown["reference"] = (
                 f"DPO's loss needs the model from before training, and {self.checkpoint} does not name it. "
                 f"Give {self._reference_flag}."
             )
-            settings.unknown.append(("reference", message))
 
     def _check_loss(self, settings: Settings, usual: dict[str, list[Any]], nearest: str) -> None:
         for name, values in usual.items():
-            value = (self._arguments or {}).get(name)
+            value = self._arguments.get(name)
             if value is not None and value not in values:
-                message = (
+                settings.unknown["objective"] = (
                     f"{self.checkpoint} was trained with {name}={json.dumps(value, default=str)}, a loss that "
                     f"gradattr does not compute. To score the rows by the usual one, give --objective {nearest}."
                 )
-                settings.unknown.append(("objective", message))
 
     def _trainer_saves(self) -> list[str]:
         """The folders in which the trainer itself saved this model, or its checkpoints."""
@@ -344,7 +310,7 @@ def _template_with_tags(tokenizer: Any) -> str | None:
 
         if template := get_training_chat_template(tokenizer, require_prefix_preservation=False):
             return template
-    return "auto" if tokenizer.chat_template and ChatTemplate(tokenizer, None, note).has_generation_tags else None
+    return "auto" if tokenizer.chat_template and ChatTemplate(tokenizer, None).has_generation_tags else None
 
 
 def _tags_lie_in_completions(rows: Rows, row_tokenizer: ModelTokenizer, chat_format: str) -> bool:
@@ -356,12 +322,3 @@ def _tags_lie_in_completions(rows: Rows, row_tokenizer: ModelTokenizer, chat_for
     ):
         labels = ((tagged.sequences(row)[0][1], completions.sequences(row)[0][1]) for row in range(len(tagged)))
         return all((in_tags[in_completion == IGNORED] == IGNORED).all() for in_tags, in_completion in labels)
-
-
-def _read_arguments(path: Path) -> dict[str, Any]:
-    try:
-        arguments = vars(load_tensors(path))
-    except (GradattrError, OSError, pickle.UnpicklingError, RuntimeError, EOFError, TypeError):
-        return {}
-    # An enum is loaded as an inert object, whose last argument is its value.
-    return {name: (getattr(value, "arguments", None) or [value])[-1] for name, value in arguments.items()}

@@ -16,7 +16,11 @@ from tests.tiny import token_rows
 
 ROWS, TARGETS = token_rows(12), token_rows(2, seed=1)
 MODES = ("ddp", "fsdp", "zero")
-CASES = ["Trainer", "Trainer under DeepSpeed", *(f"{verb} {mode}" for verb in ("train", "collect") for mode in MODES)]
+CASES = [
+    "Trainer",
+    "Trainer under DeepSpeed",
+    *(f"{command} {mode}" for command in ("train", "collect") for mode in MODES),
+]
 TRAINING = {"data": ROWS, "params": "lora", "batch_size": 4, "epochs": 2, "lr": 0.01, "save_every": 2}
 
 
@@ -37,17 +41,19 @@ def trainer(model_folder, folder, **settings):
 
 
 def run_case(model, folder, case):
-    out, (verb, _, mode) = folder / case.replace(" ", "-"), case.partition(" ")
-    own = out.with_name(f"{out.name}-{dist.get_rank()}")
+    out, (command, _, mode) = folder / case.replace(" ", "-"), case.partition(" ")
+    rank_out = out.with_name(f"{out.name}-{dist.get_rank()}")
     if case == "Trainer":
         trainer(model, out)
-    elif verb == "Trainer":
+    elif command == "Trainer":
         zero = {"zero_optimization": {"stage": 2}, "zero_allow_untested_optimizer": True}
         zero |= dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu"], "auto")
         trainer(model, out, deepspeed=zero, save_strategy="epoch")
-    elif verb == "train":
+    elif command == "train":
         gradattr.train(model=model, out=out, parallel=mode, **TRAINING)
-        assert_rows_equal(followed(out, own), np.load(folder / ("saved.npy" if mode == "zero" else "alone.npy")), 2e-3)
+        assert_rows_equal(
+            followed(out, rank_out), np.load(folder / ("saved.npy" if mode == "zero" else "alone.npy")), 2e-3
+        )
     else:
         expected = np.load(folder / "alone.npy")
         assert_rows_equal(followed(folder / "alone", out, parallel=mode, batch_tokens=50), expected, 1e-4)
