@@ -49,8 +49,7 @@ from gradattr.models.state import freeze_parameters
 from gradattr.store.attachments import attachments_digest
 from gradattr.store.compare import match_recorded_fingerprints
 from gradattr.store.fit import read_fit
-from gradattr.store.header import Checkpoint, Header
-from gradattr.store.probe import Probe
+from gradattr.store.header import Checkpoint, Header, Probe
 from gradattr.store.reader import open_store
 from gradattr.utils.console import note
 
