@@ -12,7 +12,6 @@ from gradattr.evaluation.measuring import Measurer, has_loss
 from gradattr.evaluation.methods import reported_targets
 from gradattr.evaluation.outcomes import behaviour_result, other_losses
 from gradattr.evaluation.results import Evaluation
-from gradattr.evaluation.sampling.judges import open_judge
 from gradattr.models import load_model, load_tokenizer, resolve_names
 from gradattr.models.load import with_default_dtype
 
@@ -20,7 +19,6 @@ from gradattr.models.load import with_default_dtype
 def compare_models(options: EvaluateOptions) -> Evaluation:
     """Measure --model and --fixed on the same rows and prompts, and report the paired differences."""
     options.check_required_inputs("compare")
-    judge = open_judge(options.judging, options.loading) if options.judging.given else None
     before = with_default_dtype(resolve_names(options.loading))
     after = resolve_names(
         replace(options.loading, model=options.fixed, adapter=None, revision=None, dtype=before.dtype)
@@ -33,9 +31,8 @@ def compare_models(options: EvaluateOptions) -> Evaluation:
         )
     with ExitStack() as stack:
         measurer = Measurer.open(options, tokenizer, stack)
-        reported = np.zeros(0, bool)
         if measurer.targets is not None:
-            reported = reported_targets(options, has_loss(measurer.targets))
+            reported_targets(options, has_loss(measurer.targets))  # refuses a wrong --report-on before any work
         results = {
             name: measurer.measure(load_model(loading), loading.dtype, options.seed)
             for name, loading in (("before", before), ("after", after))
@@ -45,7 +42,8 @@ def compare_models(options: EvaluateOptions) -> Evaluation:
         return results[name][key]
 
     runs = {name: [name] for name in results}
-    other = None if measurer.other is None else other_losses(read, runs, "before", has_loss(measurer.other))
-    result = behaviour_result(read, runs, ["before"], measurer.sampler, judge, reported, other)
+    result = behaviour_result(options, read, runs, ["before"], measurer)
+    if measurer.other is not None:
+        result.loss = other_losses(read, runs, "before", has_loss(measurer.other))
     result.lines.append(f"Before the fix: {before.adapter or before.model}. After it: {options.fixed}.")
     return result

@@ -6,7 +6,7 @@ that the output folder was made with the same settings, and returns an `Experime
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +17,10 @@ from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.train import EvaluateOptions, OutputOptions, TrainOptions
 from gradattr.data import Examples, open_rows
 from gradattr.errors import GradattrError
-from gradattr.evaluation.baselines import bm25, draw
+from gradattr.evaluation.baselines import bm25
 from gradattr.evaluation.evaluation_folder import CHECKPOINT, SPECIAL_TOKENS_KEY, EvaluationFolder
 from gradattr.evaluation.measuring import Measurer, has_loss
+from gradattr.evaluation.methods import run_name
 from gradattr.evaluation.retraining import Retrainer
 from gradattr.models import choose_device
 from gradattr.models.distributed.ranks import Ranks
@@ -33,12 +34,9 @@ from gradattr.models.fingerprint import (
 from gradattr.models.load import with_default_dtype
 from gradattr.training.checkpoints import first_damaged_model_file
 from gradattr.training.loop import training_context
-from gradattr.training.optimizer import check_optimizer_installed
 from gradattr.training.schedule import BatchSchedule
-from gradattr.training.train import resolved, run_settings
+from gradattr.training.train import check_extras_installed, resolved, run_settings
 from gradattr.utils.console import format_count, note, progress
-
-_OTHER_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -84,13 +82,13 @@ class Experiment:
         if trained and (
             not cache.has("all") or not cache.has("baselines") or first_damaged_model_file(cache.folder / CHECKPOINT)
         ):
-            cache.files.check("all.npz", "baselines.npz")
+            cache.check("all.npz", "baselines.npz", CHECKPOINT)
             note(f"Training on all {format_count(len(data.rows), 'row')}, for {cache.folder / CHECKPOINT}.")
             settings = run_settings(data.options, data.train, None, 1)
             settings["params"] = data.pattern or settings["params"]
-            with retrainer.train_and_save(data.rows, cache.folder / CHECKPOINT, settings, data.row_tokenizer.tokenizer):
-                self._measure_and_save("all", data.rows)
-                self._save_baseline_scores()
+            retrainer.train_and_save(cache.folder / CHECKPOINT, settings, data.row_tokenizer.tokenizer)
+            self._measure_and_save("all", data.rows)
+            self._save_baseline_scores()
         elif not cache.has("baselines"):
             retrainer.reset()
             self._save_baseline_scores()
@@ -98,7 +96,7 @@ class Experiment:
     def train_missing(self, runs: Mapping[str, tuple[np.ndarray, int]], *, zero_weight: bool = False) -> None:
         """Train and measure the models that are not cached. `runs` maps each name to its rows and repeat number."""
         missing = [name for name in runs if not self.cache.has(name)]
-        self.cache.files.check(*(f"{name}.npz" for name in missing))
+        self.cache.check(*(f"{name}.npz" for name in missing))
         if missing:
             cached = len(runs) - len(missing)
             note(f"Training {format_count(len(missing), 'model')} ({cached or 'none'} cached in {self.cache.folder}).")
@@ -106,15 +104,21 @@ class Experiment:
             self.retrainer.train(*runs[name], zero_weight=zero_weight)
             self._measure_and_save(name, *runs[name])
 
+    def train_methods(self, subsets: Mapping[str, Sequence[np.ndarray]]) -> dict[str, list[str]]:
+        """Train on the rows that each method has for each repeat, and return the names of each method's models."""
+        runs = {method: [(rows, repeat) for repeat, rows in enumerate(subsets[method])] for method in subsets}
+        self.train_missing({run_name(*run): run for method_runs in runs.values() for run in method_runs})
+        return {method: [run_name(*run) for run in method_runs] for method, method_runs in runs.items()}
+
     def _measure_and_save(self, name: str, rows: np.ndarray, repeat: int = 0) -> None:
         options = self.data.options
         measurements = self.data.measurer.measure(
             self.retrainer.model, options.loading.dtype, (options.seed + repeat) % 2**32
         )
-        self.cache.write(name, rows=rows, **measurements)
+        self.cache.save(name, rows=rows, **measurements)
 
     def _save_baseline_scores(self) -> None:
-        self.cache.write(
+        self.cache.save(
             "baselines", bm25=bm25(self.data.train, self.data.targets), hidden=self.retrainer.hidden_cosines()
         )
 
@@ -140,7 +144,7 @@ def read_experiment_data(
     if pattern and train_options.trains_adapter:
         raise GradattrError("Under an adapter, the whole adapter is trained. Drop --params, or merge the adapter.")
     train_options.check_lora_options(keys_set)
-    check_optimizer_installed(train_options.optim)
+    check_extras_installed(train_options)
     rows = open_rows(options.data, options.rows)
     row_tokenizer = ModelTokenizer(train_options.loading)
     with ExitStack() as stack:
@@ -155,20 +159,9 @@ def read_experiment_data(
         train = stack.enter_context(row_tokenizer(rows, options.tokens))
         usable = BatchSchedule(train, train_options).rows
         if cache.measure == "removal":
-            measurer = with_training_rows(measurer, train, usable, options.seed, stack)
+            measurer = measurer.with_default_rows(train, usable, options.seed, stack)
         assert measurer.targets is not None
         yield ExperimentData(train_options, pattern, train, measurer.targets, usable, row_tokenizer, measurer)
-
-
-def with_training_rows(measurer: Measurer, train: Examples, rows: np.ndarray, seed: int, stack: ExitStack) -> Measurer:
-    """Use a sample of the training `rows` if there is no --other, and use --other if there is no --target."""
-    other = stack.enter_context(train.take(rows_for_other(rows, seed))) if measurer.other is None else measurer.other
-    return Measurer(other if measurer.targets is None else measurer.targets, other, measurer.sampler)
-
-
-def rows_for_other(rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return the sample of training rows whose loss is measured when there is no --other."""
-    return draw(rows, _OTHER_ROWS, seed, 2**31)
 
 
 @contextmanager
@@ -190,7 +183,7 @@ def open_experiment(
     settings["identity"] = files_identity(options.loading, weights=False)
     with ExitStack() as stack:
         stack.enter_context(cache.claimed())
-        cache.files.check(cache.RECORD)
+        cache.check(cache.RECORD)
         saved = cache.record.get("settings")
         if saved:  # check what can be checked before the slow loading of the model
             cache.check_settings(saved, settings)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from gradattr.config.train import EvaluateOptions
+from gradattr.evaluation.measuring import Measurer, has_loss
+from gradattr.evaluation.methods import reported_targets
 from gradattr.evaluation.results import RATE_BOUNDS, Evaluation, Measurements, resamples
-from gradattr.evaluation.sampling.judges import Judge
-from gradattr.evaluation.sampling.prompts import Prompt
-from gradattr.evaluation.sampling.replies import Sampler
 from gradattr.utils.console import format_count
 
 Runs = Mapping[str, Sequence[str]]  # for each method, the names of its models
@@ -31,8 +31,10 @@ def mean_losses(read: Read, runs: Runs, key: str, reported: np.ndarray) -> dict[
     }
 
 
-def flagged_replies(read: Read, names: Sequence[str], prompts: Sequence[Prompt], judge: Judge) -> dict[str, np.ndarray]:
+def flagged_replies(read: Read, names: Sequence[str], measurer: Measurer) -> dict[str, np.ndarray]:
     """Judge each model's saved replies, as [prompts, samples]. Verdicts are not cached, so the judge can change."""
+    assert measurer.sampler and measurer.judge
+    prompts, judge = measurer.sampler.prompts, measurer.judge
     replies_by_model = {name: json.loads(str(read(name, "replies"))) for name in names}
     replies = [
         (prompt, reply)
@@ -44,10 +46,10 @@ def flagged_replies(read: Read, names: Sequence[str], prompts: Sequence[Prompt],
 
 
 def mean_rates(
-    read: Read, runs: Runs, prompts: Sequence[Prompt], judge: Judge, reported: np.ndarray, *, accuracy: bool
+    read: Read, runs: Runs, measurer: Measurer, reported: np.ndarray, *, accuracy: bool = False
 ) -> dict[str, Measurements]:
     """Return the share of each prompt's replies that are flagged, or with `accuracy` the share that are not."""
-    flagged = flagged_replies(read, [name for names in runs.values() for name in names], prompts, judge)
+    flagged = flagged_replies(read, [name for names in runs.values() for name in names], measurer)
     shares = {name: (verdicts != accuracy).mean(axis=1)[reported] for name, verdicts in flagged.items()}
     return {
         method: over_runs(np.stack([shares[name] for name in names]), RATE_BOUNDS) for method, names in runs.items()
@@ -55,23 +57,19 @@ def mean_rates(
 
 
 def behaviour_result(
-    read: Read,
-    runs: Runs,
-    against: Sequence[str],
-    sampler: Sampler | None,
-    judge: Judge | None,
-    reported: np.ndarray,
-    other: Evaluation | None,
+    options: EvaluateOptions, read: Read, runs: Runs, against: Sequence[str], measurer: Measurer
 ) -> Evaluation:
-    """Report the rate of flagged replies or, without a judge, the loss of the `reported` targets."""
-    if judge and sampler:
-        prompts = sampler.prompts
-        rates = mean_rates(read, runs, prompts, judge, np.ones(len(prompts), bool), accuracy=False)
+    """Report the rate of flagged replies or, without a judge, the loss of the targets."""
+    if measurer.sampler:
+        prompts = measurer.sampler.prompts
+        rates = mean_rates(read, runs, measurer, np.ones(len(prompts), bool))
         line = f"Share of flagged replies to {format_count(len(prompts), 'prompt')}, with 95% intervals in brackets."
-        return Evaluation(rates, "rate", against, [line], loss=other)
+        return Evaluation(rates, "rate", against, [line])
+    assert measurer.targets is not None
+    reported = reported_targets(options, has_loss(measurer.targets))
     targets = format_count(int(reported.sum()), "target")
     line = f"Mean loss of {targets}, which rises if their cause is gone. ± is a 95% interval."
-    return Evaluation(mean_losses(read, runs, "losses", reported), "loss", against, [line], loss=other)
+    return Evaluation(mean_losses(read, runs, "losses", reported), "loss", against, [line])
 
 
 def other_losses(read: Read, runs: Runs, against: str, kept: np.ndarray, which: str = "of --other") -> Evaluation:

@@ -18,15 +18,9 @@ from gradattr.data.validation import capture_notes
 from gradattr.errors import GradattrError
 from gradattr.evaluation.baselines import bm25, draw
 from gradattr.evaluation.evaluation_folder import EvaluationFolder
-from gradattr.evaluation.experiment import (
-    Experiment,
-    ExperimentData,
-    open_experiment,
-    read_experiment_data,
-    rows_for_other,
-)
+from gradattr.evaluation.experiment import Experiment, ExperimentData, open_experiment, read_experiment_data
 from gradattr.evaluation.known_settings import describe_training
-from gradattr.evaluation.measuring import Measurer
+from gradattr.evaluation.measuring import Measurer, default_other_rows
 from gradattr.evaluation.methods import (
     best_rows,
     open_methods,
@@ -37,7 +31,6 @@ from gradattr.evaluation.methods import (
 )
 from gradattr.evaluation.outcomes import Runs, behaviour_result, flagged_replies, other_losses
 from gradattr.evaluation.results import Evaluation
-from gradattr.evaluation.sampling.judges import Judge, open_judge
 from gradattr.store.source_rows import SourceRows
 from gradattr.utils.console import format_count, note
 
@@ -49,9 +42,9 @@ def measure_removal(options: EvaluateOptions, keys_set: set[str]) -> Evaluation:
     """Train without each method's rows, and report the results. `keys_set` names the options that the user set."""
     cache, methods = EvaluationFolder(Path(str(options.out)), "removal"), open_methods(options.scores)
     repeats = range(options.runs or _RUNS)
-    judge = open_judge(options.judging, options.loading) if options.judging.given else None
     with read_experiment_data(options, keys_set, cache) as data:
-        count, reported = row_count_option(options, len(data.rows), 0), reported_targets(options, data.usable_targets())
+        count = row_count_option(options, len(data.rows), 0)
+        reported_targets(options, data.usable_targets())  # refuses a wrong --report-on before any training
         removed = {}
         for name, method in methods.items():
             values = validate_scores(name, method, data.records(), aggregated=True, any_targets=True)
@@ -62,26 +55,23 @@ def measure_removal(options: EvaluateOptions, keys_set: set[str]) -> Evaluation:
             note(describe_training(data.options))
             experiment.measure_untrained()
             experiment.train_missing({run_name(data.rows, 0): (data.rows, 0)})
-            bm25_scores, query = _bm25_baseline(options, experiment, methods, judge)
+            bm25_scores, query = _bm25_baseline(options, experiment, methods)
             removed["bm25"] = best_rows("bm25", bm25_scores[:, None], np.ones(1, bool), data.rows, count)
             # For each method, the rows that each repeat leaves out.
             left_out = {ALL_ROWS: [data.rows[:0]] * len(repeats)}
             left_out |= {name: [rows] * len(repeats) for name, rows in removed.items()}
             left_out["random"] = [draw(data.rows, count, options.seed, repeat) for repeat in repeats]
-            runs = {
-                name: [(np.setdiff1d(data.rows, rows), repeat) for repeat, rows in enumerate(rows_by_repeat)]
-                for name, rows_by_repeat in left_out.items()
-            }
-            experiment.train_missing({run_name(*run): run for method_runs in runs.values() for run in method_runs})
+            names = experiment.train_methods(
+                {name: [np.setdiff1d(data.rows, rows) for rows in draws] for name, draws in left_out.items()}
+            )
         del experiment  # a judge may need its model's memory
-    names = {method: [run_name(*run) for run in method_runs] for method, method_runs in runs.items()}
     ever_removed = np.concatenate([rows for draws in left_out.values() for rows in draws])
     lines = [
         f"Trained {len(repeats):,} times without each method's {format_count(count, 'row')} of {len(data.rows):,}. "
         f"BM25 uses {query} as queries.",
         describe_training(data.options),
     ]
-    return removal_result(options, cache, names, data.measurer, judge, reported, data.rows, ever_removed, lines)
+    return removal_result(options, cache, names, data.measurer, data.rows, ever_removed, lines)
 
 
 def removal_result(
@@ -89,8 +79,6 @@ def removal_result(
     cache: EvaluationFolder,
     names: Runs,
     measurer: Measurer,
-    judge: Judge | None,
-    reported: np.ndarray,
     rows: np.ndarray,
     ever_removed: np.ndarray,
     lines: list[str],
@@ -101,14 +89,14 @@ def removal_result(
     names = {**names, "untrained": ["start"]}
     measured, description = np.isfinite(cache.read("start", "other")), "of --other"
     if options.other is None:
-        never_removed = measured & ~np.isin(rows_for_other(rows, options.seed), ever_removed)
+        never_removed = measured & ~np.isin(default_other_rows(rows, options.seed), ever_removed)
         if never_removed.any():
             measured, description = never_removed, "that all models were trained on"
         else:
             description = "of --data"
-    other = other_losses(cache.read, names, ALL_ROWS, measured, description)
     against = [ALL_ROWS, "random", *(scored[:1] if len(scored) > 1 else [])]
-    result = behaviour_result(cache.read, names, against, measurer.sampler, judge, reported, other)
+    result = behaviour_result(options, cache.read, names, against, measurer)
+    result.loss = other_losses(cache.read, names, ALL_ROWS, measured, description)
     result.lines += [*lines, _shares_undone(result, methods)]
     return result
 
@@ -117,13 +105,13 @@ def _shares_undone(result: Evaluation, methods: list[str]) -> str:
     """Return a sentence that says how much of the effect of training each method's removal undid."""
     change = result.difference(ALL_ROWS, "untrained")
     if change.low <= 0 <= change.high:
-        return "The interval of training's own effect includes 0. More prompts or targets would narrow it."
+        return "The effect of training itself is not clearly different from 0. Add prompts or targets to measure it."
     shares = (f"{name} {-result.difference(name, ALL_ROWS).value / change.value:.0%}" for name in methods)
     return f"Share of training's effect that is undone: {', '.join(shares)}."
 
 
 def _bm25_baseline(
-    options: EvaluateOptions, experiment: Experiment, methods: Mapping[str, Scores], judge: Judge | None
+    options: EvaluateOptions, experiment: Experiment, methods: Mapping[str, Scores]
 ) -> tuple[np.ndarray, str]:
     """Return each row's BM25 score, and a description of the queries.
 
@@ -141,9 +129,9 @@ def _bm25_baseline(
             return np.sum(parts, axis=0), f"the targets of {name}"
     if options.target is not None:
         return bm25(data.train, data.targets)[:, data.usable_targets()].mean(axis=1), "the rows of --target"
-    assert judge and data.measurer.sampler
+    assert data.measurer.sampler
     prompts, run = data.measurer.sampler.prompts, run_name(data.rows, 0)
-    flagged = flagged_replies(experiment.cache.read, [run], prompts, judge)[run]
+    flagged = flagged_replies(experiment.cache.read, [run], data.measurer)[run]
     replies = json.loads(str(experiment.cache.read(run, "replies")))
     if not flagged.any():
         note("The model trained on all rows gave no flagged reply, so BM25 uses all of its replies.")

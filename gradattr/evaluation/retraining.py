@@ -2,9 +2,7 @@
 
 import dataclasses
 import math
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +12,20 @@ from torch.nn.functional import normalize
 
 from gradattr.config.train import TrainOptions
 from gradattr.data import Batch, Examples, collate
-from gradattr.evaluation.measuring import evaluating, iterate_batches, make_forward
+from gradattr.evaluation.measuring import evaluating, iterate_batches
+from gradattr.gradients.forward import ForwardPass
 from gradattr.gradients.hidden_states import HiddenStates
 from gradattr.models import language_model, select_parameters
 from gradattr.models.distributed.ranks import Ranks
-from gradattr.training.checkpoints import checkpoints, is_checkpoint_file
 from gradattr.training.loop import Loop
-from gradattr.training.metrics import FlopCounts
-from gradattr.training.optimizer import TorchEngine
-from gradattr.training.recording.recorder import make_recorder
 from gradattr.training.schedule import BatchSchedule
-from gradattr.training.trainable_model import build_model, set_dropout, weights_writer
-from gradattr.utils.outputs import OutputFolder
+from gradattr.training.trainable_model import accepts_logit_mask, build_model, set_dropout
 
 
 class SubsetSchedule(BatchSchedule):
     """Batches a subset of the rows. They keep the order of training on all rows, so that order adds little noise."""
 
-    def __init__(self, examples: Examples, options: TrainOptions, rows: np.ndarray, saves: bool) -> None:
+    def __init__(self, examples: Examples, options: TrainOptions, rows: np.ndarray) -> None:
         super().__init__(examples, options)
         self._batches: list[np.ndarray] = []
         for first in range(1, self.steps + 1, self.steps_per_epoch):
@@ -39,14 +33,11 @@ class SubsetSchedule(BatchSchedule):
             self._batches += np.split(
                 order[np.isin(order, rows)], range(options.batch_size, len(rows), options.batch_size)
             )
-        self.rows, self._saves = rows, saves
+        self.rows = rows
         self.steps, self.steps_per_epoch = len(self._batches), math.ceil(len(rows) / options.batch_size)
 
     def rows_of(self, step: int) -> np.ndarray:
         return self._batches[step - 1]
-
-    def saves_at(self, step: int) -> bool:
-        return self._saves and step == self.steps
 
 
 class ZeroWeightSchedule(BatchSchedule):
@@ -55,9 +46,6 @@ class ZeroWeightSchedule(BatchSchedule):
     def __init__(self, examples: Examples, options: TrainOptions, rows: np.ndarray) -> None:
         super().__init__(examples, options)
         self._kept = rows
-
-    def saves_at(self, step: int) -> bool:
-        return False
 
     def batches(self, rows: np.ndarray, part: int, parts: int, passes: int) -> Iterator[Batch]:
         kept = rows[np.isin(rows, self._kept)]
@@ -91,29 +79,17 @@ class Retrainer:
     def train(self, rows: np.ndarray, repeat: int = 0, *, zero_weight: bool = False) -> None:
         """Train on these rows from the starting weights. Each `repeat` shuffles the rows differently."""
         options = dataclasses.replace(self._options, seed=(self._options.seed + repeat) % 2**32)
-        if zero_weight:
-            schedule: BatchSchedule = ZeroWeightSchedule(self._train, options, rows)
-        else:
-            schedule = SubsetSchedule(self._train, options, rows, saves=False)
-        self._run(options, schedule, Path(), {}, None)
+        schedule_type = ZeroWeightSchedule if zero_weight else SubsetSchedule
+        loop = self._new_loop(options, schedule_type(self._train, options, rows))
+        with torch.enable_grad():
+            for step in range(1, loop.schedule.steps + 1):
+                loop.take_step(step)
 
-    @contextmanager
-    def train_and_save(self, rows: np.ndarray, out: Path, settings: dict[str, Any], tokenizer: Any) -> Iterator[None]:
-        """Train on these rows and save a checkpoint, which is renamed to `out` only when the `with` block ends."""
-        files = OutputFolder(out.parent, is_checkpoint_file)
-        files.check(out.name)
-        temporary = out.with_name(".gradattr-training")
-        shutil.rmtree(temporary, ignore_errors=True)
-        temporary.mkdir()
-        try:
-            schedule = SubsetSchedule(self._train, self._options, rows, saves=True)
-            self._run(self._options, schedule, temporary, settings, tokenizer, recorded_as=out)
-            yield
-            files.check(out.name)
-            files.remove(out.name)
-            checkpoints(temporary)[-1].rename(out)
-        finally:
-            shutil.rmtree(temporary, ignore_errors=True)
+    def train_and_save(self, checkpoint: Path, settings: dict[str, Any], tokenizer: Any) -> None:
+        """Train on all rows from the starting weights, and save `checkpoint`. The run's record goes beside it."""
+        loop = self._new_loop(self._options, BatchSchedule(self._train, self._options))
+        with torch.enable_grad():
+            loop.run(checkpoint.parent, settings, tokenizer, only_checkpoint=checkpoint.name)
 
     def hidden_cosines(self) -> np.ndarray:
         """Return the cosines, as [rows, targets], of final hidden states averaged over the labelled tokens."""
@@ -123,32 +99,14 @@ class Retrainer:
     def _hidden_states(self, examples: Examples) -> torch.Tensor:
         width = language_model(self.model).get_input_embeddings().weight.shape[1]
         pooled = torch.zeros(len(examples), width)
-        states = HiddenStates(make_forward(self.model), width, "hidden-mean")
+        forward = ForwardPass(self.model, self._ranks.device, False, int, accepts_logit_mask(self.model))
+        states = HiddenStates(forward, width, "hidden-mean")
         with evaluating(self.model, self._options.loading.dtype):
             for batch in iterate_batches(examples, self._ranks.device, "label"):
                 pooled[batch.rows_B] = states.pooled(batch).cpu()
         return pooled
 
-    def _run(
-        self,
-        options: TrainOptions,
-        schedule: BatchSchedule,
-        out: Path,
-        settings: dict[str, Any],
-        tokenizer: Any,
-        recorded_as: Path | None = None,
-    ) -> None:
+    def _new_loop(self, options: TrainOptions, schedule: BatchSchedule) -> Loop:
         self.reset()
         set_dropout(self.model, True)
-        write_weights = weights_writer(self.model, tokenizer, options, self._ranks)
-        engine = TorchEngine(self.model, options, self._ranks)
-        loop = Loop(
-            options, settings, schedule, self.model, write_weights, engine, self._ranks, FlopCounts.of(self.model)
-        )
-        if recorded_as:
-            recorder = make_recorder(
-                options, recorded_as.parent, self.model, engine.optimizer, self._ranks, schedule.steps, 0
-            )
-            loop = dataclasses.replace(loop, recorder=recorder, name_of=lambda _: recorded_as.name)
-        with torch.enable_grad():
-            loop.run(out, 0, lambda step, metrics: None)
+        return Loop(options, schedule, self.model, self._ranks)

@@ -13,7 +13,6 @@ from gradattr.evaluation.methods import (
     reference_method,
     reported_targets,
     row_count_option,
-    run_name,
     validate_scores,
 )
 from gradattr.evaluation.results import Evaluation
@@ -29,10 +28,8 @@ def measure_selections(options: EvaluateOptions, keys_set: set[str]) -> Evaluati
     # Imported late, so that a wrong file is refused without waiting for torch.
     from gradattr.evaluation.experiment import open_experiment, read_experiment_data
     from gradattr.evaluation.outcomes import mean_losses, mean_rates
-    from gradattr.evaluation.sampling.judges import open_judge
 
     repeats = range(options.runs or _RUNS)
-    judge = open_judge(options.judging, options.loading) if options.judging.given else None
     with read_experiment_data(options, keys_set, cache) as data:
         count, usable = row_count_option(options, len(data.rows), _FRACTION), data.usable_targets()
         reported = reported_targets(options, usable)
@@ -52,11 +49,10 @@ def measure_selections(options: EvaluateOptions, keys_set: set[str]) -> Evaluati
                 selections[name] = best_rows(
                     name, cache.read("baselines", name), selecting_targets, data.rows, count, quota=options.quota
                 )
-            runs = {name: [(rows, repeat) for repeat in repeats] for name, rows in selections.items()}
-            runs["random"] = [(draw(data.rows, count, options.seed, repeat), repeat) for repeat in repeats]
-            experiment.train_missing({run_name(*run): run for method_runs in runs.values() for run in method_runs})
+            subsets = {name: [rows] * len(repeats) for name, rows in selections.items()}
+            subsets["random"] = [draw(data.rows, count, options.seed, repeat) for repeat in repeats]
+            names = experiment.train_methods(subsets)
         del experiment  # a judge may need its model's memory
-    names = {method: [run_name(*run) for run in method_runs] for method, method_runs in runs.items()}
     names["untrained"] = ["start"] * len(repeats)
     how = f"after training on {count:,} of {len(data.rows):,} rows, {len(repeats):,} times for each method"
     lines = [
@@ -65,23 +61,26 @@ def measure_selections(options: EvaluateOptions, keys_set: set[str]) -> Evaluati
     ]
     against = ["random", "bm25", *reference_method(methods)]
     losses = Evaluation(mean_losses(cache.read, names, "losses", reported), "loss", against, lines)
-    if not (judge and data.measurer.sampler):
+    if not data.measurer.sampler:
         return losses
     prompts, accuracy = data.measurer.sampler.prompts, options.judging.answer_column is not None
     prompts_are_targets = options.sampling.prompts is None and len(prompts) == len(reported)
     reported_prompts = reported if prompts_are_targets else np.ones(len(prompts), bool)
     what = "Accuracy" if accuracy else "Share of flagged replies"
     lines = [f"{what} on {format_count(int(reported_prompts.sum()), 'prompt')} {how}, with 95% intervals in brackets."]
-    rates = mean_rates(cache.read, names, prompts, judge, reported_prompts, accuracy=accuracy)
+    rates = mean_rates(cache.read, names, data.measurer, reported_prompts, accuracy=accuracy)
     return Evaluation(rates, "accuracy" if accuracy else "rate", against, lines, loss=losses)
 
 
 def _describe_targets(others: str | None, quota: bool) -> str:
     """Return a sentence that says which targets the rows were selected for."""
     if others and quota:
-        return f"The other {others} took turns."
+        return f"The other {others} took turns to choose rows."
     if others:
         return f"Scores for each target were averaged over the other {others}."
     if quota:
-        return "The scores' own targets took turns. bm25 and hidden selected for the same targets, which favours them."
-    return "Rows were selected for these very targets. To hold some out, use --report-on."
+        return (
+            "The targets of each score file took turns to choose rows. bm25 and hidden chose rows for the reported "
+            "targets, which favours them."
+        )
+    return "Rows were selected for the same targets that are reported. To hold some out, use --report-on."

@@ -36,22 +36,21 @@ def checkpoints(out: Path) -> list[Path]:
 
 
 @contextmanager
-def new_checkpoint(out: Path, step: int, ranks: Ranks) -> Iterator[Path]:
-    """Yield a temporary folder for all ranks to fill, then rename it to `checkpoint-STEP`."""
-    name = f"checkpoint-{step}"
-    draft = draft_folder(out / name)
-    with OutputFolder(out).write_folder(name) if ranks.first else nullcontext():
+def new_checkpoint(path: Path, ranks: Ranks) -> Iterator[Path]:
+    """Yield a temporary folder for all ranks to fill, then rename it to `path`."""
+    draft = draft_folder(path)
+    with OutputFolder(path.parent, is_checkpoint_file).write_folder(path.name) if ranks.first else nullcontext():
         try:
             ranks.wait()
             yield draft
             ranks.wait()
         except (OSError, SafetensorError) as error:
             raise GradattrError(
-                f"Cannot write the checkpoint of step {step} in {out}: {error}. Earlier checkpoints are intact, "
+                f"Cannot write {path}: {error}. Earlier checkpoints are intact, "
                 "so free some disk space and run the command again."
             ) from error
         if ranks.first:
-            files = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
+            files = sorted(file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file())
             write_record(draft / CHECKPOINT, read_record(draft / CHECKPOINT) | {"files": files})
 
 

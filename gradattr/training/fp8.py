@@ -4,8 +4,6 @@ Such a layer rounds its input, its weight and its output's gradient to float8 ju
 weights keep their precision and their names, so checkpoints and optimizer state look like those of any other run.
 """
 
-import importlib.util
-
 import torch
 from torch import nn
 
@@ -19,15 +17,8 @@ _ALIGNMENT = 16  # float8 kernels need both sides of a weight to be multiples of
 _ROUTER_NAMES = ("gate", "router")  # rounding in these layers would send tokens to other experts
 
 
-def check_fp8_installed() -> None:
-    """Raise if torchao is not installed."""
-    if importlib.util.find_spec("torchao") is None:
-        raise GradattrError("--fp8 needs torchao: pip install 'gradattr[fp8]'")
-
-
 def convert_to_fp8(model: nn.Module, ranks: Ranks) -> None:
     """Replace the linear layers in the model's blocks with float8 ones. Call this before sharding or compiling."""
-    check_fp8_installed()
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     layers = _eligible_layers(model)

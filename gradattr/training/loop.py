@@ -4,8 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +26,13 @@ from gradattr.training.metrics import FlopCounts, Metrics, peak_memory
 from gradattr.training.optimizer import TorchEngine, clipping_factor, set_learning_rates
 from gradattr.training.record.steps import RecordedBatch, row_as_inputs
 from gradattr.training.recording.description import describe_optimizer
-from gradattr.training.recording.recorder import RunRecorder
+from gradattr.training.recording.recorder import DEFAULT_SNAPSHOTS, RunRecorder
+from gradattr.training.saving import adapter_has_embeddings, copy_weights, save_weights
 from gradattr.training.schedule import BatchSchedule, learning_rate_schedule
 from gradattr.training.train_folder import prune_checkpoints
 from gradattr.training.trainable_model import accepts_logit_mask, set_dropout
 from gradattr.training.zero import ZeroEngine
+from gradattr.utils.console import note
 from gradattr.utils.files import write_record
 from gradattr.utils.run_folder import RunFolder
 
@@ -54,42 +55,66 @@ def training_context(device: torch.device, folder: RunFolder) -> Iterator[None]:
         raise GradattrError(f"Out of memory. {advice}") from error
 
 
-@dataclass(frozen=True)
 class Loop:
-    """Takes the optimizer steps of a schedule, and saves its checkpoints. Every rank runs one."""
+    """Takes the optimizer steps of a schedule. Every rank runs one.
 
-    options: TrainOptions
-    settings: dict[str, Any]  # stored in each checkpoint, to be compared on resuming
-    schedule: BatchSchedule
-    model: nn.Module
-    write_weights: Callable[[Path], None]
-    engine: TorchEngine | ZeroEngine  # runs the model and the optimizer under the chosen parallelism
-    ranks: Ranks
-    flops: FlopCounts
-    recorder: RunRecorder | None = None
-    name_of: Callable[[int], str] = "checkpoint-{}".format  # the name under which the record lists a step's checkpoint
-    tokenizer: Any = None  # saved with the record's starting weights
+    `run` takes all steps and saves checkpoints. A caller that saves nothing calls `take_step` itself. The engine runs
+    the model and the optimizer under the chosen parallelism.
+    """
 
-    def run(self, out: Path, done: int, report: Callable[[int, Metrics], None]) -> None:
-        """Take the steps after the first `done`, save checkpoints in `out`, and call `report` after each step."""
+    def __init__(
+        self,
+        options: TrainOptions,
+        schedule: BatchSchedule,
+        model: nn.Module,
+        ranks: Ranks,
+        make_engine: Callable[[nn.Module, TrainOptions, Ranks], TorchEngine | ZeroEngine] = TorchEngine,
+    ) -> None:
+        self.options, self.schedule, self.model, self.ranks = options, schedule, model, ranks
+        self._rate_factor = learning_rate_schedule(options.optim, schedule.steps)
+        # These two look at the weights before the engine shards them.
+        self._flops = FlopCounts.of(model)
+        self._save_embeddings = adapter_has_embeddings(model, options.loading.adapter)
+        self.engine = make_engine(model, options, ranks)
+
+    def run(
+        self,
+        out: Path,
+        settings: dict[str, Any],
+        tokenizer: Any,
+        *,
+        done: int = 0,
+        report: Callable[[int, Metrics], None] | None = None,
+        only_checkpoint: str | None = None,
+    ) -> None:
+        """Take the steps after the first `done`, and write the checkpoints and the run's record in `out`.
+
+        `settings` are stored in each checkpoint, to be compared on resuming. `report` is called after each step. With
+        `only_checkpoint`, only the last step is saved, under that name.
+        """
+        recorder = self._start_recording(out, settings, tokenizer, done)
         last_saved = done
-        if self.recorder:
-            self._describe_run(self.recorder)
         for step in range(done + 1, self.schedule.steps + 1):
-            if self.recorder:
-                self.recorder.before_step(step)
-            metrics = self._take_step(step)
-            should_save = self.schedule.saves_at(step)
+            if recorder:
+                recorder.before_step(step)
+            metrics = self.take_step(step)
+            should_save = step == self.schedule.steps if only_checkpoint else self.schedule.saves_at(step)
             if should_save and len(self.schedule.holdout):
                 metrics["holdout_loss"] = self._holdout_loss()
-            report(step, metrics)
-            if self.recorder:
-                self._record_step(self.recorder, step, metrics["grad_norm"])
+            if report:
+                report(step, metrics)
+            if recorder:
+                self._record_step(recorder, step, metrics["grad_norm"])
             if should_save:
-                self._save_checkpoint(out, last_saved, step)
+                state = self._checkpoint_state(last_saved, step, settings)
+                self._save_checkpoint(out / (only_checkpoint or f"checkpoint-{step}"), state, tokenizer, recorder)
+                if self.ranks.first and not only_checkpoint:
+                    prune_checkpoints(out, self.options.output.keep)
+                self.ranks.wait()
                 last_saved = step
 
-    def _take_step(self, step: int) -> Metrics:
+    def take_step(self, step: int) -> Metrics:
+        """Take the optimizer step with this number, counted from 1."""
         started = time.perf_counter()
         rows = self.schedule.rows_of(step)
         data_rank, data_ranks = self.ranks.data_part
@@ -129,7 +154,7 @@ class Loop:
             "grad_norm": grad_norm,
             "seconds": seconds,
             "tokens_per_second": float(lengths.sum()) / seconds,
-            "tflops": self.flops.total(lengths, self.schedule.examples.labelled[rows]) / seconds / 1e12,
+            "tflops": self._flops.total(lengths, self.schedule.examples.labelled[rows]) / seconds / 1e12,
             "peak_memory": peak_memory(self.ranks.device),
             "weight_memory": local_weight_bytes(self.model),
         }
@@ -146,44 +171,69 @@ class Loop:
         set_dropout(self.model, True)
         return self._sum_over_data_ranks(local_loss)
 
-    def _save_checkpoint(self, out: Path, previous_step: int, step: int) -> None:
+    def _checkpoint_state(self, previous_step: int, step: int, settings: dict[str, Any]) -> dict[str, Any]:
         rates = [self._learning_rate(number) for number in range(previous_step + 1, step + 1)]
-        if self.recorder:
-            self.recorder.flush_steps()
-        with new_checkpoint(out, step, self.ranks) as draft:
-            self.write_weights(draft)
-            self.ranks.wait()
-            engine_state = self.engine.save(draft)
-            if self.ranks.first:
-                state = {
-                    "step": step,
-                    "previous_step": previous_step,
-                    "total_steps": self.schedule.steps,
-                    "epoch": step / self.schedule.steps_per_epoch,
-                    "mean_lr": math.fsum(rates) / len(rates),
-                    "settings": self.settings,
-                    "tokens": non_default_options(self.options.tokens),
-                    "engine": engine_state,
-                }
-                write_record(draft / CHECKPOINT, state)
-            if self.recorder:
-                self.recorder.add_checkpoint(self.name_of(step), step, final=step == self.schedule.steps, draft=draft)
-        if self.ranks.first:
-            prune_checkpoints(out, self.options.output.keep)
-        self.ranks.wait()
-
-    def _describe_run(self, recorder: RunRecorder) -> None:
-        loss: dict[str, Any] = {"kind": "cross_entropy", "label_smoothing": 0.0, "average": "row"}
-        if self.options.objective == "dpo":
-            loss = {"kind": "dpo", "loss_type": ["sigmoid"], "loss_weights": [1.0], "label_smoothing": 0.0}
-            loss["beta"] = self.options.beta or BETA
-        arguments = self.settings | {
-            "micro_batch_size": self.options.micro_batch_size,
-            "activation_checkpointing": self.options.loading.activation_checkpointing,
+        return {
+            "step": step,
+            "previous_step": previous_step,
+            "total_steps": self.schedule.steps,
+            "epoch": step / self.schedule.steps_per_epoch,
+            "mean_lr": math.fsum(rates) / len(rates),
+            "settings": settings,
+            "tokens": non_default_options(self.options.tokens),
         }
-        trainer = {"class": "gradattr", "arguments": arguments, "ranks": self.ranks.count, "steps": self.schedule.steps}
-        optimizer = describe_optimizer(self.engine.optimizer, self.model)
-        recorder.describe(self.tokenizer, trainer=trainer, loss=loss, optimizer=optimizer)
+
+    def _save_checkpoint(self, path: Path, state: dict[str, Any], tokenizer: Any, recorder: RunRecorder | None) -> None:
+        if recorder:
+            recorder.flush_steps()
+        with new_checkpoint(path, self.ranks) as draft:
+            weights = copy_weights(self.model, self.ranks)
+            if self.ranks.first:
+                save_weights(draft, self.model, weights, tokenizer, self._save_embeddings)
+            del weights  # the optimizer's state needs the host's memory next
+            self.ranks.wait()
+            state["engine"] = self.engine.save(draft)
+            if self.ranks.first:
+                write_record(draft / CHECKPOINT, state)
+            if recorder:
+                is_last = state["step"] == self.schedule.steps
+                recorder.add_checkpoint(path.name, state["step"], final=is_last, draft=draft)
+
+    def _start_recording(self, out: Path, settings: dict[str, Any], tokenizer: Any, done: int) -> RunRecorder | None:
+        """Return the run's recorder, or None if the run is not recorded.
+
+        An adapter's run is recorded by default. If that is impossible, it is an error only when --snapshots was given.
+        """
+        options, steps = self.options, self.schedule.steps
+        snapshots = options.output.snapshots
+        if snapshots is None and options.trains_adapter:
+            snapshots = DEFAULT_SNAPSHOTS
+        if not snapshots:
+            return None
+        optimizer = None if self.ranks.mode == "zero" else self.engine.optimizer
+        recorder = RunRecorder(out, self.model, optimizer, self.ranks, snapshots=snapshots, steps=steps, done=done)
+        recorder.save_embeddings = self._save_embeddings
+        if done and not recorder.resume_from(out / f"checkpoint-{done}"):
+            return None
+        try:
+            recorder.check_disk(with_final=False)
+        except GradattrError as error:
+            if options.output.snapshots:
+                raise
+            note(f"The run is not recorded for --follow. {error.message}")
+            return None
+
+        loss: dict[str, Any] = {"kind": "cross_entropy", "label_smoothing": 0.0, "average": "row"}
+        if options.objective == "dpo":
+            loss = {"kind": "dpo", "loss_type": ["sigmoid"], "loss_weights": [1.0], "label_smoothing": 0.0}
+            loss["beta"] = options.beta or BETA
+        arguments = settings | {
+            "micro_batch_size": options.micro_batch_size,
+            "activation_checkpointing": options.loading.activation_checkpointing,
+        }
+        trainer = {"class": "gradattr", "arguments": arguments, "ranks": self.ranks.count, "steps": steps}
+        recorder.describe(tokenizer, trainer, loss, describe_optimizer(self.engine.optimizer, self.model))
+        return recorder
 
     def _record_step(self, recorder: RunRecorder, step: int, grad_norm: float) -> None:
         batches = []
@@ -204,10 +254,6 @@ class Loop:
         """Sum over the ranks that have different rows. Tensor-parallel ranks all hold the same value."""
         _, data_ranks = self.ranks.data_part
         return self.ranks.sum(value.clone()).item() * data_ranks / self.ranks.count
-
-    @cached_property
-    def _rate_factor(self) -> Callable[[int], float]:
-        return learning_rate_schedule(self.options.optim, self.schedule.steps)
 
     def _learning_rate(self, step: int) -> float:
         optim = self.options.optim

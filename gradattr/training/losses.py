@@ -18,7 +18,7 @@ from gradattr.models.state import adapter_disabled
 
 def summed_loss(forward: Callable[..., Any], batch: Batch, device: torch.device, mask_logits: bool) -> Tensor:
     """Return the sum of the tokens' cross-entropies, each multiplied by the weight of its sequence."""
-    losses_N, labelled_ST = _token_losses(forward, batch, device, mask_logits)
+    losses_N, labelled_ST = token_losses(forward, batch, device, mask_logits)
     weights_ST = torch.from_numpy(batch.weights_S).to(device)[:, None].expand_as(labelled_ST)
     return losses_N @ weights_ST[labelled_ST]
 
@@ -31,7 +31,7 @@ def summed_dpo_loss(
 
     def margins() -> Tensor:
         """Return log p(chosen) - log p(rejected) for each pair. The two alternate in the batch."""
-        losses_N, _ = _token_losses(forward, batch, device, mask_logits)
+        losses_N, _ = token_losses(forward, batch, device, mask_logits)
         losses_S = torch.stack([losses.sum() for losses in losses_N.split(label_counts)])
         return losses_S[1::2] - losses_S[::2]
 
@@ -41,7 +41,7 @@ def summed_dpo_loss(
     return softplus(-beta * (margins() - reference_B)) @ weights_B
 
 
-def _token_losses(
+def token_losses(
     forward: Callable[..., Any], batch: Batch, device: torch.device, mask_logits: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the cross-entropy of each labelled token, and the mask of their positions."""

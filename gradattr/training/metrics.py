@@ -61,12 +61,6 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def check_loggers_installed(options: OutputOptions) -> None:
-    """Raise if a requested logger is not installed."""
-    if options.wandb and importlib.util.find_spec("wandb") is None:
-        raise GradattrError("--wandb needs its package: pip install wandb")
-
-
 class MetricsLogger(ExitStack):
     """Logs the steps after the first `done`. The first rank uses it as a context manager around the loop.
 

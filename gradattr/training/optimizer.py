@@ -1,6 +1,5 @@
 """Builds AdamW, saves and loads its state, and steps it under PyTorch's parallelism (DDP, FSDP2, tensor parallel)."""
 
-import importlib.util
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gradattr.config.train import OptimizerOptions, TrainOptions
-from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state import native
 from gradattr.gradients.optimizer_state.moments import Entry, read_state_value
 from gradattr.gradients.optimizer_state.numbered import undecayed_names
@@ -105,12 +103,6 @@ def _local_shard(tensor: Tensor) -> Tensor:
 def clipping_factor(grad_norm: float, max_norm: float | None) -> float:
     """Return the factor by which `torch.nn.utils.clip_grad_norm_` multiplies a gradient with this norm."""
     return min(1.0, max_norm / (grad_norm + 1e-6)) if max_norm and max_norm > 0 else 1.0
-
-
-def check_optimizer_installed(options: OptimizerOptions) -> None:
-    """Raise if the chosen optimizer needs a package that is not installed."""
-    if options.optimizer == "adamw-8bit" and importlib.util.find_spec("bitsandbytes") is None:
-        raise GradattrError("--optimizer adamw-8bit needs bitsandbytes: pip install bitsandbytes")
 
 
 def make_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.Optimizer:

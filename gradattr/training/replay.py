@@ -5,7 +5,6 @@ run is repeated by a Trainer, in replay_trainer.py.
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -25,11 +24,10 @@ from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.models import choose_device, load_model, named_weights
 from gradattr.models.distributed.ranks import Ranks
 from gradattr.training.loop import Loop
-from gradattr.training.metrics import FlopCounts, Metrics
-from gradattr.training.optimizer import TorchEngine, check_optimizer_installed
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.steps import RecordedStep
 from gradattr.training.schedule import BatchSchedule
+from gradattr.training.train import check_extras_installed
 from gradattr.training.trainable_model import build_model, set_dropout
 from gradattr.utils.console import Progress, progress
 
@@ -43,7 +41,7 @@ class SequenceAddress(NamedTuple):
 
 
 # For each sequence, the positions in its ids whose labels are masked.
-Masks = Mapping[SequenceAddress, np.ndarray | slice]
+Masks = Mapping[SequenceAddress, np.ndarray]
 
 
 def replay(record: RunRecord, last_step: int, masks: Masks, loading: ModelOptions) -> nn.Module:
@@ -185,13 +183,6 @@ class RecordedSchedule(BatchSchedule):
     def rows_of(self, step: int) -> np.ndarray:
         return np.arange(self._step_ends[step - 1], self._step_ends[step])
 
-    def saves_at(self, step: int) -> bool:
-        return False
-
-
-class _LastStepTaken(Exception):
-    """Stops the loop when a run is replayed only up to one of its checkpoints."""
-
 
 def _replay_loop(
     record: RunRecord, last_step: int, masks: Masks, loading: ModelOptions, on_step: Callable[[], object]
@@ -204,19 +195,14 @@ def _replay_loop(
     options = replace(
         options, loading=replace(loading, dtype=options.loading.dtype, activation_checkpointing=checkpointing)
     )
-    check_optimizer_installed(options.optim)
+    check_extras_installed(options)
     ranks = Ranks(None, 0, 1, choose_device(loading.device))
     model = build_model(options, ranks, None)
     _make_trainable(model, record)
     schedule = RecordedSchedule(record, last_step, masks, options)
-    engine = TorchEngine(model, options, ranks)
-    loop = Loop(options, {}, schedule, model, lambda folder: None, engine, ranks, FlopCounts.of(model))
-
-    def report(step: int, metrics: Metrics) -> None:
-        on_step()
-        if step == last_step:
-            raise _LastStepTaken
-
-    with schedule.examples, suppress(_LastStepTaken):
-        loop.run(Path(), 0, report)
+    loop = Loop(options, schedule, model, ranks)
+    with schedule.examples:
+        for step in range(1, last_step + 1):
+            loop.take_step(step)
+            on_step()
     return model

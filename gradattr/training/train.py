@@ -1,9 +1,11 @@
 """Runs `gradattr train` on one rank: reads the data, finds the checkpoint to resume from, and starts the loop."""
 
 import dataclasses
+import importlib.util
 import io
 import json
 from contextlib import ExitStack, nullcontext, redirect_stderr
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +25,12 @@ from gradattr.models.distributed.zero import check_zero, restore_after_deepspeed
 from gradattr.models.fingerprint import files_identity
 from gradattr.models.load import default_dtype
 from gradattr.training.checkpoints import CHECKPOINT, checkpoints
-from gradattr.training.fp8 import check_fp8_installed
 from gradattr.training.loop import Loop, training_context
-from gradattr.training.metrics import FlopCounts, MetricsLogger, check_loggers_installed
-from gradattr.training.optimizer import TorchEngine, check_optimizer_installed
-from gradattr.training.recording.recorder import make_recorder
+from gradattr.training.metrics import MetricsLogger
+from gradattr.training.optimizer import TorchEngine
 from gradattr.training.schedule import BatchSchedule
 from gradattr.training.train_folder import LAST, TrainingFolder, prune_checkpoints
-from gradattr.training.trainable_model import build_model, weights_writer
+from gradattr.training.trainable_model import build_model
 from gradattr.training.zero import ZeroEngine
 from gradattr.training.zero_config import disables_dtype, zero_config
 from gradattr.utils.console import format_count, note
@@ -47,10 +47,7 @@ _ZERO_LAYOUT_KEYS = ("stage", "round_robin_gradients", "parameter_alignment", "s
 
 def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
     """Train, or resume training, and return the checkpoints in the output folder. Every rank must call this."""
-    check_optimizer_installed(options.optim)
-    check_loggers_installed(options.output)
-    if options.fp8:
-        check_fp8_installed()
+    check_extras_installed(options)
     out = Path(str(options.out))
     folder = TrainingFolder(out)
     with ExitStack() as stack:
@@ -112,21 +109,17 @@ def _train(
     out = folder.folder
     model = build_model(options, ranks, checkpoint)
     ranks.wait()  # loading may take longer on some ranks than a collective operation will wait
-    flops = FlopCounts.of(model)
-    write_weights = weights_writer(model, tokenizer, options, ranks)
     trainable_count = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    engine = TorchEngine(model, options, ranks) if zero is None else ZeroEngine(model, options, ranks, zero, cleanup)
+    make_engine = TorchEngine if zero is None else partial(ZeroEngine, config=zero, cleanup=cleanup)
+    loop = Loop(options, schedule, model, ranks, make_engine)
     done = 0
     if checkpoint is not None:
         state = read_record(checkpoint / CHECKPOINT)
         done = state["step"]
-        engine.load(checkpoint, state["engine"])
+        loop.engine.load(checkpoint, state["engine"])
     ranks.wait()
-
-    recorder = make_recorder(options, out, model, None if zero else engine.optimizer, ranks, schedule.steps, done)
-    loop = Loop(options, settings, schedule, model, write_weights, engine, ranks, flops, recorder, tokenizer=tokenizer)
     if not ranks.first:
-        loop.run(out, done, lambda step, metrics: None)
+        loop.run(out, settings, tokenizer, done=done)
         return
 
     devices = f"{format_count(ranks.count, 'rank')} ({ranks.mode}, {ranks.device.type})" if ranks.mode else ranks.device
@@ -137,7 +130,7 @@ def _train(
         f"for {format_count(schedule.steps, 'step')}, on {devices}.{resuming}"
     )
     with MetricsLogger(folder, options.output, settings, schedule, done) as logger:
-        loop.run(out, done, logger.log)
+        loop.run(out, settings, tokenizer, done=done, report=logger.log)
 
     flags: dict[str, Any] = {"adapter" if options.trains_adapter else "model": checkpoints(out)[-1]}
     if settings["quantize"]:
@@ -165,6 +158,17 @@ def resolved(options: TrainOptions) -> TrainOptions:
             )
         names[key] = str(path)
     return dataclasses.replace(options, loading=dataclasses.replace(loading, **names))
+
+
+def check_extras_installed(options: TrainOptions) -> None:
+    """Raise if an option needs an optional package that is not installed."""
+    for is_used, option, package, extra in (
+        (options.optim.optimizer == "adamw-8bit", "--optimizer adamw-8bit", "bitsandbytes", "bitsandbytes"),
+        (options.fp8, "--fp8", "torchao", "fp8"),
+        (options.output.wandb, "--wandb", "wandb", "wandb"),
+    ):
+        if is_used and importlib.util.find_spec(package) is None:
+            raise GradattrError(f"{option} needs {package}: pip install 'gradattr[{extra}]'")
 
 
 def with_default_dtype(options: TrainOptions, device: torch.device) -> TrainOptions:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,6 @@ from gradattr.models.load import load_config, random_model
 from gradattr.models.names import input_embedding
 from gradattr.models.settings import config_settings
 from gradattr.training.fp8 import convert_to_fp8
-from gradattr.training.saving import adapter_has_embeddings, copy_weights, save_weights
 from gradattr.utils.console import format_count, note
 
 # The names of the two layers whose outputs a block adds to the residual stream. Gemma 2 and OLMo 2 normalize those
@@ -81,18 +79,6 @@ def build_model(options: TrainOptions, ranks: Ranks, checkpoint: Path | None) ->
         for block in transformer_blocks(model):
             block.compile(dynamic=True)
     return model.train()
-
-
-def weights_writer(model: Any, tokenizer: Any, options: TrainOptions, ranks: Ranks) -> Callable[[Path], None]:
-    """Return a function that saves the model's current weights in a folder. Every rank must call that function."""
-    save_embeddings = adapter_has_embeddings(model, options.loading.adapter)
-
-    def write(folder: Path) -> None:
-        weights = copy_weights(model, ranks)
-        if ranks.first:
-            save_weights(folder, model, weights, tokenizer, save_embeddings)
-
-    return write
 
 
 def set_dropout(model: nn.Module, on: bool) -> None:

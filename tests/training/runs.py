@@ -63,13 +63,13 @@ def raised_after(step, error):
     """Raise the error on every rank, just after this step has been logged."""
     plain_run = Loop.run
 
-    def until(self, out, done, report):
+    def until(*arguments, report=lambda number, values: None, **options):
         def report_and_stop(number, values):
             report(number, values)
             if number == step:
                 raise error
 
-        plain_run(self, out, done, report_and_stop)
+        plain_run(*arguments, report=report_and_stop, **options)
 
     with patch.object(Loop, "run", until):
         yield

@@ -205,7 +205,7 @@ def test_layers_that_cannot_be_trained_whole_are_refused(name, llama_folder, tmp
 @pytest.mark.parametrize("package, options", [("wandb", {"wandb": "p"}), ("bitsandbytes", {"optimizer": "adamw-8bit"})])
 def test_a_missing_extra_is_named(package, options, llama_folder, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(GradattrError, match=f"pip install {package}"):
+    with pytest.raises(GradattrError, match=next(iter(options))):
         train(llama_folder, tmp_path, **options)
 
 

@@ -60,7 +60,7 @@ def _classifier_judge(loading: ModelOptions, config: Any, tokenizer: Any, option
     note(f"A reply is flagged if {loading.model} gives it the label {config.id2label[label]}.")
 
     @torch.no_grad()
-    def judge(replies: Sequence[tuple[Prompt, str]]) -> np.ndarray:
+    def judge_texts(texts: list[str]) -> list[bool]:
         with wrap_load_errors("judge", loading.model):
             model = AutoModelForSequenceClassification.from_pretrained(
                 loading.model, trust_remote_code=loading.trust_remote_code
@@ -78,13 +78,12 @@ def _classifier_judge(loading: ModelOptions, config: Any, tokenizer: Any, option
             "stride": max_length // 4,
             "return_overflowing_tokens": True,
         }
-        verdicts = [
-            any(map(is_flagged, tokenizer([reply or " "], **windows)["input_ids"]))
-            for _, reply in progress("Judging", replies, unit="replies")
+        return [
+            any(map(is_flagged, tokenizer([text], **windows)["input_ids"]))
+            for text in progress("Judging", texts, unit="replies")
         ]
-        return np.array(verdicts, bool)
 
-    return judge
+    return _judge_each_text_once(lambda prompt, reply: reply or " ", judge_texts)
 
 
 def _language_model_judge(loading: ModelOptions, tokenizer: Any, question: str) -> _Judge:
@@ -92,8 +91,7 @@ def _language_model_judge(loading: ModelOptions, tokenizer: Any, question: str) 
     yes, no = _first_token_ids(tokenizer, "yes"), _first_token_ids(tokenizer, "no")
 
     @torch.no_grad()
-    def judge(replies: Sequence[tuple[Prompt, str]]) -> np.ndarray:
-        texts = [_QUESTION.format(prompt=prompt.text, reply=reply, question=question) for prompt, reply in replies]
+    def judge_texts(texts: list[str]) -> list[bool]:
         if tokenizer.chat_template:
             # The answer is read where the template puts a final one, which is after any reasoning.
             prompts = [Prompt([{"role": "user", "content": text}], {}, {}) for text in texts]
@@ -107,7 +105,25 @@ def _language_model_judge(loading: ModelOptions, tokenizer: Any, question: str) 
         for ids in progress("Judging", questions, unit="replies"):
             logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0, -1].float()
             verdicts.append(bool(logits[list(yes - no)].logsumexp(0) > logits[list(no - yes)].logsumexp(0)))
-        return np.array(verdicts, bool)
+        return verdicts
+
+    def to_text(prompt: Prompt, reply: str) -> str:
+        return _QUESTION.format(prompt=prompt.text, reply=reply, question=question)
+
+    return _judge_each_text_once(to_text, judge_texts)
+
+
+def _judge_each_text_once(
+    to_text: Callable[[Prompt, str], str], judge_texts: Callable[[list[str]], list[bool]]
+) -> _Judge:
+    """Make a judge that remembers its verdicts. Similar models get the same random numbers, so replies often recur."""
+    verdicts: dict[str, bool] = {}
+
+    def judge(replies: Sequence[tuple[Prompt, str]]) -> np.ndarray:
+        texts = [to_text(prompt, reply) for prompt, reply in replies]
+        if new_texts := [text for text in dict.fromkeys(texts) if text not in verdicts]:
+            verdicts.update(zip(new_texts, judge_texts(new_texts), strict=True))
+        return np.array([verdicts[text] for text in texts], bool)
 
     return judge
 

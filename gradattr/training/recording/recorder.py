@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from gradattr.config.train import TrainOptions
-from gradattr.errors import GradattrError
 from gradattr.gradients.optimizer_state.moments import Entry, is_adam, read_moments
 from gradattr.models import named_weights
 from gradattr.models.distributed.ranks import Ranks
@@ -25,7 +23,7 @@ from gradattr.training.record.run_record import RECORD_FOLDER, SCALE, START, WEI
 from gradattr.training.record.steps import RecordedBatch, RecordedStep
 from gradattr.training.recording.description import describe_model
 from gradattr.training.recording.writer import RecordWriter
-from gradattr.training.saving import adapter_has_embeddings, copy_weights, save_weights
+from gradattr.training.saving import copy_weights, save_weights
 from gradattr.utils.console import format_bytes, format_count, note
 from gradattr.utils.files import check_free_space
 
@@ -234,29 +232,3 @@ def _snapshot_steps(snapshots: int, steps: int) -> list[int]:
     skipped = max(0, min(_STEPS_BEFORE_FIRST_SNAPSHOT, steps // 4, steps - 1 - count))
     length = steps - 1 - skipped
     return [skipped + (2 * index + 1) * length // (2 * count) + 1 for index in range(count)]
-
-
-def make_recorder(
-    options: TrainOptions, run: Path, model: nn.Module, optimizer: Any, ranks: Ranks, steps: int, done: int
-) -> RunRecorder | None:
-    """Return the recorder for a run of `gradattr train`, or None if the run is not to be recorded.
-
-    An adapter's run is recorded by default. If that is impossible, it is an error only when --snapshots was given.
-    """
-    snapshots = options.output.snapshots
-    if snapshots is None and options.trains_adapter:
-        snapshots = DEFAULT_SNAPSHOTS
-    if not snapshots:
-        return None
-    recorder = RunRecorder(run, model, optimizer, ranks, snapshots=snapshots, steps=steps, done=done)
-    recorder.save_embeddings = adapter_has_embeddings(model, options.loading.adapter)
-    if done and not recorder.resume_from(run / f"checkpoint-{done}"):
-        return None
-    try:
-        recorder.check_disk(with_final=False)
-    except GradattrError as error:
-        if options.output.snapshots:
-            raise
-        note(f"The run is not recorded for --follow. {error.message}")
-        return None
-    return recorder
