@@ -113,8 +113,6 @@ def _match_entries(entries: dict[str, Entry], model: nn.Module, names: Sequence[
 
     matched, never_updated = {}, []
     for name in names:
-        if name not in weights:
-            raise GradattrError(f"the model has no parameter {name}.")
         keys = []
         for alias in sorted(aliases[id(weights[name])] | {short_name(name)}):
             keys += keys_by_alias[alias]

@@ -62,6 +62,11 @@ class Entry:
         first = self.state.get("exp_avg", self.state.get("state1"))
         return None if first is None else tuple(first.shape)
 
+    @property
+    def step(self) -> int:
+        """The number of steps taken, or 0 if it was not saved. Fused optimizers count them for the whole group."""
+        return int(read_state_value(self.state.get("step", self.group.get("step", 0))))
+
 
 def read_state_value(value: Any) -> torch.Tensor:
     """Return a state value as a full tensor, reading it from disk or gathering it from other ranks if needed."""
@@ -70,42 +75,30 @@ def read_state_value(value: Any) -> torch.Tensor:
     return gather_weight(torch.as_tensor(value))
 
 
-def check_adam(entry: Entry) -> None:
-    """Raise unless the entry comes from plain Adam or AdamW."""
+def is_adam(entry: Entry) -> bool:
+    """Return whether the entry comes from plain Adam or AdamW."""
     state, group = entry.state, entry.group
-    for setting in ("amsgrad", "maximize"):
-        if group.get(setting):
-            raise GradattrError(f"the optimizer ran with {setting}=True, so its step is not the one Adam would take.")
     has_both_moments = not state or {"exp_avg", "exp_avg_sq"} <= state.keys() or {"state1", "state2"} <= state.keys()
+    has_settings = len(group.get("betas", ())) == 2 and "eps" in group
     # RAdam and LAMB keep the same tensors as Adam, and differ only in their settings.
     is_other_optimizer = ("capturable" in group and "amsgrad" not in group) or "max_coeff" in group
-    if (
-        not has_both_moments
-        or is_other_optimizer
-        or state.keys() - _KNOWN_KEYS
-        or len(group.get("betas", ())) != 2
-        or "eps" not in group
-    ):
-        settings = ", ".join(sorted(group.keys() - {"params", "param_names"}))
+    is_variant = group.get("amsgrad") or group.get("maximize") or state.keys() - _KNOWN_KEYS
+    return has_both_moments and has_settings and not is_other_optimizer and not is_variant
+
+
+def check_adam(entry: Entry) -> None:
+    if not is_adam(entry):
         raise GradattrError(
-            f"this is not the state of Adam or AdamW (its state has: {', '.join(sorted(state)) or 'nothing'}; "
-            f"its settings: {settings or 'none'}). Warm up with `gradattr train`, or use another --transform."
+            "this is not the state of Adam or AdamW with amsgrad and maximize off. "
+            "Warm up with `gradattr train`, or use another --transform."
         )
-
-
-def is_adam(entry: Entry) -> bool:
-    try:
-        check_adam(entry)
-    except GradattrError:
-        return False
-    return True
 
 
 def check_entry(name: str, entry: Entry, shape: tuple[int, ...]) -> None:
     """Check everything that does not require reading the moments. `shape` is the parameter's shape in the model."""
     check_adam(entry)
-    if entry.shape is None or _step_count(name, entry) < 1:
-        raise GradattrError(f"{name} has no moments, as the optimizer never took a step on it.")
+    if entry.shape is None or entry.step < 1:
+        raise GradattrError(f"it records no step on {name}. Select only trained parameters with --params.")
     for key in entry.state.keys() & {"exp_avg", "exp_avg_sq", "state1", "state2"}:
         if tuple(entry.state[key].shape) != shape:
             raise GradattrError(
@@ -130,14 +123,7 @@ def read_moments(name: str, entry: Entry) -> Moments:
     if entry.rows is not None:
         first, second = first[entry.rows], second[entry.rows]
     beta1, beta2 = entry.group["betas"]
-    return Moments(first, second, _step_count(name, entry), (float(beta1), float(beta2)), float(entry.group["eps"]))
-
-
-def _step_count(name: str, entry: Entry) -> int:
-    step = entry.state.get("step", entry.group.get("step"))  # fused optimizers count for the whole group
-    if step is None:
-        raise GradattrError(f"the state of {name} does not say how many steps were taken.")
-    return int(read_state_value(step))
+    return Moments(first, second, entry.step, (float(beta1), float(beta2)), float(entry.group["eps"]))
 
 
 def _read_moment(name: str, entry: Entry, plain_key: str, suffix: str) -> torch.Tensor:

@@ -83,29 +83,27 @@ def name_by_order(
     names = list(shapes)
     candidates = []
     for index, group in enumerate(groups):
-        # Sets of positions in `names`, as bit masks. An entry without moments has no shape, and fits any position.
-        by_shape: dict[tuple[int, ...] | None, int] = defaultdict(int)
+        # Positions in `names`. An entry without moments has no shape, and fits any position.
+        by_shape: dict[tuple[int, ...] | None, set[int]] = defaultdict(set)
         for position, name in enumerate(names):
             if rule(index, name):
-                by_shape[shapes[name]] |= 1 << position
-                by_shape[None] |= 1 << position
+                by_shape[shapes[name]].add(position)
+                by_shape[None].add(position)
         candidates.append([by_shape[entry.shape] for entry in group])
     possible = narrow_candidates(candidates)
     if possible is None:
         return None
     named, wanted_names = {}, set(wanted)
     for entry, positions in zip(chain(*groups), chain(*possible), strict=True):
-        if positions.bit_count() == 1:
-            named[names[positions.bit_length() - 1]] = entry
-        elif entry.shape is not None:
-            owners = [name for position, name in enumerate(names) if positions & (1 << position)]
-            for name in owners:
-                if name in wanted_names:
-                    owners.remove(name)
-                    raise GradattrError(
-                        f"the state of {name} is ambiguous: by order and shape, one numbered entry could belong to it "
-                        f"or to {owners[0]}. {_REMEDY}"
-                    )
+        owners = [names[position] for position in sorted(positions)]
+        if len(owners) == 1:
+            named[owners[0]] = entry
+        elif entry.shape is not None and not wanted_names.isdisjoint(owners):
+            name, other, *_ = sorted(owners, key=lambda name: name not in wanted_names)
+            raise GradattrError(
+                f"the state of {name} is ambiguous: by order and shape, one numbered entry could belong to it "
+                f"or to {other}. {_REMEDY}"
+            )
     return named
 
 

@@ -23,8 +23,6 @@ METADATA = ".metadata"
 SHARDS = "*zero_pp_rank_*_optim_states.pt"
 _MAX_PADDING = 16  # elements that ZeRO may add for each rank, to align the partitions
 
-Span = tuple[int, int]  # start and length in one rank's flat tensor
-
 
 def read_distributed(folder: Path) -> dict[str, Any]:
     """Return the optimizer state dict in a distributed checkpoint, with a `LazyTensor` for each tensor."""
@@ -88,7 +86,7 @@ def _join_chunks(folder: Path, key: str, shape: tuple[int, ...], chunks: list[tu
 def read_zero(folder: Path) -> dict[str, Entry]:
     """Return the entries of a ZeRO checkpoint by parameter name.
 
-    Each rank saved one flat tensor for each parameter group and moment, so a parameter is a span of each rank's
+    Each rank saved one flat tensor for each parameter group and moment, so a parameter is a slice of each rank's
     tensor.
     """
     shards = _load_shards(folder)
@@ -103,10 +101,6 @@ def read_zero(folder: Path) -> dict[str, Entry]:
     if not isinstance(optimizers[0], dict) or shards[0].get("ds_zero_partition_groups"):
         raise GradattrError("elastic and expert-parallel ZeRO checkpoints cannot be read.")
     flat_tensors = [(number, group) for group in optimizers[0]["param_groups"] for number in group["params"]]
-    if len(flat_tensors) != len(group_shapes):
-        raise GradattrError(
-            f"the shards hold {len(flat_tensors)} groups, and the model file names {len(group_shapes)}."
-        )
 
     entries = {}
     for position, ((number, group), shapes) in enumerate(zip(flat_tensors, group_shapes, strict=True)):
@@ -118,13 +112,11 @@ def read_zero(folder: Path) -> dict[str, Entry]:
             raise GradattrError("the ranks' shards are from different steps. Copy them from one checkpoint.")
         paddings = shards[0].get("param_alignment_paddings")
         gaps = paddings[position] if paddings else [0] * len(shapes)
-        layout = _stage_3_spans(shapes, states) if stage3 else _stage_1_2_spans(shapes, states, gaps)
-        for name, spans in layout:
-            shape = tuple(shapes[name])
-            if sum(length for _, length in spans) != math.prod(shape):
-                raise GradattrError(f"the shards do not hold all of {name}.")
+        sizes, parts = [math.prod(shape) for shape in shapes.values()], [state["exp_avg"].numel() for state in states]
+        layout = _stage_3_slices(sizes, parts) if stage3 else _stage_1_2_slices(sizes, gaps, parts)
+        for (name, shape), slices in zip(shapes.items(), layout, strict=True):
             moments = {
-                key: LazyTensor(shape, partial(_join_spans, [state[key] for state in states], spans, shape))
+                key: LazyTensor(tuple(shape), partial(_join_slices, [state[key] for state in states], slices, shape))
                 for key in ("exp_avg", "exp_avg_sq")
             }
             entries[name] = Entry(states[0] | moments, group)
@@ -152,37 +144,30 @@ def _load_shards(folder: Path) -> list[dict[str, Any]]:
     return shards
 
 
-def _stage_1_2_spans(shapes: dict[str, Any], states: list[Any], gaps: list[int]) -> Iterator[tuple[str, list[Span]]]:
+def _stage_1_2_slices(sizes: list[int], gaps: list[int], parts: list[int]) -> Iterator[list[slice]]:
     """Locate each parameter under stages 1 and 2, which concatenate the parameters and split the result equally.
 
     DeepSpeed's record of this, `param_slice_mappings`, is wrong when `round_robin_gradients` has reordered them.
     """
-    part = states[0]["exp_avg"].numel()
-    start = 0
-    for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
-        end = start + math.prod(shape)
-        spans = []
-        for rank in range(len(states)):
-            low = min(max(start - rank * part, 0), part)
-            high = min(max(end - rank * part, 0), part)
-            spans.append((low, high - low))
-        yield name, spans
-        start = end + gap
-    if not 0 <= part * len(states) - start < _MAX_PADDING * len(states):
+    start, part, ranks = 0, parts[0], len(parts)
+    for size, gap in zip(sizes, gaps, strict=True):
+        yield [slice(max(start - rank * part, 0), max(start + size - rank * part, 0)) for rank in range(ranks)]
+        start += size + gap
+    if not 0 <= part * ranks - start < _MAX_PADDING * ranks:
         raise GradattrError("the shards' sizes do not fit the parameters that the model file names.")
 
 
-def _stage_3_spans(shapes: dict[str, Any], states: list[Any]) -> Iterator[tuple[str, list[Span]]]:
-    """Locate each parameter under stage 3, which pads it and gives every rank an equal share."""
-    start = 0
-    for name, shape in shapes.items():
-        size = math.prod(shape)
-        share = math.ceil(size / len(states))
-        yield name, [(start, min(share, max(0, size - rank * share))) for rank in range(len(states))]
+def _stage_3_slices(sizes: list[int], parts: list[int]) -> Iterator[list[slice]]:
+    """Locate each parameter under stage 3, which pads it at the end and gives every rank an equal share."""
+    start, ranks = 0, len(parts)
+    for size in sizes:
+        share = math.ceil(size / ranks)
+        yield [slice(start, start + share)] * ranks
         start += share
-    if any(state["exp_avg"].numel() != start for state in states):
+    if any(part != start for part in parts):
         raise GradattrError("the shards' sizes do not fit the parameters that the model file names.")
 
 
-def _join_spans(flat_tensors: list[torch.Tensor], spans: list[Span], shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.cat([flat.narrow(0, *span) for flat, span in zip(flat_tensors, spans, strict=True)]).view(shape)
+def _join_slices(flat_tensors: list[torch.Tensor], slices: list[slice], shape: tuple[int, ...]) -> torch.Tensor:
+    padded = torch.cat([flat[part] for flat, part in zip(flat_tensors, slices, strict=True)])
+    return padded[: math.prod(shape)].view(shape)
