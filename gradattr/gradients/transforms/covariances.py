@@ -1,9 +1,9 @@
-"""Estimates the block-diagonal covariances from which `ekfac.py` and `kfac.py` are fitted.
+"""Estimates the block-diagonal covariances of `ekfac.py` and `kfac.py`, and applies the matrices made from them.
 
 A matrix's gradient is a sum over tokens of outer(left, right), and each of the two sides has a covariance. Its
 diagonal blocks are stacked in one [S, W] tensor under the key `left/NAME` or `right/NAME`, where S is the side's
 size and W the block width. Block i starts at row i * W, and a shorter last block leaves some columns unused. Other
-shape suffixes: B rows, T tokens, V vocabulary.
+shape suffixes: B rows, T tokens, C blocks, V vocabulary.
 """
 
 import math
@@ -13,16 +13,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradattr.config.collect import GradientOptions
 from gradattr.data import Batch
 from gradattr.errors import GradattrError
 from gradattr.gradients.pieces import Dense, GradientPiece, Lookup
 from gradattr.gradients.reducers import Reducer
-from gradattr.gradients.transforms.base import FitInputs
+from gradattr.gradients.transforms.base import Arrays, FitInputs, Transform, TransformState
 from projectors.randomness import random_words, stream_key
 
 SIDES = ("left", "right")
-# A floor on the variance, relative to its mean over all weights. Without it, pure rounding error would be amplified.
-MIN_VARIANCE = 1e-6
+_MIN_VARIANCE = 1e-6  # relative to the mean variance of all weights
+
+
+def variance_floor(mean_variance: float, transform: str) -> float:
+    """Return the least variance to divide by. Without it, pure rounding error would be amplified."""
+    if not 0 < mean_variance < math.inf:
+        raise GradattrError(
+            f"--transform {transform} cannot be fitted: the sampled rows' gradients are all zero or not finite. "
+            "Check the rows' labels and --params."
+        )
+    return _MIN_VARIANCE * mean_variance
 
 
 def sample_rows(inputs: FitInputs, count: int) -> np.ndarray:
@@ -94,6 +104,55 @@ class Covariances(Reducer):
                     f"The gradients of {name} are too large to fit --transform {transform}. "
                     "Leave it out with --params, or use another transform."
                 )
+
+
+class SideMatrices(Transform):
+    """Multiplies each side of a gradient by a matrix that is stored like a covariance, if that side has one."""
+
+    def __init__(self, matrices: Mapping[str, Tensor], device: torch.device, options: GradientOptions) -> None:
+        # They are never sharded. The output head's gradients arrive one row at a time, so ranks would gather its
+        # matrices different numbers of times.
+        super().__init__(TransformState(device, sum(matrix.nbytes for matrix in matrices.values()) // 4, None), options)
+        for key, matrix_SW in matrices.items():
+            self.state[key] = matrix_SW
+
+    def before_sum(self, name: str, piece: GradientPiece) -> GradientPiece:
+        if isinstance(piece, Dense):
+            return Dense(self.multiply(name, piece.gradient_BMN))
+        right_BTN = self._multiply_side(f"right/{name}", piece.right_BTN)
+        if not isinstance(piece, Lookup):
+            return piece._replace(left_BTM=self._multiply_side(f"left/{name}", piece.left_BTM), right_BTN=right_BTN)
+        if f"left/{name}" in self.state:  # over token ids, the matrix is diagonal
+            right_BTN = right_BTN * self.state[f"left/{name}"].to(right_BTN)[piece.ids_BT]
+        return Lookup(piece.ids_BT, right_BTN)
+
+    def multiply(self, name: str, gradient: Tensor, *, transpose: bool = False) -> Tensor:
+        """Multiply both sides of a full gradient by their matrices, or by the transposes."""
+        if f"left/{name}" in self.state:
+            gradient = self._multiply_side(f"left/{name}", gradient.mT, transpose).mT
+        return self._multiply_side(f"right/{name}", gradient, transpose)
+
+    def attachments(self, *, keep: bool) -> Arrays:
+        return {key: self.state[key].cpu().numpy() for key in self.state if keep}
+
+    def _multiply_side(self, key: str, x: Tensor, transpose: bool = False) -> Tensor:
+        """Multiply the last axis of `x` by one side's matrix, in float32 if the matrix has that precision."""
+        if key not in self.state:
+            return x
+        matrix_SW = self.state[key].to(x.device)
+        x = x.float() if matrix_SW.dtype == torch.float32 else x
+        matrix_SW, (size, width) = matrix_SW.to(x.dtype), matrix_SW.shape
+        if width == 1:
+            return x * matrix_SW[:, 0]
+        blocked = size - size % width  # the coordinates in blocks of full width
+        blocks_CWW, last_block = matrix_SW[:blocked].reshape(-1, width, width), matrix_SW[blocked:, : size - blocked]
+        x_TS = x.reshape(-1, size)
+        out_TS = torch.empty_like(x_TS, memory_format=torch.contiguous_format)
+        x_CTW, out_CTW = (tensor[:, :blocked].unflatten(1, (-1, width)).transpose(0, 1) for tensor in (x_TS, out_TS))
+        torch.bmm(x_CTW, blocks_CWW.mT if transpose else blocks_CWW, out=out_CTW)
+        if blocked < size:
+            out_TS[:, blocked:] = x_TS[:, blocked:] @ (last_block.T if transpose else last_block)
+        return out_TS.view(x.shape)
 
 
 def block_width(size: int, widest: int) -> int:

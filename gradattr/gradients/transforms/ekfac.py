@@ -2,7 +2,7 @@
 
 It is not rotated back, since that would change no inner product. Each basis is block-diagonal, and is stored like
 the covariances in `covariances.py`. A weight matrix has two sides: left (its outputs) and right (its inputs).
-Shape suffixes: S a side's size, W block width, B rows, T tokens, P weights, M outputs, N inputs.
+Shape suffixes: S a side's size, W block width, P weights.
 """
 
 import math
@@ -12,65 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradattr.config.collect import GradientOptions
-from gradattr.errors import GradattrError
-from gradattr.gradients.pieces import Dense, Factors, GradientPiece, Lookup, RoutedFactors
+from gradattr.gradients.pieces import GradientPiece
 from gradattr.gradients.reducers import Reducer
-from gradattr.gradients.transforms.base import Arrays, FitInputs, Scaling, Transform, TransformState, storage_device
+from gradattr.gradients.transforms.base import Arrays, FitInputs, Scaling, storage_device
 from gradattr.gradients.transforms.covariances import (
-    MIN_VARIANCE,
     SIDES,
     Covariances,
+    SideMatrices,
     block_width,
     diagonal_blocks,
     sample_rows,
     token_indexed_sides,
+    variance_floor,
 )
 
 # For each input or output feature, this limits a basis to 4 kB, and a rotation to 1024 multiplications per token.
 _WIDEST_BLOCK = 1024
 
 
-class Rotation(Transform):
-    """The rotation step of EK-FAC. `state` has the keys `left/NAME` and `right/NAME`, for the sides with a basis."""
-
-    def __init__(self, bases: Mapping[str, Tensor], device: torch.device, options: GradientOptions) -> None:
-        # The bases are never sharded. The output head's gradients arrive one row at a time, so ranks would gather
-        # its bases different numbers of times.
-        super().__init__(TransformState(device, sum(basis.numel() for basis in bases.values()), None), options)
-        for key, basis_SW in bases.items():
-            self.state[key] = basis_SW
-
-    def before_sum(self, name: str, piece: GradientPiece) -> GradientPiece:
-        if isinstance(piece, Dense):
-            return Dense(self.rotate_matrix(name, piece.gradient_BMN))
-        if isinstance(piece, RoutedFactors):  # only matrices have bases
-            return piece
-        right_BTN = self._rotate(f"right/{name}", piece.right_BTN)
-        if isinstance(piece, Lookup):
-            return Lookup(piece.ids_BT, right_BTN)
-        return Factors(self._rotate(f"left/{name}", piece.left_BTM), right_BTN)
-
-    def rotate_matrix(self, name: str, gradient: Tensor, *, back: bool = False) -> Tensor:
-        """Rotate both sides of a full gradient. `back` applies the inverse rotation."""
-        if f"left/{name}" in self.state:
-            gradient = self._rotate(f"left/{name}", gradient.mT, back=back).mT
-        return self._rotate(f"right/{name}", gradient, back=back)
-
-    def _rotate(self, key: str, x: Tensor, *, back: bool = False) -> Tensor:
-        if key not in self.state:
-            return x
-        blocks = diagonal_blocks(self.state[key].to(x.device))
-        parts = zip(x.float().split(len(blocks[0]), -1), blocks, strict=True)
-        rotated = [part @ (block.T if back else block) for part, block in parts]
-        return rotated[0] if len(rotated) == 1 else torch.cat(rotated, -1)
-
-
 class Ekfac(Scaling, name="ekfac"):
-    """The whole transform: `Rotation` on each piece, and then a scale for each weight, which `state` holds."""
+    """The EK-FAC transform: a rotation of each piece, and then a scale for each weight, which `state` holds."""
 
     prefix = "scale"
-    _rotation: Rotation
+    _rotation: SideMatrices
 
     @classmethod
     def fit(cls, inputs: FitInputs) -> Arrays:
@@ -82,7 +46,7 @@ class Ekfac(Scaling, name="ekfac"):
         inputs.run(rows, None, covariances, "Fitting ekfac, 1 of 2")
         bases = _compute_bases(covariances, device)
         variances = _Variances(inputs.selection.sizes, storage)
-        inputs.run(rows, Rotation(bases, device, options), variances, "Fitting ekfac, 2 of 2")
+        inputs.run(rows, SideMatrices(bases, device, options), variances, "Fitting ekfac, 2 of 2")
         scales = variances.compute_scales(len(rows), options.ekfac_damping)
         tensors = bases | {f"{cls.prefix}/{name}": scale for name, scale in scales.items()}
         return {key: tensor.cpu().numpy() for key, tensor in tensors.items()}
@@ -91,16 +55,15 @@ class Ekfac(Scaling, name="ekfac"):
         return self._rotation.before_sum(name, piece)
 
     def transposed(self, name: str, vector: Tensor) -> Tensor:
-        return self._rotation.rotate_matrix(name, super().transposed(name, vector), back=True)
+        return self._rotation.multiply(name, super().transposed(name, vector), transpose=True)
 
     def attachments(self, *, keep: bool) -> Arrays:
-        bases = self._rotation.state
-        return super().attachments(keep=keep) | {key: bases[key].cpu().numpy() for key in bases if keep}
+        return super().attachments(keep=keep) | self._rotation.attachments(keep=keep)
 
     def load_attachments(self, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> None:
         super().load_attachments(arrays, names)
         bases = {key: torch.tensor(array) for key, array in arrays.items() if key.partition("/")[0] in SIDES}
-        self._rotation = Rotation(bases, self.state.device, self.options)
+        self._rotation = SideMatrices(bases, self.state.device, self.options)
 
 
 def _basis_shapes(inputs: FitInputs) -> dict[str, tuple[int, int]]:
@@ -145,12 +108,7 @@ class _Variances(Reducer):
     def compute_scales(self, rows: int, damping: float) -> dict[str, Tensor]:
         """Turn the sums, in place, into 1 / sqrt(variance + damping * the parameter's mean variance)."""
         totals = {name: float(total_P.sum(dtype=torch.float64)) for name, total_P in self._sums.items()}
-        min_variance = MIN_VARIANCE * sum(totals.values()) / sum(map(len, self._sums.values()))
-        if not 0 < min_variance < math.inf:
-            raise GradattrError(
-                "--transform ekfac cannot be fitted: the sampled rows' gradients are all zero or not finite. "
-                "Check the rows' labels and --params."
-            )
+        min_variance = variance_floor(sum(totals.values()) / sum(map(len, self._sums.values())), "ekfac")
         for name, total_P in self._sums.items():
             total_P.add_(damping * max(totals[name] / len(total_P), min_variance)).rsqrt_().mul_(math.sqrt(rows))
         return self._sums

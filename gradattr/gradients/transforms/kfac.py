@@ -1,7 +1,7 @@
 """`--transform kfac` whitens a matrix's gradient G with the covariances of its two sides: L^(-1/2) G R^(-1/2).
 
 It acts on the per-token factors, so it never builds a full gradient. The roots are block-diagonal, and are stored
-like the covariances in `covariances.py`. Shape suffixes: S a side's size, W block width, C blocks, B rows, T tokens.
+like the covariances in `covariances.py`. Shape suffixes: S a side's size, W block width, B rows, T tokens.
 """
 
 import math
@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradattr.errors import GradattrError
-from gradattr.gradients.pieces import Dense, GradientPiece, Lookup
-from gradattr.gradients.transforms.base import Arrays, FitInputs, Transform, TransformState, storage_device
+from gradattr.gradients.pieces import Dense, GradientPiece
+from gradattr.gradients.transforms.base import Arrays, FitInputs, Transform, storage_device
 from gradattr.gradients.transforms.covariances import (
-    MIN_VARIANCE,
     SIDES,
     Covariances,
+    SideMatrices,
     block_width,
     diagonal_blocks,
     sample_rows,
     token_indexed_sides,
+    variance_floor,
 )
 
 # Bounds the fit at 1 kB for each coordinate of a side, and its cost at 512 products a coordinate and token.
@@ -31,12 +31,10 @@ _SCALE = "scale/"
 
 
 class Kfac(Transform, name="kfac"):
-    """The K-FAC transform.
-
-    `state` holds each side's inverse root in float16, for a covariance that is scaled to a mean eigenvalue of 1.
-    """
+    """The K-FAC transform."""
 
     dense = False
+    _roots: SideMatrices  # inverse roots in float16, of covariances that are scaled to a mean eigenvalue of 1
     _scales: dict[str, float]  # for each parameter, 1 / sqrt(mean variance of its weights' gradients)
 
     @classmethod
@@ -49,12 +47,7 @@ class Kfac(Transform, name="kfac"):
         inputs.run(rows, None, covariances, "Fitting kfac")
         covariances.check_finite(cls.name)
         squares = {name: float(total) / len(rows) for name, total in covariances.squares.items()}
-        min_variance = MIN_VARIANCE * sum(squares.values()) / inputs.selection.numel
-        if not 0 < min_variance < math.inf:
-            raise GradattrError(
-                "--transform kfac cannot be fitted: the sampled rows' gradients are all zero or not finite. "
-                "Check the rows' labels and --params."
-            )
+        min_variance = variance_floor(sum(squares.values()) / inputs.selection.numel, cls.name)
         fit = {
             _SCALE + name: np.array([max(squares[name] / size, min_variance) ** -0.5]) for name, size in sizes.items()
         }
@@ -63,53 +56,25 @@ class Kfac(Transform, name="kfac"):
         return fit
 
     def before_sum(self, name: str, piece: GradientPiece) -> GradientPiece:
-        scale = self._scales[name]
+        piece, scale = self._roots.before_sum(name, piece), self._scales[name]
         if isinstance(piece, Dense):
-            gradient = piece.gradient_BMN
-            if gradient.ndim > 2:
-                left_whitened = self._multiply_by_root(f"left/{name}", gradient.mT).mT
-                return Dense(self._multiply_by_root(f"right/{name}", left_whitened).mul_(scale))
-            flat = gradient.reshape(len(gradient), -1)
-            return Dense(self._multiply_by_root(f"right/{name}", flat).mul_(scale).view_as(gradient))
-        right_BTN = self._multiply_by_root(f"right/{name}", piece.right_BTN)
+            return Dense(piece.gradient_BMN.mul_(scale))
+        right_BTN = piece.right_BTN
         if right_BTN.dtype == torch.float16:  # the scale would take it out of range
             right_BTN = right_BTN.float()
-        right_BTN.mul_(scale)
-        if isinstance(piece, Lookup):
-            return Lookup(piece.ids_BT, right_BTN.mul_(self.state[f"left/{name}"].to(right_BTN)[piece.ids_BT]))
-        return piece._replace(left_BTM=self._multiply_by_root(f"left/{name}", piece.left_BTM), right_BTN=right_BTN)
+        return piece._replace(right_BTN=right_BTN.mul_(scale))
 
     def transposed(self, name: str, vector: Tensor) -> Tensor:
         return self.before_sum(name, Dense(vector[None]))[0][0]  # the roots are symmetric
 
     def attachments(self, *, keep: bool) -> Arrays:
-        if not keep:
-            return {}
-        scales = {_SCALE + name: np.array([scale]) for name, scale in self._scales.items()}
-        return scales | {key: self.state[key].cpu().numpy() for key in self.state}
+        scales = {_SCALE + name: np.array([scale]) for name, scale in self._scales.items() if keep}
+        return scales | self._roots.attachments(keep=keep)
 
     def load_attachments(self, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> None:
-        roots = {key: array for key, array in arrays.items() if not key.startswith(_SCALE)}
+        roots = {key: torch.from_numpy(array) for key, array in arrays.items() if not key.startswith(_SCALE)}
+        self._roots = SideMatrices(roots, self.state.device, self.options)
         self._scales = {key.removeprefix(_SCALE): float(arrays[key][0]) for key in arrays.keys() - roots.keys()}
-        # Never sharded: a head's pieces come row by row, so ranks would not ask for them equally often.
-        self.state = TransformState(self.state.device, sum(array.size for array in roots.values()) // 2, None)
-        for key, array in roots.items():
-            self.state[key] = torch.from_numpy(array)
-
-    def _multiply_by_root(self, key: str, x: Tensor) -> Tensor:
-        """Return a new tensor: the last axis of `x` times one side's inverse root, in the dtype of `x`."""
-        root_SW = self.state[key].to(x.device).to(x.dtype)
-        size, width = root_SW.shape
-        if width == 1:
-            return x * root_SW[:, 0]
-        x_TS = x.reshape(-1, size)
-        blocked = size - size % width  # the coordinates in blocks of full width
-        out_TS = torch.empty_like(x_TS, memory_format=torch.contiguous_format)
-        x_CTW, out_CTW = (tensor[:, :blocked].unflatten(1, (-1, width)).transpose(0, 1) for tensor in (x_TS, out_TS))
-        torch.bmm(x_CTW, root_SW[:blocked].view(-1, width, width), out=out_CTW)
-        if blocked < size:
-            out_TS[:, blocked:] = x_TS[:, blocked:] @ root_SW[blocked:, : size - blocked]
-        return out_TS.view(x.shape)
 
 
 def fit_shapes(parameters: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, int]]:
