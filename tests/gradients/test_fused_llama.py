@@ -93,7 +93,7 @@ def test_checkpointing_recomputes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["llama", "lora"])
-def test_half_precision_is_as_close_as_autograds_own(tmp_path, fused_blocks, kind, dtype):
+def test_half_precision_is_as_accurate_as_autograd(tmp_path, fused_blocks, kind, dtype):
     model = MODELS[kind]()
     for name, parameter in model.named_parameters():
         if "lora_" not in name:
@@ -189,7 +189,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("case", CHANGES)
-def test_a_changed_model_runs_its_own_blocks_and_says_why(tmp_path, monkeypatch, capsys, fused_blocks, case):
+def test_a_changed_model_is_not_fused_and_says_why(tmp_path, monkeypatch, capsys, fused_blocks, case):
     change, named = CHANGES[case]
     model = tiny_model()
     change(model, monkeypatch)

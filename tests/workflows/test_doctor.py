@@ -43,7 +43,7 @@ def wrong_norm_gradient(monkeypatch):
 
 def wrong_fused_products(monkeypatch):
     """Imitate a fault that the self-check sees, so that the fused Llama backward is not used."""
-    monkeypatch.setattr(block, "product_into", lambda out, x, weight, add=False: out.zero_())
+    monkeypatch.setattr(block, "add_product", lambda total, x, weight: total.zero_())
 
 
 def wrong_lookup(monkeypatch):

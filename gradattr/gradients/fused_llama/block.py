@@ -20,18 +20,8 @@ from gradattr.gradients.pieces import Dense, Factors
 
 # Output gradients and weights, whose products sum to the gradient of an input.
 Terms = list[tuple[Tensor, Tensor]]
-
-
-class Activations(dict[object, Tensor]):
-    """The tensors that a block's forward pass saves for its backward pass, keyed by layer."""
-
-    def __init__(self, like_TSF: Tensor) -> None:
-        self._shape_TS, self._device = like_TSF.shape[:2], like_TSF.device
-
-    def empty(self, key: object, *features: int, dtype: torch.dtype) -> Tensor:
-        """Allocate and save an uninitialized [T, S, *features] tensor."""
-        self[key] = torch.empty(*self._shape_TS, *features, dtype=dtype, device=self._device)
-        return self[key]
+# The tensors that a block's forward pass saves for its backward pass, keyed by layer.
+Activations = dict[object, Tensor]
 
 
 @dataclass(frozen=True)
@@ -62,15 +52,12 @@ class BlockCapture:
         return x_TSN.transpose(0, 1).reshape(self.batch.rows, -1, x_TSN.shape[-1])
 
 
-def product_into(out: Tensor, x: Tensor, weight: Tensor, *, add: bool = False) -> None:
-    """Write or add x @ weight.T to a contiguous tensor."""
-    out, x = out.view(-1, out.shape[-1]), x.reshape(-1, x.shape[-1])
-    if out.dtype == x.dtype:
-        out.addmm_(x, weight.T, beta=int(add))
-    elif add:
-        out.add_(x @ weight.T)
-    else:
-        out.copy_(x @ weight.T)
+def add_product(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Add x @ weight to a contiguous tensor, in place."""
+    if total.dtype != x.dtype:
+        return total.add_(x @ weight)
+    total.view(-1, total.shape[-1]).addmm_(x.flatten(0, -2), weight)
+    return total
 
 
 def adapters(layer: Any) -> Iterator[tuple[nn.Linear, nn.Linear, float]]:
@@ -81,16 +68,15 @@ def adapters(layer: Any) -> Iterator[tuple[nn.Linear, nn.Linear, float]]:
                 yield layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
 
 
-def linear(layer: Any, x_TSN: Tensor, out_TSM: Tensor, saved: Activations, *, add: bool = False) -> Tensor:
-    """Write or add the output of a linear layer, including its LoRA adapters, to `out_TSM`."""
+def linear(layer: Any, x_TSN: Tensor, saved: Activations, residual_TSM: Tensor | None = None) -> Tensor:
+    """Return the output of a linear layer with its LoRA adapters, added in place to `residual_TSM` if it is given."""
     base = getattr(layer, "base_layer", layer)
-    product_into(out_TSM, x_TSN, base.weight, add=add)
+    out_TSM = x_TSN @ base.weight.T if residual_TSM is None else add_product(residual_TSM, x_TSN, base.weight.T)
     if base.bias is not None:
         out_TSM += base.bias
     for down, up, scaling in adapters(layer):
-        low_TSR = saved.empty(down, down.out_features, dtype=down.weight.dtype)
-        product_into(low_TSR, x_TSN.to(low_TSR.dtype), down.weight)
-        product_into(out_TSM, low_TSR * scaling, up.weight, add=True)
+        saved[down] = x_TSN.contiguous().to(down.weight.dtype) @ down.weight.T
+        add_product(out_TSM, saved[down] * scaling, up.weight.T)
     return out_TSM
 
 
@@ -110,23 +96,22 @@ def linear_gradients(layer: Any, x_TSN: Tensor, g_TSM: Tensor, saved: Activation
 
 def input_gradient(terms: Terms) -> Tensor:
     """Multiply each output gradient by its weight, and add up the products."""
-    g_TSM, weight_MN = terms[0]
-    total_TSN = g_TSM.new_empty(*g_TSM.shape[:-1], weight_MN.shape[1])
-    for index, (g_TSM, weight_MN) in enumerate(terms):
-        product_into(total_TSN, g_TSM, weight_MN.T, add=index > 0)
+    total_TSN = torch.matmul(*terms[0])
+    for g_TSM, weight_MN in terms[1:]:
+        add_product(total_TSN, g_TSM, weight_MN)
     return total_TSN
 
 
 def norm(layer: Any, x: Tensor, saved: Activations) -> Tensor:
     """Apply an RMSNorm, and save its normalized input and its scale factor."""
-    factor = saved.empty((layer, "factor"), *x.shape[2:-1], 1, dtype=torch.float32)
-    torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32, out=factor)
-    factor.square_().div_(x.shape[-1]).add_(layer.variance_epsilon).rsqrt_()
-    return torch.mul(x, factor, out=saved.empty(layer, *x.shape[2:], dtype=x.dtype)) * layer.weight
+    factor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    saved[layer, "factor"] = factor.square_().div_(x.shape[-1]).add_(layer.variance_epsilon).rsqrt_()
+    saved[layer] = torch.mul(x, factor, out=x.new_empty(x.shape))
+    return norm_output(layer, saved)
 
 
 def norm_output(layer: Any, saved: Activations) -> Tensor:
-    """Recompute an RMSNorm's output from what `norm` saved."""
+    """Compute an RMSNorm's output from what `norm` saved."""
     return saved[layer] * layer.weight
 
 
@@ -144,10 +129,11 @@ def norm_backward(
     )
 
 
-def rotate(x_TSHD: Tensor, cos_T11D: Tensor, sin_T11D: Tensor, out_TSHD: Tensor, sign: int = 1) -> Tensor:
+def rotate(x_TSHD: Tensor, cos_T11D: Tensor, sin_T11D: Tensor, sign: int = 1) -> Tensor:
     """Apply the rotary position embedding (RoPE). With `sign=-1`, this is its backward pass."""
     (first, second), (sin_first, sin_second) = x_TSHD.chunk(2, -1), sin_T11D.chunk(2, -1)[::sign]
-    out_first, out_second = torch.mul(x_TSHD, cos_T11D, out=out_TSHD).chunk(2, -1)
+    out_TSHD = torch.mul(x_TSHD, cos_T11D, out=x_TSHD.new_empty(x_TSHD.shape))
+    out_first, out_second = out_TSHD.chunk(2, -1)
     out_first.addcmul_(second, sin_first, value=-sign)
     out_second.addcmul_(first, sin_second, value=sign)
     return out_TSHD
@@ -189,32 +175,22 @@ class FusedBlock:
 
     def forward(self, x_TSF: Tensor, inputs: BlockInputs) -> tuple[Tensor, Activations, Attention]:
         """Return the block's output, and the two objects that `backward` needs."""
-        block, saved = self.module, Activations(x_TSF)
-        dtype, mlp = x_TSF.dtype, block.mlp
+        block, mlp, saved = self.module, self.module.mlp, Activations()
 
-        normed_TSF = norm(block.input_layernorm, x_TSF, saved)
+        normed_TSF, qkv = norm(block.input_layernorm, x_TSF, saved), []
         for layer, head_norm, rotary in self._qkv:
-            heads = layer.out_features // block.self_attn.head_dim, block.self_attn.head_dim
-            out_TSHD = saved.empty(layer, *heads, dtype=dtype)
-            raw_TSHD = torch.empty_like(out_TSHD) if rotary else out_TSHD
-            linear(layer, normed_TSF, raw_TSHD.flatten(2), saved)
+            heads_TSHD = linear(layer, normed_TSF, saved).unflatten(-1, (-1, block.self_attn.head_dim))
             if head_norm is not None:
-                raw_TSHD = norm(head_norm, raw_TSHD, saved)
-            if rotary:
-                rotate(raw_TSHD, inputs.cos_T11D, inputs.sin_T11D, out_TSHD)
-        qkv = [saved[layer] for layer, _, _ in self._qkv]
+                heads_TSHD = norm(head_norm, heads_TSHD, saved)
+            qkv.append(rotate(heads_TSHD, inputs.cos_T11D, inputs.sin_T11D) if rotary else heads_TSHD)
         attention = attend(qkv, block.self_attn.scaling, inputs.window, fused=self._fused_attention)
         y_TSF = x_TSF.clone(memory_format=torch.contiguous_format)
-        linear(block.self_attn.o_proj, attention.output(), y_TSF, saved, add=True)
+        linear(block.self_attn.o_proj, attention.output(), saved, y_TSF)
 
         normed_TSF = norm(block.post_attention_layernorm, y_TSF, saved)
-        gate_TSI, up_TSI = (
-            linear(layer, normed_TSF, saved.empty(layer, layer.out_features, dtype=dtype), saved)
-            for layer in (mlp.gate_proj, mlp.up_proj)
-        )
-        linear(mlp.down_proj, silu(gate_TSI).mul_(up_TSI), y_TSF, saved, add=True)
-        for layer, _, _ in self._qkv:
-            saved.pop(layer)  # attention holds what it needs of them
+        for layer in (mlp.gate_proj, mlp.up_proj):
+            saved[layer] = linear(layer, normed_TSF, saved)
+        linear(mlp.down_proj, silu(saved[mlp.gate_proj]).mul_(saved[mlp.up_proj]), saved, y_TSF)
         return y_TSF, saved, attention
 
     def backward(
@@ -229,7 +205,7 @@ class FusedBlock:
         normed_TSF, terms = norm_output(block.input_layernorm, saved), []
         for (layer, head_norm, rotary), g_TSHD in zip(self._qkv, g_qkv, strict=True):
             if rotary:
-                g_TSHD = rotate(g_TSHD, inputs.cos_T11D, inputs.sin_T11D, g_TSHD.new_empty(g_TSHD.shape), -1)
+                g_TSHD = rotate(g_TSHD, inputs.cos_T11D, inputs.sin_T11D, -1)
             if head_norm is not None:
                 g_TSHD = norm_backward(head_norm, g_TSHD, saved, capture)
             terms += linear_gradients(layer, normed_TSF, g_TSHD.contiguous().flatten(2), saved, capture)

@@ -24,7 +24,7 @@ from gradattr.gradients.parameters import Location, SelectedParameters
 from gradattr.models.distributed.sharded import reshard
 from gradattr.models.memory import upload
 from gradattr.models.state import is_checkpointed, wrapped_forward
-from gradattr.utils.console import alarm
+from gradattr.utils.console import note_on_every_rank
 
 
 def not_fused_note(reason: str) -> str:
@@ -75,7 +75,7 @@ class FusedStack:
         if self._forward.max_over_ranks(int(needs_check)):
             self.check(ids_ST[:1], backward=False)
         if self.verified.failure is not None and not already_failed:
-            alarm(not_fused_note(self.verified.failure))
+            note_on_every_rank(not_fused_note(self.verified.failure))
         return self.verified.failure is None
 
     def check(self, ids_ST: np.ndarray, *, backward: bool) -> None:
