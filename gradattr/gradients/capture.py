@@ -124,7 +124,9 @@ class GradientCapture:
 
     def backward(self, output: Any, gradient: Tensor) -> None:
         """Run the backward pass from `output`, which is a tensor or its `GradientEdge`."""
-        torch.autograd.backward([output], [gradient], inputs=self.leaves)
+        # The rules, transforms and reducers run inside this pass, and autocast would round their products.
+        with torch.autocast(gradient.device.type, enabled=False):
+            torch.autograd.backward([output], [gradient], inputs=self.leaves)
 
     def tap(self, output: Tensor, x: Tensor, deliver: Callable[[Tensor, Tensor], None]) -> Tensor:
         """Return a replacement for `output` that calls `deliver(x, output's gradient)` in the backward pass."""
@@ -164,8 +166,7 @@ class GradientCapture:
         """Split a layer's input `x` and output gradient `g` by row, and apply the layer's rule."""
         x = x.to(g.device)
         if self._token_sink:
-            with torch.autocast(g.device.type, enabled=False):
-                self._token_sink.add_tokens(hooked, logits_per_row, x, self._unscale(g[None], 0)[0])
+            self._token_sink.add_tokens(hooked, logits_per_row, x, self._unscale(g[None], 0)[0])
         if hooked.layout != "labelled":
             # A pair's two sequences are adjacent, so this joins them into one row of twice the tokens.
             features = x.shape[-1:] if x.is_floating_point() else ()
@@ -176,11 +177,9 @@ class GradientCapture:
                 self._apply_rule(hooked, row, x_TN[None], g_TM[None])
 
     def _apply_rule(self, hooked: HookedLayer, first_row: int, x: Tensor, g: Tensor) -> None:
-        with torch.autocast(g.device.type, enabled=False):
-            g = self._unscale(g, first_row)
-            for attribute, name in hooked.names.items():
-                piece = hooked.rule(hooked.layer, x, g) if attribute == "weight" else bias_piece(g)
-                self._sink(name, first_row, piece)
+        g = self._unscale(g, first_row)
+        for attribute, name in hooked.names.items():
+            self._sink(name, first_row, hooked.rule(hooked.layer, x, g) if attribute == "weight" else bias_piece(g))
 
     def _unscale(self, g: Tensor, first_row: int) -> Tensor:
         if self._unscale_B is None:

@@ -128,8 +128,7 @@ def _deliver(
 ) -> None:
     """Regroup the pairs by row and apply `rule`. Each of a sequence's K choices is laid out as a separate sequence."""
     pairs_BT = routing.sorted_index_LK.unflatten(0, (capture.sequences, -1)).mT.reshape(capture.rows, -1)
-    with torch.autocast(g.device.type, enabled=False):
-        capture.take_routed(name, rule(routing.experts_P[pairs_BT], x[pairs_BT], g[pairs_BT]))
+    capture.take_routed(name, rule(routing.experts_P[pairs_BT], x[pairs_BT], g[pairs_BT]))
 
 
 def _weight_rule(transposed: bool, experts_BT: Tensor, x_BTN: Tensor, g_BTM: Tensor) -> Factors | RoutedFactors:

@@ -64,8 +64,15 @@ def map_layers(forward: ForwardPass, selection: SelectedParameters) -> LayerMap:
     experts = find_experts(forward, selection.locations)
     expert_parameters = {name for layer in experts for name in layer.names.values()}
     with attach_experts(experts, None):
-        rules, uses = _assign_rules(forward, selection, expert_parameters)
-        reasons = rules.autograd_parameters
+        hooked_layers, calls, uses = _trace_layers(forward, selection)
+        reasons = {
+            name: _USED_OUTSIDE if calls[name] else _NO_RULE
+            for name in selection.shapes
+            if name not in expert_parameters and (not calls[name] or uses[name] > calls[name])
+        }
+        for hooked in _find_failing_layers(forward, _drop_parameters(hooked_layers, reasons)):
+            reasons |= dict.fromkeys(hooked.names.values(), "its rule disagrees with autograd")
+        hooked_layers = _drop_parameters(hooked_layers, reasons)
         no_rule = {location: name for location, name in selection.locations.items() if reasons.get(name) == _NO_RULE}
         unreached, copies = _handle_parameters_without_rule(forward, selection, no_rule, uses)
     handled = {*unreached.values(), *copies.weights}
@@ -80,7 +87,10 @@ def map_layers(forward: ForwardPass, selection: SelectedParameters) -> LayerMap:
         else:
             usable_experts.append(layer)
 
-    layer_map = LayerMap(forward, rules.hooked_layers, rules.repeated, reasons, usable_experts, copies, unreached)
+    repeated = {name for name in calls if calls[name] > 1}
+    # The head runs once for each part of the logits.
+    repeated |= {name for hooked in hooked_layers if hooked.layout == "labelled" for name in hooked.names.values()}
+    layer_map = LayerMap(forward, hooked_layers, frozenset(repeated), reasons, usable_experts, copies, unreached)
     # Experts that are separate layers need autograd, and the probe batch reaches only some of them.
     return layer_map.with_autograd_for_unreached() if reasons else layer_map
 
@@ -113,20 +123,8 @@ def _find_unreached(forward: ForwardPass, locations: Mapping[Location, str]) -> 
     return {location: name for location, name in locations.items() if name not in used}
 
 
-def _assign_rules(
-    forward: ForwardPass, selection: SelectedParameters, expert_parameters: Collection[str]
-) -> tuple[LayerMap, Counter[str]]:
-    """Give a rule to each layer that passes the checks. Also return how often autograd saw each parameter used."""
-    hooked_layers, calls, uses = _trace_layers(forward, selection)
-    autograd_parameters = {}
-    if fsdp1_units(forward.model):
-        # FSDP1's weights are views of one flat tensor, so they do not appear in autograd's graph.
-        for name in find_uses_outside_layers(forward, selection.locations):
-            uses[name] = calls[name] + 1
-    for name in selection.shapes:
-        if name not in expert_parameters and (not calls[name] or uses[name] > calls[name]):
-            autograd_parameters[name] = _USED_OUTSIDE if calls[name] else _NO_RULE
-    hooked_layers = _drop_parameters(hooked_layers, autograd_parameters)
+def _find_failing_layers(forward: ForwardPass, hooked_layers: list[HookedLayer]) -> list[HookedLayer]:
+    """Check one layer of each kind against autograd, and return all layers of the kinds that disagree."""
 
     def kind(hooked: HookedLayer) -> tuple[object, ...]:
         # A layer whose `forward` was replaced is a separate kind, since checking a sibling would not cover it.
@@ -141,14 +139,7 @@ def _assign_rules(
 
     one_of_each_kind = list({kind(hooked): hooked for hooked in hooked_layers}.values())
     failed = {kind(hooked) for hooked in find_disagreeing_layers(forward, one_of_each_kind)}
-    for hooked in hooked_layers:
-        if kind(hooked) in failed:
-            autograd_parameters |= dict.fromkeys(hooked.names.values(), "its rule disagrees with autograd")
-    hooked_layers = _drop_parameters(hooked_layers, autograd_parameters)
-    repeated = {name for name in calls if calls[name] > 1}
-    # The head runs once for each part of the logits.
-    repeated |= {name for hooked in hooked_layers if hooked.layout == "labelled" for name in hooked.names.values()}
-    return LayerMap(forward, hooked_layers, frozenset(repeated), autograd_parameters), uses
+    return [hooked for hooked in hooked_layers if kind(hooked) in failed]
 
 
 def _trace_layers(
@@ -193,6 +184,10 @@ def _trace_layers(
         if len(set(seen)) == 1 and seen[0] is not None:
             hooked_layers.append(dataclasses.replace(hooked, layout=seen[0]))
             calls.update(dict.fromkeys(hooked.names.values(), len(seen)))
+    if fsdp1_units(forward.model):
+        # FSDP1's weights are views of one flat tensor, so they do not appear in autograd's graph.
+        for name in find_uses_outside_layers(forward, selection.locations):
+            uses[name] = calls[name] + 1
     return hooked_layers, calls, uses
 
 

@@ -342,5 +342,5 @@ class CustomLoss(Objective):
                 raise GradattrError(
                     "loss_fn must return one number, as a tensor computed from the selected parameters."
                 )
-            torch.autograd.backward(loss.float().reshape(()) * scale_S[0], inputs=capture.leaves)
+            capture.backward(loss.float(), torch.full_like(loss, scale_S[0], dtype=torch.float32))
         return loss.detach().reshape(1).to(forward.device, torch.float64), torch.ones(1)

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -115,12 +115,10 @@ class PerExampleGradients:
         objective = self.objective.for_batch(forward, batch)
 
         def reduce(name: str, first_row: int, piece: GradientPiece) -> None:
-            with torch.autocast(forward.device.type, enabled=False):
-                reducer.add(buffers, name, slice(first_row, first_row + len(piece[0])), piece)
+            reducer.add(buffers, name, slice(first_row, first_row + len(piece[0])), piece)
 
         def transform_and_reduce(name: str, first_row: int, piece: GradientPiece) -> None:
-            with torch.autocast(forward.device.type, enabled=False):
-                reduce(name, first_row, transform.before_sum(name, piece) if transform else piece)
+            reduce(name, first_row, transform.before_sum(name, piece) if transform else piece)
 
         # Gradients stay as factors, unless the transform or the reducer needs them in full.
         dense = None
@@ -167,72 +165,64 @@ class PerExampleGradients:
         return losses_B, largest_B
 
 
+@dataclass
 class _DenseSink:
     """Sums each parameter's pieces into a full gradient, transforms it, and passes it to `sink`.
 
     A `repeated` parameter, such as a tied embedding, may get more pieces at any time, so it is held until `close`.
     """
 
-    def __init__(
-        self,
-        transform: Transform | None,
-        shapes: Mapping[str, Sequence[int]],
-        repeated: frozenset[str],
-        rows: int,
-        device: torch.device,
-        sink: Sink,
-    ) -> None:
-        self._transform = transform
-        self._shapes = shapes
-        self._repeated = repeated
-        self._rows = rows
-        self._device = device
-        self._sink = sink
-        self._pending: dict[tuple[str, int], list[GradientPiece]] = defaultdict(list)
-        self._emitted: set[str] = set()
+    transform: Transform | None
+    shapes: Mapping[str, Sequence[int]]
+    repeated: frozenset[str]
+    rows: int
+    device: torch.device
+    sink: Sink
+    _pending: dict[tuple[str, int], list[GradientPiece]] = field(default_factory=lambda: defaultdict(list))
+    _emitted: set[str] = field(default_factory=set)
 
     def __call__(self, name: str, first_row: int, piece: GradientPiece) -> None:
-        if self._transform:
-            piece = self._transform.before_sum(name, piece)
-        if name in self._repeated:
+        if self.transform:
+            piece = self.transform.before_sum(name, piece)
+        if name in self.repeated:
             for offset in range(len(piece[0])):
                 self._accumulate(name, first_row + offset, slice_rows(piece, offset, offset + 1))
             return
         if name in self._emitted:
             raise GradattrError(f"{name} is used more often in some batches than in others. Add --plain-autograd.")
         self._emitted.add(name)
-        step = max(1, _MATERIALIZED_AT_ONCE[self._device.type] // math.prod(self._shapes[name]))
-        for start in range(0, self._rows, step):
-            stop = min(start + step, self._rows)
+        step = max(1, _MATERIALIZED_AT_ONCE[self.device.type] // math.prod(self.shapes[name]))
+        for start in range(0, self.rows, step):
+            stop = min(start + step, self.rows)
             self._emit(name, start, self._materialize(name, stop - start, [slice_rows(piece, start, stop)]))
 
     def close(self) -> None:
         """Emit the held parameters, and zeros for unused ones, since Adam steps even on a zero gradient."""
-        for name in self._shapes:
+        for name in self.shapes:
             if name not in self._emitted:
-                for row in range(self._rows):
+                for row in range(self.rows):
                     self._emit(name, row, self._materialize(name, 1, self._pending.pop((name, row), [])))
 
     def _accumulate(self, name: str, row: int, piece: GradientPiece) -> None:
         pieces = self._pending[name, row]
         pieces.append(piece)
         # For a long row, the full gradient takes less memory than its factors.
-        if sum(tensor.numel() for part in pieces for tensor in part) > math.prod(self._shapes[name]):
+        if sum(tensor.numel() for part in pieces for tensor in part) > math.prod(self.shapes[name]):
             pieces[:] = [Dense(self._materialize(name, 1, pieces))]
 
     def _materialize(self, name: str, rows: int, pieces: list[GradientPiece]) -> Tensor:
         if pieces and isinstance(pieces[0], Factors):
             total, pieces = _multiply_factors(*pieces[0]), pieces[1:]
         else:
-            total = torch.zeros(rows, *self._shapes[name], dtype=torch.float32, device=self._device)
+            total = torch.zeros(rows, *self.shapes[name], dtype=torch.float32, device=self.device)
         for piece in pieces:
             piece.add_to(total)
         return total
 
     def _emit(self, name: str, first_row: int, gradient: Tensor) -> None:
-        if self._transform:
-            self._transform.apply(name, gradient.view(len(gradient), -1))
-        self._sink(name, first_row, Dense(gradient))
+        if self.transform:
+            self.transform.apply(name, gradient.view(len(gradient), -1))
+        self.sink(name, first_row, Dense(gradient))
 
 
 def _multiply_factors(left_BTM: Tensor, right_BTN: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ class Product(torch.autograd.Function):
         return g * gate, (g * x).sum((0, 1))
 
 
-class OwnKernel(Gate):
+class CustomKernel(Gate):
     def forward(self, x):
         return Product.apply(self.inner(x), self.gate)
 
@@ -118,7 +118,7 @@ SLOW = {
         lambda: with_lora(tiny_model(), target_modules=["embed_tokens", "q_proj"]),
         "embed_tokens",
     ),
-    "own kernel": (lambda: with_layer(OwnKernel), "mlp.gate"),
+    "custom kernel": (lambda: with_layer(CustomKernel), "mlp.gate"),
     "weight used twice": (lambda: with_layer(Reuses), "up_proj"),
     "time first": (lambda: with_layer(TimeFirst), "mlp"),
     "rows reordered": (lambda: with_layer(Reversed), "mlp"),
@@ -127,7 +127,7 @@ SLOW = {
 
 
 @pytest.mark.parametrize(
-    ("case", "checkpointing"), [*((case, False) for case in SLOW), ("weight used twice", True), ("own kernel", True)]
+    ("case", "checkpointing"), [*((case, False) for case in SLOW), ("weight used twice", True), ("custom kernel", True)]
 )
 def test_what_the_rules_cannot_do_is_exact_through_autograd_and_says_so(tmp_path, capsys, case, checkpointing):
     build, parameter = SLOW[case]
@@ -141,7 +141,7 @@ LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head
 LINEAR_ATTENTION |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 COPIED = {
     "DoRA": lambda: with_lora(tiny_model(), use_dora=True),
-    "own layer": lambda: with_layer(Gate),
+    "custom layer": lambda: with_layer(Gate),
     "layers bypassed": lambda: tiny_model("bloom", pretraining_tp=2, slow_but_exact=True),
     "linear attention": lambda: tiny_model("qwen3_5_text", **LINEAR_ATTENTION),
 }
@@ -221,7 +221,7 @@ def test_longrope_batches_short_rows_and_sees_long_ones_whole_and_alone(tmp_path
     assert max(sizes) == 6 and "longrope" in capsys.readouterr().err
 
 
-def test_the_users_own_loss(tmp_path, capsys):
+def test_a_custom_loss(tmp_path, capsys):
     model = tiny_model(tie_word_embeddings=True)
 
     def loss_fn(model, batch):
