@@ -12,12 +12,13 @@ import torch
 from benchmarks.peers.shared import Rows, layers_of
 from benchmarks.quality.projection_error import cosines, exact_cosines
 from benchmarks.support.interleaving import run_in_turns
-from benchmarks.support.models import load, summed_row_losses, trained_parameters
+from benchmarks.support.models import DEVICE, FROZEN_PASS_TOKENS, load, summed_row_losses, trained_parameters
 
 LORA_RANKS = {"full": None, "lora": 8}
 TITLES = {"full": "All weights", "lora": "LoRA, rank 8"}
 EVERY, LINEAR, LORA = "", r"_proj\.weight", "lora_"
 PILOT_ROWS = 3
+BATCH_TOKENS = FROZEN_PASS_TOKENS if DEVICE.type == "cpu" else 4096  # of bergson and dattri-llm
 
 
 @dataclass
@@ -81,9 +82,7 @@ def _exact(params: str, rows: Rows, folder: Path) -> dict[str, np.ndarray]:
     return dict(zip(patterns, np.load(file), strict=True))
 
 
-def measure(
-    params: str, sample: Rows, folder: Path, pythons: dict[str, Path], seed: int, batch_tokens: int
-) -> list[dict]:
+def measure(params: str, sample: Rows, folder: Path, pythons: dict[str, Path], seed: int) -> list[dict]:
     """The last `PILOT_ROWS` of the sample serve only to tune a peer."""
     rows, pilot = sample[:-PILOT_ROWS], sample[-PILOT_ROWS:]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -93,7 +92,7 @@ def measure(
     for case, out in zip(cases, outs, strict=True):
         settings = case.settings | {"pattern": case.pattern, "seed": seed}
         if case.tool in ("bergson", "dattri"):
-            settings["batch_tokens"] = batch_tokens
+            settings["batch_tokens"] = BATCH_TOKENS
         if case.by_norm:
             settings["shares"] = _shares(params, case.pattern, pilot)
         job = {"tool": case.tool, "rows": str(folder / "rows.jsonl"), "lora_rank": LORA_RANKS[params], "out": str(out)}
@@ -144,16 +143,15 @@ def table(params: str, results: list[dict]) -> str:
         lines.append(cells)
     ours = [item for item in tools if item["tool"] == "gradattr"]
     peers = tools[len(ours) :]
-    return _markdown(lines) + (f"\n\n{_verdicts(ours, peers)}" if ours and peers else "")
+    return _markdown(lines) + (f"\n\n{_comparison(ours, peers)}" if ours and peers else "")
 
 
-def _verdicts(ours: list[dict], peers: list[dict]) -> str:
-    lines = [["Target", "1.5 times the fastest peer's speed, whole and steady", "A quarter of the best peer's error"]]
+def _comparison(ours: list[dict], peers: list[dict]) -> str:
+    lines = [["gradattr", "Speed over the fastest peer's: whole, steady", "Error over the best peer's"]]
     for item in ours:
         speeds = [min(map(time, peers)) / time(item) for time in (lambda one: one["seconds"], _steady)]
         error = item["error"] / min(map(_least_error, peers))
-        speed = f"{'Met' if min(speeds) >= 1.5 else 'Missed'}: {speeds[0]:.2f} and {speeds[1]:.2f}"
-        lines.append([item["name"], speed, f"{'Met' if error <= 0.25 else 'Missed'}: {error:.2f}"])
+        lines.append([item["name"], f"{speeds[0]:.2f}, {speeds[1]:.2f}", f"{error:.2f}"])
     return _markdown(lines)
 
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.peers import collection, install, oracle, prediction
-from benchmarks.support.models import DEVICE, FROZEN_PASS_TOKENS, arguments, chat_rows
+from benchmarks.support.models import DEVICE, arguments, chat_rows
 
 PARTS = [*collection.CASES, "lds", "oracle"]
 TOOLS = ["gradattr", "bergson", "dattri", "trak"]
@@ -22,12 +22,6 @@ def main() -> None:
     parser.add_argument("--setting", default="pythia", help="of `retraining`, for the part lds")
     parser.add_argument("--recipes", nargs="+", choices=sorted({item for _, item in prediction.RECIPES.values()}))
     parser.add_argument("--seed", type=int, default=0, help="of every tool's projection")
-    parser.add_argument(
-        "--batch-tokens",
-        type=int,
-        default=FROZEN_PASS_TOKENS if DEVICE.type == "cpu" else 4096,
-        help="for bergson and dattri-llm, when they are timed",
-    )
     args = parser.parse_args()
     if args.rows < 2:
         parser.error("a cosine needs --rows of 2 or more")
@@ -44,7 +38,7 @@ def main() -> None:
             results = prediction.measure(args.data, work, args.setting, pythons, args.recipes, args.seed)
         else:
             sample = chat_rows(args.data, args.rows + collection.PILOT_ROWS)
-            results = collection.measure(part, sample, folder, pythons, args.seed, args.batch_tokens)
+            results = collection.measure(part, sample, folder, pythons, args.seed)
         (folder / f"{part}.json").write_text(json.dumps(setting | {"results": results}, indent=1) + "\n")
         print(prediction.table(results) if part == "lds" else collection.table(part, results), end="\n\n", flush=True)
 

@@ -108,8 +108,4 @@ def table(results: list[dict]) -> str:
         lead = "{:+.3f} ({:.3f} to {:.3f})".format(*result["ours_minus"]) if "ours_minus" in result else ""
         setting = f"{result['setting']} ({len(result['on_choosing_targets'])})"
         lines.append(f"| {result['method']} | {setting} | {value:.3f} ± {high - value:.3f} | {lead} |")
-    if leads := [result["ours_minus"] for result in results if "ours_minus" in result]:
-        least, surely = min(lead[0] for lead in leads), all(lead[1] > 0 for lead in leads)
-        verdict = "met" if surely else "met, but within the noise" if least > 0 else "missed"
-        lines += ["", f"LDS above every peer's: {verdict} ({least:+.3f} over the best)."]
     return "\n".join(lines)

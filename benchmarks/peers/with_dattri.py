@@ -22,24 +22,22 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from benchmarks.peers.shared import DAMPINGS, NUMBERS, Rows, Scores, Task, cosine, frozen, layers_of, side_for
-from benchmarks.support.models import DEVICE, summed_row_losses
+from benchmarks.support.models import padded, summed_row_losses
 
 _HEAD = "lm_head"
 
 
-def _config(
-    layers: dict[str, nn.Module], numbers: int | None, style: str, seed: int, shares: dict[str, float] | None
-) -> HookManagerConfig:
+def _config(layers: dict[str, nn.Module], style: str, seed: int, shares: dict[str, float] | None) -> HookManagerConfig:
     """`shares` of the numbers for each layer, or else the same for all."""
     norms = {name: layer for name, layer in layers.items() if layer.weight.ndim == 1}
     projections = {}
-    for index, name in enumerate(layers if numbers else ()):
-        item = numbers * shares[name] if shares else numbers / len(layers)
+    for index, name in enumerate(layers):
+        item = NUMBERS * shares[name] if shares else NUMBERS / len(layers)
         if style == "dense" or name in norms:
             # A matrix is built from an identity as wide as the layer's gradient, so layers of one size share it.
             projection = {"style": "dense", "proj_dim": max(1, round(item)), "proj_seed": seed, "include_bias": False}
         else:
-            side = max(1, round(item**0.5)) if shares else side_for(numbers, len(layers))
+            side = max(1, round(item**0.5)) if shares else side_for(NUMBERS, len(layers))
             projection = {"style": "logra", "proj_dim": side, "proj_seed": 2 * (seed * len(layers) + index)}
         projections[name] = projection | {"proj_max_batch_size": 8, "proj_type": "rademacher"}
     return HookManagerConfig(
@@ -50,7 +48,7 @@ def _config(
             name: rms_norm_module_kwargs(normalized_shape=len(norm.weight), eps=norm.variance_epsilon)
             for name, norm in norms.items()
         },
-        projection_kwargs=projections or None,
+        projection_kwargs=projections,
         capture_style="materialized",
         include_frozen=True,
     )
@@ -58,10 +56,7 @@ def _config(
 
 def _losses_by_position(model: nn.Module, rows: Rows) -> Tensor:
     """A hooked head must see rows and positions apart, so only the positions that no row labels are left out."""
-    width = max(len(row["input_ids"]) for row in rows)
-    ids = torch.tensor([row["input_ids"] + [0] * (width - len(row["input_ids"])) for row in rows], device=DEVICE)
-    following = [row["labels"][1:] + [-100] * (width + 1 - len(row["labels"])) for row in rows]
-    labels = torch.tensor(following, device=DEVICE)
+    ids, labels = padded(rows)
     kept = (labels != -100).any(0).nonzero()[:, 0]
     logits, labels = model(input_ids=ids, logits_to_keep=kept).logits, labels[:, kept]
     losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
@@ -109,13 +104,12 @@ def collect(
     rows: Rows,
     out: Path,
     pattern: str,
-    numbers: int | None = NUMBERS,
     batch_tokens: int = 512,
     seed: int = 0,
     style: str = "logra",
     shares: dict[str, float] | None = None,
 ) -> None:
-    with _collector(model, _config(layers_of(model, pattern), numbers, style, seed, shares)) as collector:
+    with _collector(model, _config(layers_of(model, pattern), style, seed, shares)) as collector:
         collector.write(rows, out, batch_tokens)
 
 
@@ -140,7 +134,7 @@ def _influences(task: Task, kind: type, covariances: dict | None) -> Scores:
 
 
 def factored(task: Task) -> Scores:
-    config = _config(layers_of(task.model, task.pattern), NUMBERS, "logra", task.seed, None)
+    config = _config(layers_of(task.model, task.pattern), "logra", task.seed, None)
     with _collector(task.model, config) as collector:
         collector.write(task.targets, task.scratch / "targets")
         covariances = KroneckerCovarianceCallback()
@@ -152,7 +146,7 @@ def factored(task: Task) -> Scores:
 
 
 def dense(task: Task) -> Scores:
-    config = _config(layers_of(task.model, task.pattern), NUMBERS, "dense", task.seed, None)
+    config = _config(layers_of(task.model, task.pattern), "dense", task.seed, None)
     with _collector(task.model, config, task.adam()) as collector:
         collector.write(task.train, task.scratch / "steps")
         collector.hooks.precondition = False

@@ -31,12 +31,12 @@ def _size(model: nn.Module, pattern: str) -> int:
 
 
 def _projection(
-    size: int, numbers: int, seed: int, kind: ProjectionType, drawing: Drawing = nullcontext
+    size: int, seed: int, kind: ProjectionType, drawing: Drawing = nullcontext
 ) -> Callable[[Tensor], Tensor]:
     if DEVICE.type == "cuda" and find_spec("fast_jl"):
-        fused = CudaProjector(size, numbers, seed, ProjectionType.rademacher, DEVICE, max_batch_size=16)
+        fused = CudaProjector(size, NUMBERS, seed, ProjectionType.rademacher, DEVICE, max_batch_size=16)
         return lambda gradients: torch.cat([fused.project(part, model_id=0) for part in gradients.split(16)])
-    projector = BasicProjector(size, numbers, seed, kind, DEVICE, block_size=128)
+    projector = BasicProjector(size, NUMBERS, seed, kind, DEVICE, block_size=128)
     projector.generate_sketch_matrix = lambda state: _draw(projector, state, drawing)
     return lambda gradients: projector.project(gradients, model_id=0)
 
@@ -46,19 +46,11 @@ def _draw(projector: BasicProjector, state: Tensor, drawing: Drawing) -> None:
         BasicProjector.generate_sketch_matrix(projector, state)
 
 
-def collect(
-    model: nn.Module,
-    rows: Rows,
-    out: Path,
-    pattern: str,
-    numbers: int | None = NUMBERS,
-    seed: int = 0,
-    drawing: Drawing = nullcontext,
-) -> None:
+def collect(model: nn.Module, rows: Rows, out: Path, pattern: str, seed: int, drawing: Drawing) -> None:
     size = _size(model, pattern)
     # TRAK's own defaults. On a CPU, Gaussian entries are drawn in a third of the time.
     kind = ProjectionType.normal if DEVICE.type == "cpu" else ProjectionType.rademacher
-    project = _projection(size, numbers, seed, kind, drawing) if numbers else torch.clone
+    project = _projection(size, seed, kind, drawing)
     buffer = torch.empty(min(len(rows), max(1, BUFFER_BYTES // (4 * size))), size, device=DEVICE)
     parts = (rows[start : start + len(buffer)] for start in range(0, len(rows), len(buffer)))
     vectors = [project(_gradients(model, part, pattern, buffer[: len(part)])).cpu() for part in parts]
@@ -81,7 +73,7 @@ def trak_and_less(task: Task) -> Scores:
     beta1, beta2 = adam.defaults["betas"]
     for gradient, step in zip(buffer[: counts[0]], buffer[-counts[-1] :], strict=True):
         step[:] = first.lerp(gradient, 1 - beta1) / (second.lerp(gradient**2, 1 - beta2) + 1e-8).sqrt()
-    train, targets, steps = _projection(size, NUMBERS, task.seed, ProjectionType.rademacher)(buffer).split(counts)
+    train, targets, steps = _projection(size, task.seed, ProjectionType.rademacher)(buffer).split(counts)
     yield from ((f"TRAK, {name}", scores) for name, scores in ridge_scores(train, targets))
     yield "LESS, Adam's steps", cosine(steps, targets)
     yield "LESS, plain gradients", cosine(train, targets)

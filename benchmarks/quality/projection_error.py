@@ -10,38 +10,15 @@ import numpy as np
 import torch
 
 import gradattr
-from benchmarks.support.models import (
-    MODEL,
-    arguments,
-    chat_rows,
-    load,
-    summed_row_losses,
-    trained_parameters,
-    with_adapter,
-)
+from benchmarks.support.models import MODEL, arguments, chat_rows, exact_gradients, inner_products, load, with_adapter
 
 DIMS = (8192, 131072)
 
 
 def exact_cosines(model: torch.nn.Module, rows: list, patterns: list[str]) -> list[np.ndarray]:
     """For each pattern, over the parameters that it matches."""
-    parameters = trained_parameters(model)
-    sizes = [parameter.numel() for parameter in parameters.values()]
-    products = [np.zeros((len(rows), len(rows))) for _ in patterns]
-    with tempfile.TemporaryFile() as file:
-        for row in rows:
-            for gradient in torch.autograd.grad(summed_row_losses(model, [row]), list(parameters.values())):
-                file.write(gradient.cpu().contiguous().numpy().data)
-        file.flush()
-        gradients = np.memmap(file, np.float32, "r", shape=(len(rows), sum(sizes)))
-        for name, stop, size in zip(parameters, np.cumsum(sizes), sizes, strict=True):
-            for start in range(stop - size, stop, 1 << 18):
-                block = gradients[:, start : min(stop, start + (1 << 18))].astype(np.float64)
-                product = block @ block.T
-                for pattern, total in zip(patterns, products, strict=True):
-                    if re.search(pattern, name):
-                        total += product
-    return [cosines(total) for total in products]
+    products = {name: inner_products(gradients) for name, gradients in exact_gradients(model, rows).items()}
+    return [cosines(sum(products[name] for name in products if re.search(pattern, name))) for pattern in patterns]
 
 
 def cosines(products: np.ndarray) -> np.ndarray:

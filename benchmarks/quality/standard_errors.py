@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import gradattr
-from benchmarks.support.models import arguments, chat_rows, load, summed_row_losses, trained_parameters
-from gradattr.store.header import Checkpoint, Header, Projection
+from benchmarks.support.models import arguments, chat_rows, exact_gradients, inner_products, load
+from benchmarks.support.random_stores import random_header
 from gradattr.store.shard import RowFacts
 from gradattr.store.writer import open_writer
 from projectors import Sketch
@@ -26,25 +26,15 @@ Measured = tuple[np.ndarray, dict[int, np.ndarray]]
 
 def measure(model: torch.nn.Module, rows: list, seeds: dict[str, int]) -> list[Measured]:
     """For each pattern of parameter names, under that many seeds."""
-    parameters = trained_parameters(model)
-    sizes = [parameter.numel() for parameter in parameters.values()]
-    starts = dict(zip(parameters, np.cumsum([0, *sizes]), strict=False))
-    with tempfile.TemporaryFile() as file:
-        for row in rows:
-            for gradient in torch.autograd.grad(summed_row_losses(model, [row]), list(parameters.values())):
-                file.write(gradient.cpu().contiguous().numpy().data)
-        file.flush()
-        flat = torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(len(rows), sum(sizes))))
-        gradients = {name: flat[:, starts[name] : starts[name] + item.numel()] for name, item in parameters.items()}
-        return [
-            project(gradients, {name: item.shape for name, item in parameters.items() if re.search(pattern, name)}, n)
-            for pattern, n in seeds.items()
-        ]
+    gradients, shapes = exact_gradients(model, rows), {name: item.shape for name, item in model.named_parameters()}
+    return [
+        project(gradients, {name: shapes[name] for name in gradients if re.search(pattern, name)}, count)
+        for pattern, count in seeds.items()
+    ]
 
 
 def project(gradients: dict[str, torch.Tensor], shapes: dict[str, torch.Size], seeds: int) -> Measured:
-    stretches = (stretch.double() for name in shapes for stretch in gradients[name].split(1 << 16, dim=1))
-    exact = sum(stretch @ stretch.T for stretch in stretches).numpy()
+    exact = sum(inner_products(gradients[name]) for name in shapes)
     sketched: dict[int, list[np.ndarray]] = {dim: [] for dim in DIMS}
     for dim in DIMS:
         for seed in range(seeds):
@@ -58,18 +48,7 @@ def project(gradients: dict[str, torch.Tensor], shapes: dict[str, torch.Size], s
 
 def as_store(out: str, vectors: np.ndarray) -> None:
     count, dim = vectors.shape
-    header = Header(
-        features="gradient",
-        checkpoints=(Checkpoint("model", None, None, {}, "model", None),),
-        parameters=(),
-        projection=Projection(Sketch.KIND, Sketch.VERSION, 0, (dim,), ("",)),
-        transform="none",
-        number_format="float16",
-        tokenizer=None,
-        data={},
-        settings={},
-        fixed={},
-    )
+    header = random_header(dim, "float16")
     with open_writer(out, header, hashes=np.arange(count), overwrite=False, shard_rows=None) as writer:
         writer.add(np.arange(count), {dim: vectors}, RowFacts(*np.zeros((7, count)), [""] * count))
         writer.finish()

@@ -3,9 +3,11 @@
 import argparse
 import json
 import random
+import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -73,11 +75,16 @@ def chat_rows(folder: Path, count: int, longest: int = 384) -> list[dict[str, li
     return rows
 
 
-def summed_row_losses(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> torch.Tensor:
+def padded(rows: list[dict[str, list[int]]]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows' ids, padded on the right, and the label that each position predicts."""
     width = max(len(row["input_ids"]) for row in rows)
     ids = torch.tensor([row["input_ids"] + [0] * (width - len(row["input_ids"])) for row in rows], device=DEVICE)
     following = [row["labels"][1:] + [-100] * (width + 1 - len(row["labels"])) for row in rows]
-    labels = torch.tensor(following, device=DEVICE)
+    return ids, torch.tensor(following, device=DEVICE)
+
+
+def summed_row_losses(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> torch.Tensor:
+    ids, labels = padded(rows)
     keep = labels != -100
     logits = model.get_output_embeddings()(model.get_decoder()(input_ids=ids, use_cache=False).last_hidden_state[keep])
     weights = (keep / keep.sum(1, keepdim=True))[keep]
@@ -101,6 +108,24 @@ def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     every = dict(model.requires_grad_(False).named_parameters())
     chosen = {name: parameter for name, parameter in every.items() if "lora_" in name} or every
     return {name: parameter.requires_grad_() for name, parameter in chosen.items()}
+
+
+def exact_gradients(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+    """Each trained parameter's [rows, size] gradients from plain autograd, mapped from a temporary file."""
+    parameters = trained_parameters(model)
+    sizes = [parameter.numel() for parameter in parameters.values()]
+    with tempfile.TemporaryFile() as file:  # the memory map keeps its content after it is closed
+        for row in rows:
+            for gradient in torch.autograd.grad(summed_row_losses(model, [row]), list(parameters.values())):
+                file.write(gradient.cpu().contiguous().numpy().data)
+        file.flush()
+        flat = torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(len(rows), sum(sizes))))
+    return dict(zip(parameters, flat.split(sizes, dim=1), strict=True))
+
+
+def inner_products(gradients: torch.Tensor) -> np.ndarray:
+    """The inner products of all pairs of rows, in float64."""
+    return sum(block @ block.T for block in map(torch.Tensor.double, gradients.split(1 << 16, dim=1))).numpy()
 
 
 def run_usual_loop(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> None:

@@ -1,13 +1,14 @@
 """A large store of random vectors with its data file, for timing the commands that read stores."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.support.random_stores import random_header
 from gradattr.config.data import RowOptions
 from gradattr.data import open_rows
-from gradattr.store.header import Checkpoint, Header, Projection
 from gradattr.store.shard import RowFacts
 from gradattr.store.writer import open_writer
 
@@ -33,18 +34,8 @@ def make_store(out: Path, count: int, words: list[str]) -> np.ndarray:
             reply = " ".join(random.choice(choices, lengths[row]))
             print(json.dumps({"prompt": prompt, "completion": reply, "source": f"source {source[row]}"}), file=file)
     rows = open_rows(str(data), RowOptions())
-    header = Header(
-        features="gradient",
-        checkpoints=(Checkpoint("random", None, None, {}, "random", None),),
-        parameters=(),
-        projection=Projection("sketch", 1, 0, (DIM,), ("",)),
-        transform="none",
-        number_format="float16",
-        tokenizer=None,
-        data={"sources": rows.sources, "original_rows": count, "fingerprint": rows.fingerprint()},
-        settings={},
-        fixed={},
-    )
+    source_file = {"sources": rows.sources, "original_rows": count, "fingerprint": rows.fingerprint()}
+    header = replace(random_header(DIM, "float16"), data=source_file)
     numbers, zeros = np.arange(count), np.zeros(count, int)
     with open_writer(out, header, hashes=numbers, overwrite=True, shard_rows=None) as writer:
         facts = RowFacts(zeros + 1, lengths + 30, lengths, zeros, zeros, numbers + 1, numbers, prompts)
