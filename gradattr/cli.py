@@ -49,8 +49,8 @@ def _configure_process() -> None:
     youngest, middle, _ = gc.get_threshold()
     gc.set_threshold(youngest, middle, 200)
     atexit.register(gc.freeze)
-    # If torchao is installed, transformers imports it, and that logs warnings about parts that gradattr never uses.
-    for library in ("torchao", "torch.utils._pytree"):
+    # transformers and peft import these if they are installed, and they warn about parts that gradattr never uses.
+    for library in ("torchao", "torch.utils._pytree", "bitsandbytes", "kernels"):
         logging.getLogger(library).setLevel(logging.ERROR)
 
 

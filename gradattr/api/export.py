@@ -7,9 +7,10 @@ from typing_extensions import Unpack
 from gradattr.config.declare import parse
 from gradattr.config.keywords import ExportKeywords
 from gradattr.config.score import ExportOptions
+from gradattr.store.export import export_store
+from gradattr.store.paths import as_path
 from gradattr.store.reader import Store, open_store
 from gradattr.workflows.command_wrapper import command
-from gradattr.workflows.export import export_as_arrays
 
 
 @command(ExportOptions)
@@ -27,4 +28,4 @@ def export(store: str | os.PathLike[str] | Store, **options: Unpack[ExportKeywor
         gradattr.export("train", out="train.npy")
     """
     parsed = parse(ExportOptions, options)
-    return export_as_arrays(open_store(store), parsed)
+    return export_store(open_store(store), as_path(parsed.out), parsed.proj_dim, parsed.overwrite)

@@ -22,10 +22,6 @@ class TransformKind(NamedTuple):
     options: tuple[str, ...] = ()  # the options that only this transform uses
     shares_fit: bool = False  # if so, only the first checkpoint of the training store holds the fitted arrays
 
-    @property
-    def kept_once(self) -> bool:
-        return self.shares_fit
-
 
 TRANSFORMS = {
     "none": TransformKind(),

@@ -53,9 +53,6 @@ def note_on_every_rank(message: str) -> None:
     tqdm.write(printable(message, keep="\n"), file=sys.stderr)
 
 
-alarm = note_on_every_rank
-
-
 class _Bar(tqdm):
     """One of gradattr's progress bars, which `quiet_libraries` leaves visible."""
 

@@ -57,7 +57,7 @@ def resolve_chat_format(chat_format: str) -> str:
 class ChatTemplate:
     """A tokenizer's chat template, or `template` if one is given."""
 
-    def __init__(self, tokenizer: Any, template: str | None, _unused: Any = None) -> None:
+    def __init__(self, tokenizer: Any, template: str | None) -> None:
         self._tokenizer, self._template = tokenizer, template
         self._special_tokens = dict(tokenizer.special_tokens_map)
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
