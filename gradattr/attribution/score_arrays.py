@@ -15,9 +15,8 @@ import numpy as np
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource, ScoringMethod
 from gradattr.attribution.token_scores import TokenScoreFile, is_token_file
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.store.array_record import ArrayRecord, write_array
+from gradattr.store.array_record import ArrayRecord, row_tensors, write_array
 from gradattr.store.bare_arrays import BareRows, open_bare_array
-from gradattr.store.export import row_tensors
 from gradattr.store.paths import PathKind, as_path, kind_of
 from gradattr.store.serialization import TensorFile, parsing
 from gradattr.store.shard import FACT_TYPES, RowFacts, spans, unpack_texts

@@ -22,10 +22,9 @@ from gradattr.attribution.ranking import Rankings
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource
 from gradattr.data.shapes.schema import is_missing
 from gradattr.errors import GradattrError
-from gradattr.store.array_record import is_npy
-from gradattr.store.export import prepare_output
+from gradattr.store.array_record import is_npy, prepare_array
 from gradattr.utils.console import note
-from gradattr.utils.outputs import check_output, output_file
+from gradattr.utils.outputs import check_output, output_file, protect_inputs
 
 # A spreadsheet runs a cell that starts like this as a formula, unless the whole cell is a signed number.
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
@@ -37,7 +36,8 @@ _NUMBER = re.compile(r"[\s$(.]*\d[\d\s.,:/%eE)+-]*")
 def check_scores_output(source: ScoreSource, out: Path, overwrite: bool) -> None:
     """Raise if writing scores to `out`, as an array or a table, would destroy an input or another file."""
     if is_npy(out):
-        prepare_output(out, source.shape, source.files, overwrite, None)
+        with protect_inputs(source.files):
+            prepare_array(out, source.shape, overwrite)
     else:
         check_output(out, overwrite=overwrite)
 

@@ -30,9 +30,8 @@ from gradattr.data import Examples
 from gradattr.errors import GradattrError
 from gradattr.gradients.reducers import DotProductReducer
 from gradattr.models.distributed.ranks import Ranks
-from gradattr.store.compare import differences, header_probe_differences, resume_key
-from gradattr.store.header import Checkpoint, Header, Projection
-from gradattr.store.probe import Probe, resume_probe_differences
+from gradattr.store.compare import differences, header_probe_differences, probe_differences, resume_key
+from gradattr.store.header import Checkpoint, Header, Probe, Projection
 from gradattr.store.reader import read_existing_header
 from gradattr.store.serialization import array_digest, digest
 from gradattr.store.writer import Writer, open_writer
@@ -208,7 +207,7 @@ def _can_resume(saved: Header | None, header: Header) -> bool:
     """Return whether a path is free, or holds work from a model whose probe gave the same results."""
     if saved is None:
         return True
-    return not resume_probe_differences(saved.checkpoints[0].probe, header.checkpoints[0].probe, "", loss_fn=False)
+    return not probe_differences(saved.checkpoints[0].probe, header.checkpoints[0].probe, "", "", resuming=True)
 
 
 def model_differences(

@@ -26,7 +26,7 @@ from gradattr.errors import GradattrError
 from gradattr.gradients.transforms import Transform
 from gradattr.models.distributed.ranks import ONE_PROCESS
 from gradattr.models.distributed.sharded import parallel_mode_of
-from gradattr.store.probe import probe_differences
+from gradattr.store.compare import probe_differences
 from gradattr.store.source_rows import RowSet
 
 
