@@ -4,7 +4,8 @@ import numpy as np
 import pandas
 import pyarrow.parquet
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import gradattr
 from gradattr.attribution import token_scores
@@ -130,3 +131,13 @@ def test_a_damaged_file_is_refused(written, damage):
         path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(GradattrError, match=r"tokens\.parquet"):
         open_scores(path)
+
+
+def test_texts_stay_whole_when_many_tokens_end_inside_a_character():
+    text = "日本語の文字列"
+    [(symbols, _)] = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str(text)
+    pieces = [symbols[0], *(symbols[start : start + 3] for start in range(1, len(symbols), 3))]
+    backend = Tokenizer(models.WordLevel({piece: number for number, piece in enumerate([*pieces, "a"])}, "a"))
+    backend.decoder = decoders.ByteLevel()
+    texts = token_scores.TokenTexts(PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert "".join(texts(np.arange(len(pieces)))) == text
