@@ -16,6 +16,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
 
@@ -31,9 +33,11 @@ import torch  # noqa: E402
 from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
 
 import gradattr  # noqa: E402
-from benchmarks.speed.search import gpu_figures  # noqa: E402
+from benchmarks.speed.search import DIMS, best_time  # noqa: E402
 from benchmarks.support.interleaving import peak_bytes  # noqa: E402
 from benchmarks.support.models import DEVICE, now, run_frozen_pass, with_adapter  # noqa: E402
+from benchmarks.support.random_stores import random_header, write_random_store  # noqa: E402
+from gradattr.attribution.from_stores import scoring  # noqa: E402
 from gradattr.attribution.unroll.sweep import Sweep  # noqa: E402
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -42,7 +46,9 @@ LLAMA_3_1B = dict(zip(KEYS, (2048, 8192, 16, 32, 8), strict=True)) | {"vocab_siz
 SMALL = dict(zip(KEYS, (160, 320, 2, 4, 2), strict=True)) | {"vocab_size": 512}
 COLLECTS = {"8,192 float16": {"proj_dim": 8192}, "131,072 int1": {"proj_dim": 131072, "store_dtype": "int1"}}
 FROZEN_PASS_BYTES_A_TOKEN = 8e6  # the model's own blocks and the logits, with room to spare
-PROBE_TOKENS = 21  # in the batch on which `collect` tries a model out
+PROBE_TOKENS = 21  # in the batch on which `collect` tests a model
+WARM_UP_ROWS = 16
+CHECKED_ROWS = 32  # how many rows of a searched store are also scored with numpy
 STEPS = ["doctor", "speed", "unrolling", "search", "tests"]
 STEP_SECONDS = 150
 PYTEST_FLAGS = ("-q", "-p", "no:cacheprovider", "--continue-on-collection-errors")
@@ -57,8 +63,8 @@ def random_rows(count: int, typical: int, vocabulary: int) -> list[dict[str, lis
     return rows
 
 
-def operations(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> float:
-    """Of a frozen forward and backward pass: 4 for each weight and token, and causal attention."""
+def frozen_pass_operations(model: torch.nn.Module, rows: list[dict[str, list[int]]]) -> float:
+    """Count the operations of a frozen forward and backward pass: 4 for each weight and token, plus attention."""
     config, lengths = model.config, np.array([len(row["labels"]) for row in rows], float)
     blocks = sum(weight.numel() for name, weight in model.named_parameters() if ".layers." in name)
     labelled = sum(label != -100 for row in rows for label in row["labels"])
@@ -79,7 +85,7 @@ def product_rate(side: int, dtype: torch.dtype) -> float:
 
 @contextmanager
 def noting_first_batch(times: list[float]) -> Iterator[None]:
-    """Not by a hook, which `collect` would notice."""
+    """Append the time at which the first batch starts. A hook would change how `collect` runs, so this patches."""
     embed = torch.nn.Embedding.forward
 
     def forward(layer: torch.nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
@@ -92,7 +98,7 @@ def noting_first_batch(times: list[float]) -> Iterator[None]:
 
 
 def measured(work: Callable[..., object], *arguments: object, **options: object) -> tuple[float, float, int]:
-    """Seconds from the first batch on, seconds before it, and the peak of memory."""
+    """Return the seconds from the first batch on, the seconds before it, and the peak memory in bytes."""
     gc.collect()
     if DEVICE.type == "cuda":
         torch.cuda.empty_cache()
@@ -112,7 +118,7 @@ def speed_table(shapes: dict[str, int], count: int, typical: int, peak: float | 
         config = LlamaConfig(**shapes, max_position_embeddings=8192)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     rows = random_rows(count, typical, shapes["vocab_size"])
-    total, rate = operations(model, rows), peak or product_rate(8192 if on_gpu else 512, dtype)
+    total, rate = frozen_pass_operations(model, rows), peak or product_rate(8192 if on_gpu else 512, dtype)
     budget = min(8192, int(torch.cuda.mem_get_info()[0] / FROZEN_PASS_BYTES_A_TOKEN)) if on_gpu else 512
     yield (
         f"{count} rows of {np.mean([len(row['labels']) for row in rows]):.0f} tokens on {DEVICE}, in {dtype}. "
@@ -125,12 +131,14 @@ def speed_table(shapes: dict[str, int], count: int, typical: int, peak: float | 
         model = model if params == "All" else with_adapter(model, 8)
         # The frozen pass would otherwise pay for cuDNN's planning of each new shape, which `collect` avoids.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        run_frozen_pass(model, rows[:16], budget)
+        run_frozen_pass(model, rows[:WARM_UP_ROWS], budget)
         figures = {"The frozen pass": measured(run_frozen_pass, model, rows, budget)}
         torch.backends.cuda.enable_cudnn_sdp(True)
         for case in ("The frozen pass", *COLLECTS):
             if case in COLLECTS:
                 with tempfile.TemporaryDirectory() as folder:
+                    # Triton compiles the projection's kernel on first use, once for each dtype and kind of fold.
+                    gradattr.collect(model, rows[:WARM_UP_ROWS], out=f"{folder}/warm-up", **COLLECTS[case])
                     figures[case] = measured(gradattr.collect, model, rows, out=f"{folder}/store", **COLLECTS[case])
                     if gradattr.open_store(f"{folder}/store").facts().flags.any():
                         raise RuntimeError("Some rows are flagged, so these figures would mean nothing.")
@@ -174,8 +182,38 @@ def unrolling_figures(shapes: dict[str, int], steps: int, typical: int) -> Itera
 
 
 def search_figures(rows: int) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        yield from gpu_figures(Path(folder), rows, DEVICE.type)
+    """Time `gradattr.score` on the device and on all CPU cores, and compare its scores with numpy's."""
+    devices = {f"torch on {DEVICE.type}": DEVICE.type}
+    if find_spec("numkong"):
+        devices["the CPU kernels"] = None
+    else:
+        yield "The CPU kernels are not timed, because numkong is not installed.\n"
+    yield "| Rows | Store | Targets | Multiplied by | Seconds | Largest error, in standard errors |"
+    yield "|---|---|---|---|---|---|"
+    for number_format in ("float16", "int1"):
+        with tempfile.TemporaryDirectory() as folder:
+            train, dim = Path(folder, "train"), DIMS[number_format]
+            write_random_store(train, rows, random_header(dim, number_format))
+            first_rows = next(gradattr.open_store(train).blocks())[:CHECKED_ROWS].astype(np.float64)
+            for count in (1, 100):
+                targets = Path(folder, f"targets-{count}")
+                write_random_store(targets, count, random_header(dim, "float32"))
+                expected = first_rows @ np.asarray(gradattr.open_store(targets), np.float64).T
+                score = partial(gradattr.score, train, targets, metric="dot")
+                for name, device in devices.items():
+                    # `score` would otherwise choose the device and the method itself, by the size of the job.
+                    with (
+                        patch.object(scoring._StoreScorer, "_device", device),
+                        patch.object(scoring, "MIN_SCAN_NUMBERS", 0),
+                    ):
+                        scores = score()  # which also warms up the device
+                        seconds = best_time(score, 1, now)
+                    error = (
+                        np.abs(np.asarray(scores)[:CHECKED_ROWS] - expected) / scores.errors()[:CHECKED_ROWS]
+                    ).max()
+                    yield f"| {rows:,} | {number_format} | {count} | {name} | {seconds:.3f} | {error:.2g} |"
+                    if not error <= 0.2:
+                        raise RuntimeError("The scores differ from numpy's by more than a fifth of a standard error.")
 
 
 def output_of(*arguments: str) -> Iterator[str]:

@@ -24,7 +24,7 @@ _MIN_WIDTH = 64
 _FREE_FRACTION = 16  # a fold to 1/16 of the shorter side costs nothing beside the layer itself
 
 _PRODUCT_NUMBERS = 1 << 24  # limits the memory for L G R', and does not affect the projection
-_LARGE_PRODUCT = 1 << 18
+BFLOAT16_PRODUCT_SIZE = 1 << 18  # a GPU computes an L G R' of at least this many numbers in bfloat16
 
 
 class _Folds(NamedTuple):
@@ -124,7 +124,7 @@ class Sketch:
         # A GPU multiplies ten times as fast in bfloat16, which matters for a wide sketch. The factors were rounded
         # about as much already. It still sums in float32.
         is_half = left_BTM.is_cuda and left_BTM.element_size() == right_BTN.element_size() == 2
-        dtype = torch.bfloat16 if is_half and into_outputs.size >= _LARGE_PRODUCT else torch.float32
+        dtype = torch.bfloat16 if is_half and into_outputs.size >= BFLOAT16_PRODUCT_SIZE else torch.float32
         left_BTM = (left_BTM if left_signs_last else left(left_BTM, dtype=dtype)).to(dtype)
         right_BTN = (right_BTN if right_signs_last else right(right_BTN, dtype=dtype)).to(dtype)
         step = max(1, _PRODUCT_NUMBERS * (8 if left_BTM.is_cuda else 1) // into_outputs.size)

@@ -1,5 +1,6 @@
-"""The identity projector, for exact results. Shape suffixes: B rows, T tokens, E experts, P weights, M by N a
-matrix.
+"""The identity projector, for exact results.
+
+Shape suffixes: B rows, T tokens, E experts, P weights, M and N a parameter's two sides.
 """
 
 import math

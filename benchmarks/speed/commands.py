@@ -9,12 +9,10 @@ import argparse
 import io
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
@@ -31,6 +29,7 @@ from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
 import gradattr
+from benchmarks.speed.search import best_time
 from benchmarks.support.models import MODEL, load, run_frozen_pass, run_minimal_loop
 from benchmarks.support.random_stores import write_random_store
 from benchmarks.support.stores import make_store
@@ -176,18 +175,11 @@ def write_rows(name: str, rows: list[dict[str, str]], model: str) -> TokenRows:
     return tokenized
 
 
-def cpu_seconds(work: Callable[[], object]) -> float:
-    """Time the work, including any process that it starts."""
-
-    def now() -> float:
-        children = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return time.process_time() + children.ru_utime + children.ru_stime
-
+def time_call(work: Callable[[], object]) -> float:
+    """Empty the output folder, and return the CPU time of the work, including any process that it starts."""
     shutil.rmtree(OUT, ignore_errors=True)
     os.mkdir(OUT)
-    start = now()
-    work()
-    return now() - start
+    return best_time(work, 1)
 
 
 def run_python(*words: str) -> None:
@@ -222,13 +214,13 @@ def main() -> None:
         os.chdir(folder)
         if args.groups != ["stores"]:
             gradattr.collect(SMALL_MODEL, rows[:1], out="warm-up")  # imports what the functions import on first use
-            seconds = cpu_seconds(partial(run_python, "-c", "import torch, peft, transformers"))
+            seconds = time_call(partial(run_python, "-c", "import torch, peft, transformers"))
             print(f"A process that only imports torch, transformers and peft takes {seconds:.1f} s.\n", file=table)
         print("| | Input | Command, s | Function, s | Work, s | The work |\n|---|---|---|---|---|---|", file=table)
         for case in all_cases(rows, args.groups, args.sizes):
             command = case.command and partial(run_python, "-m", "gradattr", *case.command)
             parts = (command, case.function, case.work if case.work_name else None)
-            cells = [f"{cpu_seconds(part):.2f}" if part else "" for part in parts]
+            cells = [f"{time_call(part):.2f}" if part else "" for part in parts]
             print(f"| `{case.name}` | {case.size} | {' | '.join(cells)} | {case.work_name} |", file=table, flush=True)
         os.chdir(Path(folder).parent)
 

@@ -67,10 +67,10 @@ def dedupe(pool: Callable[[random.Random, int], list[str]], threshold: float, ro
     return partial(gradattr.select, np.arange(rows, dtype=np.float32), "pool.jsonl", fraction=1, dedupe=threshold)
 
 
-def quota(rows: int, targets: int, fraction: float, *, alike: bool = False) -> Work:
+def quota(rows: int, targets: int, fraction: float, *, equal: bool = False) -> Work:
     write_pool([f"row {row}" for row in range(rows)])
     draw = np.random.default_rng(0)
-    vectors = np.ones((targets, 16)) if alike else draw.normal(size=(targets, 16))
+    vectors = np.ones((targets, 16)) if equal else draw.normal(size=(targets, 16))
     gradattr.score(draw.normal(size=(rows, 16)), vectors, top_k=0, out="scores.npy", overwrite=True)
     return partial(gradattr.select, "scores.npy", "pool.jsonl", fraction=fraction, quota=True)
 
@@ -96,7 +96,7 @@ CASES: dict[str, Callable[[int], Work]] = {
     "dedupe 0.8, one template, close to the threshold": partial(dedupe, close_template, 0.8),
     "quota of 5%, 1,000 targets, more rows": lambda size: quota(size, 1000, 0.05),
     "quota of 5%, more targets": lambda size: quota(10_000, size // 10, 0.05),
-    "quota of all rows, 1,000 equal targets": lambda size: quota(size, 1000, 1, alike=True),
+    "quota of all rows, 1,000 equal targets": lambda size: quota(size, 1000, 1, equal=True),
     "top 10, more targets": lambda size: ranking(10_000, size // 10, 10),
     "top tenth, 10 targets, more rows": lambda size: ranking(size, 10, size // 10),
     "audit, 1,024 dimensions": audit,
@@ -123,10 +123,6 @@ def measure(make: Callable[[int], Work], size: int, repeats: int) -> tuple[float
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             costs.append(process.submit(cost, work).result())
     return min(costs)
-
-
-def time_ratio(make: Callable[[int], Work], size: int) -> float:
-    return measure(make, 10 * size, 1)[0] / measure(make, size, 2)[0]
 
 
 def main(size: int, only: str) -> None:

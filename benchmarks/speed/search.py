@@ -25,14 +25,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import gradattr
-from benchmarks.speed.growth import CASES, time_ratio
 from benchmarks.support.random_stores import random_header, write_random_store
 from gradattr.store.reader import read_header, shard_rows_of
 
 DIMS = {"int1": 131_072, "int4": 32_768, "int8": 16_384, "float16": 8192}  # 16 KB a row
 GOALS = {"int1": 10, "int4": 10, "int8": 10, "float16": 4}
-GROWTH = ["dedupe 0.8, one template", "quota of 5%, more targets", "top 10, more targets"]
-PARTS = ("one", "hundred", "growth")
 
 
 def cpu_seconds() -> float:
@@ -41,7 +38,7 @@ def cpu_seconds() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def best_time(work: Callable[[], object], repeats: int = 3, clock: Callable[[], float] = cpu_seconds) -> float:
+def best_time(work: Callable[[], object], repeats: int, clock: Callable[[], float] = cpu_seconds) -> float:
     times = []
     for _ in range(repeats):
         start = clock()
@@ -71,65 +68,40 @@ def run_command(*arguments: object) -> None:
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
-def one_target(folder: Path, rows: int) -> Iterator[str]:
+def compare_interfaces(folder: Path, number_format: str, rows: int, targets: int, goal: float) -> Iterator[str]:
     """Time each interface on a large store, less its time on a store of 16 rows.
 
-    That leaves out what does not depend on the store: starting Python, and computing the target's gradient.
+    That leaves out what does not depend on the store: starting Python, and computing the targets' gradients. One target
+    is compared with summing the store's bytes, and several with a float32 matrix product.
     """
     from tests.tiny import tiny_model, token_rows
 
-    model, target_rows = tiny_model(), token_rows(1)
-    for number_format, dim in DIMS.items():
-        small, large, target = (folder / f"{name}-{number_format}" for name in ("small", "large", "target"))
-        gradattr.collect(model, token_rows(16), out=small, proj_dim=dim, store_dtype=number_format)
-        gradattr.collect(model, target_rows, out=target, proj_dim=dim, store_dtype="float32")
-        write_random_store(large, rows, read_header(small))
-        baseline = best_time(partial(sum_bytes, map_vectors(large)), 5)
-        function = [best_time(partial(gradattr.score, store, target), 5) for store in (small, large)]
-        command = [best_time(partial(run_command, store, target)) for store in (small, large)]
-        session = []
-        for store in (small, large):
-            with gradattr.session(store, model=model) as opened:
-                session.append(best_time(partial(opened.score, target_rows), 5))
-        yield f"1 target on {rows:,} rows of {number_format}, over their sum at {1e6 * baseline / rows:.2f} us a row:"
-        for name, (fixed, whole) in {"command": command, "function": function, "session": session}.items():
-            yield (
-                f"  {name:9}{(whole - fixed) / baseline:5.1f} (goal {GOALS[number_format]}), "
-                f"or {whole / baseline:.1f} with the {fixed:.3f} s that 16 rows take"
-            )
-        shutil.rmtree(large)
-
-
-def hundred_targets(folder: Path, rows: int) -> Iterator[str]:
-    from tests.tiny import tiny_model, token_rows
-
-    model, target_rows, dim = tiny_model(), token_rows(100), DIMS["float16"]
-    small, large, target = (folder / f"hundred-{name}" for name in ("small", "large", "target"))
-    gradattr.collect(model, token_rows(16), out=small, proj_dim=dim, store_dtype="float16")
-    targets = np.asarray(gradattr.collect(model, target_rows, out=target, proj_dim=dim, store_dtype="float32"))
+    model, target_rows, dim = tiny_model(), token_rows(targets), DIMS[number_format]
+    small, large, target = (folder / f"{name}-{number_format}-{targets}" for name in ("small", "large", "target"))
+    gradattr.collect(model, token_rows(16), out=small, proj_dim=dim, store_dtype=number_format)
+    vectors = np.asarray(gradattr.collect(model, target_rows, out=target, proj_dim=dim, store_dtype="float32"))
     write_random_store(large, rows, read_header(small))
-    # The product is timed on a tenth of the rows, which is still far more than the cache holds.
-    matrix = np.random.default_rng(0).standard_normal((rows // 10, dim), np.float32)
-    baseline = 10 * best_time(lambda: matrix @ targets.T, 5)
-    function = [best_time(partial(gradattr.score, store, target), 2) for store in (small, large)]
-    command = [best_time(partial(run_command, store, target), 2) for store in (small, large)]
-    session = []
+    if targets == 1:
+        baseline, repeats = best_time(partial(sum_bytes, map_vectors(large)), 5), 5
+        yield f"1 target on {rows:,} rows of {number_format}, over their sum at {1e6 * baseline / rows:.2f} us a row:"
+    else:
+        # The product is timed on a tenth of the rows, which is still far more than the cache holds.
+        matrix = np.random.default_rng(0).standard_normal((rows // 10, dim), np.float32)
+        baseline, repeats = 10 * best_time(lambda: matrix @ vectors.T, 5), 2
+        yield f"{targets} targets on {rows:,} rows of {number_format}, over a float32 product of {baseline:.2f} s:"
+
+    seconds: dict[str, list[float]] = {"command": [], "function": [], "session": []}
     for store in (small, large):
-        with gradattr.session(store, model=model) as opened:
-            session.append(best_time(partial(opened.score, target_rows), 2))
-    yield f"100 targets on {rows:,} rows of float16, over a float32 product of {baseline:.2f} s:"
-    for name, (fixed, whole) in {"command": command, "function": function, "session": session}.items():
+        seconds["command"].append(best_time(partial(run_command, store, target), repeats))
+        seconds["function"].append(best_time(partial(gradattr.score, store, target), repeats))
+        with gradattr.session(store, model=model) as session:
+            seconds["session"].append(best_time(partial(session.score, target_rows), repeats))
+    for name, (fixed, whole) in seconds.items():
         yield (
-            f"  {name:9}{(whole - fixed) / baseline:5.2f} (goal 1.3), "
+            f"  {name:9}{(whole - fixed) / baseline:5.2f} (goal {goal}), "
             f"or {whole / baseline:.2f} with the {fixed:.3f} s that 16 rows take"
         )
     shutil.rmtree(large)
-
-
-def growth(size: int) -> Iterator[str]:
-    yield "Time at ten times the size:"
-    for name in GROWTH:
-        yield f"  {name:28}{time_ratio(CASES[name], size):5.1f} (goal 12)"
 
 
 def evict(store: Path) -> None:
@@ -150,40 +122,19 @@ def cold_and_warm(folder: Path, rows: int = 1_000_000) -> Iterator[str]:
         "gradattr score": partial(run_command, train, target),
     }.items():
         evict(train)
-        cold, warm = best_time(work, 1, time.perf_counter), best_time(work, 2, time.perf_counter)
-        yield f"One target, {name}: {cold:.2f} s cold, {warm:.2f} s warm"
+        for cache in ("cold", "warm"):
+            start = time.perf_counter()
+            busy = best_time(work, 1)
+            yield f"One target, {name}, {cache}: {time.perf_counter() - start:.2f} s, with {busy:.2f} s of CPU time"
     with patch.dict(os.environ, OMP_NUM_THREADS="1"):
         seconds = best_time(partial(run_command, train, target), 1, time.perf_counter)
     yield f"The same in one thread: {seconds:.2f} s warm"
     shutil.rmtree(train)
 
 
-def gpu_figures(folder: Path, rows: int = 65_536, device: str = "cuda") -> Iterator[str]:
-    """Yield lines that compare the wall-clock time of `gradattr.score` on all cores and on `device`."""
-    for number_format in ("float16", "int1"):
-        train, header = folder / f"gpu-{number_format}", random_header(DIMS[number_format], number_format)
-        write_random_store(train, rows, header)
-        for count in (1, 100):
-            target = folder / f"gpu-{number_format}-{count}"
-            write_random_store(target, count, replace(header, number_format="float32"))
-            seconds, scores = [], []
-            for chosen in (None, device):
-                with patch("gradattr.attribution.from_stores.scoring._StoreScorer._device", chosen):
-                    scores.append(gradattr.score(train, target))  # which also warms up the device
-                    seconds.append(best_time(partial(gradattr.score, train, target), 1, time.perf_counter))
-            gap = (np.abs(np.asarray(scores[0]) - np.asarray(scores[1])) / scores[0].errors()).max()
-            yield (
-                f"Search of {rows:,} rows of {number_format} for {count} target(s): {seconds[0]:.3f} s on the CPU, "
-                f"{seconds[1]:.3f} s on {device}; scores differ by at most {gap:.2g} standard errors"
-            )
-        shutil.rmtree(train)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PARTS, help="run one part of the table")
     parser.add_argument("--million", action="store_true", help="needs 17 GB of disk, and as much memory to be warm")
-    parser.add_argument("--device", help="compare this torch device with the CPU instead, in wall-clock time")
     parser.add_argument("--scale", type=float, default=1, help="multiplies every number of rows")
     parser.add_argument("--folder", type=Path, help="where the temporary folder is made; it should be on a real disk")
     args = parser.parse_args()
@@ -193,16 +144,13 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(dir=args.folder) as temporary:
         folder = Path(temporary).absolute()
-        os.chdir(folder)  # the growth cases write into the working directory
         if args.million:
             parts = [cold_and_warm(folder, scaled(1_000_000))]
-        elif args.device:
-            parts = [gpu_figures(folder, scaled(65_536), args.device)]
         else:
             os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
             threadpool_limits(1)
-            table = one_target(folder, scaled(65_536)), hundred_targets(folder, scaled(100_000)), growth(scaled(10_000))
-            parts = [part for name, part in zip(PARTS, table, strict=True) if args.only in (None, name)]
+            parts = [compare_interfaces(folder, name, scaled(65_536), 1, goal) for name, goal in GOALS.items()]
+            parts.append(compare_interfaces(folder, "float16", scaled(100_000), 100, 1.3))
         for part in parts:
             with redirect_stderr(StringIO()):  # hides the commands' notes
                 for line in part:

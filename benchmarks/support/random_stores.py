@@ -46,5 +46,5 @@ def write_random_store(out: Path, count: int, header: Header) -> None:
             if is_low_bit:
                 vectors = Quantized(vectors, *(column.repeat(len(rows)) for column in columns))
             texts = [f"Row {row}. " + "Some words. " * 20 for row in rows.tolist()]
-            writer.add(rows, {dim: vectors}, RowFacts(*np.zeros((6, len(rows))), rows, texts))
+            writer.add(rows, {dim: vectors}, RowFacts(*np.zeros((6, len(rows)), int), rows, texts))
         writer.finish()

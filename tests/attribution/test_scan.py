@@ -1,5 +1,6 @@
 """Large stores are scored without decoding them. Here every store counts as large."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -124,11 +125,25 @@ def test_a_damaged_row_is_noticed_even_if_it_is_not_listed(name, number_format, 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_torch_device_gives_the_same_scores(number_format, device, monkeypatch):
     monkeypatch.setattr("gradattr.attribution.from_stores.scoring.choose_device", lambda _: device)
+    monkeypatch.setitem(sys.modules, "numkong", None)  # a GPU image need not have it
     limit_blocks(monkeypatch, 4000)
     rows, targets = normal(60, 515) * np.float32(np.logspace(-30, 30, 60))[:, None], normal(20, 515, seed=1)
     store = store_of("s", rows, number_format=number_format)
     with torch.autocast(device, torch.bfloat16):
         assert np.allclose(gradattr.score(store, targets), plain_scores(store, rows, targets, "cosine")[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("number_format", ["float16", "int1"])
+def test_a_full_device_leaves_the_work_to_the_cpu(number_format, monkeypatch):
+    def out_of_memory(*arguments, **options):
+        raise torch.OutOfMemoryError
+
+    rows, targets = normal(60, 515), normal(20, 515, seed=1)
+    store = store_of("s", rows, number_format=number_format)
+    monkeypatch.setattr("gradattr.attribution.from_stores.scoring.choose_device", lambda _: "cpu")
+    monkeypatch.setitem(sys.modules, "numkong", None)
+    monkeypatch.setattr(torch, "tensor", out_of_memory)
+    assert np.allclose(gradattr.score(store, targets), plain_scores(store, rows, targets, "cosine")[0], atol=1e-6)
 
 
 @pytest.mark.parametrize("metric", ["cosine", "influence"])

@@ -3,10 +3,12 @@
 For a few targets, converting the values to float32 would take many times longer than reading them. So the targets are
 converted instead: each becomes a weighted sum of a few vectors in the store's own number format, which NumKong's SIMD
 kernels multiply with the stored bytes. For many targets, the conversion is repaid by BLAS or by a GPU.
+NumKong is imported only by the CPU kernels, so a GPU can search without it.
 """
 
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -116,22 +118,22 @@ def torch_kernel(number_format: NumberFormat, targets: np.ndarray, device: str) 
     import torch
 
     dim = targets.shape[1]
-    try:
+
+    @cache
+    def targets_on_device() -> torch.Tensor:
         # Use float64, so that the caller's TF32 or autocast setting cannot lower the precision.
-        targets_TD = torch.tensor(targets, device=device).double()
-    except torch.OutOfMemoryError:  # a model may be filling the GPU
-        return blas_kernel(number_format, targets)
+        return torch.tensor(targets, device=device).double()
 
     def multiply(values: np.ndarray) -> np.ndarray:
         try:
             rows = torch.tensor(values, device=device)
             if not isinstance(number_format, LowBit):
-                return (rows.double() @ targets_TD.T).cpu().numpy()
+                return (rows.double() @ targets_on_device().T).cpu().numpy()
             largest = 2**number_format.bits - 1
             shifts = torch.arange(0, 8, number_format.bits, dtype=torch.uint8, device=device)
             codes = ((rows[:, :, None] >> shifts) & largest).flatten(1)[:, :dim]
-            return (codes.double().sub_(largest / 2) @ targets_TD.T).cpu().numpy()
-        except torch.OutOfMemoryError:
+            return (codes.double().sub_(largest / 2) @ targets_on_device().T).cpu().numpy()
+        except torch.OutOfMemoryError:  # a model may be filling the GPU
             return cpu_products(number_format.decode(values, dim), targets)
 
     return Kernel(multiply, max(1, _GPU_DECODED_BYTES // (8 * dim)))

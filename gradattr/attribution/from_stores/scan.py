@@ -15,7 +15,7 @@ from gradattr.attribution.from_stores.kernels import (
     choose_kernel,
     integer_kernel,
 )
-from gradattr.attribution.from_stores.similarity import unit_scales
+from gradattr.attribution.from_stores.similarity import row_scales, scale_products
 from gradattr.store.number_formats import Float32, Int1, RowBlock, rescale_extreme_rows, row_norms
 from gradattr.store.shard import Shard, ShardRows
 
@@ -65,9 +65,7 @@ class StoreScan:
         if rounded_kernel and len(rows := self._rows_to_score_in_full(block, rounded_kernel)):
             single_rows = [(row, row + 1) for row in (first + rows).tolist()]
             products[rows] = self._multiply(shard, single_rows, self._kernel).values
-        products *= self._factors(block)[:, None]
-        products *= self._factors(self._targets)
-        return products.clip(-1, 1, out=products) if self._normalize else products, block.norms
+        return scale_products(products, block, self._targets, self._normalize), block.norms
 
     def _multiply(self, shard: Shard, ranges: list[tuple[int, int]], kernel: Kernel) -> RowBlock:
         """Return the rows in these ranges of a shard, with their products in place of their values."""
@@ -76,9 +74,6 @@ class StoreScan:
             blocks = map(rescale_extreme_rows, blocks)
         results = [(kernel.multiply(values), scales, norms) for values, scales, norms in blocks]
         return RowBlock(*map(np.concatenate, zip(*results, strict=True)))
-
-    def _factors(self, block: RowBlock) -> np.ndarray:
-        return unit_scales(block) if self._normalize else block.scales
 
     def _rows_to_score_in_full(self, block: RowBlock, kernel: Kernel) -> np.ndarray:
         """Return the rows that are very like or unlike a target, or that may be listed. `block` is from `_multiply`.
@@ -90,8 +85,8 @@ class StoreScan:
         if len(rows) <= 2 * self._listed:
             return rows
         columns = self._targets.norms > 0
-        products, factors = block.values[rows][:, columns], self._factors(block)[rows, None]
-        cosines = products * unit_scales(block)[rows, None] * unit_scales(self._targets)[columns]
+        products, factors = block.values[rows][:, columns], row_scales(block, self._normalize)[rows, None]
+        cosines = products * row_scales(block, unit=True)[rows, None] * row_scales(self._targets, unit=True)[columns]
         needed = np.abs(cosines) > _MAX_ROUNDED_COSINE
         margins = _MARGIN * factors * kernel.errors[columns] / 2  # every stored number is 1/2 or -1/2
         for scores in (products * factors, -products * factors):

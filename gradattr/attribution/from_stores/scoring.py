@@ -20,8 +20,7 @@ from gradattr.attribution.from_stores.similarity import (
     TargetGradients,
     choose_device,
     choose_products,
-    cosine,
-    dot,
+    scale_products,
     target_blocks,
 )
 from gradattr.attribution.from_stores.standard_errors import KNOWN_PROJECTORS, StandardErrors
@@ -173,15 +172,20 @@ class _StoreScorer:
             multiply = choose_products(len(train) * dim * min(len(train), dim))
             return _on_decoded_rows(train, dim, prepare_influence(target_sets, train, dim, damping, multiply))
 
+        normalize = self.method.metric == "cosine"
         if self._uses_scan and (rows := shard_rows_of(train)):
             targets = RowBlock(*map(np.concatenate, zip(*target_blocks(target_sets), strict=True)))
-            return StoreScan(rows, dim, targets, self.method.metric == "cosine", self._device, self.listed)
+            return StoreScan(rows, dim, targets, normalize, self._device, self.listed)
 
-        similarity = {"cosine": cosine, "dot": dot}[self.method.metric]
         multiply = choose_products(len(train) * dim * len(self.usable_targets))
 
         def score_block(start: int, block: RowBlock) -> np.ndarray:
-            return np.hstack([similarity(block, targets, multiply) for targets in target_blocks(target_sets)])
+            return np.hstack(
+                [
+                    scale_products(multiply(block.values, targets.values), block, targets, normalize)
+                    for targets in target_blocks(target_sets)
+                ]
+            )
 
         return _on_decoded_rows(train, dim, score_block)
 

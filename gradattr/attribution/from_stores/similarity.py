@@ -73,30 +73,23 @@ def torch_products(left: np.ndarray, right: np.ndarray, device: str) -> np.ndarr
         return cpu_products(left, right)
 
 
-def cosine(train: RowBlock, targets: RowBlock, multiply: Multiply) -> np.ndarray:
-    """Return the [train, targets] cosines. Both blocks must have been through `rescale_extreme_rows`."""
-    products = multiply(train.values, targets.values)
-    products *= unit_scales(train)[:, None]
-    products *= unit_scales(targets)
-    return products.clip(-1, 1, out=products)
+def scale_products(products: np.ndarray, train: RowBlock, targets: RowBlock, normalize: bool) -> np.ndarray:
+    """Turn the [train, targets] products of two blocks' `values` into dot products or cosines, in place."""
+    products *= row_scales(train, normalize)[:, None]
+    products *= row_scales(targets, normalize)
+    return products.clip(-1, 1, out=products) if normalize else products
 
 
-def dot(train: RowBlock, targets: RowBlock, multiply: Multiply) -> np.ndarray:
-    """Return the [train, targets] dot products. Both blocks must have been through `rescale_extreme_rows`."""
-    products = multiply(train.values, targets.values)
-    products *= train.scales[:, None]
-    products *= targets.scales
-    return products
-
-
-def unit_scales(block: RowBlock) -> np.ndarray:
-    """Return the factors that turn a block's `values` into unit vectors, or 0 for a row of zeros."""
+def row_scales(block: RowBlock, unit: bool) -> np.ndarray:
+    """Return the factors that turn a block's `values` into its rows or, with `unit`, into unit vectors or zeros."""
+    if not unit:
+        return block.scales
     return np.divide(block.scales, block.norms, out=np.zeros(len(block.norms)), where=block.norms > 0)
 
 
 def as_float64(block: RowBlock, unit: bool = False) -> np.ndarray:
     """Return a block's rows as a float64 matrix, normalized to length 1 if `unit` is set."""
-    return block.values * (unit_scales(block) if unit else block.scales)[:, None]
+    return block.values * row_scales(block, unit)[:, None]
 
 
 class TargetGradients:
