@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from gradattr.attribution.picking.round_robin import rows_in_fraction
 from gradattr.attribution.scores import open_scores
 from gradattr.attribution.token_masks import check_maskable, data_row_count, top_tokens, write_masked
 from gradattr.attribution.token_scores import TokenScoreFile
@@ -16,6 +15,7 @@ from gradattr.store.paths import as_path
 from gradattr.store.source_rows import SourceRows
 from gradattr.utils.console import format_count, note, printable
 from gradattr.utils.outputs import check_output, output_file
+from gradattr.workflows.select.ranking import rank_range
 from gradattr.workflows.select.selection import Selection
 
 _ONLY_FOR_ROWS = ("tokens", "quota", "mix_by")
@@ -46,11 +46,7 @@ def mask_tokens(path: Any, options: SelectOptions) -> Selection:
 
 
 def _choose_tokens(tokens: TokenScoreFile, usable: np.ndarray, total: int, options: SelectOptions) -> np.ndarray:
-    first, last = 1, options.count or total
-    if options.ranks:
-        first, last = options.rank_range()
-    elif options.fraction:
-        last = rows_in_fraction(total, options.fraction)
+    first, last = rank_range(options, total) if options.threshold is None else (1, total)
     if last > total:
         note(f"Only {format_count(total, 'token')} can be masked, which is fewer than were asked for.")
     seed = (options.seed or 0) if options.random else None

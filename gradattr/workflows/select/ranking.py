@@ -128,7 +128,7 @@ def average_over_chunks(values: Blocks, usable: np.ndarray, chunks: RowSet) -> t
     return blocks, totals > 0, tokens
 
 
-def _rank_range(options: SelectOptions, total: int) -> tuple[int, int]:
+def rank_range(options: SelectOptions, total: int) -> tuple[int, int]:
     """Return the first and last rank to select, counted from 1."""
     if options.ranks:
         return options.rank_range()
@@ -139,11 +139,11 @@ def _estimate_row_count(options: SelectOptions, usable: np.ndarray, tokens: np.n
     """Estimate how far down the ranking the selection will go, so that only that many rows need sorting."""
     if options.tokens and tokens is not None:
         return 1 + options.tokens * len(tokens) // max(1, int(tokens.sum()))
-    return _rank_range(options, len(usable))[1]
+    return rank_range(options, len(usable))[1]
 
 
 def _take_ranks(ranked: Iterator[Pick], total: int, options: SelectOptions) -> list[Pick]:
-    first, last = _rank_range(options, total)
+    first, last = rank_range(options, total)
     picks = list(islice(ranked, min(last, total)))
     if len(picks) < last:
         shortage = f"Only {format_count(len(picks), 'row')} of {total:,} can be selected"

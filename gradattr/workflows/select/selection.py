@@ -108,9 +108,11 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         lines.append(summary.quota_line(groups, group_names))
     if not options.drop:
         lines += summary.best_group_tables(scores, rows, from_top=not (options.random or options.bottom))
-    lines += mix.tables(len(rows), len(usable))
+    tables = mix.tables(len(rows), len(usable))
     if tokens is not None:
-        lines += summary.length_table(tokens[: data.count], rows)
+        tables.append(summary.length_table(tokens[: data.count], rows))
+    for table in tables:
+        lines += table.lines("dropped" if options.drop else "selected")
     report = printable("\n".join(lines), keep="\n")
     return Selection(rows, row_scores, records, report, data, None if options.drop else added)
 

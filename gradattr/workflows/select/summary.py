@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,22 @@ from gradattr.utils.text import one_line
 _MAX_TABLE_LINES = 20
 _MAX_VALUES = 10_000  # distinct values counted in a column, which bounds the memory that a column of ids takes
 _NAME_WIDTH = 40
+
+
+class Table(NamedTuple):
+    """A comparison of the chosen rows with all rows."""
+
+    title: str
+    cells: list[tuple[str, str, str]]  # a name, its value for the chosen rows, and its value for all rows
+
+    def lines(self, heading: str) -> list[str]:
+        """Format the table. `heading` says what happens to the chosen rows: "selected" or "dropped"."""
+        lines = ["", f"{one_line(self.title, _NAME_WIDTH):{_NAME_WIDTH + 2}}{heading:>10}{'all':>10}"]
+        for name, in_selection, in_all in self.cells:
+            if len(name) > _NAME_WIDTH:
+                name = "..." + name[3 - _NAME_WIDTH :]  # keep the end, where paths differ
+            lines.append(f"  {one_line(name, _NAME_WIDTH):{_NAME_WIDTH}}{in_selection:>10}{in_all:>10}")
+        return lines
 
 
 def headline(
@@ -70,20 +87,20 @@ class RowMix:
                 if selected:
                     selected_counts[value] += 1
 
-    def tables(self, selected: int, total: int) -> list[str]:
-        """Return the lines of a table by file, if there are several files, and of a table by the column."""
+    def tables(self, selected: int, total: int) -> list[Table]:
+        """Return a table by file, if there are several files, and a table by the column."""
         column = next((name for name in self._candidates if name in self._counts), None)
         if self._column and not column:
             raise GradattrError(
                 f"--mix-by names {self._column}, which no row has. Columns: {format_list(sorted(self._columns_seen))}."
                 + did_you_mean(self._column, self._columns_seen)
             )
-        lines = []
+        tables = []
         if len(self._files) > 1:
-            lines += _share_table("file", *self._counts[None], selected, total)
+            tables.append(_share_table("file", *self._counts[None], selected, total))
         if column:
-            lines += _share_table(column, *self._counts[column], selected, total)
-        return lines
+            tables.append(_share_table(column, *self._counts[column], selected, total))
+        return tables
 
 
 def best_group_tables(scores: Scores, rows: np.ndarray, *, from_top: bool) -> list[str]:
@@ -100,7 +117,7 @@ def best_group_tables(scores: Scores, rows: np.ndarray, *, from_top: bool) -> li
         all_counts = Counter(dict.fromkeys(names, 0))
         all_counts.update(names[group] for group in groups if group >= 0)
         title = f"best {method.group_by} in {target.name}"
-        lines += _share_table(title, selected_counts, all_counts, int(is_selected.sum()), len(groups))
+        lines += _share_table(title, selected_counts, all_counts, int(is_selected.sum()), len(groups)).lines("selected")
         missed = [name for name in names if not selected_counts[name]]
         if missed and from_top and weight > 0:
             lines.append(
@@ -110,14 +127,14 @@ def best_group_tables(scores: Scores, rows: np.ndarray, *, from_top: bool) -> li
     return lines
 
 
-def length_table(tokens: np.ndarray, rows: np.ndarray) -> list[str]:
+def length_table(tokens: np.ndarray, rows: np.ndarray) -> Table:
     """Compare the lengths of the selected rows with those of all rows, which shows a bias towards short rows."""
     statistics: dict[str, Callable] = {"mean": np.mean, "shortest": np.min, "median": np.median, "longest": np.max}
     cells = [(name, f"{compute(tokens[rows]):,.0f}", f"{compute(tokens):,.0f}") for name, compute in statistics.items()]
-    return _format_table("tokens per row", cells)
+    return Table("tokens per row", cells)
 
 
-def _share_table(title: str, selected_counts: Counter, all_counts: Counter, selected: int, total: int) -> list[str]:
+def _share_table(title: str, selected_counts: Counter, all_counts: Counter, selected: int, total: int) -> Table:
     """Show the most common values' shares of the `selected` rows and of the `total` rows."""
     values = sorted(all_counts, key=lambda value: (-selected_counts[value], -all_counts[value]))[:_MAX_TABLE_LINES]
     counts = [(value, selected_counts[value], all_counts[value]) for value in values]
@@ -127,13 +144,4 @@ def _share_table(title: str, selected_counts: Counter, all_counts: Counter, sele
     cells = [
         (value, f"{in_selection / selected:.1%}", f"{in_all / total:.1%}") for value, in_selection, in_all in counts
     ]
-    return _format_table(title, cells)
-
-
-def _format_table(title: str, cells: list[tuple[str, str, str]]) -> list[str]:
-    lines = ["", f"{one_line(title, _NAME_WIDTH):{_NAME_WIDTH + 2}}{'selected':>10}{'all':>10}"]
-    for name, in_selection, in_all in cells:
-        if len(name) > _NAME_WIDTH:
-            name = "..." + name[3 - _NAME_WIDTH :]  # keep the end, where paths differ
-        lines.append(f"  {one_line(name, _NAME_WIDTH):{_NAME_WIDTH}}{in_selection:>10}{in_all:>10}")
-    return lines
+    return Table(title, cells)

@@ -38,7 +38,7 @@ FILES = {
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
+def temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -51,6 +51,13 @@ def test_the_other_rows_are_copied_byte_for_byte(name, encoding):
     result = gradattr.select(SCORES, name, count=2, drop=True, out=f"clean-{name}")
     assert Path(f"clean-{name}").read_bytes() == (head + rows[0] + rows[2]).encode(encoding)
     assert result.rows.tolist() == [1, 3] and str(result).startswith("Dropped 2 of 4")
+
+
+@pytest.mark.parametrize("drop, heading", [(True, "dropped"), (False, "selected")])
+def test_the_table_says_what_happens_to_the_chosen_rows(drop, heading):
+    rows = [{"text": "t", "source": source} for source in "abab"]
+    lines = [line.split() for line in str(gradattr.select(SCORES, rows, count=2, drop=drop)).splitlines()]
+    assert ["source", heading, "all"] in lines and ["b", "100.0%", "50.0%"] in lines
 
 
 def test_parquet_keeps_its_types_and_other_formats_their_cells():
