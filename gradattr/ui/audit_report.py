@@ -1,4 +1,4 @@
-"""Writes the report of `audit --out FILE.html`, which says why each row is listed and shows the rows around it.
+"""The report of `audit`, as an HTML file or in a notebook. It says why each row is listed, and shows similar rows.
 
 The limits here and in templates/audit.html keep the file under 10 MB.
 """
@@ -14,7 +14,7 @@ from gradattr.ui.excerpts import read_excerpts
 from gradattr.ui.page import clip, read_assets, write_page
 from gradattr.ui.trace_findings import Step
 from gradattr.utils.console import format_count
-from gradattr.utils.text import short_name
+from gradattr.utils.text import render, short_name
 
 _MAX_ROWS = 50  # of each kind
 _MAX_NEIGHBORS = 10
@@ -46,6 +46,17 @@ class _ListedRow(NamedTuple):
 
 def write_audit_report(found: AuditFindings, out: Path, data_path: Any, overwrite: bool) -> None:
     """Write the report. `data_path` is where the store's data is now, if it has moved."""
+    style, script, values = read_assets("story.css"), read_assets("story.js"), _template_values(found, data_path)
+    write_page(out, "audit.html", style=style, script=script, overwrite=overwrite, in_notebook=False, **values)
+
+
+def audit_html(found: AuditFindings, data_path: Any) -> str:
+    """Return the same report as a fragment for a notebook. It has no script, and its styles apply only to itself."""
+    style, values = read_assets("base.css", "story.css"), _template_values(found, data_path)
+    return render("notebook.html", body="audit.html", style=style, in_notebook=True, **values)
+
+
+def _template_values(found: AuditFindings, data_path: Any) -> dict[str, Any]:
     count, has_data = min(found.top_k, _MAX_ROWS), found.copies is not None
     copies = [] if found.copies is None else found.copies[:count].tolist()
     lists = {
@@ -59,23 +70,17 @@ def write_audit_report(found: AuditFindings, out: Path, data_path: Any, overwrit
     # The audit has already said if the data is missing, so do not look for it again.
     train = found.train if has_data else replace(found.train, data=None)
     excerpts = read_excerpts(train, np.array(sorted(rows), int), _ROW_BYTES, data_path, "--data")
-    write_page(
-        out,
-        "audit.html",
-        title=clip(f"Which of the {found.train.count:,} rows in {short_name(found.train.name)} look wrong?", 300),
-        style=read_assets("story.css"),
-        script=read_assets("story.js"),
-        overwrite=overwrite,
-        found=found,
-        lists=lists,
+    return {
+        "title": clip(f"Which of the {found.train.count:,} rows in {short_name(found.train.name)} look wrong?", 300),
+        "found": found,
+        "lists": lists,
         # A row may be on several lists. Links go to the first.
-        anchors={item.row: f"{kind}-row-{item.row}" for kind, items in reversed(lists.items()) for item in items},
-        excerpts=dict(zip(sorted(rows), excerpts.rows, strict=True)),
-        steps=_STEPS,
-        format_count=format_count,
-        clip=clip,
-        in_notebook=False,
-    )
+        "anchors": {item.row: f"{kind}-row-{item.row}" for kind, items in reversed(lists.items()) for item in items},
+        "excerpts": dict(zip(sorted(rows), excerpts.rows, strict=True)),
+        "steps": _STEPS,
+        "format_count": format_count,
+        "clip": clip,
+    }
 
 
 def _wrong_label(found: AuditFindings, row: int) -> _ListedRow:

@@ -23,7 +23,7 @@ _FIELD_PUNCTUATION = len('["",""],')
 
 
 class Excerpts(NamedTuple):
-    """All that the report needs of the training rows or of a TARGET, from one pass over the data."""
+    """What a report shows of the training rows or of one target set. It is read in one pass over the data."""
 
     rows: list[dict[str, Any]]  # for each wanted row, its preview and the texts that training read
     groupings: dict[str, Grouping]
@@ -57,7 +57,7 @@ def read_excerpts(
             for origin, record in enumerate(source_rows):
                 for row in (filled[index] for index in indices_by_origin.get(origin, ())):
                     passages = trained_passages(source_rows.rows, record)
-                    # The rows of a bare array, and the targets of saved scores, have no preview of their own.
+                    # The rows of a bare array, and the targets of saved scores, have no stored preview.
                     row["text"] = truncate(row["text"], max_bytes // 2) or _preview(passages, max_bytes // 2)
                     row["fields"], row["cut"] = _fit_fields(passages, max_bytes - _page_bytes(row["text"]))
                 yield record
@@ -95,15 +95,14 @@ def truncate(text: str, max_bytes: int) -> str:
 
 def truncate_distinct(names: Sequence[str], max_bytes: int) -> list[str]:
     """Truncate names but keep them distinct, by showing where they differ or else by numbering them."""
-    short, alike = [truncate(name, max_bytes) for name in names], defaultdict(list)
+    short, indices_by_name = [truncate(name, max_bytes) for name in names], defaultdict(list)
     for index, name in enumerate(short):
-        alike[name].append(index)
-    for clash in (indices for indices in alike.values() if len(indices) > 1):
-        start = max(0, len(commonprefix([names[index] for index in clash])) - 4)
-        for index in clash:
-            short[index] = truncate(names[index], max_bytes // 3) + truncate(
-                names[index][start:], max_bytes - max_bytes // 3
-            )
+        indices_by_name[name].append(index)
+    head_bytes = max_bytes // 3
+    for colliding in (indices for indices in indices_by_name.values() if len(indices) > 1):
+        start = max(0, len(commonprefix([names[index] for index in colliding])) - 4)
+        for index in colliding:
+            short[index] = truncate(names[index], head_bytes) + truncate(names[index][start:], max_bytes - head_bytes)
     repeats = Counter(short)
     return [name if repeats[name] == 1 else f"{name} ({index + 1})" for index, name in enumerate(short)]
 

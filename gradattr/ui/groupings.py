@@ -12,7 +12,7 @@ from gradattr.data import Row, format_list, is_missing, normalize_name
 from gradattr.errors import GradattrError, did_you_mean
 from gradattr.store.source_rows import RowSet, source_names
 
-MOST_GROUPS = 15
+_MAX_GROUPS = 15
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Grouping:
         """Keep the largest groups, sorted by name, and merge the rest into one. Unusable rows get the label -1."""
         sizes = np.bincount(self.labels[usable], minlength=len(self.names))
         nonempty = int(np.count_nonzero(sizes))
-        largest = np.argsort(-sizes, kind="stable")[: nonempty if nonempty <= MOST_GROUPS else MOST_GROUPS - 1]
+        largest = np.argsort(-sizes, kind="stable")[: nonempty if nonempty <= _MAX_GROUPS else _MAX_GROUPS - 1]
         kept = sorted(largest.tolist(), key=lambda index: _natural_key(self.names[index]))
         numbers = np.full(len(self.names), len(kept))
         numbers[kept] = np.arange(len(kept))
@@ -49,13 +49,13 @@ class _Column:
     """The values of one column, gathered while the data is read."""
 
     def __init__(self) -> None:
-        self.kinds: dict[str, int] = {}
-        self.records, self.labels = array("q"), array("q")
+        self.label_of_name: dict[str, int] = {}
+        self.rows, self.labels = array("q"), array("q")  # the rows that have a value, and their labels
 
     def grouping(self, name: str, count: int) -> Grouping:
-        labels = np.full(count, len(self.kinds))
-        labels[np.asarray(self.records)] = self.labels
-        return Grouping(name, [*self.kinds, "(none)"], labels)
+        labels = np.full(count, len(self.label_of_name))
+        labels[np.asarray(self.rows)] = self.labels
+        return Grouping(name, [*self.label_of_name, "(none)"], labels)
 
 
 def read_groupings(
@@ -66,8 +66,8 @@ def read_groupings(
     The result is keyed by normalized column name. No other column is read, because group names end up in reports and
     plots that get shared.
     """
-    named = normalize_name(wanted or optional or "") or None
-    keys = {named} if wanted else {named, *DEFAULT_GROUP_COLUMNS}
+    requested_key = normalize_name(wanted or optional or "") or None
+    keys = {requested_key} if wanted else {requested_key, *DEFAULT_GROUP_COLUMNS}
     columns: dict[str, _Column | None] = {}
     for number, record in enumerate(records):
         for name, cell in record.values.items():
@@ -76,14 +76,16 @@ def read_groupings(
             column = columns[name]
             if column is None or is_missing(cell):
                 continue
-            if not isinstance(cell, (str, int, float)) and normalize_name(name) != named:
+            if not isinstance(cell, (str, int, float)) and normalize_name(name) != requested_key:
                 columns[name] = None  # an object called `source` is metadata, not the name of a group
                 continue
-            column.records.append(number)
-            column.labels.append(column.kinds.setdefault(group_name_of(cell), len(column.kinds)))
+            column.rows.append(number)
+            column.labels.append(column.label_of_name.setdefault(group_name_of(cell), len(column.label_of_name)))
     origins = row_set.origins()
     count = max(row_set.original_rows, int(origins.max(initial=0)) + 1)
-    groupings = {name: column.grouping(name, count) for name, column in columns.items() if column and column.kinds}
+    groupings = {
+        name: column.grouping(name, count) for name, column in columns.items() if column and column.label_of_name
+    }
     if wanted and not groupings:
         raise GradattrError(
             f"No row of the data behind {row_set.name} has the column {wanted!r:.80} to group by. "
@@ -109,21 +111,25 @@ def choose_grouping(row_set: RowSet, groupings: dict[str, Grouping], wanted: str
     return next((item for item in (*usual, *by_file) if np.ptp(item.labels)), None)
 
 
-def target_grouping(row_sets: Sequence[RowSet], groupings: Sequence[dict[str, Grouping]], like: str | None) -> Grouping:
+def target_grouping(
+    row_sets: Sequence[RowSet], groupings: Sequence[dict[str, Grouping]], column: str | None
+) -> Grouping:
     """Group the targets for a map.
 
-    The first that is possible is used: the column `like`, the TARGET that each comes from, the choice of
-    `choose_grouping`, or one group for each target.
+    They are grouped by `column` if every target set has it, and otherwise by target set. A single set is grouped as
+    `choose_grouping` decides, or else has one group for each target.
     """
-    if like and all(normalize_name(like) in by_column for by_column in groupings):
-        parts = [by_column[normalize_name(like)] for by_column in groupings]
+    if column and all(normalize_name(column) in by_column for by_column in groupings):
+        parts = [by_column[normalize_name(column)] for by_column in groupings]
         numbers: dict[str, int] = {}
-        labels = [np.array([numbers.setdefault(x, len(numbers)) for x in item.names])[item.labels] for item in parts]
+        labels = []
+        for part in parts:
+            new_labels = np.array([numbers.setdefault(name, len(numbers)) for name in part.names])
+            labels.append(new_labels[part.labels])
         return Grouping(parts[0].by, list(numbers), np.concatenate(labels))
     if len(row_sets) > 1:
         labels_by_set = np.repeat(np.arange(len(row_sets)), [row_set.count for row_set in row_sets])
         return Grouping("set", [row_set.name for row_set in row_sets], labels_by_set)
-    one_each = Grouping(
-        "number", [f"target {index}" for index in range(row_sets[0].count)], np.arange(row_sets[0].count)
-    )
+    count = row_sets[0].count
+    one_each = Grouping("number", [f"target {index}" for index in range(count)], np.arange(count))
     return choose_grouping(row_sets[0], groupings[0], None) or one_each

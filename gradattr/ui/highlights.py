@@ -75,10 +75,10 @@ def excerpt(pieces: Sequence[Piece], max_characters: int) -> list[Piece]:
 
 
 def _join_unscored(pieces: Sequence[Piece]) -> list[Piece]:
-    """Join adjacent pieces of the same style, unless they have scores of their own."""
+    """Join adjacent pieces of the same style, unless they have scores."""
     joined: list[Piece] = []
     nonempty = (piece for piece in pieces if piece.text)
     for (style, has_score), run in groupby(nonempty, lambda piece: (piece.style, piece.score is not None)):
-        alike = list(run)
-        joined += alike if has_score else [Piece("".join(piece.text for piece in alike), style)]
+        adjacent = list(run)
+        joined += adjacent if has_score else [Piece("".join(piece.text for piece in adjacent), style)]
     return joined

@@ -28,7 +28,7 @@ _MAX_LABELLED_COLUMNS = 8
 
 
 class Plot(Figure):
-    """A figure that pyplot does not know of, so that a notebook shows it once and nothing has to close it."""
+    """A figure that is not registered with pyplot, so that a notebook shows it only once and it need not be closed."""
 
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png")
@@ -37,7 +37,7 @@ class Plot(Figure):
 
 def _new_axes(title: str, caption: str, height: float = 4.0) -> tuple[Plot, Axes]:
     figure = Plot(figsize=(7.5, height), layout="constrained")
-    width = _letters_in(88, one_line(title, 170))
+    width = _characters_that_fit(88, one_line(title, 170))
     figure.suptitle(_escape(textwrap.fill(one_line(title, 2 * width - 10), width)), x=0.01, ha="left", fontsize=10)
     figure.supxlabel(_escape(textwrap.fill(caption, 115)), x=0.01, ha="left", fontsize=8.5, alpha=0.75)
     axes = figure.subplots()
@@ -46,23 +46,23 @@ def _new_axes(title: str, caption: str, height: float = 4.0) -> tuple[Plot, Axes
 
 
 def distribution_plot(histogram: Distribution, title: str, label: str, count_text: str) -> Figure:
-    figure, axes = _new_axes(title, f"{count_text} {histogram.noise}")
+    figure, axes = _new_axes(title, f"{count_text} {histogram.caption}")
     axes.bar(histogram.edges[:-1], histogram.counts, np.diff(histogram.edges), align="edge", color=_BLUE)
     if histogram.band:
         axes.axvspan(-histogram.band, histogram.band, color=_GREY, alpha=0.35, linewidth=0)
-    if histogram.reach:
-        for position in (-histogram.reach, histogram.reach):
+    if histogram.noise_limit:
+        for position in (-histogram.noise_limit, histogram.noise_limit):
             axes.axvline(position, color="black", linestyle="--", linewidth=1)
     axes.use_sticky_edges = False
-    # The rows that matter are the few in the tails.
-    is_tall = histogram.counts.max() > 100
-    if is_tall:
+    # A log scale keeps the few rows in the tails visible, and those are the rows that matter.
+    needs_log_scale = histogram.counts.max() > 100
+    if needs_log_scale:
         axes.set(yscale="log", ylim=(0.5, None))
     else:
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.set(xlabel=label, ylabel="training rows (log scale)" if is_tall else "training rows")
+    axes.set(xlabel=label, ylabel="training rows (log scale)" if needs_log_scale else "training rows")
     return _add_fallback_fonts(figure)
 
 
@@ -81,14 +81,15 @@ def groups_plot(column: np.ndarray, groups: Grouping, title: str, label: str, co
 
 
 def length_plot(column: np.ndarray, lengths: Lengths, title: str, label: str, count_text: str) -> Figure:
-    caption = f"{count_text} {lengths.correlation(column)} Line: the median of rows of like length."
+    caption = f"{count_text} {lengths.correlation(column)} Line: the median of rows of similar length."
     figure, axes = _new_axes(title, caption)
     values = column[lengths.rows].astype(np.float64)
     if len(values) <= _MAX_POINTS:
         axes.plot(lengths.lengths, values, "o", color=_BLUE, alpha=0.6, markersize=4, markeredgewidth=0)
     else:
-        # Edges between whole numbers, or short lengths would leave stripes.
-        steps = (np.geomspace if lengths.is_wide else np.linspace)(lengths.lengths.min(), lengths.lengths.max() + 1, 36)
+        # The bins' edges lie between whole numbers, because otherwise some bins of short lengths would be empty.
+        spacing = np.geomspace if lengths.needs_log_scale else np.linspace
+        steps = spacing(lengths.lengths.min(), lengths.lengths.max() + 1, 36)
         counts, x_edges, y_edges = np.histogram2d(lengths.lengths, values, [np.unique(steps.round()) - 0.5, 60])
         shades = LinearSegmentedColormap.from_list("rows", [_PALE, _BLUE, "#0b2545"])
         mesh = axes.pcolormesh(x_edges, y_edges, counts.T, norm=LogNorm(1, max(10, counts.max())), cmap=shades)
@@ -97,14 +98,14 @@ def length_plot(column: np.ndarray, lengths: Lengths, title: str, label: str, co
     medians = spread(column, lengths.members).median
     outline = withStroke(linewidth=3.5, foreground="white") if len(values) > _MAX_POINTS else Normal()
     axes.plot(lengths.centres, medians, "o-", color=_ORANGE, markersize=3, path_effects=[outline])
-    if lengths.is_wide:
+    if lengths.needs_log_scale:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_minor_formatter(NullFormatter())
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.set(xlabel="labelled tokens (log scale)" if lengths.is_wide else "labelled tokens", ylabel=label)
+    axes.set(xlabel="labelled tokens (log scale)" if lengths.needs_log_scale else "labelled tokens", ylabel=label)
     return _add_fallback_fonts(figure)
 
 
@@ -117,8 +118,8 @@ def map_plot(means: np.ndarray, train: Grouping, targets: Grouping, label: str, 
     if len(targets.names) <= _MAX_LABELLED_COLUMNS:
         texts = mean_texts(means)
         for (row, column), mean in np.ndenumerate(means):
-            colour = "white" if abs(mean) > 0.6 * limit else "black"
-            axes.text(column, row, texts[row][column], ha="center", va="center", fontsize=8, color=colour)
+            color = "white" if abs(mean) > 0.6 * limit else "black"
+            axes.text(column, row, texts[row][column], ha="center", va="center", fontsize=8, color=color)
     axes.set_yticks(range(len(train.names)), _group_labels(train))
     axes.set_xticks(range(len(targets.names)), _group_labels(targets), rotation=35, ha="right", rotation_mode="anchor")
     axes.set_xlabel(_escape(f"targets by {one_line(targets.by, 20)}"))
@@ -136,7 +137,7 @@ def _group_labels(groups: Grouping) -> list[str]:
 
 def _shorten(name: str) -> str:
     """Shorten a name in the middle, because names of files and tasks often differ only at their ends."""
-    limit = _letters_in(_NAME_CHARACTERS, name)
+    limit = _characters_that_fit(_NAME_CHARACTERS, name)
     half = limit // 2
     return name if len(name) <= limit else f"{name[: half - 1]}…{name[-half:]}"
 
@@ -146,8 +147,8 @@ def _escape(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def _letters_in(width: int, text: str) -> int:
-    """Return how many letters of this text are as wide as `width` Latin ones."""
+def _characters_that_fit(width: int, text: str) -> int:
+    """Return how many characters of this text fit in the width of `width` Latin ones. CJK characters are wider."""
     wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in text)
     return width * len(text) // (len(text) + wide) if wide else width
 
@@ -167,6 +168,7 @@ def _add_fallback_fonts(figure: Figure) -> Figure:
 
 @cache
 def _families_with(letters: frozenset[str]) -> list[str]:
+    """Return the names of installed fonts that together have these letters, preferring sans-serif fonts."""
     plain = {font.name for font in fontManager.ttflist if font.style == "normal" and font.weight == 400}
     missing, families = set(letters), []
     # matplotlib's Last Resort has a placeholder box for every letter.

@@ -25,8 +25,8 @@ from gradattr.ui.summaries import Lengths, distribution, evenly_spaced, group_me
 from gradattr.utils.console import format_count
 from gradattr.utils.outputs import check_output
 
-MOST_TARGETS = 200
-MOST_LISTED = 8000  # entries in all rankings together
+MAX_TARGETS = 200
+MAX_LISTED = 8000  # entries in all rankings together
 TEXT_BYTES = 7_500_000
 _MAX_ROW_BYTES = 8000
 _MAX_STORES = 10
@@ -57,17 +57,17 @@ class _Report:
     def __init__(self, scores: Scores, options: ReportOptions) -> None:
         source = scores.source
         if options.target_by and not source.per_target:
-            raise GradattrError("--target-by is for the map, which needs a score for each target. Drop it.")
+            raise GradattrError("--target-by is for the map, which needs a score for each target. Remove it.")
         if options.target_data is not None and not (source.per_target or options.group_by):
             raise GradattrError("--target-data has no effect, since these scores list no single target. Remove it.")
         self._scores, self._options, self._source = scores, options, source
-        self._named = source.with_short_names()
-        self._ranked = np.flatnonzero(scores.usable)
-        self._ends = self._listed_ends()
-        self._rows = np.unique([item.row for ends in self._ends.values() for end in ends for item in end])
+        self._short_named = source.with_short_names()
+        self._usable_rows = np.flatnonzero(scores.usable)
+        self._rankings = self._top_and_bottom_rows()
+        self._listed = np.unique([item.row for ends in self._rankings.values() for end in ends for item in end])
 
-        max_bytes = min(_MAX_ROW_BYTES, TEXT_BYTES // (len(self._rows) + len(self._ends)))
-        self._train = read_excerpts(source.train, self._rows, max_bytes, options.data, "--data", options.by)
+        max_bytes = min(_MAX_ROW_BYTES, TEXT_BYTES // (len(self._listed) + len(self._rankings)))
+        self._train = read_excerpts(source.train, self._listed, max_bytes, options.data, "--data", options.by)
         self._targets = self._read_targets(max_bytes) if source.per_target else []
 
         self._all_groups = choose_grouping(source.train, self._train.groupings, options.by)
@@ -75,35 +75,35 @@ class _Report:
             raise GradattrError("--target-by is for the map, which needs groups of training rows too. Add --by COLUMN.")
         self._groups = self._all_groups.largest(scores.usable) if self._all_groups else None
         self._members = self._groups.members() if self._groups else []
-        self._labelled = source.train.fact("labelled")
-        self._lengths = None if self._labelled is None else Lengths(self._labelled, self._ranked)
+        self._labelled_tokens = source.train.fact("labelled")
+        self._lengths = None if self._labelled_tokens is None else Lengths(self._labelled_tokens, self._usable_rows)
 
     def content(self) -> dict[str, Any]:
         """Return the data that templates/report.js displays."""
-        source, named, lengths = self._source, self._named, self._lengths
-        targets = zip(self._ends, self._scores.columns(list(self._ends)), self._headings(), strict=True)
-        title = named.train.name
-        if named.targets:
-            title += " against " + ", ".join(row_set.name for row_set in named.targets)
+        source, short_named, lengths = self._source, self._short_named, self._lengths
+        targets = zip(self._rankings, self._scores.columns(list(self._rankings)), self._headings(), strict=True)
+        title = short_named.train.name
+        if short_named.targets:
+            title += " against " + ", ".join(row_set.name for row_set in short_named.targets)
         return {
             "title": truncate(title, _NAME_BYTES),
-            "introduction": truncate(" ".join(introduction(source, source.train.count - len(self._ranked))), 2000),
+            "introduction": truncate(" ".join(introduction(source, source.train.count - len(self._usable_rows))), 2000),
             "limits": self._limits(),
             "metric": source.method.metric,
             "ends": ranking_headings(source),
-            "rows": self._listed_rows(),
+            "rows": self._describe_rows(),
             "targets": [
                 heading | self._ranking(target) | self._plots(target, column) for target, column, heading in targets
             ],
             "groups": _describe_groups(self._groups) if self._groups else None,
-            "lengths": {"centres": lengths.centres.tolist(), "wide": lengths.is_wide} if lengths else None,
+            "lengths": {"centres": lengths.centres.tolist(), "wide": lengths.needs_log_scale} if lengths else None,
             "map": self._map(),
-            "stores": [_describe_store(row_set) for row_set in (named.train, *named.targets)[:_MAX_STORES]],
+            "stores": [_describe_store(row_set) for row_set in (short_named.train, *short_named.targets)[:_MAX_STORES]],
         }
 
-    def _listed_ends(self) -> dict[int, TopAndBottom]:
+    def _top_and_bottom_rows(self) -> dict[int, TopAndBottom]:
         """Return the highest and lowest rows of each target that the report lists."""
-        columns, ranked = np.flatnonzero(self._source.usable_columns), len(self._ranked)
+        columns, ranked = np.flatnonzero(self._source.usable_columns), len(self._usable_rows)
         if not len(columns) or not ranked:
             noun = "target" if ranked else "training row"
             raise GradattrError(
@@ -112,12 +112,12 @@ class _Report:
         top_k = min(MAX_TOP_K, len(self._scores.top(int(columns[0]))))
         if not top_k:
             raise GradattrError("These scores list no rows. Score again with top_k above 0.")
-        shown = evenly_spaced(columns, min(MOST_TARGETS, MOST_LISTED // (2 * top_k))).tolist()
+        shown = evenly_spaced(columns, min(MAX_TARGETS, MAX_LISTED // (2 * top_k))).tolist()
         return {target: TopAndBottom(*(end[:top_k] for end in self._scores.ends(target))) for target in shown}
 
     def _read_targets(self, max_bytes: int) -> list[Excerpts]:
         row_sets, options = self._source.targets, self._options
-        shown = np.array(list(self._ends))  # numbered across all target sets
+        shown = np.array(list(self._rankings))  # numbered across all target sets
         excerpts = []
         for row_set, location in zip(row_sets, target_data_paths(options.target_data, len(row_sets)), strict=True):
             rows = shown[(shown >= 0) & (shown < row_set.count)]
@@ -129,47 +129,48 @@ class _Report:
 
     def _limits(self) -> list[str]:
         """Return sentences that say what the report leaves out."""
-        source, top_k = self._source, len(next(iter(self._ends.values())).proponents)
+        source, top_k = self._source, len(next(iter(self._rankings.values())).proponents)
         limits, usable = [], int(source.usable_columns.sum())
-        if 2 * top_k < len(self._ranked):
+        if 2 * top_k < len(self._usable_rows):
             limits.append(
                 f"Tables and search cover the {top_k:,} highest and {top_k:,} lowest rows of a ranking; "
-                f"plots cover all {len(self._ranked):,}."
+                f"plots cover all {len(self._usable_rows):,}."
             )
-        if len(self._ends) < usable:
-            limits.append(f"{len(self._ends):,} of {usable:,} targets are listed, evenly spaced.")
+        if len(self._rankings) < usable:
+            limits.append(f"{len(self._rankings):,} of {usable:,} targets are listed, evenly spaced.")
         empty = int(np.count_nonzero(~source.usable_targets))
         if empty:
             limits.append(f"Left out: {format_count(empty, 'target')} with no {source.method.needs}.")
         if not all(excerpts.has_data for excerpts in (self._train, *self._targets)):
-            limits.append("Where the original data was not at hand, a row shows at most the start of its text.")
+            limits.append("Where the original data was not found, a row shows only the start of its text.")
         if source.errors is None and source.method.metric in ("cosine", "dot") and source.exact is not True:
             limits.append("The projection's noise is not shown, since saved scores and bare arrays do not record it.")
         if len(source.targets) >= _MAX_STORES:
             limits.append(f"Only the first {_MAX_STORES} stores are described.")
         return limits
 
-    def _listed_rows(self) -> dict[int, dict[str, Any]]:
-        rows, groups = dict(zip(self._rows.tolist(), self._train.rows, strict=True)), self._all_groups
+    def _describe_rows(self) -> dict[int, dict[str, Any]]:
+        rows, groups = dict(zip(self._listed.tolist(), self._train.rows, strict=True)), self._all_groups
         names = truncate_distinct(groups.names, _LABEL_BYTES) if groups else []
         for row, shown in rows.items():
             if groups:
                 shown["group"] = names[groups.labels[row]]
-            if self._labelled is not None:
-                shown["length"] = int(self._labelled[row])
+            if self._labelled_tokens is not None:
+                shown["length"] = int(self._labelled_tokens[row])
         return rows
 
     def _headings(self) -> list[dict[str, Any]]:
         if not self._source.per_target:
-            return [{"name": truncate(column_titles(self._named)[0], 1000), "text": ""}]
-        names = target_names(self._named)
+            return [{"name": truncate(column_titles(self._short_named)[0], 1000), "text": ""}]
+        names = target_names(self._short_named)
         rows = (row for excerpts in self._targets for row in excerpts.rows)
         return [
-            row | {"name": truncate(names[target], _NAME_BYTES)} for row, target in zip(rows, self._ends, strict=True)
+            row | {"name": truncate(names[target], _NAME_BYTES)}
+            for row, target in zip(rows, self._rankings, strict=True)
         ]
 
     def _ranking(self, target: int) -> dict[str, Any]:
-        metric, (top, bottom) = self._source.method.metric, self._ends[target]
+        metric, (top, bottom) = self._source.method.metric, self._rankings[target]
 
         def entry(item: RankedRow) -> list[Any]:
             sets = truncate(" ".join(format_score(score, metric) for score in item.by_set), 100)
@@ -186,31 +187,31 @@ class _Report:
         return {"number": target, "ends": [list(map(entry, top)), list(map(entry, bottom))], "remarks": remarks}
 
     def _plots(self, target: int, column: np.ndarray) -> dict[str, Any]:
-        histogram = distribution(self._source, target, column, self._ranked)
-        drawn: dict[str, Any] = {
+        histogram = distribution(self._source, target, column, self._usable_rows)
+        plots: dict[str, Any] = {
             "distribution": {
                 "range": histogram.edges[[0, -1]].tolist(),
                 "counts": histogram.counts.tolist(),
                 "band": histogram.band,
-                "reach": histogram.reach,
-                "noise": histogram.noise,
+                "reach": histogram.noise_limit,
+                "noise": histogram.caption,
             }
         }
         if self._groups:
             stats = spread(column, self._members)
-            drawn["groups"] = _round(np.stack([stats.low, stats.mean, stats.high], 1))
+            plots["groups"] = _round(np.stack([stats.low, stats.mean, stats.high], 1))
         if self._lengths:
             stats = spread(column, self._lengths.members)
-            drawn["lengths"] = _round(np.stack([stats.low, stats.median, stats.high], 1))
-            drawn["correlation"] = self._lengths.correlation(column)
-        return drawn
+            plots["lengths"] = _round(np.stack([stats.low, stats.median, stats.high], 1))
+            plots["correlation"] = self._lengths.correlation(column)
+        return plots
 
     def _map(self) -> dict[str, Any] | None:
         if not self._groups or not self._source.per_target:
             return None
         groupings = [excerpts.groupings for excerpts in self._targets]
-        like = self._options.target_by or self._groups.by
-        targets = target_grouping(self._named.targets, groupings, like).largest(self._source.usable_targets)
+        column = self._options.target_by or self._groups.by
+        targets = target_grouping(self._short_named.targets, groupings, column).largest(self._source.usable_targets)
         means = group_means(self._scores, self._groups, targets)
         return _describe_groups(targets) | {"means": _round(means), "texts": mean_texts(means)}
 

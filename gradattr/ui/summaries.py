@@ -21,8 +21,8 @@ class Distribution(NamedTuple):
     edges: np.ndarray
     counts: np.ndarray
     band: float | None  # twice the median standard error
-    reach: float | None  # how far noise alone can carry the most extreme row, where all errors are alike
-    noise: str  # what the band is, or why there is none
+    noise_limit: float | None  # how far noise alone can move the most extreme row, if all rows' errors are similar
+    caption: str  # what the band is, or why there is none
 
 
 class Spread(NamedTuple):
@@ -34,9 +34,9 @@ class Spread(NamedTuple):
     high: np.ndarray  # the 90th percentile
 
 
-def evenly_spaced(items: np.ndarray, most: int) -> np.ndarray:
-    """Return at most `most` evenly spaced items."""
-    return items[np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+def evenly_spaced(items: np.ndarray, limit: int) -> np.ndarray:
+    """Return at most `limit` evenly spaced items."""
+    return items[np.linspace(0, len(items) - 1, min(limit, len(items))).round().astype(int)]
 
 
 def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.ndarray) -> Distribution:
@@ -55,19 +55,20 @@ def distribution(source: ScoreSource, target: int, column: np.ndarray, rows: np.
     error = float(np.median(errors))
     errors_are_equal = source.method.metric == "cosine" and not source.method.aggregate
     cause = "the projection's and the rounding's" if source.rounding else "the projection's"
-    noise = f"Grey: {cause} noise, ±2 standard errors (the median of {format_count(len(errors), 'row')})."
-    reach = None
+    caption = f"Grey: {cause} noise, ±2 standard errors (the median of {format_count(len(errors), 'row')})."
+    noise_limit = None
     if errors_are_equal:
-        reach = max_normal_bound(2 * len(rows)) * error
-        noise += " Dashed: how far noise alone can move the most extreme row, 19 times in 20."
-    if max(edges[0], -edges[-1]) - (reach or 2 * error) > np.ptp(edges):  # a band around 0 would squeeze these scores
-        return Distribution(
-            edges, counts, None, None, f"The axis leaves out 0. Two standard errors are {2 * error:.2g}."
-        )
-    return Distribution(edges, counts, 2 * error, reach, noise)
+        noise_limit = max_normal_bound(2 * len(rows)) * error
+        caption += " Dashed: how far noise alone can move the most extreme row, 19 times in 20."
+    # If the scores are far from 0, an axis that includes the band would squeeze them together.
+    if max(edges[0], -edges[-1]) - (noise_limit or 2 * error) > np.ptp(edges):
+        caption = f"The axis leaves out 0. Two standard errors are {2 * error:.2g}."
+        return Distribution(edges, counts, None, None, caption)
+    return Distribution(edges, counts, 2 * error, noise_limit, caption)
 
 
 def spread(column: np.ndarray, members: list[np.ndarray]) -> Spread:
+    """Summarize one target's scores within each group. `members` has the row numbers of each group."""
     parts = [column[rows].astype(np.float64) for rows in members]
     low, median, high = np.array([np.quantile(part, [0.1, 0.5, 0.9]) for part in parts]).T
     return Spread(np.array([part.mean() for part in parts]), low, median, high)
@@ -82,10 +83,11 @@ class Lengths:
         labels = np.quantile(self.lengths, np.arange(1, bins) / bins).searchsorted(self.lengths)
         self.members = [rows[labels == index] for index in np.unique(labels)]
         self.centres = np.array([np.median(labelled[members]) for members in self.members])
-        self.is_wide = bool(self.lengths.max() > 20 * self.lengths.min() > 0)  # and so better on a log scale
+        self.needs_log_scale = bool(self.lengths.max() > 20 * self.lengths.min() > 0)
         self._ranks = _ranks(self.lengths)
 
     def correlation(self, column: np.ndarray) -> str:
+        """Return a sentence that gives the rank correlation between these scores and the lengths."""
         ranks = _ranks(column[self.rows])
         if not np.ptp(ranks) or not np.ptp(self._ranks):
             return "No rank correlation: the lengths or the scores are all equal."
@@ -95,20 +97,20 @@ class Lengths:
 def group_means(scores: Scores, train: Grouping, targets: Grouping) -> np.ndarray:
     """Return the mean score of all pairs, as [train groups, target groups]."""
     rows, columns = np.arange(len(train.names))[:, None], np.arange(len(targets.names))
-    of_targets = (targets.labels[:, None] == columns).astype(np.float64)
-    sums = sum((train.labels[span] == rows) @ (block @ of_targets) for span, block in scores.blocks())
-    return sums / np.outer(list(map(len, train.members())), of_targets.sum(axis=0))
+    target_membership = (targets.labels[:, None] == columns).astype(np.float64)
+    sums = sum((train.labels[span] == rows) @ (block @ target_membership) for span, block in scores.blocks())
+    return sums / np.outer(list(map(len, train.members())), target_membership.sum(axis=0))
 
 
 def mean_texts(means: np.ndarray) -> list[list[str]]:
     """Format the cells of a map, all with the same number of digits."""
-    most = np.abs(means).max()
-    if not 0.01 <= most < 1e5:
+    largest = np.abs(means).max()
+    if not 0.01 <= largest < 1e5:
         style = ".1e"
-    elif most < 10:
+    elif largest < 10:
         style = ".3f"
     else:
-        style = ".1f" if most < 1000 else ",.0f"
+        style = ".1f" if largest < 1000 else ",.0f"
     return [[format(mean, style) for mean in row] for row in means.tolist()]
 
 

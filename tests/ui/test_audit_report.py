@@ -43,6 +43,17 @@ def test_each_row_has_its_reason_and_the_rows_around_it(store, each_browser, tmp
     assert SECRET not in page.read_text("utf-8") and str(tmp_path) not in page.read_text("utf-8")
 
 
+def test_a_notebook_shows_the_same_report(store, browser, tmp_path):
+    audit = gradattr.audit(store, top_k=3, out=(page := tmp_path / "audit.html"))
+    browser.open(page)
+    report = browser.texts("article")
+    (notebook := tmp_path / "notebook.html").write_text(f'<meta charset="utf-8">{audit._repr_html_()}', "utf-8")
+    browser.open(notebook)
+    assert browser.texts("article") == report and AWKWARD[0] in browser.texts("dd")
+    assert browser.value("document.querySelectorAll('[id], a, script, img').length") == 0
+    assert SECRET not in notebook.read_text("utf-8")
+
+
 @pytest.mark.parametrize("top_k", [0, 3])
 def test_without_the_data_the_page_shows_previews_and_no_copies(store, browser, tmp_path, top_k):
     (tmp_path / "train.jsonl").unlink()

@@ -65,7 +65,7 @@ def test_moved_data_costs_only_the_columns(corpus, out):
     moved = (corpus.folder / "train.jsonl").rename(corpus.folder / "moved.jsonl")
     content = content_of(gradattr.report(corpus.train, corpus.targets, out=out, top_k=30))
     assert content["rows"]["9"] == {"text": "question number 9", "length": 10}
-    assert any("not at hand" in limit for limit in content["limits"])
+    assert any("original data" in limit for limit in content["limits"])
     content = content_of(gradattr.report(corpus.train, corpus.targets, out=out, top_k=30, data=moved))
     assert content["rows"]["9"]["fields"] == [["user", "question number 9"], ["assistant", "yes"]]
 

@@ -43,6 +43,16 @@ def test_the_numbers_are_those_of_all_pairs(case, passes, monkeypatch):
     assert np.isnan(result.agreement[EMPTY]) and (result.neighbours[EMPTY] == -1).all()
 
 
+def test_the_neighbors_do_not_depend_on_the_size_of_the_gradients(tmp_path):
+    vectors = np.random.default_rng(0).normal(size=(30, 64))
+    rows = [{"prompt": str(row) * 9, "completion": "c"} for row in range(30)]
+    sizes, losses = 2.0 ** np.arange(-120, 120, 8)[:, None], np.ones(30, np.float32)
+    plain = gradattr.audit(store_of_rows(tmp_path / "plain", rows, vectors, loss=losses))
+    scaled = gradattr.audit(store_of_rows(tmp_path / "scaled", rows, vectors * sizes, loss=losses))
+    assert np.array_equal(plain.neighbours, scaled.neighbours)
+    assert np.allclose(plain.agreement, scaled.agreement, atol=1e-6)
+
+
 def test_the_command_lists_each_kind_and_its_scores_serve_select(case, tmp_path, capsys):
     main(["audit", str(case[0].path), "--top-k", "2", "--out", str(tmp_path / "audit.npy")])
     heading, *sections = capsys.readouterr().out.split("\n\n")

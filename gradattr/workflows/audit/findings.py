@@ -23,14 +23,16 @@ from gradattr.store.reader import quantized_format
 from gradattr.store.shard import spans
 from gradattr.store.source_rows import RowSet, SourceRows, read_source_data
 from gradattr.ui.audit_findings import AuditFindings, audit_listing
-from gradattr.ui.audit_report import write_audit_report
+from gradattr.ui.audit_report import audit_html, write_audit_report
 from gradattr.utils.console import format_count, note
 from gradattr.workflows.audit.neighbors import nearest_rows, paired_cosines
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Audit:
-    """The result of `gradattr.audit`, with a value for every row of the store. Printing it lists the top findings.
+    """The result of `gradattr.audit`, with a value for every row of the store.
+
+    Printing it lists the top findings, and a notebook shows them as the HTML report.
 
     Attributes:
         scores: How likely each row's label is to be wrong. `select`, `report` and `plot` accept these scores.
@@ -48,9 +50,14 @@ class Audit:
     neighbours: np.ndarray
     agreement: np.ndarray
     _listing: str
+    _findings: AuditFindings
+    _data: Any  # the value of --data
 
     def __repr__(self) -> str:
         return self._listing
+
+    def _repr_html_(self) -> str:
+        return audit_html(self._findings, self._data)
 
 
 def audit_rows(inputs: OpenedStores, options: AuditOptions) -> Audit:
@@ -120,7 +127,7 @@ def audit_rows(inputs: OpenedStores, options: AuditOptions) -> Audit:
         write_audit_report(found, out, options.data, options.overwrite)
     elif out and not is_npy(out):
         _save_table(found, suspicion, usable, out)
-    return Audit(scores, copy_of, nearest.rows, agreement, audit_listing(found))
+    return Audit(scores, copy_of, nearest.rows, agreement, audit_listing(found), found, options.data)
 
 
 def _negative_rows(values: np.ndarray) -> np.ndarray:

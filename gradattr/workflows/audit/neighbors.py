@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradattr.attribution.from_stores.similarity import as_float64, choose_products, cosine
-from gradattr.store.number_formats import rescale_extreme_rows
+from gradattr.attribution.from_stores.similarity import choose_products, row_scales
+from gradattr.store.number_formats import RowBlock, rescale_extreme_rows
 from gradattr.store.reader import Store, read_block, read_rows
 from gradattr.store.shard import spans
 from gradattr.utils.console import Progress, progress
@@ -34,9 +34,9 @@ def nearest_rows(store: Store, dim: int, candidates: np.ndarray, original_of: np
     with progress("Comparing", total=total * len(candidates), unit="pairs") as bar:
         for first in range(0, len(candidates), step):
             others = candidates[first : first + step]
-            vectors = rescale_extreme_rows(read_rows(store, dim, others))
+            vectors = _unit_vectors(read_rows(store, dim, others))
             for start, stop in spans(total, max(dim, 4 * len(others))):
-                cosines = cosine(rescale_extreme_rows(read_block(store, dim, start, stop)), vectors, multiply)
+                cosines = multiply(_unit_vectors(read_block(store, dim, start, stop)), vectors)
                 cosines[original_of[start:stop, None] == original_of[others]] = 0
                 _keep_nearest(nearest, slice(start, stop), others, cosines)
                 bar.update(cosines.size)
@@ -49,16 +49,24 @@ def paired_cosines(store: Store, dim: int, rows: np.ndarray, others: np.ndarray)
     """Return the cosine between `rows[i]` and `others[i]` for each i."""
     cosines = np.empty(len(rows))
     for start, stop in spans(len(rows), 4 * dim):
-        left = as_float64(read_rows(store, dim, rows[start:stop]), unit=True)
-        right = as_float64(read_rows(store, dim, others[start:stop]), unit=True)
-        cosines[start:stop] = (left * right).sum(axis=1).clip(-1, 1)
+        left = _unit_vectors(read_rows(store, dim, rows[start:stop]))
+        right = _unit_vectors(read_rows(store, dim, others[start:stop]))
+        cosines[start:stop] = (left * right).sum(axis=1, dtype=np.float64).clip(-1, 1)
     return cosines
+
+
+def _unit_vectors(block: RowBlock) -> np.ndarray:
+    """Return the rows in float32, with length 1. Scaling the rows is far less work than scaling all their products."""
+    block = rescale_extreme_rows(block)
+    return block.values * row_scales(block, unit=True).astype(np.float32)[:, None]
 
 
 def _keep_nearest(nearest: Neighbors, span: slice, others: np.ndarray, new_cosines: np.ndarray) -> None:
     """Merge the cosines with the candidates `others` into the neighbors found so far for the rows in `span`."""
-    rows = np.hstack([nearest.rows[span], np.broadcast_to(others.astype(np.int32), new_cosines.shape)])
-    cosines, count = np.hstack([nearest.cosines[span], new_cosines.astype(np.float32)]), nearest.rows.shape[1]
-    best = np.argpartition(-np.abs(cosines), count - 1, axis=1)[:, :count]
-    best = np.take_along_axis(best, np.argsort(-np.abs(np.take_along_axis(cosines, best, 1)), axis=1), 1)
+    count = nearest.rows.shape[1]
+    new_count = min(count, len(others))
+    best_new = np.argpartition(np.abs(new_cosines, dtype=np.float32), -new_count, axis=1)[:, -new_count:]
+    rows = np.hstack([nearest.rows[span], others[best_new]])
+    cosines = np.hstack([nearest.cosines[span], np.take_along_axis(new_cosines, best_new, 1).clip(-1, 1)])
+    best = np.argsort(-np.abs(cosines), axis=1, kind="stable")[:, :count]
     nearest.rows[span], nearest.cosines[span] = np.take_along_axis(rows, best, 1), np.take_along_axis(cosines, best, 1)
