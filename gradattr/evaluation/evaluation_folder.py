@@ -12,22 +12,25 @@ import numpy as np
 
 from gradattr.errors import GradattrError
 from gradattr.training.checkpoints import is_checkpoint_file
-from gradattr.utils.files import TEMPORARY_NAME, check_fields
+from gradattr.utils.files import check_fields
 from gradattr.utils.run_folder import RunFolder
 
 CHECKPOINT = "checkpoint"
 # The record has this key if the folder's replies keep their special tokens. Older folders lack it.
 SPECIAL_TOKENS_KEY = "replies_keep_special_tokens"
 _MAX_RUNS = 1_000_000
-# The settings that are recorded as digests, and how an error names each one.
-_BY_CONTENT = {"model": "--model", "adapter": "--adapter", "data": "tokenized --data", "target": "tokenized --target"}
-_BY_CONTENT |= {"other": "tokenized --other", "replies": "the prompts, or of the way that replies are sampled,"}
 
 
 class EvaluationFolder(RunFolder):
     """The --out of `evaluate lds`, `selection` or `removal`: a .npz file for each model that was trained."""
 
-    COMMAND, RECORD = "evaluate", "evaluation.json"
+    RECORD = "evaluation.json"
+    OUTPUTS = r"[^.].*"  # a new evaluation needs an empty folder
+    SETTING_NAMES = {
+        **{key: f"the content of --{key}" for key in ("model", "adapter")},
+        **{key: f"the tokenized --{key}" for key in ("data", "target", "other")},
+        "replies": "the digest of the prompts and of how replies are sampled",
+    }
     FIELDS = {
         "measure": lambda measure: measure in ("lds", "selection", "removal"),
         "settings": lambda settings: isinstance(settings.get("identity", {}), dict),
@@ -53,7 +56,7 @@ class EvaluationFolder(RunFolder):
         return self._path(name).is_file()
 
     def save(self, name: str, **arrays: Any) -> None:
-        with self.files.write(f"{name}.npz") as file:
+        with super().write(f"{name}.npz") as file:
             np.savez(file, **arrays)
 
     write = save
@@ -90,14 +93,6 @@ class EvaluationFolder(RunFolder):
             self.read(path.stem, "bm25" if path.stem == "baselines" else "losses")
             return True
         return False
-
-    def _conflicting_files(self) -> list[Path]:
-        return sorted(path for path in self.folder.glob("[!.]*") if not TEMPORARY_NAME.fullmatch(path.name))
-
-    def _describe_change(self, key: str, before: Any, now: Any) -> str:
-        if key in _BY_CONTENT:
-            return f"the content of {_BY_CONTENT[key]} differs"
-        return super()._describe_change(key, before, now)
 
     def _read_record(self) -> dict[str, Any]:
         record = super()._read_record()

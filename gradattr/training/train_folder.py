@@ -1,6 +1,5 @@
 """Manages the output folder of `gradattr train`: where a run resumes, and which files it may replace."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -8,8 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from gradattr.config.declare import flag
-from gradattr.errors import GradattrError, OutputExists
+from gradattr.errors import GradattrError
 from gradattr.training.checkpoints import (
     CHECKPOINT,
     NUMBERED,
@@ -19,7 +17,6 @@ from gradattr.training.checkpoints import (
     is_checkpoint_file,
     read_checkpoint,
 )
-from gradattr.training.record.run_record import record_folder
 from gradattr.training.recording.writer import RecordWriter
 from gradattr.training.schedule import BatchSchedule
 from gradattr.utils.console import note
@@ -34,14 +31,17 @@ ROWS = "rows.json"
 TENSORBOARD = "tensorboard"
 LAST = "last"  # a link to the latest checkpoint
 _ROWS_FILE_START = b'{\n "version": 1,\n "train": ['
-_OUR_METRIC = b"weight_memory"  # other trainers do not log this, so it identifies our log files
-_METRICS_LINE = re.compile(rb'\{"step": \d+, .*"%b": .*\}\n' % _OUR_METRIC)
+_IDENTIFYING_METRIC = b"weight_memory"  # other trainers do not log this, so it identifies our log files
+_METRICS_LINE = re.compile(rb'\{"step": \d+, .*"%b": .*\}\n' % _IDENTIFYING_METRIC)
 
 
 class TrainingFolder(RunFolder):
     """The output folder of a run. The base class locks it, and keeps a manifest of the files that gradattr wrote."""
 
-    COMMAND, RECORD = "train", RUN
+    RECORD = RUN
+    OUTPUTS = "|".join([NUMBERED.pattern, METRICS, ROWS, TENSORBOARD, LAST, "_?gradattr-record"])
+    SETTING_NAMES = {"data": "the tokenized data", "zero": "ZeRO's layout"}
+    REMEDY = "Give another --out, or add --overwrite to start again."
     FIELDS = {"gradattr": lambda version: isinstance(version, str), "settings": lambda value: isinstance(value, dict)}
 
     def check_writable(self, overwrite: bool) -> None:
@@ -59,15 +59,15 @@ class TrainingFolder(RunFolder):
             if not record["settings"].get("zero"):
                 check_optimizer_state(saved[-1])
         else:
-            self.files.check(*(checkpoint.name for checkpoint in saved), RUN, ROWS)
+            self.check(*(checkpoint.name for checkpoint in saved), RUN, ROWS)
             run_record = RecordWriter(self.folder)
             if run_record.index:
                 run_record.check_replaceable()
-        self.files.check(METRICS)
+        self.check(METRICS)
         if not (self.folder / TENSORBOARD).is_dir():
-            self.files.check(TENSORBOARD)
+            self.check(TENSORBOARD)
         if not _is_checkpoint_link(self.folder / LAST):
-            self.files.check(LAST)
+            self.check(LAST)
 
     def resume_point(self, settings: dict[str, Any]) -> Path | None:
         """Return the latest checkpoint, if there is one. Raise if it was made with other settings."""
@@ -86,12 +86,12 @@ class TrainingFolder(RunFolder):
         """Write the new run's settings and its split of the rows, and delete what an earlier run wrote."""
         self.write_record({"gradattr": __version__, "settings": settings, "data": schedule.examples.record()})
         names = [checkpoint.name for checkpoint in checkpoints(self.folder)]
-        self.files.check(*names, METRICS)
+        self.check(*names, METRICS)
         for name in (*names, METRICS, *self._event_files()):
-            self.files.remove(name)
+            self.remove(name)
         with suppress(OSError):
             (self.folder / TENSORBOARD).rmdir()
-        _remove_last(self.files)
+        _remove_last(self)
         RecordWriter(self.folder).remove()
         self.write_record({"train": schedule.rows.tolist(), "holdout": schedule.holdout.tolist()}, ROWS)
 
@@ -99,12 +99,12 @@ class TrainingFolder(RunFolder):
     def logging(self) -> Iterator[None]:
         """Keep the log files out of the manifest while they grow, and add them when this context ends."""
         earlier = self._event_files()
-        self.files.forget(METRICS)
+        self.forget(METRICS)
         try:
             yield
         finally:
             with suppress(GradattrError):  # if the disk is full, that error is already being raised
-                self.files.add(METRICS, *self._event_files() - earlier)
+                self.add(METRICS, *self._event_files() - earlier)
 
     def remedy_for_changed_settings(self) -> str | None:
         """Name the flag that a run with other settings needs in this folder, if any."""
@@ -121,20 +121,8 @@ class TrainingFolder(RunFolder):
         if path == self.folder / ROWS:
             return read_first_bytes(path, len(_ROWS_FILE_START)) == _ROWS_FILE_START
         if path.parent == self.folder / TENSORBOARD:
-            return _OUR_METRIC in read_first_bytes(path, 4096)
+            return _IDENTIFYING_METRIC in read_first_bytes(path, 4096)
         return is_checkpoint_file(path)
-
-    def _conflicting_files(self) -> list[Path]:
-        """Return the existing paths that a new run would write to."""
-        paths = (self.folder / name for name in (METRICS, ROWS, TENSORBOARD, LAST, record_folder(self.folder).name))
-        return [*checkpoints(self.folder), *(path for path in paths if os.path.lexists(path))]
-
-    def _describe_change(self, key: str, before: Any, now: Any) -> str:
-        name = {"data": "the tokenized data", "zero": "ZeRO's layout"}.get(key, flag(key))
-        return f"{name} was {json.dumps(before)} and is now {json.dumps(now)}"
-
-    def _refusal(self, message: str) -> GradattrError:
-        return OutputExists(f"{message} Give another --out, or add --overwrite to start again.")
 
 
 def prune_checkpoints(out: Path, keep: int | None) -> None:

@@ -75,36 +75,9 @@ def _link_new(temporary: Path, path: Path) -> None:
         os.replace(temporary, path)
 
 
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder to fill, and rename it to `path` once it is complete and synced.
-
-    The folder is always `draft_folder(path)`, so other ranks can write to it. The next attempt clears it.
-    """
-    draft = draft_folder(path)
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    yield draft
-    for entry in (*draft.rglob("*"), draft):
-        if entry.is_dir():
-            sync_folder(entry)
-        else:
-            with open(entry, "rb") as file:
-                os.fsync(file.fileno())
-    draft.rename(path)
-    sync_folder(path.parent)
-
-
 def draft_folder(path: Path) -> Path:
     """Return the temporary name that the folder `path` has while it is being written or deleted."""
     return path.with_name(".gradattr-draft")
-
-
-def remove_folder(path: Path) -> None:
-    """Delete a folder. It is renamed first, so that a crash never leaves half of it under its name."""
-    draft = draft_folder(path)
-    shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(path.rename(draft))
 
 
 def sync(file: BinaryIO) -> None:

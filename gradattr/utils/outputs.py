@@ -10,6 +10,7 @@ import filecmp
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -19,7 +20,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from gradattr.errors import GradattrError, OutputExists
-from gradattr.utils.files import atomic_folder, atomic_write, read_first_bytes, remove_folder, sync, wrap_os_errors
+from gradattr.utils.files import atomic_write, draft_folder, read_first_bytes, sync, sync_folder, wrap_os_errors
 
 MANIFEST = ".gradattr-manifest"
 # A file that is written with `checksum=True` has this text near its start, in a comment. The zeros are filled in.
@@ -114,7 +115,7 @@ class OutputFolder:
 
     def __init__(self, folder: Path, recognize: Callable[[Path], bool] = lambda path: False) -> None:
         self.folder = folder
-        self._recognize = recognize
+        self._recognize_unlisted = recognize
 
     def check(self, *names: str) -> None:
         """Raise an error unless each of these files or subfolders is absent or may be replaced."""
@@ -155,15 +156,27 @@ class OutputFolder:
 
     @contextmanager
     def write_folder(self, name: str) -> Iterator[Path]:
-        """Yield a draft folder to fill, give it a manifest, and rename it to `name`."""
+        """Yield an empty folder to fill, give it a manifest, and rename it to `name` once it is synced.
+
+        That folder is always `draft_folder(path)`, so other ranks can write to it. The next attempt clears it.
+        """
         self.check(name)
         path = self.folder / name
+        draft = draft_folder(path)
         with wrap_os_errors(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
             self.remove(name)
-            with atomic_folder(path) as draft:
-                yield draft
-                OutputFolder(draft).add(*(file.relative_to(draft).as_posix() for file in _files_in(draft)))
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            yield draft
+            files = _files_in(draft)
+            OutputFolder(draft).add(*(file.relative_to(draft).as_posix() for file in files))
+            for file in files:
+                with open(file, "rb") as opened:
+                    sync(opened)
+            for folder in {draft, *(file.parent for file in files)}:
+                sync_folder(folder)
+            draft.rename(path)
+            sync_folder(path.parent)
 
     def add(self, *names: str) -> None:
         """Add files that other code has just written to the manifest."""
@@ -181,7 +194,9 @@ class OutputFolder:
             return False
         with wrap_os_errors(path):
             if path.is_dir():
-                remove_folder(path)
+                # It is renamed first, so that a crash never leaves half of it under its name.
+                shutil.rmtree(draft_folder(path), ignore_errors=True)
+                shutil.rmtree(path.rename(draft_folder(path)))
             else:
                 path.unlink(missing_ok=True)
         return True
@@ -206,7 +221,7 @@ class OutputFolder:
             return False
         versions = listed.get(path.relative_to(self.folder).as_posix())
         if not versions:
-            return self._recognize(path)
+            return self._recognize_unlisted(path)
         status = path.stat()
         versions = [entry for entry in versions if entry["size"] == status.st_size]
         if status.st_size > ALWAYS_HASHED_BYTES and any(entry["mtime_ns"] == status.st_mtime_ns for entry in versions):

@@ -5,15 +5,17 @@ It adds two things to an `OutputFolder`: a JSON file with the run's settings, an
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
 from gradattr.config.declare import flag
-from gradattr.errors import GradattrError
+from gradattr.errors import GradattrError, OutputExists
 from gradattr.utils.files import (
     RECORD_VERSION,
+    TEMPORARY_NAME,
     Fields,
     check_fields,
     encode_record,
@@ -22,26 +24,28 @@ from gradattr.utils.files import (
     try_lock,
     wrap_os_errors,
 )
-from gradattr.utils.outputs import OutputFolder
+from gradattr.utils.outputs import OutputFolder, is_input
 
 _LOCK = ".gradattr-lock"
 
 
-class RunFolder:
+class RunFolder(OutputFolder):
     """A folder that holds one run. Creating the object changes nothing, and refuses another program's folder.
 
-    `record` is the content of the settings file, and is empty until a run has begun. Write and delete everything else
-    through `files`. A subclass sets the three constants, and may override the methods that return a default.
+    `record` is the content of the settings file, and is empty until a run has begun. A command describes its folder
+    by setting these constants in a subclass.
     """
 
-    COMMAND: str  # the command that writes the folder
     RECORD: str  # the name of the settings file
     FIELDS: ClassVar[Fields]  # checks that distinguish that file from another program's file of the same name
+    OUTPUTS: str  # a regular expression for the other names that the command writes
+    SETTING_NAMES: ClassVar[Mapping[str, str]] = {}  # what errors call the settings that are not simply a flag
+    REMEDY = "Give another --out."  # for a run with other settings
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files = OutputFolder(folder, lambda path: path == folder / self.RECORD or self._recognize(path))
+        super().__init__(folder, lambda path: path == folder / self.RECORD or self._recognize(path))
         self.record = self._read_record()
+        self.files = self
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -64,12 +68,9 @@ class RunFolder:
             if is_new and not any(self.folder.iterdir()):
                 self.folder.rmdir()
 
-    def check(self, *names: str) -> None:
-        self.files.check(*names)
-
     def write_record(self, record: Mapping[str, Any], name: str | None = None) -> None:
         """Write the settings file or, with `name`, another versioned JSON file."""
-        with self.files.write(name or self.RECORD) as file:
+        with self.write(name or self.RECORD) as file:
             file.write(encode_record(record))
         if name is None:
             self.record = {"version": RECORD_VERSION, **record}
@@ -81,49 +82,42 @@ class RunFolder:
         """
         for key, value in settings.items():
             if key != "identity" and saved.get(key) != value:
-                change = self._describe_change(key, saved.get(key), value)
-                source = path or self.folder / self.RECORD
-                raise self._refusal(f"{self.folder} holds a run with other settings: {change} (see {source}).")
+                raise OutputExists(
+                    f"{self.folder} holds a run with other settings: {self.SETTING_NAMES.get(key, flag(key))} was "
+                    f"{json.dumps(saved.get(key)):.200} and is now {json.dumps(value):.200} "
+                    f"(see {path or self.folder / self.RECORD}). {self.REMEDY}"
+                )
         for key, value in settings.get("identity", {}).items():
             before = saved.get("identity", {}).get(key, value)
             if before != value:
-                raise self._refusal(
+                raise OutputExists(
                     f"Since the run in {self.folder} began, the content of the {key} has changed from {before!s:.200} "
-                    f"to {value!s:.200}, although the path is the same."
+                    f"to {value!s:.200}, although the path is the same. {self.REMEDY}"
                 )
 
     def remedy_for_changed_settings(self) -> str | None:
         """Say what the user must pass to rerun with other settings, such as "another --out", or None if nothing."""
         return None
 
-    def _conflicting_files(self) -> list[Path]:
-        """List the existing files that keep a run from starting in a folder that has no settings file."""
-        return []
-
     def _recognize(self, path: Path) -> bool:
         """Return whether gradattr wrote a file that the manifest does not list, as in an earlier release's folder."""
         return False
-
-    def _describe_change(self, key: str, before: Any, now: Any) -> str:
-        return f"{flag(key)} was {json.dumps(before)} and is now {json.dumps(now)}"
-
-    def _refusal(self, message: str) -> GradattrError:
-        """Make the error for changed settings, with this command's remedy."""
-        return GradattrError(f"{message} Give another --out.")
 
     def _read_record(self) -> dict[str, Any]:
         if self.folder.exists() and not self.folder.is_dir():
             raise GradattrError(f"--out {self.folder} is a file. Name a folder.")
         # List the files first. A run that starts meanwhile writes its settings file before any other.
-        clashes = self._conflicting_files()
+        clashes = [path for path in sorted(self.folder.glob("*")) if re.fullmatch(self.OUTPUTS, path.name)]
         path = self.folder / self.RECORD
         if os.path.lexists(path):
             record = read_record(path)
             check_fields(path, record, self.FIELDS)
             return record
-        if clashes:
-            raise GradattrError(
-                f"{self.folder} holds {clashes[0].name}, which gradattr {self.COMMAND} did not write. "
-                "Give another --out."
-            )
+        for clash in clashes:
+            # An input may have such a name, as the replies that `trace --judged` reads do. It is never replaced.
+            if not (TEMPORARY_NAME.fullmatch(clash.name) or (clash.is_file() and is_input(clash))):
+                raise OutputExists(
+                    f"{self.folder} holds {clash.name} but no {self.RECORD}, so this command did not write it. "
+                    "Give another --out."
+                )
         return {}

@@ -83,8 +83,8 @@ def test_the_documented_reader_reads_stores(tmp_path):
 def test_a_npy_result_is_what_numpy_would_save_with_a_safetensors_record(tmp_path):
     collect(tmp_path / "s.npy", header=make_header((8, 4)))
     assert {path.name for path in tmp_path.iterdir()} == {"s.npy", "s.npy.record", "s.4.npy", "s.4.npy.record"}
-    np.save(tmp_path / "own.npy", vectors_for(10))
-    assert (tmp_path / "s.npy").read_bytes() == (tmp_path / "own.npy").read_bytes()
+    np.save(tmp_path / "numpy.npy", vectors_for(10))
+    assert (tmp_path / "s.npy").read_bytes() == (tmp_path / "numpy.npy").read_bytes()
     assert np.array_equal(np.load(tmp_path / "s.4.npy"), vectors_for(10, 4))
     norms = load_file(tmp_path / "s.npy.record")["norm.8"]
     assert np.allclose(norms, np.linalg.norm(vectors_for(10), axis=1))
@@ -175,9 +175,9 @@ def test_shards_of_another_store_are_refused(tmp_path):
     collect(tmp_path / "a")
     collect(tmp_path / "seed", header=make_header(seed=1))
     collect(tmp_path / "data", hashes=np.arange(10))
-    for other, message in (("seed", "settings"), ("data", "data")):
+    for other in ("seed", "data"):
         shards_of(tmp_path / "a")[0].write_bytes(shards_of(tmp_path / other)[0].read_bytes())
-        with pytest.raises(GradattrError, match=message):
+        with pytest.raises(GradattrError, match=str(tmp_path / "a")):
             open_store(tmp_path / "a")
 
 

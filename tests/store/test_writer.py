@@ -2,12 +2,14 @@ import errno
 import fcntl
 import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gradattr import GradattrError, open_store
+from gradattr.store.reader import finished_hashes
 from gradattr.store.write_plan import bytes_needed
 from tests.store.making import (
     add_rows,
@@ -148,6 +150,16 @@ def test_lost_attachments_are_restored(tmp_path, damage):
             collect(out, attachments=attachments, **other)
     store, computed = collect(out, attachments=attachments)
     assert computed == [] and holds(out) and store.attachments["v"].tolist() == [0, 1, 2]
+
+
+def test_a_store_that_a_release_appended_to_can_grow_again(tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "released/files/stores/appended", tmp_path / "s")
+    before = np.asarray(open_store(out))
+    header, hashes = finished_hashes(out)
+    store, computed = collect(out, 9, header, hashes=np.append(hashes, np.uint64(1)))
+    assert computed == [8] and np.array_equal(np.asarray(store)[:8], before)
+    collect(out, overwrite=True)
+    assert holds(out) and not list(out.rglob("append-*"))
 
 
 def test_appended_rows_survive_the_return_of_the_older_header(tmp_path):

@@ -161,7 +161,7 @@ def test_no_command_loses_an_edited_or_foreign_file(name, tmp_path):
     assert not problems, "\n".join(map(str, problems))
 
 
-def test_a_copied_run_is_still_ours(monkeypatch):
+def test_a_copied_run_can_be_resumed_and_replaced(monkeypatch):
     monkeypatch.setattr("gradattr.utils.outputs.ALWAYS_HASHED_BYTES", 0)  # as for the files of a large model
     train()
     shutil.copytree("run", "copy", copy_function=shutil.copy)  # with new times, and with `last` as a folder

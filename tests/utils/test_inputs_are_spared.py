@@ -158,7 +158,7 @@ def test_overwrite_spares_what_lies_beside_the_named_file(name, command, has_run
     assert np.load(name).tolist() == [0, 1, 2]
 
 
-def test_an_array_saved_over_scores_is_not_taken_for_ours():
+def test_an_array_saved_over_scores_is_not_taken_for_unchanged_scores():
     command = partial(gradattr.score, vectors_for(4), vectors_for(2), out="s.npy")
     np.save("s.npy", mine := np.asarray(command()) * 2)
     with pytest.raises(GradattrError, match="overwrite"):

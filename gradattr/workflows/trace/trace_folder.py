@@ -37,19 +37,21 @@ def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
 class TraceFolder(RunFolder):
     """After unrolling, trace.json also has the options that load the `model` and that collect the `stores`."""
 
-    COMMAND, RECORD = "trace", "trace.json"
+    RECORD = "trace.json"
+    # The store is left out, because `collect` may have made it beforehand.
+    OUTPUTS = "|".join([REPLIES, SCORES, TOKENS, REPORT, _SAMPLES, *SIDES, *_TARGETS])
     # Before folders had a manifest, `replies` listed the digests of that file. It is empty now.
     FIELDS = {"replies": lambda digests: isinstance(digests, list)}
 
     def begin(self) -> None:
-        self.files.check(*(name for name in _RESULTS if name not in self._unverifiable()))
+        self.check(*(name for name in _RESULTS if name not in self._unverifiable()))
         if not self.record:
             self.write_record({"replies": []})
 
     def check_unedited(self) -> None:
         """Refuse edited replies. --overwrite skips this, though not the check of the results in `begin`."""
         path = self.folder / REPLIES
-        if not is_input(path) and self.files.first_changed(REPLIES):
+        if not is_input(path) and self.first_changed(REPLIES):
             raise GradattrError(
                 f"{path} was edited. To trace it as it is, give --judged {path}. To sample again, add --overwrite."
             )
@@ -61,9 +63,9 @@ class TraceFolder(RunFolder):
             name = f"{_SAMPLES}/{model}-{batch}.json"
             with suppress(OSError, ValueError):
                 return json.loads((self.folder / name).read_bytes())
-            self.files.check(name)
+            self.check(name)
             replies = sample()
-            with self.files.write(name) as file:
+            with self.write(name) as file:
                 file.write(json.dumps(replies).encode())
             return replies
 
@@ -74,20 +76,20 @@ class TraceFolder(RunFolder):
         for name in self._unverifiable():
             with wrap_os_errors(self.folder / name):
                 (self.folder / name).rename(self.folder / f"old-{name}")
-        for name in (*_RESULTS, *filter(_REPAIR.fullmatch, self.files.listed())):
-            self.files.remove(name)
+        for name in (*_RESULTS, *filter(_REPAIR.fullmatch, self.listed())):
+            self.remove(name)
         if not is_input(path := self.folder / REPLIES):
-            with self.files.write(REPLIES, overwrite=True) as file:
+            with self.write(REPLIES, overwrite=True) as file:
                 write_table(file, path, (), rows)
         self.write_record({"replies": []})
 
     def remove_scores(self) -> None:
         for name in _SCORE_FILES:
-            self.files.remove(name)
+            self.remove(name)
 
     def write_targets(self, side: str, rows: Sequence[dict[str, Any]]) -> Path:
         path = self.folder / f"{side}.jsonl"
-        with self.files.write(path.name) as file:
+        with self.write(path.name) as file:
             write_table(file, path, (), rows)
         return path
 
@@ -95,12 +97,12 @@ class TraceFolder(RunFolder):
     def write_repair(self, stem: str, suffix: str) -> Iterator[tuple[Path, BinaryIO]]:
         """Write repaired data. If the user has edited the last trace's file, or is tracing it, this gets a new name."""
         path = unused_path(self.folder, stem, suffix)
-        with self.files.write(path.name) as file:
+        with self.write(path.name) as file:
             yield path, file
 
     def write_template(self, text: str) -> str:
         """Save a chat template that came from the checkpoint, so that a printed command can name it."""
-        with self.files.write(_TEMPLATE) as file:
+        with self.write(_TEMPLATE) as file:
             file.write(text.encode())
         return str(self.folder / _TEMPLATE)
 
@@ -116,9 +118,3 @@ class TraceFolder(RunFolder):
         if path.name in (REPORT, TOKENS):
             return matches_checksum(path)
         return is_unchanged_array(path) if path.name == SCORES else path.suffix == ".record" and is_store_file(path)
-
-    def _conflicting_files(self) -> list[Path]:
-        """Neither a store that `collect` made beforehand, nor replies that were given as --judged."""
-        names = (REPLIES, SCORES, TOKENS, REPORT, _SAMPLES, *SIDES, *_TARGETS)
-        paths = (self.folder / name for name in names)
-        return [path for path in paths if os.path.lexists(path) and not (path.name == REPLIES and is_input(path))]
