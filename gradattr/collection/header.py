@@ -18,9 +18,8 @@ from gradattr.data import Examples, RowFlag
 from gradattr.errors import GradattrError
 from gradattr.models.distributed.ranks import Ranks
 from gradattr.models.fingerprint import combine_digests
-from gradattr.store.compare import ALIASES, resume_key
+from gradattr.store.compare import ALIASES
 from gradattr.store.header import Checkpoint, Header, Projection
-from gradattr.utils.console import note
 from projectors import Projector
 
 
@@ -79,17 +78,6 @@ def keep_stored_max_length(token_options: dict[str, Any], existing: Header, exam
         return
     if examples.tokens.max() <= stored_length:
         token_options["max_length"] = stored_length
-
-
-def note_changed_learning_rates(out: str, existing: Header, header: Header) -> None:
-    """Say if the checkpoints' mean learning rates have changed, which happens when an earlier one is deleted."""
-    stored = [checkpoint.learning_rate for checkpoint in existing.checkpoints]
-    current = [checkpoint.learning_rate for checkpoint in header.checkpoints]
-    if len(stored) > 1 and resume_key(existing) == resume_key(header) and stored != current:
-        note(
-            f"{out} keeps the learning rates {stored}, though the run now gives {current}. "
-            "To use other weights, give score --checkpoint-weights."
-        )
 
 
 def projection_of(projectors: Sequence[Projector], seed: int) -> Projection:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,14 +36,13 @@ Pending = Callable[[], Computed]  # waits for the device or a worker thread
 class Output:
     """Keeps the results in memory. With an empty title, no progress is shown."""
 
-    notes_slow_paths = False  # whether the user is told when the run cannot use worker threads
-
     def __init__(self, title: str) -> None:
         self.title = title
         self.results: list[Computed] = []
 
     def add(self, computed: Computed) -> None:
-        self.results.append(computed)
+        # Small arrays that stay in the memory of torch tensors fragment the heap, which then grows with every batch.
+        self.results.append(deepcopy(computed))
 
     def close(self) -> None:
         """Finish the output. This is also called after an error or an interruption."""
@@ -50,8 +50,6 @@ class Output:
 
 class StoreOutput(Output):
     """Writes the results to a store, with each row's loss, token counts and flags."""
-
-    notes_slow_paths = True
 
     def __init__(self, title: str, writer: Writer, examples: Examples) -> None:
         super().__init__(title)

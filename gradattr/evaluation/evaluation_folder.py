@@ -56,10 +56,8 @@ class EvaluationFolder(RunFolder):
         return self._path(name).is_file()
 
     def save(self, name: str, **arrays: Any) -> None:
-        with super().write(f"{name}.npz") as file:
+        with self.write(f"{name}.npz") as file:
             np.savez(file, **arrays)
-
-    write = save
 
     def read(self, name: str, key: str) -> np.ndarray:
         """Return one array from the file of the model `name`."""

@@ -4,7 +4,6 @@ A .npy file holds one array, so each dimension and checkpoint gets its own file.
 such as its header and each row's loss, goes into a record beside that file (see array_record.py).
 """
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -67,8 +66,3 @@ def export_array(store: Store, dim: int, checkpoint: int, path: Path, scratch: P
         tensors[ATTACHMENT_PREFIX + name] = array
 
     write_array(path, (len(source), dim), source.blocks(dim), "record", description, lambda: tensors, scratch)
-
-
-def prepare_output(out: Path, shape: tuple[int, ...], inputs: Sequence[str], overwrite: bool, manifest: None) -> None:
-    with protect_inputs(inputs):
-        prepare_array(out, shape, overwrite)

@@ -45,7 +45,6 @@ class RunFolder(OutputFolder):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, lambda path: path == folder / self.RECORD or self._recognize(path))
         self.record = self._read_record()
-        self.files = self
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
