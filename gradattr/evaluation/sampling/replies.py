@@ -1,17 +1,16 @@
 """Samples a model's replies to prompts, in the chat format that the model was trained in."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import GenerationConfig
 
 from gradattr.collection.tokenizer import ModelTokenizer
 from gradattr.config.data import TokenOptions
 from gradattr.config.judging import SamplingOptions
 from gradattr.errors import GradattrError
+from gradattr.evaluation.sampling.generation import generate_tokens
 from gradattr.evaluation.sampling.prompts import Prompt
 from gradattr.evaluation.sampling.tokens import TokenizedPrompt, tokenize_prompts
 from gradattr.gradients.attention import cudnn_attention_disabled
@@ -94,37 +93,20 @@ class Sampler:
         return batches
 
     def _generate(self, model: Any, batch: list[TokenizedPrompt], seed: int) -> list[str]:
-        device, width = input_embedding(model).weight.device, len(batch[0].ids)
         model_stops = getattr(model.generation_config, "eos_token_id", None)
         stops = sorted(self.end_tokens.union(np.ravel([] if model_stops is None else model_stops).tolist()))
-        input_ids = torch.tensor([[0] * (width - len(row.ids)) + row.ids for row in batch], device=device)
-        attention_mask = torch.tensor(
-            [[0] * (width - len(row.ids)) + [1] * len(row.ids) for row in batch], device=device
-        )
-        sampling = {"do_sample": True, "temperature": self._temperature, "top_k": 0} if self._temperature else {}
-        settings = GenerationConfig(
-            max_new_tokens=self._new_tokens,
-            eos_token_id=stops or None,
-            pad_token_id=[*stops, 0][0],
-            use_cache=True,
-            **sampling,
-        )
+        prompts = [prompt.ids for prompt in batch]
         try:
-            with (
-                torch.no_grad(),
-                torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-                cudnn_attention_disabled(device),
-                _without_generation_config(model),
-            ):
-                torch.manual_seed(seed)
-                output = model.generate(input_ids=input_ids, attention_mask=attention_mask, generation_config=settings)
+            with cudnn_attention_disabled(input_embedding(model).weight.device):
+                new_ids = generate_tokens(
+                    model, prompts, stops, limit=self._new_tokens, temperature=self._temperature, seed=seed
+                )
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             raise GradattrError(
                 "Out of memory while sampling. Lower --max-new-tokens, or shorten the prompts."
             ) from None
-        new_ids = output[:, width:].tolist()
         return [self._decode(prompt, ids, stops) for prompt, ids in zip(batch, new_ids, strict=True)]
 
     def _decode(self, prompt: TokenizedPrompt, ids: list[int], stops: list[int]) -> str:
@@ -135,20 +117,3 @@ class Sampler:
         # A stop token other than the usual end, such as the one after a tool call, is part of the behaviour.
         keeps_stop = end < len(ids) and ids[end] not in self.end_tokens
         return prompt.decode(ids[: end + keeps_stop])
-
-
-@contextmanager
-def _without_generation_config(model: torch.nn.Module) -> Iterator[None]:
-    """Hide the model's generation settings, such as a repetition penalty, which would otherwise be merged in.
-
-    A PeftModel may have settings of its own, which it copies onto the model inside when it generates.
-    """
-    holders: list[Any] = [module for module in model.modules() if "generation_config" in vars(module)]
-    saved = [holder.generation_config for holder in holders]
-    for holder in holders:
-        holder.generation_config = GenerationConfig()
-    try:
-        yield
-    finally:
-        for holder, config in zip(holders, saved, strict=True):
-            holder.generation_config = config
