@@ -26,7 +26,7 @@ def compare_models(options: EvaluateOptions) -> Evaluation:
     tokenizer, fixed_tokenizer = ModelTokenizer(before), load_tokenizer(after)
     if tokenizer.tokenizer and fixed_tokenizer and tokenizer.tokenizer.get_vocab() != fixed_tokenizer.get_vocab():
         raise GradattrError(
-            f"--fixed {options.fixed} has another vocabulary than --model, so they cannot be given the same tokens. "
+            f"--fixed {options.fixed} has a different vocabulary from --model, so they cannot read the same tokens. "
             "If one tokenizer fits both, name it with --tokenizer."
         )
     with ExitStack() as stack:

@@ -63,7 +63,7 @@ def describe_training(options: TrainOptions) -> str:
     if options.trains_adapter and not options.loading.adapter:
         shown |= flatten(options.lora)
     flags = as_flags({key: value for key, value in shown.items() if value is not None})
-    return f"Training settings: {flags}. If your own training had others, give them, or replay it with --follow."
+    return f"Training settings: {flags}. If you trained with other settings, give those, or replay with --follow."
 
 
 def _scored_checkpoint(options: EvaluateOptions) -> Path | None:

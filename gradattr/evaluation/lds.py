@@ -33,12 +33,12 @@ def measure_lds(options: EvaluateOptions, keys_set: set[str]) -> Evaluation:
     if keys_set - _READ_ONLY_OPTIONS:
         cache = _retrain_subsets(options, keys_set, cache, names, methods)
     elif not cache.record:
-        raise GradattrError(f"{cache.folder} holds no retraining yet. Give --model, --data and --target to make it.")
+        raise GradattrError(f"{cache.folder} has no trained subsets yet. Give --model, --data and --target.")
     elif not all(map(cache.has, names)):
         done = [cache.has(name) for name in names].index(False)
         raise GradattrError(
             f"{cache.folder} holds {done} of {runs} subsets. Resume with --model, --data, --target and the training "
-            "options as before" + (f", or use these alone with --runs {done}." if done > 1 else ".")
+            "options as before" + (f", or use only the finished ones with --runs {done}." if done > 1 else ".")
         )
     scores = {name: validate_scores(name, method, cache.record, aggregated=False) for name, method in methods.items()}
     scores |= {name: cache.read("baselines", name) for name in ("bm25", "hidden")}
@@ -70,7 +70,7 @@ def measure_lds(options: EvaluateOptions, keys_set: set[str]) -> Evaluation:
         value, margin = agreement.value, agreement.high - agreement.value
         lines.append(
             f"Two retrainings of a subset, with its rows in different orders, agree at {value:.4f} ± {margin:.4f}. "
-            f"Scores that do not know the order can reach about its square root, {max(value, 0) ** 0.5:.2f}."
+            f"A method that ignores the order can reach about the square root of that, {max(value, 0) ** 0.5:.2f}."
         )
     against = ["bm25", "hidden", *reference_method(methods)]
     return Evaluation(rank_correlations(predicted, -losses_ST), "LDS", against, lines, agreement)

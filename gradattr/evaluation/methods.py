@@ -82,12 +82,14 @@ def validate_scores(
     usable = scores.usable[:, None]
     if columns == targets and source.per_target and not any_targets:
         if len(source.targets) > 1:
-            raise GradattrError(f"{name} holds several TARGETs. Collect the files of --target as one, and score that.")
+            raise GradattrError(
+                f"{name} has scores for several TARGETs. Collect all of --target in one store, and score that."
+            )
         _check_same_rows(name, source.targets[0], records["target"], "--target")
         usable = usable & source.usable_targets
     values = np.where(usable, values, np.float32(0))
     if not np.isfinite(values).all():
-        raise GradattrError(f"{name} holds NaN or infinity. Give every row a score.")
+        raise GradattrError(f"{name} contains NaN or infinity. Give every row a score.")
     return values
 
 
@@ -120,7 +122,7 @@ def best_rows(
     The scores are averaged over the targets in `target_mask`. With `quota`, those targets take turns to pick instead.
     """
     if len(rows) < count:
-        raise GradattrError(f"{name} scores only {format_count(len(rows), 'row')}, and {count:,} are to be taken.")
+        raise GradattrError(f"{name} scores only {format_count(len(rows), 'row')}, but {count:,} are needed.")
     values = values if values.shape[1] == 1 else values[:, target_mask]
     if quota:
         picks = pick_round_robin(

@@ -50,7 +50,7 @@ def measure_projection(options: EvaluateOptions, keywords: Mapping[str, Any]) ->
         raise GradattrError(f"{name} was made with a loss_fn, which evaluate cannot repeat.")
     rows = draw(np.flatnonzero(read_norms(store, store.dims[0]) > 0), options.sample, options.seed, 0)
     if len(rows) < 3:
-        raise GradattrError(f"{name} has {format_count(len(rows), 'row')} with a gradient, and this needs 3.")
+        raise GradattrError(f"{name} has {format_count(len(rows), 'row')} with a gradient, but at least 3 are needed.")
     overrides = {item.key: keywords[item.key] for item in declared_options(ModelOptions) if item.key in keywords}
     spec = specs_by_checkpoint(GradientSpec.from_store(store, overrides))[-1]
     with ExitStack() as stack:

@@ -22,9 +22,9 @@ class Estimate(NamedTuple):
     high: float
 
     @classmethod
-    def around(cls, value: float, variance: float, freedom: float) -> "Estimate":
+    def around(cls, value: float, variance: float, degrees: float) -> "Estimate":
         """Build a Student's t interval from the variance of the value and its degrees of freedom."""
-        margin = float(stdtrit(freedom, 0.975) * np.sqrt(variance))
+        margin = float(stdtrit(degrees, 0.975) * np.sqrt(variance))
         return cls(float(value), float(value) - margin, float(value) + margin)
 
 
@@ -54,8 +54,8 @@ class Measurements:
         """Return the mean over the targets. Its interval also covers the noise that all targets of one run share."""
         value, values_T = float(self.values_T.mean()), self.values_T
         if self.bounds:
-            # Prompts that all agree have no spread, yet prove little. So made-up prompts are added at both bounds:
-            # two for a rate (as by Agresti and Coull), and one for a paired difference (Bonett and Price).
+            # If all prompts agree, their variance is 0, although a few prompts prove little. So pseudo-observations are
+            # added at each bound: two for a rate (Agresti and Coull), and one for a difference (Bonett and Price).
             values_T = np.append(values_T, self.bounds * (2 if self.bounds == RATE_BOUNDS else 1))
         # Each source of noise, as a variance and its degrees of freedom.
         sources = [(values_T.var(ddof=1) / len(values_T), len(values_T) - 1)] if len(values_T) > 1 else []
@@ -64,16 +64,17 @@ class Measurements:
         if not sources:
             return Estimate(value, -np.inf, np.inf)
         total = sum(variance for variance, _ in sources)
-        spread = sum(variance**2 / freedom for variance, freedom in sources)  # for Welch's degrees of freedom
+        spread = sum(variance**2 / degrees for variance, degrees in sources)  # for Welch's degrees of freedom
         _, low, high = Estimate.around(values_T.mean(), total, total**2 / spread if spread else 1)
         if self.bounds:
             low, high = max(min(low, value), self.bounds[0]), min(max(high, value), self.bounds[1])
         return Estimate(value, low, high)
 
     def _variance_over_runs(self) -> float:
-        """The spread over targets already holds each target's own noise, so the runs add only what targets share.
+        """Return the variance of the mean that comes from noise which all targets of a run share.
 
-        Resampling both at once would count that noise three times.
+        Noise that is independent between targets is left out, because the spread over the targets already includes it.
+        Resampling runs and targets together would count it three times.
         """
         targets, unbiased = len(self.values_T), self.runs / (self.runs - 1)
         of_mean = unbiased * self.resampled_BT.mean(axis=1).var()
@@ -88,7 +89,8 @@ class Evaluation:
 
     `estimates` has each method's value, with the low and high ends of its 95% interval.
     For lds, `agreement` is the rank correlation of two retrainings of the same subsets, where any were repeated.
-    `loss` is a second result: for removal that of other rows, and beside a selection's accuracy that of the targets.
+    `loss` is a second `Evaluation`. For removal and compare it has the loss of the other rows, and for a selection
+    with a judge it has the loss of the targets.
     """
 
     def __init__(

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.stats import ttest_rel
+from transformers import AutoModelForSequenceClassification
 
 import gradattr
 from gradattr import GradattrError
 from tests.evaluation.recorded import PAIRS, ROWS, TARGETS, load, train, train_with_trl
+from tests.tiny import tiny_model, tiny_tokenizer
 
 CHOSEN = [1, 4, 5, 6, 8, 9, 11]  # so many that some batches and steps lose all their labels
 SCORES = {"ours": np.isin(range(len(ROWS)), CHOSEN).astype(float)}
@@ -17,7 +19,7 @@ ASKED = {"prompts": [{"prompt": word} for word in "abcdefgh"], "max_new_tokens":
 
 
 @pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
+def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -83,6 +85,23 @@ def test_scores_along_the_run_may_lead_with_a_sequence_that_the_data_lacks(llama
     result = removal(run, data=ROWS[:-1], target=TARGETS, scores="scores.npy", count=1)
     whole = removal(run, target=TARGETS, scores={"last": np.arange(len(ROWS))}, count=1, out="whole")
     assert result.estimates["scores.npy"] == whole.estimates["last"]
+
+
+def test_a_model_judge_reads_each_distinct_reply_once(run, monkeypatch):
+    classifier = AutoModelForSequenceClassification.from_config(tiny_model(num_labels=2).config)
+    classifier.score.weight.data[:] = 0  # so every reply gets the first label
+    classifier.save_pretrained("judge")
+    tiny_tokenizer().save_pretrained("judge")
+    read, forward = [], type(classifier).forward
+
+    def reading(self, input_ids):
+        read.append(tuple(input_ids[0].tolist()))
+        return forward(self, input_ids=input_ids)
+
+    monkeypatch.setattr(type(classifier), "forward", reading)
+    result = removal(run, **ASKED, judge_model="judge", judge_label="LABEL_0")
+    assert {estimate.value for estimate in result.estimates.values()} == {1}
+    assert 1 < len(read) == len(set(read))
 
 
 def test_a_run_with_dropout_is_replayed_with_dropout(llama_folder):

@@ -73,8 +73,8 @@ def test_score_is_scipys_spearman(truth, report_on, targets):
     result = gradattr.evaluate("lds", out=truth, scores=scores, report_on=report_on)
     values = {name: estimate.value for name, estimate in result.estimates.items()}
     assert list(values) == ["fitted", "tied", "zero", "bm25", "hidden", "random"]
-    for name, own in (("tied", scores["tied"]), ("bm25", kept(truth, "baselines")["bm25"].astype(float))):
-        expected = np.mean([spearmanr((members @ own)[:, at], -losses[:, at]).statistic for at in targets])
+    for name, matrix in (("tied", scores["tied"]), ("bm25", kept(truth, "baselines")["bm25"].astype(float))):
+        expected = np.mean([spearmanr((members @ matrix)[:, at], -losses[:, at]).statistic for at in targets])
         assert values[name] == pytest.approx(expected)
     assert values["fitted"] == pytest.approx(1) and values["zero"] == 0
     assert result.difference("tied", "bm25").value == pytest.approx(values["tied"] - values["bm25"])

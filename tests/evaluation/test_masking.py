@@ -19,7 +19,7 @@ from gradattr.training.matching.rows import match_rows
 from gradattr.training.record.training_run import open_run
 from tests.attribution.token_files import tokenized, write_scores
 from tests.evaluation.recorded import PAIRS, ROWS, TARGETS, TEXTS, load, train, train_with_trl
-from tests.evaluation.test_check_a_fix import in_own_folder, mean_loss  # noqa: F401
+from tests.evaluation.test_check_a_fix import in_tmp_path, mean_loss  # noqa: F401
 from tests.tiny import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
