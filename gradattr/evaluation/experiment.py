@@ -187,7 +187,7 @@ def open_experiment(
         saved = cache.record.get("settings")
         if saved:  # check what can be checked before the slow loading of the model
             cache.check_settings(saved, settings)
-        stack.enter_context(training_context(ranks.device, cache))
+        stack.enter_context(training_context(ranks.device))
         retrainer = Retrainer(options, data.pattern, ranks, data.train, data.targets)
         model = retrainer.model
         weights = {"weights": weights_fingerprint(model)}

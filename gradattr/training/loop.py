@@ -34,24 +34,18 @@ from gradattr.training.trainable_model import accepts_logit_mask, set_dropout
 from gradattr.training.zero import ZeroEngine
 from gradattr.utils.console import note
 from gradattr.utils.files import write_record
-from gradattr.utils.run_folder import RunFolder
 
 _MAX_OVERFLOW_RETRIES = 24  # each retry of a step halves float16's loss scale
+_MEMORY_ADVICE = "Lower --micro-batch-size, add --activation-checkpointing, or lower --max-length and use a new --out."
 
 
 @contextmanager
-def training_context(device: torch.device, folder: RunFolder) -> Iterator[None]:
+def training_context(device: torch.device, advice: str = _MEMORY_ADVICE) -> Iterator[None]:
     """Restore the caller's random state afterwards, and turn running out of memory into an error with advice."""
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), cudnn_attention_disabled(device):
             yield
     except torch.OutOfMemoryError as error:
-        advice = "Lower --micro-batch-size or --max-length, or add --activation-checkpointing."
-        if needed := folder.remedy_for_changed_settings():
-            advice = (
-                "Lower --micro-batch-size, or add --activation-checkpointing. "
-                f"A lower --max-length changes the data, and so needs {needed}."
-            )
         raise GradattrError(f"Out of memory. {advice}") from error
 
 

@@ -20,10 +20,9 @@ from gradattr.data import IGNORED, Examples
 from gradattr.data.examples import TokenFile, serialize
 from gradattr.data.shapes.content import Tokens
 from gradattr.errors import GradattrError
-from gradattr.gradients.attention import cudnn_attention_disabled
 from gradattr.models import choose_device, load_model, named_weights
 from gradattr.models.distributed.ranks import Ranks
-from gradattr.training.loop import Loop
+from gradattr.training.loop import Loop, training_context
 from gradattr.training.record.run_record import RunRecord
 from gradattr.training.record.steps import RecordedStep
 from gradattr.training.schedule import BatchSchedule
@@ -53,29 +52,21 @@ def replay(record: RunRecord, last_step: int, masks: Masks, loading: ModelOption
     """
     check_replayable(record)
     loading = recorded_loading(record, record.start, loading)
-    device = choose_device(loading.device)
+    memory_advice = (
+        "A replay must fit on one device. Add --activation-checkpointing, or train again with your own script and "
+        "use `gradattr evaluate compare`."
+    )
     bar: Progress[None] = progress("Replaying", total=last_step, unit="steps")
-    try:
-        with (
-            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-            torch.enable_grad(),
-            cudnn_attention_disabled(device),
-            bar,
-        ):
-            if record.trainer["class"] == "gradattr":
-                model = _replay_loop(record, last_step, masks, loading, bar.update)
-            else:
-                from gradattr.training.replay_trainer import train_on_steps  # importing Trainer is slow
+    with bar, training_context(choose_device(loading.device), memory_advice), torch.enable_grad():
+        if record.trainer["class"] == "gradattr":
+            model = _replay_loop(record, last_step, masks, loading, bar.update)
+        else:
+            from gradattr.training.replay_trainer import train_on_steps  # importing Trainer is slow
 
-                steps = (_mask_step(step, masks) for step in record.steps(last_step))
-                model = load_model(loading)
-                _make_trainable(model, record)
-                train_on_steps(model, record, steps, last_step, loading, bar.update)
-    except torch.OutOfMemoryError as error:
-        raise GradattrError(
-            f"Out of memory while replaying {record.run} on one device. Add --activation-checkpointing, "
-            "or train again with your own script and use `gradattr evaluate compare`."
-        ) from error
+            steps = (_mask_step(step, masks) for step in record.steps(last_step))
+            model = load_model(loading)
+            _make_trainable(model, record)
+            train_on_steps(model, record, steps, last_step, loading, bar.update)
     set_dropout(model, False)
     return model
 

@@ -53,7 +53,7 @@ def run(options: TrainOptions, ranks: Ranks) -> list[Path]:
     with ExitStack() as stack:
         if ranks.first:
             stack.enter_context(folder.claimed())
-        stack.enter_context(training_context(ranks.device, folder))
+        stack.enter_context(training_context(ranks.device))
         stack.enter_context(torch.enable_grad())
         if ranks.mode == "zero":
             stack.enter_context(restore_after_deepspeed())

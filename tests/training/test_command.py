@@ -117,19 +117,10 @@ def test_a_checkpoint_that_fails_half_way_is_never_seen(plain, llama_folder, tmp
 
 
 def test_the_advice_after_running_out_of_memory_works_or_says_what_it_needs(plain, llama_folder, tmp_path, capsys):
-    def advice(step):
-        with raised_after(step, torch.OutOfMemoryError), pytest.raises(GradattrError) as refusal:
-            train(llama_folder, tmp_path / "run")
-        return refusal.value.message
-
-    assert set(re.findall(r"--[a-z-]+", advice(2))) == {
-        "--micro-batch-size",
-        "--max-length",
-        "--activation-checkpointing",
-    }
-    train(llama_folder, shutil.copytree(tmp_path / "run", tmp_path / "no-checkpoint"), max_length=8, steps=1)
-
-    assert "--overwrite" in advice(4)
+    with raised_after(4, torch.OutOfMemoryError), pytest.raises(GradattrError) as refusal:
+        train(llama_folder, tmp_path / "run")
+    flags = set(re.findall(r"--[a-z-]+", refusal.value.message))
+    assert flags == {"--micro-batch-size", "--activation-checkpointing", "--max-length", "--out"}
     for name, value in (("micro_batch_size", 1), ("activation_checkpointing", True)):
         train(llama_folder, shutil.copytree(tmp_path / "run", tmp_path / name, symlinks=True), **{name: value})
         assert "checkpoint-3" in capsys.readouterr().err
