@@ -48,9 +48,6 @@ class EvaluationFolder(RunFolder):
         """Return whether the folder was started by a release that saved replies without their special tokens."""
         return bool(self.record) and not self.record.get(SPECIAL_TOKENS_KEY)
 
-    def remedy_for_changed_settings(self) -> str | None:
-        return "another --out" if self.record else None
-
     def has(self, name: str) -> bool:
         """Return whether the results of the model `name` are cached."""
         return self._path(name).is_file()

@@ -106,10 +106,6 @@ class TrainingFolder(RunFolder):
             with suppress(GradattrError):  # if the disk is full, that error is already being raised
                 self.add(METRICS, *self._event_files() - earlier)
 
-    def remedy_for_changed_settings(self) -> str | None:
-        """Name the flag that a run with other settings needs in this folder, if any."""
-        return "--overwrite, which starts again" if checkpoints(self.folder) else None
-
     def _event_files(self) -> set[str]:
         return {f"{TENSORBOARD}/{path.name}" for path in (self.folder / TENSORBOARD).glob("events.out.tfevents.*")}
 

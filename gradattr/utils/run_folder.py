@@ -94,10 +94,6 @@ class RunFolder(OutputFolder):
                     f"to {value!s:.200}, although the path is the same. {self.REMEDY}"
                 )
 
-    def remedy_for_changed_settings(self) -> str | None:
-        """Say what the user must pass to rerun with other settings, such as "another --out", or None if nothing."""
-        return None
-
     def _recognize(self, path: Path) -> bool:
         """Return whether gradattr wrote a file that the manifest does not list, as in an earlier release's folder."""
         return False
