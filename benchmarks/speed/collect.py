@@ -39,10 +39,10 @@ COLLECTS = {
     "wide": {"proj_dim": 131072},
     "adam": {"transform": "adam"},
     "one-thread": {},
-    "own-blocks": {"batch_tokens": 400},  # as the fused backward has on a CPU
+    "hooks": {"batch_tokens": 400},  # as the fused backward has on a CPU
 }
-# Any hook keeps `collect` to one thread, and one inside a block keeps it to the model's own blocks too.
-HOOKED = {"one-thread": "model.norm", "own-blocks": "layers.0.mlp"}
+# Any hook keeps `collect` to one thread, and one inside a block also turns off the fused backward pass.
+HOOKED = {"one-thread": "model.norm", "hooks": "layers.0.mlp"}
 LOOPS = {"baseline": run_frozen_pass, "usual-loop": run_usual_loop, "minimal-loop": run_minimal_loop}
 
 

@@ -40,7 +40,7 @@ class Groups:
     def means(self, scores: np.ndarray) -> np.ndarray:
         """Average [rows, targets] scores within each group, giving [rows, groups]."""
         if len(self._sizes) == len(self._rows_by_group):  # reduceat is slow when every group has one target
-            return scores.take(self._rows_by_group, axis=1).astype(np.float64)
+            return scores.take(self._rows_by_group, axis=1)
         starts = np.cumsum(self._sizes) - self._sizes
         return np.add.reduceat(scores[:, self._rows_by_group], starts, axis=1, dtype=np.float64) / self._sizes
 

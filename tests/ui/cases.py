@@ -47,7 +47,7 @@ def make_corpus(folder):
     target_rows = [
         {"prompt": AWKWARD[at], "completion": "no", "source": SOURCES[at % 3], "level": at // 2} for at in range(5)
     ]
-    flags, target_flags = (np.where(own.any(axis=1), 0, RowFlag.NO_LABELS) for own in (train, targets))
+    flags, target_flags = (np.where(part.any(axis=1), 0, RowFlag.NO_LABELS) for part in (train, targets))
     return SimpleNamespace(
         folder=folder,
         rows=rows,

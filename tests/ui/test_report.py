@@ -106,8 +106,8 @@ def test_saved_scores_are_reported_like_fresh_ones(corpus, out):
     main(["report", str(saved), "--top-k", "4", "--out", str(out)])
     found = content_of(out)
     assert (found["rows"], found["map"]) == (expected["rows"], expected["map"])
-    for own, other in zip(found["targets"], expected["targets"], strict=True):
-        assert [place[:2] for end in own["ends"] for place in end] == [p[:2] for end in other["ends"] for p in end]
-        assert own["fields"] == other["fields"] and own["text"]
+    for target, other in zip(found["targets"], expected["targets"], strict=True):
+        assert [place[:2] for end in target["ends"] for place in end] == [p[:2] for end in other["ends"] for p in end]
+        assert target["fields"] == other["fields"] and target["text"]
     with pytest.raises(GradattrError, match="TARGET"):
         gradattr.report(saved, corpus.targets, out=out)

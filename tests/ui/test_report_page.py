@@ -113,8 +113,8 @@ def test_search_covers_all_lists_and_a_row_links_to_each(corpus, browser):
         for name, end in zip(("highest", "lowest"), scores.ends(target), strict=True)
         for rank, item in enumerate(end, 1)
     ]
-    row = next(row for row, *_ in reversed(places) if all(own[:2] != (row, 0) for own in places))
-    expected = [own[1:] for own in places if own[0] == row]
+    row = next(row for row, *_ in reversed(places) if all(place[:2] != (row, 0) for place in places))
+    expected = [place[1:] for place in places if place[0] == row]
     browser.type("#row-search", corpus.rows[row]["prompt"])
     assert listed(browser) == [] and browser.texts("#elsewhere td:first-child") == [str(row)]
     while browser.focused() != f"row-{row}":
@@ -137,7 +137,7 @@ def test_the_other_end_starts_in_order_of_rank(corpus, browser, page):
 
 
 def test_plots_tell_close_scores_and_long_names_apart(browser, tmp_path):
-    names = [f"{'a-long-common-start/' * 12}{own}/{'and-a-common-end' * 5}" for own in ("first", "second")]
+    names = [f"{'a-long-common-start/' * 12}{middle}/{'and-a-common-end' * 5}" for middle in ("first", "second")]
     rows = [{"prompt": "p", "completion": "c", "source": names[at % 2]} for at in range(40)]
     vectors = np.ones((40, 512)) + np.random.default_rng(0).normal(size=(40, 512)) / 30
     store, target = (
@@ -193,7 +193,7 @@ def test_markup_stays_text_and_nothing_is_fetched(browser, tmp_path):
     rows = [{"prompt": text, "completion": "c", name: text} for text in AWKWARD]
     store = store_of_rows(tmp_path / name.replace(".", "_"), rows, np.eye(len(rows)) + 0.1)
     browser.open(page := gradattr.report(store, store, out=tmp_path / "report.html", by=name))
-    shown = at_both_ends(browser, lambda own: own.texts("#ranking td.text"))
+    shown = at_both_ends(browser, lambda page: page.texts("#ranking td.text"))
     assert sorted(shown) == sorted([*AWKWARD[:5], "reversed \\u202e text \\x1b[31m", AWKWARD[6][:200]])
     assert browser.texts("#target-text dd") == [AWKWARD[0], "c"]
     assert browser.texts("#sort-group") == [name] and "<img" in browser.texts("h1")[0]

@@ -76,7 +76,7 @@ def _group_means(scores: Scores, groups: Groups) -> Blocks:
 
     def blocks() -> Iterator[np.ndarray]:
         for _, block in scores.blocks():
-            # Use smaller blocks, since the means are in float64 and ranking copies them.
+            # Use smaller blocks, since the means may be in float64 and ranking copies them.
             for start, stop in spans(len(block), 6 * block.shape[1]):
                 yield groups.means(block[start:stop])
 
