@@ -9,10 +9,9 @@ from gradattr.attribution.token_scores import is_token_file
 from gradattr.config.declare import parse
 from gradattr.config.keywords import SelectKeywords
 from gradattr.config.score import SelectOptions
-from gradattr.store.paths import as_path
 from gradattr.workflows.command_wrapper import command
 from gradattr.workflows.select.masking import mask_tokens
-from gradattr.workflows.select.selection import Selection, save_selection, select_rows
+from gradattr.workflows.select.selection import Selection, select_rows
 
 
 @command(SelectOptions)
@@ -35,7 +34,4 @@ def select(scores: Any, data: Any = None, **options: Unpack[SelectKeywords]) -> 
     parsed = parse(SelectOptions, {"data": data, **options})
     if parsed.drop and is_token_file(scores):
         return mask_tokens(scores, parsed)
-    selection = select_rows(open_scores(scores), parsed)
-    if parsed.out:
-        save_selection(selection, as_path(parsed.out), parsed.overwrite)
-    return selection
+    return select_rows(open_scores(scores), parsed)

@@ -18,7 +18,7 @@ import numpy as np
 from gradattr.attribution.aggregation import Groups, one_group_per_target
 from gradattr.attribution.from_stores.open_stores import OpenedStores
 from gradattr.attribution.from_stores.similarity import TargetGradients, as_float64
-from gradattr.store.number_formats import NUMBER_FORMATS, LowBit, RowBlock
+from gradattr.store.number_formats import NUMBER_FORMATS, LowBit, RowBlock, row_norms
 from gradattr.store.reader import Store, read_norms, read_quantization_errors, read_rows
 from gradattr.store.shard import spans
 
@@ -120,7 +120,7 @@ class StandardErrors:
             partial(iter, [read_rows(checkpoint.targets[index], self._dim, row)]) for checkpoint in self._checkpoints
         ]
         terms, _ = self._error_terms(train_rows, targets, one_group_per_target(np.ones(1, bool)))
-        return _row_norms(terms)
+        return row_norms(terms)
 
     def _aggregate_errors(self, train_rows: list[_TrainRows]) -> np.ndarray:
         """Return the errors of scores that are aggregated over targets."""
@@ -130,11 +130,11 @@ class StandardErrors:
             terms, means = self._error_terms(train_rows, readers, groups)
             total += weight * terms
             # The maximum of several noisy means is biased upwards, and the bias grows with the number of close ones.
-            errors = _row_norms(terms)
+            errors = row_norms(terms)
             close_counts = (means >= (means.max(axis=1) - _CLOSE_ERRORS * errors)[:, None]).sum(axis=1)
             factors = np.array([max(1, max_normal_bound(count) / 2) for count in close_counts.tolist()])
             extra_variance += (weight * errors) ** 2 * (factors**2 - 1)
-        return np.sqrt(_row_norms(total) ** 2 + extra_variance)
+        return np.sqrt(row_norms(total) ** 2 + extra_variance)
 
     def _error_terms(
         self, train_rows: list[_TrainRows], targets: Sequence[_BlockReader], groups: Groups
@@ -186,10 +186,6 @@ class StandardErrors:
 def _holds_only_signs(store: Store) -> bool:
     number_format = NUMBER_FORMATS[store.header.number_format] if store.header else None
     return isinstance(number_format, LowBit) and number_format.bits == 1
-
-
-def _row_norms(terms: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("nk,nk->n", terms, terms))
 
 
 def _divide_or_zero(values: np.ndarray, norms: np.ndarray) -> np.ndarray:

@@ -64,4 +64,4 @@ def _describe(tokens: TokenScoreFile, numbers: np.ndarray, total: int) -> Select
         common = Counter(columns["text"]).most_common(_SHOWN_TEXTS)
         lines.append(f"Their scores run from {chosen.score[0]!s} to {chosen.score[-1]!s}.")
         lines.append(f"Most often: {', '.join(f'{text!r} ({count:,})' for text, count in common)}.")
-    return Selection(chosen.row, chosen.score, records, printable("\n".join(lines), keep="\n"), None)
+    return Selection(chosen.row, chosen.score, records, printable("\n".join(lines), keep="\n"))

@@ -12,6 +12,7 @@ import numpy as np
 from gradattr.attribution.picking.near_duplicates import duplicate_filter_for
 from gradattr.attribution.scores import Scores
 from gradattr.config.score import SelectOptions
+from gradattr.data import Row
 from gradattr.errors import GradattrError
 from gradattr.store.paths import as_path
 from gradattr.store.source_rows import SourceRows
@@ -43,8 +44,6 @@ class Selection:
     scores: np.ndarray
     records: list[dict[str, Any]]
     _report: str
-    _data: SourceRows | None
-    _added: dict[str, list[Any]] | None = None  # the columns that gradattr adds, or None with `drop`
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -52,13 +51,9 @@ class Selection:
     def __repr__(self) -> str:
         return self._report
 
-    def __getstate__(self) -> dict[str, Any]:
-        # `run` sends its selection to the other ranks. The open data is needed only to write the file.
-        return vars(self) | {"_data": None}
-
 
 def select_rows(scores: Scores, options: SelectOptions) -> Selection:
-    """Choose the rows that the options ask for, read them from the data, and describe them."""
+    """Choose the rows that the options ask for, read them from the data, describe them, and write --out."""
     values, group_names = values_to_rank(scores, options)
     train, usable = scores.source.train, scores.usable
     tokens = train.fact("tokens")
@@ -71,8 +66,9 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         values, usable, tokens = average_over_chunks(values, usable, train)
 
     data = SourceRows(train, options.data, "--data")
-    if options.out:
-        check_output(as_path(options.out), overwrite=True)
+    out = as_path(options.out) if options.out else None
+    if out:
+        check_output(out, overwrite=True)
     distinct = duplicate_filter_for(data, options.dedupe) if options.dedupe else None
     picks = pick_rows(values, len(group_names) or 1, usable, tokens, distinct, options)
 
@@ -85,7 +81,9 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         reason = "No row of the data was chosen" if picks else f"No row reaches --threshold {options.threshold:g}"
         if not options.drop:
             raise GradattrError(f"{reason}, so there is nothing to select.")
-        return Selection(np.zeros(0, int), np.zeros(0), [], f"{reason}, so none is dropped.", data)
+        if out:
+            _save_remaining(data, set(), out, options.overwrite)
+        return Selection(np.zeros(0, int), np.zeros(0), [], f"{reason}, so none is dropped.")
     rows, groups, row_scores = map(np.array, zip(*in_data, strict=True))
     usable = usable[: data.count]
 
@@ -93,10 +91,11 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
     if group_names:
         added["group"] = [group_names[group] for group in groups]
     mix = summary.RowMix([str(source["name"]) for source in data.rows.sources], options.mix_by)
-    records = _read_records(data, rows, mix)
-    added = _name_added_columns(added, records)
-    for index, record in enumerate(records):
-        records[index] = record | {name: cells[index] for name, cells in added.items()}
+    chosen = _read_chosen(data, rows.tolist(), mix)
+    added = _name_added_columns(added, {column for row in chosen.values() for column in row.values})
+    records = [
+        row.values | {name: cells[index] for name, cells in added.items()} for index, row in enumerate(chosen.values())
+    ]
 
     lines = [summary.headline(rows, row_scores, len(usable), tokens, options)]
     if not usable.all():
@@ -113,41 +112,43 @@ def select_rows(scores: Scores, options: SelectOptions) -> Selection:
         tables.append(summary.length_table(tokens[: data.count], rows))
     for table in tables:
         lines += table.lines("dropped" if options.drop else "selected")
-    report = printable("\n".join(lines), keep="\n")
-    return Selection(rows, row_scores, records, report, data, None if options.drop else added)
+
+    if out and options.drop:
+        _save_remaining(data, set(chosen), out, options.overwrite)
+    elif out:
+        _save_selected(data, chosen, added, out, options.overwrite)
+    return Selection(rows, row_scores, records, printable("\n".join(lines), keep="\n"))
 
 
-def save_selection(selection: Selection, out: Path, overwrite: bool) -> None:
-    """Write the selected rows to `out` or, with --drop, all the other rows."""
-    assert selection._data
+def _save_remaining(data: SourceRows, dropped: set[int], out: Path, overwrite: bool) -> None:
     with output_file(out, overwrite=overwrite) as file:
-        if selection._added is None:
-            kept = write_remaining(file, out, selection._data, set(selection.rows.tolist()))
-        else:
-            write_selected(file, out, selection._data, selection.rows.tolist(), selection._added)
-    if selection._added is None:
-        note(f"Wrote the other {format_count(kept, 'row')} to {out}.")
-        return
-    note(f"Wrote {format_count(len(selection), 'row')} to {out}.")
-    if out.suffix.lower() == ".csv":
-        cells = [cell for record in selection.records for cell in record.values()]
-        if any(isinstance(cell, (dict, list)) for cell in cells):
-            note(f"{out} holds lists and objects as JSON text. A .jsonl or .parquet file would keep them as they are.")
+        kept = write_remaining(file, out, data, dropped)
+    note(f"Wrote the other {format_count(kept, 'row')} to {out}.")
 
 
-def _read_records(data: SourceRows, rows: np.ndarray, mix: summary.RowMix) -> list[dict[str, Any]]:
-    """Return the columns of `rows`, in that order. The same pass over the data counts every row in `mix`."""
-    chosen: dict[int, dict[str, Any]] = {row: {} for row in rows.tolist()}
+def _save_selected(
+    data: SourceRows, chosen: dict[int, Row], added: dict[str, list[Any]], out: Path, overwrite: bool
+) -> None:
+    with output_file(out, overwrite=overwrite) as file:
+        write_selected(file, out, data.rows, chosen, added)
+    note(f"Wrote {format_count(len(chosen), 'row')} to {out}.")
+    cells = (cell for row in chosen.values() for cell in row.values.values())
+    if out.suffix.lower() == ".csv" and any(isinstance(cell, (dict, list)) for cell in cells):
+        note(f"{out} holds lists and objects as JSON text. A .jsonl or .parquet file would keep them as they are.")
+
+
+def _read_chosen(data: SourceRows, numbers: list[int], mix: summary.RowMix) -> dict[int, Row]:
+    """Return the rows with these numbers, in that order. The same pass over the data counts every row in `mix`."""
+    wanted, found = set(numbers), {}
     for number, row in enumerate(data):
-        mix.add(row, number in chosen)
-        if number in chosen:
-            chosen[number] = row.values
-    return list(chosen.values())
+        mix.add(row, number in wanted)
+        if number in wanted:
+            found[number] = row
+    return {number: found[number] for number in numbers}
 
 
-def _name_added_columns(added: dict[str, list[Any]], records: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def _name_added_columns(added: dict[str, list[Any]], present: set[str]) -> dict[str, list[Any]]:
     """Prefix the names with `gradattr_`, and number them if the data is an earlier selection that already has them."""
-    present = {column for record in records for column in record}
     number, suffix = 1, ""
     while any(f"gradattr_{name}{suffix}" in present for name in added):
         number += 1

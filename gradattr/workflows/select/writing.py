@@ -6,8 +6,7 @@ a row that the conversion would alter is refused.
 
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -52,20 +51,19 @@ def write_remaining(file: BinaryIO, out: Path, data: SourceRows, dropped: set[in
 
 
 def write_selected(
-    file: BinaryIO, out: Path, data: SourceRows, numbers: Sequence[int], added: Mapping[str, list[Any]]
+    file: BinaryIO, out: Path, rows: Rows, chosen: Mapping[int, Row], added: Mapping[str, list[Any]]
 ) -> None:
-    """Write these rows in this order. `added` has further columns, with one cell for each of them."""
-    rows, wanted = data.rows, set(numbers)
-    by_number = {number: row for number, row in enumerate(islice(rows, max(wanted) + 1)) if number in wanted}
-    chosen = [
-        (by_number[number], {name: cells[index] for name, cells in added.items()})
-        for index, number in enumerate(numbers)
-    ]
+    """Write the `chosen` rows, which are keyed by number. `added` has further columns, with one cell for each row."""
+
+    def selected() -> Iterator[tuple[Row, dict[str, Any]]]:
+        for index, row in enumerate(chosen.values()):
+            yield row, {name: cells[index] for name, cells in added.items()}
+
     with compressing(file, out) as stream:
         if not _has_mixed_column_options(rows) and copying.can_copy_arrow(rows, out):
-            copying.copy_arrow_rows(rows, numbers, added, stream, out)
+            copying.copy_arrow_rows(rows, list(chosen), added, stream, out)
         else:
-            _write_converted(stream, out, rows, lambda: chosen)
+            _write_converted(stream, out, rows, selected)
 
 
 def _table_cells(rows: Rows, kept: Iterable[Row]) -> Iterator[str]:
