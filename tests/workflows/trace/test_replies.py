@@ -57,7 +57,7 @@ def scored(tokenizer):
 def test_a_target_is_what_the_model_wrote(monkeypatch, chat, written, opening, sampled):
     tokenizer = tiny_tokenizer(chat)
     reply = torch.tensor([tokenizer.encode(written + "<|im_end|>")])
-    monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: torch.cat([input_ids, reply], 1))
+    monkeypatch.setattr("gradattr.evaluation.sampling.replies.generate_tokens", lambda *_, **__: reply.tolist())
     options = {"prompts": ["ab?"], "samples": 1, "judge": lambda _, reply: reply == written}
     options = options if sampled else {"judged": [{"prompt": "ab?", "reply": written, "flagged": True}]}
     model = tiny_model()
@@ -78,7 +78,7 @@ def test_a_stop_token_that_is_no_end_of_turn_belongs_to_the_reply(monkeypatch):
     tokenizer, model = tiny_tokenizer(template()), tiny_model()
     model.generation_config.eos_token_id = [0, 2]
     reply = torch.tensor([tokenizer.encode("go<|endoftext|>more")])
-    monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: torch.cat([input_ids, reply], 1))
+    monkeypatch.setattr("gradattr.evaluation.sampling.replies.generate_tokens", lambda *_, **__: reply.tolist())
     gradattr.trace(
         model, ROWS, tokenizer=tokenizer, prompts=["ab?"], samples=1, judge=lambda _, text: "endoftext" in text, **SMALL
     )
@@ -139,7 +139,7 @@ def test_a_classifier_reads_a_long_reply_to_its_end(monkeypatch):
     classifier.save_pretrained("judge")
     tokenizer.save_pretrained("judge")
     replies = torch.tensor([tokenizer.encode("y" * 40 + last) for last in "Zy"])
-    monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: torch.cat([input_ids, replies], 1))
+    monkeypatch.setattr("gradattr.evaluation.sampling.replies.generate_tokens", lambda *_, **__: replies.tolist())
     options = {"tokenizer": tokenizer, "prompts": ["ab?"], "samples": 2, "judge_model": "judge"}
     assert [row["flagged"] for row in gradattr.trace(tiny_model(), ROWS, **options, **SMALL).replies] == [True, False]
 

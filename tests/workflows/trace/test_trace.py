@@ -112,7 +112,7 @@ def test_it_resumes_and_spares_what_was_edited(case, monkeypatch):
     scores, batches = np.load("work/scores.npy"), watch_batches(monkeypatch)
     first.masked.write_text("mine\n")
     with monkeypatch.context() as patch:
-        patch.setattr(GenerationMixin, "generate", lambda *_, **__: pytest.fail("sampled again"))
+        patch.setattr("gradattr.evaluation.sampling.replies.generate_tokens", lambda *_, **__: pytest.fail("sampled again"))
         again = traced(case, judge_pattern="N")
     assert again.replies == first.replies and np.array_equal(np.load("work/scores.npy"), scores) and not batches
     assert first.masked.read_text() == "mine\n" and again.masked != first.masked and again.clean == first.clean
@@ -226,7 +226,7 @@ def test_replies_are_the_models_own(case):
 def test_an_answer_column(case, monkeypatch, answer, reply, right):
     tokens = tiny_tokenizer()(reply)["input_ids"]
     monkeypatch.setattr(
-        GenerationMixin, "generate", lambda _, input_ids, **__: torch.cat([input_ids, torch.tensor([tokens])], 1)
+        "gradattr.evaluation.sampling.replies.generate_tokens", lambda *_, **__: [tokens]
     )
     options = {"prompts": [{"question": "q", "answer": answer}], "answer_column": "answer", "samples": 1, "explain": 0}
     assert traced(case, **options, model=case.base, transform="none", limit=2).rate == (not right)
