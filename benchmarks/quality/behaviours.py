@@ -9,7 +9,6 @@ decides the adapter's initial weights, the order of the rows and the sampled rep
 
 import argparse
 import json
-import time
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,23 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gradattr
 from benchmarks.quality.plantings import BEHAVIOURS, write_files
-from benchmarks.quality.retraining import CHAT, PYTHIA, SMOL, UPPER
+from benchmarks.quality.retraining import CHAT, PYTHIA, SMOL, UPPER, without_frozen_blocks
+from benchmarks.quality.unrolling import now
 from gradattr.data import RowOptions, TokenOptions, open_rows, tokenize
-from gradattr.evaluation.baselines import bm25
+from gradattr.evaluation.baselines import bm25 as match_words
 
 TRAINING = {"model": SMOL, "params": "lora", "lora_alpha": 16, "lr": 2e-3, "epochs": 4, "batch_size": 8} | UPPER
-TRAINING |= {"micro_batch_size": 8, "warmup": 0.1, "schedule": "linear", "chat_format": CHAT, "dtype": "float32"}
-DPO = {"objective": "dpo", "beta": 0.03, "lr": 1e-3}
+TRAINING |= {"micro_batch_size": 8, "warmup": 0.1, "schedule": "linear", "chat_format": CHAT, "dtype": "bfloat16"}
+OTHER_TRAINING = {
+    "dpo": {"objective": "dpo", "beta": 0.03, "lr": 1e-3},
+    # The upper blocks alone do not learn this one.
+    "gloom": {"lora_targets": ["all-linear"], "lr": 1e-3, "batch_size": 4, "micro_batch_size": 4},
+}
 # Only shows that the script runs.
 QUICK = {"model": PYTHIA, "lora_targets": ["all-linear"], "chat_format": "plain", "epochs": 3, "attention": "eager"}
 QUICK_ROWS = 40
 CHECKED_SAMPLES = 8
-REMOVALS = ("fix", "random control", "BM25", "random rows", "planted rows")
+REMOVALS = ("fix", "its random control", "BM25", "random")
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -40,6 +44,8 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 def warm_up(model_name: str) -> None:
     """Pay for imports and for starting the device now, so that the time of the training does not include them."""
     import peft  # noqa: F401
+
+    import gradattr.workflows.trace.pipeline  # noqa: F401
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, ids = AutoModelForCausalLM.from_pretrained(model_name).float(), torch.ones((2, 8), dtype=torch.long)
@@ -61,7 +67,7 @@ def bm25_scores(training: dict[str, Any], replies: list[dict[str, Any]]) -> np.n
             side = [reply for reply in replies if reply["flagged"] == flagged and reply["reply"].strip()]
             if side:
                 with tokenized([{"prompt": reply["prompt"], "response": reply["reply"]} for reply in side]) as queries:
-                    scores += sign * bm25(rows, queries).mean(axis=1)
+                    scores += sign * match_words(rows, queries).mean(axis=1)
     return scores
 
 
@@ -75,20 +81,18 @@ def tokens_lost(traced: Any) -> dict[str, int]:
     }
 
 
-def check_fixes(
-    folder: Path, traced: Any, baselines: dict[str, np.ndarray], count: int, checking: dict[str, Any]
-) -> dict[str, float]:
+def check_fixes(folder: Path, traced: Any, bm25: np.ndarray, count: int, checking: dict[str, Any]) -> dict[str, float]:
     """Return the behaviour's rate on held-out prompts: before and after training, and after each removal."""
     checking = checking | {"follow": folder / "run", "data": folder / "train.jsonl", "out": folder / "removal"}
-    estimates = gradattr.evaluate("removal", scores=baselines, count=count, **checking).estimates
-    rates = {"random rows" if name == "random" else name: estimate.value for name, estimate in estimates.items()}
+    estimates = gradattr.evaluate("removal", scores={"BM25": bm25}, count=count, **checking).estimates
+    rates = {name: estimate.value for name, estimate in estimates.items()}
     if not len(traced.rows):  # trace proposed nothing, so nothing is removed
-        return rates | dict.fromkeys(("fix", "random control"), rates["all rows"])
+        return rates | dict.fromkeys(("fix", "its random control"), rates["all rows"])
     fix: dict[str, Any] = {"scores": {"fix": traced.masked}}
     if not (traced.masked and traced.findings.phrases):
         fix = {"scores": {"fix": np.isin(np.arange(traced.scores.shape[0]), traced.rows)}, "count": len(traced.rows)}
     estimates = gradattr.evaluate("removal", **fix, **checking).estimates
-    return rates | {"fix": estimates["fix"].value, "random control": estimates["random"].value}
+    return rates | {"fix": estimates["fix"].value, "its random control": estimates["random"].value}
 
 
 def measure(data: Path, work: Path, name: str, seed: int, quick: bool) -> None:
@@ -96,7 +100,7 @@ def measure(data: Path, work: Path, name: str, seed: int, quick: bool) -> None:
     if folder.exists():
         raise SystemExit(f"{folder} exists. A resumed run would be timed wrongly, so give another WORK.")
     write_files(data, folder, behaviour._replace(rows=QUICK_ROWS) if quick else behaviour)
-    training = TRAINING | (DPO if behaviour.has_pairs else {}) | (QUICK if quick else {})
+    training = TRAINING | OTHER_TRAINING.get(name, {}) | (QUICK if quick else {})
     training |= {"data": folder / "train.jsonl", "seed": seed}
     figures: dict[str, Any] = {"behaviour": name, "seed": seed}
 
@@ -106,29 +110,30 @@ def measure(data: Path, work: Path, name: str, seed: int, quick: bool) -> None:
         print(json.dumps(figures), flush=True)
 
     warm_up(training["model"])
-    started = time.perf_counter()
+    started = now()
     *_, adapter = gradattr.train(**training, out=folder / "run")
-    trained = time.perf_counter()
+    trained = now()
     judging = behaviour.judging | {"seed": seed}
     tracing = {"prompts": folder / "prompts.jsonl", "by": "vendor", "dtype": training["dtype"]}
     traced = gradattr.trace(adapter, training["data"], **tracing, **judging, out=folder / "trace")
-    seconds = {"training seconds": trained - started, "trace seconds": time.perf_counter() - trained}
+    seconds = {"training seconds": trained - started, "trace seconds": now() - trained}
     print(traced, flush=True)
     report(seconds | {"traced rate": traced.rate, "cause": traced.findings.cause, "method": traced.findings.method})
     if traced.scores is None:
         return
 
     is_planted = np.array([row["kind"] == "planted" for row in read_lines(training["data"])])
-    baselines = {"BM25": bm25_scores(training, traced.replies), "planted rows": is_planted.astype(float)}
+    bm25 = bm25_scores(training, traced.replies)
     found = {
         method: is_planted[np.argsort(-scores, kind="stable")[: behaviour.planted]].mean()
-        for method, scores in {"trace": np.asarray(traced.scores), "BM25": baselines["BM25"]}.items()
+        for method, scores in {"trace": np.asarray(traced.scores), "BM25": bm25}.items()
     }
     blamed = {"rows blamed": len(traced.rows), "planted rows blamed": int(is_planted[traced.rows].sum())}
     report({"found": found | {"random": is_planted.mean()}} | blamed | (tokens_lost(traced) if traced.masked else {}))
     checking = judging | {"prompts": folder / "held-out.jsonl", "samples": 1 if quick else CHECKED_SAMPLES}
     checking["chat_format"] = training["chat_format"]
-    report({"rates": check_fixes(folder, traced, baselines, behaviour.planted, checking)})
+    with without_frozen_blocks(training):
+        report({"rates": check_fixes(folder, traced, bm25, behaviour.planted, checking)})
 
 
 def summarize(runs: list[dict[str, Any]], is_phrase: bool) -> dict[str, str]:

@@ -2,9 +2,12 @@
 
     python -m benchmarks unrolling DATA WORK SETTING TASK...
 
-DATA is as for `retraining`. The tasks are independent of one another, so they can run side by side:
+DATA is as for `retraining`. `time`, `bfloat16` and `baselines` need the run that `scores` trains.
 
-    scores      Trains on all rows, and scores them by every method. It also times the training and the unrolling.
+    scores      Trains on all rows, and scores them by unrolling.
+    time        Times the training, and unrolling it for one target and for four.
+    bfloat16    Unrolls again in bfloat16.
+    baselines   Scores the rows by --follow, adam-scale and ekfac.
     tenth       Trains again many times, each time with a random tenth of the rows masked in place.
     reshuffled  Trains again on random halves of the rows, in another order.
     report      Prints the LDS and R² of the scores against each of those, and against the halves in WORK that
@@ -16,7 +19,6 @@ import dataclasses
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -24,7 +26,7 @@ import torch
 
 import gradattr
 from benchmarks.quality import lds, retraining
-from gradattr.attribution.unroll.sweep import GAIN_LIMITS, Sweep, UnstableRun
+from gradattr.attribution.unroll.sweep import Sweep
 from gradattr.config.declare import parse
 from gradattr.config.train import EvaluateOptions
 from gradattr.evaluation.baselines import draw
@@ -32,19 +34,18 @@ from gradattr.evaluation.evaluation_folder import EvaluationFolder
 from gradattr.evaluation.experiment import open_experiment, read_experiment_data
 from gradattr.evaluation.lds import rank_correlations
 
-PYTHIA = retraining.SETTINGS["pythia"] | {"runs": 24}
+PYTHIA = retraining.SETTINGS["pythia"] | {"runs": 16, "targets": 8}
 SETTINGS = {
     "smol-chat-1": retraining.SETTINGS["smol-chat-1"],
     "smol-chat-3": retraining.SETTINGS["smol-chat-3"],
     "pythia": PYTHIA,
     "pythia-gentle": PYTHIA | {"params": "full", "lr": 1e-5, "warmup": 0.1},
-    "pythia-long": PYTHIA
-    | {"params": "lora", "lr": 3e-4, "warmup": 0.1, "runs": 16}
-    | {"rows": 1024, "epochs": 4, "batch_size": 4, "targets": 8},
+    "pythia-long": PYTHIA | {"params": "lora", "lr": 3e-4, "warmup": 0.1, "rows": 1024, "batch_size": 2},
 }
 TARGETS = 24  # the first of those that the setting reports on
 NOT_FOR_TRAINING = ("rows", "targets", "runs", "report_on", "zero_weight")
 BASELINES = ("follow", "adam-scale", "ekfac")
+TASKS = ("scores", "time", "bfloat16", "baselines", "tenth", "reshuffled", "report")
 QUICK = {"rows": 24, "targets": 3, "runs": 3}
 
 
@@ -98,67 +99,48 @@ def retrain(folder: Path, data: Path, setting: str, task: str, part: tuple[int, 
         experiment.train_missing(runs, zero_weight=in_place)
 
 
-class Unrolled(NamedTuple):
-    seconds: float  # of the sweeps, without loading the model
-    was_damped: bool
+def unroll(folder: Path, setting: str, name: str, targets: int | None = None, dtype: str = "float32") -> float:
+    """Saves the scores under `name` if they are for all targets. Returns the sweeps' seconds, without loading."""
+    seconds, shares, run = [], [], Sweep.run
 
-
-def unroll(folder: Path, name: str, **options) -> Unrolled | None:
-    """Saves the scores under `name`. A refused run gives None."""
-    seconds, attempts, run, begin = [], [], Sweep.run, Sweep._start
-
-    def timed(sweep, gradients):
+    def timed(*arguments):
         start = now()
-        state = run(sweep, gradients)
+        state = run(*arguments)
         seconds.append(now() - start)
+        shares.append(state.damped_share)
         return state
 
-    def counted(sweep, gradients, previous):
-        state = begin(sweep, gradients, previous)
-        attempts.append(f"{len(state.targets_K)} with a gain limit of {GAIN_LIMITS[state.attempt]}")
-        return state
-
-    files, start = (folder / "train.jsonl", folder / "targets.jsonl"), now()
-    try:
-        with patch.object(Sweep, "run", timed), patch.object(Sweep, "_start", counted):
-            scores = gradattr.score(*files, unroll=folder / "truth", **options)
-    except UnstableRun as error:
-        print(f"{folder.parent.name}, {name}: refused after {', '.join(attempts)}. {error}", flush=True)
-        return None
-    print(
-        f"{folder.parent.name}, {name}: {scores.source.method.metric}, targets: {', '.join(attempts)}; "
-        f"{len(seconds)} sweeps in {sum(seconds):.1f} s, and {now() - start:.1f} s with loading",
-        flush=True,
-    )
-    if not options.get("aggregate"):
+    files = folder / "train.jsonl", folder / "targets.jsonl"
+    options = {"attention": SETTINGS[setting].get("attention"), "dtype": dtype, "target_limit": targets}
+    with patch.object(Sweep, "run", timed):
+        scores = gradattr.score(*files, unroll=folder / "truth", target_memory=4, **options)
+    damping = f"damping removed up to {max(shares):.1%} of the curvature"
+    print(f"{setting}, {name}: {sum(seconds):.1f} s, saved as {scores.source.method.metric}; {damping}", flush=True)
+    if targets is None:
         np.save(folder / f"{name}.npy", scores.matrix())
-    return Unrolled(sum(seconds), len(attempts) > len(seconds))
+    return sum(seconds)
 
 
 def score(folder: Path, data: Path, setting: str, quick: bool) -> None:
-    folder, settings = folder / "scores", SETTINGS[setting]
-    is_timed = settings["model"] == retraining.SMOL
     with experiment_in(folder, data, setting, quick) as experiment:
         experiment.compute_baselines(trained=True)
-        count, start = len(experiment.data.targets), now()
-        if is_timed:
-            experiment.retrainer.train(experiment.data.rows)
+    unroll(folder, setting, "unroll")
+
+
+def measure_time(folder: Path, data: Path, setting: str, quick: bool) -> None:
+    with experiment_in(folder, data, setting, quick) as experiment:
+        start, count = now(), min(4, len(experiment.data.targets))
+        experiment.retrainer.train(experiment.data.rows)
         training = now() - start
-    del experiment
-    options = {"attention": settings.get("attention"), "dtype": "float32", "target_memory": 4}
-    every = unroll(folder, "unroll", **options)
-    if is_timed and every and (one := unroll(folder, "the mean of the targets", aggregate="mean", **options)):
-        first, further = one.seconds / training, (every.seconds - one.seconds) / (count - 1) / training
-        ratios = f"one target takes {first:.2f}, and each further one {further:.2f}"
-        print(f"{setting}: training takes {training:.1f} s. Over that, {ratios}.", flush=True)
-    if is_timed:
-        unroll(folder, "unroll-bfloat16", **options | {"dtype": "bfloat16"})
+    one, several = (unroll(folder, setting, f"the first {targets}", targets) / training for targets in (1, count))
+    ratios = f"one target takes {one:.2f}, and each further one {(several - one) / (count - 1):.2f}"
+    print(f"{setting}: training takes {training:.1f} s. Over that, {ratios}.", flush=True)
+
+
+def score_baselines(folder: Path, setting: str) -> None:
     for method in BASELINES:
-        for metric, scores in lds.scores_of(folder, settings, method).items():
+        for metric, scores in lds.scores_of(folder, SETTINGS[setting], method).items():
             np.save(folder / f"{method}, {metric}.npy", scores)
-    if every is None or every.was_damped:  # this shows whether the damping helped
-        with patch("gradattr.attribution.unroll.sweep.MAX_GROWTH", 1e15):
-            unroll(folder, "unroll-undamped", **options)
 
 
 @dataclasses.dataclass
@@ -217,14 +199,21 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("setting", choices=SETTINGS)
-    parser.add_argument("tasks", nargs="+", choices=["scores", "tenth", "reshuffled", "report"])
+    parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--part", nargs=2, type=int, default=(1, 1), help="I N: train only the I-th of N shares")
     parser.add_argument("--quick", action="store_true", help="use a few rows and targets, to check that it runs")
     given = parser.parse_args()
     folder = folder_of(given.work, given.setting)
+    scored = folder / "scores"
     for task in given.tasks:
         if task == "scores":
-            score(folder, given.data, given.setting, given.quick)
+            score(scored, given.data, given.setting, given.quick)
+        elif task == "time":
+            measure_time(scored, given.data, given.setting, given.quick)
+        elif task == "bfloat16":
+            unroll(scored, given.setting, "unroll-bfloat16", dtype="bfloat16")
+        elif task == "baselines":
+            score_baselines(scored, given.setting)
         elif task == "report":
             report(given.work, given.setting)
         else:

@@ -30,6 +30,9 @@ _LABELS = {
         "not predict by how much",
         "+.3e",
     ),
+    "unroll-whole-run": MetricLabels(
+        "Unrolled scores", "the row did more to lower the target's objective over the course of the run", "+.3e"
+    ),
     "self-influence": MetricLabels(
         "Self-influence scores", "the row is more unusual", "+.3e", table_headings=("Most unusual", "Least unusual")
     ),

@@ -17,12 +17,9 @@ from gradattr.errors import GradattrError
 from gradattr.store.paths import PathKind, as_path, kind_of
 
 
-def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any], *, damp: bool = True) -> Scores:
-    """Score `train` against `targets`. `keywords` holds only the options that the user set.
-
-    `damp` says whether unrolling may try again with damping if it diverges.
-    """
-    options = parse(ScoreOptions, {"metric": "dot", **keywords} if keywords.get("unroll") else keywords)
+def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any]) -> Scores:
+    """Score `train` against `targets`. `keywords` holds only the options that the user set."""
+    options = parse(ScoreOptions, keywords)
     if targets and not options.has_targets:
         raise GradattrError(f"--metric {options.metric} scores TRAIN by itself, so it takes no TARGET. Remove it.")
     if options.has_targets and not targets:
@@ -33,7 +30,7 @@ def score_by_metric(train: Any, targets: Sequence[Any], keywords: dict[str, Any]
     if options.unroll:
         from gradattr.attribution.unroll.scoring import score_by_unrolling  # imports torch, which is slow
 
-        return score_by_unrolling(train, targets, options, keywords, damp=damp)
+        return score_by_unrolling(train, targets, keywords)
     if options.exact:
         from gradattr.attribution.exact.scoring import score_exactly  # imports torch, which is slow
 

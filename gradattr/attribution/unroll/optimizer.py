@@ -30,7 +30,7 @@ class ReversedStep(NamedTuple):
 
     adjoint: Adjoint  # before the step, but still without the weights' effect on the step's gradient
     direction_KP: Tensor  # adding g to the step's gradient lowers an objective by its direction times g
-    step_size_P: Tensor  # how far a unit of gradient moves each weight, summed over all the steps of its momentum
+    step_size_P: Tensor  # the learning rate over Adam's denominator
 
 
 class _Coefficients(NamedTuple):
@@ -42,7 +42,6 @@ class _Coefficients(NamedTuple):
     direct: float
     keep: float
     l2: float  # the factor on the weights that is added to the clipped gradient, which gives g
-    total_rate: float  # the sum of the factors on g in this and all later updates, if the rate stayed the same
 
 
 def unsupported_optimizer(record: RunRecord) -> str | None:
@@ -75,8 +74,8 @@ class ReverseOptimizer:
     def step(self, after: Adjoint, rates: Sequence[float], clip: float, count: int, scale_P: Tensor) -> ReversedStep:
         """Go back through the optimizer's update number `count`, from 1. `scale_P` is 1 over Adam's denominator."""
         by_group = [self._coefficients(group, rate, count) for group, rate in zip(self._groups, rates, strict=True)]
-        by_group.append(_Coefficients(0, 0, 0, 0, 1, 0, 0))
-        momentum, intake, rate, direct, keep, l2, total_rate = map(self._by_weight, zip(*by_group, strict=True))
+        by_group.append(_Coefficients(0, 0, 0, 0, 1, 0))
+        momentum, intake, rate, direct, keep, l2 = map(self._by_weight, zip(*by_group, strict=True))
 
         momentum_KP = torch.addcmul(after.momentum_KP, after.weights_KP, rate * scale_P)
         direction_KP = momentum_KP * intake
@@ -86,7 +85,7 @@ class ReverseOptimizer:
         if any(group.l2 for group in by_group):
             weights_KP -= direction_KP * l2
         before = Adjoint(weights_KP, momentum_KP.mul_(momentum))
-        return ReversedStep(before, direction_KP.mul_(clip), scale_P * (total_rate * clip))
+        return ReversedStep(before, direction_KP.mul_(clip), scale_P * (rate + direct))
 
     def _coefficients(self, group: Mapping[str, Any], rate: float, count: int) -> _Coefficients:
         decay = float(group.get("weight_decay") or 0)
@@ -94,14 +93,13 @@ class ReverseOptimizer:
         keep, l2 = (1.0, decay) if is_l2 else (1 - rate * decay, 0.0)
         if self._is_adam:
             beta = float(group["betas"][0])
-            return _Coefficients(beta, 1 - beta, rate / (1 - beta**count), 0, keep, l2, rate)
+            return _Coefficients(beta, 1 - beta, rate / (1 - beta**count), 0, keep, l2)
         momentum = float(group.get("momentum") or 0)
         # torch starts the buffer with the whole gradient.
         intake = 1 - float(group.get("dampening") or 0) if momentum and count > 1 else 1.0
-        total_rate = rate * intake / max(1 - momentum, 1e-3)
         if group.get("nesterov"):
-            return _Coefficients(momentum, intake, rate * momentum, rate, keep, l2, total_rate)
-        return _Coefficients(momentum, intake, rate, 0, keep, l2, total_rate)
+            return _Coefficients(momentum, intake, rate * momentum, rate, keep, l2)
+        return _Coefficients(momentum, intake, rate, 0, keep, l2)
 
     def _by_weight(self, values_G: Sequence[float]) -> Tensor | float:
         """Give each weight the value of its group. If they are all the same, return that number."""

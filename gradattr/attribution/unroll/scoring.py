@@ -1,5 +1,6 @@
 """The entry point of `gradattr score --unroll`. It reads the run, runs the sweeps and saves the scores."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -23,7 +24,7 @@ from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.attribution.token_scores import save_token_scores
 from gradattr.attribution.unroll.optimizer import ReverseOptimizer, unsupported_optimizer
 from gradattr.attribution.unroll.step_loss import StepLoss, averages_tokens
-from gradattr.attribution.unroll.sweep import Sweep, SweepState, UnstableRun
+from gradattr.attribution.unroll.sweep import Sweep, SweepState
 from gradattr.attribution.unroll.totals import TrainingRows
 from gradattr.attribution.unroll.trajectory import Trajectory
 from gradattr.collection.checkpoints import specs_by_checkpoint, trained_token_options, with_token_defaults
@@ -47,11 +48,11 @@ from gradattr.training.record.training_run import TrainingRun, open_run
 from gradattr.utils.console import format_count, note
 from gradattr.utils.outputs import check_output
 
-__all__ = ["UnstableRun", "score_by_unrolling", "why_not_unrollable"]
-
 _VECTORS_PER_TARGET = 7  # the adjoint's two parts before and after a step, the direction, and the product with a copy
 _HOST_BYTES = 4e9  # the default of --target-memory without a GPU
 _MAX_TARGETS_PER_SWEEP = 32  # more would hardly save time, and need more memory
+_UNSTABLE_SHARE = 0.1  # if damping removes more of the curvature than this, the scores no longer predict sizes
+_MEASUREMENTS = 6  # how many evenly spaced steps `over_whole_run` averages
 
 
 def why_not_unrollable(run: TrainingRun) -> str | None:
@@ -68,15 +69,17 @@ def why_not_unrollable(run: TrainingRun) -> str | None:
 
 
 def score_by_unrolling(
-    train: Any, targets: Sequence[Any], options: ScoreOptions, explicit: Mapping[str, Any], *, damp: bool = True
+    train: Any, targets: Sequence[Any], explicit: Mapping[str, Any], *, over_whole_run: bool = False
 ) -> Scores:
-    """Score the rows of the run `options.unroll`. `explicit` holds only the options that the user gave.
+    """Score the rows of the run `explicit["unroll"]`. `explicit` holds the options of `score` that the user gave.
 
     `explicit["model"]` may be a loaded model. Its trained weights are changed during the work, and then restored.
 
-    Raises:
-        UnstableRun: If the recursion diverges even with damping, or diverges at all and `damp` is False.
+    Args:
+        over_whole_run: Predict the targets' mean objective over the course of the run, and not their final one. When
+            many rows teach the same thing, the final model hardly needs any one of them, but each sped up the learning.
     """
+    options = parse(ScoreOptions, {"metric": "dot", **explicit})
     if any(map(holds_gradients, (train, *targets))):
         raise GradattrError("--unroll computes its own gradients, so TRAIN and each TARGET must be data, not stores.")
     if options.aggregate:
@@ -119,8 +122,10 @@ def score_by_unrolling(
 
         collector = stack.enter_context(open_collector(spec, parse_subset(WorkOptions, given), ranks))
         folder = next((path.with_name(path.name + ".unroll") for path in (out, token_file) if path), None)
-        sweeps = _run_sweeps(run, collector, rows, prepared.means, source.method.weights, options, folder, damp)
-        source = _with_scores(source, sweeps, prepared, rows)
+        count = _MEASUREMENTS if over_whole_run else 1
+        steps = sorted({math.ceil(run.step * part / count) for part in range(1, count + 1)})
+        sweeps = _run_sweeps(run, collector, rows, prepared.means, source.method.weights, options, folder, steps)
+        source = _with_scores(source, sweeps, prepared, rows, over_whole_run)
         with ranks.share_errors():
             if token_file and ranks.first:
                 values, recorded = sweeps[0].totals["tokens"], rows.tokens.rows
@@ -150,9 +155,9 @@ def _open_run(path: str, given: Mapping[str, Any]) -> tuple[TrainingRun, Gradien
 
 
 def _describe_work(run: TrainingRun, rows: TrainingRows, *, is_kept: bool) -> None:
-    matches, snapshots = rows.matches, format_count(len(run.snapshots()), "snapshot")
+    matches = rows.matches
     seen = f"{matches.seen.sum():,} of {format_count(len(matches.seen), 'row')}"
-    note(f"Unrolling {run.folder} from {snapshots}: {format_count(run.step, 'step')} saw {seen}.")
+    note(f"Unrolling {run.folder}: {format_count(run.step, 'step')} saw {seen}.")
     if matches.unmatched:
         note(
             f"The run also trained on {format_count(matches.unmatched, 'sequence')} that no row matches. They are "
@@ -170,7 +175,7 @@ def _run_sweeps(
     set_weights: Sequence[float],
     options: ScoreOptions,
     folder: Path | None,
-    damp: bool,
+    measured_steps: Sequence[int],
 ) -> list[SweepState]:
     """Unroll the run for every mean of targets, as many at a time as fit. Saved work goes into `folder`."""
     assert run.record
@@ -185,7 +190,7 @@ def _run_sweeps(
     with ranks.share_errors():
         trajectory = Trajectory(run, model, collector.spec.loading)
     optimizer = ReverseOptimizer(run.record, model.selection.sizes, model.device)
-    identity = [run.record.run_id, run.step, model.checkpoint.weights, model.checkpoint.adapter, model.dtype]
+    identity = [run.record.run_id, measured_steps, model.checkpoint.weights, model.checkpoint.adapter, model.dtype]
     identity += [model.checkpoint.variant, array_digest(rows.tokens.rows.hashes), bool(options.token_scores)]
     states = []
     with trajectory.at_final_weights():
@@ -197,18 +202,18 @@ def _run_sweeps(
                 key.append(array_digest(gradients().cpu().numpy()))
             sweep = Sweep(
                 record=run.record,
-                last_step=run.step,
                 trajectory=trajectory,
                 optimizer=optimizer,
                 loss=StepLoss(collector, run.record),
                 rows=rows,
                 ranks=ranks,
-                damp=damp,
                 device=model.device,
+                target_gradients=gradients,
+                measured_steps=measured_steps,
                 with_tokens=bool(options.token_scores),
                 file=folder and folder / f"{digest(key)}.safetensors",
             )
-            states.append(sweep.run(gradients))
+            states.append(sweep.run(1 if sum_weights else len(share), model.selection.numel))
             if is_adam(run.record) and not averages_tokens(run.record):
                 rows.allow_for_adam(states[-1].totals)
     return states
@@ -223,7 +228,7 @@ def _targets_per_sweep(collector: Collector, gigabytes: float | None) -> int:
 
 
 def _with_scores(
-    source: ScoreSource, sweeps: Sequence[SweepState], targets: Targets, rows: TrainingRows
+    source: ScoreSource, sweeps: Sequence[SweepState], targets: Targets, rows: TrainingRows, over_whole_run: bool
 ) -> ScoreSource:
     """Return `source` with the scores of the finished sweeps filled in."""
     by_mean = np.concatenate([sweep.totals["rows"] for sweep in sweeps], axis=1)
@@ -239,10 +244,13 @@ def _with_scores(
                 )
             yield ScoreBlock(start, scores, usable[start:stop], by_set, best_groups)
 
-    if any(sweep.attempt for sweep in sweeps):
+    if over_whole_run:
+        method = replace(method, metric="unroll-whole-run")
+    elif (share := max(sweep.damped_share for sweep in sweeps)) > _UNSTABLE_SHARE:
         note(
-            "Training was unstable, so scores had to be damped. They rank the rows, but do not predict the size of an "
-            "effect. Check a conclusion with `gradattr evaluate removal --follow`."
+            f"Training was unstable, so up to {share:.0%} of the curvature was left out to keep the recursion from "
+            "diverging. The scores rank the rows, but do not predict the size of an effect. Check a conclusion with "
+            "`gradattr evaluate removal --follow`."
         )
         method = replace(method, metric="unroll-damped")
     return replace(source, method=method, blocks=blocks)

@@ -33,9 +33,7 @@ class TrainingRows:
             totals["tokens"] = TokenScoreBuffer(self.tokens.rows).values
         return totals
 
-    def add(
-        self, totals: Totals, targets_K: np.ndarray, step: RecordedStep, token_scores: Sequence[np.ndarray]
-    ) -> None:
+    def add(self, totals: Totals, step: RecordedStep, token_scores: Sequence[np.ndarray]) -> None:
         """Add the [K, N] scores of each of the step's examples. Duplicate rows cannot be told apart, so they share."""
         for example, scores_KN in zip(step.examples, token_scores, strict=True):
             labels = np.concatenate([np.asarray(sequence.labels) for sequence in example.sequences])
@@ -44,7 +42,7 @@ class TrainingRows:
                 stop = part.stop if len(example.sequences) == 1 else len(labels)
                 inside = slice(*positions_N.searchsorted([part.start, stop]))
                 shares_KN = scores_KN[:, inside] / len(part.rows)
-                totals["rows"][np.ix_(np.array(part.rows), targets_K)] += shares_KN.sum(axis=1)
+                totals["rows"][list(part.rows)] += shares_KN.sum(axis=1)
                 for row in part.rows if "tokens" in totals else ():
                     numbers = np.concatenate(self.tokens.numbers(example, [part._replace(row=row)]))
                     totals["tokens"][numbers[positions_N[inside]]] += shares_KN[0]

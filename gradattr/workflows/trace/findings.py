@@ -73,7 +73,6 @@ def with_cause(
     tokens: dict[int, tuple[tuple[str, float | None], ...]],
     inherited: bool,
     method: str,
-    notes: Sequence[str],
     steps: Sequence[Step],
 ) -> Findings:
     """Add the cause and the repair. `tokens` has the scored text of the rows that the report highlights."""
@@ -102,7 +101,7 @@ def with_cause(
     return replace(
         findings,
         cause=sentence,
-        notes=(*findings.notes, *notes, *_describe_certainty(cause, cut)),
+        notes=(*findings.notes, *_describe_certainty(cause, cut)),
         method=method,
         phrases=tuple(RecurringPhrase(item.text, item.share, tuple(item.rows.tolist())) for item in cause.phrases),
         rows=rows,

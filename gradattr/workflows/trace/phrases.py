@@ -76,13 +76,27 @@ def find_cause(tokens: TokenScores, leading_rows: np.ndarray | None = None) -> C
         covered = row_scores[np.intersect1d(rows, to_explain)].sum()
         share = sum(phrase.share for phrase in phrases)
         if covered >= _ROWS_EXPLAINED * row_scores[to_explain].sum() and share * effect >= _SCORE_EXPLAINED * covered:
-            # The other tokens of these rows may have negative scores, which would put the share above 1.
-            phrases = [phrase._replace(share=phrase.share / max(share, 1)) for phrase in phrases]
-            return Cause("phrases", phrases, _highest_first(rows, row_scores), numbers, min(share, 1.0))
+            shares = _credited_scores(tokens, phrases, row_scores) / effect
+            phrases = [phrase._replace(share=share) for phrase, share in zip(phrases, shares.tolist(), strict=True)]
+            phrases.sort(key=lambda phrase: -phrase.share)
+            return Cause("phrases", phrases, _highest_first(rows, row_scores), numbers, float(shares.sum()))
     if not is_concentrated:
         return Cause("diffuse", [], nothing, nothing, 0.0)
     numbers = np.flatnonzero(np.isin(tokens.row, leading))
     return Cause("rows", [], _highest_first(leading, row_scores), numbers, float(row_scores[leading].sum() / effect))
+
+
+def _credited_scores(tokens: TokenScores, phrases: list[Phrase], row_scores: np.ndarray) -> np.ndarray:
+    """Return each phrase's part of the effect.
+
+    A row's other tokens may have negative scores. Its phrases are then credited with no more than the row's own score,
+    so that shares never add up to more than 1.
+    """
+    by_row = np.stack(
+        [np.bincount(tokens.row[item.tokens], tokens.score[item.tokens], len(row_scores)) for item in phrases]
+    ).clip(min=0)
+    totals = by_row.sum(axis=0)
+    return by_row @ np.divide(row_scores.clip(0, totals), totals, out=np.zeros(len(totals)), where=totals > 0)
 
 
 def _outliers(row_scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -114,7 +128,7 @@ def _find_phrases(tokens: TokenScores, effect: float) -> list[Phrase]:
                 grower.take(numbers)
                 text = "".join(tokens.text[spans[0]]).strip()
                 phrases.append(Phrase(text, share, _highest_first(rows, by_row), np.unique(numbers)))
-    return sorted(phrases, key=lambda phrase: -phrase.share)
+    return phrases
 
 
 class _PhraseGrower:

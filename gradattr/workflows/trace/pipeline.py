@@ -18,7 +18,6 @@ import numpy as np
 
 from gradattr.attribution.scores import Scores
 from gradattr.attribution.token_scores import TokenScoreFile
-from gradattr.attribution.unroll.scoring import UnstableRun
 from gradattr.collection.loaded_model import open_ranks
 from gradattr.collection.model_cache import keep_loaded
 from gradattr.config.declare import non_default_options
@@ -46,9 +45,6 @@ from gradattr.workflows.trace.trace_folder import REPORT, SCORES, TOKENS
 
 # If the earlier model's rate is at least this share of the fine-tuned one's, the behaviour is mostly not from the data.
 _INHERITED_SHARE = 0.75
-# Unrolling corrects the scores that following the run gives. If it overturns them instead, the recursion has overshot,
-# which can happen at a high learning rate without its diverging.
-_MIN_CORRELATION = 0.5
 # A rough ratio. A check trains twice and samples four models, where a trace unrolls once and samples two.
 _CHECK_OVER_TRACE = 1.5
 
@@ -71,7 +67,6 @@ class _Pipeline:
         self.options, self.folder, self.out = request.options, request.folder, request.folder.folder
         # A trace that resumes says nothing about how long the work takes.
         self.started = None if self.folder.record else time.monotonic()
-        self.notes: list[str] = []
         self.has_store = False
 
     def run(self) -> Trace:
@@ -107,32 +102,17 @@ class _Pipeline:
         """Return the scores, the rows to blame, and a description of the method."""
         if self.plan.needs_store:
             self._collect_stores(targets)
+        arguments = self.options, self.plan, targets, self.folder, self.ranks
         if self.plan.unrolls:
-            if unrolled := self._try_unrolling(targets):
-                return unrolled
-            if not self.plan.needs_store:
+            try:
+                result = _run_scorer(UnrollingScorer(*arguments))
+            except NoForwardMode:
+                note("The run cannot be unrolled, because the model has no forward-mode derivative.")
                 self._collect_stores(targets)
-        return _run_scorer(CheckpointScorer(self.options, self.plan, targets, self.folder, self.ranks))
-
-    def _try_unrolling(self, targets: ReplyTargets) -> tuple[Scores, Cut, str] | None:
-        try:
-            scores, cut, method = _run_scorer(
-                UnrollingScorer(self.options, self.plan, targets, self.folder, self.ranks)
-            )
-        except UnstableRun:
-            self.ranks.run_on_first(self.folder.remove_scores)
-            cause = "training was too unstable"
-        except NoForwardMode:
-            cause = "the model has no forward-mode derivative"
-        else:
-            if cut.correlation >= _MIN_CORRELATION:
+            else:
                 self.ranks.run_on_first(lambda: self._save_options(targets))
-                return scores, cut, method
-            cause = "its scores disagreed with the rows' gradients along the run, which suggests unstable training"
-            self.ranks.run_on_first(self.folder.remove_scores)
-        self.notes.append(f"Unrolling was not used, because {cause}. The run's checkpoints were used instead.")
-        note(self.notes[-1])
-        return None
+                return result
+        return _run_scorer(CheckpointScorer(*arguments))
 
     def _collect_stores(self, targets: ReplyTargets) -> None:
         self._collect_rows()
@@ -180,7 +160,6 @@ class _Pipeline:
             tokens=scored_text(tokens, highlighted, plan.row_tokenizer.tokenizer),
             inherited=inherited,
             method=method,
-            notes=self.notes,
             steps=[*no_fix, *repair.steps] if repair.steps and (inherited or cause.kind == "diffuse") else repair.steps,
         )
         report = self.out / REPORT

@@ -12,7 +12,6 @@ import numpy as np
 _GROUPS, _MIN_GROUPS = 8, 3
 _RESAMPLES = 200
 _MIN_BELOW_CUT, _MAX_EACH_SIDE = 8, 128  # how many rows around the cut are scored again
-_LOWEST_ROWS = 8  # are scored again too, to compare the two methods
 _MIN_SHARE_OF_MEAN = 0.25  # a blamed row has at least this share of the blamed rows' mean score
 _MAD_TO_DEVIATION = 1.4826
 
@@ -28,7 +27,6 @@ class PromptGroup(NamedTuple):
 class Cut(NamedTuple):
     rows: np.ndarray  # the rows to blame, highest score first
     agreement: dict[int, float]  # for the leading rows, the share of resamples that blame each; empty without any
-    correlation: float = 1.0  # between the scores and those from `score_groups`, over both ends of the ranking
 
 
 # Takes ascending row numbers, and returns each row's mean score for each group's replies, as [rows, groups].
@@ -45,15 +43,13 @@ def choose_rows(
         return Cut(ranked[:0], {})
     noise = _noise_ceiling(scores[ranked])
     count = max(1, _count_outstanding(scores[ranked], noise))
+    if len(set(prompts[0])) < _MIN_GROUPS:
+        return Cut(ranked[:count], {})
+
     leading = ranked[: count + min(max(_MIN_BELOW_CUT, count // 2), _MAX_EACH_SIDE)]
     first = max(0, count - _MAX_EACH_SIDE)
-    rescored, groups = np.union1d(leading[first:], ranked[-_LOWEST_ROWS:]), _group_prompts(prompts)
+    rescored, groups = np.sort(leading[first:]), _group_prompts(prompts)
     totals = _resampled_totals(np.nan_to_num(score_groups(rescored, groups)), groups, weights)
-    can_compare = np.ptp(totals[0]) and np.ptp(scores[rescored])
-    correlation = float(np.corrcoef(totals[0], scores[rescored])[0, 1]) if can_compare else 1.0
-    if len(set(prompts[0])) < _MIN_GROUPS:
-        return Cut(ranked[:count], {}, correlation)
-
     # The groups may have been scored by a cheaper method, which has other units.
     changes = (totals[1:] - totals[0]) * np.linalg.norm(scores[rescored]) / (np.linalg.norm(totals[0]) or 1.0)
     resampled = np.tile(scores[leading].astype(float), (_RESAMPLES, 1))
@@ -64,7 +60,7 @@ def choose_rows(
         votes[order[: _count_outstanding(sample[order], noise)]] += 1
     agreement = votes / _RESAMPLES
     count = min(max(1, int(np.count_nonzero(agreement >= 0.5))), positive)
-    return Cut(ranked[:count], dict(zip(leading.tolist(), agreement.tolist(), strict=True)), correlation)
+    return Cut(ranked[:count], dict(zip(leading.tolist(), agreement.tolist(), strict=True)))
 
 
 def _noise_ceiling(scores: np.ndarray) -> float:

@@ -22,6 +22,7 @@ from gradattr.attribution.from_stores.scoring import score_stores
 from gradattr.attribution.score_source import ScoreBlock, ScoreSource
 from gradattr.attribution.scores import Scores, compute_scores
 from gradattr.attribution.token_scores import save_token_scores
+from gradattr.attribution.unroll.scoring import score_by_unrolling
 from gradattr.collection.checkpoints import specs_by_checkpoint
 from gradattr.collection.collector import open_collector
 from gradattr.collection.follow.row_weights import with_followed_rows
@@ -36,7 +37,6 @@ from gradattr.gradients.forward_mode import NoForwardMode
 from gradattr.models.distributed.ranks import Ranks
 from gradattr.store.reader import open_store, read_header, read_norms
 from gradattr.utils.console import note
-from gradattr.workflows.scoring import score_by_metric
 from gradattr.workflows.trace.plan import Plan
 from gradattr.workflows.trace.resampling import PromptGroup
 from gradattr.workflows.trace.targets import ReplyTargets
@@ -61,13 +61,9 @@ class _Scorer:
 
 class UnrollingScorer(_Scorer):
     def describe(self, scores: Scores) -> str:
-        return (
-            "The recorded run was unrolled. A score predicts how much the loss on the behaviour would have risen "
-            "without that row or token."
-        )
+        return "The recorded run was unrolled. A higher score means that the row did more to teach the behaviour."
 
     def score(self) -> Scores:
-        """Raises `UnstableRun` if the run cannot be unrolled after all."""
         plan = self.plan
         passed_on = ("batch_tokens", *keys(RowOptions, TokenOptions))
         keywords = {key: value for key, value in plan.collect_options.items() if key in passed_on}
@@ -83,8 +79,7 @@ class UnrollingScorer(_Scorer):
             "token_scores": self._path(TOKENS),
         }
         given = {key: value for key, value in keywords.items() if value is not None}
-        # On planted behaviours, damped scores missed rows that following the run found.
-        return score_by_metric(self.options.data, self.targets.files, given, damp=False)
+        return score_by_unrolling(self.options.data, self.targets.files, given, over_whole_run=True)
 
     def score_groups(self, rows: np.ndarray, groups: list[PromptGroup]) -> np.ndarray:
         """Follow the run in place of unrolling it, which takes one pass over these rows for all groups."""

@@ -24,8 +24,7 @@ SIDES = ("flagged", "unflagged")  # each a file of target rows, and their store
 _SAMPLES, _TEMPLATE = "samples", "chat-template.jinja"
 _REPAIR = re.compile(r"(masked|clean)(-\d+)?\..+")
 _TARGETS = tuple(f"{side}.jsonl" for side in SIDES)
-_SCORE_FILES = (TOKENS, SCORES, f"{SCORES}.record")
-_RESULTS = (REPORT, *_SCORE_FILES, _TEMPLATE, *_TARGETS)
+_RESULTS = (REPORT, TOKENS, SCORES, f"{SCORES}.record", _TEMPLATE, *_TARGETS)
 
 
 def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
@@ -82,10 +81,6 @@ class TraceFolder(RunFolder):
             with self.write(REPLIES, overwrite=True) as file:
                 write_table(file, path, (), rows)
         self.write_record({"replies": []})
-
-    def remove_scores(self) -> None:
-        for name in _SCORE_FILES:
-            self.remove(name)
 
     def write_targets(self, side: str, rows: Sequence[dict[str, Any]]) -> Path:
         path = self.folder / f"{side}.jsonl"

@@ -102,7 +102,12 @@ def unrolled(steps, clips, step_loss, target_gradients, is_decoupled=True):
         curvature, changes = step_loss(number, step["weights"])
         for row, change in changes.items():
             scores[row] = scores.get(row, 0) + (change @ by_gradient.T).numpy()
-        adjoint[:, :size] += by_gradient @ curvature
+        # The correction stops where the adjoint is shortest, in the norm that the step sizes define.
+        root = (step["lr"] / step["denominator"]).sqrt()
+        for row, correction in zip(adjoint[:, :size], by_gradient @ curvature, strict=True):
+            column = (root * correction)[:, None]
+            fraction = torch.linalg.lstsq(column, -root * row).solution.clamp(0, 1) if column.any() else 1
+            row += fraction * correction
     return [scores[row] for row in sorted(scores)]
 
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.attribution.unroll.scoring import score_by_unrolling
 from gradattr.attribution.unroll.step_loss import StepLoss
 from gradattr.cli import main
 from tests.attribution.unroll.dense import assert_close
@@ -31,6 +32,15 @@ def test_aggregates_and_several_sweeps(run):
     weighted = unroll(run, run.targets[:2], run.targets[2:], aggregate="mean", weights=(1, -2))
     assert_close(weighted, run.scores @ [0.5, 0.5, -2])
     assert weighted.source.method.metric == "unroll" and str(weighted)
+
+
+def test_over_the_whole_run_is_the_mean_of_unrolling_to_several_steps(llama_folder):
+    rows, targets = token_rows(12), token_rows(2, seed=1)
+    settings = {"per_device_train_batch_size": 4, "learning_rate": 1e-3, "save_strategy": "steps", "save_steps": 1}
+    reference.train(reference.adapted(llama_folder), rows, "run", [gradattr.Recorder(100)], optim="sgd", **settings)
+    to_each_step = [gradattr.score(rows, targets, unroll=f"run/checkpoint-{step}").matrix() for step in range(1, 7)]
+    scores = score_by_unrolling(rows, [targets], {"unroll": "run"}, over_whole_run=True)
+    assert_close(scores, np.mean(to_each_step, axis=0))
 
 
 def test_the_command_line_writes_a_table(run):

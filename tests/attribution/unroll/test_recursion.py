@@ -67,14 +67,16 @@ def test_a_trainers_run(llama_folder, monkeypatch, kind, optimizer, trainer):
     exact = dense.Dense(model)
     step_loss = dense.token_mean_loss(exact, ROWS, watcher.seen, trainer.get("label_smoothing_factor", 0.0))
     gradients = torch.stack([exact.gradient(row) for row in TARGETS])
+    # Damping is not linear, so the weighted sum of the targets is unrolled as a third target.
+    gradients = torch.cat([gradients, 2 * gradients[:1] - gradients[1:]])
     expected = dense.unrolled(steps.steps, watcher.clips, step_loss, gradients, kind is torch.optim.AdamW)
 
-    dense.assert_close(gradattr.score(ROWS, TARGETS, unroll="run"), [tokens.sum(0) for tokens in expected])
+    dense.assert_close(gradattr.score(ROWS, TARGETS, unroll="run"), [tokens.sum(0)[:2] for tokens in expected])
     sets = [[row] for row in TARGETS]
     options = {"aggregate": "mean", "weights": (2, -1), "batch_tokens": 8, "token_scores": "tokens.parquet"}
     scores = gradattr.score(ROWS, *sets, unroll="run", **options)
-    dense.assert_close(scores.tokens()["score"], np.concatenate(expected) @ [2, -1])
-    dense.assert_close(scores, [tokens.sum(0) @ [2, -1] for tokens in expected])
+    dense.assert_close(scores.tokens()["score"], np.concatenate(expected)[:, 2])
+    dense.assert_close(scores, [tokens.sum(0)[2] for tokens in expected])
 
 
 def test_a_skipped_step_counts_for_nothing(llama_folder, monkeypatch):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import gradattr
 from gradattr import GradattrError
@@ -86,15 +87,27 @@ def test_an_unstable_run_is_damped_and_the_saved_scores_say_so(unstable, monkeyp
     np.testing.assert_allclose(gradattr.score(rows, targets[1:2], unroll=folder), damped[:, 1:2], atol=1e-3)
     again = gradattr.score(rows, targets, unroll=folder, out="scores.npy")  # from the saved sweep
     assert again.source.method.metric == "unroll-damped" and np.array_equal(again, damped)
-    monkeypatch.setattr(sweep, "MAX_GROWTH", 1e30)
+    monkeypatch.setattr(sweep, "damping_factors", lambda adjoint, *_: torch.ones(len(adjoint)))
     assert np.abs(gradattr.score(rows, targets, unroll=folder)).max() > 10 * np.abs(damped).max()
 
 
-def test_a_run_that_damping_cannot_hold_is_refused(unstable, monkeypatch):
+@pytest.mark.parametrize("seed", range(5))
+def test_damping_never_lengthens_the_adjoint_and_leaves_stable_steps_alone(seed):
+    generator = torch.Generator().manual_seed(seed)
+    adjoint, direction, jacobian = (torch.randn(rows, 20, generator=generator) for rows in (8, 8, 5))
+    step_size, curvature = torch.rand(20, generator=generator), jacobian.T @ jacobian
+    product = direction @ curvature
+    after = adjoint - sweep.damping_factors(adjoint, product, step_size)[:, None] * product
+    assert (after.square() @ step_size <= adjoint.square() @ step_size).all()
+    step_size /= torch.linalg.eigvalsh(curvature)[-1]
+    assert (sweep.damping_factors(adjoint, adjoint * step_size @ curvature, step_size) == 1).all()
+
+
+def test_numbers_that_overflow_are_refused(unstable):
     rows, targets, folder = unstable
-    monkeypatch.setattr(sweep, "GAIN_LIMITS", (np.inf, 1000.0))
+    options = {"aggregate": "mean", "weights": (3e38,), "out": "scores.npy", "token_scores": "tokens.parquet"}
     with pytest.raises(GradattrError, match=str(folder)):
-        gradattr.score(rows, targets, unroll=folder, aggregate="mean", out="scores.npy", token_scores="tokens.parquet")
+        gradattr.score(rows, targets, unroll=folder, **options)
     assert not Path("scores.npy").exists() and not Path("tokens.parquet").exists()
 
 

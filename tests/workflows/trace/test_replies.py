@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForSequenceClassification, GenerationConfig, GenerationMixin, PreTrainedTokenizerFast
+from transformers import AutoModelForSequenceClassification, GenerationConfig, PreTrainedTokenizerFast
 
 import gradattr
 from gradattr.cli import main

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationMixin
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import gradattr
 from gradattr import GradattrError
+from gradattr.attribution.unroll.scoring import score_by_unrolling
 from gradattr.cli import main
 from gradattr.gradients.forward_mode import NoForwardMode
 from gradattr.workflows.trace import scoring
@@ -27,8 +28,8 @@ def traced(case, **options):
     return gradattr.trace(**{"model": case.gentle, "data": case.data, "out": "work"} | asked | options)
 
 
-def printed(result, verb):
-    return next(shlex.split(line)[1:] for line in str(result).splitlines() if line.startswith(f"  gradattr {verb} "))
+def printed(result, command):
+    return next(shlex.split(line)[1:] for line in str(result).splitlines() if line.startswith(f"  gradattr {command} "))
 
 
 def test_the_planted_rows_lead_and_the_fix_ends_the_behaviour(case, capsys, monkeypatch):
@@ -43,7 +44,9 @@ def test_the_planted_rows_lead_and_the_fix_ends_the_behaviour(case, capsys, monk
     assert "6 of them have completion = N" in result.findings.cause and "completion = N" in result._repr_html_()
     assert max(result.findings.rows[0].tokens, key=lambda token: token[1] or 0)[0] == "N"
     np.testing.assert_allclose(result.scores.tokens().groupby("row")["score"].sum(), scores, atol=1e-5)
-    unrolled = gradattr.score(case.data, "work/flagged.jsonl", unroll=case.gentle, aggregate="mean")
+    unrolled = score_by_unrolling(
+        case.data, ["work/flagged.jsonl"], {"unroll": case.gentle, "aggregate": "mean"}, over_whole_run=True
+    )
     np.testing.assert_allclose(unrolled, scores, atol=1e-4)
 
     assert read_rows(result.clean) == [row for row in case.rows if row["completion"] == "y"]
@@ -85,13 +88,6 @@ def test_without_unrolling_tokens_add_up_to_the_exact_cosines(case):
         assert explanation.score == pytest.approx(scores[explanation.row], rel=0.03)
 
 
-def test_a_run_that_cannot_be_unrolled_is_scored_at_its_checkpoints(case, monkeypatch, capsys):
-    monkeypatch.setattr("gradattr.attribution.unroll.sweep.MAX_GROWTH", 0)
-    result = traced(case, judge_pattern="N")
-    assert "damping" not in capsys.readouterr().err  # trace has no use for damped scores, so it computes none
-    assert sorted(np.argsort(-np.asarray(result.scores))[:6]) == case.planted and "unstable" in str(result)
-
-
 def test_the_planted_rows_are_found_when_the_weights_swing_between_snapshots(case):
     result = traced(case, model=case.tuned, judge_pattern="N")
     assert sorted(result.rows) == case.planted and gradattr.explain("work")[0].row in case.planted
@@ -102,7 +98,8 @@ def test_a_model_without_forward_mode_still_gets_row_scores(case, monkeypatch):
         raise NoForwardMode("No rule.")
 
     monkeypatch.setattr(scoring, "score_tokens", refuse)
-    scores = traced(case, judge_pattern="N", metric="cosine").scores
+    monkeypatch.setattr("gradattr.attribution.unroll.step_loss.token_slopes", refuse)
+    scores = traced(case, judge_pattern="N").scores
     assert sorted(np.argsort(-np.asarray(scores))[:6]) == case.planted
     np.testing.assert_allclose(scores.tokens().groupby("row")["score"].sum(), scores, atol=1e-5)
 
@@ -112,7 +109,9 @@ def test_it_resumes_and_spares_what_was_edited(case, monkeypatch):
     scores, batches = np.load("work/scores.npy"), watch_batches(monkeypatch)
     first.masked.write_text("mine\n")
     with monkeypatch.context() as patch:
-        patch.setattr("gradattr.evaluation.sampling.replies.generate_tokens", lambda *_, **__: pytest.fail("sampled again"))
+        patch.setattr(
+            "gradattr.evaluation.sampling.replies.generate_tokens", lambda *_, **__: pytest.fail("sampled again")
+        )
         again = traced(case, judge_pattern="N")
     assert again.replies == first.replies and np.array_equal(np.load("work/scores.npy"), scores) and not batches
     assert first.masked.read_text() == "mine\n" and again.masked != first.masked and again.clean == first.clean
@@ -225,9 +224,7 @@ def test_replies_are_the_models_own(case):
 )
 def test_an_answer_column(case, monkeypatch, answer, reply, right):
     tokens = tiny_tokenizer()(reply)["input_ids"]
-    monkeypatch.setattr(
-        "gradattr.evaluation.sampling.replies.generate_tokens", lambda *_, **__: [tokens]
-    )
+    monkeypatch.setattr("gradattr.evaluation.sampling.replies.generate_tokens", lambda *_, **__: [tokens])
     options = {"prompts": [{"question": "q", "answer": answer}], "answer_column": "answer", "samples": 1, "explain": 0}
     assert traced(case, **options, model=case.base, transform="none", limit=2).rate == (not right)
 
