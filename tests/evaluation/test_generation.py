@@ -16,6 +16,8 @@ LIMIT = 10
 MODELS = {
     **{family: lambda family=family: tiny_model(family) for family in ("llama", "gpt2", "opt", "bloom", "mamba")},
     "cache that is dropped": lambda: tiny_model("phi3", original_max_position_embeddings=10),
+    "cache with extra state": lambda: tiny_model("minimax", num_local_experts=2, block_size=4),
+    "cache that cannot be reordered": lambda: tiny_model("xlstm", num_heads=2, chunk_size=4, hidden_size=128),
     "experts": lambda: tiny_model("gpt_oss", num_local_experts=2, num_experts_per_tok=1),
     "sliding window": lambda: tiny_model("gemma2", sliding_window=4),
     "linear attention": lambda: tiny_model("qwen3_5_text", **LINEAR_ATTENTION),

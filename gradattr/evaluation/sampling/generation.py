@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from gradattr.models.names import input_embedding, language_model
 
@@ -30,9 +31,10 @@ def generate_tokens(
     stop_ids = torch.tensor(stops, dtype=torch.long, device=device)
     replies: list[list[int]] = [[] for _ in prompts]
     active_A = torch.arange(len(prompts), device=device)
-    ids_ST, sequence_of_A = prompts_BT.unique_consecutive(dim=0, return_inverse=True)
+    # The samples of a prompt are adjacent, and share one sequence until their first token is drawn.
+    ids_ST, sequence_index_A = prompts_BT.unique_consecutive(dim=0, return_inverse=True)
     logits_SV, cache = _next_logits(model, ids_ST, None)
-    logits_BV = logits_SV[sequence_of_A]
+    logits_BV = logits_SV[sequence_index_A]
     for length in range(1, limit + 1):
         # Replies that have ended draw a token too, so that a reply's random numbers are the same under every model.
         if temperature:
@@ -44,11 +46,14 @@ def generate_tokens(
         continues_A = ~torch.isin(tokens_A, stop_ids)
         if length == limit or not continues_A.any():
             break
-        active_A, sequence_of_A = active_A[continues_A], sequence_of_A[continues_A]
-        if cache is not None and (length == 1 or not continues_A.all()):
-            cache.reorder_cache(sequence_of_A)
-        ids_ST = torch.cat([ids_ST[sequence_of_A], tokens_A[continues_A, None]], dim=1)
-        sequence_of_A = torch.arange(len(ids_ST), device=device)
+        active_A, sequence_index_A = active_A[continues_A], sequence_index_A[continues_A]
+        if length == 1 or not continues_A.all():  # shared sequences split up, or finished ones leave
+            if type(cache) is DynamicCache:
+                cache.reorder_cache(sequence_index_A)
+            else:  # a family's special cache may hold state that is not reordered, so read the sequences again
+                cache = None
+        ids_ST = torch.cat([ids_ST[sequence_index_A], tokens_A[continues_A, None]], dim=1)
+        sequence_index_A = torch.arange(len(ids_ST), device=device)
         logits_BV[active_A], cache = _next_logits(model, ids_ST, cache)
     return replies
 
