@@ -22,13 +22,14 @@ _CONTENT_KEYS = {
 _METADATA_KEYS = {normalize_name(key) for key in ("type", "id", "tool_use_id", "cache_control")}
 
 
-def search_text_of(rows: Rows, row: Row, collected: Collection[str]) -> str:
-    """Return a row's text. `collected` names the columns that a store was made from; if empty, all are used."""
-    cells = [_parse_messages(row.values[column]) for column in sorted(_text_columns(rows, row, collected))]
-    seen, texts = {cell for cell in cells if isinstance(cell, str)}, []
+def search_text_of(rows: Rows, row: Row, store_columns: Collection[str]) -> str:
+    """Return a row's text. `store_columns` names those that a store was made from; if empty, all are used."""
+    cells = [_parse_messages(row.values[column]) for column in sorted(_text_columns(rows, row, store_columns))]
+    seen = {cell for cell in cells if isinstance(cell, str)}
+    texts = []
     for cell in cells:
         cell_texts = list(_texts(cell))
-        # Both sides of a pair may repeat its prompt, which should count once.
+        # In a preference pair, both lists of messages may repeat the prompt, which should count once.
         if isinstance(cell, (list, tuple)) and cell and isinstance(cell[0], dict):
             cell_texts = [text for text in cell_texts if text not in seen]
             seen.update(cell_texts)
@@ -36,20 +37,21 @@ def search_text_of(rows: Rows, row: Row, collected: Collection[str]) -> str:
     return " ".join(texts)
 
 
-def _text_columns(rows: Rows, row: Row, collected: Collection[str]) -> list[str]:
-    if collected:
-        with suppress(BadRow), capture_notes():
+def _text_columns(rows: Rows, row: Row, store_columns: Collection[str]) -> list[str]:
+    if store_columns:
+        with suppress(BadRow), capture_notes():  # a row that cannot be parsed falls back to the column names
             shape = rows.shape(row)
-            shared = [column for part, column in shape.extras.items() if part in CHAT_SETTINGS]
-            return [column for column in shape.used if column not in shared]
+            settings = [column for purpose, column in shape.extras.items() if purpose in CHAT_SETTINGS]
+            return [column for column in shape.used if column not in settings]
     return [
         name
         for name in row.values
-        if (name in collected or not collected) and normalize_name(name) not in CHAT_SETTINGS
+        if (not store_columns or name in store_columns) and normalize_name(name) not in CHAT_SETTINGS
     ]
 
 
 def _parse_messages(cell: Any) -> Any:
+    """Decode messages that are stored as a string, as in a CSV file. Any other cell is returned as it is."""
     with suppress(BadRow):
         return parse_structured(cell, "") if holds_messages(cell) else cell
     return cell

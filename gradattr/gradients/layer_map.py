@@ -1,8 +1,12 @@
 """Chooses how the per-example gradient of each selected parameter is computed. It runs once for each model.
 
-No model is trusted because of its name. A parameter gets a layer rule only if autograd's graph shows that it is used
-nowhere else, and if one layer of its kind agrees with autograd on the probe batch. Fused experts and per-row copies
-are checked likewise. Any parameter that remains needs plain autograd, and the rows then run one at a time.
+The choice comes from running the model on a tiny fixed batch (the probe batch), and never from its name. There are
+four methods, and the first three are checked against autograd:
+
+- a rule (rules.py) computes the gradient from a layer's input and output gradient, if only that layer uses the weight;
+- fused mixture-of-experts layers get a forward pass that exposes each token's routing (experts.py);
+- a parameter without a rule is given one copy for each row (copies.py);
+- any other needs plain autograd, and the rows then run one at a time.
 """
 
 import dataclasses
@@ -78,27 +82,27 @@ def map_layers(forward: ForwardPass, selection: SelectedParameters) -> LayerMap:
     handled = {*unreached.values(), *copies.weights}
     reasons = {name: reason for name, reason in reasons.items() if name not in handled}
 
-    holders = Counter(selection.locations.values())
+    layers_holding = Counter(selection.locations.values())
     usable_experts = []
     for layer in experts:
         # `Experts.forward` detaches the weights, so any use that autograd saw is somewhere else.
-        if any(uses[name] or holders[name] > 1 for name in layer.names.values()):
+        if any(uses[name] or layers_holding[name] > 1 for name in layer.names.values()):
             reasons |= dict.fromkeys(layer.names.values(), _USED_OUTSIDE)
         else:
             usable_experts.append(layer)
 
     repeated = {name for name in calls if calls[name] > 1}
-    # The head runs once for each part of the logits.
+    # Only the output head has the layout "labelled". It runs once for each chunk of the logits.
     repeated |= {name for hooked in hooked_layers if hooked.layout == "labelled" for name in hooked.names.values()}
     layer_map = LayerMap(forward, hooked_layers, frozenset(repeated), reasons, usable_experts, copies, unreached)
-    # Experts that are separate layers need autograd, and the probe batch reaches only some of them.
+    # If autograd is needed anyway, it also takes the unreached parameters. They may be experts that other rows reach.
     return layer_map.with_autograd_for_unreached() if reasons else layer_map
 
 
 def _handle_parameters_without_rule(
     forward: ForwardPass, selection: SelectedParameters, no_rule: Mapping[Location, str], uses: Counter[str]
 ) -> tuple[dict[Location, str], RowCopies]:
-    """Return those of these parameters that text does not reach, and per-row copies of the others if they work."""
+    """Return those of `no_rule` that the probe batch does not use, and per-row copies of the others if they work."""
     # Both need `substitute_parameters`, and FSDP1 replaces the same attributes itself.
     if not no_rule or fsdp1_units(forward.model):
         return {}, RowCopies()
@@ -145,7 +149,7 @@ def _find_failing_layers(forward: ForwardPass, hooked_layers: list[HookedLayer])
 def _trace_layers(
     forward: ForwardPass, selection: SelectedParameters
 ) -> tuple[list[HookedLayer], Counter[str], Counter[str]]:
-    """Return the layers that can be hooked, how often they use each parameter, and how often autograd does."""
+    """Return the layers that can be hooked, and for each parameter their calls and its uses in autograd's graph."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in selection.parameters.items()}
     layouts: dict[nn.Module, list[Layout | None]] = defaultdict(list)
 
@@ -171,7 +175,7 @@ def _trace_layers(
                 hooks.enter_context(
                     layer.register_forward_hook(partial(record, hooked), with_kwargs=True, prepend=True)
                 )
-            if any(weight.element_size() == 1 for weight in layer.parameters(recurse=False)):
+            if any(weight.element_size() == 1 for weight in layer.parameters(recurse=False)):  # quantized
                 hooks.enter_context(layer.register_forward_hook(partial(_check_passes_gradient, canonical_name(path))))
         for parameter in selection.parameters.values():
             parameter.requires_grad_()
@@ -187,7 +191,7 @@ def _trace_layers(
     if fsdp1_units(forward.model):
         # FSDP1's weights are views of one flat tensor, so they do not appear in autograd's graph.
         for name in find_uses_outside_layers(forward, selection.locations):
-            uses[name] = calls[name] + 1
+            uses[name] = calls[name] + 1  # more uses than calls means that it is used outside its layer
     return hooked_layers, calls, uses
 
 

@@ -1,9 +1,10 @@
 """Copies a store to float32 .npy files, for `gradattr export` and at the end of `collect --out NAME.npy`.
 
-A .npy file holds one array, so each dimension and checkpoint gets its own file. Everything else that the store knows,
+A .npy file holds one array, so each --proj-dim and checkpoint gets a separate file. Everything else in the store,
 such as its header and each row's loss, goes into a record beside that file (see array_record.py).
 """
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -27,13 +28,14 @@ def export_store(store: Store, out: Path, dim: int | None, overwrite: bool) -> S
     count = checkpoint_count(store)
     paths = [checkpoint_path(out, checkpoint, count) for checkpoint in range(count)]
     sources = [store.checkpoint(checkpoint).path for checkpoint in range(count)]
+    shape_of_all_files = count, len(store), dim  # for the check of free disk space
 
-    # Every file is checked before the first is written. --overwrite gives up only the one that --out names.
+    # Every file is checked before the first is written. --overwrite applies only to the one that --out names.
     for path in paths:
-        if path != out and path.exists() and not is_unchanged_array(path):
+        if path != out and os.path.lexists(path) and not is_unchanged_array(path):
             raise not_owned_error(path)
         with protect_inputs(sources):
-            prepare_array(path, (count, len(store), dim), overwrite, manifest_of(store))
+            prepare_array(path, shape_of_all_files, overwrite, manifest_of(store))
     for checkpoint, path in enumerate(paths):
         with wrap_os_errors(path):
             export_array(store, dim, checkpoint, path)
@@ -42,7 +44,10 @@ def export_store(store: Store, out: Path, dim: int | None, overwrite: bool) -> S
 
 
 def export_array(store: Store, dim: int, checkpoint: int, path: Path, scratch: Path | None = None) -> None:
-    """Write the vectors of one dimension and checkpoint to `path`, and their record beside it."""
+    """Write the vectors of one dimension and checkpoint to `path`, and their record beside it.
+
+    Temporary files go in the folder `scratch`, or else beside `path`.
+    """
     source = store.checkpoint(checkpoint)
     manifest, rows = manifest_of(source), shard_rows_of(source)
     assert manifest and rows
@@ -50,8 +55,8 @@ def export_array(store: Store, dim: int, checkpoint: int, path: Path, scratch: P
 
     description = manifest.to_json() | {
         "checkpoint": rows.checkpoint,
-        "attached": manifest.attachments_digest_for(first_shard),
-        # Opening the last checkpoint's file opens the whole series.
+        "attached": manifest.attachments_digest_for(first_shard),  # identifies the transform's saved tensors
+        # Opening the last checkpoint's file opens all checkpoints.
         "series": checkpoint > 0 and checkpoint == checkpoint_count(store) - 1,
     }
 

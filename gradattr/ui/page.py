@@ -21,7 +21,7 @@ def write_page(
         "page.html",
         body=template,
         title=title,
-        checksum=CHECKSUM,
+        checksum=CHECKSUM,  # a placeholder that `output_file` fills in, so that later edits can be detected
         version=__version__,
         style=style,
         style_hash=_policy_hash(style),
@@ -40,7 +40,8 @@ def read_assets(*names: str) -> str:
 
 
 def clip(text: str, max_characters: int) -> str:
-    """Spell out control characters and shorten the text. Every string from a user passes through such a limit."""
+    """Spell out control characters and shorten the text. Apply it to the user's text, to bound a page's size."""
+    # Cut a huge text before escaping it. Twice the limit is enough, even if all of it is "\r\n".
     text = printable(text[: 2 * max_characters + 2].replace("\r\n", "\n"), keep="\n\t")
     return text if len(text) <= max_characters else text[: max_characters - 1] + "…"
 

@@ -22,12 +22,12 @@ from gradattr.store.number_formats import NUMBER_FORMATS, LowBit, RowBlock, row_
 from gradattr.store.reader import Store, read_norms, read_quantization_errors, read_rows
 from gradattr.store.shard import spans
 
-# The sketch has the errors of a dense random projection, which `python -m benchmarks standard-errors` checks.
+# The projectors that these formulas hold for. `python -m benchmarks standard-errors` checks them for the sketch.
 KNOWN_PROJECTORS = ("sketch", "rademacher", "none")
 # A group whose mean is within this many errors of the best one's may be the true best.
 _CLOSE_ERRORS = 3
 
-_BlockReader = Callable[[], Iterator[RowBlock]]
+_BlockReader = Callable[[], Iterator[RowBlock]]  # each call reads the targets from the start
 
 
 class _TrainRows(NamedTuple):
@@ -35,7 +35,7 @@ class _TrainRows(NamedTuple):
 
     vectors: np.ndarray
     norms: np.ndarray  # [rows, 1], before quantization
-    roundings: np.ndarray  # [rows, 1]: the quantization error, relative to the norm
+    quant_errors: np.ndarray  # [rows, 1]: the quantization error, relative to the norm
 
 
 def max_normal_bound(draws: int) -> float:
@@ -44,10 +44,10 @@ def max_normal_bound(draws: int) -> float:
 
 
 class StandardErrors:
-    """The `errors` function of a `ScoreSource` that compares stores.
+    """Computes the standard errors of scores between stores. An instance is called as `ScoreSource.errors`.
 
-    `normalize` is true for cosines. `target_sets` is indexed by checkpoint and then by set. `groups` and `weights` have
-    one entry for each set, and are empty without an aggregate.
+    `normalize` is true for cosines. A target set is one store of targets, and `target_sets` is indexed by checkpoint
+    and then by set. `groups` and `weights` have one entry for each set, and are empty without --aggregate.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class StandardErrors:
         return read_norms(self._checkpoints[0].train, self._dim), target_norms
 
     @cached_property
-    def _roundings(self) -> list[np.ndarray]:
+    def _quant_errors(self) -> list[np.ndarray]:
         return [read_quantization_errors(checkpoint.train, self._dim) for checkpoint in self._checkpoints]
 
     @cached_property
@@ -96,30 +96,31 @@ class StandardErrors:
     def _read_rows(self, checkpoint: int, rows: np.ndarray) -> _TrainRows:
         block = read_rows(self._checkpoints[checkpoint].train, self._dim, rows)
         norms = np.ones(len(rows)) if self._normalize else block.norms
-        return _TrainRows(as_float64(block, self._normalize), norms[:, None], self._roundings[checkpoint][rows, None])
+        return _TrainRows(
+            as_float64(block, self._normalize), norms[:, None], self._quant_errors[checkpoint][rows, None]
+        )
 
-    def _sine_squared(self, cosines: np.ndarray, roundings: np.ndarray) -> np.ndarray:
+    def _sine_squared(self, cosines: np.ndarray, quant_errors: np.ndarray) -> np.ndarray:
         """Return 1 - cos^2, plus a margin, because quantization can push a cosine that is near 1 all the way to 1."""
-        return np.maximum(1 - cosines**2, 0) + 4 * roundings**2 / self._dim
+        return np.maximum(1 - cosines**2, 0) + 4 * quant_errors**2 / self._dim
 
     def _closed_form_errors(self, rows: np.ndarray, columns: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """Return the errors of scores that each compare one row with one target at one checkpoint."""
         norms = np.ones(1) if self._normalize else np.outer(self._norms[0][rows], self._norms[1][columns])
         errors = 1 - scores**2 if self._normalize else np.hypot(norms, scores)
-        roundings = self._roundings[0][rows, None]
-        if roundings.any():
-            sines = np.sqrt(self._sine_squared(_divide_or_zero(scores, norms), roundings))
-            errors = np.hypot(errors, norms * roundings * sines)
+        quant_errors = self._quant_errors[0][rows, None]
+        if quant_errors.any():
+            sines = np.sqrt(self._sine_squared(_divide_or_zero(scores, norms), quant_errors))
+            errors = np.hypot(errors, norms * quant_errors * sines)
         return errors / np.sqrt(self._dim)
 
     def _column_errors(self, train_rows: list[_TrainRows], column: int) -> np.ndarray:
         """Return the errors of one target's scores, which are averaged over checkpoints."""
         index = int(self._set_starts.searchsorted(column, "right")) - 1
         row = np.array([column - self._set_starts[index]])
-        targets = [
-            partial(iter, [read_rows(checkpoint.targets[index], self._dim, row)]) for checkpoint in self._checkpoints
-        ]
-        terms, _ = self._error_terms(train_rows, targets, one_group_per_target(np.ones(1, bool)))
+        blocks = [read_rows(checkpoint.targets[index], self._dim, row) for checkpoint in self._checkpoints]
+        readers = [partial(iter, [block]) for block in blocks]  # each yields only this target
+        terms, _ = self._error_terms(train_rows, readers, one_group_per_target(np.ones(1, bool)))
         return row_norms(terms)
 
     def _aggregate_errors(self, train_rows: list[_TrainRows]) -> np.ndarray:
@@ -165,13 +166,13 @@ class StandardErrors:
             score, row_vectors = parts.sum(axis=1, keepdims=True), rows.vectors
             if _holds_only_signs(checkpoint.train):  # with more bits, the stored row is close enough to the true one
                 signs = _divide_or_zero(rows.vectors, rows.norms)
-                row_vectors = self._impute_magnitudes(signs, rows.roundings, target)
+                row_vectors = self._impute_magnitudes(signs, rows.quant_errors, target)
                 terms += score * row_vectors * (row_vectors - signs)  # the error of the row's scale
             if self._normalize:
                 terms -= score / 2 * row_vectors**2
         return terms - terms.mean(axis=1, keepdims=True), means
 
-    def _impute_magnitudes(self, signs: np.ndarray, roundings: np.ndarray, target: np.ndarray) -> np.ndarray:
+    def _impute_magnitudes(self, signs: np.ndarray, quant_errors: np.ndarray, target: np.ndarray) -> np.ndarray:
         """Return plausible unit rows for a 1-bit store, which kept only the signs of their coordinates.
 
         The magnitudes are those of Gaussian vectors with the same cosine to the target. They matter only to the extent
@@ -179,7 +180,7 @@ class StandardErrors:
         """
         direction = _divide_or_zero(target, np.linalg.norm(target, axis=1, keepdims=True))
         cosines = np.einsum("nk,nk->n", signs, direction)[:, None]
-        sines = np.sqrt(self._sine_squared(cosines, roundings))
+        sines = np.sqrt(self._sine_squared(cosines, quant_errors))
         return np.copysign(cosines * direction + sines * self._gaussian_draws, signs)
 
 
