@@ -88,9 +88,11 @@ def watch_fused_blocks(monkeypatch, before=lambda: None):
     return counts
 
 
-def options_of(verb):
+def options_of(command):
     """Each option's flag, or None if it is for Python alone: the list that help and signatures are checked against."""
-    return {item.key: None if item.python_only else flag(item.key) for item in declared_options(COMMAND_OPTIONS[verb])}
+    return {
+        item.key: None if item.python_only else flag(item.key) for item in declared_options(COMMAND_OPTIONS[command])
+    }
 
 
 def collect_values(**given):
@@ -99,5 +101,5 @@ def collect_values(**given):
 
 
 def step_values(recipe, **given):
-    """The options that `run` would hand to each verb, which need not be fit to run on a CPU."""
+    """The options that `run` would hand to each command, which need not be fit to run on a CPU."""
     return read_steps(recipe, given).values

@@ -133,10 +133,10 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_commands_use_flags_that_their_verb_has(page, capsys):
+def test_commands_use_only_flags_that_they_have(page, capsys):
     for words in (words for block in code_blocks(page, "bash") for words in commands(block) if "gradattr" in words):
-        verb, *rest = words[words.index("gradattr") + 1 :]
-        main([verb, "--help-all"])
+        name, *rest = words[words.index("gradattr") + 1 :]
+        main([name, "--help-all"])
         offered = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
         assert {word for word in rest if word.startswith("--")} <= offered, words
 

@@ -29,7 +29,7 @@ def tiny_model(family="llama", seed=0, **settings):
     """Every parameter is random, norms and biases too, so that no mistake hides behind a 0 or a 1."""
     shared = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     shared |= {"pad_token_id": 2, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 512}
-    own = {
+    by_family = {
         "gpt2": {},
         "bloom": {},
         "gpt_neox": {"intermediate_size": 48},
@@ -37,7 +37,7 @@ def tiny_model(family="llama", seed=0, **settings):
     }.get(family, {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shared | own | settings))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shared | by_family | settings))
         for parameter in model.parameters():
             parameter.data += 0.1 * torch.randn_like(parameter)
     return model.eval()

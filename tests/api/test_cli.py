@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -137,18 +138,10 @@ def test_short_help_shows_few_flags_and_examples_that_parse(capsys, monkeypatch,
 @pytest.mark.parametrize(
     ("options", "as_flag", "as_keyword"),
     [
-        ({"proj_dim": "0"}, "--proj-dim must be at least 1", "proj_dim= must be at least 1"),
-        (
-            {"ekfac_rows": "4"},
-            "--ekfac-rows is used only by --transform ekfac",
-            'ekfac_rows= is used only by transform="ekfac"',
-        ),
+        ({"proj_dim": "0"}, r"--proj-dim .*\b1\b", r"proj_dim= .*\b1\b"),
+        ({"ekfac_rows": "4"}, "--ekfac-rows .*--transform ekfac", 'ekfac_rows= .*transform="ekfac"'),
         ({"out": "rows.jsonl.npy"}, "--overwrite", "overwrite=True"),
-        (
-            {"seed": "one --limit"},
-            "--seed must be a whole number, not 'one --limit'",
-            "seed= must be a whole number, not 'one --limit'",
-        ),
+        ({"seed": "one --limit"}, "--seed .*'one --limit'", "seed= .*'one --limit'"),
     ],
     ids=["a value", "a choice", "a switch", "quoted text"],
 )
@@ -158,10 +151,9 @@ def test_one_fault_names_a_flag_on_the_command_line_and_a_keyword_in_python(
     options = {"model": llama_folder, "data": "rows.jsonl"} | options
     if "out" in options:
         gradattr.collect(**options, seed=1)
-    assert as_flag in refusal(capsys, "collect", *(f"--{key}={value}" for key, value in options.items()))
-    with pytest.raises(gradattr.GradattrError) as refused:
+    assert re.search(as_flag, refusal(capsys, "collect", *(f"--{key}={value}" for key, value in options.items())))
+    with pytest.raises(gradattr.GradattrError, match=as_keyword):
         gradattr.collect(**options)
-    assert as_keyword in str(refused.value)
 
 
 def test_a_whole_command_in_an_error_keeps_its_flags(llama_folder):

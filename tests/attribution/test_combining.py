@@ -1,5 +1,6 @@
 """Checkpoints, groups and sets, in the order in which they combine."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,7 @@ def test_weights_are_equal_only_if_no_rate_is_known(capsys):
     )
     result = gradattr.score(store, store)
     assert np.allclose(result, np.mean([reference(values, values) for values in rows], 0), atol=1e-6)
-    assert "equal weights" in capsys.readouterr().err and "at 2 checkpoints (weights 0.5, 0.5)" in str(result)
+    assert re.search("checkpoint.weights", capsys.readouterr().err) and "0.5, 0.5" in str(result)
 
 
 def test_a_missing_or_unknown_checkpoint_is_refused():

@@ -70,7 +70,7 @@ class Touches:
 
 @pytest.mark.parametrize(
     "content, message",
-    [(Touches(), "never loads"), ({"a": torch.ones(2)}, "one dense tensor"), (torch.ones(2, 2, 2), "has shape")],
+    [(Touches(), "x.pt.*torch.save"), ({"a": torch.ones(2)}, "x.pt.*dense"), (torch.ones(2, 2, 2), "x.pt.*2, 2, 2")],
 )
 def test_other_torch_files_are_refused(content, message):
     torch.save(content, "x.pt")

@@ -10,6 +10,7 @@ from gradattr import GradattrError
 from gradattr.cli import main
 from gradattr.data import RowFlag
 from tests.attribution.support import limit_blocks
+from tests.printed import numbers_in
 from tests.store.making import collect, flip_byte, hashes_for, make_header, snapshot, store_of, vectors_for
 
 
@@ -19,23 +20,22 @@ def test_the_listing(capsys):
     store_of("target.npy", [[1, 0], [1, 0]], flags=[0, RowFlag.BAD_INPUT], texts=["the question", "broken"])
     main(["score", "train.npy", "target.npy", "--top-k", "2"])
     printed = capsys.readouterr()
-    assert printed.out.splitlines() == [
-        "Cosine scores of 4 training rows against 2 targets, from 2 dimensions.",
-        "Higher means that training on the row lowers the target's loss more. Rows count from 0.",
-        "The number after ± is the standard error that the projection adds.",
-        "Not ranked: 1 training row with no gradient.",
-        "",
+    summary, first, second = (part.splitlines() for part in printed.out.split("\n\n"))
+    title, meaning, errors, unranked = summary
+    assert "Cosine" in title and numbers_in(title) == [4, 2, 2]  # rows, targets and dimensions
+    assert "lowers" in meaning and "±" in errors and numbers_in(unranked) == [1]
+    *ranking, remark = first
+    assert ranking == [
         "Target 0: the question",
         "  most similar",
         "    +1.0000 exact    row 0  same",
         "    +0.7071 ±0.3536  row 1  near \\x1b[2Jby",
         "  least similar",
         "    -1.0000 exact    row 3  opposite " + "x" * 39 + "...",
-        "  The first place is within the noise: another seed of the projection could put another row there.",
-        "",
-        "Target 1: broken",
-        "  Nothing to rank: this target, or every training row, has no gradient.",
     ]
+    assert "seed" in remark  # another seed could change the first place
+    heading, reason = second
+    assert heading == "Target 1: broken" and "gradient" in reason
     assert not printed.err
 
 
@@ -117,7 +117,7 @@ def test_a_file_of_another_run_is_not_taken_for_a_further_dimension():
         (["b"], {"metric": "self-influence"}, "(?i)self-influence"),
         (["a"], {"checkpoint_weights": "1,2"}, "checkpoint_weights="),
         (["a"], {"checkpoint_weights": "0"}, "checkpoint_weights="),
-        ([np.ones((2, 3))], {}, "a has 8; the target array has 3"),
+        ([np.ones((2, 3))], {}, r"\ba\b.* 8\b.*target array.* 3\b"),
         ([None], {}, "target array"),
         ([[[1], [1, 2]]], {}, "target array"),
         ([["a", "a"]], {}, "target array"),

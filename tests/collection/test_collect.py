@@ -15,6 +15,7 @@ from gradattr import GradattrError
 from gradattr.data import RowFlag
 from tests.collector_internals import interrupt_once, set_limit, watch_batches
 from tests.exact import assert_rows_equal, exact_rows, row_loss, with_lora
+from tests.printed import numbers_in
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer, token_rows
 
 ROWS = token_rows(9)
@@ -155,7 +156,7 @@ def test_like_works_after_model_data_and_store_have_all_moved(tmp_path, kind):
 def test_like_refuses_other_weights_and_tokenizers(tmp_path, llama_folder):
     gradattr.collect(llama_folder, CHATS, proj_dim=16)
     other = save_tiny(tmp_path / "other", seed=1, tie_word_embeddings=True)
-    with pytest.raises(GradattrError, match=r"weights: \w+ .*in train.npy, \w+ .*in this run"):
+    with pytest.raises(GradattrError, match=r"weights: \w+ .*train\.npy, \w+"):
         gradattr.collect(other, CHATS, like="train.npy")
     retemplated = shutil.copytree(llama_folder, tmp_path / "retemplated")
     tiny_tokenizer(chat_template=None).save_pretrained(retemplated)
@@ -194,7 +195,8 @@ def test_dry_run_shows_and_writes_nothing(tmp_path, llama_folder, capsys):
         "Disk needed",
     ):
         assert part in shown
-    assert "Parameters: 6 of the model's 20 tensors, with 9,216 weights" in shown and not list(tmp_path.iterdir())
+    assert [6, 20, 9216] in map(numbers_in, shown.splitlines())  # selected tensors, all tensors, and selected weights
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_bad_row_is_reported_before_the_model_loads_or_kept_on_request(tmp_path, llama_folder):

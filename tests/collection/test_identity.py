@@ -22,7 +22,7 @@ from tests.tiny import CHATML, save_tiny, tiny_model, tiny_tokenizer, token_rows
 
 
 @pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
+def working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     written(Path("rows.jsonl"), jsonl(ROWS))
 
@@ -277,10 +277,10 @@ def test_a_config_with_its_own_code_may_read_any_setting():
     model = tiny_model()
     model.config.__class__ = OwnConfig
     for name in ("silu", "tanh"):
-        model.config.own_activation = name
+        model.config.custom_activation = name
         model.model.layers[0].mlp.act_fn = transformers.activations.ACT2FN[name]
         collect(name, model, of_length(9))
-    with pytest.raises(GradattrError, match="own_activation.*tanh"):
+    with pytest.raises(GradattrError, match="custom_activation.*tanh"):
         gradattr.score("silu", "tanh")
 
 

@@ -113,7 +113,7 @@ def test_one_node_stopping_in_mid_batch_ends_both(llama_folder, nodes, tmp_path,
         os.kill(first.pid, signal.SIGTERM)
     codes, printed = ended(jobs)
     assert all(codes) and "rank" in printed[not failing], printed
-    assert ("Out of memory on row" if failing else "finished rows are kept") in printed[failing], printed
+    assert ("--max-length" if failing else "finished rows are kept") in printed[failing], printed
     cli.main(collect_words(llama_folder, nodes[0] / "rows.jsonl", nodes[0] / "train"))
     assert f"{ROWS - 2} of {ROWS} rows to compute" in capsys.readouterr().err
 

@@ -77,8 +77,8 @@ def test_the_advice_after_running_out_of_memory_resumes(tmp_path):
 
     with model.model.norm.register_forward_hook(exhaust), pytest.raises(gradattr.GradattrError) as refusal:
         gradattr.collect(model, rows, **options)
-    keeping, afresh = str(refusal.value).split("To start again")
-    assert "activation_checkpointing=True" in keeping and "dtype" not in keeping and "overwrite=True" in afresh
+    keeping, afresh = str(refusal.value).split("overwrite=True")
+    assert "activation_checkpointing=True" in keeping and "dtype" not in keeping and "dtype" in afresh
     store = gradattr.collect(model, rows, activation_checkpointing=True, **options)
     assert_rows_equal(np.asarray(store)[:5], exact_rows(model, ROWS))
     assert len(store) == 6

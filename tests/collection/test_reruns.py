@@ -97,7 +97,7 @@ def splitting_special_tokens():
     return {"tokenizer": tokenizer}
 
 
-def with_own_method():
+def with_replaced_method():
     tokenizer = tiny_tokenizer()
     tokenizer.get_chat_template = lambda *_: "x" + CHATML
     return {"tokenizer": tokenizer}
@@ -115,7 +115,7 @@ CHANGES = {
     "a token option": lambda: {"loss_on": "all"},
     "a normalizer": with_normalizer,
     "a switch of the tokenizer": splitting_special_tokens,
-    "a method of the tokenizer": with_own_method,
+    "a method of the tokenizer": with_replaced_method,
     "the context": with_short_context,
 }
 

@@ -135,7 +135,7 @@ def test_saved_token_options_that_cannot_be_read_are_not_ignored(tmp_path):
 
 
 def test_what_is_no_run_is_refused(tmp_path):
-    with pytest.raises(GradattrError, match="no model or adapter"):
+    with pytest.raises(GradattrError, match=f"{tmp_path.name} .*checkpoint-N"):
         gradattr.collect(checkpoints=tmp_path, data=ROWS)
     with pytest.raises(GradattrError, match="adapter=.*checkpoints"):
         gradattr.collect(checkpoints=tmp_path, adapter="a", data=ROWS)

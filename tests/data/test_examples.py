@@ -23,6 +23,7 @@ from gradattr.data import (
     tokenize,
 )
 from tests.data.support import END, examples_of, jsonl, labels_of, read, shared_tokenizer, user, written
+from tests.printed import numbers_in
 from tests.tiny import tiny_model, tiny_tokenizer, token_rows
 
 ROW = {"prompt": "Why?", "completion": "Because"}
@@ -35,7 +36,7 @@ def test_a_row_that_loses_every_label_keeps_its_place(capsys):
     examples = examples_of(rows, context=40)
     assert examples.flags.tolist() == [0, RowFlag.TRUNCATED | RowFlag.NO_LABELS, RowFlag.TRUNCATED]
     assert examples.tokens.tolist() == [32, 40, 40] and examples.labelled.tolist() == [8, 0, 17]
-    assert examples.summary() == "3 rows, 112 tokens (25 labelled); 2 truncated, 1 without labels, 0 bad"
+    assert numbers_in(examples.summary()) == [3, 112, 25, 2, 1, 0]  # rows, tokens, labelled, and each flag
     notes = capsys.readouterr().err
     assert "--max-length" in notes and "<list>, record 2" in notes
     assert [batch.tolist() for batch in plan_batches(examples, np.arange(3), token_budget=99, max_rows=9)] == [[2, 0]]

@@ -226,7 +226,7 @@ def test_faults_are_named(tmp_path, name, content, message):
 
 def test_a_mistyped_name_is_never_taken_for_text(tmp_path):
     path = written(tmp_path / "train.jsonl", jsonl(ROWS))
-    with pytest.raises(GradattrError, match="Did you mean train.jsonl"):
+    with pytest.raises(GradattrError, match="trian.jsonl.*train.jsonl"):
         read([str(path), str(tmp_path / "trian.jsonl")])
 
 

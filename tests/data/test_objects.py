@@ -65,7 +65,7 @@ def test_strings_are_documents():
     assert read(["one two", "three"]) == [{"text": "one two"}, {"text": "three"}]
 
 
-@pytest.mark.parametrize(("source", "message"), [(iter(TRAIN), "iterator"), (TRAIN[0], "a list of rows"), (7, "int")])
+@pytest.mark.parametrize(("source", "message"), [(iter(TRAIN), "iterator"), (TRAIN[0], "<dict>"), (7, "<int>")])
 def test_other_objects_are_refused(source, message):
     with pytest.raises(GradattrError, match=message):
         read(source)
@@ -93,7 +93,7 @@ def test_a_loader_of_ids_alone_has_a_loss_everywhere():
         ({"batch_size": 2, "drop_last": True}, "drops"),
         ({"batch_sampler": BatchSampler(SequentialSampler(range(3)), 2, drop_last=True)}, "leaves out"),
         ({"batch_size": 3, "collate_fn": DataCollatorWithFlattening()}, "pack"),
-        ({"collate_fn": list}, "must give dicts"),
+        ({"collate_fn": list}, "DataLoader.*input_ids"),
     ],
 )
 def test_a_loader_that_loses_the_order_of_rows_is_refused(settings, message):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -45,10 +46,9 @@ def test_system_and_history_columns_come_first():
 
 def test_what_was_recognized_is_printed_once_a_shape(capsys):
     examples_of([{"question": "a", "answer": "b", "id\x1b": 1}] * 2 + [{"text": "c"}])
-    assert capsys.readouterr().err.splitlines() == [
-        "<list>: read as prompt and reply (question, answer); not used: id\\x1b.",
-        "<list>, record 3: read as text (text).",
-    ]
+    first, second = capsys.readouterr().err.splitlines()
+    assert re.match(r"<list>: .*\(question, answer\).* id\\x1b", first)
+    assert re.match(r"<list>, record 3: .*\(text\)", second)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,8 @@ def test_a_span_in_a_document():
 
 
 @pytest.mark.parametrize(
-    ("span", "message"), [("Is", "0 times"), ("o", "2 times"), ([2, 99], "not lie"), ("", "must be"), (None, "missing")]
+    ("span", "message"),
+    [("Is", "0 times"), ("o", "2 times"), ([2, 99], r"\[2, 99\].* 6\b"), ("", "must be"), (None, "missing")],
 )
 def test_a_span_that_names_no_one_place_is_refused(span, message):
     with pytest.raises(GradattrError, match=message):

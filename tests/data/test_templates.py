@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -155,7 +157,7 @@ def test_a_tokenizer_that_escapes_control_tokens_is_not_second_guessed():
     tokenizer = tiny_tokenizer()
     tokenizer.sanitize_control_tokens = True
     assert labels_of({"prompt": "a", "completion": "b"}, tokenizer) == ["b" + END]
-    with pytest.raises(GradattrError, match="would escape"):
+    with pytest.raises(GradattrError, match=f"{re.escape(END)}.*input_ids"):
         examples_of([{"prompt": END, "completion": "b"}], tokenizer)
 
 

@@ -174,7 +174,7 @@ def test_a_tokenizer_that_cannot_be_copied_stays_in_one_process(capsys, spread, 
     expected, _ = outcome(capsys, rows, tokenizer)
     seen = spread()
     actual, printed = outcome(capsys, rows, tokenizer)
-    assert actual == expected and not seen.futures and printed.count("in one process") == 1 and trouble in printed
+    assert actual == expected and not seen.futures and printed.count(trouble) == 1
 
 
 def test_small_files_and_token_ids_start_no_process(monkeypatch):

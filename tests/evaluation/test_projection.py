@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 import gradattr
 from gradattr import GradattrError
 from tests.evaluation import reference
+from tests.printed import numbers_in
 from tests.tiny import token_rows
 
 PAIRS = ~np.eye(8, dtype=bool)
@@ -32,7 +33,8 @@ def test_error_of_each_dimension_against_autograd(options):
         assert estimate.low < estimate.value < estimate.high < 2 * estimate.value
         assert result.largest[dim] == pytest.approx(np.abs(errors).max(), rel=0.01)
     assert result.spread == pytest.approx((exact @ exact.T)[PAIRS].std(), rel=1e-3)
-    assert "between 4 of its 8 rows" in str(gradattr.evaluate("projection", store="store", sample=4))
+    sampled = gradattr.evaluate("projection", store="store", sample=4)
+    assert numbers_in(str(sampled))[:2] == [4, 8]  # rows sampled, and all rows
 
 
 @pytest.mark.parametrize(("transform", "numbers"), [("adam", "float16"), ("rms", "int4"), ("ekfac", "int1")])

@@ -21,6 +21,7 @@ from gradattr.gradients.forward_mode import chunked_attention, token_slopes
 from gradattr.models import load_model, select_parameters
 from gradattr.models.distributed.ranks import ONE_PROCESS
 from gradattr.models.state import freeze_parameters
+from tests.collector_internals import set_limit
 from tests.exact import with_lora
 from tests.tiny import VOCABULARY, save_tiny, tiny_model
 
@@ -188,7 +189,7 @@ def test_a_kernel_without_a_forward_mode_derivative_is_refused(count):
 
 @pytest.mark.parametrize("name", ["lora", "window", "eager"])
 def test_no_tensor_holds_a_whole_attention_matrix_or_all_logits(name, monkeypatch):
-    monkeypatch.setattr("gradattr.gradients.attention._BAND", 16)
+    set_limit(monkeypatch, "queries in a sliding band", 16)
     model, length, sizes = MODELS[name](), 200, []
     ids = np.random.default_rng(0).integers(VOCABULARY, size=(1, length))
     batch = Batch(np.arange(1), ids, ids, np.full(1, length), np.ones(1, np.float32))

@@ -139,7 +139,8 @@ def test_results_have_their_documented_members(files):
     for name, released in EXPECTED["members"].items():
         result, attribute = name.split(".")
         member = getattr(results[result], attribute)
-        if released and not attribute.startswith("_"):
+        # The docs pass a projector's arguments only by position, as `cases.projected` does.
+        if released and not attribute.startswith("_") and not isinstance(results[result], projectors.Projector):
             assert released["defaults"].keys() <= inspect.signature(member).parameters.keys(), name
 
 

@@ -50,7 +50,7 @@ def test_verify_reads_the_other_dimensions_and_bare_arrays(tmp_path):
     flip_byte(tmp_path / "s.4.npy", -1)
     np.save("bare.npy", [[1.0], [np.nan]])
     assert "s.4.npy" in gradattr.info("s.npy") and "a bare array" in gradattr.info("bare.npy")
-    for name, message in (("s.npy", "s.4.npy"), ("bare.npy", "Row 1"), (".", "not a store")):
+    for name, message in (("s.npy", "s.4.npy"), ("bare.npy", "Row 1"), (".", "(--out|out=).*gradattr collect")):
         with pytest.raises(GradattrError, match=message):
             gradattr.info(name, verify=True)
 

@@ -55,7 +55,8 @@ def test_on_cuda_a_new_run_takes_the_checkpoints_precision_and_an_old_one_keeps_
 
     train(half, tmp_path / "old", steps=1)
     monkeypatch.setattr("gradattr.models.load.choose_device", lambda name: torch.device("cuda"))
-    monkeypatch.setattr("gradattr.models.load._has_bfloat16", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
     assert chosen("new") == chosen("old", overwrite=True) == "bfloat16"
     assert chosen("old") == chosen("new", dtype="float32") == "float32"
     assert chosen("new", "cpu") is None

@@ -26,7 +26,7 @@ def test_every_view_of_a_model_s_scores(llama_folder, tmp_path, way):
     best = scores.ends(0).proponents.to_pandas().iloc[0]
     assert (best.name, best.messages, best.score) == (5, rows[5]["messages"], pytest.approx(1, abs=1e-3))
     assert ("<bdi>±" in scores._repr_html_()) == (way == "projected")
-    assert ("No noise band" in gradattr.plot(scores).get_supxlabel()) == (way != "projected")
+    assert ("±" in gradattr.plot(scores).get_supxlabel()) == (way == "projected")
     assert gradattr.plot(scores, "groups", by="topic").axes[0].get_yticklabels()[-1].get_text() == "even (4)"
     report = gradattr.report(scores, out=tmp_path / "report.html")
     assert content_of(report)["rows"]["5"]["fields"] == [

@@ -86,7 +86,7 @@ def test_displays_stay_short_however_much_there_is(tmp_path):
     random = np.random.default_rng(0)
     np.save(tmp_path / "bare.npy", random.normal(size=(400, 8)).astype(np.float32))
     scores = gradattr.score(tmp_path / "bare.npy", random.normal(size=(30, 8)), top_k=150)
-    assert scores._repr_html_().count("<details") == 10 and "The first 10 of 30 targets" in scores._repr_html_()
+    assert scores._repr_html_().count("<details") == 10 and "10 of 30" in scores._repr_html_()
     assert scores.top(29)._repr_html_().count("<tr>") == 101 and "100 of 150" in scores.top(29)._repr_html_()
     assert "400 rows × 8 dimensions" in gradattr.open_store(tmp_path / "bare.npy")._repr_html_()
 

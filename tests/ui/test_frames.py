@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -53,7 +55,7 @@ def test_a_ranking_s_frame_keeps_its_order(corpus):
 def test_moved_data_is_noted_and_other_data_refused(corpus, capsys):
     moved = (corpus.folder / "train.jsonl").rename(corpus.folder / "moved.jsonl")
     assert "note" not in corpus.train.to_pandas()
-    assert "no longer there" in capsys.readouterr().err
+    assert re.search("train.jsonl.*data=", capsys.readouterr().err)
     assert corpus.train.to_pandas(data=moved).note[3] == "note-3-end"
     with pytest.raises(GradattrError, match="jsonl"):
         corpus.train.to_pandas(data=write_rows(corpus.folder / "other.jsonl", corpus.rows[::-1]))

@@ -8,6 +8,7 @@ from scipy.stats import spearmanr
 import gradattr
 from gradattr import GradattrError
 from tests.attribution.support import reference
+from tests.printed import numbers_in
 from tests.ui.cases import DIM, EMPTY_ROW, SOURCES, store_of_rows
 
 KINDS = ("distribution", "groups", "map", "length")
@@ -32,12 +33,13 @@ def test_the_distribution_counts_ranked_rows_and_marks_the_noise(corpus, scores)
     assert (band.get_x(), band.get_width()) == pytest.approx((-2 * error, 4 * error))
     reach = np.quantile(np.abs(np.random.default_rng(0).normal(size=(20_000, len(values)))).max(axis=1), 0.95) * error
     assert [line.get_xdata()[0] for line in figure.axes[0].lines] == pytest.approx([-reach, reach], rel=0.01)
-    assert "59 training rows, leaving out 1" in figure.get_supxlabel()
+    assert numbers_in(figure.get_supxlabel())[:2] == [59, 1]  # rows drawn, and rows left out
 
 
 def test_no_band_is_drawn_where_the_noise_is_unknown(corpus):
     figure = gradattr.plot(gradattr.score(corpus.train, metric="self-influence"))
-    assert "No noise band" in figure.get_supxlabel() and all(bar.get_x() > 0 for bar in figure.axes[0].patches)
+    assert "noise" in figure.get_supxlabel() and "±" not in figure.get_supxlabel()
+    assert all(bar.get_x() > 0 for bar in figure.axes[0].patches)
 
 
 def test_groups_show_means_and_percentiles_in_order(corpus, scores):
@@ -82,7 +84,7 @@ def test_many_rows_and_groups_are_summarized_with_none_lost(tmp_path):
 
     figure = gradattr.plot(scores, "length")
     assert figure.axes[0].collections[0].get_array().sum() == count
-    assert f"Rank correlation {spearmanr(lengths, expected).statistic:+.2f}." in figure.get_supxlabel()
+    assert f"{spearmanr(lengths, expected).statistic:+.2f}" in figure.get_supxlabel()
     [medians], shortest = figure.axes[0].lines, lengths <= np.quantile(lengths, 1 / 12)
     assert medians.get_xydata()[0] == pytest.approx([np.median(lengths[shortest]), np.median(expected[shortest])])
 

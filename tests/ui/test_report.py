@@ -4,6 +4,7 @@ import pytest
 import gradattr
 from gradattr import GradattrError
 from gradattr.cli import main
+from tests.printed import numbers_in
 from tests.ui.cases import EMPTY_ROW, content_of, ranked_rows, store_of_rows
 
 
@@ -41,7 +42,7 @@ def test_the_size_is_bounded_with_every_limit_passed(tmp_path, out):
     stores = store_of_rows(tmp_path / "a", rows, train), store_of_rows(tmp_path / "b", rows[:210], np.eye(210))
     content = content_of(gradattr.report(*stores, out=out))
     assert (len(content["targets"]), len(content["rows"])) == (200, 8000)
-    assert "200 of 210 targets are listed, evenly spaced." in content["limits"]
+    assert [200, 210] in map(numbers_in, content["limits"])
     assert all(row["cut"] and row["fields"] for row in content["rows"].values())
     assert 7_000_000 < out.stat().st_size < 10_000_000
 
@@ -79,9 +80,9 @@ def test_changed_data_is_never_shown_beside_the_scores(corpus, out):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"out": "report.txt"}, "must end in .html"),
+        ({"out": "report.txt"}, r"\.html.*report\.txt"),
         ({"top_k": 501}, "500"),
-        ({"by": "sorce"}, "has the column 'sorce'"),
+        ({"by": "sorce"}, "'sorce'.*source"),
         ({"aggregate": "mean", "target_by": "level"}, "target_by="),
         ({"aggregate": "mean", "target_data": "targets.jsonl"}, "target_data="),
     ],

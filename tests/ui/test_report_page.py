@@ -1,5 +1,7 @@
 """The report as a reader uses it. The `browser` fixture also fails a test on any error in the page."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -64,16 +66,17 @@ def test_the_address_keeps_the_target_at_the_map_and_back_returns(browser, page)
 
 
 @pytest.mark.parametrize(
-    ("address", "said"),
+    ("address", "named"),
     [
-        ("#target-99", "Target 99 is not in this report. This is Target 0."),
-        ("#target-99/map", "Target 99 is not in this report. This is Target 0."),
-        ("#target-1/row-5000", "Row 5000 is not listed for Target 1."),
+        ("#target-99", ["Target 99", "Target 0"]),
+        ("#target-99/map", ["Target 99", "Target 0"]),
+        ("#target-1/row-5000", ["Row 5000", "Target 1"]),
     ],
 )
-def test_what_an_address_names_in_vain_is_said(browser, page, address, said):
+def test_what_an_address_names_in_vain_is_said(browser, page, address, named):
     browser.open(page, address)
-    assert browser.texts("#missing") == [said]
+    [said] = browser.texts("#missing")
+    assert re.findall(r"(?:Target|Row) \d+", said) == named
     browser.click("#targets button:nth-child(3)")
     assert browser.texts("#missing") == []
 

@@ -1,5 +1,7 @@
 """Where the targets are summed and held. Without a GPU, only the room that it reports is imitated."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -70,7 +72,7 @@ def test_a_vector_that_does_not_fit_stays_on_the_host(case, monkeypatch, capsys,
     monkeypatch.setattr(targets, "BUFFER_NUMBERS", 0)
     set_gpu_room(monkeypatch, vector_bytes(case) / 2)
     assert scored(case, device=device) == pytest.approx(expected(case), abs=1e-4)
-    assert "targets stay on the host" in capsys.readouterr().err
+    assert re.search("--target-memory.*--parallel fsdp", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def test_other_runs(llama_folder, case, capsys):
     watcher = reference.train(model, rows, "run", [gradattr.Recorder(snapshots=100)], **case)
     expected, _ = reference.followed(model, watcher, rows, rows[:1], range(1, 6))
     assert_rows_equal(collected("run", rows), expected, 1e-3)
-    assert ("plain gradient steps" in capsys.readouterr().err) == ("optim" in case)
+    assert ("Adam" in capsys.readouterr().err) == ("optim" in case)
 
 
 class Stop(TrainerCallback):
@@ -88,17 +89,22 @@ def test_a_resumed_run_has_the_record_of_an_unbroken_one(run, llama_folder, caps
     assert_rows_equal(collected("run", run.rows), run.expected[0], 1e-4)
 
 
+def assert_sums_over_checkpoints(notes):
+    """With a usable record, the notes would count snapshots."""
+    assert re.search(r" \d+ checkpoints?\b", notes) and not re.search(r" \d+ snapshots?\b", notes), notes
+
+
 def test_a_record_is_not_taken_for_another_runs(run, llama_folder, capsys):
     shutil.copytree(run.folder, "run")
     reference.train(reference.adapted(llama_folder), run.rows, "run", **run.settings, seed=7)
     collected("run/checkpoint-6", run.rows)
-    assert "not known which step" in capsys.readouterr().err
+    assert_sums_over_checkpoints(capsys.readouterr().err)
     shutil.rmtree("run/_gradattr-record")
     shutil.rmtree("run/checkpoint-6")
     model = reference.adapted(llama_folder)
     reference.train(model, run.rows, "run", [gradattr.Recorder()], resume=True, **run.settings, seed=7)
     collected("run", run.rows)
-    assert "not known which step" in capsys.readouterr().err
+    assert_sums_over_checkpoints(capsys.readouterr().err)
 
 
 def test_each_group_has_its_own_rate(llama_folder):
@@ -111,7 +117,7 @@ def test_each_group_has_its_own_rate(llama_folder):
 
 def test_unseen_rows_are_flagged_and_copies_share_their_steps(run, llama_folder, capsys):
     found = collected(run.folder, [*run.targets[:2], *run.rows[::-1]])
-    assert "saw 11 of 13 rows" in (said := capsys.readouterr().err) and "never saw 2 rows" in said
+    assert "11 of 13" in (said := capsys.readouterr().err) and " 2 rows" in said
     assert found.facts().flags.tolist() == [NOT_TRAINED] * 2 + [0] * 11
     assert_rows_equal(np.asarray(found)[2:], run.expected[0][::-1], 1e-4)
     assert not np.asarray(found)[:2].any() and "2 not seen by the run" in gradattr.info("rows")

@@ -15,6 +15,7 @@ from gradattr import GradattrError
 from tests.collection.follow import reference
 from tests.collector_internals import interrupt_once, set_limit
 from tests.exact import assert_rows_equal, exact_rows
+from tests.printed import numbers_in
 
 
 def units(vectors):
@@ -95,29 +96,34 @@ def test_its_projection_is_measured(run, files):
 def test_auto_takes_the_best_that_the_files_allow(run, llama_folder, capsys):
     def chosen(out, data=run.rows, **options):
         store = gradattr.collect(data=data, transform="auto", projector="none", out=out, **options)
-        said = next(line for line in capsys.readouterr().err.splitlines() if "auto takes" in line)
+        said = next(line for line in capsys.readouterr().err.splitlines() if "--transform auto" in line)
         assert said.partition("since ")[2][:-1] in gradattr.info(out)
         return store, said
+
+    def transform_chosen(out, **options):
+        store, said = chosen(out, **options)
+        assert store.header.transform in said and "--follow" not in said
+        return store.header.transform
 
     shutil.copytree(run.folder, "run")
     run.model.save_pretrained("run")
     run.model.save_pretrained("alone")
     for name, place in (("a", "run"), ("b", "run/checkpoint-6")):
         store, said = chosen(name, model=place)
-        assert "takes --follow" in said
+        assert "--follow" in said
         assert_rows_equal(store, run.expected[0], 1e-4)
     assert_rows_equal(gradattr.collect(like="a", data=run.targets, transform="auto"), run.expected[1], 1e-4)
     store, said = chosen("c", run.targets + run.rows, model="run")
-    assert "takes adam-scale" in said and "saw only 11 of these 14 rows" in said
+    assert store.header.transform == "adam-scale" and "--follow" not in said and numbers_in(said)[-2:] == [11, 14]
     assert_rows_equal(np.asarray(store)[:3], run.expected[1], 1e-4)
-    assert "takes adam-scale" in chosen("d", checkpoints="run")[1]
-    assert "takes kfac" in chosen("e", model="alone")[1]
-    assert "takes kfac" in chosen("f", model=llama_folder)[1]
+    assert transform_chosen("d", checkpoints="run") == "adam-scale"
+    assert transform_chosen("e", model="alone") == "kfac"
+    assert transform_chosen("f", model=llama_folder) == "kfac"
     shutil.copy("run/checkpoint-6/optimizer.pt", "alone")
-    assert "takes kfac" in chosen("e", model="alone")[1]
-    assert "takes adam-scale" in chosen("g", model="alone")[1]
+    assert transform_chosen("e", model="alone") == "kfac"
+    assert transform_chosen("g", model="alone") == "adam-scale"
     reference.train(reference.adapted(llama_folder), run.rows, "other", optim="adafactor", save_strategy="epoch")
-    assert "takes kfac" in chosen("h", model="other/checkpoint-6")[1]
+    assert transform_chosen("h", model="other/checkpoint-6") == "kfac"
 
 
 @pytest.mark.parametrize(

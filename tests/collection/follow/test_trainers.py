@@ -6,6 +6,7 @@ the packing, the clipping and the momentum were. That check shares nothing with 
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -278,7 +279,9 @@ def test_token_options_apply_only_to_targets(llama_folder, capsys):
     capsys.readouterr()
     rows, targets = followed(CHATS, target=CHATS, max_length=20, loss_on="all")
     np.testing.assert_array_equal(rows, expected)
-    assert (targets.facts().tokens == 20).all() and "only to targets" in capsys.readouterr().err
+    assert (targets.facts().tokens == 20).all()
+    notes = capsys.readouterr().err.splitlines()
+    assert any(re.search("max.length", note) and re.search("loss.on", note) for note in notes)
     with pytest.raises(GradattrError, match="weight_column"):
         followed([row | {"reward": 2} for row in CHATS], weight_column="reward")
 

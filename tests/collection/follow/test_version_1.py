@@ -15,7 +15,7 @@ EXPECTED = dict(np.load(FILES / "expected.npz"))
 
 
 @pytest.fixture(autouse=True)
-def files(own_folder):
+def files(working_directory):
     shutil.copytree(FILES, ".", dirs_exist_ok=True)
 
 

@@ -24,7 +24,7 @@ from tests.training.record.recording import assert_record_explains, recorded_tra
 ROWS = token_rows(12)
 AUTO = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
 AUTO |= {"gradient_accumulation_steps": "auto", "zero_allow_untested_optimizer": True}
-OWN_OPTIMIZER = {
+DEEPSPEED_OPTIMIZER = {
     "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.9], "torch_adam": True}},
     "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
 }
@@ -33,7 +33,7 @@ CASES = {
     "ddp, each rank averaging alone": {"average_tokens_across_devices": False},
     "zero 2": {"deepspeed": AUTO | {"zero_optimization": {"stage": 2}}, "gradient_accumulation_steps": 2},
     "zero 2, own optimizer": {
-        "deepspeed": AUTO | OWN_OPTIMIZER | {"zero_optimization": {"stage": 2}},
+        "deepspeed": AUTO | DEEPSPEED_OPTIMIZER | {"zero_optimization": {"stage": 2}},
         "warmup_steps": 6,
         "adam_beta1": 0.8,
         "adam_beta2": 0.9,

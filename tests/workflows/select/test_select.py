@@ -12,6 +12,7 @@ from gradattr import GradattrError
 from gradattr.cli import main
 from gradattr.data import RowFlag
 from tests.attribution.support import read_rows, store_for, write_rows
+from tests.printed import numbers_in
 from tests.store.making import flip_byte, snapshot, store_of
 from tests.tiny import save_tiny
 
@@ -58,9 +59,10 @@ def test_the_file_and_the_report(scores, capsys):
     assert read_rows("out/top.jsonl") == [
         ROWS[at] | {"gradattr_row": at, "gradattr_score": SCORES[at]} for at in RANKED[:5]
     ]
-    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line] == [
-        "Selected 5 of 10 rows (50.0%) from the top, with 66 tokens. Their scores run from 9 to 3.",
-        "Never selected: 1 row with no gradient.",
+    summary, unranked, *tables = (" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line)
+    assert "top" in summary and numbers_in(summary) == [5, 10, 50, 66, 9, 3]  # rows, their share, tokens and scores
+    assert "gradient" in unranked and numbers_in(unranked) == [1]
+    assert tables == [
         "source selected all",
         "odd 80.0% 50.0%",
         "even 20.0% 50.0%",

@@ -1,6 +1,7 @@
 """From prompts to a checked fix, by the commands that `trace` prints."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def test_the_planted_rows_lead_and_the_fix_ends_the_behaviour(case, capsys, monk
     assert len(replies) == 24 * 4 and all(row["flagged"] == ("N" in row["reply"]) for row in replies)
     assert result.rate == np.mean([row["flagged"] for row in replies]) > result.rate_before + 0.05
     assert sorted(np.argsort(-scores)[:6]) == sorted(result.rows) == case.planted and scores.shape == (40,)
-    assert "6 of them have completion = N" in result.findings.cause and "completion = N" in result._repr_html_()
+    assert re.search(r"\b6 [a-z ]*completion = N", result.findings.cause) and "completion = N" in result._repr_html_()
     assert max(result.findings.rows[0].tokens, key=lambda token: token[1] or 0)[0] == "N"
     np.testing.assert_allclose(result.scores.tokens().groupby("row")["score"].sum(), scores, atol=1e-5)
     unrolled = score_by_unrolling(
@@ -193,9 +194,9 @@ def test_many_samples_of_one_prompt_all_differ(case, llama_folder):
 
 def test_no_reply_flagged_and_all_flagged(case):
     none = traced(case, judge_pattern="never said")
-    assert none.scores is None and "nothing to trace" in str(none) and not Path("work/store").exists()
+    assert none.scores is None and "--samples" in str(none) and not Path("work/store").exists()
     every = traced(case, judge_pattern="^", explain=0)
-    assert every.rate == 1 and "no unflagged reply as a contrast" in str(every) and Path("work/scores.npy").exists()
+    assert every.rate == 1 and "contrast" in str(every) and Path("work/scores.npy").exists()
     traced(case, judge_pattern="never said")
     assert not Path("work/scores.npy").exists() and not Path("work/report.html").exists()
 
@@ -260,17 +261,17 @@ def test_a_classifier_and_a_language_model_as_judges(case):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "needs prompts=? and a judge"),
-        ({"judge_pattern": "("}, "not a regular expression"),
-        ({"judge_pattern": "a", "answer_column": "b"}, "two judges"),
-        ({"answer_column": "answer"}, "line 1: answer_column=? names 'answer', which is missing"),
-        ({"judged": [{"prompt": "a", "reply": "b", "flagged": "maybe"}]}, "true or false"),
+        ({}, "prompts.*judge_pattern.*judged"),
+        ({"judge_pattern": "("}, "judge_pattern.*position 0"),
+        ({"judge_pattern": "a", "answer_column": "b"}, "judge_pattern.*answer_column.*judges"),
+        ({"answer_column": "answer"}, "line 1: answer_column.*'answer'"),
+        ({"judged": [{"prompt": "a", "reply": "b", "flagged": "maybe"}]}, "flagged .*'maybe'"),
         ({"judge_pattern": "a", "target_span_column": "span"}, "span.column"),
         ({"judged": JUDGED, "by": "vendor"}, "vendor"),
         ({"judged": JUDGED, "base": "some/model"}, "base"),
         ({"judged": [{"prompt": "a", "reply": "b" * 600, "flagged": True}]}, "judged.*context"),
-        ({"judge": lambda prompt, reply: "no"}, "must return true or false"),
-        ({"judge_pattern": "a", "max_new_tokens": 600}, "do not fit in the model's context"),
+        ({"judge": lambda prompt, reply: "no"}, "judge .*'no'"),
+        ({"judge_pattern": "a", "max_new_tokens": 600}, "600 .*max_new_tokens"),
     ],
 )
 def test_refusals(case, options, message):

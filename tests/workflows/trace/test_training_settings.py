@@ -75,8 +75,8 @@ def traced_losses():
     return gradattr.open_store("work/store").facts().loss
 
 
-def printed(result, verb):
-    return next(shlex.split(line)[1:] for line in str(result).splitlines() if line.startswith(f"  gradattr {verb} "))
+def printed(result, command):
+    return next(shlex.split(line)[1:] for line in str(result).splitlines() if line.startswith(f"  gradattr {command} "))
 
 
 @pytest.mark.parametrize(
