@@ -42,9 +42,9 @@ SETTINGS = {
 SHARED = {"schedule": "linear", "max_grad_norm": 0, "dtype": "float32"}
 
 
-def wikitext_chunks(data, count=256):
+def wikitext_chunks(data, count=256, length=64):
     ids = AutoTokenizer.from_pretrained(PYTHIA)((data / "wikitext2_valid.txt").read_text())["input_ids"]
-    chunks = [ids[start : start + 64] for start in range(0, len(ids) - 63, 64)]
+    chunks = [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
     rows = [{"input_ids": chunk, "labels": chunk} for chunk in random.Random(0).sample(chunks, count + 130)]
     return rows[:count], rows[count:]
 

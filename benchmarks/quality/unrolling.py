@@ -40,10 +40,11 @@ SETTINGS = {
     "smol-chat-3": retraining.SETTINGS["smol-chat-3"],
     "pythia": PYTHIA,
     "pythia-gentle": PYTHIA | {"params": "full", "lr": 1e-5, "warmup": 0.1},
-    "pythia-long": PYTHIA | {"params": "lora", "lr": 3e-4, "warmup": 0.1, "rows": 1024, "batch_size": 2},
+    "pythia-long": PYTHIA
+    | {"params": "lora", "lr": 3e-4, "warmup": 0.1, "rows": 1024, "length": 32, "batch_size": 2, "runs": 12},
 }
 TARGETS = 24  # the first of those that the setting reports on
-NOT_FOR_TRAINING = ("rows", "targets", "runs", "report_on", "zero_weight")
+NOT_FOR_TRAINING = ("rows", "length", "targets", "runs", "report_on", "zero_weight")
 BASELINES = ("follow", "adam-scale", "ekfac")
 TASKS = ("scores", "time", "bfloat16", "baselines", "tenth", "reshuffled", "report")
 QUICK = {"rows": 24, "targets": 3, "runs": 3}
@@ -70,7 +71,7 @@ def experiment_in(folder: Path, data: Path, setting: str, quick: bool):
     """Writes the setting's rows to the folder, and loads its model for training."""
     settings = SETTINGS[setting]
     if settings["model"] == retraining.PYTHIA:
-        rows, targets = retraining.wikitext_chunks(data, settings.get("rows", 256))
+        rows, targets = retraining.wikitext_chunks(data, settings.get("rows", 256), settings.get("length", 64))
     else:
         rows, targets = retraining.dolly_rows(data)
     rows, targets = rows[: QUICK["rows"] if quick else None], targets[first_target(setting) :]
