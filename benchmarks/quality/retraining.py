@@ -30,13 +30,13 @@ CHAT = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-OWN_FORMAT = {"chat_format": CHAT, "lora_alpha": 16}
+NATIVE_FORMAT = {"chat_format": CHAT, "lora_alpha": 16}
 SETTINGS = {
     "pythia": {"model": PYTHIA, "attention": "eager", "params": BLOCK_WEIGHTS, "lr": 1e-4, "epochs": 2}
     | {"batch_size": 8, "runs": 48, "report_on": "31-130", "snapshots": 8},
     "smol": LORA | {"epochs": 1, "batch_size": 4, "repeats": 0},
-    "smol-chat-1": LORA | UPPER | IN_PLACE | OWN_FORMAT | {"epochs": 1, "batch_size": 4},
-    "smol-chat-3": LORA | UPPER | IN_PLACE | OWN_FORMAT | {"epochs": 3, "batch_size": 8},
+    "smol-chat-1": LORA | UPPER | IN_PLACE | NATIVE_FORMAT | {"epochs": 1, "batch_size": 4},
+    "smol-chat-3": LORA | UPPER | IN_PLACE | NATIVE_FORMAT | {"epochs": 3, "batch_size": 8},
     "smol-upper-1": LORA | UPPER | IN_PLACE | {"epochs": 1, "batch_size": 4},
 }
 SHARED = {"schedule": "linear", "max_grad_norm": 0, "dtype": "float32"}

@@ -53,7 +53,7 @@ class Trace:
         if findings.rows:
             lines += ["", f"{findings.method} Rows count from 0, and * marks those that the fix changes."]
             lines += [
-                f"  {'*' if row.blamed else ' '} {row.score:+#10.3g}  row {row.row:<6} {one_line(row.text, _TEXT_WIDTH)}"
+                f"  {'*' if row.blamed else ' '} {row.score:+#9.3g}  row {row.row:<6} {one_line(row.text, _TEXT_WIDTH)}"
                 for row in findings.rows[:_PRINTED_ROWS]
             ]
             lines += ["", f"{self.report} shows the replies, and these rows with their tokens highlighted."]
