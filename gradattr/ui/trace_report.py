@@ -21,8 +21,8 @@ _LISTED_TOKENS = 4
 
 
 class _ShownRow(NamedTuple):
-    found: LeadingRow
-    preview: list[Piece]  # the text around its highest token
+    found: LeadingRow  # one of the highest-scoring rows
+    preview: list[Piece]  # the text around its highest-scoring token
     text: list[Piece]
     top_tokens: list[Piece]
 
@@ -56,6 +56,7 @@ def _template_values(findings: Findings) -> dict[str, Any]:
     rows = findings.rows[:_MAX_ROWS]
     # All rows share one colour scale, so that a weak row also looks weak.
     largest = max((abs(score) for row in rows for _, score in row.tokens if score), default=0.0)
+    # The score that each shade stands for. Shades follow the square root of the score.
     legend = [largest * level * abs(level) / SHADES**2 for level in range(-SHADES, SHADES + 1)]
     return {
         "findings": findings,

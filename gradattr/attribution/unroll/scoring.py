@@ -190,8 +190,9 @@ def _run_sweeps(
     with ranks.share_errors():
         trajectory = Trajectory(run, model, collector.spec.loading)
     optimizer = ReverseOptimizer(run.record, model.selection.sizes, model.device)
-    identity = [run.record.run_id, measured_steps, model.checkpoint.weights, model.checkpoint.adapter, model.dtype]
-    identity += [model.checkpoint.variant, array_digest(rows.tokens.rows.hashes), bool(options.token_scores)]
+    identity: list[Any] = [run.record.run_id, measured_steps, model.checkpoint.weights, model.checkpoint.adapter]
+    identity += [model.dtype, model.checkpoint.variant, array_digest(rows.tokens.rows.hashes)]
+    identity.append(bool(options.token_scores))
     states = []
     with trajectory.at_final_weights():
         for share in shares:

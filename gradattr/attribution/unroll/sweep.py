@@ -32,7 +32,7 @@ from gradattr.utils.console import note, progress
 from gradattr.utils.outputs import OutputFolder
 
 _SECONDS_BETWEEN_SAVES = 60
-_MAX_SAVING_SHARE = 0.05  # of the time
+_MAX_SAVING_SHARE = 0.05  # the state is saved less often if that would take more of the time than this
 
 
 @dataclass
@@ -40,7 +40,7 @@ class SweepState:
     """All that a sweep needs in order to continue."""
 
     next_step: int  # 0 once the sweep is finished
-    totals: Totals
+    totals: Totals  # the scores of rows and tokens so far
     adjoint: Adjoint | None  # None once the sweep is finished
     product_norms_K: np.ndarray  # the norms of each target's Gauss-Newton products, summed over the steps
     damped_norms_K: np.ndarray  # the part of that sum that damping has removed
@@ -68,14 +68,14 @@ class Sweep:
     with_tokens: bool
     file: Path | None  # where the state is saved; its name must identify the run, the rows and the targets
 
-    def run(self, targets: int, weights: int) -> SweepState:
-        """Do the sweep for this many targets and trained weights, or finish the one that is saved."""
+    def run(self, target_count: int, weight_count: int) -> SweepState:
+        """Do the sweep, or finish the one that is saved."""
         state = self._load() or SweepState(
             next_step=self.measured_steps[-1],
-            totals=self.rows.zeros(targets, self.with_tokens),
-            adjoint=Adjoint(*torch.zeros(2, targets, weights, device=self.device)),
-            product_norms_K=np.zeros(targets),
-            damped_norms_K=np.zeros(targets),
+            totals=self.rows.zeros(target_count, self.with_tokens),
+            adjoint=Adjoint(*torch.zeros(2, target_count, weight_count, device=self.device)),
+            product_norms_K=np.zeros(target_count),
+            damped_norms_K=np.zeros(target_count),
         )
         if not state.next_step:
             return state
@@ -102,15 +102,16 @@ class Sweep:
         assert state.adjoint
         adjoint = state.adjoint
         if step.number in self.measured_steps:
-            self.trajectory.set_weights(step.number + 1)
+            self.trajectory.set_weights(step.number + 1)  # the weights after this step's update
             gradients_KP = self.target_gradients().to(self.device) / len(self.measured_steps)
             adjoint = Adjoint(adjoint.weights_KP + gradients_KP, adjoint.momentum_KP)
         if step.skipped:
             state.adjoint, state.next_step = adjoint, step.number - 1
             return
 
-        count, scale_P = self.trajectory.update_count(step.number), self.trajectory.scale(step.number)
-        adjoint, direction_KP, step_size_P = self.optimizer.step(adjoint, step.rates, step.clip, count, scale_P)
+        updates = self.trajectory.update_count(step.number)
+        scale_P = self.trajectory.scale(step.number)  # 1 over Adam's denominator
+        adjoint, direction_KP, step_size_P = self.optimizer.step(adjoint, step.rates, step.clip, updates, scale_P)
         self.trajectory.set_weights(step.number)
         token_scores, product_KP = self.loss.differentiate(step, direction_KP)
         if not all(np.isfinite(scores).all() for scores in token_scores) or not product_KP.sum().isfinite():
