@@ -12,7 +12,8 @@ FOLDER = Path(__file__).resolve().parent
 def find_benchmarks() -> dict[str, Path]:
     scripts = sorted([*FOLDER.glob("speed/[a-z]*.py"), *FOLDER.glob("quality/[a-z]*.py")])
     by_name = {path.stem.replace("_", "-"): path for path in scripts}
-    return by_name | {"peers": FOLDER / "peers/compare.py", "gpu": FOLDER / "gpu.py"}
+    peers = {"peers": FOLDER / "peers/compare.py", "magic": FOLDER / "peers/magic.py"}
+    return by_name | peers | {"gpu": FOLDER / "gpu.py"}
 
 
 def main() -> None:
