@@ -132,10 +132,7 @@ def _train(
     with MetricsLogger(folder, options.output, settings, schedule, done) as logger:
         loop.run(out, settings, tokenizer, done=done, report=logger.log)
 
-    flags: dict[str, Any] = {"adapter" if options.trains_adapter else "model": checkpoints(out)[-1]}
-    if settings["quantize"]:
-        flags["quantize"] = settings["quantize"]
-    flags |= non_default_options(options.tokens)
+    flags = {"adapter" if options.trains_adapter else "model": checkpoints(out)[-1]}
     note(f"Trained. To use the last checkpoint: gradattr collect {as_flags(flags)} --transform auto ...")
 
 
