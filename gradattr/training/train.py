@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from gradattr.config.collect import BETA
-from gradattr.config.declare import as_flags, flatten, non_default_options
+from gradattr.config.declare import as_flags, flatten
 from gradattr.config.train import TrainOptions
 from gradattr.data import Examples, open_rows, tokenize
 from gradattr.errors import GradattrError
