@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from gradattr.config.collect import BETA
-from gradattr.config.declare import as_flags, flatten
+from gradattr.config.declare import as_flags, flatten, non_default_options
 from gradattr.config.train import TrainOptions
 from gradattr.data import Examples, open_rows, tokenize
 from gradattr.errors import GradattrError
@@ -132,7 +132,10 @@ def _train(
     with MetricsLogger(folder, options.output, settings, schedule, done) as logger:
         loop.run(out, settings, tokenizer, done=done, report=logger.log)
 
-    flags = {"adapter" if options.trains_adapter else "model": checkpoints(out)[-1]}
+    flags: dict[str, Any] = {"adapter" if options.trains_adapter else "model": checkpoints(out)[-1]}
+    if settings["quantize"]:
+        flags["quantize"] = settings["quantize"]
+    flags |= non_default_options(options.tokens)
     note(f"Trained. To use the last checkpoint: gradattr collect {as_flags(flags)} --transform auto ...")
 
 
