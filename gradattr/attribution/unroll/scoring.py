@@ -250,8 +250,8 @@ def _with_scores(
     elif (share := max(sweep.damped_share for sweep in sweeps)) > _UNSTABLE_SHARE:
         note(
             f"Training was unstable, so up to {share:.0%} of the curvature was left out to keep the recursion from "
-            "diverging. The scores rank the rows, but do not predict the size of an effect. Check a conclusion with "
-            "`gradattr evaluate removal --follow`."
+            "diverging. The scores give only a rough ranking, and do not predict the size of an effect. Check a "
+            "conclusion with `gradattr evaluate removal --follow`."
         )
         method = replace(method, metric="unroll-damped")
     return replace(source, method=method, blocks=blocks)
