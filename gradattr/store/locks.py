@@ -4,6 +4,7 @@ A writer holds its part's lock while it runs, which keeps other writers off the 
 lock briefly when it starts and when it finishes.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -17,16 +18,20 @@ from gradattr.store.shard_folder import LOCKS, files_in
 from gradattr.utils.files import try_lock
 
 _FOLDER_LOCK = "gate"
+_MAX_ATTEMPTS = 1000
 _PART_LOCK = re.compile(r"[1-9][0-9]*-of-[1-9][0-9]*")
 
 
 @contextmanager
 def folder_lock(root: Path) -> Iterator[None]:
     """Hold the lock of a store folder, creating the folder if needed. Writing a shard does not need this lock."""
-    try:
-        lock = _wait_for(root / LOCKS / _FOLDER_LOCK)
-    except OSError:  # the last holder may have finished the work, and removed the folder while we waited
-        lock = _wait_for(root / LOCKS / _FOLDER_LOCK)
+    for attempt in itertools.count(1):
+        try:
+            lock = _wait_for(root / LOCKS / _FOLDER_LOCK)
+            break
+        except OSError:  # once the work is done, each part that leaves removes the folder, even while we wait for it
+            if attempt == _MAX_ATTEMPTS:
+                raise
     try:
         yield
     finally:
